@@ -1,0 +1,1 @@
+"""Kinds and their contracts, the pluggy hook, discovery and option schemas."""

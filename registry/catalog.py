@@ -1,0 +1,107 @@
+"""The registry: every component and YAML file, by group and name."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from plugformer.registry.entries import ConfigFile, Entry, Origin
+from plugformer.registry.errors import ConfigError, PluginError, PluginWarning, suggest
+from plugformer.registry.kinds import KINDS, kind_named
+
+CONFIG_GROUPS = ("model", "experiment")
+
+Item = TypeVar("Item", Entry, ConfigFile)
+
+
+class Shelf(Mapping[str, Item], Generic[Item]):
+    """The items of one group. Each answers to `package:name`, and to its bare name unless that is disputed.
+
+    A bundled item keeps its bare name, so that installing a package never changes an existing experiment.
+    """
+
+    def __init__(self, group: str) -> None:
+        self.group = group
+        self._claims: dict[str, dict[str, Item]] = {}
+
+    def put(self, item: Item) -> None:
+        claims = self._claims.setdefault(item.name, {})
+        contested = bool(claims) and item.origin.package not in claims
+        claims[item.origin.package] = item
+        if contested:
+            owner = self._owner(item.name)
+            meaning = "is refused" if owner is None else f"means the one from {owner.origin.package}"
+            message = f"{self._dispute(item.name)} The bare name {meaning}."
+            warnings.warn(message, PluginWarning, stacklevel=2)
+
+    def find(self, name: str, key: str | None = None) -> Item:
+        """The item called `name`; `key` is what the user typed before the `=`, for the message."""
+        package, _, bare = name.rpartition(":")
+        claims = self._claims.get(bare, {})
+        if item := claims.get(package) if package else self._owner(bare):
+            return item
+        problem = f"no {self.group} has that name. {suggest(name, self)}"
+        raise ConfigError(f"{key or self.group}={name}: {self._dispute(bare) if len(claims) > 1 else problem}")
+
+    def __getitem__(self, name: str) -> Item:
+        try:
+            return self.find(name)
+        except ConfigError:
+            raise KeyError(name) from None
+
+    def __iter__(self) -> Iterator[str]:
+        for name, claims in self._claims.items():
+            owner = self._owner(name)
+            yield from (name if item is owner else f"{package}:{name}" for package, item in claims.items())
+
+    def __len__(self) -> int:
+        return sum(map(len, self._claims.values()))
+
+    def _owner(self, name: str) -> Item | None:
+        claims = list(self._claims.get(name, {}).values())
+        return claims[0] if len(claims) == 1 else next((item for item in claims if item.origin.bundled), None)
+
+    def _dispute(self, name: str) -> str:
+        packages = list(self._claims[name])
+        choices = " or ".join(f"{package}:{name}" for package in packages)
+        return f"{' and '.join(packages)} each register the {self.group} '{name}'. Choose one as {choices}."
+
+
+class Registrar:
+    """What a plugin's hook is given. Nothing reaches the registry unless the hook returns."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self.entries: dict[tuple[str, str], Entry] = {}
+        self.configs: list[tuple[str, ConfigFile]] = []
+
+    def add(self, kind: str, name: str, component: type) -> None:
+        """Offer the class `component` as `kind=name`."""
+        if (kind, name) in self.entries:
+            raise PluginError(f"the {kind} '{name}' is registered twice.")
+        self.entries[kind, name] = Entry.of(kind_named(kind), name, component, self.origin)
+
+    def add_configs(self, folder: str | PathLike[str]) -> None:
+        """Offer `folder/model/*.yaml` as presets and `folder/experiment/*.yaml` as experiments."""
+        found = [(group, path) for group in CONFIG_GROUPS for path in sorted(Path(folder, group).glob("*.yaml"))]
+        if not found:
+            raise PluginError(f"{folder} holds no model/*.yaml or experiment/*.yaml. Are they in the package data?")
+        self.configs += [(group, ConfigFile(path.stem, path, self.origin)) for group, path in found]
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.components: dict[str, Shelf[Entry]] = {kind: Shelf(kind) for kind in KINDS}
+        self.configs: dict[str, Shelf[ConfigFile]] = {group: Shelf(group) for group in CONFIG_GROUPS}
+        self.failures: dict[str, str] = {}
+        """Why each package that was left out failed."""
+
+    def __getitem__(self, kind: str) -> Shelf[Entry]:
+        return self.components[kind_named(kind).name]
+
+    def accept(self, registrar: Registrar) -> None:
+        for entry in registrar.entries.values():
+            self[entry.kind.name].put(entry)
+        for group, config in registrar.configs:
+            self.configs[group].put(config)

@@ -1,0 +1,90 @@
+"""Who sees whom in one attention: the single definition behind every mask, tile and block mask."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from plugformer.registry.contracts.pattern import Pattern
+from plugformer.registry.contracts.positional import Positional
+
+
+@dataclass(frozen=True)
+class Span:
+    """Facts about a run of tokens, each [batch or 1, length]. None stands for the plain case."""
+
+    order: Tensor
+    """Real tokens before this one in its document. Causality and patterns read this."""
+    positions: Tensor
+    """What positionals read: `order`, unless the caller gave positions."""
+    mask: Tensor | None = None
+    documents: Tensor | None = None
+    marks: Tensor | None = None
+
+    @property
+    def length(self) -> int:
+        return self.order.shape[1]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Span":
+        mask, documents, marks = [None if t is None else change(t) for t in (self.mask, self.documents, self.marks)]
+        return Span(change(self.order), change(self.positions), mask, documents, marks)
+
+
+@dataclass(frozen=True)
+class Sight:
+    queries: Span
+    keys: Span
+    causal: bool = False
+    pattern: Pattern | None = None
+    """None when it excludes nothing."""
+    positional: Positional | None = None
+    """None when it has no bias."""
+    offset: int | None = None
+    """If known: query i is the token at key column `offset + i`, and no later token has an earlier column."""
+    counted: bool = False
+    """Whether positions are the framework's own count, and not the caller's."""
+
+    @property
+    def regular(self) -> bool:
+        """Whether columns alone decide who sees whom: no padding, packing or marks."""
+        extras = (self.queries.mask, self.keys.mask, self.keys.documents, self.keys.marks)
+        return self.offset is not None and all(extra is None for extra in extras)
+
+    def allows(self, query: Span, key: Span) -> Tensor | None:
+        """Pointwise over spans whose tensors broadcast; None when nothing is excluded. Padding sees nothing."""
+        rules = [mask for mask in (query.mask, key.mask) if mask is not None]
+        if self.causal:
+            rules.append(key.order <= query.order)
+        if query.documents is not None and key.documents is not None:
+            rules.append(query.documents == key.documents)
+        if self.pattern is not None:
+            if query.marks is not None and key.marks is not None:
+                rules.append(self.pattern.allows_marked(query.order, key.order, query.marks, key.marks))
+            else:
+                rules.append(self.pattern.allows(query.order, key.order))
+        allowed = None
+        for rule in rules:
+            allowed = rule if allowed is None else allowed & rule
+        return allowed
+
+    def mask(self) -> Tensor | None:
+        """`allows` for every pair, broadcastable to [batch, 1, queries, keys]. Take a `part` first to stay small."""
+        return self.allows(self.queries.map(lambda t: t[:, None, :, None]), self.keys.map(lambda t: t[:, None, None]))
+
+    def bias(self, heads: int) -> Tensor | None:
+        """The bias for every pair, broadcastable to [batch, heads, queries, keys]."""
+        if self.positional is None:
+            return None
+        query, key = self.queries.positions, self.keys.positions
+        head = torch.arange(heads, device=query.device)
+        return self.positional.bias(head[None, :, None, None], query[:, None, :, None], key[:, None, None])
+
+    def part(self, queries: slice, keys: slice) -> "Sight":
+        """The same rules over a range of the queries and a range of the keys."""
+        return replace(
+            self,
+            queries=self.queries.map(lambda t: t[:, queries]),
+            keys=self.keys.map(lambda t: t[:, keys]),
+            offset=None if self.offset is None else self.offset + queries.start - keys.start,
+        )

@@ -1,0 +1,93 @@
+"""What the registry holds: components and YAML files, each with the package that it came from."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from plugformer.registry.errors import PluginError
+from plugformer.registry.kinds import Kind
+from plugformer.registry.options import REQUIRED, Option, check_options, options_of, parameters_of
+
+
+@dataclass(frozen=True)
+class Origin:
+    package: str
+    version: str = ""
+    file: str | None = None
+    """Set when the plugin is a loose file and not an installed package."""
+
+    @property
+    def bundled(self) -> bool:
+        return self.package == "plugformer"
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """A model preset or an experiment."""
+
+    name: str
+    path: Path
+    origin: Origin
+
+    @property
+    def summary(self) -> str:
+        """The first sentence of the comment that opens the file."""
+        lines = takewhile(lambda line: line.startswith("#"), self.path.read_text("utf-8-sig").splitlines())
+        comment = " ".join(line.lstrip("# ") for line in lines if "@package" not in line)
+        return re.split(r"(?<=\.) (?=[A-Z])", comment)[0]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A registered component."""
+
+    kind: Kind
+    name: str
+    cls: Any
+    origin: Origin
+    needs: tuple[str, ...]
+    """The arguments that its constructor takes from those the kind provides."""
+    options: Mapping[str, Option]
+
+    @classmethod
+    def of(cls, kind: Kind, name: str, component: Any, origin: Origin) -> "Entry":
+        """Read a class's constructor, refusing one that could never be built."""
+        label = f"{kind.name} '{name}'"
+        if not re.fullmatch(r"[A-Za-z_][\w-]*", name) or name.lower() in ("null", "true", "false", "inf", "nan"):
+            raise PluginError(f"{label}: a name is a word of letters, digits, '_' and '-' that is not a YAML value.")
+        if not (inspect.isclass(component) and issubclass(component, kind.contract)):
+            raise PluginError(f"{label} must be a subclass of {kind.contract.__name__}, but it is {component!r}.")
+        if inspect.isabstract(component):
+            raise PluginError(f"{label} does not define {', '.join(sorted(vars(component)['__abstractmethods__']))}.")
+        leading = [p for p in parameters_of(component) if p.kind is not p.KEYWORD_ONLY]
+        for parameter in leading:
+            if parameter.name not in kind.provides and parameter.default is REQUIRED:
+                raise PluginError(
+                    f"{label} asks for '{parameter.name}', but a {kind.name} is given "
+                    f"{', '.join(kind.provides) or 'nothing'}. Options go after a '*' in the constructor."
+                )
+        options = options_of(component)
+        if "name" in options:
+            raise PluginError(f"{label} has an option called 'name', which is the key that chooses the component.")
+        return cls(kind, name, component, origin, tuple(p.name for p in leading if p.name in kind.provides), options)
+
+    @property
+    def required(self) -> list[str]:
+        """The options that have no default."""
+        return [name for name, option in self.options.items() if option.default is REQUIRED]
+
+    @property
+    def summary(self) -> str:
+        """The first line of the class's own docstring."""
+        return (self.cls.__doc__ or "").strip().partition("\n")[0]
+
+    def check(self, given: Mapping[str, Any], key: str) -> dict[str, Any]:
+        """Every option's value, given or default; `key` is how the user addressed this component."""
+        return check_options(self.options, given, f"{key}.", f"{self.kind.name} '{self.name}'")
+
+    def create(self, options: Mapping[str, Any], **provided: Any) -> Any:
+        return self.cls(**{name: provided[name] for name in self.needs}, **options)
