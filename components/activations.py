@@ -1,0 +1,61 @@
+"""Activations. A gated one sets `gated = True` and takes a gate and a value of the same shape."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class ReLU(nn.Module):
+    """max(x, 0)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x)
+
+
+class SquaredReLU(nn.Module):
+    """max(x, 0)^2 (So et al. 2021)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.relu(x).square()
+
+
+class GELU(nn.Module):
+    """x Phi(x), with the exact normal distribution (Hendrycks and Gimpel 2016)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(x)
+
+
+class TanhGELU(nn.Module):
+    """x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, the GELU of GPT-2."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+
+class SiLU(nn.Module):
+    """x sigmoid(x) (Elfwing et al. 2017)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(x)
+
+
+class SwiGLU(nn.Module):
+    """silu(gate) * value (Shazeer 2020)."""
+
+    gated = True
+
+    def forward(self, gate: Tensor, value: Tensor) -> Tensor:
+        return F.silu(gate) * value
+
+
+class GeGLU(nn.Module):
+    """gelu(gate) * value (Shazeer 2020); `tanh` takes GELU's tanh form, as T5 1.1 does."""
+
+    gated = True
+
+    def __init__(self, *, tanh: bool = False) -> None:
+        super().__init__()
+        self.approximate = "tanh" if tanh else "none"
+
+    def forward(self, gate: Tensor, value: Tensor) -> Tensor:
+        return F.gelu(gate, approximate=self.approximate) * value

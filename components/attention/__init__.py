@@ -1,0 +1,1 @@
+"""Token mixers: softmax attention, latent attention and the recurrent baselines."""

@@ -1,0 +1,75 @@
+"""Multi-head latent attention."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from plugformer.components.attention.heads import head_width, merge_heads, split_heads
+from plugformer.components.weights import Linear
+from plugformer.registry.contracts.attention import Attention, Context, Heads, Shapes, Tensors
+from plugformer.registry.contracts.parts import Factory
+from plugformer.registry.options import Count, Positive, Rate
+
+
+class LatentAttention(Attention):
+    """Keys and values are expanded from one small latent per token, which is all that is cached (DeepSeek-V2).
+
+    c = norm(W_c x); a head's key is [W_k c, rotate(W_r x)] and its value W_v c. The rotated part is shared by
+    all heads. `latent_dim` defaults to dim / 4, and `rotary_dim` to half of `head_dim`, rounded up to even.
+    """
+
+    heads: Heads
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        norm: Factory,
+        *,
+        latent_dim: Count | None = None,
+        rotary_dim: Count | None = None,
+        head_dim: Count | None = None,
+        bias: bool = False,
+        out_bias: bool | None = None,
+        scale: Positive | None = None,
+        dropout: Rate = 0.0,
+    ) -> None:
+        super().__init__()
+        self.width = head_dim or head_width(dim, heads)
+        self.latent_dim = latent_dim or max(4, dim // 4)
+        self.rotary_dim = rotary_dim or 2 * -(-self.width // 4)
+        self.heads = Heads(heads, heads, self.width + self.rotary_dim, self.width, self.rotary_dim)
+        self.scale, self.dropout = scale or self.heads.key_width**-0.5, dropout
+        self.query = Linear(dim, heads * self.heads.key_width, bias)
+        self.compress = Linear(dim, self.latent_dim + self.rotary_dim, bias)
+        self.latent_norm = norm(self.latent_dim)
+        self.expand_key = Linear(self.latent_dim, heads * self.width)
+        self.expand_value = Linear(self.latent_dim, heads * self.width)
+        self.out = Linear(heads * self.width, dim, bias if out_bias is None else out_bias, role="residual")
+
+    def history(self) -> Shapes:
+        return {"latent": (1, self.latent_dim + self.rotary_dim)}
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        heads = self.heads.query
+        content, rotary = split_heads(self.query(x), heads).split([self.width, self.rotary_dim], -1)
+        rotary = context.rotate(rotary)
+        seen = context.recall(x, partial(self.project, context=context))["latent"]
+        latent, rotary_key = seen.split([self.latent_dim, self.rotary_dim], -1)
+        attend = partial(context.attend, scale=self.scale, dropout=self.dropout if self.training else 0.0)
+        if x.shape[1] == 1:
+            # For one query it is cheaper to move it into the latent space than to expand the whole cache.
+            content = torch.einsum("bhtw,hwc->bhtc", content, self.expand_key.weight.unflatten(0, (heads, -1)))
+            mixed = attend(torch.cat([content, rotary], -1), seen, seen)[..., : self.latent_dim]
+            mixed = torch.einsum("bhtc,hwc->bhtw", mixed, self.expand_value.weight.unflatten(0, (heads, -1)))
+        else:
+            key = split_heads(self.expand_key(latent[:, 0]), heads)
+            key = torch.cat([key, rotary_key.expand(-1, heads, -1, -1)], -1)
+            mixed = attend(torch.cat([content, rotary], -1), key, split_heads(self.expand_value(latent[:, 0]), heads))
+        out: Tensor = self.out(merge_heads(mixed))
+        return out
+
+    def project(self, x: Tensor, context: Context) -> Tensors:
+        latent, rotary = self.compress(x)[:, None].split([self.latent_dim, self.rotary_dim], -1)
+        return {"latent": torch.cat([self.latent_norm(latent), context.rotate(rotary)], -1)}

@@ -1,0 +1,91 @@
+"""The recurrent baselines that attention replaced, as drop-in token mixers."""
+
+from abc import abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from plugformer.components.weights import Linear
+from plugformer.registry.contracts.attention import Attention, Context, Shapes
+from plugformer.registry.options import Count
+
+State = tuple[Tensor, ...]
+
+
+class Direction(nn.Module):
+    """The weights of one direction: gates = input(x_t) + recurrent(h_{t-1})."""
+
+    def __init__(self, dim: int, hidden: int, gates: int) -> None:
+        super().__init__()
+        self.input = Linear(dim, gates * hidden, bias=True)
+        self.recurrent = Linear(hidden, gates * hidden)
+
+
+class Recurrent(Attention):
+    """Runs a cell along each document. A bidirectional stack runs one each way and projects the pair."""
+
+    uses = frozenset()
+    gates: int
+    carried: tuple[str, ...]
+
+    def __init__(self, dim: int, causal: bool, *, hidden: Count | None = None, bias: bool = False) -> None:
+        super().__init__()
+        self.hidden = hidden or dim
+        self.forwards = Direction(dim, self.hidden, self.gates)
+        self.backwards = None if causal else Direction(dim, self.hidden, self.gates)
+        self.out = Linear(self.hidden * (1 if causal else 2), dim, bias, role="residual")
+
+    @abstractmethod
+    def step(self, gates: Tensor, state: State) -> State:
+        """The next state, whose first tensor is the output."""
+
+    def state(self) -> Shapes:
+        return dict.fromkeys(self.carried, (self.hidden,))
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        start = tuple(context.load().values())
+        mixed, state = self.scan(self.forwards, x, start, context.mask, context.starts)
+        context.store(**dict(zip(self.carried, state, strict=True)))
+        if self.backwards is not None:
+            # Going backwards, the state resets on the column before each document's first token.
+            mask = None if context.mask is None else context.mask.flip(1)
+            ends = None if context.starts is None else context.starts.roll(-1, 1).flip(1)
+            mixed = torch.cat([mixed, self.scan(self.backwards, x.flip(1), start, mask, ends)[0].flip(1)], -1)
+        out: Tensor = self.out(mixed)
+        return out
+
+    def scan(
+        self, weights: Direction, x: Tensor, state: State, mask: Tensor | None, resets: Tensor | None
+    ) -> tuple[Tensor, State]:
+        outputs = []
+        for t, inputs in enumerate(weights.input(x).unbind(1)):
+            if resets is not None:
+                state = tuple(old.masked_fill(resets[:, t, None], 0) for old in state)
+            update = self.step(inputs + weights.recurrent(state[0]), state)
+            if mask is not None:
+                update = tuple(torch.where(mask[:, t, None], new, old) for new, old in zip(update, state, strict=True))
+            state = update
+            outputs.append(state[0])
+        return torch.stack(outputs, 1), state
+
+
+class RNN(Recurrent):
+    """h_t = tanh(W x_t + U h_{t-1} + b) (Elman 1990)."""
+
+    gates = 1
+    carried = ("hidden",)
+
+    def step(self, gates: Tensor, state: State) -> State:
+        return (gates.tanh(),)
+
+
+class LSTM(Recurrent):
+    """c_t = f c_{t-1} + i g and h_t = o tanh(c_t) (Hochreiter and Schmidhuber 1997; Gers et al. 2000)."""
+
+    gates = 4
+    carried = ("hidden", "cell")
+
+    def step(self, gates: Tensor, state: State) -> State:
+        write, forget, candidate, read = gates.chunk(4, -1)
+        cell = forget.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
+        return read.sigmoid() * cell.tanh(), cell

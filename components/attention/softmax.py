@@ -1,0 +1,106 @@
+"""Softmax attention, with any number of key and value heads."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from plugformer.components.attention.heads import head_width, merge_heads, split_heads
+from plugformer.components.weights import Linear
+from plugformer.registry.contracts.attention import Attention, Context, Heads, Tensors
+from plugformer.registry.contracts.parts import Factory
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Count, Positive, Rate
+
+
+class SoftmaxAttention(Attention):
+    """out(softmax(scale q k^T + bias) v), where consecutive query heads share a key and value head.
+
+    `head_dim` defaults to dim / heads and `scale` to head_dim^-0.5. `out_bias` follows `bias` unless it is set.
+    `qk_norm` applies the layer's norm to each head's queries and keys before rotation (Dehghani et al. 2023).
+    """
+
+    heads: Heads
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        kv_heads: int,
+        norm: Factory,
+        *,
+        head_dim: Count | None = None,
+        bias: bool = False,
+        out_bias: bool | None = None,
+        scale: Positive | None = None,
+        qk_norm: bool = False,
+        dropout: Rate = 0.0,
+    ) -> None:
+        super().__init__()
+        width = head_dim or head_width(dim, heads)
+        self.heads = Heads(heads, kv_heads, width, width, width)
+        self.scale, self.dropout = scale, dropout
+        self.query = Linear(dim, heads * width, bias)
+        self.key = Linear(dim, kv_heads * width, bias)
+        self.value = Linear(dim, kv_heads * width, bias)
+        self.out = Linear(heads * width, dim, bias if out_bias is None else out_bias, role="residual")
+        self.query_norm = norm(width) if qk_norm else nn.Identity()
+        self.key_norm = norm(width) if qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        query = context.rotate(self.query_norm(split_heads(self.query(x), self.heads.query)))
+        seen = context.recall(x, partial(self.project, context=context))
+        dropout = self.dropout if self.training else 0.0
+        mixed = context.attend(query, seen["key"], seen["value"], scale=self.scale, dropout=dropout)
+        out: Tensor = self.out(merge_heads(mixed))
+        return out
+
+    def project(self, x: Tensor, context: Context) -> Tensors:
+        key = context.rotate(self.key_norm(split_heads(self.key(x), self.heads.key_value)))
+        return {"key": key, "value": split_heads(self.value(x), self.heads.key_value)}
+
+
+class SingleHead(SoftmaxAttention):
+    """One head as wide as the model, whatever `heads` is."""
+
+    def __init__(self, dim: int, norm: Factory, **options: Any) -> None:
+        super().__init__(dim, 1, 1, norm, **options)
+
+
+class MultiHead(SoftmaxAttention):
+    """Every query head has its own keys and values (Vaswani et al. 2017)."""
+
+    def __init__(self, dim: int, heads: int, norm: Factory, **options: Any) -> None:
+        super().__init__(dim, heads, heads, norm, **options)
+
+
+class MultiQuery(SoftmaxAttention):
+    """All query heads share one key and value head (Shazeer 2019)."""
+
+    def __init__(self, dim: int, heads: int, norm: Factory, **options: Any) -> None:
+        super().__init__(dim, heads, 1, norm, **options)
+
+
+class GroupedQuery(SoftmaxAttention):
+    """`kv_heads` key and value heads, or else one per `group_size` query heads (Ainslie et al. 2023)."""
+
+    alternatives = ("kv_heads", "group_size")
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        norm: Factory,
+        *,
+        kv_heads: Count | None = None,
+        group_size: Count = 2,
+        **options: Any,
+    ) -> None:
+        groups = kv_heads or max(1, heads // group_size)
+        if heads % groups or (kv_heads is None and heads > group_size and heads % group_size):
+            given = f"kv_heads={kv_heads}" if kv_heads else f"group_size={group_size}"
+            divisors = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
+            raise ConfigError(
+                f"attention.{given} does not divide heads={heads}. Set attention.kv_heads to one of {divisors}."
+            )
+        super().__init__(dim, heads, groups, norm, **options)

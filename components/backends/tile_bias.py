@@ -1,0 +1,78 @@
+"""A positional bias one tile at a time, and its gradient."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugformer.registry.contracts.backend import Request
+
+
+class PointwiseBias:
+    """Calls the positional on each tile."""
+
+    def __init__(self, request: Request, parameters: list[Tensor]) -> None:
+        self.sight, self.heads, self.parameters = request.sight, request.heads.query, parameters
+        self.totals = [torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters]
+
+    def tile(self, queries: slice, keys: slice) -> Tensor:
+        with torch.set_grad_enabled(bool(self.parameters)):
+            bias = self.sight.part(queries, keys).bias(self.heads)
+        assert bias is not None
+        self.latest = bias
+        return bias.detach()
+
+    def accumulate(self, queries: slice, keys: slice, gradient: Tensor) -> None:
+        """Take the gradient [batch, heads, queries, keys] of the latest tile."""
+        self._add(self.latest, gradient)
+
+    def gradients(self) -> list[Tensor]:
+        return self.totals
+
+    def _add(self, bias: Tensor, gradient: Tensor) -> None:
+        if bias.requires_grad:
+            gradient = gradient.sum_to_size(bias.shape).to(bias.dtype)
+            parts = torch.autograd.grad(bias, self.parameters, gradient, materialize_grads=True)
+            for total, part in zip(self.totals, parts, strict=True):
+                total += part
+
+
+class TabulatedBias(PointwiseBias):
+    """For a relative bias over consecutive positions: one value per diagonal, of which a tile is a view."""
+
+    def __init__(self, request: Request, parameters: list[Tensor]) -> None:
+        super().__init__(request, parameters)
+        sight = request.sight
+        assert sight.positional is not None and sight.offset is not None
+        self.last = sight.queries.length - 1
+        # Diagonal d holds the pairs with key - query = d - last, in columns.
+        distance = torch.arange(self.last + sight.keys.length, device=request.device) - self.last - sight.offset
+        head = torch.arange(self.heads, device=request.device)[:, None]
+        with torch.set_grad_enabled(bool(parameters)):
+            self.table = sight.positional.bias(head, (-distance).clamp(min=0)[None], distance.clamp(min=0)[None])
+        self.values = self.table.detach().expand(self.heads, len(distance))
+        self.by_diagonal = torch.zeros_like(self.values, dtype=torch.promote_types(self.table.dtype, torch.float32))
+
+    def tile(self, queries: slice, keys: slice) -> Tensor:
+        return self.values[:, self._diagonals(queries, keys)].unfold(1, keys.stop - keys.start, 1).flip(1)
+
+    def accumulate(self, queries: slice, keys: slice, gradient: Tensor) -> None:
+        # Rereading padded rows at one column less shifts each against the last, so diagonals become columns.
+        height, width = gradient.shape[-2:]
+        rows = F.pad(gradient.sum(0).flip(1), (0, height)).flatten(1)[:, :-height]
+        self.by_diagonal[:, self._diagonals(queries, keys)] += rows.unflatten(1, (height, height + width - 1)).sum(1)
+
+    def gradients(self) -> list[Tensor]:
+        self._add(self.table, self.by_diagonal)
+        return self.totals
+
+    def _diagonals(self, queries: slice, keys: slice) -> slice:
+        return slice(self.last + keys.start - queries.stop + 1, self.last + keys.stop - queries.start)
+
+
+def tile_bias(request: Request, parameters: list[Tensor]) -> PointwiseBias | None:
+    """The bias for one forward or backward pass; `parameters` are those whose gradients are wanted."""
+    sight = request.sight
+    if sight.positional is None:
+        return None
+    tabulated = sight.positional.relative and sight.counted and sight.regular
+    return (TabulatedBias if tabulated else PointwiseBias)(request, parameters)

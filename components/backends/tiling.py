@@ -1,0 +1,56 @@
+"""Cutting the score matrix into tiles."""
+
+from dataclasses import dataclass
+
+from plugformer.registry.contracts.backend import Request
+
+NO_WEIGHTS = "it never forms the attention weights. Use backend=reference or backend=auto to get them."
+"""Why a backend that works in tiles declines a request for weights."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    keys: slice
+    masked: bool = True
+    """False when every pair in it is known to be visible."""
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A range of queries, and the tiles that hold all the keys they may see."""
+
+    queries: slice
+    tiles: tuple[Tile, ...]
+
+
+def tile_shape(request: Request) -> tuple[int, int]:
+    """Queries and keys per tile: sized for a CPU's cache, or to keep a GPU busy between launches."""
+    queries, keys = request.sight.queries.length, request.sight.keys.length
+    height = 512 if request.device.type == "cuda" and queries > 2048 else 128
+    width = height * min(4, max(1, keys // (4 * height)))
+    return height, width * max(1, height // queries)
+
+
+def cut(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def strips_from_shape(request: Request) -> list[Strip]:
+    """Skip what causality and the pattern's reach exclude, as far as that shows without reading any tensor."""
+    sight = request.sight
+    height, width = tile_shape(request)
+    reach = sight.pattern.reach() if sight.pattern is not None and sight.regular else None
+    plain = sight.regular and sight.pattern is None
+    strips = []
+    for queries in cut(0, sight.queries.length, height):
+        start, stop, open_until = 0, sight.keys.length, 0
+        if sight.offset is not None:
+            first, last = sight.offset + queries.start, sight.offset + queries.stop
+            if reach is not None and not reach.leading:
+                start, stop = max(0, first - reach.distance), min(stop, last + reach.distance)
+            if sight.causal:
+                stop = last
+            if plain:
+                open_until = first + 1 if sight.causal else stop
+        strips.append(Strip(queries, tuple(Tile(keys, keys.stop > open_until) for keys in cut(start, stop, width))))
+    return strips

@@ -1,0 +1,77 @@
+"""Ways to join a layer's sublayers with norms and residual connections."""
+
+from torch import Tensor, nn
+
+from plugformer.registry.contracts.attention import Attention, Context
+from plugformer.registry.contracts.parts import Block, Factory, FeedForward
+
+
+class Sublayers(Block):
+    """Holds attention, cross-attention if there is any, and the feed-forward layer, each with a norm."""
+
+    def __init__(
+        self,
+        dim: int,
+        attention: Attention,
+        cross_attention: Attention | None,
+        feedforward: FeedForward,
+        norm: Factory,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.attention, self.cross_attention, self.feedforward = attention, cross_attention, feedforward
+        present = {"attention": attention, "cross_attention": cross_attention, "feedforward": feedforward}
+        self.norms = nn.ModuleDict({name: norm(dim) for name, sublayer in present.items() if sublayer is not None})
+        self.dropout = nn.Dropout(dropout)
+
+    def steps(self, context: Context) -> list[tuple[str, nn.Module, Context]]:
+        """Each sublayer in order, with the name of its norm and its context."""
+        steps: list[tuple[str, nn.Module, Context]] = [("attention", self.attention, context)]
+        if self.cross_attention is not None and context.cross is not None:
+            steps.append(("cross_attention", self.cross_attention, context.cross))
+        return [*steps, ("feedforward", self.feedforward, context)]
+
+
+class PreNorm(Sublayers):
+    """x + f(norm(x)) for each sublayer f, with one final norm on the stack (Xiong et al. 2020)."""
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        for name, sublayer, its_context in self.steps(context):
+            x = x + self.dropout(sublayer(self.norms[name](x), its_context))
+        return x
+
+
+class PostNorm(Sublayers):
+    """norm(x + f(x)) for each sublayer f (Vaswani et al. 2017)."""
+
+    final_norm = False
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        for name, sublayer, its_context in self.steps(context):
+            x = self.norms[name](x + self.dropout(sublayer(x, its_context)))
+        return x
+
+
+class Parallel(Sublayers):
+    """x + attention(norm(x)) + mlp(norm(x)), with one norm (PaLM) or one per sublayer (GPT-NeoX)."""
+
+    def __init__(
+        self,
+        dim: int,
+        attention: Attention,
+        cross_attention: Attention | None,
+        feedforward: FeedForward,
+        norm: Factory,
+        dropout: float,
+        *,
+        shared_norm: bool = False,
+    ) -> None:
+        super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
+        if shared_norm:
+            self.norms = nn.ModuleDict({"attention": self.norms["attention"]})
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        normed = {name: norm(x) for name, norm in self.norms.items()}
+        for name, sublayer, its_context in self.steps(context):
+            x = x + self.dropout(sublayer(normed.get(name, normed["attention"]), its_context))
+        return x

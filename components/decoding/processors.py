@@ -1,0 +1,75 @@
+"""Logit processors. They read a row's prompt and new tokens, and never its padding."""
+
+import torch
+from torch import Tensor
+
+from plugformer.registry.contracts.decoding import Processor, Session
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Count, Index, Positive
+
+
+class RepetitionPenalty(Processor):
+    """Divides the positive logits of tokens already seen by `penalty`, and multiplies the negative (CTRL, 2019)."""
+
+    def __init__(self, *, penalty: Positive = 1.2) -> None:
+        self.penalty = penalty
+
+    def __call__(self, logits: Tensor, session: Session) -> Tensor:
+        penalised = torch.where(logits > 0, logits / self.penalty, logits * self.penalty)
+        return torch.where(_members(_history(session), logits), penalised, logits)
+
+
+class NoRepeatNgram(Processor):
+    """Forbids any token that would complete a run of `size` tokens already seen."""
+
+    def __init__(self, *, size: Count = 3) -> None:
+        self.size = size
+
+    def __call__(self, logits: Tensor, session: Session) -> Tensor:
+        history = _history(session)
+        if history.shape[1] < self.size:
+            return logits
+        runs = history.unfold(1, self.size, 1)
+        repeats = (runs[..., :-1] == runs[:, -1:, 1:]).all(-1) & (runs[..., 0] >= 0)
+        return logits.masked_fill(_members(runs[..., -1].masked_fill(~repeats, -1), logits), -torch.inf)
+
+
+class MinLength(Processor):
+    """Forbids EOS until `tokens` new tokens stand."""
+
+    def __init__(self, *, tokens: Index = 1) -> None:
+        self.tokens = tokens
+
+    def __call__(self, logits: Tensor, session: Session) -> Tensor:
+        if session.generated.shape[1] < self.tokens:
+            for token in session.eos:
+                logits[:, token] = -torch.inf
+        return logits
+
+
+class ForcedTokens(Processor):
+    """Forces the opening new tokens to be `first`, and the one at `max_new_tokens` to be `last`."""
+
+    def __init__(self, *, first: tuple[Index, ...] = (), last: Index | None = None) -> None:
+        self.first, self.last = first, last
+
+    def __call__(self, logits: Tensor, session: Session) -> Tensor:
+        step = session.generated.shape[1]
+        token = self.first[step] if step < len(self.first) else None
+        if self.last is not None and step + 1 == session.max_new_tokens:
+            token = self.last
+        if token is not None:
+            if token >= logits.shape[1]:
+                raise ConfigError(f"The forced token {token} is out of range for vocab_size={logits.shape[1]}.")
+            logits.fill_(-torch.inf)[:, token] = 0
+        return logits
+
+
+def _history(session: Session) -> Tensor:
+    return torch.cat([session.prompts, session.generated], 1)
+
+
+def _members(tokens: Tensor, logits: Tensor) -> Tensor:
+    """[rows, vocabulary], true at each row's `tokens`; -1 stands for none."""
+    members = logits.new_zeros(len(logits), logits.shape[1] + 1, dtype=torch.bool)
+    return members.scatter_(1, tokens + 1, True)[:, 1:]

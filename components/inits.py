@@ -1,0 +1,37 @@
+"""Ways to draw the first weights."""
+
+from torch import Tensor, nn
+
+from plugformer.registry.contracts.parts import Init, Role
+from plugformer.registry.options import Positive
+
+
+class Normal(Init):
+    """N(0, std^2); `scale_residual` divides residual projections by sqrt(2 depth) (GPT-2, Radford et al. 2019)."""
+
+    def __init__(self, depth: int, *, std: Positive = 0.02, scale_residual: bool = False) -> None:
+        self.std = std
+        self.residual_std = std * (2 * depth) ** -0.5 if scale_residual else std
+
+    def fill(self, weight: Tensor, role: Role) -> None:
+        nn.init.normal_(weight, std=self.residual_std if role == "residual" else self.std)
+
+
+class FanIn(Init):
+    """N(0, gain^2 / inputs), which keeps a signal's size at any width (LeCun et al. 1998)."""
+
+    def __init__(self, *, gain: Positive = 1.0) -> None:
+        self.gain = gain
+
+    def fill(self, weight: Tensor, role: Role) -> None:
+        nn.init.normal_(weight, std=self.gain * weight.shape[1] ** -0.5)
+
+
+class Xavier(Init):
+    """Uniform with variance 2 / (inputs + outputs) (Glorot and Bengio 2010); tables get N(0, 1 / dim)."""
+
+    def fill(self, weight: Tensor, role: Role) -> None:
+        if role == "embedding":
+            nn.init.normal_(weight, std=weight.shape[1] ** -0.5)
+        else:
+            nn.init.xavier_uniform_(weight)

@@ -1,0 +1,66 @@
+"""Which keys a query may see."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plugformer.registry.contracts.pattern import Pattern, Reach
+from plugformer.registry.options import Count, Index
+
+
+@dataclass(frozen=True)
+class Full(Pattern):
+    """Every key."""
+
+    unrestricted = True
+
+    def allows(self, query: Tensor, key: Tensor) -> Tensor:
+        return torch.ones_like(query + key, dtype=torch.bool)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Local(Pattern):
+    """|query - key| < window; when causal that is `window` keys, the query's own included."""
+
+    window: Count = 256
+
+    def allows(self, query: Tensor, key: Tensor) -> Tensor:
+        return (query - key).abs() < self.window
+
+    def reach(self) -> Reach:
+        return Reach(self.window - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dilated(Pattern):
+    """Distances 0, dilation, ..., (window - 1) x dilation (Beltagy et al. 2020)."""
+
+    window: Count = 256
+    dilation: Count = 2
+
+    def allows(self, query: Tensor, key: Tensor) -> Tensor:
+        return ((query - key).abs() < self.window * self.dilation) & (query % self.dilation == key % self.dilation)
+
+    def reach(self) -> Reach:
+        return Reach((self.window - 1) * self.dilation, stride=self.dilation)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Longformer(Pattern):
+    """A local window, plus global tokens that see and are seen by all (Beltagy et al. 2020).
+
+    The global tokens are those in the caller's `global_mask` or, without one, the first `global_tokens`.
+    """
+
+    window: Count = 256
+    global_tokens: Index = 1
+
+    def allows(self, query: Tensor, key: Tensor) -> Tensor:
+        return self.allows_marked(query, key, query < self.global_tokens, key < self.global_tokens)
+
+    def allows_marked(self, query: Tensor, key: Tensor, query_marked: Tensor, key_marked: Tensor) -> Tensor:
+        return ((query - key).abs() < self.window) | query_marked | key_marked
+
+    def reach(self) -> Reach:
+        return Reach(self.window - 1, leading=self.global_tokens)

@@ -1,0 +1,62 @@
+"""Rotary positions."""
+
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from plugformer.components.positional.absolute import frequencies
+from plugformer.registry.contracts.positional import Positional, Rotation
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Count, Positive, Share
+
+
+class Rotary(Positional):
+    """Turns channel pair i of queries and keys by position x base^(-2i / width) (RoPE, Su et al. 2021).
+
+    `half` pairs channel i with i + width / 2, and `interleaved` pairs neighbours. Only the first `width`
+    channels of a head turn; by default that is `fraction` of it.
+    """
+
+    alternatives = ("fraction", "width")
+
+    def __init__(
+        self,
+        head_dim: int,
+        *,
+        base: Positive = 10000.0,
+        layout: Literal["half", "interleaved"] = "half",
+        fraction: Share = 1.0,
+        width: Count | None = None,
+    ) -> None:
+        super().__init__()
+        self.base, self.layout = base, layout
+        self.width = width or int(head_dim * fraction)
+        if self.width % 2 or not 0 < self.width <= head_dim:
+            given = f"width={width}" if width else f"fraction={fraction:g}"
+            raise ConfigError(
+                f"positional.{given} with head_dim={head_dim} gives a rotary width of {self.width}, which must be "
+                f"even and from 2 to {head_dim}. Set positional.width={max(2, min(self.width, head_dim) // 2 * 2)}, "
+                "or change dim or heads."
+            )
+
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        return self.rotation(positions)(x)
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None, :, None].float() * frequencies(self.width, self.base, positions.device)
+        cos, sin = angles.cos(), angles.sin()
+        axis = -2 if self.layout == "half" else -1
+        cos, sin = torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
+        return partial(self._turn, cos=cos, sin=sin)
+
+    def _turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """(a, b) to (a cos - b sin, b cos + a sin); `sin` carries the signs."""
+        if self.width < x.shape[-1]:
+            return torch.cat([self._turn(x[..., : self.width], cos, sin), x[..., self.width :]], -1)
+        if self.layout == "half":
+            partners = x.roll(self.width // 2, -1)
+        else:
+            partners = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        return torch.addcmul(x * cos, partners, sin).to(x.dtype)

@@ -1,0 +1,44 @@
+"""T5's learned relative bias."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from plugformer.components.weights import Table
+from plugformer.registry.contracts.positional import Positional
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Count
+
+
+class T5Bias(Positional):
+    """Adds table[bucket(key - query), head] (Raffel et al. 2020).
+
+    Half of the buckets hold one distance each, and the rest widen logarithmically up to `max_distance`.
+    A bidirectional stack gives half of them to each side.
+    """
+
+    relative = True
+
+    def __init__(self, heads: int, causal: bool, *, buckets: Count = 32, max_distance: Count = 128) -> None:
+        super().__init__()
+        self.causal = causal
+        self.side = buckets if causal else buckets // 2
+        self.exact = self.side // 2
+        if not 0 < self.exact < max_distance:
+            raise ConfigError(
+                f"positional.buckets={buckets} with positional.max_distance={max_distance} leaves no room for "
+                "both exact and widening buckets. Use 4 buckets or more, and a max_distance above half of them."
+            )
+        self.log_range = math.log(max_distance / self.exact)
+        self.table = Table(buckets, heads)
+
+    def bucket(self, offset: Tensor) -> Tensor:
+        distance = (-offset).clamp(min=0) if self.causal else offset.abs()
+        growth = (distance.clamp(min=self.exact).float() / self.exact).log() / self.log_range
+        far = (self.exact + (growth * (self.side - self.exact)).to(offset.dtype)).clamp(max=self.side - 1)
+        bucket = torch.where(distance < self.exact, distance, far)
+        return bucket if self.causal else bucket + (offset > 0) * self.side
+
+    def bias(self, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return self.table.weight[self.bucket(key - query), head]

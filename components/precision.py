@@ -1,0 +1,16 @@
+"""Working with autocast on any device, the meta device included."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    if device.type == "meta" or not torch.is_autocast_enabled(device.type):
+        return None
+    return torch.get_autocast_dtype(device.type)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)

@@ -1,0 +1,70 @@
+"""Registers the built-in model parts, through the hook that any package uses."""
+
+from plugformer.components import (
+    activations,
+    architectures,
+    blocks,
+    embeddings,
+    feedforward,
+    heads,
+    inits,
+    norms,
+    patterns,
+)
+from plugformer.components.attention import latent, recurrent, softmax
+from plugformer.components.backends import auto, reference
+from plugformer.components.decoding import beam, processors, stepwise
+from plugformer.components.positional import absolute, alibi, rope, t5
+from plugformer.registry.catalog import Registrar
+from plugformer.registry.hooks import hookimpl
+
+
+@hookimpl
+def plugformer_register(registry: Registrar) -> None:
+    registry.add("architecture", "encoder_only", architectures.EncoderOnly)
+    registry.add("architecture", "decoder_only", architectures.DecoderOnly)
+    registry.add("architecture", "encoder_decoder", architectures.EncoderDecoder)
+    registry.add("attention", "single_head", softmax.SingleHead)
+    registry.add("attention", "mha", softmax.MultiHead)
+    registry.add("attention", "mqa", softmax.MultiQuery)
+    registry.add("attention", "gqa", softmax.GroupedQuery)
+    registry.add("attention", "mla", latent.LatentAttention)
+    registry.add("attention", "rnn", recurrent.RNN)
+    registry.add("attention", "lstm", recurrent.LSTM)
+    registry.add("pattern", "full", patterns.Full)
+    registry.add("pattern", "local", patterns.Local)
+    registry.add("pattern", "dilated", patterns.Dilated)
+    registry.add("pattern", "longformer", patterns.Longformer)
+    registry.add("backend", "auto", auto.Auto)
+    registry.add("backend", "reference", reference.Reference)
+    registry.add("positional", "none", absolute.NoPositions)
+    registry.add("positional", "learned", absolute.Learned)
+    registry.add("positional", "sinusoidal", absolute.Sinusoidal)
+    registry.add("positional", "rope", rope.Rotary)
+    registry.add("positional", "alibi", alibi.ALiBi)
+    registry.add("positional", "t5", t5.T5Bias)
+    registry.add("norm", "layer", norms.LayerNorm)
+    registry.add("norm", "rms", norms.RMSNorm)
+    registry.add("activation", "relu", activations.ReLU)
+    registry.add("activation", "gelu", activations.GELU)
+    registry.add("activation", "gelu_tanh", activations.TanhGELU)
+    registry.add("activation", "silu", activations.SiLU)
+    registry.add("activation", "relu2", activations.SquaredReLU)
+    registry.add("activation", "swiglu", activations.SwiGLU)
+    registry.add("activation", "geglu", activations.GeGLU)
+    registry.add("feedforward", "mlp", feedforward.MLP)
+    registry.add("block", "pre_norm", blocks.PreNorm)
+    registry.add("block", "post_norm", blocks.PostNorm)
+    registry.add("block", "parallel", blocks.Parallel)
+    registry.add("embedding", "token", embeddings.Token)
+    registry.add("head", "lm", heads.LanguageHead)
+    registry.add("init", "normal", inits.Normal)
+    registry.add("init", "fan_in", inits.FanIn)
+    registry.add("init", "xavier", inits.Xavier)
+    registry.add("decoding", "greedy", stepwise.Greedy)
+    registry.add("decoding", "beam", beam.Beam)
+    registry.add("decoding", "sample", stepwise.Sample)
+    registry.add("processor", "repetition_penalty", processors.RepetitionPenalty)
+    registry.add("processor", "no_repeat_ngram", processors.NoRepeatNgram)
+    registry.add("processor", "min_length", processors.MinLength)
+    registry.add("processor", "forced_tokens", processors.ForcedTokens)

@@ -1,0 +1,1 @@
+"""What joins the parts: model, stack, context and cache."""

@@ -1,0 +1,91 @@
+"""The session that decoders drive: a model, its cache and the tokens so far."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from plugformer.components.seeds import derive
+from plugformer.components.skeleton.steps import GraphedSteps, Steps
+from plugformer.registry.contracts.decoding import Processor, Session
+
+if TYPE_CHECKING:
+    from plugformer.components.skeleton.model import Model
+
+GRAPH_FROM = 16
+"""Capturing a CUDA graph costs a few steps' time, so shorter generations go without."""
+
+
+class ModelSession(Session):
+    def __init__(
+        self,
+        model: "Model",
+        rows: list[list[int]],
+        starts: list[list[int]],
+        max_new_tokens: int,
+        eos: tuple[int, ...],
+        seed: int | None,
+        on_tokens: Callable[[list[int]], None] | None,
+    ) -> None:
+        """`rows` are the caller's prompts or sources, and `starts` what the decoder reads first."""
+        self.model, self.rows, self.seed, self.on_tokens = model, rows, seed, on_tokens
+        self.max_new_tokens, self.eos = max_new_tokens, eos
+        self.prompts, self.mask = _pad(starts, model.device)
+        self.generated = self.prompts[:, :0]
+        self.origins = torch.arange(len(rows), device=model.device)
+        self.streams: list[torch.Generator] = []
+        graphed = model.device.type == "cuda" and max_new_tokens >= GRAPH_FROM and GraphedSteps.suit(model)
+        self.cache = model.new_cache(len(rows), self.prompts.shape[1] + max_new_tokens - 1)
+        self.steps = (GraphedSteps if graphed else Steps)(model, self.cache)
+
+    def start(self, processors: Sequence[Processor], normalise: bool) -> None:
+        """Read the prompts, which gives the first `logits`."""
+        self.processors, self.normalise = processors, normalise
+        source = {}
+        if self.model.reads_source:
+            tokens, mask = _pad(self.rows, self.model.device)
+            source = {"source": tokens.clamp(min=0), "source_mask": mask}
+        out = self.model(self.prompts.clamp(min=0), self.mask, cache=self.cache, last_only=True, **source)
+        self._process(out.logits[:, -1])
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        self.generated = torch.cat([self.generated, tokens[:, None]], 1)
+        return self._process(self.steps(tokens[:, None]))
+
+    def reorder(self, parents: Tensor) -> None:
+        self.cache.reorder(parents)
+        self.prompts, self.generated = self.prompts[parents], self.generated[parents]
+        self.origins, self.logits = self.origins[parents], self.logits[parents]
+
+    def sample(self, logits: Tensor) -> Tensor:
+        if not self.streams:
+            seed = int(torch.randint(1 << 62, (), device="cpu")) if self.seed is None else self.seed
+            seen: Counter[str] = Counter()  # repeats of a prompt get streams of their own
+            for prompt in map(str, self.rows):
+                self.streams.append(torch.Generator().manual_seed(derive(seed, prompt, seen[prompt])))
+                seen[prompt] += 1
+        draws = [torch.rand(1, generator=self.streams[row], dtype=torch.float64) for row in self.origins.tolist()]
+        cumulative = logits.softmax(-1).double().cumsum(-1)
+        return torch.searchsorted(cumulative, torch.stack(draws).to(logits.device) * cumulative[:, -1:], right=True)[
+            :, 0
+        ]
+
+    def emit(self, tokens: Tensor) -> None:
+        if self.on_tokens is not None:
+            self.on_tokens(tokens.tolist())
+
+    def _process(self, logits: Tensor) -> Tensor:
+        logits = logits.float().log_softmax(-1) if self.normalise else logits.float()
+        for processor in self.processors:
+            logits = processor(logits, self)
+        self.logits = logits
+        return logits
+
+
+def _pad(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """Rows padded on the left with -1, and their mask unless they are all one length."""
+    length = max(map(len, rows))
+    tokens = torch.tensor([[-1] * (length - len(row)) + row for row in rows], device=device)
+    return tokens, None if min(map(len, rows)) == length else tokens >= 0

@@ -1,0 +1,125 @@
+"""Where a cache keeps each token: in a line that holds them all, or in a ring that holds a window.
+
+Cached tensors are [batch, heads, slots, width]. A layout also keeps a ledger that says which token is in each
+slot, written by the same code as the tensors, so the two cannot disagree.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from plugformer.registry.contracts.attention import Tensors
+from plugformer.registry.contracts.pattern import Reach
+from plugformer.registry.contracts.sight import Span
+
+Join = Callable[[Tensors, str, Tensor], Tensor]
+"""Stores a chunk's tensor under a name, and returns that tensor for all the keys of this pass."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The keys of one pass."""
+
+    span: Span
+    offset: int | None
+    join: Join
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """How far a cache has been filled."""
+
+    column: Tensor
+    filled: int | None
+    """The same number on the host; None in a static cache, whose steps must not depend on it."""
+    padded: bool
+
+
+def writable(store: Tensors, name: str) -> Tensor:
+    """The tensor to update in place; a copy while gradients are on, so that they flow through the cache."""
+    if torch.is_grad_enabled():
+        store[name] = store[name].clone()
+    return store[name]
+
+
+class Layout(ABC):
+    def __init__(self, slots: int, batch: int, device: torch.device) -> None:
+        self.slots = slots
+        self.tensors = {"ledger": torch.zeros(batch, 1, slots, 5, dtype=torch.int32, device=device)}
+
+    @abstractmethod
+    def place(self, span: Span, cursor: Cursor) -> tuple[Join, int | None, bool]:
+        """How to store this chunk, its offset among the keys, and whether any of those may be empty or padding."""
+
+    def admit(self, span: Span, cursor: Cursor) -> Keys:
+        join, offset, gaps = self.place(span, cursor)
+        facts = [span.order, span.positions, span.mask, span.documents, span.marks]
+        rows = torch.stack([torch.ones_like(span.order) if fact is None else fact.long() for fact in facts], -1)
+        order, positions, mask, documents, marks = join(self.tensors, "ledger", rows[:, None])[:, 0].long().unbind(-1)
+        keys = Span(
+            order,
+            positions,
+            mask.bool() if gaps else None,
+            None if span.documents is None else documents,
+            None if span.marks is None else marks.bool(),
+        )
+        return Keys(keys, offset, join)
+
+
+class Line(Layout):
+    """One slot per column, padding included."""
+
+    def place(self, span: Span, cursor: Cursor) -> tuple[Join, int | None, bool]:
+        columns = cursor.column + torch.arange(span.length, device=cursor.column.device)
+        used = self.slots if cursor.filled is None else cursor.filled + span.length
+        return partial(_write_columns, columns, used), cursor.filled, cursor.padded or cursor.filled is None
+
+
+class Ring(Layout):
+    """The leading tokens and the latest window of real tokens. Each row turns at its own pace."""
+
+    def __init__(self, reach: Reach, batch: int, device: torch.device) -> None:
+        super().__init__(Ring.size(reach), batch, device)
+        self.leading, self.window = reach.leading, reach.distance + 1
+
+    @staticmethod
+    def size(reach: Reach) -> int:
+        return reach.leading + reach.distance + 1
+
+    def place(self, span: Span, cursor: Cursor) -> tuple[Join, int | None, bool]:
+        order = span.order
+        slot = torch.where(order < self.leading, order, self.leading + (order - self.leading) % self.window)
+        if span.length == 1:
+            # The slot's old token has just left the window, so one token, even padding, can be written first.
+            used = self.slots if cursor.filled is None else min(self.slots, cursor.filled + 1)
+            return partial(_write_slot, slot, used), None, True
+        columns = torch.arange(span.length, device=order.device).expand_as(order)
+        if span.mask is not None:
+            columns = columns.masked_fill(~span.mask, -1)
+        latest = order.new_full((len(order), self.slots), -1).scatter_reduce(1, slot, columns, "amax")
+        old = self.slots if cursor.filled is None else min(self.slots, cursor.filled)
+        return partial(_attend_then_evict, latest, old), old, old > 0 or cursor.padded
+
+
+def _write_columns(columns: Tensor, used: int, store: Tensors, name: str, new: Tensor) -> Tensor:
+    cached = writable(store, name)
+    return cached.index_copy_(2, columns, new.to(cached.dtype))[:, :, :used]
+
+
+def _write_slot(slot: Tensor, used: int, store: Tensors, name: str, new: Tensor) -> Tensor:
+    cached = writable(store, name)
+    return cached.scatter_(2, slot[:, None, :, None].expand_as(new), new.to(cached.dtype))[:, :, :used]
+
+
+def _attend_then_evict(latest: Tensor, old: int, store: Tensors, name: str, new: Tensor) -> Tensor:
+    """A chunk's early queries still need tokens that its late ones evict, so it sees old and new together."""
+    cached = writable(store, name)
+    new = new.to(cached.dtype)
+    seen = torch.cat([cached[:, :, :old], new], 2)
+    source = latest[:, None, :, None].expand_as(cached)
+    cached.copy_(torch.where(source >= 0, new.gather(2, source.clamp(min=0)), cached))
+    return seen

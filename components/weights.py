@@ -1,0 +1,52 @@
+"""Layers whose first weights come from the model's `init`, seeded by their path in the model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from torch import nn
+
+from plugformer.registry.contracts.parts import Role
+
+_deferred = ContextVar("deferred", default=False)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Leave new weights undrawn, for a caller that will draw or load them once their paths are known."""
+    token = _deferred.set(True)
+    try:
+        yield
+    finally:
+        _deferred.reset(token)
+
+
+class Linear(nn.Linear):
+    """`nn.Linear` under the model's `init`, with a zero bias. `std` overrides the init; 0 starts it at zero."""
+
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = False, *, role: Role = "hidden", std: float | None = None
+    ) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.role: Role = role
+        self.std = std
+
+    def reset_parameters(self) -> None:
+        if not _deferred.get():
+            super().reset_parameters()
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class Table(nn.Embedding):
+    """`nn.Embedding` under the model's `init`. `std` overrides the init."""
+
+    role: Role = "embedding"
+
+    def __init__(self, rows: int, dim: int, *, std: float | None = None) -> None:
+        super().__init__(rows, dim)
+        self.std = std
+
+    def reset_parameters(self) -> None:
+        if not _deferred.get():
+            super().reset_parameters()
