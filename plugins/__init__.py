@@ -1,0 +1,1 @@
+"""Bundled plugins, each on its own entry point."""

@@ -1,0 +1,23 @@
+"""Choosing between a fused kernel and tiles."""
+
+from plugformer.components.backends.online import tiled
+from plugformer.components.backends.tiling import NO_WEIGHTS, strips_from_shape
+from plugformer.plugins.flash import fused
+from plugformer.registry.contracts.backend import Backend, Kernel, Request
+
+
+class Flash(Backend):
+    """PyTorch's fused kernels where they apply, and tiles with an online softmax elsewhere. Never quadratic."""
+
+    def declines(self, request: Request) -> str | None:
+        return None if request.weights is None else NO_WEIGHTS
+
+    def preference(self, request: Request) -> float:
+        return 10
+
+    def kernel_name(self, request: Request) -> str:
+        obstacle = fused.obstacle(request)
+        return f"flash: {fused.name(request)}" if obstacle is None else f"flash: tiles, for {obstacle}"
+
+    def plan(self, request: Request) -> Kernel:
+        return fused.plan(request) if fused.obstacle(request) is None else tiled(request, strips_from_shape(request))

@@ -1,0 +1,10 @@
+"""The `sparse` backend: skips the tiles that a pattern, padding or packing leaves empty."""
+
+from plugformer.plugins.sparse.backend import Sparse
+from plugformer.registry.catalog import Registrar
+from plugformer.registry.hooks import hookimpl
+
+
+@hookimpl
+def plugformer_register(registry: Registrar) -> None:
+    registry.add("backend", "sparse", Sparse)

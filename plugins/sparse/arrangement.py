@@ -1,0 +1,96 @@
+"""Reordering tokens so that those which see each other share tiles.
+
+A dilated pattern is a local one within each residue class, and a few scattered global tokens touch every tile.
+So global tokens go first, and the others follow class by class.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugformer.registry.contracts.backend import Kernel
+from plugformer.registry.contracts.pattern import Reach
+from plugformer.registry.contracts.sight import Sight, Span
+
+DOCUMENT = 1 << 26
+"""More than twice any document's length."""
+CLASS = 1 << 46
+
+
+def moment(span: Span, packed: bool) -> Tensor:
+    """Grows along a row, and jumps between documents by more than any reach."""
+    return span.order + span.documents * DOCUMENT if packed and span.documents is not None else span.order
+
+
+def place(span: Span, reach: Reach, packed: bool) -> Tensor:
+    """`moment`, with residue classes set far apart. Tokens see each other only within the reach of their places."""
+    return moment(span, packed) + span.order % reach.stride % (1 << 16) * CLASS
+
+
+def is_global(span: Span, reach: Reach) -> Tensor:
+    leading = span.order < reach.leading
+    return leading if span.marks is None else leading | span.marks
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    sight: Sight
+    queries: Tensor | None = None
+    """[batch or 1, length]: the original column of each query; None if nothing moved."""
+    keys: Tensor | None = None
+
+    def around(self, kernel: Kernel) -> Kernel:
+        """A kernel for the original order, from one for this order."""
+        queries, keys = self.queries, self.keys
+        if queries is None or keys is None:
+            return kernel
+        back, keys_back = queries.argsort(1), keys.argsort(1)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            key, value = _permute(key, keys, keys_back), _permute(value, keys, keys_back)
+            return _permute(kernel(_permute(query, queries, back), key, value), back, queries)
+
+        return attend
+
+
+class Permute(torch.autograd.Function):
+    """Reorders [batch, heads, length, width] by row. Its gradient is the inverse reordering, not a slow scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, columns: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return _take(x, columns)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _take(grad, *ctx.saved_tensors), None, None
+
+
+def _permute(x: Tensor, columns: Tensor, inverse: Tensor) -> Tensor:
+    out: Tensor = Permute.apply(x, columns, inverse)  # type: ignore[no-untyped-call]
+    return out
+
+
+def _take(x: Tensor, columns: Tensor) -> Tensor:
+    if len(columns) == 1:
+        return x.index_select(2, columns[0])
+    return x.gather(2, columns[:, None, :, None].expand_as(x))
+
+
+def arrange(sight: Sight) -> Arrangement:
+    reach = None if sight.pattern is None else sight.pattern.reach()
+    scattered = sight.keys.marks is not None or (reach is not None and reach.leading and not sight.regular)
+    if reach is None or not (reach.stride > 1 or scattered):
+        return Arrangement(sight)
+    (queries, query_columns), (keys, key_columns) = _sorted(sight.queries, reach), _sorted(sight.keys, reach)
+    return Arrangement(replace(sight, queries=queries, keys=keys, offset=None), query_columns, key_columns)
+
+
+def _sorted(span: Span, reach: Reach) -> tuple[Span, Tensor]:
+    rank = torch.where(is_global(span, reach), moment(span, True) - CLASS, place(span, reach, True))
+    if span.mask is not None:
+        rank = rank.masked_fill(~span.mask, torch.iinfo(torch.int64).max)
+    columns = rank.argsort(dim=1, stable=True)
+    return span.map(lambda t: t.expand_as(columns).gather(1, columns)), columns

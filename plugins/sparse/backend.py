@@ -1,0 +1,47 @@
+"""Choosing between FlexAttention and the block path."""
+
+from dataclasses import replace
+
+import torch
+
+from plugformer.components.backends.online import tiled
+from plugformer.components.backends.tiling import NO_WEIGHTS, strips_from_shape
+from plugformer.plugins.sparse import flex
+from plugformer.plugins.sparse.arrangement import arrange
+from plugformer.plugins.sparse.memo import remembered
+from plugformer.plugins.sparse.survey import survey
+from plugformer.registry.contracts.backend import Backend, Kernel, Request
+
+SHORT = 256
+"""With no more queries than this there is too little to skip to pay for looking."""
+
+
+class Sparse(Backend):
+    """Visits only the tiles that hold a visible pair: by compiled FlexAttention on CUDA, and in blocks elsewhere."""
+
+    def declines(self, request: Request) -> str | None:
+        return None if request.weights is None else NO_WEIGHTS
+
+    def preference(self, request: Request) -> float:
+        sight = request.sight
+        gains = sight.pattern is not None or sight.keys.documents is not None
+        if flex.serves(request):  # which also beats tiles in eager PyTorch
+            gains = gains or sight.positional is not None or (sight.causal and not (sight.regular and not sight.offset))
+        return 20 if gains and sight.queries.length > SHORT else 5
+
+    def kernel_name(self, request: Request) -> str:
+        return "sparse: FlexAttention" if flex.serves(request) else "sparse: blocks"
+
+    def plan(self, request: Request) -> Kernel:
+        sight = request.sight
+        flexible = flex.serves(request)
+        opaque = torch.compiler.is_compiling() or sight.queries.order.is_meta
+        if sight.queries.length == 1 or (opaque and not flexible):
+            return tiled(request, strips_from_shape(request))
+        arrangement = arrange(sight)
+        arranged = replace(request, sight=arrangement.sight)
+        if flexible:
+            blocks = remembered(request, "flex", lambda: flex.block_mask(arranged))
+            return arrangement.around(flex.kernel(arranged, blocks))
+        strips = remembered(request, "blocks", lambda: survey(arranged))
+        return arrangement.around(tiled(arranged, strips))
