@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+READY = $(VENV)/.ready
+
+.PHONY: demo test lint bench-attention gpu-check
+
+demo: $(READY)
+	$(BIN)/plugformer ablate experiment=demo
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf .lint && mkdir -p .lint/plugformer
+	cd .lint/plugformer && ln -s ../../plugformer/* ../../registry ../../components ../../plugins ../../conf .
+	$(BIN)/mypy -p plugformer
+	cd .lint && $(abspath $(BIN))/lint-imports --no-cache ../pyproject.toml
+
+bench-attention: $(READY)
+	$(BIN)/python benchmarks/attention.py
+
+gpu-check: $(READY)
+	$(BIN)/python benchmarks/gpu_check.py
+
+$(READY): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

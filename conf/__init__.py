@@ -1,0 +1,1 @@
+"""Hydra YAML: the primary config, model presets and experiments."""

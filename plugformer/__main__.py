@@ -1,0 +1,3 @@
+from plugformer.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,84 @@
+"""The public Python interface. Everything here is also `plugformer.<name>`."""
+
+import sys
+from os import PathLike
+from typing import Any, TypeVar
+
+from plugformer.checkpoint import save
+from plugformer.components.attention.heads import head_width, merge_heads, split_heads
+from plugformer.components.skeleton.cache import Cache
+from plugformer.components.skeleton.model import Model, Output
+from plugformer.components.weights import Linear, Table
+from plugformer.composition.config import configure
+from plugformer.composition.spec import ModelSpec
+from plugformer.models import create_model
+from plugformer.registry.catalog import Registrar
+from plugformer.registry.contracts.attention import Attention, Context, Heads
+from plugformer.registry.contracts.backend import Backend, Kernel, Request
+from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
+from plugformer.registry.contracts.parts import Block, Embedding, Factory, FeedForward, Head, Init, StackRole
+from plugformer.registry.contracts.pattern import Pattern, Reach
+from plugformer.registry.contracts.positional import Positional
+from plugformer.registry.contracts.sight import Sight, Span
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.training import Data, Loss, Optimizer, Parameters, Schedule, Task, TextData
+from plugformer.registry.discovery import installed
+from plugformer.registry.entries import Origin
+from plugformer.registry.errors import (
+    BackendError,
+    CheckpointError,
+    ConfigError,
+    InputError,
+    PlugformerError,
+    PluginError,
+    PluginWarning,
+)
+from plugformer.registry.hooks import CONTRACT_VERSION, hookimpl
+from plugformer.registry.options import Bounds, Count, Index, NonNegative, Positive, Rate, Share
+
+# fmt: off
+__all__ = [  # noqa: RUF022
+    "build", "load", "save", "component", "register", "names", "hookimpl", "CONTRACT_VERSION", "Registrar",
+    "Model", "ModelSpec", "Output", "Cache", "Generation",
+    "Attention", "Backend", "Block", "Decoding", "Embedding", "FeedForward", "Head", "Init", "Pattern", "Positional",
+    "Processor", "Data", "TextData", "Optimizer", "Schedule", "Task", "Tokenizer",
+    "Context", "Factory", "Heads", "Kernel", "Loss", "Parameters", "Reach", "Request", "Session", "Sight", "Span",
+    "StackRole", "Linear", "Table", "head_width", "merge_heads", "split_heads",
+    "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
+    "PlugformerError", "BackendError", "CheckpointError", "ConfigError", "InputError", "PluginError", "PluginWarning",
+]
+# fmt: on
+
+Class = TypeVar("Class", bound=type)
+
+
+def build(*overrides: str) -> Model:
+    """A model on the CPU, from overrides as the command line takes them."""
+    return create_model(configure(overrides).for_model("build", "seed", "pretrained"))
+
+
+def load(source: str | PathLike[str], *overrides: str) -> Model:
+    """A saved model in evaluation mode, with overrides laid over its stored spec."""
+    return create_model(configure(overrides).for_model("load", "seed").using(pretrained=str(source)))
+
+
+def component(kind: str, name: str, /, **arguments: Any) -> Any:
+    """One component alone, such as `component("decoding", "beam", beams=4)` or `component("norm", "rms", dim=8)`."""
+    entry = installed()[kind].find(name)
+    options = entry.check({key: value for key, value in arguments.items() if key not in entry.needs}, kind)
+    if missing := [need for need in entry.needs if need not in arguments]:
+        raise ConfigError(f"Outside a model, the {kind} '{name}' needs {', '.join(f'{n}=...' for n in missing)}.")
+    return entry.create(options, **arguments)
+
+
+def register(kind: str, name: str, cls: Class) -> Class:
+    """Add a class to this process's registry, as in a notebook. Registering the name again replaces the class."""
+    registrar = Registrar(Origin("session", file=getattr(sys.modules.get(cls.__module__), "__file__", None) or ""))
+    registrar.add(kind, name, cls)
+    installed().accept(registrar)
+    return cls
+
+
+def names(kind: str) -> list[str]:
+    """The names registered for a kind."""
+    return list(installed()[kind])

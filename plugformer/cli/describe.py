@@ -1,0 +1,122 @@
+"""plugformer describe"""
+
+import json
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict, fields
+from itertools import groupby
+from pathlib import Path
+
+from rich.table import Table
+
+from plugformer.accounting import costs
+from plugformer.cli.shared import add_overrides, configs, console
+from plugformer.composition.config import Config
+from plugformer.composition.spec import Choice, ModelSpec, Tree, kind_of
+from plugformer.hardware import Hardware
+from plugformer.kernels import explain_kernels
+from plugformer.models import Blueprint, open_pretrained, plan_model
+from plugformer.registry.catalog import Registry
+from plugformer.registry.errors import ConfigError
+from plugformer.training.job import Job
+
+LONGEST = 2**24
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON; with -m, one line for each model")
+    parser.add_argument("--length", type=int, help="the sequence length to cost (default: train.length or max_length)")
+    parser.add_argument("--draw", type=Path, metavar="FILE.png", help="draw each layer's pattern")
+    parser.add_argument("--prompt", help="with --draw and pretrained=, draw the attention weights on this text")
+
+
+def run(args: Namespace) -> int:
+    if args.length is not None and not 1 <= args.length <= LONGEST:
+        raise ConfigError(f"--length {args.length} must be from 1 to {LONGEST:,}.")
+    if args.prompt is not None and args.draw is None:
+        raise ConfigError("--prompt would do nothing without --draw FILE.png.")
+    if args.draw is not None and args.multirun:
+        raise ConfigError("--draw writes one picture, so it cannot go with -m.")
+    for label, config in configs(args):
+        blueprint = _blueprint(config)
+        trained_at = config.run.train.length if any("length" in t.get("train", {}) for t in config.layers) else None
+        facts = _facts(blueprint, Hardware.choose(config.run), args.length or trained_at or blueprint.spec.max_length)
+        if args.draw is not None:
+            from plugformer import pictures  # matplotlib is slow to import
+
+            if args.prompt is None:
+                pictures.draw_patterns(blueprint.outline(), args.length, args.draw)
+            else:
+                pictures.draw_weights(blueprint, args.prompt, args.draw)
+        if args.json:
+            print(json.dumps({"overrides": config.overrides, **facts}, indent=None if args.multirun else 2))
+        else:
+            console().print(_table(label, facts, blueprint.spec, config.registry))
+    return 0
+
+
+def _blueprint(config: Config) -> Blueprint:
+    """With a task, data or tokenizer named, the model that `train` would make; else the model as it is given."""
+    if any(map(config.given, ("task", "data", "tokenizer"))):
+        return Job.prepare(config).blueprint
+    return plan_model(config, open_pretrained(config))
+
+
+def _facts(blueprint: Blueprint, hardware: Hardware, length: int) -> Tree:
+    model = blueprint.outline()
+    return {
+        **asdict(costs(model, length, hardware.dtype)),
+        "length": length,
+        "device": hardware.device.type,
+        "precision": hardware.precision,
+        "kernels": explain_kernels(model, blueprint.registry, hardware, length),
+        "model": blueprint.spec.to_data(),
+    }
+
+
+def _table(label: str, facts: Tree, spec: ModelSpec, registry: Registry) -> Table:
+    def show(key: str, value: object) -> str:
+        """A component with the options that differ from its defaults."""
+        if not isinstance(value, Choice):
+            return str(value)
+        defaults = registry[kind_of(key)].find(value.name).options
+        changed = [f"{name}={json.dumps(item)}" for name, item in value.pairs if item != defaults[name].default]
+        return value.name + (f" ({', '.join(changed)})" if changed else "")
+
+    table = Table(box=None, show_header=False, pad_edge=False, title=label or None, title_justify="left")
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for key in ("architecture", "dim", "vocab_size", "max_length", "embedding", "head", "init"):
+        table.add_row(key, show(key, getattr(spec, key)))
+    for stack in spec.stacks:
+        table.add_row(stack.name, f"{len(stack.layers)} layers" + (", with an input norm" if stack.input_norm else ""))
+        for key in (f.name for f in fields(stack.own)):
+            values = [getattr(layer, key) for layer in stack.layers]
+            if any(value is not None for value in values):
+                table.add_row(f"  {key}", _by_layer(["unused" if v is None else show(key, v) for v in values]))
+        for slot in ("attention", "cross_attention"):
+            found = [facts["kernels"].get(f"{stack.name}.layers.{i}.{slot}") for i in range(len(stack.layers))]
+            if any(found):
+                table.add_row(f"  {slot} kernel", _by_layer([_kernel(kernel) for kernel in found]))
+    table.add_row("parameters", f"{facts['parameters']:,}")
+    table.add_row("FLOPs per token", f"{facts['flops_per_token']:,} forward, at length {facts['length']:,}")
+    cache = f"{facts['cache_bytes_per_token']:,} per token; {facts['cache_bytes']:,} at that length"
+    table.add_row("cache bytes", f"{cache}, in {facts['precision']}")
+    return table
+
+
+def _kernel(kernel: Tree | None) -> str:
+    if kernel is None:
+        return "none"
+    return "\n".join([kernel["kernel"], *(f"  not {name}: {reason}" for name, reason in kernel["others"].items())])
+
+
+def _by_layer(texts: list[str]) -> str:
+    """One text if all layers agree, or else each text with the layers that have it."""
+    if len(set(texts)) == 1:
+        return texts[0]
+    ranges: dict[str, list[str]] = {}
+    for text, run in groupby(range(len(texts)), texts.__getitem__):
+        first, *rest = run
+        ranges.setdefault(text, []).append(f"{first}-{rest[-1]}" if rest else str(first))
+    return "\n".join(f"layers {', '.join(spans)}: {text}" for text, spans in ranges.items())

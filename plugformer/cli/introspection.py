@@ -1,0 +1,89 @@
+"""The flags that explain a command and run nothing: --help, --cfg and --shell-completion."""
+
+import os
+import textwrap
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+
+from omegaconf import OmegaConf
+
+from plugformer.cli.commands import COMMANDS
+from plugformer.composition.files import SLOTS, Files
+from plugformer.composition.keys import MODEL_KEYS
+from plugformer.composition.overrides import merged
+from plugformer.composition.run import RUN_KEYS
+from plugformer.composition.spec import STACK_NAMES, kind_of
+from plugformer.composition.sweep import SWEEP_ROOTS
+from plugformer.models import open_pretrained, plan_model
+from plugformer.registry.catalog import CONFIG_GROUPS
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import type_name
+
+GROUPS = (*CONFIG_GROUPS, *SLOTS)
+BASH = """_plugformer() {
+    local IFS=$'\\n' word="${COMP_LINE:0:COMP_POINT}"
+    COMPREPLY=($(COMP_LINE="$word" plugformer train --shell-completion query=bash 2>/dev/null))
+    [[ "${COMPREPLY[0]}" == *[=.] ]] && compopt -o nospace 2>/dev/null
+    word="${word##* }"
+    # Bash completes the part after the last '=' alone.
+    [[ "$word" == *=* && "$COMP_WORDBREAKS" == *=* ]] && COMPREPLY=("${COMPREPLY[@]#*=}")
+    return 0
+}
+complete -o default -F _plugformer plugformer"""
+SCRIPTS = {"install=bash": BASH, "install=zsh": f"autoload -U +X bashcompinit && bashcompinit\n{BASH}"}
+SCOPES = """A component's options follow its name, as in positional=rope positional.base=5e5 (see `plugformer list`).
+Prefix a layer's key with encoder., decoder., layers.3. or layers.every4. to narrow it."""
+
+
+def run(parser: ArgumentParser, args: Namespace) -> int:
+    files = args.workspace.files()
+    if args.help:
+        print(parser.format_help(), *(_keys(files) if "overrides" in args else ()), sep="\n")
+    elif args.shell_completion in SCRIPTS:
+        print(SCRIPTS[args.shell_completion])
+    elif args.shell_completion in ("query=bash", "query=zsh"):
+        print(*completions(os.environ.get("COMP_LINE", ""), files), sep="\n")
+    elif args.shell_completion:
+        raise ConfigError(f"--shell-completion {args.shell_completion}: use {' or '.join(SCRIPTS)}.")
+    else:
+        config = args.workspace.configure(args.overrides)
+        plan_model(config, open_pretrained(config))
+        base = {} if config.preset is None else {"model": config.preset}
+        print(OmegaConf.to_yaml({**base, **merged([config.experiment, config.typed]), **config.run.to_data()}), end="")
+    return 0
+
+
+def completions(line: str, files: Files) -> list[str]:
+    *before, word = line.split(" ")
+    if len(before) <= 1 and "=" not in word:
+        return [command for command in COMMANDS if command.startswith(word)]
+    key, equals, value = word.partition("=")
+    if equals:
+        listed = value[: value.rfind(",") + 1]
+        candidates = [f"{key}={listed}{name}" for name in files.names(key)]
+    elif (slot := word.rpartition(".")[0]).rpartition(".")[2] in SLOTS:
+        shelf = files.registry[kind_of(slot.rpartition(".")[2])]
+        chosen = [earlier.partition("=")[2] for earlier in before if earlier.startswith(f"{slot}=")]
+        entries = [shelf[name] for name in chosen if name in shelf] or shelf.values()
+        candidates = [f"{slot}.{option}=" for entry in entries for option in entry.options]
+    else:
+        scope = word[: word.rfind(".") + 1] if word.startswith((*STACK_NAMES, "layers.")) else ""
+        candidates = [f"{scope}{key}=" for key in (*GROUPS, *MODEL_KEYS, *RUN_KEYS, *SWEEP_ROOTS)]
+        candidates += [f"{name}." for name in (*STACK_NAMES, "layers")]
+    return sorted({candidate for candidate in candidates if candidate.startswith(word)})
+
+
+def _keys(files: Files) -> Iterator[str]:
+    yield "components and files:"
+    for group in GROUPS:
+        yield textwrap.fill(
+            ", ".join(files.names(group)), 110, initial_indent=f"  {group + ':':<18}", subsequent_indent=" " * 20
+        )
+    yield "\nmodel keys:"
+    yield from (f"  {key:<18}{type_name(option.annotation)}" for key, option in MODEL_KEYS.items() if option)
+    yield f"  {'processors.NAME':<18}{', '.join(files.registry['processor'])}\n\nrun keys:"
+    for key, option in RUN_KEYS.items():
+        if key not in SLOTS:
+            default = "null" if option.default is None else str(option.default).lower()
+            yield f"  {key + '=' + default:<26}{type_name(option.annotation)}"
+    yield f"\nablate keys: {', '.join(SWEEP_ROOTS)}\n\n{SCOPES}"

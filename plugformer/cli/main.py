@@ -1,0 +1,83 @@
+"""The entry point. It imports no more than the chosen command needs, so that `--help` is instant."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from plugformer.cli.commands import COMMANDS
+from plugformer.registry.errors import PlugformerError, PluginWarning, suggest
+
+INTRODUCTION = "Compose Transformers from registered parts, and find out whether a change helps."
+EXAMPLES = """examples:
+  plugformer describe model=llama positional=alibi dim=256 depth=4 heads=8
+  plugformer train data=text data.path=book.txt out=runs/book
+  plugformer ablate norm=layer,rms seeds=3 out=runs/norms
+
+`plugformer COMMAND --help` lists a command's flags, keys and components."""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Status 0 is success, 1 a failed run or check, and 2 a mistake in what was asked."""
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        rows = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+        print(f"usage: plugformer COMMAND [OVERRIDE ...]\n\n{INTRODUCTION}\n\ncommands:\n{rows}\n\n{EXAMPLES}")
+        return 0
+    if command == "--version":
+        print("plugformer", import_module("plugformer").__version__)
+        return 0
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            if command not in COMMANDS:
+                raise PlugformerError(f"'{command}' is not a command. {suggest(command, COMMANDS)}")
+            return _run(command, rest)
+        except PlugformerError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+        except BrokenPipeError:  # as after `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except OSError as error:
+            if error.filename is None:
+                raise
+            print(f"error: {error.filename}: {error.strerror}.", file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    """A command's module has `add_arguments(parser)` and `run(args)`; `args.workspace` holds the shared flags."""
+    from plugformer.cli import introspection
+    from plugformer.workspace import Workspace
+
+    module = import_module(f"plugformer.cli.{command.replace('-', '_')}")
+    parser = argparse.ArgumentParser(
+        f"plugformer {command}", description=COMMANDS[command], add_help=False, allow_abbrev=False
+    )
+    module.add_arguments(parser)
+    parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="load a plugin from a file")
+    parser.add_argument("--config-dir", "-cd", action="append", default=[], metavar="DIR", help="add a folder of YAML")
+    parser.add_argument("--shell-completion", "-sc", metavar="install=SHELL", help="print completion for bash or zsh")
+    parser.add_argument("--help", "-h", action="store_true", help="show this, and the keys and components")
+    args = parser.parse_intermixed_args(arguments)
+    folders, plugins = (
+        tuple(Path(p).expanduser().resolve() for p in paths) for paths in (args.config_dir, args.plugin)
+    )
+    args.workspace = Workspace(folders, plugins)
+    if args.help or args.shell_completion or getattr(args, "cfg", None):
+        return introspection.run(parser, args)
+    status: int = module.run(args)
+    return status
+
+
+def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **named: Any) -> None:
+    plain = issubclass(category, PluginWarning)
+    sys.stderr.write(f"warning: {message}\n" if plain else warnings.formatwarning(message, category, filename, lineno))

@@ -1,0 +1,26 @@
+"""One training run as the terminal shows it."""
+
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from plugformer.cli.shared import console
+from plugformer.composition.spec import Tree
+from plugformer.training.job import Job
+from plugformer.training.runs import train
+
+
+def train_with_progress(job: Job, folder: Path, label: str) -> Tree:
+    """A bar on a terminal, and one line at the end."""
+    names = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[loss]}")
+    columns = names[0], BarColumn(), MofNCompleteColumn(), names[1], TimeRemainingColumn()
+    screen = console(stderr=True)
+    with Progress(
+        *columns, console=screen, transient=True, refresh_per_second=2, disable=not screen.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=job.run.train.steps, loss="")
+        result = train(job, folder, lambda done, loss: bar.update(task, completed=done, loss=f"loss {loss:.3f}"))
+    figures = "".join(f"{name} {value:.4f}, " for name, value in result["metrics"].items() if value is not None)
+    outcome = figures if result["status"] == "completed" else "diverged (try a lower train.lr), "
+    print(f"{label}: {outcome}{result['parameters']:,} parameters, {result['seconds']:.1f} s", flush=True)
+    return result

@@ -1,0 +1,1 @@
+"""From overrides and YAML to a frozen spec, and from a spec to a model."""

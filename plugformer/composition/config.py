@@ -1,0 +1,107 @@
+"""A command's overrides, composed with its YAML files.
+
+Hydra composes the files, and values from the command line are kept as a layer of their own on top. Merged by
+Hydra alone, an experiment's `norm: layer` would beat `norm=rms` on the command line, and a swapped-out
+component would leave its options behind.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.utils import setup_globals
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from plugformer.composition.files import Files
+from plugformer.composition.keys import MODEL_ROOTS
+from plugformer.composition.overrides import as_tree, merged
+from plugformer.composition.run import RUN_ROOTS, RunSpec, resolve_run
+from plugformer.composition.spec import Tree
+from plugformer.composition.sweep import SWEEP_ROOTS
+from plugformer.registry.catalog import Registry
+from plugformer.registry.discovery import installed
+from plugformer.registry.errors import ConfigError, suggest
+
+ROOTS = (*MODEL_ROOTS, *RUN_ROOTS, *SWEEP_ROOTS)
+
+
+@dataclass(frozen=True)
+class Config:
+    files: Files
+    overrides: tuple[str, ...]
+    preset: Tree | None
+    experiment: Tree
+    typed: Tree
+    """The values on the command line."""
+    hydra: Tree = field(default_factory=dict)
+
+    @property
+    def registry(self) -> Registry:
+        return self.files.registry
+
+    @property
+    def layers(self) -> tuple[Tree, Tree]:
+        return self.experiment, self.typed
+
+    @property
+    def model_overlays(self) -> list[Tree]:
+        return [{k: v for k, v in tree.items() if k in MODEL_ROOTS} for tree in self.layers]
+
+    @property
+    def run(self) -> RunSpec:
+        trees = [{k: v for k, v in tree.items() if k in RUN_ROOTS} for tree in self.layers]
+        return resolve_run(trees, self.registry)
+
+    def given(self, key: str) -> bool:
+        return key in self.typed or key in self.experiment
+
+    def using(self, **values: Any) -> "Config":
+        return replace(self, typed={**self.typed, **values})
+
+    def for_model(self, command: str, *allowed: str) -> "Config":
+        """Refuse run keys that `command` would ignore. An experiment file may hold them, for its other uses."""
+        for key in self.typed:
+            if key not in MODEL_ROOTS and key not in allowed:
+                raise ConfigError(f"{key} would do nothing in {command}. It takes model keys, {', '.join(allowed)}.")
+        return self
+
+
+def configure(overrides: Sequence[str], folders: Sequence[Path] = (), registry: Registry | None = None) -> Config:
+    files = Files(installed() if registry is None else registry, tuple(folders))
+    if odd := [text for text in overrides if not isinstance(text, str)]:
+        raise ConfigError(f"Each override is one string, as in 'dim=64', not {odd[0]!r}.")
+    selections = [text for text in overrides if files.selects(text)]
+    typed = as_tree([text for text in overrides if text not in selections])
+    as_tree([text for text in selections if not text.startswith("~")])  # refuses a sweep
+    composed: Any = OmegaConf.to_container(files.compose(selections)) if selections else {}
+    preset, hydra = composed.pop("model", None), composed.pop("hydra", {})
+    # An experiment file without the `# @package _global_` line lands under its group's name.
+    experiment = merged([composed.pop("experiment", {}), composed])
+    for key in (*experiment, *typed):
+        if key not in ROOTS:
+            known = (*ROOTS, "model", "experiment")
+            where = f"{key}={typed[key]}" if key in typed and not isinstance(typed[key], dict) else key
+            raise ConfigError(
+                f"{where}{'' if key in typed else ' in the YAML'}: there is no such key. {suggest(key, known)}"
+            )
+    if preset is not None and not isinstance(preset, dict):
+        raise ConfigError(
+            f"model: {preset} in the YAML loads no preset. Put `- override /model: {preset}` in its defaults list."
+        )
+    if "${" in repr((preset, experiment, typed)):
+        preset, experiment, typed = _interpolated(preset, experiment, typed)
+    return Config(files, tuple(overrides), preset, experiment, typed, hydra)
+
+
+def _interpolated(preset: Tree | None, experiment: Tree, typed: Tree) -> Any:
+    """Resolve `${...}` in each layer against all of them together."""
+    if not OmegaConf.has_resolver("now"):
+        setup_globals()
+    root = merged([preset or {}, {"model": preset or {}}, experiment, typed])
+    try:
+        whole: DictConfig = OmegaConf.create({**root, "_layers": [preset, experiment, typed]})
+        return OmegaConf.to_container(whole["_layers"], resolve=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{str(error).splitlines()[0]}. Write \\${{ for a literal ${{.") from None

@@ -1,0 +1,119 @@
+"""Composing YAML files with Hydra, without disturbing a Hydra application that may be running around us."""
+
+import copy
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime
+from hydra.errors import HydraException
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from plugformer.composition.overrides import parse, quoted
+from plugformer.composition.spec import kind_of
+from plugformer.registry.catalog import CONFIG_GROUPS, Registry
+from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.kinds import KINDS
+
+CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
+SLOTS = (*(kind for kind in KINDS if kind != "processor"), "cross_attention")
+"""The config groups that the registry fills."""
+
+_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Files:
+    """The YAML within reach: bundled, from plugins, and in the user's `--config-dir` folders."""
+
+    registry: Registry
+    folders: tuple[Path, ...] = ()
+
+    def own(self, group: str) -> list[str]:
+        """The names of the user's files in a group."""
+        paths = (path.relative_to(top / group) for top in self.folders for path in (top / group).rglob("*.yaml"))
+        return sorted({path.with_suffix("").as_posix() for path in paths})
+
+    def names(self, key: str) -> list[str]:
+        """What `key` may be set to by name."""
+        slot = key.removesuffix(".name").rpartition(".")[2]
+        registered = self.registry[kind_of(slot)] if slot in SLOTS else self.registry.configs.get(key, ())
+        return [*registered, *self.own(key)]
+
+    def selects(self, text: str) -> bool:
+        """Whether an override picks a file, or is Hydra's own, as opposed to setting a value."""
+        override = parse(text)
+        key = override.key_or_group
+        if key in CONFIG_GROUPS or override.is_hydra_override():
+            return True
+        return not override.is_sweep_override() and str(override.value()) in self.own(key)
+
+    def selection(self, text: str) -> str:
+        """A selecting override as Hydra wants it, once it is known to name exactly one file."""
+        override = parse(text)
+        group, name = override.key_or_group, override.value()
+        if override.is_hydra_override() or override.is_sweep_override() or name is None:
+            return text
+        if (known := self.names(group).count(str(name))) > 1:
+            raise ConfigError(f"{text} names both a file of yours and a registered {group}. Rename the file.")
+        if not known:
+            if group in CONFIG_GROUPS and not self.own(group):
+                self.registry.configs[group].find(str(name))
+            raise ConfigError(f"{text}: no {group} has that name. {suggest(name, self.names(group))}")
+        listed = group in SLOTS or group in CONFIG_GROUPS
+        return f"{'' if listed else '+'}{group}={override.get_value_element_as_str()}"
+
+    def compose(self, selections: Sequence[str]) -> DictConfig:
+        with self.own_hydra():
+            initialize_config_module(CONFIG_MODULE, PRIMARY, version_base=HYDRA_VERSION)
+            overrides = [self.search_path(), *map(self.selection, selections)]
+            return compose(PRIMARY, overrides, return_hydra_config=True)
+
+    def search_path(self) -> str:
+        plugins = [file for shelf in self.registry.configs.values() for file in shelf.values()]
+        folders = [*self.folders, *(file.path.parent.parent for file in plugins if not file.origin.bundled)]
+        return f"hydra.searchpath=[{','.join(quoted(f'file://{folder}') for folder in dict.fromkeys(folders))}]"
+
+    @contextmanager
+    def own_hydra(self) -> Iterator[None]:
+        """Hydra keeps its state in singletons. Lend them to us, filled from the registry, and then hand them back."""
+        with _lock:
+            Plugins.instance()  # launchers add their configs to the store once, and both sides need them
+            store, runtime = ConfigStore.instance(), JobRuntime()
+            lent: list[tuple[Any, str, Any]] = [
+                (store, "repo", {k: copy.copy(v) for k, v in store.repo.items() if k == "hydra" or k.startswith("_")}),
+                (GlobalHydra.instance(), "hydra", None),
+                (runtime, "conf", OmegaConf.create()),
+                (VersionBase.instance(), "version_base", None),
+            ]
+            theirs = [getattr(owner, name) for owner, name, _ in lent]
+            try:
+                for owner, name, value in lent:
+                    setattr(owner, name, value)
+                self._fill(store)
+                yield
+            except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+                raise ConfigError(str(error).partition("\nConfig search path")[0].strip() or repr(error)) from None
+            finally:
+                for (owner, name, _), value in zip(lent, theirs, strict=True):
+                    setattr(owner, name, value)
+
+    def _fill(self, store: ConfigStore) -> None:
+        for slot in SLOTS:
+            for name in self.registry[kind_of(slot)]:
+                store.store(name, {"name": name}, group=slot)
+        for group, shelf in self.registry.configs.items():
+            for name, file in shelf.items():
+                if ":" in name:  # a disputed name has no file of its own on the search path
+                    package = "_global_" if group == "experiment" else None
+                    store.store(name, OmegaConf.load(file.path), group=group, package=package)

@@ -1,0 +1,90 @@
+"""The keys that describe a model, and reading nested data as settings of them."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from typing import Annotated, Any
+
+from plugformer.composition.settings import Level, Setting
+from plugformer.composition.spec import STACK_NAMES, Choice, LayerSpec, ModelSpec
+from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.options import Bounds, Option
+
+MOST_LAYERS = 10_000
+
+Schema = dict[str, Option | None]
+"""Each key's type, or None for a slot that holds a component."""
+
+
+def schema_of(spec: Any, *leave: str) -> Schema:
+    return {
+        f.name: None if f.type in (Choice, Choice | None) else Option(f.name, f.type, f.default)
+        for f in fields(spec)
+        if f.name not in leave
+    }
+
+
+LAYER_KEYS = schema_of(LayerSpec)
+DEPTH = Option("depth", Annotated[int, Bounds(at_least=1, at_most=MOST_LAYERS)])
+INPUT_NORM = Option("input_norm", bool)
+STACK_KEYS: Schema = {"depth": DEPTH, "input_norm": INPUT_NORM, **LAYER_KEYS}
+MODEL_ONLY_KEYS = schema_of(ModelSpec, "processors", "stacks")
+MODEL_KEYS = MODEL_ONLY_KEYS | STACK_KEYS
+MODEL_ROOTS = (*MODEL_KEYS, *STACK_NAMES, "layers", "processors")
+
+
+def read_model(tree: Mapping[Any, Any], level: Level, source: int = 0) -> Iterator[Setting]:
+    return _read_scope(tree, Setting("", None, None, level, source), MODEL_KEYS)
+
+
+def read_key(scope: Setting, key: str, value: Any, option: Option | None) -> Iterator[Setting]:
+    """The settings under one key. A component is a name, or a mapping with its options and perhaps its `name`."""
+    setting = replace(scope, key=key, value=value)
+    if option is None:
+        given = value if isinstance(value, Mapping) else {"name": value}
+        yield from (replace(setting, option=str(name), value=item) for name, item in given.items())
+    elif isinstance(value, Mapping):
+        raise ConfigError(f"{setting.path} takes one value, as in {setting.path}=..., and has no keys under it.")
+    else:
+        option.check(value, setting.path)
+        yield setting
+
+
+def _read_scope(tree: Any, scope: Setting, schema: Schema) -> Iterator[Setting]:
+    nested = [*(STACK_NAMES if schema is MODEL_KEYS else ()), *(() if schema is LAYER_KEYS else ("layers",))]
+    for key, value in _items(tree, scope.slot):
+        path = replace(scope, key=key).path
+        if key in schema:
+            yield from read_key(scope, key, value, schema[key])
+        elif key == "processors" and schema is MODEL_KEYS:
+            for name, options in _items(value, path) if value is not None else ():
+                yield from _read_processor(replace(scope, key=f"processors.{name}"), name, options)
+        elif key not in nested:
+            wider = "the whole model" if key in MODEL_ONLY_KEYS else "a whole stack" if key in STACK_KEYS else None
+            raise ConfigError(
+                f"{path}: {key} belongs to {wider}, and cannot be set here."
+                if wider
+                else f"{path}: there is no such key. {suggest(key, [*schema, *nested])}"
+            )
+        elif key == "layers":
+            for selector, layer in _items(value, path):
+                if not (match := re.fullmatch(r"(\d+)|every([1-9]\d*)", selector)):
+                    raise ConfigError(f"{path}.{selector}: choose layers by an index from 0, or as every2, every3, ...")
+                index, every = (None if number is None else int(number) for number in match.groups())
+                yield from _read_scope(layer, replace(scope, index=index, every=every), LAYER_KEYS)
+        else:
+            yield from _read_scope(value, replace(scope, stack=key), STACK_KEYS)
+
+
+def _read_processor(scope: Setting, name: str, options: Any) -> Iterator[Setting]:
+    """A mapping or `true` turns a processor on; `null` or `false` turns it off."""
+    if not (options is None or isinstance(options, bool | Mapping)):
+        raise ConfigError(f"{scope.key}={options}: give true, false, or an option as in {scope.key}.OPTION={options}.")
+    given = {"name": None if options is None or options is False else name}
+    yield from read_key(scope, scope.key, given | dict(options) if isinstance(options, Mapping) else given, None)
+
+
+def _items(tree: Any, path: str) -> list[tuple[str, Any]]:
+    if not isinstance(tree, Mapping):
+        raise ConfigError(f"{path}={tree}: this holds keys of its own, as in {path}.KEY=VALUE.")
+    return [(str(key), value) for key, value in tree.items()]

@@ -1,0 +1,96 @@
+"""Hydra's override grammar: parsing it, expanding its sweeps, and reading it as nested data."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, ValueType
+from hydra.errors import HydraException
+
+from plugformer.composition.spec import Tree
+from plugformer.registry.errors import ConfigError
+
+MOST_JOBS = 100_000
+
+
+def quoted(text: object) -> str:
+    """Text as an override's value, with no character taken for grammar or interpolation."""
+    return QuotedString(str(text).replace("${", r"\${"), Quote.single).with_quotes()
+
+
+@lru_cache(maxsize=4096)
+def parse(text: str) -> Override:
+    key, equals, value = text.partition("=")
+    if not equals and not text.startswith("~"):
+        raise ConfigError(f"'{text}' is not an override. Write KEY=VALUE, with no space around the '='.")
+    # The grammar allows only ASCII outside quotes, and a path is often more than that.
+    plain = not re.search(r"""[,\[\]{}'"]|^\w+\(""", value)
+    try:
+        return OverridesParser.create().parse_override(f"{key}={quoted(value)}" if plain and _odd(value) else text)
+    except HydraException as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"""Cannot read the override {text} ({reason}). Quote odd text: "{key}='...'".""") from None
+
+
+def _odd(value: str) -> bool:
+    return not value.isascii() or any(character in value for character in "()=~!&#;^<>")
+
+
+def key_of(text: str) -> str:
+    return parse(text).key_or_group
+
+
+def choices(text: str, names_for: Callable[[str], Iterable[str]]) -> list[str]:
+    """The single overrides that one override sweeps over. `names_for(key)` gives what `glob` may match."""
+    override = parse(text)
+    if not override.is_sweep_override():
+        return [text]
+    key, sweep = override.get_key_element(), override.value()
+    if override.value_type is ValueType.GLOB_CHOICE_SWEEP and isinstance(sweep, Glob):
+        values: Iterable[str] = sweep.filter(list(names_for(override.key_or_group)))
+    elif override.is_discrete_sweep():
+        values = override.sweep_string_iterator()
+    else:
+        raise ConfigError(f"{text} is not a list of values. Write them out, or use range(START,STOP,STEP).")
+    singles = [f"{key}={value}" for value, _ in zip(values, range(MOST_JOBS + 1), strict=False)]
+    if not 0 < len(singles) <= MOST_JOBS:
+        raise ConfigError(f"{text} gives {'no' if not singles else f'more than {MOST_JOBS:,}'} values.")
+    return singles
+
+
+def as_tree(overrides: Sequence[str]) -> Tree:
+    """Nested data. A component's name and its options may come in either order; a repeated key takes the last."""
+    tree: Tree = {}
+    for text in overrides:
+        override = parse(text)
+        if override.is_sweep_override():
+            raise ConfigError(f"{text} has several values. Add -m to run each, or use `plugformer ablate`.")
+        if override.is_delete():
+            raise ConfigError(f"{text}: keys cannot be deleted. Set another value, such as null.")
+        _lay(tree, override.key_or_group.split("."), override.value())
+    return tree
+
+
+def merged(trees: Iterable[Tree]) -> Tree:
+    result: Tree = {}
+    for tree in trees:
+        for key, value in tree.items():
+            _lay(result, [key], value)
+    return result
+
+
+def _lay(tree: Tree, path: list[str], value: Any) -> None:
+    key, *rest = path
+    present = tree.get(key)
+    if not rest and not isinstance(value, dict):
+        if isinstance(present, dict) and isinstance(value, str):
+            present["name"] = value
+        else:
+            tree[key] = value
+        return
+    if not isinstance(present, dict):
+        present = tree[key] = {"name": present} if isinstance(present, str) else {}
+    for its_path, item in [(rest, value)] if rest else [([str(name)], item) for name, item in value.items()]:
+        _lay(present, its_path, item)

@@ -1,0 +1,134 @@
+"""The pure function from a base and its overlays to a spec."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from plugformer.composition.keys import DEPTH, INPUT_NORM, LAYER_KEYS, MODEL_ONLY_KEYS, read_model
+from plugformer.composition.settings import Level, Setting, Settings, Site
+from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec, Tree, kind_of
+from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.parts import StackRole
+from plugformer.registry.errors import ConfigError
+
+
+def resolve(base: Tree, overlays: Sequence[Tree], registry: Registry, required: Tree | None = None) -> ModelSpec:
+    """Lay `overlays` over `base`. `required` is what a task decides, which an overlay may not contradict."""
+    found = [*read_model(_defaults(), Level.DEFAULT), *read_model(base, Level.BASE)]
+    demands = list(read_model(required or {}, Level.TASK))
+    for source, overlay in enumerate(overlays):
+        found += read_model(overlay, Level.OVERLAY, source)
+    settings = Settings(found + demands)
+    for demand in demands:
+        for setting in settings.overlaid(demand.key):
+            if setting.option == demand.option and setting.value != demand.value:
+                raise ConfigError(f"{setting}: the task and its tokenizer set {demand}. Leave {setting.path} out.")
+    return Resolver(settings, registry).model()
+
+
+@cache
+def _defaults() -> Any:
+    return OmegaConf.to_container(OmegaConf.create(files("plugformer.conf").joinpath("model/default.yaml").read_text()))
+
+
+class Resolver:
+    def __init__(self, settings: Settings, registry: Registry) -> None:
+        self.settings, self.registry = settings, registry
+        self.effective: set[Setting] = set()
+        self.idle: dict[Setting, str] = {}
+        """Why a setting does nothing in some layer. It is refused if no other layer makes use of it."""
+
+    def model(self) -> ModelSpec:
+        values: Tree = {
+            key: self.settings.choice(key, self.registry[key])[0] if option is None else self.settings.value(option)
+            for key, option in MODEL_ONLY_KEYS.items()
+        }
+        roles = self._class("architecture", values["architecture"]).roles
+        stacks = tuple(self._stack(role) for role in roles)
+        spec = ModelSpec(**values, processors=self._processors(), stacks=stacks)
+        self._refuse_unreached(spec, roles)
+        self.settings.refuse_misfits()
+        for setting, reason in self.idle.items():
+            if setting.level is Level.OVERLAY and setting not in self.effective:
+                raise ConfigError(f"{setting} would do nothing: {reason}")
+        return spec
+
+    def _stack(self, role: StackRole) -> StackSpec:
+        site = Site(role.name)
+        own = self._layer(role, site, None)
+        layers = tuple(self._layer(role, Site(role.name, i), own) for i in range(self.settings.value(DEPTH, site)))
+        return StackSpec(role.name, self.settings.value(INPUT_NORM, site), own, layers)
+
+    def _layer(self, role: StackRole, site: Site, stack: LayerSpec | None) -> LayerSpec:
+        values: dict[str, Any] = {"cross_attention": None}
+        deciders: dict[str, list[Setting]] = {}
+        for key, option in LAYER_KEYS.items():
+            if option is not None:
+                values[key] = self.settings.value(option, site)
+            elif key != "cross_attention" or role.cross:
+                values[key], deciders[key] = self.settings.choice(key, self.registry[kind_of(key)], site)
+        if stack is not None:
+            self._drop_unused(values, deciders, stack)
+        return LayerSpec(**values)
+
+    def _drop_unused(self, values: dict[str, Any], deciders: dict[str, list[Setting]], stack: LayerSpec) -> None:
+        """Empty the slots that a layer's attention ignores, and note which settings made no difference."""
+        if (cross := values["cross_attention"]) and "source" not in self._class("attention", cross).uses:
+            raise ConfigError(f"{deciders['cross_attention'][0]}: it cannot read a source. Use a softmax attention.")
+        mixer, uses = values["attention"].name, self._class("attention", values["attention"]).uses
+        provides = self._class("positional", values["positional"]).provides()
+        idle = {}
+        if "pattern" not in uses and not self._class("pattern", values["pattern"]).unrestricted:
+            idle["pattern"] = f"attention={mixer} uses no pattern."
+            values["pattern"] = None
+        if values["positional"] != stack.positional and stack.positional is not None:
+            if "embedding" in provides:
+                raise ConfigError(
+                    f"{deciders['positional'][-1]}: these positions are added to a stack's input, so they cannot "
+                    "be set for one layer. Set them for the model or a stack."
+                )
+            if not provides and self._class("positional", stack.positional).provides() <= {"embedding"}:
+                idle["positional"] = f"positional={stack.positional.name} does nothing inside a layer either."
+        if ignored := provides - {"embedding"} - uses:
+            idle["positional"] = f"attention={mixer} uses no positional {min(ignored)}. Use positional=none."
+            if ignored == provides:
+                values["positional"] = None
+        for key in ("pattern", "positional"):
+            if key in idle:
+                self.idle |= dict.fromkeys(deciders[key], idle[key])
+            else:
+                self.effective.update(deciders[key])
+
+    def _processors(self) -> tuple[Choice, ...]:
+        """In the registry's order, so that the order of overrides never matters."""
+        shelf = self.registry["processor"]
+        keys = [key for key in list(self.settings.by_key) if key.startswith("processors.")]
+        chosen = []
+        for key in keys:
+            namings = [setting for setting in self.settings.at(key) if setting.option == "name"]
+            shelf.find(key.removeprefix("processors."), "processors")
+            if namings[-1].value is not None:
+                self.settings.by_key[key] = [s for s in self.settings.by_key[key] if s.option != "name" or s.value]
+                chosen.append(self.settings.choice(key, shelf)[0])
+        entries = list(shelf.values())
+        return tuple(sorted(chosen, key=lambda choice: entries.index(shelf[choice.name])))
+
+    def _refuse_unreached(self, spec: ModelSpec, roles: Sequence[StackRole]) -> None:
+        architecture = f"architecture={spec.architecture.name}"
+        for setting in self.settings.overlaid():
+            stacks = [(s, role) for s, role in zip(spec.stacks, roles, strict=True) if setting.stack in (None, s.name)]
+            if not stacks:
+                raise ConfigError(f"{setting} would do nothing: {architecture} has no {setting.stack}.")
+            if setting.key == "cross_attention":
+                stacks = [(stack, role) for stack, role in stacks if role.cross]
+                if not stacks:
+                    raise ConfigError(f"{setting} would do nothing: only an encoder-decoder's decoder has any.")
+            if not any(setting.covers(Site(s.name, i)) for s, _ in stacks for i in range(len(s.layers))):
+                depth = max(len(stack.layers) for stack, _ in stacks)
+                raise ConfigError(f"{setting} would do nothing: with depth={depth}, the layers are 0 to {depth - 1}.")
+
+    def _class(self, kind: str, choice: Choice) -> Any:
+        return self.registry[kind].find(choice.name).cls

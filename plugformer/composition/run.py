@@ -1,0 +1,107 @@
+"""The keys that describe a run, as opposed to its model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Annotated, Any, Literal
+
+from plugformer.composition.keys import read_key
+from plugformer.composition.settings import Level, Setting, Settings
+from plugformer.composition.spec import Choice, Tree
+from plugformer.registry.catalog import Registry
+from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.options import Bounds, Count, Index, Option, Positive
+
+Precision = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True)
+class Train:
+    steps: Index = 1000
+    batch_size: Count = 16
+    length: Count = 64
+    lr: Positive | None = None
+    """The peak rate; null takes the optimizer's own."""
+    warmup: Index | None = None
+    """Steps; null takes a tenth of the run, up to 200."""
+    clip: Positive | None = 1.0
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    task: Choice = Choice("lm")
+    data: Choice | None = None
+    """Null takes the task's own."""
+    tokenizer: Choice = Choice("char")
+    optimizer: Choice = Choice("adamw")
+    schedule: Choice = Choice("trapezoid")
+    train: Train = field(default_factory=Train)
+    pretrained: str | None = None
+    seed: Index = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Precision = "auto"
+    compile: bool = False
+    threads: Annotated[int, Bounds(at_least=1, at_most=1024)] | None = None
+    out: str | None = None
+    overwrite: bool = False
+
+    def to_data(self) -> Tree:
+        data: Tree = _data(self)
+        return data
+
+
+RUN_ROOTS = tuple(f.name for f in fields(RunSpec))
+
+
+def run_keys(section: Any = RunSpec, prefix: str = "") -> Iterator[tuple[str, Option]]:
+    """Every dotted key with its type and default. A slot's type is `Choice`."""
+    for f in fields(section):
+        if is_dataclass(f.type) and f.type is not Choice:
+            yield from run_keys(f.type, f"{prefix}{f.name}.")
+        else:
+            slot = f.type in (Choice, Choice | None)
+            yield prefix + f.name, Option(prefix + f.name, Choice if slot else f.type, f.default)
+
+
+RUN_KEYS = dict(run_keys())
+
+
+def resolve_run(trees: Sequence[Tree], registry: Registry) -> RunSpec:
+    found = [
+        s for source, tree in enumerate(trees) for s in _read(tree, Setting("", None, None, Level.OVERLAY, source))
+    ]
+    slots = {key: option.default for key, option in RUN_KEYS.items() if option.annotation is Choice}
+    found += [Setting(key, "name", choice.name, Level.DEFAULT) for key, choice in slots.items() if choice]
+    task = Settings(found).choice("task", registry["task"])[0]
+    if (data := registry["task"].find(task.name).cls.default_data) is not None:
+        found.append(Setting("data", "name", data, Level.DEFAULT))
+    settings = Settings(found)
+    values = {key: settings.value(option) for key, option in RUN_KEYS.items() if key not in slots}
+    values |= {key: settings.choice(key, registry[key])[0] if settings.at(key) else None for key in slots}
+    settings.refuse_misfits()
+    spec: RunSpec = _section(RunSpec, values, "")
+    return spec
+
+
+def _read(tree: Mapping[str, Any], scope: Setting, prefix: str = "") -> Iterator[Setting]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if option := RUN_KEYS.get(key):
+            yield from read_key(scope, key, value, None if option.annotation is Choice else option)
+        elif not any(known.startswith(f"{key}.") for known in RUN_KEYS):
+            siblings = [known for known in RUN_KEYS if known.startswith(prefix)]
+            raise ConfigError(f"{key}={value}: there is no such key. {suggest(key, siblings)}")
+        elif isinstance(value, Mapping):
+            yield from _read(value, scope, f"{key}.")
+        else:
+            raise ConfigError(f"{key}={value}: this holds keys of its own, as in {key}.KEY=VALUE.")
+
+
+def _section(section: Any, values: Tree, prefix: str) -> Any:
+    keys = {f.name: (f"{prefix}{f.name}", f.type) for f in fields(section)}
+    return section(**{n: values[k] if k in values else _section(t, values, f"{k}.") for n, (k, t) in keys.items()})
+
+
+def _data(value: Any) -> Any:
+    if isinstance(value, Choice):
+        return value.to_data()
+    return {f.name: _data(getattr(value, f.name)) for f in fields(value)} if is_dataclass(value) else value

@@ -1,0 +1,152 @@
+"""Settings from several sources and scopes, and which of them wins at each place in a model."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import groupby
+from typing import Any
+
+from plugformer.composition.spec import Choice
+from plugformer.registry.catalog import Shelf
+from plugformer.registry.entries import Entry
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Option
+
+
+class Level(IntEnum):
+    DEFAULT = 0
+    BASE = 1
+    TASK = 2
+    OVERLAY = 3
+
+
+@dataclass(frozen=True)
+class Site:
+    """The model, one of its stacks, or one layer."""
+
+    stack: str | None = None
+    layer: int | None = None
+
+
+MODEL = Site()
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    key: str
+    option: str | None
+    """None for a plain value, and "name" for the choice of a component."""
+    value: Any
+    level: Level
+    source: int = 0
+    """Within a level, later sources beat earlier ones at the same scope: the command line beats an experiment."""
+    stack: str | None = None
+    index: int | None = None
+    every: int | None = None
+
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        scope = 3 if self.index is not None else 2 if self.every is not None else 1 if self.stack else 0
+        return self.level, scope, self.source
+
+    @property
+    def slot(self) -> str:
+        """The key with its scope, as the user would type it."""
+        layers = f"layers.{self.index}" if self.index is not None else self.every and f"layers.every{self.every}"
+        return ".".join(part for part in (self.stack, layers, self.key) if part)
+
+    @property
+    def path(self) -> str:
+        return self.slot if self.option in (None, "name") else f"{self.slot}.{self.option}"
+
+    def __str__(self) -> str:
+        return f"{self.path}={self.value}"
+
+    def covers(self, site: Site) -> bool:
+        if self.stack not in (None, site.stack):
+            return False
+        if self.every is not None:
+            return site.layer is not None and (site.layer + 1) % self.every == 0
+        return self.index in (None, site.layer)
+
+
+class Settings:
+    def __init__(self, settings: Iterable[Setting]) -> None:
+        self.by_key: dict[str, list[Setting]] = defaultdict(list)
+        for setting in sorted(settings, key=lambda setting: (setting.rank, setting.path)):
+            self.by_key[setting.key].append(setting)
+        self._fitted: set[Setting] = set()
+        self._misfits: dict[Setting, Entry] = {}
+
+    def overlaid(self, key: str | None = None) -> list[Setting]:
+        """What the user asked for, under one key or all."""
+        lists = self.by_key.values() if key is None else [self.by_key[key]]
+        return [setting for settings in lists for setting in settings if setting.level is Level.OVERLAY]
+
+    def at(self, key: str, site: Site = MODEL) -> list[Setting]:
+        """The settings of a key that cover a site, weakest first."""
+        found = [setting for setting in self.by_key[key] if setting.covers(site)]
+        strongest = {setting.option: setting for setting in found}
+        for setting in found:
+            rival = strongest[setting.option]
+            if setting.rank == rival.rank and setting.value != rival.value:
+                raise ConfigError(
+                    f"{setting} and {rival} tie at {site.stack} layer {site.layer}. "
+                    "Remove one, or settle that layer with a more specific override."
+                )
+        return found
+
+    def value(self, option: Option, site: Site = MODEL) -> Any:
+        found = self.at(option.name, site)
+        return option.check(found[-1].value, found[-1].path) if found else option.default
+
+    def choice(self, key: str, shelf: Shelf[Entry], site: Site = MODEL) -> tuple[Choice, list[Setting]]:
+        """The component in a slot, and the settings that decided it."""
+        entry: Entry | None = None
+        kept: dict[str, Setting] = {}
+        for _, group in groupby(self.at(key, site), lambda setting: setting.rank):
+            given = {str(setting.option): setting for setting in group}
+            if naming := given.pop("name", None):
+                old, entry, chosen = (
+                    entry,
+                    shelf.find(Option("name", str).check(naming.value, naming.path), naming.path),
+                    naming,
+                )
+                if old is not None and old is not entry:
+                    # A swap drops the old component's own options. One that it never had waits for a taker.
+                    kept = {name: s for name, s in kept.items() if name in old.kind.shared or name not in old.options}
+            if entry is not None:
+                self._replace_alternatives(entry, kept, given)
+            kept |= given
+            for name, setting in kept.items():
+                if entry is not None and name in entry.options:
+                    self._fitted.add(setting)
+                elif entry is not None:
+                    self._misfits.setdefault(setting, entry)
+        if entry is None:
+            raise ConfigError(f"No {key} is chosen. Add {key}=NAME, with a name from: {', '.join(shelf)}.")
+        kept = {name: setting for name, setting in kept.items() if name in entry.options}
+        if any(setting not in self._fitted for setting in self._misfits) and len(self.by_key[key]) == len(self.at(key)):
+            self.refuse_misfits(key)  # a misspelt option explains a missing one
+        options = entry.check(
+            {name: entry.options[name].check(s.value, s.path) for name, s in kept.items()}, chosen.slot
+        )
+        return Choice(chosen.value, tuple(options.items())), [chosen, *kept.values()]
+
+    def refuse_misfits(self, key: str | None = None) -> None:
+        """Refuse an option that no component under it has."""
+        for setting, entry in self._misfits.items():
+            if setting not in self._fitted and key in (None, setting.key):
+                entry.check({str(setting.option): setting.value}, setting.slot)
+
+    @staticmethod
+    def _replace_alternatives(entry: Entry, kept: dict[str, Setting], given: dict[str, Setting]) -> None:
+        """A class lists in `alternatives` the options that say one thing in different ways. The latest stands."""
+        alternatives: Sequence[str] = getattr(entry.cls, "alternatives", ())
+        stated = [given[name] for name in alternatives if name in given and given[name].value is not None]
+        if len(stated) > 1 and stated[0].level is Level.OVERLAY:
+            raise ConfigError(f"{stated[0]} and {stated[1]} set the same thing. Give only one of them.")
+        if stated:
+            for name in alternatives:
+                kept.pop(name, None)

@@ -1,0 +1,117 @@
+"""The spec: a model in full, as frozen data. Models are built from it, and checkpoints store it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from plugformer.registry.options import Count, Index, Rate
+
+Tree = dict[str, Any]
+"""Settings as nested plain data, the way YAML and JSON hold them."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A registered name, with the value of every one of its options."""
+
+    name: str
+    pairs: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def options(self) -> Tree:
+        return dict(self.pairs)
+
+    def to_data(self) -> Tree:
+        return {"name": self.name, **{key: _plain(value) for key, value in self.pairs}}
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # an option may be a list
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """A slot is None where the layer has no use for it, such as a pattern on an LSTM."""
+
+    heads: Count
+    dropout: Rate
+    block: Choice
+    attention: Choice
+    cross_attention: Choice | None
+    pattern: Choice | None
+    positional: Choice | None
+    backend: Choice
+    norm: Choice
+    activation: Choice
+    feedforward: Choice
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    name: str
+    input_norm: bool
+    own: LayerSpec
+    """The settings at the stack's level. They serve what lies outside its layers: added positions, input dropout,
+    the input and final norms, and the head."""
+    layers: tuple[LayerSpec, ...]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    architecture: Choice
+    dim: Count
+    vocab_size: Count
+    max_length: Count
+    embedding: Choice
+    head: Choice
+    init: Choice
+    start_token: Index | None
+    eos: Index | tuple[Index, ...] | None
+    max_new_tokens: Index | None
+    decoding: Choice
+    processors: tuple[Choice, ...]
+    stacks: tuple[StackSpec, ...]
+
+    def to_data(self) -> Tree:
+        """JSON data in the form of a preset, which resolves to this spec again."""
+        data = {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.name not in ("processors", "stacks")}
+        data["processors"] = {choice.name: _plain(choice.options) for choice in self.processors}
+        common: Tree = {}
+        for stack in reversed(self.stacks):
+            own = {"depth": len(stack.layers), "input_norm": stack.input_norm, **_layer_data(stack.own)}
+            common = common or own
+            layers = {str(i): _changes(own, _layer_data(layer)) for i, layer in enumerate(stack.layers)}
+            layers = {index: changes for index, changes in layers.items() if changes}
+            if changes := _changes(common, own) | ({"layers": layers} if layers else {}):
+                data[stack.name] = changes
+        return {**{k: v for k, v in data.items() if k not in STACK_NAMES}, **common, **data}
+
+    def choices(self) -> Iterator[tuple[str, Choice]]:
+        """Each distinct component, with its kind."""
+        owners: list[Any] = [self, *(layer for stack in self.stacks for layer in (stack.own, *stack.layers))]
+        slots = ((f.name, getattr(owner, f.name)) for owner in owners for f in fields(owner))
+        yield from Counter((kind_of(slot), value) for slot, value in slots if isinstance(value, Choice))
+        yield from (("processor", choice) for choice in self.processors)
+
+
+STACK_NAMES = ("encoder", "decoder")
+
+
+def kind_of(slot: str) -> str:
+    return slot.removeprefix("cross_")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Choice):
+        return value.to_data()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _layer_data(layer: LayerSpec) -> Tree:
+    return {f.name: _plain(value) for f in fields(layer) if (value := getattr(layer, f.name)) is not None}
+
+
+def _changes(before: Tree, after: Tree) -> Tree:
+    return {key: value for key, value in after.items() if before.get(key) != value}

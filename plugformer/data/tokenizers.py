@@ -1,0 +1,112 @@
+"""Tokenizers that are fitted to a run's own text."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import tokenizers
+
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.errors import InputError
+from plugformer.registry.options import Bounds
+
+PIECE = 1 << 16
+WORD_START = re.compile(r"(?<=\S)\s\S")
+
+
+class Characters(Tokenizer):
+    """One token for each character in the data."""
+
+    def __init__(self) -> None:
+        self.restore("")
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.alphabet)
+
+    def fit(self, training: Sequence[str], held_out: Sequence[str]) -> None:
+        self.restore("".join(sorted(set[str]().union(*training, *held_out))))
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            return [self.ids[character] for character in text]
+        except KeyError as error:
+            raise InputError(
+                f"The character {error} was not in the text that this tokenizer was fitted to. "
+                "Leave it out, or train with tokenizer=byte or tokenizer=bpe, which take any text."
+            ) from None
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(self.alphabet[token] for token in tokens)
+
+    def state(self) -> Any:
+        return self.alphabet
+
+    def restore(self, state: Any) -> None:
+        self.alphabet: str = state
+        self.ids = {character: token for token, character in enumerate(state)}
+
+
+class Bytes(Tokenizer):
+    """The 256 bytes of UTF-8."""
+
+    @property
+    def vocab_size(self) -> int:
+        return 256
+
+    def fit(self, training: Sequence[str], held_out: Sequence[str]) -> None:
+        """There is nothing to learn."""
+
+    def encode(self, text: str) -> list[int]:
+        return list(text.encode(errors="surrogateescape"))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+    def state(self) -> Any:
+        return None
+
+    def restore(self, state: Any) -> None:
+        """There is nothing to restore."""
+
+
+class BytePairs(Tokenizer):
+    """Byte-level BPE with up to `size` tokens, learnt from the training split (Sennrich et al. 2016)."""
+
+    def __init__(self, *, size: Annotated[int, Bounds(at_least=256, at_most=1_000_000)] = 2048) -> None:
+        self.size = size
+        self.model = tokenizers.Tokenizer(tokenizers.models.BPE())
+        self.model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        self.model.decoder = tokenizers.decoders.ByteLevel()
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.model.get_vocab_size())
+
+    def fit(self, training: Sequence[str], held_out: Sequence[str]) -> None:
+        alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+        trainer = tokenizers.trainers.BpeTrainer(vocab_size=self.size, initial_alphabet=alphabet, show_progress=False)
+        self.model.train_from_iterator((piece for text in training for piece in _pieces(text)), trainer)
+
+    def encode(self, text: str) -> list[int]:
+        return [token for piece in _pieces(text) for token in self.model.encode(piece).ids]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.model.decode(list(tokens)))
+
+    def state(self) -> Any:
+        return json.loads(self.model.to_str())
+
+    def restore(self, state: Any) -> None:
+        self.model = tokenizers.Tokenizer.from_str(json.dumps(state))
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """The library needs about a hundred bytes per character, so long text goes in pieces, cut where a word starts."""
+    start = 0
+    while start < len(text):
+        boundary = WORD_START.search(text, start + PIECE)
+        stop = len(text) if boundary is None else boundary.start()
+        yield text[start:stop]
+        start = stop

@@ -1,0 +1,76 @@
+"""Sequence reversal: a generated task for encoder-decoders."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugformer.components.seeds import derive
+from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Count
+from plugformer.tasks.tokens import IGNORED, check_fits, token_loss
+
+START, EOS, FIRST_SYMBOL = 0, 1, 2
+
+
+class Reversal(Task):
+    """Write a random sequence of `symbols` backwards. Lengths run from `shortest` to `longest`.
+
+    `exact_match` is the share of `examples` fixed validation sources that are decoded, with the cache, without
+    a mistake. Sequences are drawn afresh, so with the defaults almost none of those is met in training.
+    """
+
+    def __init__(
+        self, *, symbols: Count = 20, shortest: Count = 5, longest: Count = 12, examples: Count = 1000
+    ) -> None:
+        if shortest > longest:
+            raise ConfigError(f"task.shortest={shortest} is above task.longest={longest}. Lower it.")
+        self.symbols, self.shortest, self.longest = symbols, shortest, longest
+        self.held_out = self._draw(derive("validation"), examples)
+
+    def model_settings(self) -> dict[str, Any]:
+        return {"vocab_size": FIRST_SYMBOL + self.symbols, "start_token": START, "eos": EOS}
+
+    def check(self, model: Any) -> None:
+        if not (model.reads_source and model.causal):
+            raise ConfigError(
+                f"task=reverse maps a source to a target, which architecture={model.spec.architecture.name} "
+                "cannot. Use architecture=encoder_decoder."
+            )
+        check_fits(model, self.longest + 1, f"task.longest={self.longest}")
+
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        return _pairs(self._draw(derive(seed, "data", step), size))
+
+    def validation(self, size: int) -> Iterator[Batch]:
+        return map(_pairs, self.held_out.split(size))
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        # Targets are padded on the right, where causality already hides the padding.
+        return token_loss(model(batch["inputs"], source=batch["source"], source_mask=batch["source_mask"]), batch)
+
+    def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
+        right = 0
+        for rows in self.held_out.split(256):
+            sources = [[token for token in row if token != START] for row in rows.tolist()]
+            results = model.generate(sources, self.longest + 1, seed=0)
+            right += sum(r.tokens == [*source[::-1], EOS] for r, source in zip(results, sources, strict=True))
+        return {"exact_match": right / len(self.held_out)}
+
+    def _draw(self, seed: int, size: int) -> Tensor:
+        """Sources, padded on the right with START."""
+        generator = torch.Generator().manual_seed(seed)
+        lengths = torch.randint(self.shortest, self.longest + 1, (size, 1), generator=generator)
+        symbols = FIRST_SYMBOL + torch.randint(self.symbols, (size, self.longest), generator=generator)
+        return symbols.masked_fill(torch.arange(self.longest) >= lengths, START)
+
+
+def _pairs(source: Tensor) -> Batch:
+    mask = source != START
+    back = mask.sum(1, keepdim=True) - 1 - torch.arange(source.shape[1] + 1)
+    targets = torch.where(back >= 0, source.gather(1, back.clamp(min=0)), torch.where(back == -1, EOS, IGNORED))
+    inputs = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=START)
+    return {"source": source, "source_mask": mask, "inputs": inputs, "targets": targets, "count": (back >= -1).sum()}

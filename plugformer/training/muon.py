@@ -1,0 +1,54 @@
+"""Muon's update, for all the matrices of one shape at once.
+
+It is the update of `torch.optim.Muon`, which works one matrix at a time and always in bfloat16. That is several
+times slower on a processor without bfloat16 instructions.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+QUINTIC = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Push the singular values of each [rows <= columns] matrix towards 1, by Newton-Schulz iteration."""
+    a, b, c = QUINTIC
+    x = matrices.bfloat16() if matrices.is_cuda else matrices
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class BatchedMuon(torch.optim.Optimizer):
+    def __init__(self, matrices: list[nn.Parameter], lr: float, momentum: float, weight_decay: float) -> None:
+        super().__init__(matrices, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            by_shape: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+            for matrix in group["params"]:
+                if matrix.grad is None:
+                    continue
+                state = self.state[matrix]
+                if not state:
+                    state["momentum_buffer"] = torch.zeros_like(matrix)
+                average = state["momentum_buffer"].lerp_(matrix.grad, 1 - group["momentum"])
+                ahead = matrix.grad.lerp(average, group["momentum"])  # Nesterov
+                by_shape[tuple(sorted(matrix.shape))].append((matrix, ahead.mT if _tall(matrix) else ahead))
+            for pairs in by_shape.values():
+                updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
+                for (matrix, _), update in zip(pairs, updates, strict=True):
+                    rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
+                    matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                    matrix.sub_(update.mT if _tall(matrix) else update, alpha=rate)
+
+
+def _tall(matrix: Tensor) -> bool:
+    return matrix.shape[0] > matrix.shape[1]
