@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from plugformer.components.backends import reference
 from plugformer.components.backends.tile_bias import tile_bias
-from plugformer.components.backends.tiling import Strip, Tile
+from plugformer.components.backends.tiling import Strip, Tile, penalty_of
 from plugformer.components.precision import without_autocast
 from plugformer.registry.contracts.backend import Kernel, Request
 
@@ -65,12 +65,13 @@ class Scores:
         return self.flat(self.query[:, :, queries]) * (self.request.scale * LOG2_E)
 
     def tile(self, rows: Tensor, queries: slice, tile: Tile) -> Tensor:
-        scores = rows @ self.key[:, tile.keys].mT
+        scores = torch.bmm(rows, self.key[:, tile.keys].mT)
         if self.bias is not None:
             self.by_head(scores).add_(self.bias.tile(queries, tile.keys), alpha=LOG2_E)
-        if tile.masked and (visible := self.request.sight.part(queries, tile.keys).mask()) is not None:
-            # 1 - 1 / visible is 0 or -inf, at a fraction of the cost of masked_fill.
-            self.by_head(scores).sub_(visible.view(torch.uint8).to(self.dtype).reciprocal_().sub_(1))
+        if tile.penalty is not None:
+            self.by_head(scores).sub_(tile.penalty)
+        elif tile.masked and (visible := self.request.sight.part(queries, tile.keys).mask()) is not None:
+            self.by_head(scores).sub_(penalty_of(visible))
         return scores
 
     def kept(self, weights: Tensor) -> Tensor:
@@ -93,21 +94,25 @@ class OnlineSoftmax(torch.autograd.Function):
         values = scores.flat(value)
         out = values.new_zeros(*query.shape[:3], value.shape[-1])
         log_total = values.new_zeros(*query.shape[:3], 1)
+        floor = values.new_full((), torch.finfo(values.dtype).min)
         for strip in strips:
             rows = scores.rows(strip.queries)
-            top = rows.new_full((*rows.shape[:2], 1), torch.finfo(rows.dtype).min)
-            total, mixed = torch.zeros_like(top), rows.new_zeros(*rows.shape[:2], value.shape[-1])
+            top, so_far = floor, None
             for tile in strip.tiles:
                 weights = scores.tile(rows, strip.queries, tile)
                 previous, top = top, torch.maximum(top, weights.amax(-1, keepdim=True))
-                weights, fade = _exponentiate(weights, top), _exponentiate(previous, top)
-                total = torch.addcmul(weights.sum(-1, keepdim=True), total, fade)
+                total = _exponentiate(weights, top).sum(-1, keepdim=True)
                 if request.dropout:
                     weights *= scores.kept(weights)
-                mixed.mul_(fade).baddbmm_(weights, values[:, tile.keys])
-            total.clamp_(min=1)  # at least 1 already, unless the query sees no key
-            out[:, :, strip.queries] = scores.by_head(mixed.div_(total))
-            log_total[:, :, strip.queries] = scores.by_head(total.log2_().add_(top))
+                mixed = torch.bmm(weights, values[:, tile.keys])
+                if so_far is not None:  # the earlier tiles were weighed against a lower maximum
+                    fade = _exponentiate(previous, top)
+                    total, mixed = total.addcmul_(so_far[0], fade), mixed.addcmul_(so_far[1], fade)
+                so_far = total, mixed
+            if so_far is not None:
+                total = so_far[0].clamp_(min=1)  # at least 1 already, unless the query sees no key
+                out[:, :, strip.queries] = scores.by_head(so_far[1].div_(total))
+                log_total[:, :, strip.queries] = scores.by_head(total.log2_().add_(top))
         ctx.request, ctx.strips, ctx.seed, ctx.bias = request, strips, seed, list(bias)
         ctx.save_for_backward(query, key, value, out, log_total)
         return out.to(query.dtype)
@@ -130,13 +135,13 @@ class OnlineSoftmax(torch.autograd.Function):
                 rows_grad = rows.new_zeros(rows.shape)
                 for tile in strip.tiles:
                     used = weights = _exponentiate(scores.tile(rows, strip.queries, tile), shift)
-                    grad = upstream @ values[:, tile.keys].mT
+                    grad = torch.bmm(upstream, values[:, tile.keys].mT)
                     if request.dropout:
                         kept = scores.kept(weights)
                         used, grad = weights * kept, grad.mul_(kept)
                     grad.sub_(mean).mul_(weights)
-                    value_grad[:, tile.keys].add_(used.mT @ upstream)
-                    key_grad[:, tile.keys].add_(grad.mT @ rows, alpha=1 / LOG2_E)
+                    value_grad[:, tile.keys].add_(torch.bmm(used.mT, upstream))
+                    key_grad[:, tile.keys].add_(torch.bmm(grad.mT, rows), alpha=1 / LOG2_E)
                     rows_grad.baddbmm_(grad, scores.key[:, tile.keys], alpha=request.scale)
                     if ctx.bias and scores.bias is not None:
                         scores.bias.accumulate(strip.queries, tile.keys, scores.by_head(grad))

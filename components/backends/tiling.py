@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from plugformer.registry.contracts.backend import Request
 
 NO_WEIGHTS = "it never forms the attention weights. Use backend=reference or backend=auto to get them."
@@ -13,6 +16,8 @@ class Tile:
     keys: slice
     masked: bool = True
     """False when every pair in it is known to be visible."""
+    penalty: Tensor | None = None
+    """Its mask in the form that `penalty_of` gives, if that has been worked out ahead."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,11 @@ class Strip:
 
     queries: slice
     tiles: tuple[Tile, ...]
+
+
+def penalty_of(visible: Tensor) -> Tensor:
+    """0 where visible and inf elsewhere, to subtract from scores. As 1 / x - 1 it is far cheaper than masked_fill."""
+    return visible.view(torch.uint8).float().reciprocal_().sub_(1)
 
 
 def tile_shape(request: Request) -> tuple[int, int]:

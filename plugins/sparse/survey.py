@@ -4,13 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.backends.tiling import Strip, Tile, cut, tile_shape
+from plugformer.components.backends.tiling import Strip, Tile, cut, penalty_of, tile_shape
 from plugformer.plugins.sparse.arrangement import DOCUMENT, is_global, moment, place
 from plugformer.registry.contracts.backend import Request
 from plugformer.registry.contracts.sight import Sight, Span
 
 GRAIN = 32
 """Keys are kept or skipped in blocks of this many."""
+KEPT_PER_QUERY = 512
 FAR = 1 << 62
 PIECE = 4096
 """How many keys at a time an unbounded pattern is tried on."""
@@ -26,7 +27,32 @@ def survey(request: Request) -> list[Strip]:
     edges = F.pad(occupied, (1, 1)).diff(dim=1).nonzero().tolist()
     for (row, start), (_, stop) in zip(edges[::2], edges[1::2], strict=True):
         runs[row] += map(Tile, cut(start * GRAIN, min(stop * GRAIN, sight.keys.length), width))
-    return [Strip(rows, tuple(run)) for rows, run in zip(cut(0, sight.queries.length, height), runs, strict=True)]
+    strips = [Strip(rows, tuple(run)) for rows, run in zip(cut(0, sight.queries.length, height), runs, strict=True)]
+    return _with_masks(sight, strips)
+
+
+def _with_masks(sight: Sight, strips: list[Strip]) -> list[Strip]:
+    """Work masks out once for every layer and both directions, as far as a linear budget goes.
+
+    Along a band each mask repeats the one before it, and is then stored once.
+    """
+    budget, done = KEPT_PER_QUERY * sight.queries.length, []
+    recent: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+    for strip in strips:
+        tiles = []
+        for tile in strip.tiles:
+            if budget <= 0:
+                tiles.append(tile)
+            elif (visible := sight.part(strip.queries, tile.keys).mask()) is None or visible.all():
+                tiles.append(Tile(tile.keys, masked=False))
+            elif visible.any():
+                like = (len(tiles), *visible.shape)
+                if like not in recent or not torch.equal(recent[like][0], visible):
+                    recent[like] = visible, penalty_of(visible)
+                    budget -= visible[0].numel()
+                tiles.append(Tile(tile.keys, penalty=recent[like][1]))
+        done.append(Strip(strip.queries, tuple(tiles)))
+    return done
 
 
 def _by_bounds(sight: Sight, height: int) -> Tensor:
