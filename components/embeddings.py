@@ -1,13 +1,17 @@
-"""From token ids to vectors."""
+"""From token ids or pixels to vectors."""
+
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from plugformer.components.inspection import readable
-from plugformer.components.weights import Table
-from plugformer.registry.contracts.parts import Embedding
-from plugformer.registry.errors import InputError
-from plugformer.registry.options import Index
+from plugformer.components.weights import Linear, Table
+from plugformer.registry.contracts.parts import Embedding, ImageFormat
+from plugformer.registry.errors import ConfigError, InputError
+from plugformer.registry.options import Count, Index, Positive
+
+Size = Count | tuple[Count, Count]
 
 
 class Token(Embedding):
@@ -17,6 +21,7 @@ class Token(Embedding):
         super().__init__()
         self.tokens = Table(vocab_size, dim)
         self.segments = Table(segments, dim) if segments else None
+        self.segment_count = segments
         self.scale = dim**0.5 if scale else None
 
     def forward(self, inputs: Tensor, segments: Tensor | None = None) -> Tensor:
@@ -33,6 +38,59 @@ class Token(Embedding):
 
     def table(self) -> Tensor:
         return self.tokens.weight
+
+
+class Patch(Embedding):
+    """Cuts an image into patches, row by row, and projects each; a learned class token leads (ViT, 2021).
+
+    A size is one number or [height, width]. The input is [batch, channels, height, width], already normalised:
+    `mean`, `std` and `resample` say how a file becomes that, so that training and prediction agree.
+    """
+
+    image_format: ImageFormat
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        image_size: Size = 224,
+        patch_size: Size = 16,
+        channels: Count = 3,
+        class_token: bool = True,
+        mean: tuple[float, ...] = (0.5,),
+        std: tuple[Positive, ...] = (0.5,),
+        resample: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear",
+    ) -> None:
+        super().__init__()
+        (height, width), self.patch = (
+            (size, size) if isinstance(size, int) else size for size in (image_size, patch_size)
+        )
+        if height % self.patch[0] or width % self.patch[1]:
+            raise ConfigError(
+                f"embedding.patch_size={patch_size} does not divide embedding.image_size={image_size}, so the edge "
+                "of each image would be lost. Change one of them."
+            )
+        for key, values in (("mean", mean), ("std", std)):
+            if len(values) not in (1, channels):
+                raise ConfigError(f"embedding.{key}={list(values)} needs one value, or one per channel ({channels}).")
+        mean, std = (values * (channels // len(values)) for values in (mean, std))
+        self.image_format = ImageFormat(height, width, channels, mean, std, resample)
+        self.grid = (height // self.patch[0], width // self.patch[1])
+        self.length = self.grid[0] * self.grid[1] + class_token
+        self.projection = Linear(channels * self.patch[0] * self.patch[1], dim, bias=True, role="embedding")
+        self.class_token = Table(1, dim) if class_token else None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        shape = [self.image_format.channels, self.image_format.height, self.image_format.width]
+        if list(inputs.shape[1:]) != shape or not inputs.is_floating_point() or not len(inputs):
+            raise InputError(
+                f"embedding=patch takes floats of shape [batch, {', '.join(map(str, shape))}], not "
+                f"{list(inputs.shape)} of {inputs.dtype}. Resize them, or set embedding.image_size and .channels."
+            )
+        tiles = inputs.reshape(len(inputs), -1, self.grid[0], self.patch[0], self.grid[1], self.patch[1])
+        patches = tiles.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
+        x: Tensor = self.projection(patches.to(self.projection.weight.dtype))
+        return x if self.class_token is None else torch.cat([self.class_token.weight.expand(len(x), 1, -1), x], 1)
 
 
 def _look_up(table: Table, ids: Tensor, what: str, key: str) -> Tensor:

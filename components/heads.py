@@ -1,5 +1,7 @@
 """From vectors to outputs."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,10 @@ from torch import Tensor, nn
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.parts import Embedding, Factory, Head
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Rate
+
+Pooling = Literal["mean", "first", "last", "max"]
+Labels = tuple[str | int, ...]
 
 
 class Transform(nn.Module):
@@ -66,3 +72,88 @@ class LanguageHead(Head):
         weight = self.table() if self.output is None else self.output.weight
         assert weight is not None
         return F.linear(hidden, weight, self.bias)
+
+
+class Pooled(Head):
+    """One vector for each row, [batch, dim], of unit length if `normalize` (Reimers and Gurevych 2019)."""
+
+    pools = True
+
+    def __init__(self, *, pooling: Pooling = "mean", normalize: bool = False) -> None:
+        super().__init__()
+        self.pooling, self.normalize = pooling, normalize
+
+    def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
+        vectors = pool(hidden, mask, self.pooling)
+        return F.normalize(vectors, dim=-1) if self.normalize else vectors
+
+
+class Classifier(Head):
+    """One logit for each of `labels`, [batch, labels], from the row's pooled vector.
+
+    `transform` puts a dense layer with that activation first, as BERT (tanh) and DistilBERT (relu) do. `scores`
+    says how to read the logits: as exclusive classes, as independent ones, or as they are.
+    """
+
+    pools = True
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        labels: Labels = ("0", "1"),
+        pooling: Pooling = "mean",
+        transform: Literal["tanh", "relu"] | None = None,
+        bias: bool = True,
+        dropout: Rate = 0.0,
+        scores: Literal["softmax", "sigmoid", "raw"] = "softmax",
+    ) -> None:
+        super().__init__()
+        self.labels, self.pooling, self.transform, self.reading = _names(labels), pooling, transform, scores
+        self.dense = None if transform is None else Linear(dim, dim, bias=True)
+        self.dropout = nn.Dropout(dropout)
+        self.classes = Linear(dim, len(labels), bias, role="head")
+
+    def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = pool(hidden, mask, self.pooling)
+        if self.dense is not None:
+            x = self.dense(x).tanh() if self.transform == "tanh" else self.dense(x).relu()
+        logits: Tensor = self.classes(self.dropout(x))
+        return logits
+
+    def scores(self, logits: Tensor) -> Tensor:
+        if self.reading == "softmax" and len(self.labels) > 1:  # a softmax over one logit is always 1
+            return logits.softmax(-1)
+        return logits.sigmoid() if self.reading == "sigmoid" else logits
+
+
+class Tagger(Head):
+    """One logit for each of `labels` at every position, [batch, length, labels]."""
+
+    def __init__(self, dim: int, *, labels: Labels = ("O", "B", "I"), dropout: Rate = 0.0) -> None:
+        super().__init__()
+        self.labels = _names(labels)
+        self.dropout = nn.Dropout(dropout)
+        self.tags = Linear(dim, len(labels), bias=True, role="head")
+
+    def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
+        logits: Tensor = self.tags(self.dropout(hidden))
+        return logits
+
+
+def pool(hidden: Tensor, mask: Tensor | None, pooling: Pooling) -> Tensor:
+    """[batch, length, dim] to [batch, dim], over real tokens alone. A row with none gives zeros."""
+    if mask is None:
+        mask = hidden.new_ones(hidden.shape[:2], dtype=torch.bool)
+    if pooling == "max":
+        return hidden.masked_fill(~mask[..., None], -torch.inf).amax(1).masked_fill(~mask.any(1, keepdim=True), 0)
+    if pooling != "mean":
+        rank = mask.cumsum(1)
+        mask = mask & (rank == (1 if pooling == "first" else rank[:, -1:]))
+    return hidden.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+
+
+def _names(labels: Labels) -> tuple[str, ...]:
+    if not labels:
+        raise ConfigError("head.labels=[] leaves nothing to predict. Name them, as in head.labels=[bad,good].")
+    return tuple(map(str, labels))

@@ -43,6 +43,7 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
         "model": spec.to_data(),
         "tokenizer": tokenizer,
         "tokenizer_state": None if model.tokenizer is None else model.tokenizer.state(),
+        "tokenizer_reserved": [] if model.tokenizer is None else model.tokenizer.reserved,
     }
     try:
         json.dumps(description)
@@ -84,6 +85,8 @@ class Checkpoint:
             tokenizer = stored["tokenizer"] and _tokenizer(
                 stored["tokenizer"], description["tokenizer_state"], registry
             )
+            if tokenizer:
+                tokenizer.reserved = tuple(description["tokenizer_reserved"])
             return cls(folder, dict(stored["model"]), tokenizer)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise CheckpointError(f"{folder / DESCRIPTION} is damaged: {error!r}") from error

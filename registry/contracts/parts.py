@@ -34,7 +34,24 @@ class Block(nn.Module, ABC):
         """Pass `context` to the attention and the feed-forward layer, and `context.cross` to cross-attention."""
 
 
+@dataclass(frozen=True)
+class ImageFormat:
+    """How a picture becomes a model's input: resized, scaled to [0, 1], then (x - mean) / std for each channel."""
+
+    height: int
+    width: int
+    channels: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resample: str
+
+
 class Embedding(nn.Module, ABC):
+    segment_count = 0
+    """How many segment ids it tells apart."""
+    image_format: ImageFormat | None = None
+    """Set by an embedding whose inputs are [batch, channels, height, width] pixels."""
+
     @abstractmethod
     def forward(self, inputs: Tensor) -> Tensor:
         """Inputs to [batch, length, dim]. It may also take `segments`, which is passed when the caller gives it."""
@@ -47,10 +64,18 @@ class Embedding(nn.Module, ABC):
 class Head(nn.Module, ABC):
     predicts_tokens = False
     """Whether it gives each position logits over the vocabulary, as generation needs."""
+    pools = False
+    """Whether it gives one output for each row, and not one for each position."""
+    labels: tuple[str, ...] = ()
+    """The name of each logit, if they stand for classes."""
 
     @abstractmethod
     def forward(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
         """[batch, length, dim] and the padding mask to the model's `logits`."""
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """What `predict` reports for its logits."""
+        return logits.softmax(-1)
 
 
 class Init(ABC):
