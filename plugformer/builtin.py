@@ -6,7 +6,7 @@ from plugformer import conf
 from plugformer.data import text, tokenizers
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.hooks import hookimpl
-from plugformer.tasks import language, reversal
+from plugformer.tasks import language, probes, reversal
 from plugformer.training import optimizers, schedules
 
 
@@ -14,6 +14,8 @@ from plugformer.training import optimizers, schedules
 def plugformer_register(registry: Registrar) -> None:
     registry.add("task", "lm", language.LanguageModelling)
     registry.add("task", "reverse", reversal.Reversal)
+    registry.add("task", "copy", probes.Copy)
+    registry.add("task", "recall", probes.Recall)
     registry.add("data", "pydoc", text.LanguageReference)
     registry.add("data", "text", text.TextFile)
     registry.add("tokenizer", "char", tokenizers.Characters)

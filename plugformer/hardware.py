@@ -1,6 +1,9 @@
 """The device and precision of a run."""
 
+import os
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -28,11 +31,28 @@ class Hardware:
             precision = "bfloat16" if cuda and torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
         if run.threads is not None:
             torch.set_num_threads(run.threads)
+        if cuda and "LOCAL_RANK" in os.environ:
+            if (index := int(os.environ["LOCAL_RANK"])) >= torch.cuda.device_count():
+                raise ConfigError(f"Local rank {index} has no GPU of its own. Lower torchrun's --nproc-per-node.")
+            torch.cuda.set_device(index)
         return cls(torch.device("cuda" if cuda else "cpu"), getattr(torch, precision))
 
     @property
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def memory(self) -> int | None:
+        """The device's capacity in bytes."""
+        return torch.cuda.get_device_properties(self.device).total_memory if self.cuda else host_memory()
+
+    @property
+    def cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def synchronise(self) -> None:
+        if self.cuda:
+            torch.cuda.synchronize()
 
     def autocast(self) -> torch.autocast:
         mixed = self.dtype != torch.float32
@@ -44,5 +64,15 @@ class Hardware:
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
+        if self.cuda:
             torch.cuda.manual_seed(seed)
+
+
+def host_memory() -> int | None:
+    """The machine's memory in bytes, or its container's limit; None where the system does not say."""
+    limits = []
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits, default=None)

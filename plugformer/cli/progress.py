@@ -12,6 +12,8 @@ from plugformer.training.runs import train
 
 def train_with_progress(job: Job, folder: Path, label: str) -> Tree:
     """A bar on a terminal, and one line at the end."""
+    if not job.ranks.leads:
+        return train(job, folder)
     names = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[loss]}")
     columns = names[0], BarColumn(), MofNCompleteColumn(), names[1], TimeRemainingColumn()
     screen = console(stderr=True)

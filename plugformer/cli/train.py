@@ -1,5 +1,6 @@
 """plugformer train"""
 
+import sys
 from argparse import ArgumentParser, Namespace
 
 from plugformer.cli import multirun
@@ -20,6 +21,9 @@ def run(args: Namespace) -> int:
         return multirun.run(args)
     job = Job.prepare(args.workspace.configure(args.overrides).for_model("train", *RUN_ROOTS))
     folder = output_folder(job.run, "train")
+    for note in job.notes if job.ranks.leads else ():
+        print(note, file=sys.stderr)
     result = train_with_progress(job, folder, "train")
-    print(f"Results are in {folder}")
+    if job.ranks.leads:
+        print(f"Results are in {folder}")
     return 0 if result["status"] == "completed" else 1

@@ -18,12 +18,27 @@ Precision = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "f
 class Train:
     steps: Index = 1000
     batch_size: Count = 16
+    """Examples in one update, over all ranks and accumulated parts."""
     length: Count = 64
     lr: Positive | None = None
     """The peak rate; null takes the optimizer's own."""
     warmup: Index | None = None
     """Steps; null takes a tenth of the run, up to 200."""
     clip: Positive | None = 1.0
+    accumulate: Count = 1
+    """How many parts each rank cuts its share of a batch into."""
+    activation_checkpointing: bool = False
+    save_every: Count | None = None
+    """Steps; null saves every ten minutes."""
+    tensorboard: bool = False
+
+
+@dataclass(frozen=True)
+class Eval:
+    every: Count | None = None
+    """Steps between validations; null validates at the end alone."""
+    lengths: tuple[Count, ...] = ()
+    """Further lengths to validate the final model at."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +50,18 @@ class RunSpec:
     optimizer: Choice = Choice("adamw")
     schedule: Choice = Choice("trapezoid")
     train: Train = field(default_factory=Train)
+    eval: Eval = field(default_factory=Eval)
     pretrained: str | None = None
     seed: Index = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Precision = "auto"
     compile: bool = False
     threads: Annotated[int, Bounds(at_least=1, at_most=1024)] | None = None
+    parallel: Literal["ddp", "fsdp"] | None = None
+    """Null is ddp under torchrun."""
     out: str | None = None
     overwrite: bool = False
+    resume: bool = False
 
     def to_data(self) -> Tree:
         data: Tree = _data(self)
@@ -104,4 +123,6 @@ def _section(section: Any, values: Tree, prefix: str) -> Any:
 def _data(value: Any) -> Any:
     if isinstance(value, Choice):
         return value.to_data()
+    if isinstance(value, tuple):
+        return list(value)
     return {f.name: _data(getattr(value, f.name)) for f in fields(value)} if is_dataclass(value) else value

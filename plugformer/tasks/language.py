@@ -1,5 +1,6 @@
 """Next-token prediction."""
 
+import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from plugformer.components.seeds import derive
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Data, Forward, Loss, Task, TextData
 from plugformer.registry.errors import ConfigError, InputError
-from plugformer.tasks.tokens import check_fits, token_loss
+from plugformer.tasks.tokens import check_decoder, check_fits, token_loss
 
 
 class LanguageModelling(Task):
@@ -22,6 +23,7 @@ class LanguageModelling(Task):
     """
 
     default_data = "pydoc"
+    metric_names = {"val_loss": "lower", "bits_per_byte": "lower", "perplexity": "lower"}
     tokenizer: Tokenizer
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int) -> None:
@@ -45,14 +47,7 @@ class LanguageModelling(Task):
         return {"vocab_size": self.tokenizer.vocab_size}
 
     def check(self, model: Any) -> None:
-        architecture = f"architecture={model.spec.architecture.name}"
-        if not model.causal:
-            raise ConfigError(
-                f"{architecture} can see the future, so under task=lm it would copy each next token and the loss "
-                "would mean nothing. Use architecture=decoder_only."
-            )
-        if model.reads_source:
-            raise ConfigError(f"{architecture} needs a source, and task=lm has none. Use task=reverse.")
+        check_decoder(model, "lm")
         check_fits(model, self.length, f"train.length={self.length}")
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
@@ -70,10 +65,19 @@ class LanguageModelling(Task):
     def loss(self, model: Forward, batch: Batch) -> Loss:
         return token_loss(model(batch["inputs"]), batch)
 
+    def at_length(self, length: int) -> Task:
+        if length >= len(self.held_out):
+            raise ConfigError(
+                f"The validation split has {len(self.held_out)} tokens, too few for a length of {length}."
+            )
+        other = copy.copy(self)
+        other.length = length
+        return other
+
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        return {"bits_per_byte": val_loss * (len(self.held_out) - 1) / max(1, self.scored_bytes) / math.log(2)}
+        bits = val_loss * (len(self.held_out) - 1) / math.log(2)
+        return {"bits_per_byte": bits / max(1, self.scored_bytes), "perplexity": math.exp(min(val_loss, 700))}
 
 
 def _shifted(windows: Tensor) -> Batch:
-    targets = windows[:, 1:].long()
-    return {"inputs": windows[:, :-1].long(), "targets": targets, "count": torch.tensor(targets.numel())}
+    return {"inputs": windows[:, :-1].long(), "targets": windows[:, 1:].long()}

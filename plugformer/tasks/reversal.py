@@ -23,6 +23,8 @@ class Reversal(Task):
     a mistake. Sequences are drawn afresh, so with the defaults almost none of those is met in training.
     """
 
+    metric_names = {"exact_match": "higher", "val_loss": "lower"}
+
     def __init__(
         self, *, symbols: Count = 20, shortest: Count = 5, longest: Count = 12, examples: Count = 1000
     ) -> None:
@@ -33,6 +35,12 @@ class Reversal(Task):
 
     def model_settings(self) -> dict[str, Any]:
         return {"vocab_size": FIRST_SYMBOL + self.symbols, "start_token": START, "eos": EOS}
+
+    def model_defaults(self) -> dict[str, Any]:
+        return {"architecture": "encoder_decoder"}
+
+    def at_length(self, length: int) -> Task:
+        return Reversal(symbols=self.symbols, shortest=length, longest=length, examples=len(self.held_out))
 
     def check(self, model: Any) -> None:
         if not (model.reads_source and model.causal):
@@ -73,4 +81,4 @@ def _pairs(source: Tensor) -> Batch:
     back = mask.sum(1, keepdim=True) - 1 - torch.arange(source.shape[1] + 1)
     targets = torch.where(back >= 0, source.gather(1, back.clamp(min=0)), torch.where(back == -1, EOS, IGNORED))
     inputs = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=START)
-    return {"source": source, "source_mask": mask, "inputs": inputs, "targets": targets, "count": (back >= -1).sum()}
+    return {"source": source, "source_mask": mask, "inputs": inputs, "targets": targets}

@@ -1,18 +1,27 @@
 """A run that has been checked and can start."""
 
-from dataclasses import dataclass
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain
+from typing import Any
 
 from plugformer.checkpoint import Checkpoint
+from plugformer.components.skeleton.model import Model
 from plugformer.composition.config import Config
 from plugformer.composition.run import RunSpec
-from plugformer.composition.spec import Choice
+from plugformer.composition.spec import Choice, Tree
+from plugformer.extras import require
 from plugformer.hardware import Hardware
 from plugformer.models import Blueprint, open_pretrained, plan_model
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.contracts.training import Task
+from plugformer.registry.contracts.training import Data, Task
 from plugformer.registry.errors import ConfigError
+from plugformer.training.memory import check_memory
+from plugformer.training.parallel import Ranks
 
 
 @dataclass(frozen=True)
@@ -20,47 +29,136 @@ class Job:
     config: Config
     run: RunSpec
     hardware: Hardware
+    ranks: Ranks
     task: Task
+    at_lengths: Mapping[int, Task]
+    """The task at each of `eval.lengths`."""
+    data_hash: str
+    """Of the data's content and split, whatever the file's name or the tokenizer."""
     blueprint: Blueprint
 
     @classmethod
     def prepare(cls, config: Config) -> "Job":
         """Find every mistake that can be found without allocating a weight."""
         run = config.run
-        hardware = Hardware.choose(run)
+        hardware, ranks = Hardware.choose(run), Ranks.find(run)
+        _check_keys(config, run, ranks)
         checkpoint = open_pretrained(config)
-        task = _task(config, run, checkpoint)
-        blueprint = plan_model(config, checkpoint, task.model_settings())
-        task.check(blueprint.outline())
-        return cls(config, run, hardware, task, blueprint)
+        task, data_hash = _task(config, run, checkpoint)
+        blueprint, outline = _plan(config, checkpoint, task)
+        at_lengths = {length: _at_length(task, length, outline, run) for length in run.eval.lengths}
+        job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint)
+        job._check_fits(outline)
+        return job
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about the data, such as how much of it was truncated."""
+        return list(self.task.notes)
+
+    @property
+    def pass_size(self) -> int:
+        """The most examples in one forward pass."""
+        return math.ceil(self.run.train.batch_size / (self.ranks.size * self.run.train.accumulate))
+
+    def _check_fits(self, outline: Model) -> None:
+        train = self.run.train
+        if self.ranks.sharded and (scalars := [name for name, p in outline.named_parameters() if not p.ndim]):
+            raise ConfigError(f"parallel=fsdp cannot shard {scalars[0]}, which has no axis. Give it the shape [1].")
+        tokens = self.pass_size * self.task.tokens(self.task.batch(self.run.seed, 0, 1)) if train.steps else 0
+        copies = self.config.registry["optimizer"].find(self.run.optimizer.name).cls.state_copies
+        check_memory(outline, train, copies, tokens, self.hardware, self.ranks)
 
 
-def _task(config: Config, run: RunSpec, checkpoint: Checkpoint | None) -> Task:
-    needs = config.registry["task"].find(run.task.name).needs
-    given = {"data": "data" in config.typed, "tokenizer": "tokenizer" in config.typed}
-    for key in (key for key, typed in given.items() if typed and key not in needs):
-        raise ConfigError(f"{key} would do nothing: task={run.task.name} makes its own tokens. Leave it out.")
+def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
+    needs, train = config.registry["task"].find(run.task.name).needs, run.train
+    for key in ("data", "tokenizer"):
+        if key in config.typed and key not in needs:
+            raise ConfigError(f"{key} would do nothing: task={run.task.name} takes no {key}. Leave it out.")
     if "length" not in needs and "length" in config.typed.get("train", {}):
-        raise ConfigError(f"train.length would do nothing: task={run.task.name} has options of its own for length.")
+        raise ConfigError(f"train.length would do nothing: task={run.task.name} does not take its length from it.")
     if "data" in needs and run.data is None:
         raise ConfigError(
             f"task={run.task.name} needs data. Add data=NAME, from: {', '.join(config.registry['data'])}."
         )
-    if checkpoint is None or checkpoint.tokenizer is None:
-        return create_task(config.registry, run.task, run.data, run.tokenizer, run.train.length)
-    if config.given("tokenizer") and run.tokenizer != checkpoint.tokenizer.choice:
-        raise ConfigError(f"tokenizer={run.tokenizer.name}: a pretrained model keeps its own tokenizer. Leave it out.")
-    return create_task(config.registry, run.task, run.data, checkpoint.tokenizer, run.train.length)
+    if train.batch_size < ranks.size * train.accumulate:
+        raise ConfigError(
+            f"train.batch_size={train.batch_size} is the whole batch, and cannot be cut into train.accumulate="
+            f"{train.accumulate} parts on each of {ranks.size} rank(s). Raise it."
+        )
+    if train.tensorboard:
+        require("tensorboard", "tensorboard", "train.tensorboard=true")
+    if run.out is None and ranks.parallel is not None:
+        raise ConfigError("Under torchrun, add out=FOLDER, which every rank must be able to reach.")
+
+
+def _task(config: Config, run: RunSpec, checkpoint: Checkpoint | None) -> tuple[Task, str]:
+    tokenizer: Choice | Tokenizer = run.tokenizer
+    if checkpoint is not None and checkpoint.tokenizer is not None:
+        if config.given("tokenizer") and run.tokenizer.name != checkpoint.tokenizer.choice.name:
+            raise ConfigError(f"tokenizer={run.tokenizer.name}: a pretrained model keeps its own. Leave it out.")
+        tokenizer = checkpoint.tokenizer
+    base = None if checkpoint is None else _Base(checkpoint.base)
+    return create_task(config.registry, run.task, run.data, tokenizer, run.train.length, base)
+
+
+class _Base(dict[str, Any]):
+    """A checkpoint's model settings, as a key of the tasks' memory."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return len(self)
 
 
 @lru_cache(maxsize=4)
 def create_task(
-    registry: Registry, task: Choice, data: Choice | None, tokenizer: Choice | Tokenizer, length: int
-) -> Task:
-    """Remembered, so that the runs of a sweep read and tokenise their data once. Each command starts afresh."""
+    registry: Registry, task: Choice, data: Choice | None, tokenizer: Choice | Tokenizer, length: int, base: Tree | None
+) -> tuple[Task, str]:
+    """A task and its data's hash. Remembered, so that a sweep reads its data once; each command starts afresh."""
     if isinstance(tokenizer, Choice):
         fresh: Tokenizer = registry["tokenizer"].find(tokenizer.name).create(tokenizer.options)
         fresh.choice, tokenizer = tokenizer, fresh
-    source = None if data is None else registry["data"].find(data.name).create(data.options)
-    made: Task = registry["task"].find(task.name).create(task.options, data=source, tokenizer=tokenizer, length=length)
-    return made
+    source: Data | None = None if data is None else registry["data"].find(data.name).create(data.options)
+    provided = {"data": source, "tokenizer": tokenizer, "length": length, "base": base}
+    made: Task = registry["task"].find(task.name).create(task.options, **provided)
+    return made, (source and source.fingerprint()) or _hash_batches(made)
+
+
+def _hash_batches(task: Task) -> str:
+    digest = hashlib.sha256()
+    for batch in chain([task.batch(0, 0, 64)], task.validation(64)):
+        for tensor in batch.values():
+            digest.update(tensor.double().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _plan(config: Config, checkpoint: Checkpoint | None, task: Task) -> tuple[Blueprint, Model]:
+    """The model as it was asked for or, if that cannot do the task, with the task's defaults in the open slots."""
+
+    def attempt(config: Config) -> tuple[Blueprint, Model]:
+        blueprint = plan_model(config, checkpoint, task.model_settings())
+        task.check(outline := blueprint.outline())
+        return blueprint, outline
+
+    def named(key: str) -> bool:
+        if key == "architecture" and (checkpoint is not None or config.preset is not None):
+            return True
+        return any(isinstance(value := layer.get(key), str) or "name" in (value or {}) for layer in config.layers)
+
+    try:
+        return attempt(config)
+    except ConfigError:
+        if not (defaults := {key: name for key, name in task.model_defaults().items() if not named(key)}):
+            raise
+    chosen = {key: {**config.experiment.get(key, {}), "name": name} for key, name in defaults.items()}
+    return attempt(replace(config, experiment={**config.experiment, **chosen}))
+
+
+def _at_length(task: Task, length: int, outline: Model, run: RunSpec) -> Task:
+    try:
+        if (other := task.at_length(length)) is None:
+            raise ConfigError(f"task={run.task.name} has no length to vary. Leave it out.")
+        other.check(outline)
+    except ConfigError as error:
+        reason = str(error).removeprefix(f"train.length={length}: ")
+        raise ConfigError(f"eval.lengths={list(run.eval.lengths)}: {reason}") from None
+    return other

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plugformer.training.parallel import shard_like, whole
+
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
 
@@ -40,14 +42,14 @@ class BatchedMuon(torch.optim.Optimizer):
                 if not state:
                     state["momentum_buffer"] = torch.zeros_like(matrix)
                 average = state["momentum_buffer"].lerp_(matrix.grad, 1 - group["momentum"])
-                ahead = matrix.grad.lerp(average, group["momentum"])  # Nesterov
+                ahead = whole(matrix.grad.lerp(average, group["momentum"]))  # Nesterov
                 by_shape[tuple(sorted(matrix.shape))].append((matrix, ahead.mT if _tall(matrix) else ahead))
             for pairs in by_shape.values():
                 updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
                 for (matrix, _), update in zip(pairs, updates, strict=True):
                     rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
                     matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                    matrix.sub_(update.mT if _tall(matrix) else update, alpha=rate)
+                    matrix.sub_(shard_like(matrix, update.mT if _tall(matrix) else update), alpha=rate)
 
 
 def _tall(matrix: Tensor) -> bool:

@@ -31,6 +31,7 @@ class AdamW(Optimizer):
     """Adam with decoupled weight decay on matrices and tables (Loshchilov and Hutter 2019)."""
 
     default_lr = 3e-3
+    state_copies = 2
 
     def __init__(
         self, *, betas: tuple[Rate, Rate] = (0.9, 0.95), eps: Positive = 1e-8, weight_decay: NonNegative = 0.1
@@ -49,6 +50,7 @@ class Muon(AdamW):
     """Orthogonalised momentum for the blocks' matrices, at `ratio` x the rate, and AdamW for the rest (Jordan 2024)."""
 
     default_lr = 1e-2
+    state_copies = 1
 
     def __init__(self, *, ratio: Positive = 2.0, momentum: Rate = 0.95, **adamw: Any) -> None:
         super().__init__(**adamw)

@@ -1,74 +1,230 @@
-"""A whole run, and the folder that it leaves: `checkpoint/` and `result.json`."""
+"""A whole run: updates, validations and saves, from the first step or the last saved one to `result.json`."""
 
 import math
+import shutil
+import sys
 import time
 from collections.abc import Callable
-from datetime import datetime
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
 from plugformer.accounting import count_parameters
 from plugformer.checkpoint import save
-from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Tree
-from plugformer.registry.errors import ConfigError
 from plugformer.storage import write_json
+from plugformer.training.evaluation import evaluate, final_metrics
+from plugformer.training.folder import (
+    BEST,
+    CHECKPOINT,
+    RESULT,
+    RESULT_FORMAT,
+    STATE,
+    claimed,
+    describe,
+    finished_result,
+    output_folder,
+    read_record,
+)
 from plugformer.training.job import Job
-from plugformer.training.trainer import Trainer, evaluate
+from plugformer.training.log import MetricsLog, finite_or_null
+from plugformer.training.parallel import whole
+from plugformer.training.signals import Signals, Stop
+from plugformer.training.state import History, latest_state, load_state, save_state
+from plugformer.training.trainer import Trainer
 
-RESULT, RESULT_FORMAT = "result.json", 1
+__all__ = ["RESULT", "RESULT_FORMAT", "Watcher", "output_folder", "train"]
+
 CURVE_POINTS = 100
+SECONDS_BETWEEN_SAVES = 600
+BEST_METRICS = "metrics.json"
 
 Watcher = Callable[[int, float], None]
 """Hears the number of steps done and the recent training loss."""
 
 
-def output_folder(run: RunSpec, command: str) -> Path:
-    """`out`, or else a new folder under runs/. One that already holds results is refused unless `overwrite` is set."""
-    if run.out is None:
-        stamp = Path("runs", f"{command}-{datetime.now():%Y%m%d-%H%M%S}")
-        return next(path for n in range(1, 1000) if not (path := Path(f"{stamp}-{n}") if n > 1 else stamp).exists())
-    folder = Path(run.out).expanduser()
-    if not run.overwrite and any((folder / name).exists() for name in (RESULT, "checkpoint", "multirun.yaml")):
-        raise ConfigError(f"out={run.out} already holds results. Choose another folder, or add overwrite=true.")
-    return folder
+class Diverged(Exception):
+    """The loss or the weights are no longer finite."""
 
 
 def train(job: Job, folder: Path, watch: Watcher | None = None) -> Tree:
-    """Train, evaluate and save. A loss that is not finite ends the run as `diverged`, with no checkpoint."""
-    folder.mkdir(parents=True, exist_ok=True)  # an unwritable folder should not cost a whole run
-    trainer, steps = Trainer(job), job.run.train.steps
-    started = time.perf_counter()
-    curve: list[tuple[int, float]] = []
-    finite, every = True, max(1, min(50, steps // CURVE_POINTS))
-    for first in range(0, steps, every):
-        done = min(first + every, steps)
-        loss = fmean(torch.stack([trainer.step(step) for step in range(first, done)]).tolist())
-        if not (finite := math.isfinite(loss)):
-            break
-        curve.append((done, loss))
-        if watch is not None:
-            watch(done, loss)
-    seconds = time.perf_counter() - started
-    metrics = evaluate(trainer.model, job.task, job.hardware, job.run.train.batch_size) if finite else {}
-    if finite := finite and math.isfinite(metrics["val_loss"]):
-        save(trainer.model, folder / "checkpoint", job.config.registry)
-    result = {
-        "format": RESULT_FORMAT,
-        "status": "completed" if finite else "diverged",
-        "parameters": count_parameters(trainer.model),
-        "seconds": seconds,
-        "metrics": metrics if finite else {"val_loss": None},
-        "overrides": list(job.config.overrides),
-        "seed": job.run.seed,
-        "device": job.hardware.device.type,
-        "precision": job.hardware.precision,
-        "kernels": trainer.kernels,
-        "run": job.run.to_data(),
-        "model": job.blueprint.spec.to_data(),
-        "curve": curve,
-    }
-    write_json(folder / RESULT, result)
+    """Train, evaluate and save. With `resume`, continue what the folder holds, or return its finished result.
+
+    SIGINT and SIGTERM save the run first, and then raise KeyboardInterrupt and SystemExit.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(job.ranks.joined(job.hardware))
+        if job.ranks.leads:
+            stack.enter_context(claimed(folder, job))
+        job.ranks.wait()
+        result = finished_result(folder)
+        if result is None:
+            trainer = Trainer(job)
+            with Signals() as signals:
+                result = Run(trainer, folder, signals, watch).carry_out()
     return result
+
+
+class Run:
+    def __init__(self, trainer: Trainer, folder: Path, signals: Signals, watch: Watcher | None) -> None:
+        self.trainer, self.job, self.folder, self.signals, self.watch = trainer, trainer.job, folder, signals, watch
+        state = latest_state(folder / STATE)
+        self.history = History() if state is None else load_state(state, trainer)
+        self.best = read_record(folder / BEST / BEST_METRICS)
+        self.saved_step, self.saved_at = self.history.step, time.monotonic()
+        self.pending: list[Tensor] = []
+        """Losses that are still on the device, where waiting for each would stall it."""
+        self.started = 0.0
+        self.log: MetricsLog | None = None
+        if self.job.ranks.leads:
+            self.log = MetricsLog(folder, self.history.records, self.history.step, self.job.run.train.tensorboard)
+        if self.job.hardware.cuda:
+            torch.cuda.reset_peak_memory_stats()
+
+    def carry_out(self) -> Tree:
+        status, metrics = "completed", {"val_loss": math.nan}
+        try:
+            while self.history.step < self.job.run.train.steps:
+                self.advance()
+            metrics = self.validate(final=True)
+            self.save_model(CHECKPOINT)
+        except Diverged:
+            status = "diverged"
+        except Stop:
+            status = "interrupted"
+        finally:
+            if self.log is not None:
+                self.log.close()
+        result = self.result(status, metrics)
+        if self.job.ranks.leads:
+            write_json(self.folder / RESULT, result)
+            if status == "interrupted":
+                print(f"Saved step {self.saved_step} in {self.folder}. Add resume=true to continue.", file=sys.stderr)
+            else:
+                shutil.rmtree(self.folder / STATE, ignore_errors=True)
+        self.job.ranks.wait()
+        return result
+
+    def advance(self) -> None:
+        """One update, and whatever falls due after it."""
+        run, history = self.job.run, self.history
+        if not self.pending:
+            self.started = time.perf_counter()
+        self.pending.append(self.trainer.step(history.step))
+        history.step += 1
+        last = history.step == run.train.steps
+        if last or _due(history.step, max(1, min(50, run.train.steps // CURVE_POINTS))):
+            self.record_loss()
+        if _due(history.step, run.eval.every) and not last:
+            self.validate(final=False)
+        overdue = run.train.save_every is None and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
+        signal, overdue_anywhere = self.job.ranks.agree(self.signals.received, overdue)
+        if signal or overdue_anywhere or _due(history.step, run.train.save_every):
+            self.save()
+        if signal:
+            self.signals.received = signal
+            raise Stop
+
+    def settle(self) -> None:
+        """Fetch the pending losses, and stop the clock."""
+        if self.pending:
+            self.history.losses += torch.stack(self.pending).tolist()
+            self.job.hardware.synchronise()
+            self.history.seconds += time.perf_counter() - self.started
+            self.pending = []
+        if not all(map(math.isfinite, self.history.losses)):
+            raise Diverged
+
+    def record_loss(self) -> None:
+        self.settle()
+        trainer, history = self.trainer, self.history
+        loss, history.losses = fmean(history.losses), []
+        lr = trainer.lr * trainer.factor(history.step - 1)
+        self.record({"loss": loss, "lr": lr, "tokens": trainer.tokens, "seconds": history.seconds})
+        if self.watch is not None:
+            self.watch(history.step, loss)
+
+    def record(self, values: dict[str, float]) -> Tree:
+        self.history.records.append(record := {"step": self.history.step, **finite_or_null(values)})
+        if self.log is not None:
+            self.log.write(record)
+        return record
+
+    def validate(self, final: bool) -> dict[str, float]:
+        self.settle()
+        job, model, alone = self.job, self.trainer.model, self.job.ranks.size == 1
+        started = time.perf_counter()
+        try:
+            with self.signals.promptly(alone):
+                if final:
+                    metrics = final_metrics(model, job)
+                else:
+                    metrics = evaluate(model, job.task, job.hardware, job.pass_size, job.ranks)
+        except BaseException:
+            if alone:  # the weights are sound, whatever went wrong; a rank cannot save without the others
+                self.save()
+            raise
+        self.history.eval_seconds += time.perf_counter() - started
+        if not math.isfinite(metrics["val_loss"]):
+            raise Diverged
+        record = self.record(metrics)
+        if job.run.eval.every is not None and self.improves(record):
+            self.best = record
+            self.save_model(BEST)
+            if job.ranks.leads:
+                write_json(self.folder / BEST / BEST_METRICS, record)
+        return metrics
+
+    def improves(self, record: Tree) -> bool:
+        name = self.job.task.headline
+        sign = 1 if self.job.task.metric_names[name] == "higher" else -1
+        return record.get(name) is not None and (self.best is None or sign * record[name] > sign * self.best[name])
+
+    def save(self) -> None:
+        self.settle()
+        if not self.trainer.finite():
+            raise Diverged
+        if self.history.step > self.saved_step:
+            save_state(self.folder / STATE, self.trainer, self.history)
+            self.save_model(CHECKPOINT)
+        self.saved_step, self.saved_at = self.history.step, time.monotonic()
+
+    def save_model(self, name: str) -> None:
+        model, ranks = self.trainer.model, self.job.ranks
+        if ranks.sharded:
+            gathered = ((key, whole(tensor)) for key, tensor in model.state_dict().items())
+            weights = {key: tensor.cpu() for key, tensor in gathered if ranks.leads}
+            if ranks.leads:
+                model = self.job.blueprint.outline()
+                model.load_state_dict(weights, assign=True)
+                model.tokenizer = self.trainer.model.tokenizer
+        if ranks.leads:
+            save(model, self.folder / name, self.job.config.registry)
+
+    def result(self, status: str, metrics: dict[str, float]) -> Tree:
+        trainer, history = self.trainer, self.history
+        peak = torch.cuda.max_memory_allocated() if self.job.hardware.cuda else trainer.tensor_bytes
+        return {
+            "format": RESULT_FORMAT,
+            "status": status,
+            "parameters": count_parameters(trainer.model),
+            "seconds": history.seconds,
+            "eval_seconds": history.eval_seconds,
+            "metrics": finite_or_null(metrics),
+            "best": self.best,
+            "steps": history.step,
+            "tokens": trainer.tokens,
+            "tokens_per_second": trainer.tokens / history.seconds if history.seconds else None,
+            "peak_memory_bytes": peak or None,
+            "kernels": trainer.kernels,
+            **describe(self.job),
+            "curve": [[record["step"], record["loss"]] for record in history.records if "loss" in record],
+            "validations": [record for record in history.records if "val_loss" in record],
+        }
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,27 +1,38 @@
 """Optimising a model on a task, one step at a time."""
 
-import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from plugformer.components.seeds import derive
-from plugformer.components.skeleton.model import Model, Output
-from plugformer.hardware import Hardware
-from plugformer.registry.contracts.training import Task
+from plugformer.components.skeleton.model import Output
+from plugformer.registry.contracts.training import Batch, Loss
+from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.training.evaluation import evaluate
 from plugformer.training.job import Job
+from plugformer.training.memory import Footprint
 from plugformer.training.optimizers import sort_parameters
+from plugformer.training.parallel import whole
+from plugformer.training.recompute import recompute_layers
 from plugformer.training.schedules import rate_factor
+
+__all__ = ["Trainer", "evaluate"]
 
 
 class Trainer:
     def __init__(self, job: Job) -> None:
-        self.job, run, registry = job, job.run, job.config.registry
-        self.model = job.blueprint.create().to(job.hardware.device, torch.float32).train()
-        self.model.tokenizer = job.task.tokenizer
-        self.forward = torch.compile(self.model, fullgraph=True) if run.compile else self.model
+        self.job, run, registry, ranks = job, job.run, job.config.registry, job.ranks
+        self.model = job.blueprint.create().float().train()
+        self.model.tokenizer = job.task.tokenizer or self.model.tokenizer
+        if run.train.activation_checkpointing:
+            recompute_layers(self.model)
+        ranks.shard(self.model, job.hardware)
+        unbroken = ranks.parallel is None and not run.train.activation_checkpointing
+        self.forward = ranks.replicate(torch.compile(self.model, fullgraph=unbroken) if run.compile else self.model)
         optimizer = registry["optimizer"].find(run.optimizer.name).create(run.optimizer.options)
-        self.optimizers = optimizer.create(sort_parameters(self.model), run.train.lr or optimizer.default_lr)
+        self.lr: float = run.train.lr or optimizer.default_lr
+        self.optimizers: list[torch.optim.Optimizer] = optimizer.create(sort_parameters(self.model), self.lr)
         self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
         self.schedule = registry["schedule"].find(run.schedule.name).create(run.schedule.options)
         self.warmup = min(200, run.train.steps // 10) if run.train.warmup is None else run.train.warmup
@@ -29,46 +40,100 @@ class Trainer:
         self.trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.kernels: list[str] = []
         """The attention kernels that the first step ran."""
+        self.tokens = 0
+        """Read so far, on all ranks."""
+        self.tensor_bytes = 0
+        """Weights, gradients, optimizer state, and what the first forward pass kept for the backward pass."""
+
+    def factor(self, step: int) -> float:
+        return rate_factor(self.schedule, step, self.job.run.train.steps, self.warmup)
 
     def step(self, step: int) -> Tensor:
         """One update. Its data and its dropout depend on the seed and `step` alone. Returns the task's mean loss."""
-        run, hardware, task = self.job.run, self.job.hardware, self.job.task
-        factor = rate_factor(self.schedule, step, run.train.steps, self.warmup)
+        run, task, factor = self.job.run, self.job.task, self.factor(step)
         for group, peak in self.peaks:
             group["lr"] = peak * factor
-        batch = hardware.move(task.batch(run.seed, step, run.train.batch_size))
-        hardware.seed(derive(run.seed, "dropout", step))
-        with hardware.autocast():
-            loss = task.loss(self._call, batch)
-        mean = loss.total / loss.count
-        self.scaler.scale(mean if loss.auxiliary is None else mean + loss.auxiliary).backward()
+        batch = task.batch(run.seed, step, run.train.batch_size)
+        self.tokens += task.tokens(batch)
+        footprint = None if self.tensor_bytes else Footprint()
+        try:
+            mean = self.backward(batch, step, footprint)
+        except torch.OutOfMemoryError:
+            raise ConfigError(
+                f"The device ran out of memory at step {step + 1}. Raise train.accumulate, which keeps the batch, "
+                "or set train.activation_checkpointing=true, and add resume=true."
+            ) from None
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         if run.train.clip is not None:
             torch.nn.utils.clip_grad_norm_(self.trainable, run.train.clip, foreach=True)
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
-            optimizer.zero_grad()
         self.scaler.update()
-        return mean.detach()
+        if footprint is not None:
+            self._measure(footprint)
+        self.model.zero_grad()
+        return mean
+
+    def backward(self, batch: Batch, step: int, footprint: Footprint | None = None) -> Tensor:
+        """Leave the gradients of the mean loss over all the batch's targets, however the batch is cut up."""
+        ranks, accumulate = self.job.ranks, self.job.run.train.accumulate
+        if ranks.size * accumulate == 1:
+            loss = self._loss(batch, derive(self.job.run.seed, "dropout", step), footprint)
+            mean = loss.total / _at_least_one(loss.count)
+            self.scaler.scale(mean if loss.auxiliary is None else mean + loss.auxiliary).backward()
+            return mean.detach()
+        # The count of targets is known only once every part has run, so a stand-in divides the sums until then.
+        stand_in = max(1, self.job.task.tokens(batch))
+        sums = torch.zeros(2, dtype=torch.float64, device=self.job.hardware.device)
+        first = ranks.rank * accumulate
+        for index in range(first, first + accumulate):
+            quiet = ranks.parallel == "ddp" and index < first + accumulate - 1
+            with self.forward.no_sync() if quiet else nullcontext():
+                part = _part(batch, index, ranks.size * accumulate)
+                seed = derive(self.job.run.seed, "dropout", step, index)
+                loss = self._loss(part, seed, footprint if index == first else None)
+                total = loss.total if loss.auxiliary is None else loss.total + loss.count * loss.auxiliary
+                self.scaler.scale(total / stand_in).backward()
+            sums[0] += loss.total.detach()
+            sums[1] += loss.count
+        total, count = ranks.sum(sums)
+        correction = (stand_in * ranks.size / count.clamp(min=1)).float()  # the ranks' gradients were averaged
+        for gradient in (parameter.grad for parameter in self.trainable if parameter.grad is not None):
+            (gradient.to_local() if hasattr(gradient, "to_local") else gradient).mul_(correction)
+        return (total / count.clamp(min=1)).float()
+
+    def finite(self) -> bool:
+        """Whether the weights are. One bad gradient spoils them a step before the loss shows it."""
+        return bool(whole(torch.nn.utils.get_total_norm([p.detach() for p in self.trainable])).isfinite())
+
+    def _loss(self, batch: Batch, seed: int, footprint: Footprint | None) -> Loss:
+        hardware = self.job.hardware
+        hardware.seed(seed)
+        with hardware.autocast(), nullcontext() if footprint is None else footprint.saved_for_backward():
+            return self.job.task.loss(self._call, hardware.move(batch))
 
     def _call(self, *inputs: Tensor, **named: Tensor) -> Output:
         out: Output = self.forward(*inputs, **named)
         self.kernels = self.kernels or sorted(set(out.kernels.values()))
         return out
 
+    def _measure(self, activations: Footprint) -> None:
+        """The activations have been freed and their addresses reused, so the rest is counted apart from them."""
+        activations.add(self.model.parameters())
+        rest = Footprint()
+        rest.add(parameter.grad for parameter in self.trainable)
+        rest.add(value for each in self.optimizers for state in each.state.values() for value in state.values())
+        self.tensor_bytes = activations.nbytes + rest.nbytes
 
-@torch.no_grad()
-def evaluate(model: Model, task: Task, hardware: Hardware, batch_size: int) -> dict[str, float]:
-    """`val_loss`, in nats per target over the whole validation split, and the task's own metrics."""
-    training = model.training
-    model.eval()
-    total, count = torch.zeros((), dtype=torch.float64, device=hardware.device), 0
-    with hardware.autocast():
-        for batch in task.validation(batch_size):
-            loss = task.loss(model, hardware.move(batch))
-            total, count = total + loss.total, count + loss.count
-        val_loss = float(total) / count
-        metrics = {"val_loss": val_loss, **(task.metrics(model, val_loss) if math.isfinite(val_loss) else {})}
-    model.train(training)
-    return metrics
+
+def _at_least_one(count: int | Tensor) -> int | Tensor:
+    return count.clamp(min=1) if isinstance(count, Tensor) else max(1, count)
+
+
+def _part(batch: Batch, index: int, parts: int) -> Batch:
+    rows = {tensor.shape[:1] for tensor in batch.values()}
+    if len(rows) > 1 or min(rows) < (parts,):
+        shapes = {name: list(tensor.shape) for name, tensor in batch.items()}
+        raise PluginError(f"The task's batch {shapes} cannot be cut into {parts}: it needs one row per example.")
+    return {name: tensor.tensor_split(parts)[index] for name, tensor in batch.items()}

@@ -1,9 +1,10 @@
 """Contracts for what a run is made of: data, task, optimizer and schedule."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,16 @@ from torch import Tensor, nn
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]
+"""Each tensor has one row per example, so that a batch can be cut up among ranks and accumulated parts."""
 Forward = Callable[..., Any]
 
 
 class Data:
     """A source of examples. Each task says which sort it reads."""
+
+    def fingerprint(self) -> str | None:
+        """A hash of the content and its split. With None, a run hashes batches of its task instead."""
+        return None
 
 
 class TextData(Data, ABC):
@@ -23,27 +29,45 @@ class TextData(Data, ABC):
     def texts(self) -> tuple[str, str]:
         """The training text and the validation text."""
 
+    def fingerprint(self) -> str | None:
+        return hashlib.sha256(repr(self.texts()).encode()).hexdigest()
+
 
 @dataclass(frozen=True)
 class Loss:
     total: Tensor
-    """Summed over the batch's targets, in nats."""
-    count: int
+    """Summed over the batch's targets."""
+    count: int | Tensor
     """The number of targets."""
     auxiliary: Tensor | None = None
+    sums: Mapping[str, Tensor] = field(default_factory=dict)
+    """Other sums over the targets. Validation reports their means: a count of right answers gives accuracy."""
 
 
 class Task(ABC):
     """What a model is trained to do. Batches depend on the seed and the step alone, so that runs repeat."""
 
     default_data: ClassVar[str | None] = None
-    """The `data` it reads when none is chosen; None for a task that generates its own."""
+    """The `data` it reads when none is chosen."""
+    metric_names: ClassVar[Mapping[str, Literal["lower", "higher"]]] = {"val_loss": "lower"}
+    """Each metric that it reports, and which way is better. The first is the headline."""
     tokenizer: Tokenizer | None = None
     """The fitted tokenizer, which is saved with the model."""
+    notes: Sequence[str] = ()
+    """Lines for the run's log, such as how many examples were truncated."""
+
+    @property
+    def headline(self) -> str:
+        """The metric that picks the best checkpoint and ranks an ablation's arms."""
+        return next(iter(self.metric_names))
 
     @abstractmethod
     def model_settings(self) -> dict[str, Any]:
-        """What the task decides about a new model, such as `vocab_size`."""
+        """What the task decides about the model, such as `vocab_size`."""
+
+    def model_defaults(self) -> dict[str, Any]:
+        """The components to fall back on when those of the base cannot do the task, such as its usual head."""
+        return {}
 
     @abstractmethod
     def check(self, model: Any) -> None:
@@ -58,11 +82,23 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        """`model` is the model's forward pass, which may be compiled."""
+        """`model` is the model's forward pass, which may be compiled or distributed. Call it once."""
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         """Figures to report beside `val_loss`."""
         return {}
+
+    def tokens(self, batch: Batch) -> int:
+        """The real tokens that the model reads in a batch, for `tokens_per_second`."""
+        sides = [(batch[ids], batch.get(mask)) for ids, mask in _SIDES if ids in batch]
+        return sum(ids.shape[:2].numel() if mask is None else int(mask.sum()) for ids, mask in sides)
+
+    def at_length(self, length: int) -> "Task | None":
+        """The same task with validation sequences of another length; None if it has no length to vary."""
+        return None
+
+
+_SIDES = (("inputs", "mask"), ("source", "source_mask"))
 
 
 @dataclass(frozen=True)
@@ -80,6 +116,8 @@ class Parameters:
 class Optimizer(ABC):
     default_lr: ClassVar[float]
     """The peak rate when `train.lr` is not given."""
+    state_copies: ClassVar[int] = 0
+    """At least how many numbers it keeps for each parameter, for the memory estimate."""
 
     @abstractmethod
     def create(self, parameters: Parameters, lr: float) -> list[torch.optim.Optimizer]:

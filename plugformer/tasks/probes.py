@@ -1,0 +1,108 @@
+"""Generated probes of what a decoder can hold in mind. They need no files, and fill `train.length` exactly."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from plugformer.components.seeds import derive
+from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Count
+from plugformer.tasks.tokens import IGNORED, check_decoder, check_fits, token_loss
+
+BLANK = 0
+
+
+class Probe(Task):
+    """Rows are drawn afresh at each step. `accuracy` is over the answers in `examples` fixed validation rows."""
+
+    metric_names = {"accuracy": "higher", "val_loss": "lower"}
+    name: ClassVar[str]
+
+    def __init__(self, length: int, vocab_size: int, examples: int) -> None:
+        self.length, self.vocab_size, self.examples = length, vocab_size, examples
+
+    @abstractmethod
+    def draw(self, generator: torch.Generator, size: int) -> tuple[Tensor, Tensor]:
+        """Inputs and targets, each [size, length]."""
+
+    @abstractmethod
+    def shortest(self) -> int: ...
+
+    def model_settings(self) -> dict[str, Any]:
+        return {"vocab_size": self.vocab_size}
+
+    def check(self, model: Any) -> None:
+        if self.length < self.shortest():
+            raise ConfigError(f"task={self.name} needs a length of at least {self.shortest()}, not {self.length}.")
+        check_decoder(model, self.name)
+        check_fits(model, self.length, f"train.length={self.length}")
+
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        inputs, targets = self.draw(torch.Generator().manual_seed(derive(seed, "data", step)), size)
+        return {"inputs": inputs, "targets": targets}
+
+    def validation(self, size: int) -> Iterator[Batch]:
+        inputs, targets = self.draw(torch.Generator().manual_seed(derive("validation")), self.examples)
+        return ({"inputs": x, "targets": y} for x, y in zip(inputs.split(size), targets.split(size), strict=True))
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        return token_loss(model(batch["inputs"]), batch, accuracy=True)
+
+    def at_length(self, length: int) -> Task:
+        other = copy.copy(self)
+        other.length = length
+        return other
+
+
+class Copy(Probe):
+    """Repeat a random string of `symbols` after a blank. The string fills the first half of the row."""
+
+    name = "copy"
+
+    def __init__(self, length: int, *, symbols: Count = 20, examples: Count = 500) -> None:
+        super().__init__(length, 1 + symbols, examples)
+
+    def shortest(self) -> int:
+        return 2
+
+    def draw(self, generator: torch.Generator, size: int) -> tuple[Tensor, Tensor]:
+        string = torch.randint(1, self.vocab_size, (size, self.length // 2), generator=generator)
+        row = torch.cat([string, torch.full((size, 1 + self.length % 2), BLANK), string], 1)
+        targets = row[:, 1:].clone()
+        targets[:, : -string.shape[1]] = IGNORED
+        return row[:, :-1], targets
+
+
+class Recall(Probe):
+    """Multi-query associative recall: give the value that followed each key (Arora et al. 2023).
+
+    A row opens with `pairs` distinct keys, each followed by its value. Each key then comes once more, at a random
+    place among blanks, and the model must answer with its value. Keys and values each come from `symbols` tokens.
+    """
+
+    name = "recall"
+
+    def __init__(self, length: int, *, pairs: Count = 8, symbols: Count = 32, examples: Count = 500) -> None:
+        if pairs > symbols:
+            raise ConfigError(f"task.pairs={pairs} needs as many distinct keys, but task.symbols={symbols}. Raise it.")
+        super().__init__(length, 1 + 2 * symbols, examples)
+        self.pairs, self.symbols = pairs, symbols
+
+    def shortest(self) -> int:
+        return 3 * self.pairs
+
+    def draw(self, generator: torch.Generator, size: int) -> tuple[Tensor, Tensor]:
+        def distinct(among: int) -> Tensor:
+            return torch.rand(size, among, generator=generator).argsort(1)[:, : self.pairs]
+
+        opening = 2 * self.pairs
+        keys, places = 1 + distinct(self.symbols), opening + distinct(self.length - opening)
+        values = 1 + self.symbols + torch.randint(self.symbols, keys.shape, generator=generator)
+        inputs = torch.full((size, self.length), BLANK).scatter(1, places, keys)
+        inputs[:, :opening] = torch.stack([keys, values], 2).flatten(1)
+        return inputs, torch.full_like(inputs, IGNORED).scatter(1, places, values)

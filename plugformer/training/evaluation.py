@@ -1,0 +1,49 @@
+"""Scoring a model on a task's validation split."""
+
+import math
+from collections import defaultdict
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from plugformer.components.skeleton.model import Model
+from plugformer.hardware import Hardware
+from plugformer.registry.contracts.training import Task
+from plugformer.training.job import Job
+from plugformer.training.parallel import ALONE, Ranks
+
+
+@torch.no_grad()
+def evaluate(model: Model, task: Task, hardware: Hardware, batch_size: int, ranks: Ranks = ALONE) -> dict[str, float]:
+    """`val_loss`, per target over the whole validation split, and the task's own metrics.
+
+    The ranks share out the loss. Each works out the task's own metrics in full, so that sharded weights are
+    gathered in step.
+    """
+    training = model.training
+    model.eval()
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=hardware.device))
+    batches = iter(task.validation(batch_size))
+    try:
+        with hardware.autocast():
+            while group := list(islice(batches, ranks.size)):
+                loss = task.loss(model, hardware.move(group[ranks.rank % len(group)]))
+                for name, value in {"count": loss.count, "val_loss": loss.total, **loss.sums}.items():
+                    sums[name] += value if ranks.rank < len(group) else 0
+            totals = {name: float(ranks.sum(value)) for name, value in sums.items()}
+            count = totals.pop("count")
+            metrics = {name: total / count for name, total in totals.items()}
+            return metrics | (task.metrics(model, metrics["val_loss"]) if math.isfinite(metrics["val_loss"]) else {})
+    finally:
+        model.train(training)
+
+
+def final_metrics(model: Model, job: Job) -> dict[str, float]:
+    """The metrics, and again as `name@length` for each of `eval.lengths`, in batches of no more tokens."""
+    metrics = evaluate(model, job.task, job.hardware, job.pass_size, job.ranks)
+    for length, task in job.at_lengths.items():
+        size = max(1, job.pass_size * job.run.train.length // max(length, job.run.train.length))
+        found = evaluate(model, task, job.hardware, size, job.ranks)
+        metrics |= {f"{name}@{length}": value for name, value in found.items()}
+    return metrics

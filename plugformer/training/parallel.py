@@ -1,0 +1,106 @@
+"""The ranks of a run under torchrun, and spreading a model over them. One process is the case of one rank."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from plugformer.components.skeleton.model import Model
+from plugformer.composition.run import RunSpec
+from plugformer.hardware import Hardware
+from plugformer.registry.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    parallel: str | None = None
+    """None outside torchrun."""
+
+    @classmethod
+    def find(cls, run: RunSpec) -> "Ranks":
+        if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
+            if run.parallel is not None:
+                raise ConfigError(
+                    f"parallel={run.parallel} would do nothing in one process. Start the command with "
+                    "`torchrun --nproc-per-node N -m plugformer train ...`."
+                )
+            return cls()
+        return cls(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), run.parallel or "ddp")
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the rank that writes files and prints."""
+        return self.rank == 0
+
+    @property
+    def sharded(self) -> bool:
+        return self.parallel == "fsdp"
+
+    @contextmanager
+    def joined(self, hardware: Hardware) -> Iterator[None]:
+        if self.parallel is None or dist.is_initialized():
+            yield
+            return
+        dist.init_process_group("cpu:gloo,cuda:nccl" if hardware.cuda else "gloo")
+        self.wait()
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def agree(self, *values: int) -> list[int]:
+        """The largest of each value over the ranks. It travels between hosts, and waits for no GPU."""
+        if self.size == 1:
+            return list(values)
+        dist.all_reduce(tensor := torch.tensor(values, dtype=torch.int64), dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def wait(self) -> None:
+        self.agree(0)
+
+    def shard(self, model: Model, hardware: Hardware) -> None:
+        """Move the weights to the device. Under FSDP each rank keeps a slice, and gathers one layer at a time."""
+        if self.sharded:
+            from torch.distributed.device_mesh import init_device_mesh
+            from torch.distributed.fsdp import fully_shard
+
+            mesh = init_device_mesh(hardware.device.type, (self.size,))
+            for layer in (layer for stack in model.stacks for layer in stack.layers):
+                fully_shard(layer, mesh=mesh)
+            fully_shard(model, mesh=mesh, reshard_after_forward=True)
+        model.to(hardware.device)
+
+    def replicate(self, forward: Any) -> Any:
+        if self.parallel != "ddp":
+            return forward
+        # A plugin may leave parameters idle in a step, as a mixture of experts does.
+        return nn.parallel.DistributedDataParallel(forward, find_unused_parameters=True)
+
+
+ALONE = Ranks()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A tensor that may be sharded, in full. Every rank must ask."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def shard_like(like: Any, tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor that every rank holds in full."""
+    if not hasattr(like, "placements"):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor.contiguous(), like.device_mesh, like.placements, src_data_rank=None)

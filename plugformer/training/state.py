@@ -1,0 +1,150 @@
+"""All that a run needs to continue exactly: `state/step-N/`, as safetensors plus JSON.
+
+A folder gets that name only when it is whole, and the one before it is removed only then. Data order and dropout
+follow from the seed and the step, so no generator is stored. Tensors are keyed by parameter name, and load under
+any number of ranks.
+"""
+
+import json
+import shutil
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from plugformer.checkpoint import tensors_of
+from plugformer.composition.spec import Tree
+from plugformer.registry.errors import CheckpointError
+from plugformer.storage import flush, write_json
+from plugformer.training.trainer import Trainer
+
+FORMAT = 1
+DESCRIPTION, TENSORS = "state.json", "tensors.safetensors"
+
+
+@dataclass
+class History:
+    """What a run has done so far."""
+
+    step: int = 0
+    seconds: float = 0.0
+    """Spent on updates, without validation and saving."""
+    eval_seconds: float = 0.0
+    losses: list[float] = field(default_factory=list)
+    """Of the steps since the last training record."""
+    records: list[Tree] = field(default_factory=list)
+    """The lines of metrics.jsonl."""
+
+
+def latest_state(root: Path) -> Path | None:
+    return max(root.glob("step-*"), key=lambda path: int(path.name.removeprefix("step-")), default=None)
+
+
+def save_state(root: Path, trainer: Trainer, history: History) -> None:
+    ranks, final, partial = trainer.job.ranks, root / f"step-{history.step}", root / ".partial"
+    tensors = {f"model.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
+    slots: dict[str, Tree] = {}
+    for prefix, parameter, state in _optimizer_states(trainer):
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                tensors[f"{prefix}.{key}"] = value
+            slots.setdefault(prefix, {})[key] = _describe(value, parameter)
+    description = {
+        "format": FORMAT,
+        "history": asdict(history),
+        "trainer": {"tokens": trainer.tokens, "kernels": trainer.kernels, "tensor_bytes": trainer.tensor_bytes},
+        "scaler": trainer.scaler.state_dict(),
+        "groups": [{key: value for key, value in group.items() if key != "params"} for group, _ in trainer.peaks],
+        "slots": slots,
+    }
+    try:
+        if ranks.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        ranks.wait()
+        if ranks.sharded:
+            import torch.distributed.checkpoint as dcp
+
+            dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True))
+        elif ranks.leads:
+            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial / TENSORS)
+            flush(partial / TENSORS)
+        if ranks.leads:
+            write_json(partial / DESCRIPTION, description)
+            partial.rename(final)
+            for older in set(root.glob("step-*")) - {final}:
+                shutil.rmtree(older)
+    except (OSError, SafetensorError, TypeError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        kept = latest_state(root)
+        way_on = "" if kept is None else f" {kept} is whole, and resume=true continues from it."
+        raise CheckpointError(f"Cannot save step {history.step} in {root}: {error}.{way_on}") from error
+
+
+def load_state(folder: Path, trainer: Trainer) -> History:
+    try:
+        description = json.loads((folder / DESCRIPTION).read_text("utf-8"))
+        if description["format"] > FORMAT:
+            raise CheckpointError(f"{folder} has format {description['format']}, and this release reads {FORMAT}.")
+        tensors = {f"model.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
+        for prefix, parameter, state in _optimizer_states(trainer):
+            for key, slot in description["slots"].get(prefix, {}).items():
+                state[key] = _allocate(slot, parameter)
+                if isinstance(state[key], Tensor):
+                    tensors[f"{prefix}.{key}"] = state[key]
+        _fill(tensors, folder, trainer.job.ranks.sharded)
+        for (group, _), stored in zip(trainer.peaks, description["groups"], strict=True):
+            group.update({key: tuple(v) if isinstance(group.get(key), tuple) else v for key, v in stored.items()})
+        if description["scaler"]:
+            trainer.scaler.load_state_dict(description["scaler"])
+        counts = description["trainer"]
+        trainer.tokens, trainer.kernels = counts["tokens"], counts["kernels"]
+        trainer.tensor_bytes = counts["tensor_bytes"]
+        return History(**description["history"])
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{folder} is damaged: {error!r}. Use overwrite=true to start again.") from error
+
+
+def _optimizer_states(trainer: Trainer) -> Iterator[tuple[str, Tensor, dict[str, Any]]]:
+    names = {id(parameter): name for name, parameter in trainer.model.named_parameters()}
+    for optimizer in trainer.optimizers:
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            yield f"optimizer.{names[id(parameter)]}", parameter, optimizer.state[parameter]
+
+
+def _describe(value: Any, parameter: Tensor) -> Tree:
+    if not isinstance(value, Tensor):
+        return {"value": value}
+    host = value.is_cpu and not parameter.is_cpu
+    return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch."), "host": host}
+
+
+def _allocate(slot: Tree, parameter: Tensor) -> Any:
+    if "value" in slot:
+        return slot["value"]
+    dtype = getattr(torch, slot["dtype"])
+    if slot["shape"] == list(parameter.shape):
+        return torch.zeros_like(parameter, dtype=dtype)  # sharded as the parameter is
+    return torch.zeros(slot["shape"], dtype=dtype, device="cpu" if slot["host"] else parameter.device)
+
+
+def _fill(tensors: dict[str, Tensor], folder: Path, sharded: bool) -> None:
+    if (folder / TENSORS).exists() and not sharded:
+        stored = load_file(folder / TENSORS)
+        for name, tensor in tensors.items():
+            tensor.copy_(stored[name])
+        return
+    import torch.distributed.checkpoint as dcp
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=not sharded)
+    except dcp.CheckpointException as error:
+        raise ValueError(*(cause for cause, _ in error.failures.values())) from error
