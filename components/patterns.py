@@ -23,6 +23,8 @@ class Full(Pattern):
 class Local(Pattern):
     """|query - key| < window; when causal that is `window` keys, the query's own included."""
 
+    examples = ({"window": 3}, {"window": 1})
+
     window: Count = 256
 
     def allows(self, query: Tensor, key: Tensor) -> Tensor:
@@ -35,6 +37,8 @@ class Local(Pattern):
 @dataclass(frozen=True, kw_only=True)
 class Dilated(Pattern):
     """Distances 0, dilation, ..., (window - 1) x dilation (Beltagy et al. 2020)."""
+
+    examples = ({"window": 3}, {"window": 2, "dilation": 3})
 
     window: Count = 256
     dilation: Count = 2
@@ -52,6 +56,8 @@ class Longformer(Pattern):
 
     The global tokens are those in the caller's `global_mask` or, without one, the first `global_tokens`.
     """
+
+    examples = ({"window": 3, "global_tokens": 2}, {"window": 2, "global_tokens": 0})
 
     window: Count = 256
     global_tokens: Index = 1

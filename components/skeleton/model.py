@@ -41,6 +41,10 @@ class Model(Architecture):
 
     spec: Any = None
     """What `plugformer.build` or `plugformer.load` made this model from."""
+    origin: Any = None
+    """What an importer noted about where the weights came from. Checkpoints keep it, for export."""
+    transfer: Any = None
+    """For a loaded model, which weights were kept, converted, new and dropped."""
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
     start_token: int | None = None
@@ -99,6 +103,11 @@ class Model(Architecture):
             raise InputError("This cache was made by another model. Call new_cache on this one.")
         if source_documents is not None and documents is None and not (cache is not None and cache.packed):
             raise InputError("source_documents needs documents, to say which target goes with which source.")
+        if getattr(self.head, "pools", False) and (documents is not None or cache is not None or last_only):
+            raise InputError(
+                "This head gives one output for a whole row, so it cannot take packed documents, a cache or "
+                "last_only. Give each text a row of its own."
+            )
         record = Record([] if attention_weights else None)
         x = self.embedding(inputs) if segments is None else self.embedding(inputs, segments=segments)
         given = Inputs(mask, documents, positions, global_mask).checked(x)

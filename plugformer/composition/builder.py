@@ -55,7 +55,8 @@ class Builder:
         roles = self.registry["architecture"].find(spec.architecture.name).cls.roles
         embedding = self.create("embedding", spec.embedding, "embedding")
         stacks = {role.name: StackBuilder(self, role, s).stack() for role, s in zip(roles, spec.stacks, strict=True)}
-        head = self.create("head", spec.head, "head", embedding=embedding, **self.parts(spec.stacks[-1].own, "head"))
+        parts = self.parts(spec.stacks[-1].own, "head")
+        head = self.create("head", spec.head, "head", embedding=embedding, causal=roles[-1].causal, **parts)
         model = self.create("architecture", spec.architecture, "", embedding=embedding, stacks=stacks, head=head)
         if not isinstance(model, Model):
             raise PluginError(f"architecture={spec.architecture.name} must be a subclass of plugformer.Model.")

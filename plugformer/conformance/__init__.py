@@ -1,0 +1,11 @@
+"""The conformance kit: the laws that every composition obeys, as checks that anyone can run on their own parts.
+
+@pytest.mark.parametrize("check", plugformer.conformance.checks("norm=dyt"), ids=str)
+def test_conformance(check):
+    check()
+"""
+
+from plugformer.conformance.checks import Check, LawBroken
+from plugformer.conformance.selection import checks, composition_checks
+
+__all__ = ["Check", "LawBroken", "checks", "composition_checks"]

@@ -1,0 +1,91 @@
+"""One law on one composition, and the report when it fails."""
+
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from plugformer.components.seeds import stream
+from plugformer.conformance.subject import SHORT, Subject, Violation
+from plugformer.registry.errors import BackendError, PlugformerError
+
+
+class LawBroken(PlugformerError, AssertionError):
+    def __init__(self, law: "Law", message: str) -> None:
+        super().__init__(message)
+        self.law = law
+
+
+@dataclass(frozen=True)
+class Law:
+    name: str
+    statement: str
+    likely_cause: str
+    test: Callable[[Subject, int], None]
+    """Raises if the law fails on inputs of the given length."""
+    number: int | None = None
+    """Its number among the seven; None for a law of one kind."""
+    shrinks: bool = True
+
+    def __str__(self) -> str:
+        return self.name if self.number is None else f"law {self.number} ({self.name})"
+
+
+def law(
+    name: str, statement: str, likely_cause: str, number: int | None = None, shrinks: bool = True
+) -> Callable[[Callable[[Subject, int], None]], Law]:
+    return lambda test: Law(name, statement, likely_cause, test, number, shrinks)
+
+
+@dataclass(frozen=True)
+class Check:
+    """Call it. It raises `LawBroken`, which is an AssertionError, unless the law holds."""
+
+    law: Law
+    subject: Subject
+
+    def __str__(self) -> str:
+        return f"{self.law.name}: {' '.join(self.subject.overrides)}"
+
+    def __call__(self) -> None:
+        __tracebackhide__ = True
+        if (failure := self._failure(None)) is None:
+            return
+        if self.law.shrinks:
+            with suppress(Exception):  # a model that cannot be built has no smaller input
+                lengths = [*range(1, SHORT), *(SHORT << n for n in range(8) if SHORT << n < self.subject.length)]
+                failure = next(filter(None, map(self._failure, lengths)), failure)
+        error, trying = failure
+        raise LawBroken(
+            self.law,
+            f"{self.law} is broken: {self.law.statement}\n"
+            f"  composition:    {' '.join(self.subject.overrides)}\n"
+            f"  smallest input: {trying or 'any'}\n"
+            f"  found:          {_described(error)}\n"
+            f"  likely cause:   {self.law.likely_cause}",
+        ) from (None if isinstance(error, Violation) else error)
+
+    def _failure(self, length: int | None) -> tuple[Exception, str] | None:
+        subject = self.subject
+        subject.reset()
+        try:
+            with stream("conformance"), torch.no_grad(), suppress(BackendError):  # a backend may refuse, aloud
+                self.law.test(subject, length or subject.length)
+        except Exception as error:
+            return error, subject.trying
+        if (near_miss := subject.near_miss) and Check(self.law, subject.in_float64)._failure(length):
+            return Violation(near_miss[0]), near_miss[1]
+        return None
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, Violation):
+        return str(error)
+    frames = traceback.walk_tb(error.__traceback__)
+    outside = [
+        (f, line) for f, line in frames if f.f_globals.get("__name__", "").split(".")[0] not in ("plugformer", "torch")
+    ]
+    where = f" (at {outside[-1][0].f_code.co_filename}:{outside[-1][1]})" if outside else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}{where}"

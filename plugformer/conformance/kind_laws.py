@@ -1,0 +1,148 @@
+"""Laws that belong to one kind of component."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from plugformer.composition.config import configure
+from plugformer.conformance.checks import Law, law
+from plugformer.conformance.subject import SIZES, VOCABULARY, Subject, Violation
+from plugformer.training.job import Job
+from plugformer.training.runs import train
+
+NEW_TOKENS = 6
+BEYOND = 600
+"""How far past its bound a pattern is tried."""
+
+
+@law(
+    "bound",
+    "A pattern's reach() and `unrestricted` cover all that it allows.",
+    "The bound is off by one (Reach.distance is the greatest distance allowed), or leaves out leading tokens.",
+    shrinks=False,
+)
+def bound(subject: Subject, length: int) -> None:
+    choice = subject.blueprint().spec.stacks[0].layers[0].pattern
+    assert choice is not None
+    pattern = subject.registry["pattern"].find(choice.name).create(choice.options)
+    reach, size = pattern.reach(), length + BEYOND
+    query, key = torch.arange(size)[:, None], torch.arange(size)[None]
+    unmarked = torch.zeros((), dtype=torch.bool)
+    for allowed in (pattern.allows(query, key), pattern.allows_marked(query, key, unmarked, unmarked)):
+        if allowed.dtype != torch.bool:
+            raise Violation(f"allows returns {allowed.dtype}, and not booleans")
+        faults = (~allowed & pattern.unrestricted).expand(size, size)
+        if reach is not None:
+            near = ((query - key).abs() <= reach.distance) & ((query - key) % reach.stride == 0)
+            faults = faults | allowed & ~(near | (query < reach.leading) | (key < reach.leading))
+        if faults.any():
+            first = min(faults.nonzero().tolist(), key=max)
+            subject.trying = "query={}, key={}".format(*first)
+            promise = "unrestricted=True" if pattern.unrestricted else reach
+            raise Violation(f"allows gives {bool(allowed.expand(size, size)[*first])}, against {promise}")
+
+
+@law(
+    "pointwise",
+    "`allows` and `bias` give each pair the same answer, whatever other pairs they are asked about with it.",
+    "The function reads a tensor's shape, or reduces over it with max, mean or the like. Kernels call it one tile "
+    "or one pair at a time.",
+    shrinks=False,
+)
+def pointwise(subject: Subject, length: int) -> None:
+    wiring = subject.model.stacks[0].wirings[0]
+    functions: list[Callable[[Tensor, Tensor, Tensor], Tensor]] = []
+    if (pattern := wiring.pattern) is not None:
+        functions.append(lambda head, query, key: pattern.allows(query, key).float())
+    if wiring.bias is not None:
+        functions.append(wiring.bias.bias)
+    heads, order = torch.arange(4, device=subject.device), torch.arange(40, device=subject.device)
+    grid = heads[:, None, None], order[:, None], order[None]
+    for function in functions:
+        whole = function(*grid).expand(4, 40, 40)
+        for place in ((0, 0, 0), (1, 3, 2), (2, 5, 30), (3, 39, 7)):
+            subject.trying = "head={}, query={}, key={}".format(*place)
+            alone = function(*torch.tensor(place, device=subject.device)).reshape(())
+            subject.same(alone, whole[place], "the pair alone differs", float(whole.abs().max()))
+    if wiring.bias is not None and wiring.bias.relative:
+        subject.trying = "every query and key moved on by 7"
+        moved = wiring.bias.bias(grid[0], grid[1] + 7, grid[2] + 7)
+        subject.same(moved, wiring.bias.bias(*grid), "relative=True, but the bias changes")
+
+
+@law(
+    "declarations",
+    "An attention honours everything that it lists in `uses`, so that no override silently does nothing.",
+    "By default `uses` lists pattern, bias, rotation and source. A mixer that does not call context.attend, "
+    "context.rotate or context.recall must leave those out, as in `uses = frozenset()`.",
+    shrinks=False,
+)
+def declarations(subject: Subject, length: int) -> None:
+    trials = {
+        "pattern": ["pattern=local", "pattern.window=2"],
+        "bias": ["positional=alibi"],
+        "rotation": ["positional=rope"],
+    }
+    inputs = subject.inputs(1, length)
+    plain = subject.create("positional=none")(**inputs).logits
+    for use in sorted(subject.model.stacks[0].wirings[0].attention.uses & set(trials)):
+        subject.attempt(inputs, f"with and without {' '.join(trials[use])}")
+        if torch.equal(subject.create("positional=none", *trials[use])(**inputs).logits, plain):
+            raise Violation(f"it declares '{use}', but the output does not change")
+
+
+@law(
+    "rows",
+    "A decoded batch equals its rows decoded alone, and each row stops at its first EOS or at max_new_tokens.",
+    "Something reduces over the batch, reads the -1 padding in session.prompts as a token, or draws from the global "
+    "generator where it should call session.sample.",
+)
+def rows(subject: Subject, length: int) -> None:
+    prompts = [
+        [(5 * row + 3 * i) % VOCABULARY for i in range(size)] for row, size in enumerate((length, 1, length + 2))
+    ]
+    generate = subject.model.generate
+    subject.trying = f"prompts={prompts}, max_new_tokens={NEW_TOKENS}"
+    for eos in (None, generate(prompts[:1], NEW_TOKENS, eos=None, seed=0)[0].tokens[-2]):
+        subject.trying = f"prompts={prompts}, max_new_tokens={NEW_TOKENS}, eos={eos}"
+        together = generate(prompts, NEW_TOKENS, eos=eos, seed=0)
+        for prompt, result in zip(prompts, together, strict=True):
+            (alone,) = generate([prompt], NEW_TOKENS, eos=eos, seed=0)
+            if result.tokens != alone.tokens:
+                raise Violation(f"{prompt} gives {result.tokens} in the batch and {alone.tokens} alone")
+            subject.same(torch.tensor(result.score), torch.tensor(alone.score), f"the score of {prompt} differs", 10)
+            if len(alone.tokens) != min([NEW_TOKENS, *(i + 1 for i, token in enumerate(alone.tokens) if token == eos)]):
+                raise Violation(f"{prompt} gives {alone.tokens}, which ends in the wrong place")
+
+
+@law(
+    "repeatability",
+    "A short run completes, and gives the same figures when it is repeated.",
+    "Something draws from a generator that is not seeded from the run's seed and step, or keeps state between runs.",
+    shrinks=False,
+)
+def repeatability(subject: Subject, length: int) -> None:
+    results = []
+    for _ in range(2):
+        with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+            results.append(train(short_run(subject), Path(folder)))
+    subject.trying = "train.steps=3"
+    if results[0]["status"] != "completed" or results[0]["metrics"] != results[1]["metrics"]:
+        raise Violation("; ".join(f"one run is {result['status']} with {result['metrics']}" for result in results))
+
+
+def short_run(subject: Subject) -> Job:
+    sizes = [size for size in SIZES if not size.startswith("vocab_size")]
+    overrides = [*sizes, *subject.overrides, "train.steps=3", f"device={subject.device.type}"]
+    return Job.prepare(configure(overrides, registry=subject.registry))
+
+
+KIND_LAWS: dict[str, list[Law]] = {
+    "pattern": [bound, pointwise],
+    "positional": [pointwise],
+    "attention": [declarations],
+}
+"""What each kind obeys on top of the seven laws."""

@@ -1,0 +1,168 @@
+"""Laws 4 to 7: backends, determinism, saving, gradients and moving."""
+
+import tempfile
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from plugformer.checkpoint import save
+from plugformer.components.skeleton.model import Model
+from plugformer.composition.builder import plain_backends
+from plugformer.composition.config import configure
+from plugformer.conformance.checks import law
+from plugformer.conformance.sequence_laws import ROWS, untidied
+from plugformer.conformance.subject import Subject, Violation
+from plugformer.models import create_model
+from plugformer.registry.errors import BackendError
+
+TILED = 275
+"""Past the length that backends serve as one tile, and off the tile grid."""
+
+
+@law(
+    "backends",
+    "Every backend equals `reference`, in outputs and gradients.",
+    "A bias or a pattern is not pointwise, or claims too much with `relative`, `unrestricted` or reach(); or a "
+    "backend ignores a part of the request where it should decline.",
+    number=4,
+)
+def backends(subject: Subject, length: int) -> None:
+    chosen = subject.model.stacks[-1].wirings[0].backend_name
+    plain = plain_backends(subject.registry)
+    rivals = [chosen] if chosen in plain and chosen != "reference" else [name for name in plain if name != "reference"]
+    attends = any(wiring.attention.heads for stack in subject.model.stacks for wiring in stack.wirings)
+    lengths = [length, TILED] if length == subject.length < TILED and attends and subject.takes_tokens else [length]
+    for size in lengths:
+        cases = [subject.inputs(1, size)]
+        if subject.takes_tokens:
+            cases.append(untidied(subject, subject.inputs(ROWS, size)))
+        for inputs in cases:
+            subject.attempt(inputs)
+            expected, gradients = differentiate(subject.on("reference"), inputs)
+            largest = max((float(gradient.abs().max()) for gradient in gradients.values()), default=None)
+            for name in rivals:
+                with suppress(BackendError):
+                    actual, its_gradients = differentiate(subject.on(name), inputs)
+                    subject.same(actual, expected, f"backend={name} differs")
+                    for key, gradient in gradients.items():
+                        found = its_gradients.get(key, torch.zeros_like(gradient))
+                        subject.same(found, gradient, f"under backend={name} the gradient of {key} differs", largest)
+
+
+def differentiate(model: Model, inputs: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The logits, and the gradients of a fixed random sum of them plus the auxiliary loss."""
+    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    with torch.enable_grad():
+        out = model(**inputs)
+        weights = torch.randn(out.logits.shape, generator=torch.Generator().manual_seed(0)).to(out.logits)
+        loss = (out.logits * weights).sum() + (0 if out.aux_loss is None else out.aux_loss)
+        gradients = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
+    return out.logits, {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
+
+
+@law(
+    "determinism",
+    "Evaluation is deterministic, and outputs stay finite when a row is all padding.",
+    "Dropout or noise is applied without asking self.training, a buffer changes in eval mode, or something divides "
+    "by a count of real tokens that can be zero.",
+    number=5,
+)
+def determinism(subject: Subject, length: int) -> None:
+    inputs = subject.inputs(2, length)
+    subject.attempt(inputs, "run twice in eval mode")
+    subject.same(subject.model(**inputs).logits, subject.model(**inputs).logits, "the two passes differ")
+    if subject.takes_tokens:
+        for name, mask in (("inputs", "mask"), ("source", "source_mask")):
+            if name in inputs:
+                inputs[mask] = torch.ones_like(inputs[name]).index_fill(0, inputs[name].new_zeros(1), 0)
+        subject.attempt(inputs)
+        logits, gradients = differentiate(subject.model, inputs)
+        for name, tensor in {"the output": logits, **{f"the gradient of {k}": g for k, g in gradients.items()}}.items():
+            if not tensor.isfinite().all():
+                raise Violation(f"{name} is not finite")
+
+
+@law(
+    "saving",
+    "Save and load give the same outputs, with tied weights still tied.",
+    "A random or learnt tensor is not in the state_dict. Make it a parameter or a persistent buffer.",
+    number=6,
+)
+def saving(subject: Subject, length: int) -> None:
+    inputs = subject.inputs(1, length)
+    subject.attempt(inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        save(subject.model, folder, subject.registry)
+        # Another seed, so that anything drawn at construction and not saved comes out different.
+        loaded = create_model(configure(["seed=1"], registry=subject.registry).using(pretrained=folder))
+        loaded.to(subject.device, subject.dtype)
+        subject.same(loaded(**inputs).logits, subject.model(**inputs).logits, "the loaded model differs")
+    if _ties(loaded) != _ties(subject.model):
+        raise Violation(f"{_ties(subject.model)} were tied, and after loading {_ties(loaded)} are")
+
+
+def _ties(model: Model) -> list[list[str]]:
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+@law(
+    "gradients",
+    "Every trainable parameter can get a gradient.",
+    "A parameter is unused, or is read through .data, .detach() or .item(). If it is meant to be fixed, make it a "
+    "buffer.",
+    number=7,
+    shrinks=False,
+)
+def gradients(subject: Subject, length: int) -> None:
+    inputs = subject.inputs(8, min(length, 64))
+    subject.attempt(inputs)
+    found = differentiate(subject.model, inputs)[1]
+    for name, parameter in subject.model.named_parameters():
+        if parameter.requires_grad and (name not in found or not found[name].any()):
+            raise Violation(f"{name} gets no gradient")
+
+
+@law(
+    "moving",
+    "The model follows .to(device, dtype).",
+    "A tensor is kept as a plain attribute and stays behind in .to(), or is made in forward() without device= and "
+    "dtype=. Use register_buffer, or x.new_zeros and its like.",
+    number=7,
+)
+def moving(subject: Subject, length: int) -> None:
+    inputs = subject.inputs(2, length)
+    untidy = untidied(subject, subject.inputs(ROWS, length)) if subject.takes_tokens else inputs
+    for dtype in (torch.float64, torch.bfloat16):
+        subject.attempt(inputs, f"after .to({dtype})")
+        given = {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}
+        if (found := subject.create().to(dtype)(**given).hidden.dtype) != dtype:
+            raise Violation(f"the output is {found}")
+    model = subject.create().to("meta")
+    for case in (inputs, untidy):
+        subject.attempt(case, "after .to('meta'), which stands for a GPU")
+        given = {name: tensor.to("meta") for name, tensor in case.items()}
+        # The meta device has no values, so a part that branches on them ends this trial without a verdict.
+        with suppress(NotImplementedError, RuntimeError), OneDevice():
+            cached = model.causal and subject.takes_tokens and not subject.pools and case is untidy
+            model(**given, cache=model.new_cache(ROWS, length) if cached else None)
+
+
+class OneDevice(TorchDispatchMode):
+    """Fails where a GPU would: at an operation that mixes devices."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        flat = [item for argument in args for item in (argument if isinstance(argument, list | tuple) else [argument])]
+        tensors = [item for item in flat if isinstance(item, Tensor) and item.ndim]
+        if func is torch.ops.aten.index.Tensor and tensors[0].is_meta:
+            tensors = tensors[:1]  # CPU indices into a GPU tensor are allowed
+        if len({tensor.device for tensor in tensors}) > 1 and func is not torch.ops.aten.copy_.default:
+            stray = next(tensor for tensor in tensors if not tensor.is_meta)
+            raise Violation(f"{func} is given a tensor of shape {list(stray.shape)} that stayed on the CPU")
+        return func(*args, **(kwargs or {}))

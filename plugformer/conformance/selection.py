@@ -1,0 +1,156 @@
+"""Which laws, on which compositions, show that a component is sound."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, get_args, get_origin
+
+import torch
+
+from plugformer.composition.builder import plain_backends
+from plugformer.composition.overrides import key_of, quoted
+from plugformer.composition.run import RUN_ROOTS
+from plugformer.conformance import kind_laws, model_laws, sequence_laws
+from plugformer.conformance.checks import Check, Law
+from plugformer.conformance.subject import Subject
+from plugformer.registry.catalog import Registry
+from plugformer.registry.discovery import installed
+from plugformer.registry.entries import Entry
+from plugformer.registry.errors import ConfigError, InputError, PluginError, suggest
+
+TRYING_COMPANY = {
+    "attention": [["pattern=local", "pattern.window=3", "positional=alibi"]],
+    "backend": [
+        ["attention=gqa", "pattern=longformer", "pattern.window=3", "positional=t5"],
+        ["attention=mla", "pattern=dilated", "pattern.window=3", "positional=alibi"],
+    ],
+}
+"""Parts that ask more of a kind than the default model does."""
+
+
+def checks(
+    target: str,
+    *overrides: str,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype = torch.float32,
+    registry: Registry | None = None,
+) -> list[Check]:
+    """Every check for `KIND=NAME`, or for all that a package registers. `overrides` may give options."""
+    registry = installed() if registry is None else registry
+    found: list[Check] = []
+    for kind, name in components_of(target, registry):
+        found += _checks(kind, name, overrides, lambda texts: Subject(texts, registry, torch.device(device), dtype))
+    return found
+
+
+def composition_checks(
+    *overrides: str,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype = torch.float32,
+    registry: Registry | None = None,
+) -> list[Check]:
+    """The seven laws, as far as they apply, for exactly one composition. Sizes default to those of a tiny model."""
+    subject = Subject(overrides, installed() if registry is None else registry, torch.device(device), dtype)
+    return [Check(law, subject) for law in _laws(subject)]
+
+
+def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
+    kind, equals, name = target.partition("=")
+    if equals:
+        registry[kind].find(name)
+        return [(kind, name)]
+    packages: dict[str, list[tuple[str, str]]] = {}
+    for kind, shelf in registry.components.items():
+        for name, entry in shelf.items():
+            for alias in {entry.origin.package, entry.cls.__module__.partition(".")[0]}:
+                packages.setdefault(_normalised(alias), []).append((kind, name))
+    for package, reason in registry.failures.items():
+        if _normalised(package) == _normalised(target):
+            raise PluginError(f"{package} failed to load: {reason}")
+    if _normalised(target) not in packages:
+        raise ConfigError(f"'{target}' is neither KIND=NAME nor an installed plugin. {suggest(target, packages)}")
+    return list(dict.fromkeys(packages[_normalised(target)]))
+
+
+def option_sets(key: str, entry: Entry) -> list[list[str]]:
+    """The options to try: each of the class's `examples` (or the defaults), and the first with its switches flipped."""
+    examples = [dict(example) for example in getattr(entry.cls, "examples", [{}])]
+    flipped = {}
+    for name, option in entry.options.items():
+        if isinstance(option.default, bool):
+            flipped[name] = not option.default
+        elif get_origin(option.annotation) is Literal:
+            flipped[name] = next((v for v in get_args(option.annotation) if v != option.default), option.default)
+    if flipped | examples[0] not in examples:
+        examples.append(flipped | examples[0])
+    return [[f"{key}.{name}={_literal(value)}" for name, value in example.items()] for example in examples]
+
+
+def _checks(kind: str, name: str, overrides: Sequence[str], make: Callable[[list[str]], Subject]) -> Iterator[Check]:
+    registry = make([]).registry
+    entry = registry[kind].find(name)
+    key = f"processors.{name}" if kind == "processor" else kind
+    choice = f"{key}=true" if kind == "processor" else f"{key}={name}"
+    variants = [[choice, *options] for options in option_sets(key, entry)]
+    if any(key_of(text).startswith(f"{key}.") for text in overrides):
+        variants = [[choice]]
+    variants += [[*company, *variants[0]] for company in TRYING_COMPANY.get(kind, [])]
+    if kind == "attention":
+        variants.append([f"cross_{text}" for text in variants[0]])
+    bundled = [name for name, entry in registry["architecture"].items() if entry.origin.bundled]
+    refusals, fitting = [], 0
+    for index, variant in enumerate(variants):
+        for architecture in [[]] if kind == "architecture" else [[f"architecture={name}"] for name in bundled]:
+            subject = make([*architecture, *variant, *overrides])
+            try:
+                laws = _laws_for_kind(kind, subject)
+            except (ConfigError, InputError) as refusal:  # a refused combination breaks no law
+                refusals.append(refusal)
+                continue
+            fitting += bool(laws)
+            yield from (Check(law, subject) for law in laws)
+            # The backend law compares one full pass. The cache and padding are tried on each backend too.
+            if not index and kind != "backend" and not any(key_of(text) == "backend" for text in overrides):
+                for backend in plain_backends(registry) if model_laws.backends in laws else ():
+                    twin = make([*subject.overrides, f"backend={backend}"])
+                    yield from (Check(law, twin) for law in laws if law.number in (1, 2, 3, 5))
+            if laws and kind in RUN_ROOTS:
+                return
+    if not fitting and refusals:
+        raise ConfigError(f"{choice} fits no composition to check it in: {refusals[0]}")
+
+
+def _laws_for_kind(kind: str, subject: Subject) -> list[Law]:
+    if kind in RUN_ROOTS:
+        kind_laws.short_run(subject)
+        return [kind_laws.repeatability]
+    laws = _laws(subject)
+    if kind in ("decoding", "processor"):
+        return [kind_laws.rows] if sequence_laws.cache in laws else []
+    own = kind_laws.KIND_LAWS.get(kind, [])
+    return [*(own if any(text.startswith(f"{kind}=") for text in subject.overrides) else ()), *laws]
+
+
+def _laws(subject: Subject) -> list[Law]:
+    laws = [model_laws.backends, model_laws.determinism, model_laws.saving, model_laws.gradients, model_laws.moving]
+    subject.blueprint()
+    try:
+        tokens, causal = subject.takes_tokens, subject.model.causal
+    except ConfigError:
+        raise
+    except Exception:  # the first law to build it will report this
+        return laws[1:2]
+    if tokens:
+        cached = causal and not subject.pools
+        laws[:0] = [sequence_laws.causality] * causal + [sequence_laws.cache] * cached + [sequence_laws.padding]
+    return laws
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_literal, value))}]"
+    return (value if value.isidentifier() else quoted(value)) if isinstance(value, str) else json.dumps(value)
+
+
+def _normalised(package: str) -> str:
+    return re.sub(r"[-_.]+", "-", package).lower()

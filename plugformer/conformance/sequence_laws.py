@@ -1,0 +1,129 @@
+"""Laws 1 to 3: what a token's output may depend on."""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugformer.conformance.checks import law
+from plugformer.conformance.subject import VOCABULARY, Subject, per_token
+
+ROWS = 3
+PER_TOKEN = ("inputs", "mask", "documents", "global_mask")
+
+
+@law(
+    "causality",
+    "A causal model's past outputs do not depend on later tokens.",
+    "Something mixes along the length axis unmasked, such as a mean over dimension 1. Norms, activations and "
+    "feed-forward layers must treat each token alone.",
+    number=1,
+)
+def causality(subject: Subject, length: int) -> None:
+    inputs = subject.inputs(1, length)
+    expected = per_token(subject.model(**inputs))
+    for cut in sorted({1, length // 2, length - 1} - {0, length}):
+        subject.attempt(inputs, f"then with the tokens from column {cut} on changed")
+        changed = inputs["inputs"].clone()
+        changed[:, cut:] = (changed[:, cut:] + 1) % VOCABULARY
+        actual = per_token(subject.model(**{**inputs, "inputs": changed}))
+        subject.same(actual[:, :cut], expected[:, :cut], f"the outputs before column {cut} move")
+
+
+@law(
+    "cache",
+    "Any split of a sequence into cached chunks equals the full pass, and reordering the cache equals recomputing.",
+    "A position is taken from a tensor's shape, which ignores the cache offset, or state is kept outside "
+    "context.recall and context.store, or a pattern's reach() is too small.",
+    number=2,
+)
+def cache(subject: Subject, length: int) -> None:
+    plain = subject.inputs(ROWS, length)
+    few = min(length, 4)
+    steps = [1] * length if length <= 16 else [1, 1, length - 2 - few, *[1] * few]
+    chunks = [length // 3, 1, length // 2, length]
+    _in_chunks(subject, {name: value[:1] for name, value in plain.items()}, steps)
+    _in_chunks(subject, plain, chunks)
+    untidy = untidied(subject, plain)
+    _in_chunks(subject, untidy, chunks, parents=[2, 0, 0])
+    _in_chunks(subject, untidy, [length - few, *[1] * few], parents=[1, 2, 1, 0], static=True)
+    if "global_mask" in untidy:  # without marks, such a pattern gets a ring
+        _in_chunks(subject, {name: value for name, value in untidy.items() if name != "global_mask"}, steps)
+
+
+def _in_chunks(
+    subject: Subject, inputs: dict[str, Any], sizes: list[int], parents: list[int] | None = None, static: bool = False
+) -> None:
+    """With `parents`, the rows are reordered after the first chunk."""
+    model, (rows, length) = subject.model, inputs["inputs"].shape
+    edges = sorted({0, *(min(edge, length) for edge in accumulate(sizes))})
+    how = f"fed in chunks of {'+'.join(str(b - a) for a, b in pairwise(edges))} to a {'static ' * static}cache"
+    subject.attempt(inputs, how + (f" that is reordered as {parents} after the first" if parents else ""))
+    expected, state = per_token(model(**inputs)), model.new_cache(rows, length, static=static)
+    largest = float(expected.abs().max())
+    for start, stop in pairwise(edges):
+        chunk = {name: value[:, start:stop] for name, value in inputs.items() if name in PER_TOKEN}
+        out = per_token(model(**(chunk if start else {**inputs, **chunk}), cache=state))
+        real = chunk.get("mask", slice(None))
+        subject.same(out[real], expected[:, start:stop][real], f"the chunk at column {start} differs", largest)
+        if parents and not start:
+            state.reorder(parents)
+            inputs, expected = {name: value[parents] for name, value in inputs.items()}, expected[parents]
+
+
+@law(
+    "padding",
+    "A padded row, left or right, equals that row alone; so does a packed document.",
+    "Padding or another document leaks in. A mixer that does not call context.attend must honour context.mask and "
+    "context.starts, a head must honour its mask, and nothing may mix rows or count positions by column.",
+    number=3,
+)
+def padding(subject: Subject, length: int) -> None:
+    model, alone = subject.model, subject.inputs(1, length)
+    expected = model(**alone)
+    padded: dict[str, Tensor] = {}
+    for name, row in alone.items():
+        columns, size = torch.arange(row.shape[1] + 2, device=row.device), row.shape[1]
+        mask = torch.stack([columns >= 2, columns < size, (columns != 0) & (columns != size // 2 + 1)])
+        filler = (columns % VOCABULARY).repeat(ROWS, 1)
+        padded |= {name: filler.masked_scatter(mask, row.repeat(ROWS, 1)), _about(name, "mask"): mask}
+    subject.attempt(padded)
+    out = model(**padded)
+    for row, side in enumerate(("on the left", "on the right", "within")):
+        subject.same(per_token(out)[row, padded["mask"][row]], per_token(expected)[0], f"a row padded {side} differs")
+        if out.logits.ndim == 2:
+            subject.same(out.logits[row], expected.logits[0], f"the logits of a row padded {side} differ")
+
+    if subject.pools:
+        return
+    other, packed = subject.inputs(1, length // 2 + 1, seed=1), {}
+    for name in alone:
+        packed[name] = torch.cat([other[name], alone[name]], 1)
+        ids = [torch.full_like(other[name], 7), torch.full_like(alone[name], 3)]
+        packed[_about(name, "documents")] = torch.cat(ids, 1)
+    subject.attempt(packed)
+    apart = torch.cat([per_token(model(**other)), per_token(expected)], 1)
+    subject.same(per_token(model(**packed)), apart, "packed documents differ from the same documents alone")
+
+
+def untidied(subject: Subject, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Three rows of tokens with padding on each side and within, documents, and marks where a pattern reads them."""
+    untidy = dict(inputs)
+    for (name, tokens), stack in zip(inputs.items(), reversed(subject.model.stacks), strict=False):
+        length = tokens.shape[1]
+        columns = torch.arange(length, device=tokens.device)
+        untidy[_about(name, "mask")] = torch.stack([columns >= length // 3, columns <= length // 2, columns % 5 != 2])
+        untidy[_about(name, "documents")] = torch.stack(
+            [columns * 0, columns * 4 // length, columns * 4 // length // 3]
+        )
+        if subject.pools:
+            del untidy[_about(name, "documents")]
+        if stack.reads_marks:
+            marks = [columns % 97 == 4, columns == 0, columns == length // 2]
+            untidy[_about(name, "global_mask")] = torch.stack(marks)
+    return untidy
+
+
+def _about(name: str, fact: str) -> str:
+    return fact if name == "inputs" else f"source_{fact}"
