@@ -1,47 +1,70 @@
 """plugformer ablate"""
 
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 
-from plugformer.cli.progress import train_with_progress
+from plugformer.cli.report import publish
 from plugformer.cli.shared import add_overrides, console
-from plugformer.composition.sweep import resolve_sweep
-from plugformer.registry.errors import ConfigError, PlugformerError
-from plugformer.sweeps import report
-from plugformer.sweeps.grid import Grid
-from plugformer.sweeps.launch import Cell, launch
-from plugformer.training.job import Job, create_task
-from plugformer.training.runs import output_folder
+from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.fingerprint import code_digest
+from plugformer.sweeps.launch import launch
+from plugformer.sweeps.manifest import MANIFEST
+from plugformer.sweeps.outcomes import Outcome
+from plugformer.sweeps.plan import RUNS, Plan, Planner
+from plugformer.sweeps.reports.files import FILES
+from plugformer.sweeps.reports.tables import COSTS, Table, cost_cells, printable
+from plugformer.sweeps.reports.terminal import show_table
+from plugformer.sweeps.worker import Cell
+from plugformer.training.folder import RESULT, RUN
+from plugformer.training.job import create_task
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
+    parser.add_argument("--dry-run", action="store_true", help="check every arm and print the plan, and train nothing")
 
 
 def run(args: Namespace) -> int:
     create_task.cache_clear()
-    grid = Grid.of(args.overrides, args.workspace)
-    for key in ("seed", "seeds", "out"):
-        if len(grid.axes.get(key, ())) > 1:
-            raise ConfigError(f"{key} takes one value in ablate. Each arm runs seeds=N times, from seed=S on.")
-    jobs = []
-    for arm in grid.arms:
-        try:
-            jobs.append(Job.prepare(args.workspace.configure([*grid.fixed, *arm])))
-        except PlugformerError as error:
-            raise type(error)(f"In the arm {' '.join(arm)}: {error}" if arm else str(error)) from None
-    if len({(job.run.tokenizer, job.run.data, job.run.task) for job in jobs}) > 1:
-        raise ConfigError("These arms differ in task, data or tokenizer, so their losses cannot be compared.")
-    first = jobs[0]
-    folder = output_folder(first.run, "ablate")
-    seeds = range(first.run.seed, first.run.seed + resolve_sweep(first.config.experiment, first.config.typed).seeds)
-    arms = []
-    for index, arm in enumerate(grid.arms):
-        labels = {seed: [*arm, f"seed={seed}"] for seed in seeds}
-        place = folder / f"arm-{index}"
-        arms.append((arm, {s: Cell(" ".join(own), grid.fixed + own, place / f"seed-{s}") for s, own in labels.items()}))
-    print(f"{len(arms)} arms x {len(seeds)} seeds, into {folder}", flush=True)
-    launch([cell for _, cells in arms for cell in cells.values()], args.workspace, folder, train_with_progress)
-    summary = report.summarise(arms)
-    report.write(summary, folder)
-    console().print(report.table(summary))
-    return int(any(arm["n"] < len(seeds) for arm in summary["arms"]))
+    code_digest.cache_clear()
+    plan = Planner(args.overrides, args.workspace).plan()
+    folder = plan.folder
+    if any((place / name).exists() for place in (folder, folder / "0") for name in (RUN, RESULT)):
+        raise ConfigError(f"out={folder} holds the results of `plugformer train`. Choose another folder.")
+    waiting = [cell for cell in plan.cells if plan.overwrite or not Outcome.read(cell.folder).settled]
+    _announce(plan, waiting)
+    if args.dry_run:
+        return 0
+    for stale in (
+        *(folder / name for name in FILES if (folder / MANIFEST).exists()),
+        *(c.folder / RESULT for c in waiting if plan.overwrite),
+    ):
+        stale.unlink(missing_ok=True)
+    plan.sweep.write(folder)
+    try:
+        if waiting:
+            keys = {"resume": not plan.overwrite, "overwrite": plan.overwrite}
+            launch(waiting, plan.launcher, args.workspace, folder, keys, console())
+    except KeyboardInterrupt:
+        print(f"The runs so far are in {folder}. Run the command again to carry on.", file=sys.stderr)
+        raise
+    return 0 if publish(plan.sweep, folder).whole else 1
+
+
+def _announce(plan: Plan, waiting: Sequence[Cell]) -> None:
+    screen, keys = console(), ("parameters", "flops_per_token")
+    for group in plan.groups:
+        arms = [plan.sweep.arms[i] for i in group.members]
+        rows = [[arm.name, *cost_cells(arm.costs, keys), str(len(arm.runs)), " ".join(arm.matched)] for arm in arms]
+        columns = ["arm", *(COSTS[key][0] for key in keys), "runs", *(["matched by"] * any(a.matched for a in arms))]
+        title = f"Plan for {group.name}: {group.metric} against {arms[0].name}"
+        notes = [group.note] if group.note else []
+        show_table(Table(title, columns, [row[: len(columns)] for row in rows], notes, words=(0, 4)), screen)
+    lines = [*plan.remarks, *plan.sweep.notes]
+    if unused := {*plan.folder.glob(f"{RUNS}/*/seed-*")} - {cell.folder for cell in plan.cells}:
+        lines.append(
+            f"{len(unused):,} earlier runs here have other settings, data or code. They are kept, and not used."
+        )
+    lines.append(f"{len(waiting):,} to run and {len(plan.cells) - len(waiting):,} already finished, in {plan.folder}")
+    screen.print("", *map(printable, lines), sep="\n", soft_wrap=True)

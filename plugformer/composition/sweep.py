@@ -1,21 +1,37 @@
 """The keys that describe an ablation, as opposed to any one of its runs."""
 
 from dataclasses import dataclass, fields
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
+from plugformer.composition.overrides import merged
 from plugformer.composition.spec import Tree
-from plugformer.registry.options import Bounds, check_options, options_of
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Bounds, Positive, check_options, options_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSpec:
-    seeds: Annotated[int, Bounds(at_least=1, at_most=10_000)] = 3
-    """Each arm runs with `seed`, `seed` + 1, and so on."""
+    seeds: Annotated[int, Bounds(at_least=1, at_most=10_000)] | None = None
+    """Each arm runs with `seed`, `seed` + 1, and so on. Null is 3, or 1 where a checkpoint is only evaluated."""
+    design: Literal["grid", "one_at_a_time"] = "grid"
+    arms: dict[str, Any] | None = None
+    """Overrides by the name of their arm. The first is the baseline."""
+    tasks: dict[str, Any] | None = None
+    """Overrides by the name of a task that every arm is to run on."""
+    match: Literal["parameters", "flops"] | None = None
+    """The cost to bring level with the baseline's, through the MLP's width."""
+    lr_grid: tuple[Positive, ...] = ()
+    """Every arm runs at each of these rates, and is reported at its best."""
+    metric: str | None = None
+    """Null takes the task's headline."""
 
 
 SWEEP_ROOTS = tuple(f.name for f in fields(SweepSpec))
 
 
 def resolve_sweep(*trees: Tree) -> SweepSpec:
-    given = {key: value for tree in trees for key, value in tree.items() if key in SWEEP_ROOTS}
-    return SweepSpec(**check_options(options_of(SweepSpec), given, "", "ablate"))
+    given = merged({key: value for key, value in tree.items() if key in SWEEP_ROOTS} for tree in trees)
+    spec = SweepSpec(**check_options(options_of(SweepSpec), given, "", "ablate"))
+    if len(set(spec.lr_grid)) < len(spec.lr_grid):
+        raise ConfigError(f"lr_grid={list(spec.lr_grid)} holds a rate twice. List each once.")
+    return spec

@@ -10,22 +10,29 @@ from plugformer.registry.errors import ConfigError
 from plugformer.workspace import Workspace
 
 
+def sweep_axes(overrides: Sequence[str], workspace: Workspace) -> dict[str, list[str]]:
+    """For each key, in the order given, the single overrides that it takes.
+
+    An experiment file may hold axes too, as `hydra.sweeper.params`; the command line replaces them by key.
+    """
+    files = workspace.files()
+    selections = [text for text in overrides if files.selects(text) and not parse(text).is_sweep_override()]
+    stored = (files.compose(selections).hydra.sweeper.get("params") if selections else None) or {}
+    texts = [*(f"{key}={values}" for key, values in stored.items()), *overrides]
+    axes = {key_of(text): choices(text, files.names) for text in texts}
+    for key, values in axes.items():
+        if len(set(values)) < len(values):
+            raise ConfigError(f"{key} is given the same value twice. List each once.")
+    return axes
+
+
 @dataclass(frozen=True)
 class Grid:
     axes: dict[str, list[str]]
-    """For each key, in the order given, the single overrides that it takes."""
 
     @classmethod
     def of(cls, overrides: Sequence[str], workspace: Workspace) -> "Grid":
-        """An experiment file may hold axes too, as `hydra.sweeper.params`; the command line replaces them by key."""
-        files = workspace.files()
-        selections = [text for text in overrides if files.selects(text) and not parse(text).is_sweep_override()]
-        stored = (files.compose(selections).hydra.sweeper.get("params") if selections else None) or {}
-        texts = [*(f"{key}={values}" for key, values in stored.items()), *overrides]
-        axes = {key_of(text): choices(text, files.names) for text in texts}
-        for key, values in axes.items():
-            if len(set(values)) < len(values):
-                raise ConfigError(f"{key} is given the same value twice. List each once.")
+        axes = sweep_axes(overrides, workspace)
         if (size := math.prod(map(len, axes.values()))) > MOST_JOBS:
             raise ConfigError(f"These overrides make {size:,} runs, and the limit is {MOST_JOBS:,}.")
         return cls(axes)

@@ -1,35 +1,96 @@
-"""Intervals and verdicts over seeds."""
+"""Intervals and verdicts over seeds: Student's t on paired values, with Holm's correction."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 
-from scipy import stats
+import numpy as np
+from scipy.special import stdtr, stdtrit  # Student's t; scipy.stats wraps these, and takes a second longer to import
 
-LEVEL = 0.95
+ALPHA = 0.05
+ROUNDING = 1e-5
+"""Two ways to compute one function agree to this share of its value, so a smaller difference is none."""
+BASELINE, BETTER, WORSE, UNDETECTED = "baseline", "better", "worse", "no detectable difference"
+
+Scores = Mapping[int, float]
+"""A metric by seed."""
 
 
-def interval(values: Sequence[float]) -> tuple[float | None, float | None, float | None]:
-    """The mean and Student's 95% interval for it; None where there are too few values."""
+@dataclass(frozen=True)
+class Estimate:
+    """A mean and its 95% interval. What too few values leave undefined is None."""
+
+    n: int = 0
+    mean: float | None = None
+    ci_low: float | None = None
+    ci_high: float | None = None
+
+    @property
+    def margin(self) -> float | None:
+        return None if self.ci_high is None or self.mean is None else self.ci_high - self.mean
+
+
+@dataclass(frozen=True)
+class Finding(Estimate):
+    p: float | None = None
+    """Corrected for the other findings of its family."""
+    detectable: float | None = None
+    """The size that the mean had to exceed, with this spread, to be called better or worse."""
+    verdict: str | None = None
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A weighted sum of arms' scores, taken within each seed so that what the arms share cancels."""
+
+    values: list[float]
+    rounding: float
+    higher_is_better: bool
+
+    @classmethod
+    def of(cls, terms: Sequence[tuple[float, Scores]], higher_is_better: bool = False) -> "Contrast":
+        seeds = [seed for seed in terms[0][1] if all(seed in scores for _, scores in terms)]
+        values = [math.fsum(weight * scores[seed] for weight, scores in terms) for seed in seeds]
+        size = max((abs(scores[seed]) for _, scores in terms for seed in seeds), default=0.0)
+        return cls(values, ROUNDING * size, higher_is_better)
+
+    def p_value(self) -> float:
+        mean, error = abs(fmean(self.values)), _standard_error(self.values)
+        if mean <= self.rounding:
+            return 1.0
+        return 2 * float(stdtr(len(self.values) - 1, -mean / error)) if error else 0.0
+
+
+def estimate(values: Sequence[float]) -> Estimate:
     if len(values) < 2:
-        return (values[0] if values else None), None, None
-    mean, half = fmean(values), float(stats.t.ppf((1 + LEVEL) / 2, len(values) - 1) * stats.sem(values))
-    return mean, mean - half, mean + half
+        return Estimate(len(values), values[0] if values else None)
+    mean, margin = fmean(values), _margin(values, ALPHA)
+    return Estimate(len(values), mean, mean - margin, mean + margin)
 
 
-def verdicts(arms: Sequence[Mapping[int, float]]) -> list[str | None]:
-    """Each arm's losses by seed against the first arm's: paired t-tests, with Holm's correction."""
-    differences = {i: [arm[seed] - arms[0][seed] for seed in arm if seed in arms[0]] for i, arm in enumerate(arms)}
-    p_values = {i: _p_value(paired) for i, paired in differences.items() if i and len(paired) > 1}
-    found: list[str | None] = ["baseline", *[None] * (len(arms) - 1)]
-    significant = True
-    for rank, i in enumerate(sorted(p_values, key=p_values.__getitem__)):
-        significant = significant and p_values[i] * (len(p_values) - rank) < 1 - LEVEL
-        found[i] = ("better" if fmean(differences[i]) < 0 else "worse") if significant else "no detectable difference"
-    return found
+def judge(family: Sequence[Contrast]) -> list[Finding]:
+    """If no contrast has a true effect, the chance that any is called better or worse is at most ALPHA."""
+    findings = [Finding(**vars(estimate(contrast.values))) for contrast in family]
+    p_values = {i: contrast.p_value() for i, contrast in enumerate(family) if len(contrast.values) > 1}
+    order = sorted(p_values, key=p_values.__getitem__)
+    ranked, rivals = np.array([p_values[i] for i in order]), np.arange(len(order), 0, -1)
+    corrected = np.minimum(1, np.maximum.accumulate(ranked * rivals))
+    for rank, i in enumerate(order):
+        contrast = family[i]
+        # Each other contrast that passes without this one's help lowers the bar for it.
+        passed = np.cumprod(np.delete(ranked, rank) * rivals[:-1] < ALPHA).sum()
+        detectable = max(_margin(contrast.values, ALPHA / (len(order) - passed)), contrast.rounding)
+        gained = (fmean(contrast.values) > 0) == contrast.higher_is_better
+        verdict = UNDETECTED if corrected[rank] >= ALPHA else BETTER if gained else WORSE
+        findings[i] = replace(findings[i], p=float(corrected[rank]), detectable=detectable, verdict=verdict)
+    return findings
 
 
-def _p_value(differences: Sequence[float]) -> float:
-    if math.isclose(min(differences), max(differences), abs_tol=1e-12):  # no spread, so the test is undefined
-        return 1.0 if abs(differences[0]) < 1e-6 else 0.0
-    return float(stats.ttest_1samp(differences, 0).pvalue)
+def _standard_error(values: Sequence[float]) -> float:
+    mean, n = fmean(values), len(values)
+    return math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (n - 1) / n)
+
+
+def _margin(values: Sequence[float], alpha: float) -> float:
+    return float(stdtrit(len(values) - 1, 1 - alpha / 2)) * _standard_error(values)

@@ -1,0 +1,154 @@
+"""From a command line and its experiment to arms: a full grid, one factor at a time, or named arms."""
+
+import json
+import math
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+from plugformer.composition.files import SLOTS
+from plugformer.composition.overrides import MOST_JOBS, key_of, parse, quoted
+from plugformer.composition.spec import kind_of
+from plugformer.composition.sweep import SWEEP_ROOTS, SweepSpec
+from plugformer.registry.catalog import Registry
+from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.groups import PROBLEM_ROOTS
+from plugformer.sweeps.manifest import dotted
+
+WHOLE_SWEEP = ("seed", "out", "overwrite", "resume", "hydra", *SWEEP_ROOTS)
+"""Keys that no arm may set for itself."""
+
+Factor = dict[str, list[str]]
+"""The overrides of each level, by its label. The first level is the baseline's."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An arm that has yet to be checked."""
+
+    levels: dict[str, str]
+    own: list[str]
+    shared: list[str]
+    unnamed: frozenset[str] = frozenset()
+    """The factors that its name leaves out."""
+
+    @property
+    def name(self) -> str:
+        return " ".join(label for factor, label in self.levels.items() if factor not in self.unnamed) or "baseline"
+
+    @property
+    def overrides(self) -> list[str]:
+        return list({key_of(text): text for text in (*self.shared, *self.own)}.values())
+
+
+def root_of(text: str) -> str:
+    return re.split(r"[./]", key_of(text))[0]
+
+
+def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry) -> list[Variant]:
+    """Named arms are one factor, named tasks another, and each key with several values one more."""
+    shared = [texts[0] for texts in axes.values() if len(texts) == 1 and root_of(texts[0]) not in WHOLE_SWEEP]
+    named = {key: _named(key, entries) for key, entries in (("tasks", spec.tasks), ("arms", spec.arms)) if entries}
+    swept = {key: {text: [text] for text in texts} for key, texts in axes.items() if len(texts) > 1 and key != "seed"}
+    _refuse_clashes(named, swept, shared)
+    factors = named | swept
+    problems = {key for key in factors if key == "tasks" or key.partition(".")[0] in PROBLEM_ROOTS}
+    first = {key: next(iter(factor)) for key, factor in factors.items()}
+    found = []
+    for levels in _combinations(factors, problems, spec.design == "grid"):
+        steady = {key for key in factors if levels[key] == first[key]} - problems
+        unnamed = steady if spec.design != "grid" and steady != factors.keys() - problems else set()
+        own = [text for key, label in levels.items() for text in factors[key][label]]
+        found.append(Variant(levels, own, shared, frozenset(unnamed | (problems if problems < {*factors} else set()))))
+    return _where_options_fit(found, registry)
+
+
+def _combinations(factors: dict[str, Factor], problems: set[str], grid: bool) -> Iterator[dict[str, str]]:
+    """Whatever the design, every arm runs on every task."""
+    crossed = {key: factor for key, factor in factors.items() if grid or key in problems}
+    steps = [{}, *({key: label} for key in factors if key not in crossed for label in list(factors[key])[1:])]
+    if (size := math.prod(map(len, crossed.values())) * len(steps)) > MOST_JOBS:
+        raise ConfigError(f"These overrides make {size:,} arms, and the limit is {MOST_JOBS:,}.")
+    first = {key: next(iter(factor)) for key, factor in factors.items()}
+    for labels, step in product(product(*crossed.values()), steps):
+        yield first | dict(zip(crossed, labels, strict=True)) | step
+
+
+def _named(key: str, entries: Mapping[str, Any]) -> Factor:
+    factor = {str(name): _overrides(f"{key}.{name}", entry) for name, entry in entries.items()}
+    for name, texts in factor.items():
+        for text in texts:
+            if root_of(text) in WHOLE_SWEEP or root_of(text) == "experiment":
+                raise ConfigError(f"{key}.{name} sets {text}, which belongs to the whole sweep. Move it to the top.")
+            if parse(text).is_sweep_override():
+                raise ConfigError(f"{key}.{name} gives {text} several values. Name one entry for each.")
+    return factor
+
+
+def _overrides(path: str, entry: Any) -> list[str]:
+    """An entry is nested keys, a list of overrides, or a line of them."""
+    if entry is None or isinstance(entry, Mapping):
+        return [f"{key}={_literal(value)}" for key, value in dotted(entry or {}).items()]
+    if isinstance(entry, list) and all(isinstance(text, str) for text in entry):
+        return entry
+    try:
+        if isinstance(entry, str):
+            return shlex.split(entry)
+    except ValueError as error:
+        raise ConfigError(f"{path}: {entry} cannot be read ({error}). Give a list of overrides.") from None
+    raise ConfigError(f"{path}: {entry} is not valid. Give keys, as in {{norm: layer}}, or a list like [norm=layer].")
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_literal, value))}]"
+    if not isinstance(value, str):
+        return repr(value) if isinstance(value, float) else json.dumps(value)
+    return (
+        value if re.fullmatch(r"[\w./:-]+", value, re.ASCII) and parse(f"k={value}").value() == value else quoted(value)
+    )
+
+
+def _refuse_clashes(named: dict[str, Factor], swept: dict[str, Factor], shared: Sequence[str]) -> None:
+    for key in (key for key in swept if root_of(next(iter(swept[key]))) in WHOLE_SWEEP):
+        raise ConfigError(f"{key} takes one value in ablate. A list goes in brackets, as in lr_grid=[1e-3,3e-3].")
+    taken = dict.fromkeys(swept, "is swept")
+    for key, factor in named.items():
+        keys = [{key_of(text) for text in texts} for texts in factor.values()]
+        for clash in sorted(set.union(*keys) & taken.keys()):
+            raise ConfigError(f"{clash} is set under {key} and also {taken[clash]}. Keep one, or add {key}=null.")
+        for text in (text for text in shared if key_of(text) in set.intersection(*keys)):
+            raise ConfigError(f"{text} would do nothing: all the {key} set {key_of(text)}. Leave it out.")
+        taken |= dict.fromkeys(set.union(*keys), f"under {key}")
+
+
+def _where_options_fit(found: list[Variant], registry: Registry) -> list[Variant]:
+    """In `pattern=full,local pattern.window=8,16`, the window is for the arms whose pattern has one."""
+
+    def misfits(variant: Variant) -> set[str]:
+        given = {key_of(text): text for text in variant.overrides}
+        lacking = set()
+        for key in given:
+            slot, _, option = key.rpartition(".")
+            if slot in given and (kind := slot.rpartition(".")[2]) in SLOTS and option != "name":
+                entry = registry[kind_of(kind)].get(str(parse(given[slot]).value()))
+                lacking |= {key} if entry is not None and option not in entry.options else set()
+        return lacking
+
+    lacking = [misfits(variant) for variant in found]
+    fitting = {
+        key_of(text)
+        for v, unfit in zip(found, lacking, strict=True)
+        for text in v.overrides
+        if key_of(text) not in unfit
+    }
+    kept = {}
+    for variant, unfit in zip(found, lacking, strict=True):
+        gone = unfit & fitting & {*variant.levels, *map(key_of, variant.shared)}
+        levels = {factor: label for factor, label in variant.levels.items() if factor not in gone}
+        own, shared = ([text for text in texts if key_of(text) not in gone] for texts in (variant.own, variant.shared))
+        kept.setdefault(tuple(levels.items()), replace(variant, levels=levels, own=own, shared=shared))
+    return list(kept.values())

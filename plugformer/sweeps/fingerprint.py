@@ -1,0 +1,95 @@
+"""A hash of all that decides a run's result but its seed. It names the run's folder, so no result goes stale."""
+
+import ast
+import hashlib
+import json
+import site
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from plugformer.composition.spec import Choice, Tree
+from plugformer.registry.entries import Entry, Origin
+from plugformer.registry.hooks import ENTRY_POINT_GROUP
+from plugformer.sweeps.manifest import settings_of
+from plugformer.training.job import Job
+
+OWN_PACKAGES = ("registry", "components", "plugins", "composition", "data", "tasks", "training")
+SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def settings(job: Job) -> Tree:
+    return settings_of(job.blueprint.spec.to_data(), job.run.to_data(), job.data_hash)
+
+
+def fingerprint(job: Job) -> str:
+    slots = [(kind, choice) for kind, choice in vars(job.run).items() if isinstance(choice, Choice)]
+    choices, registry = [*job.blueprint.spec.choices(), *slots], job.config.registry
+    entries: list[Entry] = [registry[kind].find(choice.name) for kind, choice in choices]
+    if any("backends" in entry.needs for entry in entries):
+        entries += registry["backend"].values()
+    code = sorted({code_digest(entry.origin) for entry in entries})
+    # Options may name files, such as word vectors. The data has a hash of its own.
+    texts = [value for kind, choice in choices if kind != "data" for _, value in choice.pairs if isinstance(value, str)]
+    checkpoint = job.blueprint.checkpoint
+    files = [*texts, *(() if checkpoint is None else sorted(checkpoint.folder.iterdir()))]
+    return digest(settings(job), code, [stamp for file in files if (stamp := _stamp(file))])
+
+
+@cache
+def code_digest(origin: Origin) -> str:
+    """A plugin's version and source, with the source of the local modules that it imports. Read once per command."""
+    if origin.bundled:
+        files = [*Path(__file__).parents[1].glob("*.py"), *(f for p in OWN_PACKAGES for f in _files(f"plugformer.{p}"))]
+    else:
+        points = [p for p in entry_points(group=ENTRY_POINT_GROUP) if p.dist and p.dist.name == origin.package]
+        files = [Path(origin.file)] if origin.file else [f for p in points for f in _files(p.module.partition(".")[0])]
+        seen = {"plugformer"}
+        for file in files:  # it grows
+            for name in sorted(set(_imports(file)) - seen):
+                seen.add(name)
+                files += _files(name, only_local=True)
+    return digest(origin.version, sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in set(files)))
+
+
+def _files(module: str, only_local: bool = False) -> list[Path]:
+    try:
+        spec = find_spec(module)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return []
+    places = [Path(p) for p in spec.submodule_search_locations or ([spec.origin] if spec.has_location else []) if p]
+    places = [place for place in places if not (only_local and _installed(place))]
+    found = (path for place in places for path in (place.rglob("*") if place.is_dir() else [place]))
+    return [path for path in found if path.suffix in SOURCE_SUFFIXES and path.is_file()]
+
+
+def _installed(path: Path) -> bool:
+    roots = (sysconfig.get_path("stdlib"), *site.getsitepackages())
+    return "site-packages" in path.parts or any(map(path.is_relative_to, roots))
+
+
+def _imports(file: Path) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else ():
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]
+
+
+def _stamp(file: str | Path) -> tuple[str, int, int] | None:
+    """Weights may be too large to read for every run, so their size and time of writing stand for them."""
+    with suppress(OSError, ValueError, RuntimeError):
+        if (path := Path(file).expanduser()).is_file():
+            return path.name, path.stat().st_size, path.stat().st_mtime_ns
+    return None

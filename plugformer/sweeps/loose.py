@@ -1,0 +1,76 @@
+"""Reading any folder of runs as a sweep, such as one from `train -m` or a shell loop."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from plugformer.composition.overrides import key_of
+from plugformer.composition.spec import Tree
+from plugformer.registry.errors import CheckpointError, InputError
+from plugformer.sweeps.design import root_of
+from plugformer.sweeps.manifest import BOOKKEEPING, Arm, Run, Sweep, metrics_of, settings_of
+from plugformer.training.folder import RESULT, RUN, read_record
+
+
+def gather(folder: Path) -> Sweep:
+    """Runs that differ only in seed are one arm. The first, counting 2 before 10, is the baseline."""
+    places = {path.parent.relative_to(folder).as_posix() for name in (RESULT, RUN) for path in folder.rglob(name)}
+    arms: dict[str, Arm] = {}
+    notes = []
+    for place in sorted(
+        places, key=lambda name: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", name))]
+    ):
+        if (record := _record(folder / place)) is None:
+            notes.append(f"{place} was left out: it holds no readable record of a run.")
+            continue
+        found = _arm(record)
+        arm = arms.setdefault(json.dumps([found.settings, record.get("plugins")], sort_keys=True), found)
+        if earlier := [run for run in arm.runs if run.seed == record["seed"]]:
+            notes.append(f"{place} was left out: it repeats {earlier[0].folder}, seed and all.")
+        else:
+            arm.runs.append(Run(record["seed"], place))
+    if not arms:
+        raise InputError(f"{folder} holds no runs. Name the out= folder of `plugformer ablate` or `train -m`.")
+    return Sweep(arms=_named(list(arms.values())), notes=notes)
+
+
+def _record(folder: Path) -> Tree | None:
+    for name in (RESULT, RUN):
+        try:
+            record = read_record(folder / name)
+        except CheckpointError:
+            continue
+        if record is not None and {"overrides", "seed", "run", "model", "data_hash", "metric_names"} <= record.keys():
+            return record
+    return None
+
+
+def _arm(record: Tree) -> Arm:
+    run = record["run"]
+    return Arm(
+        name="",
+        overrides=[],
+        runs=[],
+        settings=settings_of(record["model"], run, record["data_hash"]),
+        metrics=metrics_of(record["metric_names"], run["eval"]["lengths"]),
+        tokenizer=json.dumps([run["tokenizer"], run["pretrained"], record["model"]["vocab_size"]]),
+        costs=record.get("costs", {}),
+        command=[text for text in record["overrides"] if key_of(text) not in BOOKKEEPING and root_of(text) != "hydra"],
+    )
+
+
+def _named(arms: list[Arm]) -> list[Arm]:
+    """By the overrides that not all of them have."""
+    common = set.intersection(*(set(arm.command) for arm in arms))
+    owns = [[text for text in arm.command if text not in common] for arm in arms]
+    names = [" ".join(own) or "baseline" for own in owns]
+    return [
+        replace(
+            arm,
+            name=name if names.count(name) == 1 else f"{name} ({arm.runs[0].folder})",
+            overrides=own,
+            levels={key_of(text): text for text in own},
+        )
+        for arm, own, name in zip(arms, owns, names, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""From a sweep's folder to its findings, in every format."""

@@ -1,0 +1,85 @@
+"""One run of a sweep, in whichever process the launcher gives it."""
+
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from plugformer.composition.spec import Tree
+from plugformer.registry.errors import ConfigError, PlugformerError
+from plugformer.storage import write_json
+from plugformer.sweeps.board import Board
+from plugformer.sweeps.fingerprint import fingerprint
+from plugformer.sweeps.outcomes import FAILED, Outcome
+from plugformer.sweeps.sharing import Share
+from plugformer.training.folder import RESULT, RESULT_FORMAT, describe
+from plugformer.training.job import Job
+from plugformer.training.runs import train
+from plugformer.workspace import Workspace
+
+SECONDS_BETWEEN_POSTS = 1.0
+
+
+@dataclass(frozen=True)
+class Cell:
+    label: str
+    overrides: list[str]
+    folder: Path
+    steps: int
+    fingerprint: str | None = None
+    """What the run must still be when its turn comes."""
+
+
+def reason_for(error: BaseException) -> str:
+    return str(error) if isinstance(error, PlugformerError) else f"{type(error).__name__}: {error}"
+
+
+def record_failure(cell: Cell, reason: str, about: Tree) -> None:
+    """A finished result is never replaced by a failure."""
+    if not Outcome.read(cell.folder).settled:
+        failure = {"status": FAILED, "error": reason, "metrics": {"val_loss": None}}
+        write_json(cell.folder / RESULT, {"format": RESULT_FORMAT, "overrides": cell.overrides, **about, **failure})
+
+
+@dataclass(frozen=True)
+class Worker:
+    """It holds only plain values, so a launcher can send it anywhere that sees the same files."""
+
+    workspace: Workspace
+    board: Board
+    share: Share
+    keys: Tree
+    """Run keys laid over every cell's own, such as `resume`."""
+
+    def run(self, index: int, cell: Cell) -> None:
+        about: Tree = {}
+        self.board.post(index, 0.0)
+        try:
+            cell.folder.mkdir(parents=True, exist_ok=True)
+            # The workers of a killed sweep may still be running. Wait for them, and take their result.
+            with FileLock(cell.folder / ".turn"), self.share.claimed(self.board.folder):
+                job = Job.prepare(self.workspace.configure(cell.overrides).using(**self.keys))
+                about = describe(job)
+                self._train(index, cell, job)
+        except Exception as error:
+            record_failure(cell, reason_for(error), about | {"traceback": traceback.format_exc()})
+            self.board.finish(index, reason_for(error))
+        else:
+            self.board.finish(index)
+
+    def _train(self, index: int, cell: Cell, job: Job) -> None:
+        if cell.fingerprint is not None and cell.fingerprint != fingerprint(job):
+            raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
+        if not Outcome.read(cell.folder).settled:
+            (cell.folder / RESULT).unlink(missing_ok=True)
+        posted = time.monotonic()
+
+        def watch(done: int, loss: float) -> None:
+            nonlocal posted
+            if time.monotonic() - posted > SECONDS_BETWEEN_POSTS:
+                self.board.post(index, done / job.run.train.steps)
+                posted = time.monotonic()
+
+        train(job, cell.folder, watch)
