@@ -48,6 +48,7 @@ class Patch(Embedding):
     """
 
     image_format: ImageFormat
+    examples = ({"image_size": 8, "patch_size": 4}, {"image_size": (4, 6), "patch_size": (2, 3), "channels": 1})
 
     def __init__(
         self,
@@ -91,6 +92,9 @@ class Patch(Embedding):
         patches = tiles.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
         x: Tensor = self.projection(patches.to(self.projection.weight.dtype))
         return x if self.class_token is None else torch.cat([self.class_token.weight.expand(len(x), 1, -1), x], 1)
+
+    def example(self, rows: int) -> Tensor:
+        return torch.randn(rows, self.image_format.channels, self.image_format.height, self.image_format.width)
 
 
 def _look_up(table: Table, ids: Tensor, what: str, key: str) -> Tensor:

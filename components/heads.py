@@ -79,9 +79,9 @@ class Pooled(Head):
 
     pools = True
 
-    def __init__(self, *, pooling: Pooling = "mean", normalize: bool = False) -> None:
+    def __init__(self, causal: bool, *, pooling: Pooling = "mean", normalize: bool = False) -> None:
         super().__init__()
-        self.pooling, self.normalize = pooling, normalize
+        self.pooling, self.normalize = _sensible(pooling, causal), normalize
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         vectors = pool(hidden, mask, self.pooling)
@@ -100,6 +100,7 @@ class Classifier(Head):
     def __init__(
         self,
         dim: int,
+        causal: bool,
         *,
         labels: Labels = ("0", "1"),
         pooling: Pooling = "mean",
@@ -109,7 +110,8 @@ class Classifier(Head):
         scores: Literal["softmax", "sigmoid", "raw"] = "softmax",
     ) -> None:
         super().__init__()
-        self.labels, self.pooling, self.transform, self.reading = _names(labels), pooling, transform, scores
+        self.labels, self.pooling = _names(labels), _sensible(pooling, causal)
+        self.transform, self.reading = transform, scores
         self.dense = None if transform is None else Linear(dim, dim, bias=True)
         self.dropout = nn.Dropout(dropout)
         self.classes = Linear(dim, len(labels), bias, role="head")
@@ -151,6 +153,12 @@ def pool(hidden: Tensor, mask: Tensor | None, pooling: Pooling) -> Tensor:
         rank = mask.cumsum(1)
         mask = mask & (rank == (1 if pooling == "first" else rank[:, -1:]))
     return hidden.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+
+
+def _sensible(pooling: Pooling, causal: bool) -> Pooling:
+    if causal and pooling == "first":
+        raise ConfigError("head.pooling=first would see one token alone in a causal model. Use head.pooling=last.")
+    return pooling
 
 
 def _names(labels: Labels) -> tuple[str, ...]:

@@ -11,16 +11,27 @@ from plugformer.components.skeleton.model import Model, Output
 from plugformer.components.weights import Linear, Table
 from plugformer.composition.config import configure
 from plugformer.composition.spec import ModelSpec
+from plugformer.exporting import export
 from plugformer.models import create_model
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.contracts.attention import Attention, Context, Heads
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
-from plugformer.registry.contracts.parts import Block, Embedding, Factory, FeedForward, Head, Init, StackRole
+from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
+from plugformer.registry.contracts.parts import (
+    Block,
+    Embedding,
+    Factory,
+    FeedForward,
+    Head,
+    ImageFormat,
+    Init,
+    StackRole,
+)
 from plugformer.registry.contracts.pattern import Pattern, Reach
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.sight import Sight, Span
-from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
 from plugformer.registry.contracts.training import Data, Loss, Optimizer, Parameters, Schedule, Task, TextData
 from plugformer.registry.discovery import installed
 from plugformer.registry.entries import Origin
@@ -38,10 +49,11 @@ from plugformer.registry.options import Bounds, Count, Index, NonNegative, Posit
 
 # fmt: off
 __all__ = [  # noqa: RUF022
-    "build", "load", "save", "component", "register", "names", "hookimpl", "CONTRACT_VERSION", "Registrar",
+    "build", "load", "save", "export", "component", "register", "names", "hookimpl", "CONTRACT_VERSION", "Registrar",
     "Model", "ModelSpec", "Output", "Cache", "Generation",
     "Attention", "Backend", "Block", "Decoding", "Embedding", "FeedForward", "Head", "Init", "Pattern", "Positional",
-    "Processor", "Data", "TextData", "Optimizer", "Schedule", "Task", "Tokenizer",
+    "Processor", "Data", "TextData", "Optimizer", "Schedule", "Task", "Tokenizer", "Importer",
+    "Draft", "Encoding", "ImageFormat", "Pretrained",
     "Context", "Factory", "Heads", "Kernel", "Loss", "Parameters", "Reach", "Request", "Session", "Sight", "Span",
     "StackRole", "Linear", "Table", "head_width", "merge_heads", "split_heads",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
@@ -58,7 +70,7 @@ def build(*overrides: str) -> Model:
 
 
 def load(source: str | PathLike[str], *overrides: str) -> Model:
-    """A saved model in evaluation mode, with overrides laid over its stored spec."""
+    """A checkpoint or hub model in evaluation mode, with overrides laid over its stored spec."""
     return create_model(configure(overrides).for_model("load", "seed").using(pretrained=str(source)))
 
 

@@ -2,22 +2,24 @@
 
 import json
 import shutil
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Size, Tensor, nn
 
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.spec import Choice, Tree
 from plugformer.provenance import plugins_used, with_same_plugins
 from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.discovery import installed
-from plugformer.registry.errors import CheckpointError
+from plugformer.registry.errors import CheckpointError, PlugformerError
 from plugformer.storage import replacing, write_json
 
 FORMAT = 1
@@ -41,6 +43,7 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
         "format": FORMAT,
         "plugins": plugins_used(choices, installed() if registry is None else registry),
         "model": spec.to_data(),
+        "origin": model.origin,
         "tokenizer": tokenizer,
         "tokenizer_state": None if model.tokenizer is None else model.tokenizer.state(),
         "tokenizer_reserved": [] if model.tokenizer is None else model.tokenizer.reserved,
@@ -61,18 +64,22 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return dict(reversed(first_names.values()))
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    base: Tree
-    tokenizer: Tokenizer | None
+class Checkpoint(Pretrained):
+    """A folder that `save` wrote."""
+
+    def __init__(self, folder: Path, base: Tree, tokenizer: Tokenizer | None, origin: Any = None) -> None:
+        self.folder, self.source, self.base, self.tokenizer, self.origin = folder, str(folder), base, tokenizer, origin
+
+    @staticmethod
+    def find(source: str | PathLike[str]) -> Path | None:
+        """`source` is a checkpoint, or the folder of the run that wrote one."""
+        folders = [Path(source).expanduser(), Path(source, "checkpoint").expanduser()]
+        return next((folder for folder in folders if (folder / DESCRIPTION).is_file()), None)
 
     @classmethod
     def open(cls, source: str | PathLike[str], registry: Registry) -> "Checkpoint":
-        """Read the description, and no weights. `source` is a checkpoint, or the folder of the run that wrote one."""
-        folders = [Path(source).expanduser(), Path(source, "checkpoint").expanduser()]
-        folder = next((folder for folder in folders if (folder / DESCRIPTION).is_file()), None)
-        if folder is None:
+        """Read the description, and no weights."""
+        if (folder := cls.find(source)) is None:
             raise CheckpointError(f"pretrained={source}: there is no {DESCRIPTION} there. Name a checkpoint's folder.")
         try:
             description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8-sig"))
@@ -82,45 +89,59 @@ class Checkpoint:
                 )
             stored = {"model": description["model"], "tokenizer": description["tokenizer"]}
             stored = with_same_plugins(stored, description["plugins"], registry, str(folder))
-            tokenizer = stored["tokenizer"] and _tokenizer(
-                stored["tokenizer"], description["tokenizer_state"], registry
-            )
-            if tokenizer:
-                tokenizer.reserved = tuple(description["tokenizer_reserved"])
-            return cls(folder, dict(stored["model"]), tokenizer)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            tokenizer = _tokenizer(stored["tokenizer"], description, registry) if stored["tokenizer"] else None
+            return cls(folder, dict(stored["model"]), tokenizer, description.get("origin"))
+        except PlugformerError:
+            raise
+        except Exception as error:  # a tokenizer's `restore` may raise anything
             raise CheckpointError(f"{folder / DESCRIPTION} is damaged: {error!r}") from error
 
-    def weights(self) -> dict[str, Tensor]:
+    def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
+        """Copies in their stored type, largest first. A mapping that stayed open would double the memory in use."""
         try:
-            return load_file(self.folder / WEIGHTS)
+            with safe_open(self.folder / WEIGHTS, "pt") as file:
+                names = file.keys()
+            for name in sorted(names, key=lambda name: -wanted.get(name, Size()).numel()):
+                yield name, _copy(self.folder / WEIGHTS, name)
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{self.folder / WEIGHTS} is missing or damaged: {error}") from error
 
     def load_into(self, model: Model) -> None:
-        """Give the model these weights, in their stored type."""
-        stored, wanted = self.weights(), tensors_of(model)
-        faults = [f"{name} is missing" for name in wanted if name not in stored]
-        faults += [f"{name} has no place" for name in stored if name not in wanted]
-        faults += [
-            f"{name} is {list(stored[name].shape)} and not {list(tensor.shape)}"
-            for name, tensor in wanted.items()
-            if name in stored and stored[name].shape != tensor.shape
-        ]
-        if faults:
-            more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
-            raise CheckpointError(
-                f"The weights in {self.folder} do not fit this composition: {'; '.join(faults[:3])}{more}. "
-                "Leave out the overrides that change the weights."
+        """Give a model of this very composition these weights, in their stored type."""
+        targets = tensors_of(model)
+        for name, tensor in checked(self, model):
+            targets[name].data = tensor
+
+
+def checked(pretrained: Pretrained, model: Model) -> Iterator[tuple[str, Tensor]]:
+    """Its tensors one by one, ending in an error unless they are exactly those of `model`."""
+    wanted = {name: tensor.shape for name, tensor in tensors_of(model).items()}
+    waiting, faults = dict(wanted), []
+    for name, tensor in pretrained.tensors(wanted):
+        if (shape := waiting.pop(name, None)) == tensor.shape:
+            yield name, tensor
+        else:
+            faults.append(
+                f"{name} has no place" if shape is None else f"{name} is {list(tensor.shape)} and not {list(shape)}"
             )
-        for name, tensor in wanted.items():
-            tensor.data = stored[name]
+    if faults := faults + [f"{name} is missing" for name in waiting]:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise CheckpointError(
+            f"The weights in {pretrained.source} do not fit its composition: {'; '.join(faults[:3])}{more}."
+        )
 
 
-def _tokenizer(choice: Tree, state: Any, registry: Registry) -> Tokenizer:
+def _copy(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor.clone()
+
+
+def _tokenizer(choice: Tree, description: Tree, registry: Registry) -> Tokenizer:
     entry = registry["tokenizer"].find(choice["name"])
     options = entry.check({key: value for key, value in choice.items() if key != "name"}, "tokenizer")
     tokenizer: Tokenizer = entry.create(options)
     tokenizer.choice, tokenizer.restored = Choice(choice["name"], tuple(options.items())), True
-    tokenizer.restore(state)
+    tokenizer.restore(description["tokenizer_state"])
+    tokenizer.reserved = tuple(description["tokenizer_reserved"])
     return tokenizer

@@ -1,17 +1,23 @@
 """From a config to a model: a preset with new weights, or a checkpoint with its own."""
 
+import logging
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
-from plugformer.checkpoint import Checkpoint
+from plugformer.checkpoint import Checkpoint, checked, tensors_of
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.builder import assemble, initialise
 from plugformer.composition.config import Config
 from plugformer.composition.resolve import resolve
-from plugformer.composition.spec import ModelSpec, Tree
+from plugformer.composition.spec import Choice, ModelSpec, Tree
 from plugformer.registry.catalog import Registry
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.contracts.importer import Importer, Pretrained
+from plugformer.registry.errors import CheckpointError, ConfigError, PluginError
+from plugformer.transfer import Transfer
+
+log = logging.getLogger("plugformer")
 
 
 @dataclass(frozen=True)
@@ -21,35 +27,103 @@ class Blueprint:
     spec: ModelSpec
     registry: Registry
     seed: int = 0
-    checkpoint: Checkpoint | None = None
+    checkpoint: Pretrained | None = None
 
     def outline(self) -> Model:
         """The model on the meta device. Every constructor has run, so an invalid composition has been refused."""
         with torch.device("meta"):
             return assemble(self.spec, self.registry)
 
+    @cached_property
+    def transfer(self) -> Transfer | None:
+        """What becomes of the checkpoint's weights, if there is one."""
+        if self.checkpoint is None:
+            return None
+        same = self._original.spec == self.spec
+        transfer = Transfer.between(self._original, self._original if same else self.outline())
+        if (dim := self._original.spec.dim) != self.spec.dim:
+            raise ConfigError(
+                f"dim={self.spec.dim} would keep none of what pretrained={self.checkpoint.source} has learnt at "
+                f"dim={dim}. Leave dim out, or start from a preset with model=."
+            )
+        return transfer
+
     def create(self) -> Model:
+        transfer = self.transfer
         with torch.device("cpu"):
             model = assemble(self.spec, self.registry, self.seed)
-        if self.checkpoint is None:
+        if self.checkpoint is None or transfer is None:
             return initialise(model, self.registry, self.seed)
-        self.checkpoint.load_into(model)
-        model.tokenizer = self.checkpoint.tokenizer
+        initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted})
+        self._fill(model, self.checkpoint, transfer)
+        model.tokenizer, model.origin, model.transfer = self.checkpoint.tokenizer, self.checkpoint.origin, transfer
+        if transfer.changes:
+            log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
         return model.eval()
 
+    @cached_property
+    def _original(self) -> Model:
+        assert self.checkpoint is not None
+        return Blueprint(resolve(self.checkpoint.base, [], self.registry), self.registry).outline()
 
-def open_pretrained(config: Config) -> Checkpoint | None:
+    def _fill(self, model: Model, checkpoint: Pretrained, transfer: Transfer) -> None:
+        """One tensor at a time, each taking the place of an undrawn one, so that no second copy builds up."""
+        targets, kept = tensors_of(model), set(transfer.kept)
+        for name, tensor in checked(checkpoint, self._original):
+            if name in kept:
+                targets[name].data = tensor
+            for target, conversion in transfer.converted.items():
+                if conversion.source == name:
+                    rows = conversion.apply(tensor)
+                    targets[target].data[: len(rows)] = rows
+        stored_types = {targets[name].dtype for name in kept if targets[name].is_floating_point()}
+        if transfer.changes and len(stored_types) == 1:
+            model.to(stored_types.pop())
+
+
+def open_pretrained(config: Config) -> Pretrained | None:
+    """A checkpoint of our own, or else what the first importer that accepts `pretrained=` makes of it."""
     if (source := config.run.pretrained) is None:
         return None
     if config.preset is not None:
         raise ConfigError(f"model=... and pretrained={source} are both a base for the model. Give one of them.")
-    return Checkpoint.open(source, config.registry)
+    if Checkpoint.find(source) is not None:
+        return Checkpoint.open(source, config.registry)
+    reasons = []
+    for name, importer in importers(config.registry).items():
+        if (reason := importer.declines(source)) is None:
+            return _adopted(importer.open(source), config.registry)
+        reasons.append(f"\n  {name}: {reason}")
+    raise CheckpointError(
+        f"pretrained={source}: there is no plugformer.json there, and no importer can read it.{''.join(reasons)}"
+    )
 
 
-def plan_model(config: Config, checkpoint: Checkpoint | None, required: Tree | None = None) -> Blueprint:
+def _adopted(imported: Pretrained, registry: Registry) -> Pretrained:
+    """Mark its tokenizer as fitted, and note the registered name under which checkpoints will store it."""
+    if (tokenizer := imported.tokenizer) is not None:
+        entries = {name: entry for name, entry in registry["tokenizer"].items() if entry.cls is type(tokenizer)}
+        if not entries:
+            raise PluginError(f"{imported.source} came with {type(tokenizer).__name__}, an unregistered tokenizer.")
+        name, entry = next(iter(entries.items()))
+        options = entry.check({key: getattr(tokenizer, key) for key in entry.options if hasattr(tokenizer, key)}, name)
+        tokenizer.choice, tokenizer.restored = Choice(name, tuple(options.items())), True
+    return imported
+
+
+def importers(registry: Registry) -> dict[str, Importer]:
+    return {name: entry.create(entry.check({}, "importer")) for name, entry in registry["importer"].items()}
+
+
+def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | None = None) -> Blueprint:
     """`required` is what a task decides about the model."""
-    base = (config.preset or {}) if checkpoint is None else checkpoint.base
+    base, required = (config.preset or {}) if checkpoint is None else checkpoint.base, dict(required or {})
+    if checkpoint is not None and required.get("vocab_size", 0) < base.get("vocab_size", 0):
+        required.pop("vocab_size", None)  # trained tables are often padded beyond their tokenizer
     spec = resolve(base, config.model_overlays, config.registry, required)
+    if checkpoint is not None and (style := checkpoint.heads.get(spec.head.name)) is not None:
+        restyled = {**base, "head": {"name": spec.head.name, **style}}
+        spec = resolve(restyled, config.model_overlays, config.registry, required)
     return Blueprint(spec, config.registry, config.run.seed, checkpoint)
 
 

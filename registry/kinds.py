@@ -7,6 +7,7 @@ from torch import nn
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
 from plugformer.registry.contracts.decoding import Decoding, Processor
+from plugformer.registry.contracts.importer import Importer
 from plugformer.registry.contracts.parts import Architecture, Block, Embedding, FeedForward, Head, Init
 from plugformer.registry.contracts.pattern import Pattern
 from plugformer.registry.contracts.positional import Positional
@@ -43,15 +44,16 @@ KINDS = {
         Kind("feedforward", FeedForward, ("dim", "activation", "gated"), shared=("bias", "dropout")),
         Kind("block", Block, ("dim", "attention", "cross_attention", "feedforward", "norm", "dropout")),
         Kind("embedding", Embedding, ("dim", "vocab_size")),
-        Kind("head", Head, ("dim", "vocab_size", "embedding", "norm", "activation", "gated")),
+        Kind("head", Head, ("dim", "vocab_size", "embedding", "norm", "activation", "gated", "causal")),
         Kind("init", Init, ("dim", "depth")),
         Kind("decoding", Decoding),
         Kind("processor", Processor),
-        Kind("task", Task, ("data", "tokenizer", "length")),
+        Kind("task", Task, ("data", "tokenizer", "length", "base")),
         Kind("data", Data),
         Kind("tokenizer", Tokenizer),
         Kind("optimizer", Optimizer),
         Kind("schedule", Schedule),
+        Kind("importer", Importer),
     )
 }
 

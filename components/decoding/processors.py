@@ -35,15 +35,16 @@ class NoRepeatNgram(Processor):
 
 
 class MinLength(Processor):
-    """Forbids EOS until `tokens` new tokens stand."""
+    """Forbids EOS until `tokens` new tokens stand; `with_prompt` counts the prompt's tokens too."""
 
-    def __init__(self, *, tokens: Index = 1) -> None:
-        self.tokens = tokens
+    def __init__(self, *, tokens: Index = 1, with_prompt: bool = False) -> None:
+        self.tokens, self.with_prompt = tokens, with_prompt
 
     def __call__(self, logits: Tensor, session: Session) -> Tensor:
-        if session.generated.shape[1] < self.tokens:
+        if (lacking := self.tokens - session.generated.shape[1]) > 0:
+            short = (session.prompts >= 0).sum(1) * self.with_prompt < lacking
             for token in session.eos:
-                logits[:, token] = -torch.inf
+                logits[:, token].masked_fill_(short, -torch.inf)
         return logits
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.positional.absolute import frequencies
+from plugformer.components.positional.stretch import Scaling, Stretch
 from plugformer.registry.contracts.positional import Positional, Rotation
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count, Positive, Share
@@ -16,10 +17,17 @@ class Rotary(Positional):
     """Turns channel pair i of queries and keys by position x base^(-2i / width) (RoPE, Su et al. 2021).
 
     `half` pairs channel i with i + width / 2, and `interleaved` pairs neighbours. Only the first `width`
-    channels of a head turn; by default that is `fraction` of it.
+    channels of a head turn; by default that is `fraction` of it. `scaling` slows the turns by `factor` for longer
+    sequences; `Stretch` explains it and the options after it.
     """
 
     alternatives = ("fraction", "width")
+    examples = (
+        {},
+        {"scaling": "linear", "factor": 2.0},
+        {"scaling": "llama3", "factor": 4.0, "original_length": 16},
+        {"scaling": "yarn", "factor": 4.0, "original_length": 16},
+    )
 
     def __init__(
         self,
@@ -29,8 +37,17 @@ class Rotary(Positional):
         layout: Literal["half", "interleaved"] = "half",
         fraction: Share = 1.0,
         width: Count | None = None,
+        scaling: Scaling | None = None,
+        factor: Positive | None = None,
+        original_length: Count | None = None,
+        slow_turns: Positive | None = None,
+        fast_turns: Positive | None = None,
+        magnitude: Positive | None = None,
+        whole_pairs: bool | None = None,
     ) -> None:
         super().__init__()
+        blend = {"slow_turns": slow_turns, "fast_turns": fast_turns, "whole_pairs": whole_pairs}
+        self.stretch = Stretch.of(scaling, factor=factor, original_length=original_length, magnitude=magnitude, **blend)
         self.base, self.layout = base, layout
         self.width = width or int(head_dim * fraction)
         if self.width % 2 or not 0 < self.width <= head_dim:
@@ -45,8 +62,11 @@ class Rotary(Positional):
         return self.rotation(positions)(x)
 
     def rotation(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None, :, None].float() * frequencies(self.width, self.base, positions.device)
+        rates = frequencies(self.width, self.base, positions.device)
+        angles = positions[:, None, :, None].float() * (self.stretch(rates, self.base) if self.stretch else rates)
         cos, sin = angles.cos(), angles.sin()
+        if self.stretch is not None:
+            cos, sin = cos * self.stretch.magnitude, sin * self.stretch.magnitude
         axis = -2 if self.layout == "half" else -1
         cos, sin = torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
         return partial(self._turn, cos=cos, sin=sin)

@@ -26,7 +26,7 @@ from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.kinds import KINDS
 
 CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
-SLOTS = (*(kind for kind in KINDS if kind != "processor"), "cross_attention")
+SLOTS = (*(kind for kind in KINDS if kind not in ("processor", "importer")), "cross_attention")
 """The config groups that the registry fills."""
 
 _lock = threading.RLock()

@@ -1,7 +1,7 @@
 """The tokenizer contract: between text and token ids."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -64,7 +64,7 @@ class Tokenizer(ABC):
     def vocab_size(self) -> int: ...
 
     @abstractmethod
-    def fit(self, training: Sequence[str], held_out: Sequence[str]) -> None:
+    def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
         """Learn a vocabulary from `training`. Only the alphabet may be taken from `held_out`."""
 
     @abstractmethod

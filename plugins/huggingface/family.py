@@ -1,0 +1,168 @@
+"""A family: the mapping between one transformers architecture and the ordinary components."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NoReturn
+
+from torch import Tensor
+
+from plugformer.plugins.huggingface.facts import Facts
+from plugformer.plugins.huggingface.layouts import Layout, Place
+from plugformer.registry.errors import CheckpointError
+
+Tree = dict[str, Any]
+Documents = Callable[[str], Any]
+"""A JSON file's contents by its name; None if there is none."""
+
+ACTIVATIONS = {
+    "relu": "relu",
+    "relu2": "relu2",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
+    **dict.fromkeys(("silu", "swish"), "silu"),
+}
+GATED_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), {"name": "swiglu"}),  # noqa: RUF024
+    "gelu": {"name": "geglu", "tanh": False},
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), {"name": "geglu", "tanh": True}),  # noqa: RUF024
+}
+SCORES = {"single_label_classification": "softmax", "multi_label_classification": "sigmoid", "regression": "raw"}
+TABLE = "embedding.tokens.weight"
+
+
+@dataclass(frozen=True)
+class Form:
+    """One of a family's model classes: the head that it has, and where that head's tensors are."""
+
+    head: Tree
+    names: Mapping[str, str] = field(default_factory=dict)
+    dropout: tuple[str, ...] = ()
+    """The config keys that may give the head's dropout. The first that is not null counts."""
+
+
+class Family(ABC):
+    """An instance stands for one config. Subclasses hold only names and arithmetic, and no modelling code."""
+
+    model_type: ClassVar[str]
+    topology: ClassVar[str]
+    prefix: ClassVar[str]
+    """What comes before the body's tensors in a model that has a head."""
+    names: ClassVar[Mapping[str, str]]
+    """Our modules or tensors to theirs, without the prefix. `#` stands for a layer's number."""
+    layouts: ClassVar[Mapping[str, tuple[Layout, int]]] = {}
+    """By the keys of `names`: those that are not stored as we hold them, and which part of the tensor they are."""
+    forms: ClassVar[Mapping[str, Form]]
+    """By class name. The first is assumed when a config names none."""
+    ignored: ClassVar[tuple[str, ...]] = ()
+    """Patterns for the stored tensors that are knowingly left unread."""
+    renamed: ClassVar[Mapping[str, str]] = {}
+    """Other spellings of stored names, as substitutions."""
+    fixed: ClassVar[Mapping[str, Any]] = {}
+    """Settings that are supported at one value only."""
+
+    def __init__(self, config: Tree, architecture: str, source: str) -> None:
+        self.config, self.architecture, self.source = config, architecture, source
+        fixed = {"quantization_config": None, "auto_map": {}, "pruned_heads": {}, "add_cross_attention": False}
+        for key, value in {**fixed, **self.fixed}.items():
+            if config.get(key) not in (None, value):
+                self.refuse(key, config[key])
+        if architecture not in self.forms:
+            self.refuse("architectures", architecture, self.forms)
+        self.form = self.forms[architecture]
+
+    @abstractmethod
+    def body(self, documents: Documents) -> Tree:
+        """The composition that the config describes, apart from its head."""
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, facts: Facts) -> Tree:
+        """The config of the nearest model in this family. Keys that start with `_` stand in for `inspect`."""
+
+    @classmethod
+    def documents(cls, facts: Facts) -> Tree:
+        """Other JSON files that an export needs, by name."""
+        return {}
+
+    def inspect(self, stored: Mapping[str, Tensor]) -> Tree:
+        """What the config leaves to the tensors, under keys that start with `_`."""
+        return {}
+
+    @property
+    def tied(self) -> bool:
+        return bool(self.config.get("tie_word_embeddings", True))
+
+    def head(self, form: Form) -> Tree:
+        head, config = dict(form.head), self.config
+        if "tied" in head:
+            head["tied"] = self.tied
+        if form.dropout:
+            head["dropout"] = next((config[key] for key in form.dropout if config.get(key) is not None), 0.0)
+        if "labels" in head:
+            labels = {int(index): str(label) for index, label in config["id2label"].items()}
+            head["labels"] = [labels.get(index, f"LABEL_{index}") for index in range(len(labels))]
+        if "scores" in head and (problem := config.get("problem_type")) is not None:
+            head["scores"] = self.choose("problem_type", problem, SCORES)
+        return head
+
+    def place(self, ours: str) -> Place:
+        """Where one of our tensors is stored."""
+        layer = re.search(r"(?<=\.layers\.)\d+", ours)
+        general = ours if layer is None else f"{ours[: layer.start()]}#{ours[layer.end() :]}"
+        names = {**self.names, **self.form.names}
+        module, _, leaf = general.rpartition(".")
+        key, theirs = (general, names[general]) if general in names else (module, f"{names[module]}.{leaf}")
+        found = [theirs.replace("#", layer[0] if layer else "")]
+        if ours == TABLE and self.tied and "head.output" in names:
+            found.append(f"{names['head.output']}.weight")
+        return Place(tuple(found), *self.layouts.get(key, (Layout(), 0)))
+
+    @classmethod
+    def canonical(cls, stored: str) -> str:
+        """A stored name as `names` spells it."""
+        name = stored.removeprefix(f"{cls.prefix}.")
+        for pattern, spelling in {r"\.gamma$": ".weight", r"\.beta$": ".bias", **cls.renamed}.items():
+            name = re.sub(pattern, spelling, name)
+        return name
+
+    def stored_name(self, name: str) -> str:
+        """The reverse of `canonical`."""
+        in_head = any(f"{name}.".startswith(f"{theirs.split('.')[0]}.") for theirs in self.form.names.values())
+        return f"{self.prefix}.{name}" if self.prefix and self.form.names and not in_head else name
+
+    def activation(self, key: str, gated: bool = False) -> Any:
+        return self.choose(key, self.config[key], GATED_ACTIVATIONS if gated else ACTIVATIONS)
+
+    def choose(self, key: str, value: Any, table: Mapping[str, Any]) -> Any:
+        if not isinstance(value, str) or value not in table:
+            self.refuse(key, value, table)
+        return table[value]
+
+    def refuse(self, key: str, value: Any, supported: Mapping[str, Any] | None = None) -> NoReturn:
+        others = f" Supported: {', '.join(supported)}." if supported else ""
+        raise CheckpointError(f"{self.source}: {key}={value!r} is not supported for {self.model_type} models.{others}")
+
+
+def activation_name(facts: Facts, gated: bool = False) -> str:
+    """What transformers calls the model's activation; the first name it has, if it has none for this one."""
+    ours = facts.layer.activation
+    table: Mapping[str, Any] = GATED_ACTIVATIONS if gated else ACTIVATIONS
+    return next((name for name, value in table.items() if value in (ours.name, ours.to_data())), next(iter(table)))
+
+
+def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
+    """`names` inside each layer of our stack `ours`, which is their list `theirs`."""
+    return {f"{ours}.layers.#.{key}": f"{theirs}.#.{value}" for key, value in names.items()}
+
+
+def projections(ours: str, theirs: str, *names: str) -> dict[str, str]:
+    """An attention's query, key, value and output projections."""
+    return {f"{ours}.{a}": f"{theirs}.{b}" for a, b in zip(("query", "key", "value", "out"), names, strict=True)}
+
+
+def dropouts(inputs: float, layers: float) -> Tree:
+    """A stack's own dropout applies to its input, and each layer's to the residual branches."""
+    return {"dropout": inputs} | ({} if inputs == layers else {"layers": {"every1": {"dropout": layers}}})

@@ -1,0 +1,81 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+import json
+import re
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from plugformer.registry.errors import CheckpointError
+
+HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?", re.ASCII)
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
+SMALL_FILES = (
+    *TOKENIZER_FILES,
+    *("config.json", "generation_config.json", "preprocessor_config.json", "model.safetensors.index.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.jinja"),
+    *("modules.json", "sentence_bert_config.json", "*Pooling/config.json"),
+)
+
+
+def library(name: str = "transformers") -> Any:
+    """A package of the `hf` extra, imported only now because it is slow to load."""
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise CheckpointError(
+            f"Hugging Face models need the hf extra ({error}). Install it: pip install 'plugformer[hf]'"
+        ) from None
+
+
+class Repository:
+    """Opening one downloads its small files. Weights come when they are asked for, from the same commit."""
+
+    def __init__(self, source: str) -> None:
+        self.source, self.folder, self.hub_id = source, Path(source).expanduser(), None
+        if self.folder.is_dir():
+            return
+        if self.folder.exists():
+            raise CheckpointError(f"{source} is a file. Name the folder that holds config.json and the weights.")
+        if not (match := HUB_ID.fullmatch(source)):
+            raise CheckpointError(f"there is no folder {source}, and that is not a hub id such as org/name.")
+        library()
+        self.hub_id, revision = match.groups()
+        with library("huggingface_hub.utils").disable_progress_bars():
+            self.folder = self._download("snapshot_download", revision=revision, allow_patterns=list(SMALL_FILES))
+
+    def document(self, name: str) -> Any:
+        """The contents of a JSON file, or None if there is no such file."""
+        try:
+            return json.loads((self.folder / name).read_text(encoding="utf-8-sig"))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{self.folder / name} is damaged: {error}") from None
+
+    def file(self, name: str) -> Path:
+        if self.hub_id is not None and not (self.folder / name).is_file():
+            return self._download("hf_hub_download", filename=name, revision=self.folder.name)
+        return self.folder / name
+
+    def _download(self, function: str, **arguments: Any) -> Path:
+        hub, errors = library("huggingface_hub"), library("huggingface_hub.errors")
+        try:
+            return Path(getattr(hub, function)(self.hub_id, **arguments))
+        except errors.RemoteEntryNotFoundError:
+            return self.folder / str(arguments["filename"])  # the reader says what its absence means
+        except errors.GatedRepoError:
+            problem = "is gated. Accept its terms on the hub, and run `hf auth login`."
+        except errors.RevisionNotFoundError:
+            problem = f"has no revision {arguments['revision']}."
+        except Exception as error:  # the client's transport has changed between releases, and its errors with it
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
+                problem = "was not found. Check the spelling; for a private model, run `hf auth login`."
+            else:
+                reason = str(error.__cause__ or error).strip().partition("\n")[0]
+                problem = (
+                    f"is not in the cache, and the hub cannot be reached ({reason}). "
+                    "Check the network and HF_HUB_OFFLINE, or name a folder that holds the model."
+                )
+        raise CheckpointError(f"there is no folder {self.source}, and the hub model {self.hub_id} {problem}")

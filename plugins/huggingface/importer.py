@@ -1,0 +1,141 @@
+"""Opening a transformers model, and drafting the export of one of ours."""
+
+import copy
+import json
+import logging
+import shutil
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Size, Tensor
+
+from plugformer.components.skeleton.model import Model
+from plugformer.plugins.huggingface import generation, sentences, tokenizer, weights
+from plugformer.plugins.huggingface.facts import Facts
+from plugformer.plugins.huggingface.families import FAMILIES
+from plugformer.plugins.huggingface.family import SCORES, Documents, Family, Tree
+from plugformer.plugins.huggingface.hub import Repository, library
+from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
+from plugformer.registry.errors import CheckpointError
+
+log = logging.getLogger("plugformer")
+
+
+class HuggingFace(Importer):
+    """Hub ids and folders of the transformers library, with safetensors weights."""
+
+    def __init__(self) -> None:
+        self.opened: dict[str, Repository] = {}
+
+    def declines(self, source: str) -> str | None:
+        try:
+            config = self._repository(source).document("config.json")
+        except CheckpointError as error:
+            return str(error)
+        if not isinstance(config, dict):
+            return "there is no config.json there either. Name a checkpoint's folder, or a hub id."
+        if str(config.get("model_type")) not in FAMILIES:
+            return f"model_type={config.get('model_type')!r} is not supported. Supported: {', '.join(FAMILIES)}."
+        return None
+
+    def open(self, source: str) -> Pretrained:
+        return HubModel(self._repository(source))
+
+    def drafts(self, model: Model) -> Iterator[Draft]:
+        facts = Facts(model)
+        library()
+        for kind in sorted(FAMILIES.values(), key=lambda kind: kind.model_type != facts.origin.get("model_type")):
+            if kind.topology != model.spec.architecture.name:
+                continue
+            config = kind.describe(facts)
+            documents = _documents(kind, config, facts)
+            try:
+                family, base = interpret(documents.get, "the export", {k: v for k, v in config.items() if k[0] == "_"})
+            except CheckpointError:
+                continue  # transformers does not allow these sizes in this family
+            yield Draft(family.architecture, base, partial(_write, model, family, documents))
+
+    def _repository(self, source: str) -> Repository:
+        if source not in self.opened:
+            self.opened[source] = Repository(source)
+        return self.opened[source]
+
+
+class HubModel(Pretrained):
+    def __init__(self, repository: Repository) -> None:
+        self.source, self.repository = repository.source, repository
+        self.stored = weights.Stored(repository, FAMILIES[repository.document("config.json")["model_type"]])
+        self.family, self.base = interpret(repository.document, self.source, self.stored)
+        self.tokenizer = tokenizer.HubTokenizer.of(repository)
+        self.origin = {"huggingface": {key: self.family.config.get(key) for key in ("model_type", "pad_token_id")}}
+        heads = [self.family.head(form) for form in reversed(self.family.forms.values())]
+        self.heads = {
+            head["name"]: {key: value for key, value in head.items() if key not in ("name", "labels", "scores")}
+            for head in heads
+            if head["name"] != self.base["head"]["name"]
+        }
+
+    def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
+        return weights.read(self.stored, self.family, wanted)
+
+
+def interpret(documents: Documents, source: str, stored: weights.Stored | Tree) -> tuple[Family, Tree]:
+    """The family and composition that a folder's JSON files describe. `stored` is its tensors, or what they show."""
+    raw = documents("config.json")
+    kind, auto = FAMILIES[raw["model_type"]], library().AutoConfig
+    try:
+        # transformers fills in its defaults, and brings the keys of version 4 up to date.
+        config = auto.for_model(**copy.deepcopy(raw)).to_dict()
+    except Exception as error:  # its validators have no common base
+        raise CheckpointError(f"{source}: config.json is not valid: {' '.join(str(error).split())}") from None
+    try:
+        pooled = sentences.head(documents, source)
+        bare = [name for name, form in kind.forms.items() if not form.names] if pooled else []
+        family = kind(config, (bare or raw.get("architectures") or list(kind.forms))[0], source)
+        config |= family.inspect(stored) if isinstance(stored, weights.Stored) else stored
+        base = {"architecture": kind.topology, **family.body(documents), "head": pooled or family.head(family.form)}
+        if "tied" in base["head"] and kind.topology != "encoder_only":
+            ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
+            settings = documents("generation_config.json") or raw | ids
+            base |= generation.settings(settings, family, base["vocab_size"], kind.topology == "encoder_decoder")
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise CheckpointError(f"{source}: a setting in its JSON files is missing or invalid: {error!r}") from error
+    return family, base
+
+
+def _documents(kind: type[Family], config: Tree, facts: Facts) -> Tree:
+    """Every JSON file of an export, by name."""
+    model, head = facts.model, facts.spec.head
+    fitting = [name for name, form in kind.forms.items() if form.head["name"] == head.name]
+    architecture = (fitting or list(kind.forms))[0]
+    common: Tree = {"model_type": kind.model_type, "architectures": [architecture], "tie_word_embeddings": facts.tied}
+    common |= {"dtype": str(next(model.parameters()).dtype).removeprefix("torch."), "bos_token_id": None}
+    common |= {"pad_token_id": facts.origin.get("pad_token_id"), **generation.tokens(model)}
+    common |= {
+        key: head.options["dropout"] for key in kind.forms[architecture].dropout[:1] if "dropout" in head.options
+    }
+    if labels := model.head.labels:
+        common |= {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
+        # transformers refuses to be told that a classifier with one label is of the usual kind.
+        problems = {scores: problem for problem, scores in SCORES.items() if scores != "softmax"}
+        common["problem_type"] = problems.get(head.options.get("scores"))
+    documents: Tree = {"config.json": common | {k: v for k, v in config.items() if k[0] != "_"}}
+    if fitting and "normalize" in head.options:
+        documents |= sentences.documents(head.options, facts.spec.dim)
+    if model.causal and model.head.predicts_tokens:
+        documents["generation_config.json"] = generation.document(model)[0]
+    return documents | kind.documents(facts)
+
+
+def _write(model: Any, family: Family, documents: Tree, folder: Path) -> None:
+    for name, document in documents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    weights.write(model.state_dict(), family, folder)
+    shutil.copymode(folder / "config.json", folder / weights.WEIGHTS)  # safetensors ignores the umask
+    if model.tokenizer is not None and not tokenizer.write(model.tokenizer, folder):
+        log.warning("The tokenizer has no form that transformers reads, so the export takes token ids.")
+    for name in generation.document(model)[1]:
+        log.warning("transformers has no generation setting for %s as it is set here, so it is left out.", name)

@@ -1,0 +1,83 @@
+"""How a stored tensor holds one or more of ours. Each layout can be read and written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Stored as we hold it."""
+
+    def read(self, stored: Tensor, part: int) -> Tensor:
+        return stored
+
+    def write(self, parts: Sequence[Tensor]) -> Tensor:
+        return parts[0]
+
+
+@dataclass(frozen=True)
+class Fused(Layout):
+    """`parts` projections in one, side by side within each of `groups`. `transposed` is [inputs, outputs]."""
+
+    parts: int
+    groups: int = 1
+    transposed: bool = False
+
+    def read(self, stored: Tensor, part: int) -> Tensor:
+        rows = stored.t() if self.transposed else stored
+        return torch.unflatten(rows, 0, (self.groups, self.parts, -1))[:, part].flatten(0, 1)
+
+    def write(self, parts: Sequence[Tensor]) -> Tensor:
+        rows = torch.stack([torch.unflatten(part, 0, (self.groups, -1)) for part in parts], 1).flatten(0, 2)
+        return rows.t() if self.transposed else rows
+
+
+@dataclass(frozen=True)
+class Offset(Layout):
+    """A table of positions whose first `rows` belong to no real token."""
+
+    rows: int
+
+    def read(self, stored: Tensor, part: int) -> Tensor:
+        return stored[self.rows :]
+
+    def write(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([parts[0].new_zeros(self.rows, parts[0].shape[1]), parts[0]])
+
+
+@dataclass(frozen=True)
+class Wrapped(Layout):
+    """With a leading axis of one."""
+
+    def read(self, stored: Tensor, part: int) -> Tensor:
+        return stored.squeeze(0)
+
+    def write(self, parts: Sequence[Tensor]) -> Tensor:
+        return parts[0][None]
+
+
+@dataclass(frozen=True)
+class Kernels(Layout):
+    """A projection of flattened patches, stored as a convolution's kernels of `shape`."""
+
+    shape: tuple[int, ...]
+
+    def read(self, stored: Tensor, part: int) -> Tensor:
+        return stored.flatten(1)
+
+    def write(self, parts: Sequence[Tensor]) -> Tensor:
+        return parts[0].reshape(-1, *self.shape)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one of our tensors is stored. A tied tensor may be under any of several names."""
+
+    names: tuple[str, ...]
+    layout: Layout = Layout()
+    part: int = 0
+    twins: bool = True
+    """Whether the names must hold equal values. If not, the first that is present counts."""

@@ -1,0 +1,43 @@
+"""The files with which sentence-transformers says how to pool a model's vectors."""
+
+from plugformer.plugins.huggingface.family import Documents, Tree
+from plugformer.registry.errors import CheckpointError
+
+MODES = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
+FLAGS = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
+
+
+def head(documents: Documents, source: str) -> Tree | None:
+    """The `pooled` head that modules.json describes; None if this is not a sentence model."""
+    modules = documents("modules.json") or []
+    kinds = [module["type"].rpartition(".")[2] for module in modules]
+    if kinds in ([], ["Transformer"]):
+        return None
+    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        raise CheckpointError(
+            f"{source}: modules.json lists {', '.join(kinds)}, and only Transformer, Pooling, Normalize is supported."
+        )
+    if (documents("sentence_bert_config.json") or {}).get("do_lower_case"):
+        raise CheckpointError(f"{source}: do_lower_case=true in sentence_bert_config.json is not supported.")
+    if (pooling := documents(path := f"{modules[1]['path']}/config.json")) is None:
+        raise CheckpointError(f"{source}: modules.json needs {path}, which is missing.")
+    flagged = [
+        key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on
+    ]
+    named = pooling.get("pooling_mode") or [{v: k for k, v in FLAGS.items()}.get(flag, flag) for flag in flagged]
+    if (mode := named if isinstance(named, str) else "+".join(named)) not in MODES:
+        raise CheckpointError(f"{source}: the pooling mode {mode!r} is not supported. Supported: {', '.join(MODES)}.")
+    return {"name": "pooled", "pooling": MODES[mode], "normalize": len(kinds) == 3}
+
+
+def documents(options: Tree, dim: int) -> Tree:
+    """Those files for a `pooled` head with these options."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if options["normalize"] else {})
+    flags = {f"pooling_mode_{FLAGS[mode]}": ours == options["pooling"] for mode, ours in MODES.items()}
+    return {
+        "modules.json": [
+            {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for index, (kind, path) in enumerate(paths.items())
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": dim, **flags},
+    }

@@ -1,0 +1,154 @@
+"""A hub model's tokenizer. transformers reads its files once; after that it needs the tokenizers library alone."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from plugformer.plugins.huggingface.hub import TOKENIZER_FILES, Repository, library
+from plugformer.registry.contracts.tokenizer import Encoding, Message, Offsets, Special, Tokenizer
+from plugformer.registry.errors import CheckpointError, InputError
+
+ROLES: dict[Special, tuple[str, ...]] = {
+    "start": ("bos_token", "cls_token"),
+    "separator": ("sep_token",),
+    "eos": ("eos_token",),
+    "mask": ("mask_token",),
+}
+ADDED: dict[Special, str] = {"start": "[START]", "separator": "[SEP]", "eos": "[EOS]", "mask": "[MASK]"}
+
+
+class HubTokenizer(Tokenizer):
+    """The tokenizer of the hub model or transformers folder `source`, used as it is and never fitted."""
+
+    def __init__(self, *, source: str) -> None:
+        self.source = source
+        self.backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+        self.settings: dict[str, Any] = {}
+        """Arguments for transformers' tokenizer class: special tokens, chat template and length."""
+
+    @classmethod
+    def of(cls, repository: Repository) -> "HubTokenizer | None":
+        if not any((repository.folder / name).is_file() for name in TOKENIZER_FILES):
+            return None
+        auto = library().AutoTokenizer
+        try:
+            theirs = auto.from_pretrained(repository.folder, trust_remote_code=False)
+            backend = theirs.backend_tokenizer
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise CheckpointError(f"The tokenizer of {repository.source} cannot be read: {error}") from None
+        tokenizer = cls(source=repository.source)
+        tokenizer.settings = {key: token for key, token in theirs.special_tokens_map.items() if key.endswith("_token")}
+        for key in ("chat_template", "model_input_names", "model_max_length"):
+            tokenizer.settings[key] = getattr(theirs, key)
+        tokenizer._adopt(backend)
+        return tokenizer
+
+    @property
+    def vocab_size(self) -> int:
+        return self._size if self.settings else 0
+
+    @property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(id for id, token in self.backend.get_added_tokens_decoder().items() if token.special)
+
+    def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
+        if (loaded := HubTokenizer.of(Repository(self.source))) is None:
+            raise CheckpointError(f"tokenizer.source={self.source} holds no tokenizer.")
+        self.settings = loaded.settings
+        self._adopt(loaded.backend)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._run(text, None, False).ids)
+
+    def locate(self, text: str, tokens: Sequence[int]) -> Offsets:
+        return list(self._run(text, None, False).offsets)
+
+    def prepare(self, text: str, pair: str | None = None, *, offsets: bool = False) -> Encoding:
+        found = self._run(text, pair, True)
+        parts = [
+            None if framing else part or 0
+            for framing, part in zip(found.special_tokens_mask, found.sequence_ids, strict=True)
+        ]
+        return Encoding(found.ids, found.type_ids, parts, found.offsets if offsets else [])
+
+    def prompt(self, text: str) -> list[int]:
+        return self.prepare(text).ids
+
+    def chat(self, messages: Sequence[Message]) -> list[int]:
+        if not self.settings.get("chat_template"):
+            return super().chat(messages)
+        if self._renderer is None:
+            self._renderer = wrapped(self.backend, self.settings)
+        try:
+            text = self._renderer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+        except library("jinja2").TemplateError as error:
+            raise InputError(f"The model's chat template refuses this conversation: {error}") from None
+        return self.encode(text)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.backend.decode(list(tokens), skip_special_tokens=False))
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return str(self.backend.decode(list(tokens), skip_special_tokens=True))
+
+    def special(self, role: Special) -> int | None:
+        names = [self.settings[key] for key in ROLES[role] if self.settings.get(key)]
+        return self.backend.token_to_id(names[0]) if names else None
+
+    def reserve(self, role: Special) -> int:
+        if self.special(role) is None:
+            self.settings[ROLES[role][0]] = ADDED[role]
+            self.backend.add_special_tokens([tokenizers.AddedToken(ADDED[role], lstrip=role == "mask", special=True)])
+            self._adopt(self.backend)
+        token = self.special(role)
+        assert token is not None
+        return token
+
+    def pipeline(self) -> str:
+        return str(self.backend.to_str())
+
+    def state(self) -> Any:
+        return {"pipeline": self.pipeline(), "settings": self.settings}
+
+    def restore(self, state: Any) -> None:
+        self.settings = dict(state["settings"])
+        self._adopt(tokenizers.Tokenizer.from_str(state["pipeline"]))
+
+    def _adopt(self, backend: Any) -> None:
+        backend.no_truncation()  # a stored limit would cut text silently
+        backend.no_padding()
+        self.backend, self._size, self._renderer = backend, int(backend.get_vocab_size()), None
+        self.mask_text = self.settings.get("mask_token") or Tokenizer.mask_text
+
+    def _run(self, text: str, pair: str | None, framed: bool) -> Any:
+        try:
+            return self.backend.encode(text, pair, add_special_tokens=framed)
+        except (TypeError, UnicodeError):
+            raise InputError("The text is not valid Unicode. Give it as UTF-8.") from None
+
+
+def wrapped(backend: Any, settings: dict[str, Any]) -> Any:
+    return library().PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
+
+
+def write(tokenizer: Tokenizer, folder: Path) -> bool:
+    """Save any tokenizer that has a `pipeline` where AutoTokenizer finds it. False if it has none."""
+    if (pipeline := tokenizer.pipeline()) is None:
+        return False
+    backend = tokenizers.Tokenizer.from_str(pipeline)
+    if isinstance(tokenizer, HubTokenizer):
+        wrapped(backend, tokenizer.settings).save_pretrained(folder)
+        return True
+    texts = {role: ADDED[role] for role in tokenizer.reserved}
+    for role, text in texts.items():
+        backend.add_special_tokens([tokenizers.AddedToken(text, lstrip=role == "mask" and tokenizer.joins_spaces)])
+    start, separator, eos = (texts.get(role) for role in ("start", "separator", "eos"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=[piece for piece in (start, "$A", eos) if piece],
+        pair=[piece for piece in (start, "$A", separator, "$B:1", eos and f"{eos}:1") if piece],
+        special_tokens=[(text, tokenizer.special(role)) for role, text in texts.items()],
+    )
+    wrapped(backend, {ROLES[role][0]: text for role, text in texts.items()}).save_pretrained(folder)
+    return True

@@ -1,0 +1,84 @@
+"""Tiny transformers models with large random weights, and running ours and theirs on the same inputs."""
+
+import torch
+import transformers
+
+IDS = {"vocab_size": 50, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
+TEXT = {**IDS, **SIZES, "max_position_embeddings": 64}
+CONFIGS = {
+    "gpt2": {**IDS, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
+    "llama": {**TEXT, "num_key_value_heads": 2},
+    "mistral": {**TEXT, "num_key_value_heads": 1, "sliding_window": 3},
+    "gpt_neox": TEXT,
+    "bert": TEXT,
+    "roberta": TEXT,
+    "distilbert": {**IDS, "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 40, "max_position_embeddings": 64},
+    "t5": {**IDS, "d_model": 32, "d_kv": 6, "d_ff": 40, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 1},
+    "bart": {
+        **IDS,
+        "d_model": 32,
+        "max_position_embeddings": 64,
+        "encoder_layers": 2,
+        "decoder_layers": 1,
+        "encoder_attention_heads": 4,
+        "decoder_attention_heads": 2,
+        "encoder_ffn_dim": 40,
+        "decoder_ffn_dim": 48,
+    },
+    "vit": {**SIZES, "image_size": 8, "patch_size": 2},
+}
+
+transformers.utils.logging.disable_progress_bar()
+
+
+def tiny(architecture, folder, **settings):
+    """Saves the model in `folder`, and returns it."""
+    cls = getattr(transformers, architecture)
+    model = cls(cls.config_class(**(CONFIGS[cls.config_class.model_type] | settings))).eval()
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for tensor in [*model.parameters(), *(b for name, b in model.named_buffers() if "logits_bias" in name)]:
+            tensor.add_(0.3 * torch.randn(tensor.shape, generator=generator))
+    model.save_pretrained(folder)
+    return model
+
+
+def inputs(config):
+    """Keyword arguments for transformers: three rows, one whole, one padded on the right and one on the left."""
+    generator = torch.Generator().manual_seed(1)
+    if config.model_type == "vit":
+        size = config.image_size if isinstance(config.image_size, list | tuple) else [config.image_size] * 2
+        return {"pixel_values": torch.randn(3, config.num_channels, *size, generator=generator)}
+    mask = torch.ones(3, 20, dtype=torch.long)
+    mask[1, 13:] = 0
+    if config.model_type != "bart":  # it takes no positions, so its padding can only go on the right
+        mask[2, :6] = 0
+    ids = torch.randint(3, 50, (3, 20), generator=generator).masked_fill(mask == 0, 1)
+    given = {"input_ids": ids, "attention_mask": mask}
+    if config.is_encoder_decoder:
+        return given | {"decoder_input_ids": torch.randint(3, 50, (3, 9), generator=generator)}
+    first = config.pad_token_id + 1 if config.model_type == "roberta" else 0
+    given["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0) + first
+    if getattr(config, "type_vocab_size", 0) > 1:
+        given["token_type_ids"] = (torch.arange(20) > 9).long().expand(3, -1)
+    return given
+
+
+@torch.no_grad()
+def both(ours, theirs, given):
+    """Our outputs and theirs, at the real tokens: logits, or the last vectors of a model with no head."""
+    expected = theirs(**given)
+    ids, mask = given.get("input_ids"), given.get("attention_mask")
+    if "pixel_values" in given:
+        out = ours(given["pixel_values"])
+    elif "decoder_input_ids" in given:
+        out, mask = ours(given["decoder_input_ids"], source=ids, source_mask=mask), None
+    else:
+        out = ours(ids, mask, segments=given.get("token_type_ids"))
+    pair = (out.logits, expected.logits) if "logits" in expected else (out.hidden, expected.last_hidden_state)
+    if mask is None:
+        return pair
+    # Their encoders' classifiers read column 0 even when it is padding, so such rows cannot be compared.
+    real = mask.bool() if pair[0].ndim == 3 else mask[:, 0].bool() | ours.causal
+    return pair[0][real], pair[1][real]
