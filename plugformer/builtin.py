@@ -3,24 +3,39 @@
 from pathlib import Path
 
 from plugformer import conf
-from plugformer.data import text, tokenizers
+from plugformer.data import conll, images, jsonl, pairs, tables, text, tokenizers, vectors
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.hooks import hookimpl
-from plugformer.tasks import language, probes, reversal
+from plugformer.tasks import classification, image, language, probes, reversal, seq2seq, similarity, tagging
 from plugformer.training import optimizers, schedules
 
 
 @hookimpl
 def plugformer_register(registry: Registrar) -> None:
     registry.add("task", "lm", language.LanguageModelling)
+    registry.add("task", "mlm", language.MaskedModelling)
+    registry.add("task", "classify", classification.Classification)
+    registry.add("task", "classify_pair", classification.PairClassification)
+    registry.add("task", "tag", tagging.Tagging)
+    registry.add("task", "similarity", similarity.Similarity)
+    registry.add("task", "seq2seq", seq2seq.SequenceToSequence)
+    registry.add("task", "image", image.ImageClassification)
     registry.add("task", "reverse", reversal.Reversal)
     registry.add("task", "copy", probes.Copy)
     registry.add("task", "recall", probes.Recall)
     registry.add("data", "pydoc", text.LanguageReference)
     registry.add("data", "text", text.TextFile)
+    registry.add("data", "csv", tables.Csv)
+    registry.add("data", "tsv", tables.Tsv)
+    registry.add("data", "jsonl", jsonl.JsonLines)
+    registry.add("data", "pairs", pairs.AlignedLines)
+    registry.add("data", "conll", conll.Conll)
+    registry.add("data", "images", images.ImageFolder)
     registry.add("tokenizer", "char", tokenizers.Characters)
     registry.add("tokenizer", "byte", tokenizers.Bytes)
     registry.add("tokenizer", "bpe", tokenizers.BytePairs)
+    registry.add("tokenizer", "word", tokenizers.Words)
+    registry.add("embedding", "word2vec", vectors.Word2Vec)
     registry.add("optimizer", "adamw", optimizers.AdamW)
     registry.add("optimizer", "muon", optimizers.Muon)
     registry.add("schedule", "trapezoid", schedules.Trapezoid)

@@ -1,45 +1,91 @@
-"""Running text."""
+"""Running text, read a passage at a time so that a corpus need not fit in memory."""
 
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated
+from typing import Any, Literal
 
-from plugformer.registry.contracts.training import TextData
+from plugformer.data.files import FileData, Part, files_under, hash_files, open_text, read_text
+from plugformer.registry.contracts.data import Passage, Text, TextData
 from plugformer.registry.errors import InputError
-from plugformer.registry.options import Bounds
 
-LARGEST_FILE = 512 * 2**20
+__all__ = ["LanguageReference", "Passages", "TextFiles", "read_text", "split_documents"]
 
-Part = Annotated[float, Bounds(above=0, below=1)]
-
-
-def read_text(path: str | Path, key: str) -> str:
-    """A UTF-8 file, with any line ends as newlines and without a byte-order mark. `key` names it in messages."""
-    path = Path(path).expanduser()
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = "" if path.stat().st_size > LARGEST_FILE else file.read(LARGEST_FILE + 1)
-        if max(len(text), path.stat().st_size) > LARGEST_FILE:
-            raise InputError(f"{key}{path} is larger than the limit of {LARGEST_FILE // 2**20} MiB.")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{key}{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{key}{path} cannot be read: {error.strerror}.") from None
-    return text
+PASSAGE = 1 << 18
+"""Characters."""
 
 
-def split(text: str, validation: float) -> tuple[str, str]:
-    cut = int(len(text) * (1 - validation))
-    return text[:cut], text[cut:]
+@dataclass(frozen=True)
+class Passages:
+    """Passages that are read afresh each time."""
+
+    read: Callable[[], Iterator[Passage]]
+
+    def __iter__(self) -> Iterator[Passage]:
+        return self.read()
 
 
-class TextFile(TextData):
-    """A UTF-8 text file, whose last `validation` share is held out."""
+def split_characters(text: Passages, share: float) -> tuple[Text, Text]:
+    """Hold out the last `share` of the characters."""
+    cut = int(sum(len(passage.text) for passage in text) * (1 - share))
 
-    def __init__(self, *, path: str, validation: Part = 0.1) -> None:
-        self.path, self.validation = path, validation
+    def between(start: int, stop: float) -> Iterator[Passage]:
+        position = 0
+        for passage in text:
+            if position >= stop:
+                break
+            if part := passage.text[max(0, start - position) : int(min(len(passage.text), stop - position))]:
+                yield Passage(part)
+            position += len(passage.text)
 
-    def texts(self) -> tuple[str, str]:
-        return split(read_text(self.path, "data.path="), self.validation)
+    return Passages(partial(between, 0, cut)), Passages(partial(between, cut, math.inf))
+
+
+def split_documents(text: Passages, share: float) -> tuple[Text, Text]:
+    """Hold out the last `share` of the documents."""
+    count = sum(passage.opens for passage in text)
+    cut = count - max(1, round(count * share))
+
+    def side(held_out: bool) -> Iterator[Passage]:
+        opened = 0
+        for passage in text:
+            opened += passage.opens
+            if (opened > cut) == held_out:
+                yield passage
+
+    return Passages(partial(side, False)), Passages(partial(side, True))
+
+
+class TextFiles(FileData, TextData):
+    """A UTF-8 text file, or a folder of them. The last `validation` share is held out.
+
+    `documents` says what makes a document. With `auto`, one file is a single stream, and a folder's files are
+    documents.
+    """
+
+    def __init__(self, *, documents: Literal["auto", "file", "paragraph", "line"] = "auto", **files: Any) -> None:
+        super().__init__(**files)
+        self.documents = documents
+
+    def texts(self) -> tuple[Text, Text]:
+        files = [files_under(path) for path in self.paths]
+        for path, found in zip(self.paths, files, strict=True):
+            if not found:
+                raise InputError(f"data.path={path} holds no files.")
+        unit = self.documents if self.documents != "auto" else "file" if max(map(len, files)) > 1 else None
+        parts = [Passages(partial(_read, found, unit)) for found in files]
+        if len(parts) == 2:
+            return parts[0], parts[1]
+        return (split_characters if unit is None else split_documents)(parts[0], self.validation)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return hash_files(self.paths, "text", self.validation, self.documents)
 
 
 class LanguageReference(TextData):
@@ -53,4 +99,35 @@ class LanguageReference(TextData):
 
         # Topics quote each other at length. A paragraph is kept once, so that none is in both splits.
         paragraphs = dict.fromkeys(p.strip("\n") for name in sorted(topics) for p in topics[name].split("\n\n"))
-        return split("\n\n".join(paragraphs), self.validation)
+        text = "\n\n".join(paragraphs)
+        cut = int(len(text) * (1 - self.validation))
+        return text[:cut], text[cut:]
+
+
+def _read(files: list[Path], unit: str | None) -> Iterator[Passage]:
+    for path in files:
+        with open_text(path, "data.path=") as file:
+            if unit in (None, "file"):
+                opens, rest = unit == "file", ""
+                while text := rest + (more := file.read(PASSAGE)):
+                    cut = _last_word(text) if len(more) == PASSAGE else len(text)
+                    yield Passage(text[:cut], opens)
+                    opens, rest = False, text[cut:]
+                continue
+            lines: list[str] = []
+            for line in file:
+                if line.strip():
+                    lines.append(line)
+                if lines and (unit == "line" or not line.strip()):
+                    yield Passage("".join(lines).removesuffix("\n"), True)
+                    lines = []
+            if lines:
+                yield Passage("".join(lines).removesuffix("\n"), True)
+
+
+def _last_word(text: str) -> int:
+    """Where the space before the last word is: tokenizers split there anyway. The end, if there is no such place."""
+    for index in range(len(text) - 2, max(0, len(text) - 4096), -1):
+        if text[index] == " " and not text[index - 1].isspace() and not text[index + 1].isspace():
+            return index
+    return len(text)

@@ -2,16 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 import tokenizers
 
-from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.tokenizer import Offsets, Tokenizer
 from plugformer.registry.errors import InputError
 from plugformer.registry.options import Bounds
 
 PIECE = 1 << 16
+WORD = re.compile(r"\w+(?:['-]\w+)*|\S")
 WORD_START = re.compile(r"(?<=\S)\s\S")
 
 
@@ -25,12 +28,15 @@ class Characters(Tokenizer):
     def vocab_size(self) -> int:
         return len(self.alphabet)
 
-    def fit(self, training: Sequence[str], held_out: Sequence[str]) -> None:
-        self.restore("".join(sorted(set[str]().union(*training, *held_out))))
+    def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
+        alphabet: set[str] = set()
+        for text in chain(training, held_out):
+            alphabet.update(text)
+        self.restore("".join(sorted(alphabet)))
 
     def encode(self, text: str) -> list[int]:
         try:
-            return [self.ids[character] for character in text]
+            return list(map(self.ids.__getitem__, text))
         except KeyError as error:
             raise InputError(
                 f"The character {error} was not in the text that this tokenizer was fitted to. "
@@ -55,7 +61,7 @@ class Bytes(Tokenizer):
     def vocab_size(self) -> int:
         return 256
 
-    def fit(self, training: Sequence[str], held_out: Sequence[str]) -> None:
+    def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
         """There is nothing to learn."""
 
     def encode(self, text: str) -> list[int]:
@@ -74,6 +80,8 @@ class Bytes(Tokenizer):
 class BytePairs(Tokenizer):
     """Byte-level BPE with up to `size` tokens, learnt from the training split (Sennrich et al. 2016)."""
 
+    joins_spaces = True
+
     def __init__(self, *, size: Annotated[int, Bounds(at_least=256, at_most=1_000_000)] = 2048) -> None:
         self.size = size
         self.model = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -84,7 +92,7 @@ class BytePairs(Tokenizer):
     def vocab_size(self) -> int:
         return int(self.model.get_vocab_size())
 
-    def fit(self, training: Sequence[str], held_out: Sequence[str]) -> None:
+    def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
         alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
         trainer = tokenizers.trainers.BpeTrainer(vocab_size=self.size, initial_alphabet=alphabet, show_progress=False)
         self.model.train_from_iterator((piece for text in training for piece in _pieces(text)), trainer)
@@ -95,11 +103,52 @@ class BytePairs(Tokenizer):
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.model.decode(list(tokens)))
 
+    def locate(self, text: str, tokens: Sequence[int]) -> Offsets:
+        return list(self.model.encode(text).offsets)
+
     def state(self) -> Any:
         return json.loads(self.model.to_str())
 
     def restore(self, state: Any) -> None:
         self.model = tokenizers.Tokenizer.from_str(json.dumps(state))
+
+
+class Words(Tokenizer):
+    """The `size` - 1 commonest words and marks of the training split, and one token for all others."""
+
+    UNKNOWN = "<unk>"
+
+    def __init__(self, *, size: Annotated[int, Bounds(at_least=2)] = 30_000, lowercase: bool = False) -> None:
+        self.size, self.lowercase = size, lowercase
+        self.restore([self.UNKNOWN])
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.words)
+
+    def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
+        counts = Counter(word for text in training for word in self._split(text))
+        self.restore([self.UNKNOWN, *(word for word, _ in counts.most_common(self.size - 1))])
+
+    def encode(self, text: str) -> list[int]:
+        return [self.ids.get(word, 0) for word in self._split(text)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(f" {self.words[token]}" for token in tokens)
+
+    def locate(self, text: str, tokens: Sequence[int]) -> Offsets:
+        return [match.span() for match in WORD.finditer(text)]
+
+    def state(self) -> Any:
+        return self.words
+
+    def restore(self, state: Any) -> None:
+        self.words: list[str] = state
+        self.ids = {word: token for token, word in enumerate(state)}
+
+    def _split(self, text: str) -> list[str]:
+        words = WORD.findall(text)
+        return [word.lower() for word in words] if self.lowercase else words
 
 
 def _pieces(text: str) -> Iterator[str]:

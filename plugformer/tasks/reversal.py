@@ -11,7 +11,7 @@ from plugformer.components.seeds import derive
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count
-from plugformer.tasks.tokens import IGNORED, check_fits, token_loss
+from plugformer.tasks.tokens import IGNORED, check_fits, check_translator, token_loss
 
 START, EOS, FIRST_SYMBOL = 0, 1, 2
 
@@ -43,11 +43,7 @@ class Reversal(Task):
         return Reversal(symbols=self.symbols, shortest=length, longest=length, examples=len(self.held_out))
 
     def check(self, model: Any) -> None:
-        if not (model.reads_source and model.causal):
-            raise ConfigError(
-                f"task=reverse maps a source to a target, which architecture={model.spec.architecture.name} "
-                "cannot. Use architecture=encoder_decoder."
-            )
+        check_translator(model, "reverse")
         check_fits(model, self.longest + 1, f"task.longest={self.longest}")
 
     def batch(self, seed: int, step: int, size: int) -> Batch:

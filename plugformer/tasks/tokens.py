@@ -11,10 +11,14 @@ IGNORED = -100
 """The target of a position that is not scored."""
 
 
-def token_loss(out: Output, batch: Batch, *, accuracy: bool = False) -> Loss:
-    """Cross-entropy in nats against `targets`, which has the shape of the logits without their last axis."""
+def token_loss(out: Output, batch: Batch, *, accuracy: bool = False, smoothing: float = 0.0) -> Loss:
+    """Cross-entropy in nats against `targets`, which has the shape of the logits without their last axis.
+
+    Label `smoothing` applies in training alone, and `accuracy` is counted in validation alone.
+    """
     logits, targets = out.logits.flatten(0, -2).float(), batch["targets"].flatten()
-    total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+    smoothing = smoothing if logits.requires_grad else 0.0
+    total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing)
     sums = {"accuracy": (logits.argmax(-1) == targets).sum()} if accuracy and not logits.requires_grad else {}
     return Loss(total, (targets != IGNORED).sum(), out.aux_loss, sums)
 
@@ -31,10 +35,39 @@ def check_decoder(model: Model, task: str) -> None:
         raise ConfigError(f"{architecture} needs a source, and task={task} has none. Use architecture=decoder_only.")
 
 
+def check_translator(model: Model, task: str) -> None:
+    if not (model.reads_source and model.causal):
+        raise ConfigError(
+            f"task={task} maps a source to a target, which architecture={model.spec.architecture.name} cannot. "
+            "Use architecture=encoder_decoder."
+        )
+
+
+def check_one_stack(model: Model, task: str) -> None:
+    if model.reads_source:
+        raise ConfigError(
+            f"architecture={model.spec.architecture.name} needs a source and a target, and task={task} has one "
+            "input. Use architecture=encoder_only."
+        )
+
+
 def check_fits(model: Model, length: int, cause: str) -> None:
-    """Refuse a head that gives no tokens, and sequences of `length` that learned positions cannot hold."""
+    """Refuse a head that gives no tokens, and whatever `check_reads` does."""
     if not model.head.predicts_tokens:
         raise ConfigError(f"head={model.spec.head.name} gives no logits over tokens. Use head=lm.")
+    check_reads(model, length, cause)
+
+
+def check_reads(model: Model, length: int, cause: str) -> None:
+    """Refuse a model that cannot read `length` tokens."""
+    if model.embedding.image_format is not None:
+        raise ConfigError(
+            f"embedding={model.spec.embedding.name} reads images, and this task has tokens. Use task=image."
+        )
+    check_positions(model, length, cause)
+
+
+def check_positions(model: Model, length: int, cause: str) -> None:
     for stack in model.stacks:
         if stack.limit is not None and length > stack.limit:
             raise ConfigError(f"{cause}: {too_long(length, stack.limit)}")

@@ -46,6 +46,7 @@ class Job:
         checkpoint = open_pretrained(config)
         task, data_hash = _task(config, run, checkpoint)
         blueprint, outline = _plan(config, checkpoint, task)
+        task = task.suited_to(outline)
         at_lengths = {length: _at_length(task, length, outline, run) for length in run.eval.lengths}
         job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint)
         job._check_fits(outline)
@@ -120,7 +121,10 @@ def create_task(
     source: Data | None = None if data is None else registry["data"].find(data.name).create(data.options)
     provided = {"data": source, "tokenizer": tokenizer, "length": length, "base": base}
     made: Task = registry["task"].find(task.name).create(task.options, **provided)
-    return made, (source and source.fingerprint()) or _hash_batches(made)
+    if source is None:
+        return made, _hash_batches(made)
+    made.notes = [*dict.fromkeys(source.notes), *made.notes]
+    return made, source.fingerprint() or _hash_batches(made)
 
 
 def _hash_batches(task: Task) -> str:

@@ -57,12 +57,15 @@ def train(job: Job, folder: Path, watch: Watcher | None = None) -> Tree:
     """
     with ExitStack() as stack:
         stack.enter_context(job.ranks.joined(job.hardware))
+        # The model is built first, so that failing to build it costs nothing that the folder holds.
+        trainer = None if job.run.resume and finished_result(folder) else Trainer(job)
+        job.ranks.wait()
         if job.ranks.leads:
             stack.enter_context(claimed(folder, job))
         job.ranks.wait()
         result = finished_result(folder)
         if result is None:
-            trainer = Trainer(job)
+            trainer = trainer or Trainer(job)
             with Signals() as signals:
                 result = Run(trainer, folder, signals, watch).carry_out()
     return result

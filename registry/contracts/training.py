@@ -1,6 +1,5 @@
-"""Contracts for what a run is made of: data, task, optimizer and schedule."""
+"""Contracts for what a run is made of: task, optimizer and schedule."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,28 +8,13 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from plugformer.registry.contracts.data import Data as Data
+from plugformer.registry.contracts.data import TextData as TextData
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]
 """Each tensor has one row per example, so that a batch can be cut up among ranks and accumulated parts."""
 Forward = Callable[..., Any]
-
-
-class Data:
-    """A source of examples. Each task says which sort it reads."""
-
-    def fingerprint(self) -> str | None:
-        """A hash of the content and its split. With None, a run hashes batches of its task instead."""
-        return None
-
-
-class TextData(Data, ABC):
-    @abstractmethod
-    def texts(self) -> tuple[str, str]:
-        """The training text and the validation text."""
-
-    def fingerprint(self) -> str | None:
-        return hashlib.sha256(repr(self.texts()).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -49,7 +33,7 @@ class Task(ABC):
 
     default_data: ClassVar[str | None] = None
     """The `data` it reads when none is chosen."""
-    metric_names: ClassVar[Mapping[str, Literal["lower", "higher"]]] = {"val_loss": "lower"}
+    metric_names: Mapping[str, Literal["lower", "higher"]] = {"val_loss": "lower"}
     """Each metric that it reports, and which way is better. The first is the headline."""
     tokenizer: Tokenizer | None = None
     """The fitted tokenizer, which is saved with the model."""
@@ -72,6 +56,10 @@ class Task(ABC):
     @abstractmethod
     def check(self, model: Any) -> None:
         """Raise ConfigError if this model cannot honestly do the task."""
+
+    def suited_to(self, model: Any) -> "Task":
+        """The task as it feeds a model that has passed `check`. Return a copy to change it: a sweep shares tasks."""
+        return self
 
     @abstractmethod
     def batch(self, seed: int, step: int, size: int) -> Batch: ...

@@ -1,0 +1,128 @@
+"""Which column of a table, or key of a record, holds each field that a task asks for."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from plugformer.data.files import FileExamples
+from plugformer.data.text import Passages, split_documents
+from plugformer.registry.contracts.data import Example, Passage, Text, TextData
+from plugformer.registry.errors import InputError, suggest
+
+Column = int | str
+
+NAMES = {
+    "text": "text sentence sentence1 text1 texta sentencea premise question1 review content document",
+    "pair": "pair sentence2 text2 textb sentenceb textpair hypothesis question2",
+    "label": "label labels class category goldlabel sentiment target",
+    "score": "score similarity label",
+    "source": "source src input article document text",
+    "target": "target tgt trg output summary highlights translation",
+    "words": "words word tokens token",
+    "tags": "tags tag nertags ner labels label",
+    "image": "image file filename path",
+}
+"""The usual names of each field, best first, as `plain` writes them."""
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()
+
+
+def usual_names(fields: Iterable[str]) -> set[str]:
+    return {name for field in fields for name in NAMES.get(field, field).split()}
+
+
+def choose_columns(
+    names: Sequence[str] | None, width: int, fields: tuple[str, ...], columns: Sequence[Column] | None, where: str
+) -> list[int]:
+    """By `columns`, else by usual names, and then in order if exactly the right number are left."""
+    if columns is not None:
+        if len(columns) != len(fields):
+            raise InputError(f"data.columns={list(columns)} must give one column for each of: {', '.join(fields)}.")
+        return [_find(column, names, width, where) for column in columns]
+    keys, found = [plain(name) for name in names or ()], dict[str, int]()
+    for field in fields:
+        matches = [i for name in NAMES.get(field, field).split() for i, key in enumerate(keys) if key == name]
+        if (matches := [i for i in matches if i not in found.values()]) and keys.count(keys[matches[0]]) == 1:
+            found[field] = matches[0]
+    spare = [index for index in range(width) if index not in found.values()]
+    missing = [field for field in fields if field not in found]
+    if missing and len(spare) != len(missing):
+        held = f"{width} column(s)" if names is None else ", ".join(map(repr, names))
+        raise InputError(
+            f"{where} has {held}, and the task needs: {', '.join(fields)}. Say which they are with "
+            f"data.columns=[...], by name or by position from 0."
+        )
+    found |= zip(missing, spare, strict=False)
+    return [found[field] for field in fields]
+
+
+def _find(column: Column, names: Sequence[str] | None, width: int, where: str) -> int:
+    if isinstance(column, int):
+        if not -width <= column < width:
+            raise InputError(f"data.columns holds {column}, but {where} has the columns 0 to {width - 1}.")
+        return column % width
+    matches = [index for index, name in enumerate(names or ()) if plain(name) == plain(column)]
+    if len(matches) != 1:
+        problem = "several" if matches else "none"
+        raise InputError(f"data.columns holds {column!r}, and {where} has {problem}. {suggest(column, names or ())}")
+    return matches[0]
+
+
+class Records(FileExamples, TextData):
+    """Rows with columns. As running text, each row's text is one document."""
+
+    def __init__(
+        self, *, columns: tuple[Column, ...] | None = None, skip_incomplete: bool = False, **files: Any
+    ) -> None:
+        super().__init__(**files)
+        self.columns, self.skip_incomplete = columns, skip_incomplete
+
+    @abstractmethod
+    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]: ...
+
+    def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]:
+        return list(self._complete(path, fields))
+
+    def texts(self) -> tuple[Text, Text]:
+        def documents(path: Path) -> Iterator[Passage]:
+            return (Passage(as_text(row, 0), True) for row in self._complete(path, ("text",)))
+
+        parts = [Passages(partial(documents, path)) for path in self.paths]
+        return split_documents(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
+
+    def _complete(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+        skipped = 0
+        for row in self.rows(path, fields):
+            empty = [field for field, value in zip(fields, row.values, strict=True) if _blank(value)]
+            if empty and not self.skip_incomplete:
+                raise InputError(
+                    f"{row.where}: the {empty[0]} is empty. Fill it in, or set data.skip_incomplete=true to leave "
+                    "such rows out."
+                )
+            skipped += bool(empty)
+            if not empty:
+                yield row
+        if skipped:
+            self.notes.append(f"{path}: skipped {skipped:,} incomplete row(s).")
+
+
+def as_text(example: Example, index: int) -> str:
+    value = example.values[index]
+    if not isinstance(value, str | int | float):
+        raise InputError(f"{example.where}: expected text, not {str(value)[:60]}. Check data.columns.")
+    return str(value)
+
+
+def as_number(value: object) -> float | None:
+    """With a decimal point or a decimal comma."""
+    number = re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", str(value).strip())
+    return None if number is None else float(number[0].replace(",", "."))
+
+
+def _blank(value: object) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())

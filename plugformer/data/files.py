@@ -1,0 +1,105 @@
+"""Opening users' files, and what the sources that read them have in common."""
+
+import hashlib
+import random
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TextIO
+
+from plugformer.registry.contracts.data import Data, Example, ExampleData
+from plugformer.registry.errors import InputError
+from plugformer.registry.options import Bounds
+
+LARGEST_FILE = 512 * 2**20
+"""Of those that are read whole."""
+
+Part = Annotated[float, Bounds(above=0, at_most=1)]
+
+
+@contextmanager
+def open_text(path: str | Path, key: str = "") -> Iterator[TextIO]:
+    """A UTF-8 file, with any line ends as newlines and without a byte-order mark. `key` names it in messages."""
+    path = Path(path).expanduser()
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{key}{path}{_bad_line(path)} is not UTF-8 text ({error.reason}). Save it as UTF-8."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{key}{path} cannot be read: {error.strerror}.") from None
+
+
+def read_text(path: str | Path, key: str = "") -> str:
+    with open_text(path, key) as file:
+        size = Path(file.name).stat().st_size
+        text = "" if size > LARGEST_FILE else file.read(LARGEST_FILE + 1)
+    if max(len(text), size) > LARGEST_FILE:
+        raise InputError(f"{key}{path} is larger than the limit of {LARGEST_FILE // 2**20} MiB.")
+    return text
+
+
+def files_under(path: Path) -> list[Path]:
+    """A file, or those in a folder at any depth, in the order of their names and without hidden ones."""
+    if not path.is_dir():
+        return [path]
+    found = (file for file in path.rglob("*") if file.is_file())
+    return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
+
+
+def hash_files(paths: Iterable[Path], *settings: object) -> str:
+    """Names count only within a folder, so the data may be moved."""
+    digest = hashlib.sha256(repr(settings).encode())
+    for path in paths:
+        for file in files_under(path):
+            with file.open("rb") as stream:
+                digest.update(bytes(file.relative_to(path)) + hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def hold_out(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
+    """A random share, since files are often sorted by label. It is the same under every seed."""
+    draw = random.Random(0).random  # the one method whose stream Python promises to keep
+    order = sorted(range(len(examples)), key=lambda _: draw())
+    held = set(order[: max(1, round(share * len(examples)))])
+    return [e for i, e in enumerate(examples) if i not in held], [e for i, e in enumerate(examples) if i in held]
+
+
+class FileData(Data):
+    """Reads `path`, and validates on `validation_path` or else on the share `validation` of `path`."""
+
+    alternatives = ("validation", "validation_path")
+
+    def __init__(self, *, path: str, validation: Part = 0.1, validation_path: str | None = None) -> None:
+        self.paths = [Path(given).expanduser() for given in (path, validation_path) if given is not None]
+        self.validation = validation
+        self.notes: list[str] = []
+        if len(self.paths) == 2 and self.paths[0].resolve() == self.paths[1].resolve():
+            self.notes.append(f"{path} is both the training and the validation data.")
+
+    def fingerprint(self) -> str:
+        settings = {name: value for name, value in vars(self).items() if name not in ("paths", "notes")}
+        return hash_files(self.paths, type(self).__name__, settings)
+
+
+class FileExamples(FileData, ExampleData):
+    @abstractmethod
+    def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]: ...
+
+    def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
+        parts = [self.read(path, fields) for path in self.paths]
+        for path, part in zip(self.paths, parts, strict=True):
+            if not part:
+                raise InputError(f"{path} holds no examples.")
+        return hold_out(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
+
+
+def _bad_line(path: Path) -> str:
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.decode(errors="replace").encode() != line:
+                return f", line {number},"
+    return ""

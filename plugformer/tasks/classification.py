@@ -1,0 +1,55 @@
+"""One class for a text, or for a pair of texts."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from plugformer.composition.spec import Tree
+from plugformer.registry.contracts.data import Data
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.training import Batch, Forward, Loss
+from plugformer.tasks.examples import Rows, TextExampleTask, texts_of
+from plugformer.tasks.labels import class_labels
+from plugformer.tasks.tokens import token_loss
+
+
+class Classification(TextExampleTask):
+    """Choose a text's label."""
+
+    metric_names = {"accuracy": "higher", "val_loss": "lower"}
+    fields: ClassVar[tuple[str, ...]] = ("text",)
+
+    def __init__(self, data: Data, tokenizer: Tokenizer, length: int, base: Tree | None) -> None:
+        examples = self.read(data, *self.fields, "label")
+        self.labels, ids = class_labels([(e.values[-1], e.where) for e in examples], self.training_size, base)
+        self.notes += self.labels.notes
+        self.fit(tokenizer, length, texts := texts_of(examples, len(self.fields)))
+        if "pair" in self.fields:
+            tokenizer.reserve("separator")
+        encodings = self.encode(examples, texts, "examples")
+        self.inputs, self.segments = Rows([e.ids for e in encodings]), Rows([e.segments for e in encodings])
+        self.lengths, self.targets = self.inputs.lengths, torch.tensor(ids)
+
+    def model_settings(self) -> dict[str, Any]:
+        return super().model_settings() | {"head": {"labels": self.labels.names}}
+
+    def model_defaults(self) -> dict[str, Any]:
+        return {"architecture": "encoder_only", "head": "classifier"}
+
+    def check(self, model: Any) -> None:
+        self.check_input(model, "classify")
+        self.labels.check(model, pools=True, usual="classifier")
+
+    def collate(self, indices: Tensor) -> Batch:
+        (inputs, mask), (segments, _) = self.inputs.padded(indices), self.segments.padded(indices)
+        return {"inputs": inputs, "mask": mask, "segments": segments, "targets": self.targets[indices]}
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        return token_loss(self.run(model, batch), batch, accuracy=True)
+
+
+class PairClassification(Classification):
+    """Choose the label of two texts that are read together, as in entailment."""
+
+    fields = ("text", "pair")

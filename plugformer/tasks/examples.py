@@ -1,0 +1,142 @@
+"""What the tasks with a finite set of examples have in common: reading, encoding, ordering and padding them."""
+
+import copy
+import math
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plugformer.components.seeds import derive
+from plugformer.data.columns import as_text
+from plugformer.registry.contracts.data import Data, Example, ExampleData
+from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
+from plugformer.registry.contracts.training import Batch, Forward, Task
+from plugformer.registry.errors import ConfigError, InputError
+from plugformer.tasks.tokens import check_one_stack, check_reads
+
+POOL = 64
+"""Batches whose examples are sorted by length together. It leaves little padding, and much of the shuffle."""
+METRIC_BATCH = 64
+
+
+class Rows:
+    """Lists of integers of unequal lengths, in one tensor."""
+
+    def __init__(self, rows: Sequence[Sequence[int]]) -> None:
+        self.lengths = torch.tensor([len(row) for row in rows], dtype=torch.long)
+        self.starts = self.lengths.cumsum(0) - self.lengths
+        self.values = torch.from_numpy(np.fromiter(chain.from_iterable(rows), np.int32))
+
+    def padded(self, indices: Tensor, fill: int = 0) -> tuple[Tensor, Tensor]:
+        """Some rows, padded on the right, and their mask."""
+        columns = torch.arange(int(self.lengths[indices].max()))
+        mask = columns < self.lengths[indices, None]
+        return self.values[(self.starts[indices, None] + columns) * mask].long().masked_fill(~mask, fill), mask
+
+
+class ExampleTask(Task):
+    """Examples are numbered with the training ones first. Each epoch shows every one of those, in a new order."""
+
+    lengths: Tensor
+    """Of each example, for putting similar ones in a batch."""
+
+    def read(self, data: Data, *fields: str) -> list[Example]:
+        if not isinstance(data, ExampleData):
+            raise ConfigError(
+                f"This task reads examples ({', '.join(fields)}), not running text. Choose another data=."
+            )
+        training, held_out = data.examples(fields)
+        self.training_size = len(training)
+        self.notes: list[str] = [f"{len(training):,} training and {len(held_out):,} validation examples."]
+        return [*training, *held_out]
+
+    @abstractmethod
+    def collate(self, indices: Tensor) -> Batch: ...
+
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        if not self.training_size:
+            raise InputError("No examples are left for training. Use more data, or a smaller data.validation.")
+        epoch, index = divmod(step, math.ceil(self.training_size / size))
+        return self.collate(_epoch(self.lengths, self.training_size, seed, epoch, size)[index])
+
+    def validation(self, size: int) -> Iterator[Batch]:
+        return map(self.collate, self.held_out(size))
+
+    def held_out(self, size: int) -> Sequence[Tensor]:
+        """The validation examples' numbers in batches, longest first."""
+        order = self.lengths[self.training_size :].argsort(descending=True, stable=True)
+        return (self.training_size + order).split(size)
+
+    def scored(self, model: Any) -> Iterator[tuple[Tensor, Batch]]:
+        """Validation batches on the model's device, with their examples' numbers."""
+        for indices in self.held_out(METRIC_BATCH):
+            yield indices, {name: tensor.to(model.device) for name, tensor in self.collate(indices).items()}
+
+
+class TextExampleTask(ExampleTask):
+    tokenizer: Tokenizer
+    length: int
+    segmented = False
+
+    def fit(self, tokenizer: Tokenizer, length: int, texts: Sequence[Iterable[str]]) -> None:
+        """`texts` holds those of each example."""
+        self.tokenizer, self.length = tokenizer, length
+        if not tokenizer.restored:
+            tokenizer.fit(list(chain(*texts[: self.training_size])), list(chain(*texts[self.training_size :])))
+
+    def encode(self, examples: Sequence[Example], texts: Iterable[Sequence[str]], what: str) -> list[Encoding]:
+        """Each text or pair as the model reads it, cut to the length."""
+        whole = [self.prepare(example, *text) for example, text in zip(examples, texts, strict=True)]
+        sizes = [len(encoding.ids) for encoding in whole]
+        if cut := [index for index, size in enumerate(sizes) if size > self.length]:
+            self.notes.append(
+                f"Truncated {len(cut):,} of {len(whole):,} {what} ({sum(i >= self.training_size for i in cut):,} in "
+                f"validation) to train.length={self.length}. The longest has {max(sizes):,} tokens."
+            )
+        return [encoding.cut(self.length) for encoding in whole]
+
+    def prepare(self, example: Example, text: str, pair: str | None = None, offsets: bool = False) -> Encoding:
+        try:
+            encoding = self.tokenizer.prepare(text, pair, offsets=offsets)
+        except InputError as error:
+            raise InputError(f"{example.where}: {error}") from None
+        if not encoding.ids:
+            raise InputError(f"{example.where}: {text!r} gives no tokens.")
+        return encoding
+
+    def model_settings(self) -> dict[str, Any]:
+        return {"vocab_size": self.tokenizer.total_size}
+
+    def check_input(self, model: Any, task: str) -> None:
+        check_one_stack(model, task)
+        check_reads(model, int(self.lengths.max()), f"train.length={self.length}")
+
+    def suited_to(self, model: Any) -> Task:
+        suited = copy.copy(self)
+        suited.segmented = model.embedding.segment_count > 1
+        return suited
+
+    def run(self, model: Forward, batch: Batch) -> Any:
+        segments = {"segments": batch["segments"]} if self.segmented and "segments" in batch else {}
+        return model(batch["inputs"], batch["mask"], **segments)
+
+
+def texts_of(examples: Sequence[Example], count: int) -> list[tuple[str, ...]]:
+    return [tuple(as_text(example, index) for index in range(count)) for example in examples]
+
+
+@lru_cache(maxsize=2)
+def _epoch(lengths: Tensor, count: int, seed: int, epoch: int, size: int) -> Tensor:
+    """[batches, size] example numbers. The last batch is filled up with examples from the start of the order."""
+    generator = torch.Generator().manual_seed(derive(seed, "data", epoch))
+    order = torch.randperm(count, generator=generator)[torch.arange(math.ceil(count / size) * size) % count]
+    # A small set is sorted in several pools too, or its batches would be the same in every epoch.
+    pools = order.split(size * max(1, min(POOL, count // size // 4)))
+    batches = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in pools]).view(-1, size)
+    return batches[torch.randperm(len(batches), generator=generator)]

@@ -1,0 +1,86 @@
+"""One class for an image."""
+
+import copy
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugformer.components.seeds import derive
+from plugformer.composition.spec import Tree
+from plugformer.extras import require
+from plugformer.registry.contracts.data import Data
+from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Index
+from plugformer.tasks.examples import ExampleTask
+from plugformer.tasks.labels import class_labels
+from plugformer.tasks.tokens import check_one_stack, check_positions, token_loss
+
+KEPT_BYTES = 2**30
+"""Of decoded images. A larger set is read from its files again in each epoch."""
+
+
+class ImageClassification(ExampleTask):
+    """Choose an image's label. Training moves each image by up to `shift` pixels, and mirrors half if `flip`."""
+
+    metric_names = {"accuracy": "higher", "val_loss": "lower"}
+    pixels: Callable[[int], Tensor]
+    patches = 1
+
+    def __init__(self, data: Data, base: Tree | None, *, shift: Index = 0, flip: bool = False) -> None:
+        examples = self.read(data, "image", "label")
+        self.labels, ids = class_labels([(e.values[1], e.where) for e in examples], self.training_size, base)
+        self.notes += self.labels.notes
+        self.paths, self.targets = [example.values[0] for example in examples], torch.tensor(ids)
+        self.lengths, self.shift, self.flip = torch.zeros(len(examples)), shift, flip
+        read = require("plugformer.images", "hf", "task=image").read_image
+
+        @lru_cache(maxsize=1)
+        def reader(wanted: Any) -> Callable[[int], Tensor]:
+            room = KEPT_BYTES // (4 * wanted.channels * wanted.height * wanted.width)
+            kept = [read(path, wanted) for path in self.paths[:room]]  # a damaged file shows before training
+            return lambda index: kept[index] if index < room else read(self.paths[index], wanted)
+
+        self.reader = reader
+
+    def model_settings(self) -> dict[str, Any]:
+        return {"head": {"labels": self.labels.names}}
+
+    def model_defaults(self) -> dict[str, Any]:
+        return {"architecture": "encoder_only", "embedding": "patch", "head": "classifier"}
+
+    def check(self, model: Any) -> None:
+        if model.embedding.image_format is None:
+            raise ConfigError(f"embedding={model.spec.embedding.name} cannot read images. Use embedding=patch.")
+        check_one_stack(model, "image")
+        check_positions(model, getattr(model.embedding, "length", 1), "The image's patches")
+        self.labels.check(model, pools=True, usual="classifier")
+
+    def suited_to(self, model: Any) -> Task:
+        suited = copy.copy(self)
+        suited.pixels, suited.patches = self.reader(model.embedding.image_format), getattr(model.embedding, "length", 1)
+        return suited
+
+    def collate(self, indices: Tensor) -> Batch:
+        return {"inputs": torch.stack([self.pixels(i) for i in indices.tolist()]), "targets": self.targets[indices]}
+
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        batch, generator = super().batch(seed, step, size), torch.Generator().manual_seed(derive(seed, "images", step))
+        images = batch["inputs"]
+        if self.shift:
+            (height, width), padded = images.shape[2:], F.pad(images, (self.shift,) * 4, mode="replicate")
+            corners = torch.randint(2 * self.shift + 1, (size, 2), generator=generator).tolist()
+            images = torch.stack([padded[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)])
+        if self.flip:
+            images = torch.where(torch.rand(size, 1, 1, 1, generator=generator) < 0.5, images.flip(3), images)
+        return batch | {"inputs": images}
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        return token_loss(model(batch["inputs"]), batch, accuracy=True)
+
+    def tokens(self, batch: Batch) -> int:
+        return len(batch["inputs"]) * self.patches

@@ -1,0 +1,77 @@
+"""How alike two sentences are."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugformer.data.columns import as_number
+from plugformer.registry.contracts.data import Data
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.training import Batch, Forward, Loss
+from plugformer.registry.errors import ConfigError, InputError
+from plugformer.registry.options import Positive
+from plugformer.tasks.examples import Rows, TextExampleTask, texts_of
+
+
+class Similarity(TextExampleTask):
+    """Match the cosine of two sentences' vectors to their score over `scale` (Reimers and Gurevych 2019).
+
+    `scale` is by default the largest score. `val_loss` is the mean squared error.
+    """
+
+    metric_names = {"spearman": "higher", "pearson": "higher", "val_loss": "lower"}
+
+    def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, scale: Positive | None = None) -> None:
+        examples = self.read(data, "text", "pair", "score")
+        scores = []
+        for example in examples:
+            if (score := as_number(example.values[2])) is None:
+                raise InputError(f"{example.where}: the score {str(example.values[2])[:40]!r} is not a number.")
+            scores.append(score)
+        self.targets = torch.tensor(scores) / (scale or max(map(abs, scores)) or 1.0)
+        self.fit(tokenizer, length, texts := texts_of(examples, 2))
+        self.sides = [
+            Rows([encoding.ids for encoding in self.encode(examples, [[pair[side]] for pair in texts], what)])
+            for side, what in enumerate(("first sentences", "second sentences"))
+        ]
+        self.lengths = torch.maximum(self.sides[0].lengths, self.sides[1].lengths)
+
+    def model_defaults(self) -> dict[str, Any]:
+        return {"architecture": "encoder_only", "head": "pooled"}
+
+    def check(self, model: Any) -> None:
+        self.check_input(model, "similarity")
+        if not model.head.pools or model.head.labels:
+            raise ConfigError(f"head={model.spec.head.name} does not give one vector for a text. Use head=pooled.")
+
+    def collate(self, indices: Tensor) -> Batch:
+        """Inputs and mask are [examples, 2, length]."""
+        width, sides = int(self.lengths[indices].max()), [side.padded(indices) for side in self.sides]
+        inputs, mask = (
+            torch.stack([F.pad(t, (0, width - t.shape[1])) for t in two], 1) for two in zip(*sides, strict=True)
+        )
+        return {"inputs": inputs, "mask": mask, "targets": self.targets[indices]}
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        cosines, auxiliary = _cosines(model, batch)
+        return Loss(F.mse_loss(cosines, batch["targets"], reduction="sum"), len(cosines), auxiliary)
+
+    def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
+        from scipy import stats
+
+        pairs = [torch.stack([_cosines(model, batch)[0], batch["targets"]]) for _, batch in self.scored(model)]
+        cosines, scores = torch.cat(pairs, 1).double().cpu().numpy()
+        if cosines.min() == cosines.max() or scores.min() == scores.max():
+            return {"spearman": math.nan, "pearson": math.nan}
+        return {
+            "spearman": float(stats.spearmanr(cosines, scores)[0]),
+            "pearson": float(stats.pearsonr(cosines, scores)[0]),
+        }
+
+
+def _cosines(model: Forward, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    out = model(batch["inputs"].flatten(0, 1), batch["mask"].flatten(0, 1))
+    return F.cosine_similarity(out.logits[0::2].float(), out.logits[1::2].float()), out.aux_loss

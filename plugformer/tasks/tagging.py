@@ -1,0 +1,127 @@
+"""A tag for each word."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import Tensor
+
+from plugformer.composition.spec import Tree
+from plugformer.extras import require
+from plugformer.registry.contracts.data import Data, Example
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.training import Batch, Forward, Loss
+from plugformer.registry.errors import InputError
+from plugformer.tasks.examples import Rows, TextExampleTask
+from plugformer.tasks.labels import Labels, label_text
+from plugformer.tasks.tokens import IGNORED, token_loss
+
+ENTITY_TAG = re.compile(r"O|[BIES](-.+)?")
+
+
+class Tagging(TextExampleTask):
+    """Tag each word at its first token. Tags such as B-person and O are also scored as entities, by seqeval.
+
+    A sentence beyond `train.length` is read in several rows, so no word is lost.
+    """
+
+    def __init__(self, data: Data, tokenizer: Tokenizer, length: int, base: Tree | None) -> None:
+        examples = self.read(data, "words", "tags")
+        sentences = [_words_and_tags(example) for example in examples]
+        found = [[(tag, example.where) for tag in tags] for example, (_, tags) in zip(examples, sentences, strict=True)]
+        flat = [pair for pairs in found for pair in pairs]
+        self.entities = _are_entities(flat)
+        self.metric_names = {"accuracy": "higher", "val_loss": "lower"}
+        if self.entities:
+            self.metric_names = {"f1": "higher", "precision": "higher", "recall": "higher", **self.metric_names}
+        self.labels = Labels.of(flat, sum(map(len, found[: self.training_size])), base)
+        self.notes += self.labels.notes
+        self.fit(tokenizer, length, [[" ".join(words)] for words, _ in sentences])
+        self.truth = [tags for _, tags in sentences[self.training_size :]]
+        rows = [
+            (number - self.training_size, *row)
+            for number, (example, (words, tags)) in enumerate(zip(examples, sentences, strict=True))
+            for row in self._rows(example, words, tags)
+        ]
+        self.training_size = sum(sentence < 0 for sentence, *_ in rows)
+        self.origins = [(sentence, words) for sentence, words, _, _ in rows]
+        """Of each row: its validation sentence, and the words whose tags it holds."""
+        self.inputs, self.targets = Rows([row[2] for row in rows]), Rows([row[3] for row in rows])
+        self.lengths = self.inputs.lengths
+        if split := len({sentence for (sentence, _), (after, _) in pairwise(self.origins) if sentence == after}):
+            self.notes.append(f"{split:,} sentence(s) are beyond train.length={length}, and are read in parts.")
+        if lost := len(flat) - sum(len(words) for _, words in self.origins):
+            self.notes.append(f"{lost:,} word(s) give no token of their own. They are not trained on, and count as O.")
+
+    def model_settings(self) -> dict[str, Any]:
+        return super().model_settings() | {"head": {"labels": self.labels.names}}
+
+    def model_defaults(self) -> dict[str, Any]:
+        return {"architecture": "encoder_only", "head": "tagger"}
+
+    def check(self, model: Any) -> None:
+        self.check_input(model, "tag")
+        self.labels.check(model, pools=False, usual="tagger")
+        if self.entities:
+            require("seqeval", "metrics", "task=tag")
+
+    def collate(self, indices: Tensor) -> Batch:
+        inputs, mask = self.inputs.padded(indices)
+        return {"inputs": inputs, "mask": mask, "targets": self.targets.padded(indices, IGNORED)[0]}
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        return token_loss(self.run(model, batch), batch, accuracy=True)
+
+    def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
+        if not self.entities:
+            return {}
+        spelling = dict(enumerate(self.labels.names)) | {index: name for name, index in self.labels.ids.items()}
+        guesses = [["O"] * len(tags) for tags in self.truth]
+        for indices, batch in self.scored(model):
+            best, scored = self.run(model, batch).logits.argmax(-1).cpu(), batch["targets"].cpu() != IGNORED
+            for index, ids, firsts in zip(indices.tolist(), best, scored, strict=True):
+                sentence, words = self.origins[index]
+                for word, tag in zip(words, ids[firsts].tolist(), strict=True):
+                    guesses[sentence][word] = spelling[tag]
+        score = require("seqeval.metrics.sequence_labeling", "metrics", "task=tag").precision_recall_fscore_support
+        precision, recall, f1, _ = score(self.truth, guesses, average="micro", zero_division=0)
+        return {"f1": float(f1), "precision": float(precision), "recall": float(recall)}
+
+    def _rows(
+        self, example: Example, words: list[str], tags: list[str]
+    ) -> Iterator[tuple[list[int], list[int], list[int]]]:
+        """The words, token ids and targets of each row that a sentence needs."""
+        encoding = self.prepare(example, text := " ".join(words), offsets=True)
+        starts = list(accumulate((len(word) + 1 for word in words[:-1]), initial=0))
+        firsts: dict[int, int] = {}
+        for token, (part, (start, end)) in enumerate(zip(encoding.parts, encoding.offsets, strict=True)):
+            if part is not None and (shown := text[start:end].lstrip()):
+                firsts.setdefault(bisect_right(starts, end - len(shown)) - 1, token)
+        word_at = {token: word for word, token in firsts.items()}
+        body = [token for token, part in enumerate(encoding.parts) if part is not None]
+        frame = [token for token, part in enumerate(encoding.parts) if part is None]
+        room = len(encoding.cut(self.length).ids) - len(frame)
+        while body:
+            cut = len(body) if len(body) <= room else next((n for n in range(room, 0, -1) if body[n] in word_at), room)
+            tokens, body = sorted(frame + body[:cut]), body[cut:]
+            targets = [self.labels.ids[tags[word_at[token]]] if token in word_at else IGNORED for token in tokens]
+            yield [word_at[t] for t in tokens if t in word_at], [encoding.ids[token] for token in tokens], targets
+
+
+def _words_and_tags(example: Example) -> tuple[list[str], list[str]]:
+    words, tags = (value if isinstance(value, list) else str(value).split() for value in example.values)
+    if len(words) != len(tags):
+        raise InputError(f"{example.where}: there are {len(words)} words and {len(tags)} tags.")
+    return [str(word) for word in words], [label_text(tag, example.where) for tag in tags]
+
+
+def _are_entities(found: list[tuple[str, str]]) -> bool:
+    odd = [(tag, where) for tag, where in found if not ENTITY_TAG.fullmatch(tag)]
+    if odd and len(odd) * 2 < len(found):
+        raise InputError(
+            f"{odd[0][1]}: the sentence that starts here has the tag {odd[0][0]!r}, and the other tags mark entities "
+            "as O, B-type, I-type, E-type or S-type. Mend it, or remove the line if it is a title."
+        )
+    return not odd

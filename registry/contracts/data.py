@@ -1,0 +1,62 @@
+"""Contracts for sources of data: running text, and examples with fields."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+
+class Passage(NamedTuple):
+    """A stretch of text that is tokenised by itself, so it should not end inside a word."""
+
+    text: str
+    opens: bool = False
+    """Whether a new document starts with it."""
+
+
+Text = str | Iterable[Passage]
+"""Text that is too large to hold, or is made of documents, comes as passages that can be read more than once."""
+
+
+class Example(NamedTuple):
+    values: tuple[Any, ...]
+    where: str
+    """Its file and line, for messages."""
+
+
+class Data:
+    """A source of data. Each task says which sort it reads."""
+
+    notes: Sequence[str] = ()
+    """Lines for the run's log about what has been read, such as how many rows were skipped."""
+
+    def fingerprint(self) -> str | None:
+        """A hash of the content and its split. With None, a run hashes batches of its task instead."""
+        return None
+
+
+class TextData(Data, ABC):
+    @abstractmethod
+    def texts(self) -> tuple[Text, Text]:
+        """The training text and the validation text."""
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for text in self.texts():
+            for passage in passages(text):
+                digest.update(b"\xfe" * passage.opens + passage.text.encode(errors="surrogatepass"))
+            digest.update(b"\xff")
+        return digest.hexdigest()
+
+
+class ExampleData(Data, ABC):
+    @abstractmethod
+    def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
+        """The training and validation examples, each with one value for each of `fields`.
+
+        The built-in tasks ask for text, pair, label, score, source, target, words, tags and image (a path).
+        """
+
+
+def passages(text: Text) -> Iterable[Passage]:
+    return [Passage(text)] if isinstance(text, str) else text
