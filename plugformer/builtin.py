@@ -24,7 +24,7 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("task", "copy", probes.Copy)
     registry.add("task", "recall", probes.Recall)
     registry.add("data", "pydoc", text.LanguageReference)
-    registry.add("data", "text", text.TextFile)
+    registry.add("data", "text", text.TextFiles)
     registry.add("data", "csv", tables.Csv)
     registry.add("data", "tsv", tables.Tsv)
     registry.add("data", "jsonl", jsonl.JsonLines)

@@ -39,7 +39,7 @@ class Word2Vec(Token):
 
     @torch.no_grad()
     def prime(self, tokenizer: Tokenizer | None) -> list[str]:
-        """A token takes the vector of its text, or else of its lower case. With no tokenizer, ids count the file's words."""
+        """A token takes the vector of its text, or else of its lower case. With no tokenizer, id n is word n."""
         vectors, table = read_vectors(self.path), self.tokens.weight
         if (width := vectors.vector_size) != table.shape[1]:
             raise ConfigError(

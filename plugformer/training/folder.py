@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from plugformer.accounting import costs
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice, Tree
 from plugformer.provenance import plugins_used
@@ -60,6 +62,8 @@ def describe(job: Job) -> Tree:
         "headline": job.task.headline,
         "metric_names": dict(job.task.metric_names),
         "notes": job.notes,
+        "costs": asdict(costs(job.blueprint.outline(), run.train.length, job.hardware.dtype)),
+        "transfer": None if job.blueprint.transfer is None else job.blueprint.transfer.to_data(),
         "run": run.to_data(),
         "model": job.blueprint.spec.to_data(),
     }

@@ -8,7 +8,6 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from plugformer.checkpoint import Checkpoint
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.config import Config
 from plugformer.composition.run import RunSpec
@@ -17,8 +16,10 @@ from plugformer.extras import require
 from plugformer.hardware import Hardware
 from plugformer.models import Blueprint, open_pretrained, plan_model
 from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.data import Data
+from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.contracts.training import Data, Task
+from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
 from plugformer.training.memory import check_memory
 from plugformer.training.parallel import Ranks
@@ -93,7 +94,7 @@ def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
         raise ConfigError("Under torchrun, add out=FOLDER, which every rank must be able to reach.")
 
 
-def _task(config: Config, run: RunSpec, checkpoint: Checkpoint | None) -> tuple[Task, str]:
+def _task(config: Config, run: RunSpec, checkpoint: Pretrained | None) -> tuple[Task, str]:
     tokenizer: Choice | Tokenizer = run.tokenizer
     if checkpoint is not None and checkpoint.tokenizer is not None:
         if config.given("tokenizer") and run.tokenizer.name != checkpoint.tokenizer.choice.name:
@@ -135,7 +136,7 @@ def _hash_batches(task: Task) -> str:
     return digest.hexdigest()
 
 
-def _plan(config: Config, checkpoint: Checkpoint | None, task: Task) -> tuple[Blueprint, Model]:
+def _plan(config: Config, checkpoint: Pretrained | None, task: Task) -> tuple[Blueprint, Model]:
     """The model as it was asked for or, if that cannot do the task, with the task's defaults in the open slots."""
 
     def attempt(config: Config) -> tuple[Blueprint, Model]:

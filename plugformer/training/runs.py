@@ -203,7 +203,7 @@ class Run:
             if ranks.leads:
                 model = self.job.blueprint.outline()
                 model.load_state_dict(weights, assign=True)
-                model.tokenizer = self.trainer.model.tokenizer
+                model.tokenizer, model.origin = self.trainer.model.tokenizer, self.trainer.model.origin
         if ranks.leads:
             save(model, self.folder / name, self.job.config.registry)
 
