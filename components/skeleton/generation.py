@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from plugformer.components.skeleton.session import ModelSession
+from plugformer.components.skeleton.session import Memory, ModelSession
 from plugformer.components.skeleton.stack import too_long
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor
 from plugformer.registry.errors import ConfigError, InputError
@@ -28,7 +28,9 @@ def generate(
     eos: int | Sequence[int] | None,
     seed: int | None,
     on_tokens: Callable[[list[int]], None] | None,
+    memory: Memory | None = None,
 ) -> list[Generation]:
+    """`memory` is for a single prompt of a decoder-only model."""
     if not (model.causal and model.head.predicts_tokens):
         raise ConfigError(
             "Generation needs a causal model with head=lm. Use architecture=decoder_only or encoder_decoder."
@@ -58,9 +60,12 @@ def generate(
     try:
         with torch.no_grad():
             model.eval()
-            session = ModelSession(model, rows, starts, max_new_tokens, tuple(stops), seed, on_tokens)
+            session = ModelSession(model, rows, starts, max_new_tokens, tuple(stops), seed, on_tokens, memory)
             session.start(processors, decoding.log_probabilities)
-            return decoding.decode(session)
+            results = decoding.decode(session)
+            if memory is not None:
+                memory.keep(session)
+            return results
     finally:
         for module, training in modes:
             module.training = training

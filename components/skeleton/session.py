@@ -2,20 +2,46 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from plugformer.components.seeds import derive
+from plugformer.components.skeleton.cache import Cache
 from plugformer.components.skeleton.steps import GraphedSteps, Steps
 from plugformer.registry.contracts.decoding import Processor, Session
+from plugformer.registry.errors import ConfigError
 
 if TYPE_CHECKING:
     from plugformer.components.skeleton.model import Model
 
 GRAPH_FROM = 16
 """Capturing a CUDA graph costs a few steps' time, so shorter generations go without."""
+
+
+@dataclass
+class Memory:
+    """One row's cache between generations, so that a prompt that extends the last one is not read again."""
+
+    cache: Cache | None = None
+    tokens: list[int] = field(default_factory=list)
+    reused: int = 0
+    """How many of the latest prompt's tokens were already in the cache."""
+
+    def lend(self, model: "Model", prompt: list[int], length: int) -> Cache:
+        """The cache if it can go on to `prompt` and `length` columns, or else a new one with room to grow."""
+        cache, self.cache, known = self.cache, None, len(self.tokens)  # a generation that fails leaves none
+        if cache is not None and cache.max_length >= length and known < len(prompt) and prompt[:known] == self.tokens:
+            self.reused = known
+            return cache
+        self.reused = 0
+        return model.new_cache(1, 2 * length)
+
+    def keep(self, session: "ModelSession") -> None:
+        if session.cache.batch_size == 1:  # a search ends with several rows, and none need be its result
+            self.cache, self.tokens = session.cache, torch.cat([session.prompts, session.generated], 1)[0].tolist()
 
 
 class ModelSession(Session):
@@ -28,6 +54,7 @@ class ModelSession(Session):
         eos: tuple[int, ...],
         seed: int | None,
         on_tokens: Callable[[list[int]], None] | None,
+        memory: Memory | None = None,
     ) -> None:
         """`rows` are the caller's prompts or sources, and `starts` what the decoder reads first."""
         self.model, self.rows, self.seed, self.on_tokens = model, rows, seed, on_tokens
@@ -37,7 +64,8 @@ class ModelSession(Session):
         self.origins = torch.arange(len(rows), device=model.device)
         self.streams: list[torch.Generator] = []
         graphed = model.device.type == "cuda" and max_new_tokens >= GRAPH_FROM and GraphedSteps.suit(model)
-        self.cache = model.new_cache(len(rows), self.prompts.shape[1] + max_new_tokens - 1)
+        length = self.prompts.shape[1] + max_new_tokens - 1
+        self.cache = model.new_cache(len(rows), length) if memory is None else memory.lend(model, starts[0], length)
         self.steps = (GraphedSteps if graphed else Steps)(model, self.cache)
 
     def start(self, processors: Sequence[Processor], normalise: bool) -> None:
@@ -47,7 +75,8 @@ class ModelSession(Session):
         if self.model.reads_source:
             tokens, mask = _pad(self.rows, self.model.device)
             source = {"source": tokens.clamp(min=0), "source_mask": mask}
-        out = self.model(self.prompts.clamp(min=0), self.mask, cache=self.cache, last_only=True, **source)
+        unread = self.prompts[:, self.cache.length :].clamp(min=0)
+        out = self.model(unread, self.mask, cache=self.cache, last_only=True, **source)
         self._process(out.logits[:, -1])
 
     def extend(self, tokens: Tensor) -> Tensor:
@@ -68,9 +97,9 @@ class ModelSession(Session):
                 seen[prompt] += 1
         draws = [torch.rand(1, generator=self.streams[row], dtype=torch.float64) for row in self.origins.tolist()]
         cumulative = logits.softmax(-1).double().cumsum(-1)
-        return torch.searchsorted(cumulative, torch.stack(draws).to(logits.device) * cumulative[:, -1:], right=True)[
-            :, 0
-        ]
+        if not (totals := cumulative[:, -1:]).isfinite().all():
+            raise ConfigError("There is no token to sample: the logits are not finite, or the processors forbid all.")
+        return torch.searchsorted(cumulative, torch.stack(draws).to(logits.device) * totals, right=True)[:, 0]
 
     def emit(self, tokens: Tensor) -> None:
         if self.on_tokens is not None:

@@ -1,62 +1,57 @@
 """plugformer generate"""
 
-import json
 from argparse import ArgumentParser, Namespace
 
-from plugformer.cli.shared import add_overrides, configs
+from plugformer.cli import using
+from plugformer.cli.shared import add_overrides
 from plugformer.components.skeleton.model import Model
-from plugformer.data.text import read_text
-from plugformer.hardware import Hardware
-from plugformer.models import create_model
+from plugformer.inference.encoding import fitted, tokenizer_of
+from plugformer.inference.stream import TextStream
 from plugformer.registry.errors import ConfigError, InputError
-
-BATCH = 32
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
-    parser.add_argument("--prompt", action="append", default=[], help="text, or ids for a model with no tokenizer")
-    parser.add_argument("--input", metavar="FILE", help="a file with one prompt per line")
-    parser.add_argument("--json", action="store_true", help="print one line of JSON for each prompt")
+    using.add_inputs(parser, "a prompt or source, as ids if the model has no tokenizer")
+    using.add_batching(parser)
 
 
 def run(args: Namespace) -> int:
-    prompts = args.prompt + (
-        [line for line in read_text(args.input, "--input ").split("\n") if line.strip()] if args.input else []
-    )
-    if not prompts:
-        raise InputError("There is no prompt. Give --prompt TEXT, or --input FILE with one on each line.")
-    for label, config in configs(args):
-        run = config.for_model("generate", "pretrained", "seed", "device", "precision", "threads").run
-        if run.pretrained is None:
-            raise ConfigError("generate needs a trained model. Add pretrained=FOLDER.")
-        hardware = Hardware.choose(run)
-        model = create_model(config).to(hardware.device)
-        if label and not args.json:
-            print(f"# {label}")
-        for first in range(0, len(prompts), BATCH):
-            batch = prompts[first : first + BATCH]
-            with hardware.autocast():
-                results = model.generate([_encode(model, prompt) for prompt in batch], seed=run.seed + first)
-            for prompt, result in zip(batch, results, strict=True):
-                text = (
-                    " ".join(map(str, result.tokens))
-                    if model.tokenizer is None
-                    else model.tokenizer.decode(result.tokens)
-                )
-                if args.json:
-                    print(json.dumps({"prompt": prompt, "text": text, "tokens": result.tokens, "score": result.score}))
-                else:
-                    print(text if model.reads_source or model.tokenizer is None else prompt + text)
+    using.require_inputs(args)
+    prompts = [*map(using.typed, args.prompt), *using.file_texts(args.input, args.whole)]
+    for config in using.labelled(args):
+        with using.running(config, "generate") as model:
+            complete(model, prompts, config.run.seed, args)
     return 0
 
 
-def _encode(model: Model, prompt: str) -> list[int]:
-    if model.tokenizer is not None:
-        return model.tokenizer.encode(prompt)
-    try:
-        return [int(word) for word in prompt.replace(",", " ").split()]
-    except ValueError:
-        raise InputError(
-            f"This model has no tokenizer, so a prompt is token ids such as '5 6 7', not {prompt!r}."
-        ) from None
+def complete(model: Model, prompts: list[str], seed: int, args: Namespace) -> None:
+    """Print each result. A single one is printed as it is made."""
+    if not (model.causal and model.head.predicts_tokens):
+        raise ConfigError("generate needs a causal model with head=lm. Use `plugformer predict` for this one.")
+    if args.truncate and not model.reads_source:
+        raise InputError("--truncate cuts an encoder's input, and this model has no encoder. Shorten the prompt.")
+    tokenizer, texts = tokenizer_of(model), [using.typed(args.prefix) + prompt for prompt in prompts]
+    if model.reads_source:
+        rows = [fitted(model, tokenizer.prepare(text), text, args.truncate).ids for text in texts]
+    else:
+        rows = [tokenizer.prompt(text) for text in texts]
+    continues = not model.reads_source and model.tokenizer is not None
+    if len(rows) == 1 and not args.json:
+        waiting = [texts[0] if continues else ""]  # shown with the first token, once nothing can be refused
+
+        def write(piece: str) -> None:
+            using.print_piece((waiting.pop() if waiting else "") + piece)
+
+        stream = TextStream(tokenizer, rows[0] if continues else (), write)
+        stream.finish(model.generate(rows, seed=seed, on_tokens=stream.add)[0].tokens)
+        write("\n")
+        return
+    for first in range(0, len(rows), args.batch_size):
+        for index, result in enumerate(model.generate(rows[first : first + args.batch_size], seed=seed + first), first):
+            text = TextStream(tokenizer, rows[index] if continues else ()).finish(result.tokens)
+            if args.json:
+                found = {"prompt": prompts[index], "text": text, "tokens": result.tokens, "score": result.score}
+                using.print_json(args.label | found)
+            else:
+                print(texts[index] + text if continues else text, flush=True)

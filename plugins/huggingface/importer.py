@@ -135,7 +135,7 @@ def _write(model: Any, family: Family, documents: Tree, folder: Path) -> None:
         (folder / name).write_text(json.dumps(document, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     weights.write(model.state_dict(), family, folder)
     shutil.copymode(folder / "config.json", folder / weights.WEIGHTS)  # safetensors ignores the umask
-    if model.tokenizer is not None and not tokenizer.write(model.tokenizer, folder):
+    if model.tokenizer is not None and not tokenizer.write(model.tokenizer, model, folder):
         log.warning("The tokenizer has no form that transformers reads, so the export takes token ids.")
     for name in generation.document(model)[1]:
         log.warning("transformers has no generation setting for %s as it is set here, so it is left out.", name)

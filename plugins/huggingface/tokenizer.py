@@ -1,11 +1,13 @@
 """A hub model's tokenizer. transformers reads its files once; after that it needs the tokenizers library alone."""
 
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
+from plugformer.components.skeleton.model import Model
 from plugformer.plugins.huggingface.hub import TOKENIZER_FILES, Repository, library
 from plugformer.registry.contracts.tokenizer import Encoding, Message, Offsets, Special, Tokenizer
 from plugformer.registry.errors import CheckpointError, InputError
@@ -21,6 +23,8 @@ ADDED: dict[Special, str] = {"start": "[START]", "separator": "[SEP]", "eos": "[
 
 class HubTokenizer(Tokenizer):
     """The tokenizer of the hub model or transformers folder `source`, used as it is and never fitted."""
+
+    examples = ({"source": "sentence-transformers/all-MiniLM-L6-v2"},)
 
     def __init__(self, *, source: str) -> None:
         self.source = source
@@ -80,7 +84,7 @@ class HubTokenizer(Tokenizer):
         if not self.settings.get("chat_template"):
             return super().chat(messages)
         if self._renderer is None:
-            self._renderer = wrapped(self.backend, self.settings)
+            self._renderer = library().PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
         try:
             text = self._renderer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
         except library("jinja2").TemplateError as error:
@@ -129,26 +133,30 @@ class HubTokenizer(Tokenizer):
             raise InputError("The text is not valid Unicode. Give it as UTF-8.") from None
 
 
-def wrapped(backend: Any, settings: dict[str, Any]) -> Any:
-    return library().PreTrainedTokenizerFast(tokenizer_object=backend, **settings)
-
-
-def write(tokenizer: Tokenizer, folder: Path) -> bool:
+def write(tokenizer: Tokenizer, model: Model, folder: Path) -> bool:
     """Save any tokenizer that has a `pipeline` where AutoTokenizer finds it. False if it has none."""
     if (pipeline := tokenizer.pipeline()) is None:
         return False
     backend = tokenizers.Tokenizer.from_str(pipeline)
-    if isinstance(tokenizer, HubTokenizer):
-        wrapped(backend, tokenizer.settings).save_pretrained(folder)
-        return True
+    settings = tokenizer.settings if isinstance(tokenizer, HubTokenizer) else _add_reserved(tokenizer, model, backend)
+    backend.save(str(folder / "tokenizer.json"))
+    # The one class name that versions 4 and 5 of transformers both know.
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", **{k: v for k, v in settings.items() if v is not None}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    return True
+
+
+def _add_reserved(tokenizer: Tokenizer, model: Model, backend: Any) -> dict[str, Any]:
+    """Give `backend` the special tokens and the framing of `Tokenizer.prepare`, and return their settings."""
     texts = {role: ADDED[role] for role in tokenizer.reserved}
     for role, text in texts.items():
         backend.add_special_tokens([tokenizers.AddedToken(text, lstrip=role == "mask" and tokenizer.joins_spaces)])
     start, separator, eos = (texts.get(role) for role in ("start", "separator", "eos"))
+    last = None if model.causal and model.head.predicts_tokens and not model.reads_source else eos  # a prompt goes on
     backend.post_processor = tokenizers.processors.TemplateProcessing(
-        single=[piece for piece in (start, "$A", eos) if piece],
-        pair=[piece for piece in (start, "$A", separator, "$B:1", eos and f"{eos}:1") if piece],
+        single=[piece for piece in (start, "$A", last) if piece],
+        pair=[piece for piece in (start, "$A", separator, "$B:1", last and f"{last}:1") if piece],
         special_tokens=[(text, tokenizer.special(role)) for role, text in texts.items()],
     )
-    wrapped(backend, {ROLES[role][0]: text for role, text in texts.items()}).save_pretrained(folder)
-    return True
+    names = ["input_ids", "attention_mask", *(["token_type_ids"] if model.embedding.segment_count > 1 else [])]
+    return {ROLES[role][0]: text for role, text in texts.items()} | {"model_input_names": names}

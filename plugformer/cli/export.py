@@ -1,0 +1,26 @@
+"""plugformer export"""
+
+from argparse import ArgumentParser, Namespace
+
+from plugformer.cli import using
+from plugformer.cli.shared import add_overrides
+from plugformer.exporting import export
+from plugformer.registry.errors import ConfigError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser, multirun=False)
+    parser.add_argument("--format", default="huggingface", help="the importer that writes it (default: huggingface)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: Namespace) -> int:
+    config = args.workspace.configure(args.overrides)
+    if (folder := config.run.out) is None:
+        raise ConfigError("export needs a folder to write. Add out=FOLDER.")
+    form = export(using.trained(config, "export", "out"), folder, args.format)
+    if args.json:
+        using.print_json({"out": folder, "format": args.format, "architecture": form})
+    else:
+        print(f"Wrote {form} to {folder}")
+    return 0

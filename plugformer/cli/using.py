@@ -1,0 +1,93 @@
+"""What the commands that use a trained model have in common."""
+
+import json
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from plugformer.cli.shared import configs
+from plugformer.components.skeleton.model import Model
+from plugformer.composition.config import Config
+from plugformer.composition.spec import Tree
+from plugformer.data.text import read_text
+from plugformer.hardware import Hardware
+from plugformer.models import create_model
+from plugformer.registry.errors import ConfigError, InputError
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_inputs(parser: ArgumentParser, what: str) -> None:
+    parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help=f"{what}; may be repeated")
+    parser.add_argument("--input", action="append", default=[], metavar="FILE", help="a file with one on each line")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON for each")
+
+
+def add_batching(parser: ArgumentParser) -> None:
+    parser.add_argument("--whole", action="store_true", help="take each --input file as one text")
+    parser.add_argument("--prefix", default="", metavar="TEXT", help="put this before each text, as T5 needs")
+    parser.add_argument("--truncate", action="store_true", help="cut a text that is too long, instead of refusing")
+    parser.add_argument("--batch-size", type=count, default=16, metavar="N", help="inputs per pass (default: 16)")
+
+
+def typed(text: str) -> str:
+    """Text from the command line or a terminal, where bytes that are not UTF-8 arrive as lone surrogates."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{text!r} is not UTF-8 text.") from None
+    return text
+
+
+def file_texts(paths: list[str], whole: bool = False) -> list[str]:
+    """The files' lines, without the empty ones; or else each file as one text."""
+    texts = []
+    for path in paths:
+        contents = read_text(path, "--input ")
+        if not contents.strip():
+            raise InputError(f"--input {path} is empty.")
+        texts += [contents.strip()] if whole else [line for line in contents.split("\n") if line.strip()]
+    return texts
+
+
+def require_inputs(args: Namespace) -> None:
+    if not args.prompt and not args.input:
+        raise InputError("There is no prompt. Give --prompt TEXT, or --input FILE with one on each line.")
+    if args.whole and not args.input:
+        raise InputError("--whole would do nothing without --input FILE.")
+
+
+def trained(config: Config, command: str, *keys: str) -> Model:
+    if config.for_model(command, "pretrained", "seed", *keys).run.pretrained is None:
+        raise ConfigError(f"{command} needs a trained model. Add pretrained=FOLDER, or pretrained=HUB_ID.")
+    return create_model(config)
+
+
+@contextmanager
+def running(config: Config, command: str) -> Iterator[Model]:
+    """The model on its device, with its precision in force."""
+    hardware = Hardware.choose(config.run)
+    model = trained(config, command, "device", "precision", "threads").to(hardware.device)
+    with hardware.autocast():
+        yield model
+
+
+def labelled(args: Namespace) -> Iterator[Config]:
+    """Each config. With -m, what sets it apart is printed as a heading or kept for `print_json`."""
+    for label, config in configs(args):
+        args.label = {"overrides": label} if label else {}
+        if label and not args.json:
+            print(f"# {label}")
+        yield config
+
+
+def print_json(data: Tree) -> None:
+    print(json.dumps(data, ensure_ascii=False), flush=True)
+
+
+def print_piece(text: str) -> None:
+    print(text, end="", flush=True)

@@ -1,0 +1,1 @@
+"""Using a trained model on text and images: what `generate`, `chat` and `predict` do."""

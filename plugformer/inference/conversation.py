@@ -1,0 +1,49 @@
+"""A conversation with a chat model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from plugformer.components.seeds import derive
+from plugformer.components.skeleton.generation import generate
+from plugformer.components.skeleton.model import Model
+from plugformer.components.skeleton.session import Memory
+from plugformer.inference.encoding import tokenizer_of
+from plugformer.inference.stream import TextStream
+from plugformer.registry.contracts.tokenizer import Message
+from plugformer.registry.errors import ConfigError, InputError
+
+REPLY_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    tokens: list[int]
+    cached: int
+    """How many tokens of the conversation did not have to be read again."""
+
+
+class Conversation:
+    """Turns in the model's own template. The cache is kept, so that a turn reads only what is new."""
+
+    def __init__(self, model: Model, system: str | None = None, seed: int = 0) -> None:
+        if model.reads_source or not (model.causal and model.head.predicts_tokens):
+            raise ConfigError("chat needs a decoder-only language model. Use `plugformer generate` or `predict`.")
+        self.model, self.tokenizer, self.seed, self.memory = model, tokenizer_of(model), seed, Memory()
+        self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self.tokenizer.chat([*self.messages, {"role": "user", "content": "?"}])  # refuses before anything is typed
+
+    def reply(self, text: str, write: Callable[[str], None] | None = None) -> Reply:
+        """Answer one turn. `write` hears the answer piece by piece."""
+        model, asked = self.model, [*self.messages, {"role": "user", "content": text}]
+        prompt, stream = self.tokenizer.chat(asked), TextStream(self.tokenizer, write=write)
+        if (room := model.spec.max_length - len(prompt)) < 1:
+            raise InputError(
+                f"The conversation has {len(prompt):,} tokens, which fills max_length={model.spec.max_length}. "
+                "Start a new one, or raise max_length."
+            )
+        most = min(room, REPLY_TOKENS if model.max_new_tokens is None else model.max_new_tokens)
+        settings = (model.decoding, model.processors, model.eos, derive(self.seed, len(asked)))
+        (result,) = generate(model, [prompt], most, *settings, stream.add, self.memory)
+        self.messages = [*asked, {"role": "assistant", "content": stream.finish(result.tokens)}]
+        return Reply(stream.text, result.tokens, self.memory.reused)

@@ -1,0 +1,120 @@
+"""What a model's head says about texts or images."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from plugformer.components.skeleton.model import Model
+from plugformer.composition.spec import Tree
+from plugformer.images import read_image
+from plugformer.inference.encoding import fitted, tokenizer_of
+from plugformer.inference.entities import entities
+from plugformer.registry.contracts.tokenizer import Encoding
+from plugformer.registry.errors import ConfigError, InputError
+
+MASKS = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Item:
+    input: str
+    """A text, or an image's path."""
+    pair: str | None = None
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Gives one result, as JSON data, for each item in order. The head decides what kind."""
+
+    model: Model
+    top: int = 5
+    batch_size: int = 16
+    truncate: bool = False
+
+    def __call__(self, items: Sequence[Item]) -> Iterator[Tree]:
+        head, images = self.model.head, self.model.embedding.image_format is not None
+        if self.model.reads_source or not (head.pools or (not images and (head.labels or head.predicts_tokens))):
+            spec = self.model.spec
+            raise ConfigError(
+                f"predict has nothing to report for head={spec.head.name} with embedding={spec.embedding.name} "
+                f"and architecture={spec.architecture.name}. Call the model from Python."
+            )
+        if any(item.pair is not None for item in items) and (not head.pools or (images and head.labels)):
+            raise InputError(f"A pair would do nothing for head={self.model.spec.head.name} here. Give one input.")
+        if head.pools:
+            results = self._classes(items) if head.labels else self._similarities(items)
+        else:
+            results = self._entities(items) if head.labels else self._masks(items)
+        for item, result in zip(items, results, strict=True):
+            yield {key: value for key, value in asdict(item).items() if value is not None} | result
+
+    def _classes(self, items: Sequence[Item]) -> Iterator[Tree]:
+        labels = self.model.head.labels
+        for _, logits in self._outputs(items):
+            ranked = [{"label": labels[index], "score": score} for index, score in self._best(logits)]
+            yield {**ranked[0], "labels": ranked}
+
+    def _masks(self, items: Sequence[Item]) -> Iterator[Tree]:
+        tokenizer = tokenizer_of(self.model)
+        if (mask := tokenizer.special("mask")) is None:
+            raise InputError("This model's tokenizer has no mask token, so there is nothing to fill in.")
+        respelt = [Item(MASKS.sub(lambda _: tokenizer.mask_text, item.input)) for item in items]
+        for item, (encoding, logits) in zip(items, self._outputs(respelt), strict=True):
+            if mask not in encoding.ids:
+                raise InputError(f"{item.input[:80]!r} has nothing to fill in. Put [MASK] in place of a word.")
+            rows = [self._best(row) for row, token in zip(logits, encoding.ids, strict=True) if token == mask]
+            shown = {index: tokenizer.text([index]) for row in rows for index, _ in row}
+            yield {
+                "masks": [
+                    [{"token": shown[i].strip() or shown[i], "id": i, "score": p} for i, p in row] for row in rows
+                ]
+            }
+
+    def _entities(self, items: Sequence[Item]) -> Iterator[Tree]:
+        for item, (encoding, logits) in zip(items, self._outputs(items, offsets=True), strict=True):
+            scores, tags = self.model.head.scores(logits).max(-1)
+            names = [self.model.head.labels[tag] for tag in tags.tolist()]
+            yield {"entities": [asdict(entity) for entity in entities(item.input, encoding, names, scores.tolist())]}
+
+    def _similarities(self, items: Sequence[Item]) -> Iterator[Tree]:
+        """The cosine within each pair. An input alone gets its vector, and its cosine with the first input."""
+        texts = [Item(text) for item in items for text in (item.input, item.pair) if text is not None]
+        vectors, first = (vector for _, vector in self._outputs(texts)), None
+        for item in items:
+            vector = next(vectors)
+            first = vector if first is None else first
+            similarity = float(F.cosine_similarity(vector, first if item.pair is None else next(vectors), 0))
+            yield {"similarity": similarity} | ({"vector": vector.tolist()} if item.pair is None else {})
+
+    def _best(self, logits: Tensor) -> list[tuple[int, float]]:
+        scores, indices = self.model.head.scores(logits).topk(min(self.top, len(logits)))
+        return list(zip(indices.tolist(), scores.tolist(), strict=True))
+
+    def _outputs(self, items: Sequence[Item], offsets: bool = False) -> Iterator[tuple[Encoding, Tensor]]:
+        """Each item's encoding (empty for an image) and its logits, without padding."""
+        model, tokenizer, image = self.model, tokenizer_of(self.model), self.model.embedding.image_format
+        for first in range(0, len(items), self.batch_size):
+            batch = items[first : first + self.batch_size]
+            if image is None:
+                prepared = [(tokenizer.prepare(item.input, item.pair, offsets=offsets), item.input) for item in batch]
+                encodings = [fitted(model, encoding, text, self.truncate) for encoding, text in prepared]
+                inputs = {"inputs": _padded([e.ids for e in encodings])}
+                inputs["mask"] = _padded([[True] * len(e.ids) for e in encodings])
+                if model.embedding.segment_count > 1:
+                    inputs["segments"] = _padded([e.segments for e in encodings])
+            else:
+                encodings = [Encoding([], [], [], [])] * len(batch)
+                inputs = {"inputs": torch.stack([read_image(item.input, image) for item in batch])}
+            with torch.no_grad():
+                logits = model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}).logits.float()
+            for encoding, row in zip(encodings, logits.cpu(), strict=True):
+                yield encoding, row if model.head.pools else row[: len(encoding.ids)]
+
+
+def _padded(rows: Sequence[Sequence[int]]) -> Tensor:
+    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
