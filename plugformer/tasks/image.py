@@ -27,6 +27,7 @@ KEPT_BYTES = 2**30
 class ImageClassification(ExampleTask):
     """Choose an image's label. Training moves each image by up to `shift` pixels, and mirrors half if `flip`."""
 
+    file_data = "images"
     metric_names = {"accuracy": "higher", "val_loss": "lower"}
     pixels: Callable[[int], Tensor]
     patches = 1

@@ -27,6 +27,8 @@ class Tagging(TextExampleTask):
     A sentence beyond `train.length` is read in several rows, so no word is lost.
     """
 
+    file_data = "conll"
+
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, base: Tree | None) -> None:
         examples = self.read(data, "words", "tags")
         sentences = [_words_and_tags(example) for example in examples]

@@ -33,6 +33,8 @@ class Task(ABC):
 
     default_data: ClassVar[str | None] = None
     """The `data` it reads when none is chosen."""
+    file_data: ClassVar[str] = "text"
+    """The `data` that reads `eval --input FILE`."""
     metric_names: Mapping[str, Literal["lower", "higher"]] = {"val_loss": "lower"}
     """Each metric that it reports, and which way is better. The first is the headline."""
     tokenizer: Tokenizer | None = None
