@@ -15,6 +15,9 @@ from plugformer.registry.options import Bounds
 LARGEST_FILE = 512 * 2**20
 """Of those that are read whole."""
 
+HELD_OUT = 0.1
+"""The share that validates, unless another or a file is given."""
+
 Part = Annotated[float, Bounds(above=0, at_most=1)]
 
 
@@ -73,9 +76,9 @@ class FileData(Data):
 
     alternatives = ("validation", "validation_path")
 
-    def __init__(self, *, path: str, validation: Part = 0.1, validation_path: str | None = None) -> None:
+    def __init__(self, *, path: str, validation: Part | None = None, validation_path: str | None = None) -> None:
         self.paths = [Path(given).expanduser() for given in (path, validation_path) if given is not None]
-        self.validation = validation
+        self.validation = validation or HELD_OUT
         self.notes: list[str] = []
         if len(self.paths) == 2 and self.paths[0].resolve() == self.paths[1].resolve():
             self.notes.append(f"{path} is both the training and the validation data.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from plugformer.data.files import Part, hash_files, hold_out, read_text
+from plugformer.data.files import HELD_OUT, Part, hash_files, hold_out, read_text
 from plugformer.registry.contracts.data import Example, ExampleData
 from plugformer.registry.errors import ConfigError, InputError
 
@@ -18,7 +18,7 @@ class AlignedLines(ExampleData):
         *,
         source: str,
         target: str,
-        validation: Part = 0.1,
+        validation: Part | None = None,
         validation_source: str | None = None,
         validation_target: str | None = None,
         skip_incomplete: bool = False,
@@ -27,7 +27,7 @@ class AlignedLines(ExampleData):
             raise ConfigError("data.validation_source and data.validation_target go together. Give both or neither.")
         given = (source, target, validation_source, validation_target)
         self.paths = [Path(path).expanduser() for path in given if path is not None]
-        self.validation, self.skip_incomplete = validation, skip_incomplete
+        self.validation, self.skip_incomplete = validation or HELD_OUT, skip_incomplete
         self.notes: list[str] = []
 
     def fingerprint(self) -> str:

@@ -28,37 +28,38 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
         raise ConfigError("eval needs a trained model. Add pretrained=FOLDER, or pretrained=HUB_ID.")
     original = plan_model(_only(config), checkpoint).outline()
     record = _run_record(Path(checkpoint.source).expanduser())
+    if record is not None and _name(config, "task") not in (None, record["run"]["task"]["name"]):
+        record = None
     past = {} if record is None else record["run"]
-    named = _name(config, "task")
-    if named is not None and named != past.get("task", {}).get("name"):
-        past = {}
-    defaults: Tree = {"task": past.get("task") or named or _task_for(original)}
-    task = config.registry["task"].find(named or (past["task"]["name"] if past else defaults["task"]))
+    defaults: Tree = {"task": past.get("task") or {"name": _name(config, "task") or _task_for(original)}}
+    task = config.registry["task"].find(defaults["task"]["name"])
     if "length" in task.needs:
         length = past["train"]["length"] if past else min(LONGEST, original.spec.max_length)
         defaults["train"] = {"length": length, "batch_size": max(1, TOKENS_PER_PASS // length)}
-    own_split = "data" in task.needs and file is None and not config.given("data")
-    if own_split:
+    if file is not None:
+        if "data" not in task.needs or "path" in _options(config, "data"):
+            raise ConfigError(f"--input {file} would do nothing beside data.path, or a task that makes its own data.")
+        config = replace(config, typed=merged([config.typed, {"data": {"path": file}}]))
+    if config.given("data"):
+        defaults["data"] = _whole(config, task.cls.file_data)
+    elif "data" in task.needs:
         if not past:
             raise ConfigError("eval needs data to score. Add --input FILE, or data=NAME with its options.")
         defaults["data"] = past["data"]
-    elif file is not None:
-        if "data" not in task.needs or "path" in _options(config, "data"):
-            raise ConfigError(f"--input {file} would do nothing beside data.path, or a task that makes its own data.")
-        usual = "jsonl" if file.lower().endswith(".jsonl") else task.cls.file_data
-        config = replace(config, typed=merged([config.typed, {"data": {"path": file}}]))
-        defaults["data"] = {"name": usual}
-    if not own_split and (name := _name(config, "data") or defaults.get("data", {}).get("name")):
-        source = config.registry["data"].find(name)
-        split = any(key.startswith("validation") for key in _options(config, "data"))
-        defaults["data"] = {"name": name} | ({"validation": 1.0} if source.required and not split else {})
-        if "validation" not in source.options:
-            defaults["data"].pop("validation", None)
     experiment = merged([defaults, config.experiment, {"train": {"steps": 0, "accumulate": 1}}])
     job = Job.prepare(replace(config, experiment=experiment))
     _check_trained(job, original)
-    changed = own_split and record is not None and record["data_hash"] != job.data_hash
+    changed = not config.given("data") and record is not None and record["data_hash"] != job.data_hash
     return job, [*job.notes, *(["The data has changed since this model was trained."] if changed else [])]
+
+
+def _whole(config: Config, usual: str) -> Tree:
+    """The source that reads the user's files, with all of them held out unless a split was asked for."""
+    given = _options(config, "data")
+    name = _name(config, "data") or ("jsonl" if str(given.get("path")).lower().endswith(".jsonl") else usual)
+    source = config.registry["data"].find(name)
+    whole = source.required and "validation" in source.options and not any(k.startswith("validation") for k in given)
+    return {"name": name, "validation": 1.0} if whole else {"name": name}
 
 
 def _only(config: Config, *keys: str) -> Config:
