@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from plugformer.cli.report import publish
 from plugformer.cli.shared import add_overrides, console
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.fingerprint import code_digest
+from plugformer.sweeps.fingerprint import forget
 from plugformer.sweeps.launch import launch
 from plugformer.sweeps.manifest import MANIFEST
 from plugformer.sweeps.outcomes import Outcome
@@ -27,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     create_task.cache_clear()
-    code_digest.cache_clear()
+    forget()
     plan = Planner(args.overrides, args.workspace).plan()
     folder = plan.folder
     if any((place / name).exists() for place in (folder, folder / "0") for name in (RUN, RESULT)):

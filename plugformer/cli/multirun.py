@@ -7,7 +7,8 @@ from plugformer.cli.shared import console
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.sweeps.grid import Grid
-from plugformer.sweeps.launch import Launcher, launch
+from plugformer.sweeps.launch import launch
+from plugformer.sweeps.launcher import Launcher
 from plugformer.sweeps.manifest import MANIFEST
 from plugformer.sweeps.outcomes import COMPLETED, Outcome
 from plugformer.sweeps.worker import Cell

@@ -32,7 +32,9 @@ class Variant:
     levels: dict[str, str]
     own: list[str]
     shared: list[str]
-    unnamed: frozenset[str] = frozenset()
+    problems: set[str]
+    """The factors that choose its task or data."""
+    unnamed: set[str]
     """The factors that its name leaves out."""
 
     @property
@@ -62,7 +64,7 @@ def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry)
         steady = {key for key in factors if levels[key] == first[key]} - problems
         unnamed = steady if spec.design != "grid" and steady != factors.keys() - problems else set()
         own = [text for key, label in levels.items() for text in factors[key][label]]
-        found.append(Variant(levels, own, shared, frozenset(unnamed | (problems if problems < {*factors} else set()))))
+        found.append(Variant(levels, own, shared, problems, unnamed | (problems if problems < {*factors} else set())))
     return _where_options_fit(found, registry)
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import site
 import sysconfig
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -12,7 +13,14 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
+from plugformer.checkpoint import checked
+from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import Choice, Tree
+from plugformer.models import Blueprint
+from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.entries import Entry, Origin
 from plugformer.registry.hooks import ENTRY_POINT_GROUP
 from plugformer.sweeps.manifest import settings_of
@@ -20,6 +28,8 @@ from plugformer.training.job import Job
 
 OWN_PACKAGES = ("registry", "components", "plugins", "composition", "data", "tasks", "training")
 SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
+
+_weights: dict[str, str] = {}
 
 
 def digest(*parts: object) -> str:
@@ -39,14 +49,36 @@ def fingerprint(job: Job) -> str:
     code = sorted({code_digest(entry.origin) for entry in entries})
     # Options may name files, such as word vectors. The data has a hash of its own.
     texts = [value for kind, choice in choices if kind != "data" for _, value in choice.pairs if isinstance(value, str)]
-    checkpoint = job.blueprint.checkpoint
-    files = [*texts, *(() if checkpoint is None else sorted(checkpoint.folder.iterdir()))]
-    return digest(settings(job), code, [stamp for file in files if (stamp := _stamp(file))])
+    checkpoint, tokenizer = job.blueprint.checkpoint, tokenizer_digest(job)
+    if checkpoint is not None and checkpoint.source not in _weights:
+        _weights[checkpoint.source] = _weights_digest(checkpoint, registry)
+    weights = None if checkpoint is None else _weights[checkpoint.source]
+    return digest(settings(job), code, weights, tokenizer, [stamp for text in texts if (stamp := _stamp(text))])
+
+
+def tokenizer_digest(job: Job) -> str:
+    tokenizer = job.task.tokenizer
+    return "" if tokenizer is None else digest(tokenizer.choice.name, tokenizer.state())
+
+
+def forget() -> None:
+    """Source and weights are read once for each command."""
+    code_digest.cache_clear()
+    _weights.clear()
+
+
+def _weights_digest(checkpoint: Pretrained, registry: Registry) -> str:
+    stored = Blueprint(resolve(checkpoint.base, [], registry), registry).outline()
+    sums = {
+        name: zlib.crc32(tensor.detach().flatten().view(torch.uint8).numpy().data)
+        for name, tensor in checked(checkpoint, stored)
+    }
+    return digest(sums)
 
 
 @cache
 def code_digest(origin: Origin) -> str:
-    """A plugin's version and source, with the source of the local modules that it imports. Read once per command."""
+    """A plugin's version and source, with the source of the local modules that it imports."""
     if origin.bundled:
         files = [*Path(__file__).parents[1].glob("*.py"), *(f for p in OWN_PACKAGES for f in _files(f"plugformer.{p}"))]
     else:
@@ -87,8 +119,8 @@ def _imports(file: Path) -> Iterator[str]:
                 yield node.module.partition(".")[0]
 
 
-def _stamp(file: str | Path) -> tuple[str, int, int] | None:
-    """Weights may be too large to read for every run, so their size and time of writing stand for them."""
+def _stamp(file: str) -> tuple[str, int, int] | None:
+    """A file may be too large to read for every run, so its size and time of writing stand for it."""
     with suppress(OSError, ValueError, RuntimeError):
         if (path := Path(file).expanduser()).is_file():
             return path.name, path.stat().st_size, path.stat().st_mtime_ns

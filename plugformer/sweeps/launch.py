@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -11,71 +11,17 @@ from unittest.mock import patch
 import hydra
 from omegaconf import DictConfig
 from rich.console import Console
-from torch.cuda import device_count
 
-from plugformer.composition.config import Config
 from plugformer.composition.files import CONFIG_MODULE, HYDRA_VERSION, PRIMARY
-from plugformer.composition.overrides import key_of, parse, quoted
+from plugformer.composition.overrides import quoted
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.board import Board
+from plugformer.sweeps.launcher import DIRECTORY, Launcher
 from plugformer.sweeps.progress import Monitor
-from plugformer.sweeps.sharing import Share, natural_workers
+from plugformer.sweeps.sharing import Share
 from plugformer.sweeps.worker import Cell, Worker, reason_for, record_failure
 from plugformer.workspace import Workspace
-
-DIRECTORY = "hydra.sweep.dir"
-REFUSED = {
-    "hydra.sweep.subdir": "plugformer names the runs' folders",
-    "hydra.job.chdir": "runs stay in the current folder, where their relative paths lead",
-    "hydra.run.dir": "a sweep's folder is out=DIR",
-    "hydra/sweeper": "plugformer lists the runs itself",
-}
-
-
-@dataclass(frozen=True)
-class Launcher:
-    """Hydra's part of a command line."""
-
-    overrides: list[str]
-    settings: Tree
-    folder: Path | None
-    """`hydra.sweep.dir`, which is Hydra's name for `out`."""
-
-    @classmethod
-    def of(cls, axes: Mapping[str, list[str]], config: Config) -> "Launcher":
-        own = {key: texts for key, texts in axes.items() if parse(texts[0]).is_hydra_override()}
-        for key, texts in own.items():
-            if key in REFUSED:
-                raise ConfigError(f"{texts[0]} cannot be used: {REFUSED[key]}. Leave it out.")
-            if len(texts) > 1:
-                raise ConfigError(f"{key} belongs to the whole sweep, so it takes one value.")
-        if DIRECTORY in own and "out" in axes:
-            raise ConfigError(f"{DIRECTORY} and out both name the sweep's folder. Give one of them.")
-        folder = Path(str(config.files.compose(own[DIRECTORY]).hydra.sweep.dir)) if DIRECTORY in own else None
-        # An experiment may choose the launcher.
-        kept = [texts[0] for key, texts in axes.items() if key in own or (key == "experiment" and len(texts) == 1)]
-        return cls([text for text in kept if key_of(text) != DIRECTORY], config.hydra, folder)
-
-    def workers(self, runs: int) -> int | None:
-        """How many runs share this machine at once; None if they go to a cluster."""
-        launcher = self.settings.get("launcher", {})
-        target = launcher.get("_target_", "BasicLauncher")
-        if "n_jobs" in launcher:
-            return min(runs, max(1, n if (n := launcher["n_jobs"]) > 0 else natural_workers() + 1 + n))
-        if target.endswith(".LocalLauncher"):
-            return min(runs, self.settings["sweeper"].get("max_batch_size") or natural_workers())
-        return 1 if target.endswith("BasicLauncher") else None
-
-    def limits(self, workers: int | None) -> list[str]:
-        """Left alone, joblib would start a run on every core of a GPU machine, and submitit all of them at once."""
-        launcher = self.settings.get("launcher", {})
-        if "n_jobs" in launcher:
-            return [f"hydra.launcher.n_jobs={workers}"]
-        if not launcher.get("_target_", "").endswith(".LocalLauncher"):
-            return []
-        gpus = [] if launcher.get("gpus_per_node") is not None else [f"hydra.launcher.gpus_per_node={device_count()}"]
-        return [f"hydra.sweeper.max_batch_size={workers}", *gpus]
 
 
 def launch(
@@ -83,42 +29,58 @@ def launch(
 ) -> bool:
     """Try every cell, with `keys` laid over its own. True if none raised an error or took its process down."""
     folder.mkdir(parents=True, exist_ok=True)
-    workers = launcher.workers(len(cells))
+    share = Share() if launcher.workers is None else Share.among(min(launcher.workers, len(cells)))
     with TemporaryDirectory(prefix=".progress-", dir=folder.resolve(), ignore_cleanup_errors=True) as scratch:
         board = Board(Path(scratch))
-        worker = Worker(workspace, board, Share() if workers is None else Share.among(workers), keys)
+        worker = Worker(workspace, board, share, keys)
+        rounds = [(worker, list(range(len(cells))))]
         with Monitor(cells, board, console).watching():
-            while waiting := sorted({*range(len(cells))} - board.finished()):
+            while rounds:
+                (its_worker, indices), finished = rounds.pop(), board.finished()
+                if not (waiting := {i: cells[i] for i in indices if i not in finished}):
+                    continue
                 try:
-                    _multirun({i: cells[i] for i in waiting}, worker, launcher, launcher.limits(workers), folder)
+                    _multirun(waiting, its_worker, launcher, folder)
                 except Exception as error:
-                    reason = reason_for(error).strip().partition("\n")[0]
-                    if not (lost := board.running()):
-                        raise ConfigError(f"The launcher stopped, with runs still to start. {reason}") from None
-                    for index in lost:
-                        record_failure(cells[index], text := f"Its process ended early. {reason}", {})
-                        board.finish(index, text)
-                else:
-                    break
+                    suspects = _after_crash(waiting, board, reason_for(error).strip().partition("\n")[0])
+                    again = replace(worker, keys=keys | {"resume": True})
+                    rounds += [(its_worker, indices), *((again, [i]) for i in suspects)]
         return len(board.finished()) == len(cells) and not any(map(board.error, range(len(cells))))
 
 
-def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, limits: list[str], folder: Path) -> None:
-    files, order = worker.workspace.files(), list(cells)
+def _after_crash(cells: dict[int, Cell], board: Board, reason: str) -> list[int]:
+    """Record the run whose process died. If several died together, return them, to be tried one at a time."""
+    for index in board.running().keys() & cells.keys():
+        with cells[index].turn():
+            pass  # those that are still alive have now ended
+    lost = sorted((board.running().keys() & cells.keys()) - board.finished())
+    if not lost:
+        raise ConfigError(f"The launcher stopped. {reason}")
+    if len(lost) > 1:
+        return lost
+    record_failure(cells[lost[0]], reason := f"Its process ended early. {reason}", {})
+    board.finish(lost[0], reason)
+    return []
+
+
+def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder: Path) -> None:
+    files = worker.workspace.files()
+    jobs = [list(cells)] if launcher.in_turn else [[index] for index in cells]
     arguments = [
         files.search_path(),
         *map(files.selection, launcher.overrides),
-        *limits,
+        *launcher.limits,
         f"{DIRECTORY}={quoted(folder.resolve())}",
         "hydra.sweep.subdir=''",
         "hydra.job.chdir=false",
         "hydra.job.name=plugformer",
         "hydra.sweeper.params=null",
-        f"+cell=range({len(order)})",
+        f"+job=range({len(jobs)})",
     ]
 
     def job(config: DictConfig) -> None:
-        worker.run(order[config.cell], cells[order[config.cell]])
+        for index in jobs[config.job]:
+            worker.run(index, cells[index])
 
     # hydra.main reads sys.argv, and prints a traceback and exits unless it is told to raise.
     with (

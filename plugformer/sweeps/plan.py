@@ -14,10 +14,10 @@ from plugformer.composition.sweep import SweepSpec, resolve_sweep
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.sweeps import causality, matching
 from plugformer.sweeps.design import Variant, root_of, variants
-from plugformer.sweeps.fingerprint import digest, fingerprint, settings
+from plugformer.sweeps.fingerprint import digest, fingerprint, settings, tokenizer_digest
 from plugformer.sweeps.grid import sweep_axes
 from plugformer.sweeps.groups import Group, group_arms
-from plugformer.sweeps.launch import Launcher
+from plugformer.sweeps.launcher import Launcher
 from plugformer.sweeps.manifest import Arm, Run, Sweep, metrics_of
 from plugformer.sweeps.worker import Cell, reason_for
 from plugformer.training.job import Job
@@ -117,7 +117,6 @@ class Planner:
             return job
 
     def _arm(self, variant: Variant, overrides: Sequence[str], job: Job) -> Arm:
-        tokenizer = job.task.tokenizer
         return Arm(
             name=variant.name,
             overrides=variant.own,
@@ -126,7 +125,7 @@ class Planner:
             task=variant.levels.get("tasks", ""),
             settings=settings(job),
             metrics=metrics_of(job.task.metric_names, job.run.eval.lengths),
-            tokenizer="" if tokenizer is None else digest(tokenizer.choice.name, tokenizer.state()),
+            tokenizer=tokenizer_digest(job),
             costs=_costs(job),
             command=[*self.flags, *overrides],
         )
@@ -143,8 +142,7 @@ class Planner:
                 raise ConfigError(f"match={self.spec.match} would undo {text}. Leave one of them out.")
 
         def job_at(hidden: int) -> Job:
-            config = self._configure(matching.with_width(variant.overrides, hidden))
-            return Job.prepare(config)
+            return Job.prepare(self._configure(matching.with_width(variant.overrides, hidden)))
 
         try:
             hidden = matching.matching_width(lambda width: _costs(job_at(width))[key], baseline.costs[key])
@@ -166,7 +164,7 @@ class Planner:
 
     def _runs(self, variant: Variant, arm: Arm, job: Job) -> Iterator[Run]:
         overrides = arm.command[len(self.flags) :]
-        task = [label for factor, label in variant.levels.items() if factor in variant.unnamed & {"tasks", "task"}]
+        task = [label for factor, label in variant.levels.items() if factor in variant.problems & variant.unnamed]
         for rate in self.rates:
             own = [] if rate is None else [f"train.lr={rate!r}"]
             at_rate = Job.prepare(self._configure([*overrides, *own])) if own else job

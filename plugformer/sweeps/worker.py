@@ -1,5 +1,6 @@
 """One run of a sweep, in whichever process the launcher gives it."""
 
+import shutil
 import time
 import traceback
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from plugformer.sweeps.board import Board
 from plugformer.sweeps.fingerprint import fingerprint
 from plugformer.sweeps.outcomes import FAILED, Outcome
 from plugformer.sweeps.sharing import Share
-from plugformer.training.folder import RESULT, RESULT_FORMAT, describe
+from plugformer.training.folder import CHECKPOINT, RESULT, RESULT_FORMAT, describe
 from plugformer.training.job import Job
 from plugformer.training.runs import train
 from plugformer.workspace import Workspace
@@ -29,7 +30,12 @@ class Cell:
     folder: Path
     steps: int
     fingerprint: str | None = None
-    """What the run must still be when its turn comes."""
+    """In an ablation, what the run must still be when its turn comes."""
+
+    def turn(self) -> FileLock:
+        """Held while it runs. A sweep that is restarted so waits for any worker that outlived the last one."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / ".turn")
 
 
 def reason_for(error: BaseException) -> str:
@@ -55,19 +61,17 @@ class Worker:
 
     def run(self, index: int, cell: Cell) -> None:
         about: Tree = {}
-        self.board.post(index, 0.0)
-        try:
-            cell.folder.mkdir(parents=True, exist_ok=True)
-            # The workers of a killed sweep may still be running. Wait for them, and take their result.
-            with FileLock(cell.folder / ".turn"), self.share.claimed(self.board.folder):
-                job = Job.prepare(self.workspace.configure(cell.overrides).using(**self.keys))
-                about = describe(job)
-                self._train(index, cell, job)
-        except Exception as error:
-            record_failure(cell, reason_for(error), about | {"traceback": traceback.format_exc()})
-            self.board.finish(index, reason_for(error))
-        else:
-            self.board.finish(index)
+        error = ""
+        with cell.turn():
+            self.board.post(index, 0.0)
+            try:
+                with self.share.claimed(self.board.folder):
+                    job = Job.prepare(self.workspace.configure(cell.overrides).using(**self.keys))
+                    about = describe(job)
+                    self._train(index, cell, job)
+            except Exception as raised:
+                record_failure(cell, error := reason_for(raised), about | {"traceback": traceback.format_exc()})
+            self.board.finish(index, error)
 
     def _train(self, index: int, cell: Cell, job: Job) -> None:
         if cell.fingerprint is not None and cell.fingerprint != fingerprint(job):
@@ -83,3 +87,5 @@ class Worker:
                 posted = time.monotonic()
 
         train(job, cell.folder, watch)
+        if cell.fingerprint is not None and not cell.steps:  # each arm's would be a copy of the same weights
+            shutil.rmtree(cell.folder / CHECKPOINT, ignore_errors=True)

@@ -50,8 +50,11 @@ def _table(table: Table, plots: Plots) -> str:
     def row(tag: str, cells: Sequence[str], arm: ArmSummary | None = None) -> str:
         texts = [f'<b class="{c}">{c}</b>' if i and c in (BETTER, WORSE) else _escape(c) for i, c in enumerate(cells)]
         texts[0] = texts[0] if arm is None else _name(arm, plots)
-        kinds = ["" if i in table.words else ' class="figure"' for i in range(len(cells))]
-        return "<tr>" + "".join(f"<{tag}{k}>{text}</{tag}>" for k, text in zip(kinds, texts, strict=True)) + "</tr>"
+        marks = [
+            ("" if i in table.words else ' class="figure"') + (f' data-column="{_escape(column)}"' if i else "")
+            for i, column in enumerate(table.columns)
+        ]
+        return "<tr>" + "".join(f"<{tag}{m}>{text}</{tag}>" for m, text in zip(marks, texts, strict=True)) + "</tr>"
 
     rows = [row("td", cells, table.arms[i] if table.arms else None) for i, cells in enumerate(table.rows)]
     title = f"<h3>{_escape(table.title)}</h3>" if table.title else ""

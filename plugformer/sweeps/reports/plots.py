@@ -1,11 +1,13 @@
 """A group's plots, as SVG to set inside a page."""
 
 import io
+import math
 import re
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -20,7 +22,7 @@ from plugformer.sweeps.statistics import Estimate, estimate
 
 PALETTE = ("#4d4d4d", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c564b", "#999900")
 GREY = "#bbbbbb"
-MOST_DIFFERENCES = 30
+MOST_DIFFERENCES, CURVE_POINTS = 30, 25
 STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "plugformer",
@@ -78,9 +80,9 @@ class Plots:
         axes.set_yticks(range(len(arms)), ["\n".join(label) for label in labels])
         axes.set_ylim(len(arms) - 0.4, -0.6)
         axes.xaxis.set_major_locator(MaxNLocator(4))
-        side = "Right" if self.each.group.higher_is_better else "Left"
+        side = "right" if self.each.group.higher_is_better else "left"
         some = f" The best {len(arms)} arms are shown." if len(self.ranked) > MOST_DIFFERENCES else ""
-        yield Plot(f"Paired differences from the baseline. {side} of the line is better.{some}", _svg(axes))
+        yield Plot(f"Differences from the baseline; {side} is better.{some}", _svg(axes))
 
     def _lengths(self) -> Iterator[Plot]:
         if not (lengths := self.each.lengths):
@@ -124,7 +126,7 @@ class Plots:
             if not any(arm.costs[key] for arm in arms):
                 continue
             unit = "B" if key in ("peak_memory_bytes", "cache_bytes") else ""
-            axes = _axes(label, self.metric, width=3.2, height=2.3)
+            axes = _axes(label, self.metric, width=2.7, height=2.2)
             for colour in (GREY, *PALETTE):
                 if alike := [arm for arm in arms if self.colour(arm) == colour]:
                     x, y, margins = zip(
@@ -138,9 +140,13 @@ class Plots:
 
 
 def _pooled(curves: Sequence[Curve]) -> dict[int, Estimate]:
+    """A run's points are averaged down to CURVE_POINTS, since single batches are noisy."""
     by_step: dict[int, list[float]] = {}
-    for step, loss in (point for curve in curves for point in curve):
-        by_step.setdefault(step, []).append(loss)
+    for curve in filter(None, curves):
+        size = math.ceil(len(curve) / CURVE_POINTS)
+        for start in range(0, len(curve), size):
+            steps, losses = zip(*curve[start : start + size], strict=True)
+            by_step.setdefault(round(fmean(steps)), []).append(fmean(losses))
     return {step: estimate(losses) for step, losses in sorted(by_step.items())}
 
 

@@ -35,8 +35,8 @@ class Table:
 
 
 def _size(value: float) -> str:
-    power = min(4, max(0, int(math.log2(value or 1)) // 10))
-    return f"{value / 1024**power:,.{1 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+    power = min(4, int(math.log10(max(1, value))) // 3)
+    return f"{value / 1000**power:,.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
