@@ -53,6 +53,9 @@ class Characters(Tokenizer):
         self.alphabet: str = state
         self.ids = {character: token for token, character in enumerate(state)}
 
+    def pipeline(self) -> str:
+        return _unmerged(self.ids, tokenizers.decoders.Fuse())
+
 
 class Bytes(Tokenizer):
     """The 256 bytes of UTF-8."""
@@ -75,6 +78,9 @@ class Bytes(Tokenizer):
 
     def restore(self, state: Any) -> None:
         """There is nothing to restore."""
+
+    def pipeline(self) -> str:
+        return _unmerged({f"<0x{byte:02X}>": byte for byte in range(256)}, tokenizers.decoders.ByteFallback())
 
 
 class BytePairs(Tokenizer):
@@ -111,6 +117,9 @@ class BytePairs(Tokenizer):
 
     def restore(self, state: Any) -> None:
         self.model = tokenizers.Tokenizer.from_str(json.dumps(state))
+
+    def pipeline(self) -> str:
+        return str(self.model.to_str())
 
 
 class Words(Tokenizer):
@@ -149,6 +158,12 @@ class Words(Tokenizer):
     def _split(self, text: str) -> list[str]:
         words = WORD.findall(text)
         return [word.lower() for word in words] if self.lowercase else words
+
+
+def _unmerged(vocabulary: dict[str, int], decoder: Any) -> str:
+    model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    model.decoder = decoder
+    return str(model.to_str())
 
 
 def _pieces(text: str) -> Iterator[str]:
