@@ -14,8 +14,9 @@ from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import Choice, ModelSpec, Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Importer, Pretrained
+from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import CheckpointError, ConfigError, PluginError
-from plugformer.transfer import Transfer
+from plugformer.transfer import Transfer, brings_weights
 
 log = logging.getLogger("plugformer")
 
@@ -39,26 +40,27 @@ class Blueprint:
         """What becomes of the checkpoint's weights, if there is one."""
         if self.checkpoint is None:
             return None
-        same = self._original.spec == self.spec
-        transfer = Transfer.between(self._original, self._original if same else self.outline())
         if (dim := self._original.spec.dim) != self.spec.dim:
             raise ConfigError(
                 f"dim={self.spec.dim} would keep none of what pretrained={self.checkpoint.source} has learnt at "
                 f"dim={dim}. Leave dim out, or start from a preset with model=."
             )
-        return transfer
+        return Transfer.between(self._original, self._original if self._original.spec == self.spec else self.outline())
 
-    def create(self) -> Model:
+    def create(self, tokenizer: Tokenizer | None = None) -> Model:
+        """`tokenizer` is for an embedding that looks its first weights up by word."""
         transfer = self.transfer
         with torch.device("cpu"):
             model = assemble(self.spec, self.registry, self.seed)
         if self.checkpoint is None or transfer is None:
-            return initialise(model, self.registry, self.seed)
+            return _primed(initialise(model, self.registry, self.seed), tokenizer)
         initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted})
         self._fill(model, self.checkpoint, transfer)
         model.tokenizer, model.origin, model.transfer = self.checkpoint.tokenizer, self.checkpoint.origin, transfer
         if transfer.changes:
             log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
+        if brings_weights(self._original, model):
+            _primed(model, tokenizer or model.tokenizer)
         return model.eval()
 
     @cached_property
@@ -79,6 +81,14 @@ class Blueprint:
         stored_types = {targets[name].dtype for name in kept if targets[name].is_floating_point()}
         if transfer.changes and len(stored_types) == 1:
             model.to(stored_types.pop())
+
+
+def _primed(model: Model, tokenizer: Tokenizer | None) -> Model:
+    with torch.no_grad():
+        model.embedding.notes = model.embedding.prime(tokenizer)
+    for line in model.embedding.notes:
+        log.warning("%s", line)
+    return model
 
 
 def open_pretrained(config: Config) -> Pretrained | None:

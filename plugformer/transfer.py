@@ -16,6 +16,7 @@ from plugformer.components.heads import LanguageHead
 from plugformer.components.positional.absolute import Learned
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.spec import Tree
+from plugformer.registry.contracts.parts import Embedding
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,14 @@ class Transfer:
     def between(cls, old: Model, new: Model) -> "Transfer":
         """A weight is kept if its name and shape are unchanged and no conversion applies. Only shapes are read."""
         before, after = tensors_of(old), tensors_of(new)
+        usable = {name for name in before if not (name.startswith("embedding.") and brings_weights(old, new))}
         converted = {
             name: conversion
             for rule in (_vocabulary, _positions, _grouped_heads, _labels)
             for name, conversion in rule(old, new)
-            if name in after and conversion.source in before and old.spec.dim == new.spec.dim
+            if name in after and conversion.source in usable
         }
-        alike = {name for name in after if name in before and before[name].shape == after[name].shape}
+        alike = {name for name in after if name in usable and before[name].shape == after[name].shape}
         kept = tuple(name for name in after if name in alike and name not in converted)
         used = alike | {conversion.source for conversion in converted.values()}
         fresh = tuple(name for name in after if name not in alike and name not in converted)
@@ -64,6 +66,11 @@ class Transfer:
         converted = [f"{name} ({conversion.how})" for name, conversion in self.converted.items()]
         fates = {"converted": converted, "new, untrained": self.new, "dropped": self.dropped}
         return "\n".join([counts, *(f"  {fate}: {name}" for fate, names in fates.items() for name in _folded(names))])
+
+
+def brings_weights(old: Model, new: Model) -> bool:
+    """Whether the embedding is swapped for one that has its own source of weights."""
+    return type(new.embedding) is not type(old.embedding) and type(new.embedding).prime is not Embedding.prime
 
 
 def _folded(names: Iterable[str]) -> Iterator[str]:

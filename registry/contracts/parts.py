@@ -1,13 +1,14 @@
 """Contracts for the parts around attention."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from torch import Tensor, nn
 
 from plugformer.registry.contracts.attention import Context
+from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Factory = Callable[[int], nn.Module]
 """Makes the chosen norm or activation for a width."""
@@ -51,6 +52,8 @@ class Embedding(nn.Module, ABC):
     """How many segment ids it tells apart."""
     image_format: ImageFormat | None = None
     """Set by an embedding whose inputs are [batch, channels, height, width] pixels."""
+    notes: Sequence[str] = ()
+    """What `prime` reported. The framework sets this."""
 
     @abstractmethod
     def forward(self, inputs: Tensor) -> Tensor:
@@ -59,6 +62,10 @@ class Embedding(nn.Module, ABC):
     def table(self) -> Tensor | None:
         """[vocab_size, dim], for a tied head; None if there is no such table."""
         return None
+
+    def prime(self, tokenizer: Tokenizer | None) -> list[str]:
+        """Replace newly drawn weights, such as from a file. Not called for stored ones. Returns lines for the log."""
+        return []
 
 
 class Head(nn.Module, ABC):
