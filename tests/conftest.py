@@ -1,3 +1,4 @@
+import copy
 import os
 
 import pytest
@@ -35,3 +36,20 @@ def cli(capsys, tmp_path, monkeypatch):
         return printed
 
     return run
+
+
+@pytest.fixture
+def registry():
+    """The process's registry, with whatever a test adds to it gone afterwards."""
+    from plugformer.registry.discovery import installed, load_file
+
+    shared = installed()
+    before = copy.copy(vars(shared))
+    for name in ("components", "configs"):
+        shelves = {group: copy.copy(shelf) for group, shelf in before[name].items()}
+        for shelf in shelves.values():
+            shelf._claims = {key: dict(claims) for key, claims in shelf._claims.items()}
+        setattr(shared, name, shelves)
+    yield shared
+    vars(shared).update(before)
+    load_file.cache_clear()

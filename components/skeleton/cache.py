@@ -1,7 +1,9 @@
 """The state that a caller owns between chunks: named, batch-first tensors of fixed shape."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +49,12 @@ class Cache:
         """The facts of the source's span, for an encoder-decoder."""
         self.started = self.padded = self.packed = self.marked = self.positioned = False
         self._allocate()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        """A copy has tensors of its own, and still belongs to the same model."""
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), {**memo, id(self.wirings): self.wirings}))
+        return twin
 
     @property
     def nbytes(self) -> int:

@@ -11,11 +11,10 @@ from rich.table import Table
 from plugformer.accounting import costs
 from plugformer.cli.shared import add_overrides, configs, console
 from plugformer.composition.config import Config
-from plugformer.composition.spec import Choice, ModelSpec, Tree, kind_of
+from plugformer.composition.spec import Choice, Tree, kind_of
 from plugformer.hardware import Hardware
 from plugformer.kernels import explain_kernels
 from plugformer.models import Blueprint, open_pretrained, plan_model
-from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
 from plugformer.training.job import Job
 
@@ -51,7 +50,7 @@ def run(args: Namespace) -> int:
         if args.json:
             print(json.dumps({"overrides": config.overrides, **facts}, indent=None if args.multirun else 2))
         else:
-            console().print(_table(label, facts, blueprint.spec, config.registry))
+            console().print(_table(label, facts, blueprint))
     return 0
 
 
@@ -71,10 +70,13 @@ def _facts(blueprint: Blueprint, hardware: Hardware, length: int) -> Tree:
         "precision": hardware.precision,
         "kernels": explain_kernels(model, blueprint.registry, hardware, length),
         "model": blueprint.spec.to_data(),
+        **({} if blueprint.transfer is None else {"weights": blueprint.transfer.to_data()}),
     }
 
 
-def _table(label: str, facts: Tree, spec: ModelSpec, registry: Registry) -> Table:
+def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
+    spec, registry = blueprint.spec, blueprint.registry
+
     def show(key: str, value: object) -> str:
         """A component with the options that differ from its defaults."""
         if not isinstance(value, Choice):
@@ -102,6 +104,8 @@ def _table(label: str, facts: Tree, spec: ModelSpec, registry: Registry) -> Tabl
     table.add_row("FLOPs per token", f"{facts['flops_per_token']:,} forward, at length {facts['length']:,}")
     cache = f"{facts['cache_bytes_per_token']:,} per token; {facts['cache_bytes']:,} at that length"
     table.add_row("cache bytes", f"{cache}, in {facts['precision']}")
+    if blueprint.transfer is not None:
+        table.add_row("weights", str(blueprint.transfer))
     return table
 
 

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from plugformer.cli.commands import COMMANDS
 from plugformer.composition.files import SLOTS, Files
 from plugformer.composition.keys import MODEL_KEYS
-from plugformer.composition.overrides import merged
+from plugformer.composition.overrides import choices, merged
 from plugformer.composition.run import RUN_KEYS
 from plugformer.composition.spec import STACK_NAMES, kind_of
 from plugformer.composition.sweep import SWEEP_ROOTS
@@ -38,7 +38,8 @@ Prefix a layer's key with encoder., decoder., layers.3. or layers.every4. to nar
 def run(parser: ArgumentParser, args: Namespace) -> int:
     files = args.workspace.files()
     if args.help:
-        print(parser.format_help(), *(_keys(files) if "overrides" in args else ()), sep="\n")
+        usage = parser.format_help()
+        print(usage, *(_keys(files) if "--cfg" in usage else ()), sep="\n")
     elif args.shell_completion in SCRIPTS:
         print(SCRIPTS[args.shell_completion])
     elif args.shell_completion in ("query=bash", "query=zsh"):
@@ -46,10 +47,13 @@ def run(parser: ArgumentParser, args: Namespace) -> int:
     elif args.shell_completion:
         raise ConfigError(f"--shell-completion {args.shell_completion}: use {' or '.join(SCRIPTS)}.")
     else:
-        config = args.workspace.configure(args.overrides)
+        # Of several values, show the first, as Hydra would the first job.
+        config = args.workspace.configure([choices(text, files.names)[0] for text in args.overrides])
         plan_model(config, open_pretrained(config))
         base = {} if config.preset is None else {"model": config.preset}
-        print(OmegaConf.to_yaml({**base, **merged([config.experiment, config.typed]), **config.run.to_data()}), end="")
+        overlay = merged(config.layers)
+        overlay |= {key: {"name": name} for key, name in overlay.items() if key in SLOTS and isinstance(name, str)}
+        print(OmegaConf.to_yaml({**base, **overlay, **config.run.to_data()}), end="")
     return 0
 
 

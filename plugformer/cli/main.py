@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             if command not in COMMANDS:
                 raise PlugformerError(f"'{command}' is not a command. {suggest(command, COMMANDS)}")
-            return _run(command, rest)
+            return _run(command, _glued(rest))
         except PlugformerError as error:
             print(f"error: {error}", file=sys.stderr)
             return 2
@@ -59,23 +59,36 @@ def _run(command: str, arguments: list[str]) -> int:
     from plugformer.workspace import Workspace
 
     module = import_module(f"plugformer.cli.{command.replace('-', '_')}")
+    shared = argparse.ArgumentParser(f"plugformer {command}", add_help=False, allow_abbrev=False)
+    shared.add_argument("--plugin", action="append", default=[], type=_path, metavar="FILE.py", help="load a plugin")
+    shared.add_argument("--config-dir", "-cd", action="append", default=[], type=_path, metavar="DIR", help="add YAML")
+    shared.add_argument("--shell-completion", "-sc", metavar="install=SHELL", help="print completion for bash or zsh")
+    shared.add_argument("--help", "-h", action="store_true", help="show this, and the keys and components")
     parser = argparse.ArgumentParser(
-        f"plugformer {command}", description=COMMANDS[command], add_help=False, allow_abbrev=False
+        shared.prog, description=COMMANDS[command], parents=[shared], add_help=False, allow_abbrev=False
     )
     module.add_arguments(parser)
-    parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="load a plugin from a file")
-    parser.add_argument("--config-dir", "-cd", action="append", default=[], metavar="DIR", help="add a folder of YAML")
-    parser.add_argument("--shell-completion", "-sc", metavar="install=SHELL", help="print completion for bash or zsh")
-    parser.add_argument("--help", "-h", action="store_true", help="show this, and the keys and components")
-    args = parser.parse_intermixed_args(arguments)
-    folders, plugins = (
-        tuple(Path(p).expanduser().resolve() for p in paths) for paths in (args.config_dir, args.plugin)
-    )
-    args.workspace = Workspace(folders, plugins)
+    # Help and completion must not need the command's own arguments.
+    args = shared.parse_known_args(arguments)[0]
+    if not (args.help or args.shell_completion):
+        args = parser.parse_intermixed_args(arguments)
+    args.workspace = Workspace(tuple(args.config_dir), tuple(args.plugin))
     if args.help or args.shell_completion or getattr(args, "cfg", None):
         return introspection.run(parser, args)
     status: int = module.run(args)
     return status
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().resolve()
+
+
+def _glued(arguments: list[str]) -> list[str]:
+    """Join --prompt to its text, which argparse would take for a flag if it began with a dash."""
+    words = iter(arguments)
+    return [
+        f"{word}={text}" if word == "--prompt" and (text := next(words, None)) is not None else word for word in words
+    ]
 
 
 def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **named: Any) -> None:

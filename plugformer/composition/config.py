@@ -5,7 +5,7 @@ Hydra alone, an experiment's `norm: layer` would beat `norm=rms` on the command 
 component would leave its options behind.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -68,14 +68,22 @@ class Config:
         return self
 
 
-def configure(overrides: Sequence[str], folders: Sequence[Path] = (), registry: Registry | None = None) -> Config:
+def configure(
+    overrides: Sequence[str],
+    folders: Sequence[Path] = (),
+    registry: Registry | None = None,
+    compose: Callable[[Sequence[str]], Tree] | None = None,
+) -> Config:
+    """`compose` may stand in for Hydra with what it has composed before."""
     files = Files(installed() if registry is None else registry, tuple(folders))
     if odd := [text for text in overrides if not isinstance(text, str)]:
         raise ConfigError(f"Each override is one string, as in 'dim=64', not {odd[0]!r}.")
     selections = [text for text in overrides if files.selects(text)]
     typed = as_tree([text for text in overrides if text not in selections])
     as_tree([text for text in selections if not text.startswith("~")])  # refuses a sweep
-    composed: Any = OmegaConf.to_container(files.compose(selections)) if selections else {}
+    composed: Any = {}
+    if selections:
+        composed = compose(selections) if compose else OmegaConf.to_container(files.compose(selections))
     preset, hydra = composed.pop("model", None), composed.pop("hydra", {})
     # An experiment file without the `# @package _global_` line lands under its group's name.
     experiment = merged([composed.pop("experiment", {}), composed])
@@ -91,14 +99,14 @@ def configure(overrides: Sequence[str], folders: Sequence[Path] = (), registry: 
             f"model: {preset} in the YAML loads no preset. Put `- override /model: {preset}` in its defaults list."
         )
     if "${" in repr((preset, experiment, typed)):
-        preset, experiment, typed = _interpolated(preset, experiment, typed)
+        with files.own_hydra():
+            preset, experiment, typed = _interpolated(preset, experiment, typed)
     return Config(files, tuple(overrides), preset, experiment, typed, hydra)
 
 
 def _interpolated(preset: Tree | None, experiment: Tree, typed: Tree) -> Any:
     """Resolve `${...}` in each layer against all of them together."""
-    if not OmegaConf.has_resolver("now"):
-        setup_globals()
+    setup_globals()
     root = merged([preset or {}, {"model": preset or {}}, experiment, typed])
     try:
         whole: DictConfig = OmegaConf.create({**root, "_layers": [preset, experiment, typed]})

@@ -17,6 +17,7 @@ from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
 from plugformer.composition.overrides import parse, quoted
@@ -95,6 +96,7 @@ class Files:
                 (GlobalHydra.instance(), "hydra", None),
                 (runtime, "conf", OmegaConf.create()),
                 (VersionBase.instance(), "version_base", None),
+                (BaseContainer, "_resolvers", dict(BaseContainer._resolvers)),  # Hydra replaces `now` and others
             ]
             theirs = [getattr(owner, name) for owner, name, _ in lent]
             try:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from plugformer.components.seeds import stream
-from plugformer.conformance.subject import SHORT, Subject, Violation
+from plugformer.conformance.comparison import Comparison, Violation, unexplained
+from plugformer.conformance.subject import SHORT, Subject
 from plugformer.registry.errors import BackendError, PlugformerError
 
 
@@ -28,15 +29,17 @@ class Law:
     number: int | None = None
     """Its number among the seven; None for a law of one kind."""
     shrinks: bool = True
+    sized: bool = True
+    """False if it builds no model whose windows the length should fill."""
 
     def __str__(self) -> str:
         return self.name if self.number is None else f"law {self.number} ({self.name})"
 
 
 def law(
-    name: str, statement: str, likely_cause: str, number: int | None = None, shrinks: bool = True
+    name: str, statement: str, likely_cause: str, number: int | None = None, shrinks: bool = True, sized: bool = True
 ) -> Callable[[Callable[[Subject, int], None]], Law]:
-    return lambda test: Law(name, statement, likely_cause, test, number, shrinks)
+    return lambda test: Law(name, statement, likely_cause, test, number, shrinks, sized)
 
 
 @dataclass(frozen=True)
@@ -69,15 +72,22 @@ class Check:
 
     def _failure(self, length: int | None) -> tuple[Exception, str] | None:
         subject = self.subject
-        subject.reset()
+        found, error = self._run(subject, length)
+        miss = next((comparison for comparison in found if not comparison.holds), None)
+        if miss is not None and error is None and subject.dtype != torch.float64:
+            miss = unexplained(found, self._run(subject.in_float64, length)[0])
+        if miss is not None:
+            return Violation(str(miss)), miss.input
+        return None if error is None else (error, subject.trying)
+
+    def _run(self, subject: Subject, length: int | None) -> tuple[list[Comparison], Exception | None]:
+        subject.trying, subject.comparisons = "", []
         try:
             with stream("conformance"), torch.no_grad(), suppress(BackendError):  # a backend may refuse, aloud
-                self.law.test(subject, length or subject.length)
+                self.law.test(subject, length or (subject.length if self.law.sized else SHORT))
         except Exception as error:
-            return error, subject.trying
-        if (near_miss := subject.near_miss) and Check(self.law, subject.in_float64)._failure(length):
-            return Violation(near_miss[0]), near_miss[1]
-        return None
+            return subject.comparisons, error
+        return subject.comparisons, None
 
 
 def _described(error: Exception) -> str:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from plugformer.composition.config import configure
 from plugformer.conformance.checks import Law, law
-from plugformer.conformance.subject import SIZES, VOCABULARY, Subject, Violation
+from plugformer.conformance.comparison import Violation
+from plugformer.conformance.subject import SIZES, VOCABULARY, Subject
 from plugformer.training.job import Job
 from plugformer.training.runs import train
 
@@ -123,6 +124,7 @@ def rows(subject: Subject, length: int) -> None:
     "A short run completes, and gives the same figures when it is repeated.",
     "Something draws from a generator that is not seeded from the run's seed and step, or keeps state between runs.",
     shrinks=False,
+    sized=False,
 )
 def repeatability(subject: Subject, length: int) -> None:
     results = []
@@ -132,6 +134,21 @@ def repeatability(subject: Subject, length: int) -> None:
     subject.trying = "train.steps=3"
     if results[0]["status"] != "completed" or results[0]["metrics"] != results[1]["metrics"]:
         raise Violation("; ".join(f"one run is {result['status']} with {result['metrics']}" for result in results))
+
+
+@law(
+    "declining",
+    "An importer declines, with a reason, a folder that it cannot read.",
+    "declines() returns None without looking, which would take every `pretrained=` away from the importers after it.",
+    shrinks=False,
+    sized=False,
+)
+def declining(subject: Subject, length: int) -> None:
+    entry = subject.registry["importer"].find(subject.overrides[0].partition("=")[2])
+    subject.trying = "an empty folder"
+    with tempfile.TemporaryDirectory() as folder:
+        if not entry.create(entry.check({}, "importer")).declines(folder):
+            raise Violation("it accepts")
 
 
 def short_run(subject: Subject) -> Job:

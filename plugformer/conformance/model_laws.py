@@ -14,8 +14,9 @@ from plugformer.components.skeleton.model import Model
 from plugformer.composition.builder import plain_backends
 from plugformer.composition.config import configure
 from plugformer.conformance.checks import law
+from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import ROWS, untidied
-from plugformer.conformance.subject import Subject, Violation
+from plugformer.conformance.subject import Subject
 from plugformer.models import create_model
 from plugformer.registry.errors import BackendError
 

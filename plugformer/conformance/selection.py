@@ -74,7 +74,8 @@ def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
 
 def option_sets(key: str, entry: Entry) -> list[list[str]]:
     """The options to try: each of the class's `examples` (or the defaults), and the first with its switches flipped."""
-    examples = [dict(example) for example in getattr(entry.cls, "examples", [{}])]
+    stated = getattr(entry.cls, "examples", None)
+    examples = [dict(example) for example in stated] if isinstance(stated, Sequence) else [{}]
     flipped = {}
     for name, option in entry.options.items():
         if isinstance(option.default, bool):
@@ -89,6 +90,9 @@ def option_sets(key: str, entry: Entry) -> list[list[str]]:
 def _checks(kind: str, name: str, overrides: Sequence[str], make: Callable[[list[str]], Subject]) -> Iterator[Check]:
     registry = make([]).registry
     entry = registry[kind].find(name)
+    if kind == "importer":
+        yield Check(kind_laws.declining, make([f"importer={name}"]))
+        return
     key = f"processors.{name}" if kind == "processor" else kind
     choice = f"{key}=true" if kind == "processor" else f"{key}={name}"
     variants = [[choice, *options] for options in option_sets(key, entry)]

@@ -11,23 +11,15 @@ from torch import Tensor
 from plugformer.components.seeds import stream
 from plugformer.components.skeleton.model import Model, Output
 from plugformer.composition.config import configure
+from plugformer.conformance.comparison import TOLERANCES, Comparison, Violation, gap
 from plugformer.models import Blueprint, plan_model
 from plugformer.registry.catalog import Registry
 
 VOCABULARY = 23
 SIZES = ("dim=32", "heads=4", "depth=2", f"vocab_size={VOCABULARY}", "max_length=2048", "init=normal")
 SHORT, LONGEST = 12, 1200
-TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-5, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-"""Of the largest output or gradient. Half precision can show only gross faults."""
-NEAR = 10
-"""A float32 miss within this multiple of the tolerance may be rounding that large weights have amplified. The law
-is then tried again in float64, to a tighter tolerance: rounding vanishes there, and a fault does not."""
 SPREAD = 0.3
 """Of the noise added to every parameter. Near-zero weights make attention uniform, which hides positional faults."""
-
-
-class Violation(Exception):
-    """What a law found."""
 
 
 @dataclass
@@ -38,8 +30,7 @@ class Subject:
     dtype: torch.dtype
     trying: str = ""
     """The input in use, for the report if it fails."""
-    near_miss: tuple[str, str] | None = None
-    """The first finding that may be rounding, and its input."""
+    comparisons: list[Comparison] = field(default_factory=list)
     _twins: dict[str, Model] = field(default_factory=dict)
 
     def blueprint(self, *changes: str) -> Blueprint:
@@ -94,24 +85,18 @@ class Subject:
         drawn = [t.to(self.device, self.dtype if t.is_floating_point() else None) for t in drawn]
         return dict(zip(("inputs", "source") if self.model.reads_source else ("inputs",), drawn, strict=False))
 
-    def reset(self) -> None:
-        self.trying, self.near_miss = "", None
-
     def attempt(self, inputs: dict[str, Any], how: str = "") -> None:
         shown = [f"{name}={_short(value)}" for name, value in inputs.items() if isinstance(value, Tensor)]
         self.trying = ", ".join([*shown, *filter(None, [how])])
 
     def same(self, actual: Tensor, expected: Tensor, what: str, largest: float | None = None) -> None:
+        """Note that two results should be equal. The check judges them when the law has finished."""
         if actual.shape != expected.shape:
             raise Violation(f"{what}: the shapes are {list(actual.shape)} and {list(expected.shape)}")
         if expected.numel():
-            actual, expected = actual.detach().double(), expected.detach().double()
-            error = float((actual - expected).abs().max()) / max(largest or float(expected.abs().max()), 1e-12)
-            if not error <= TOLERANCES[self.dtype]:
-                found = f"{what} by {error:.1e} of the largest value; {TOLERANCES[self.dtype]:.0e} is allowed"
-                if self.dtype != torch.float32 or not error <= NEAR * TOLERANCES[self.dtype]:
-                    raise Violation(found)
-                self.near_miss = self.near_miss or (found, self.trying)
+            largest = max(largest or float(expected.detach().abs().max()), 1e-12)
+            error = gap(actual, expected, largest)
+            self.comparisons.append(Comparison(what, self.trying, expected, largest, error, TOLERANCES[self.dtype]))
 
 
 def per_token(out: Output) -> Tensor:

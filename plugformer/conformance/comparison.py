@@ -1,0 +1,52 @@
+"""Deciding whether two results that should be equal differ by more than rounding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-5, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+"""Of the largest output or gradient. Half precision can show only gross faults."""
+NOISE = 10
+"""How many times the expected side's own rounding error a difference may be, and still count as rounding."""
+
+
+class Violation(Exception):
+    """What a law found."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    what: str
+    input: str
+    expected: Tensor
+    largest: float
+    error: float
+    """As a share of `largest`."""
+    tolerance: float
+
+    @property
+    def holds(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        return f"{self.what} by {self.error:.1e} of the largest value; {self.tolerance:.0e} is allowed"
+
+
+def gap(actual: Tensor, expected: Tensor, largest: float) -> float:
+    return float((actual.detach().double() - expected.detach().double()).abs().max()) / largest
+
+
+def unexplained(found: Sequence[Comparison], exact: Sequence[Comparison]) -> Comparison | None:
+    """The first miss that rounding does not explain, given the same comparisons made in float64.
+
+    Large random weights can amplify rounding past the tolerance. A miss is put down to that only if the law holds
+    in float64, and the expected side is itself about as far from its float64 value.
+    """
+    if len(exact) != len(found) or not all(comparison.holds for comparison in exact):
+        return next(comparison for comparison in found if not comparison.holds)
+    for rough, fine in zip(found, exact, strict=True):
+        if not rough.holds and not rough.error <= NOISE * gap(rough.expected, fine.expected, rough.largest):
+            return rough
+    return None
