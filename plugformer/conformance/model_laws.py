@@ -138,6 +138,7 @@ def gradients(subject: Subject, length: int) -> None:
     number=7,
 )
 def moving(subject: Subject, length: int) -> None:
+    length = min(length, 4)  # the meta device is slow, and length has no bearing here
     inputs = subject.inputs(2, length)
     untidy = untidied(subject, subject.inputs(ROWS, length)) if subject.takes_tokens else inputs
     for dtype in (torch.float64, torch.bfloat16):
