@@ -11,7 +11,9 @@ from plugformer.cli.shared import add_overrides
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.spec import Tree
 from plugformer.inference.prediction import Item, Predictor
-from plugformer.registry.errors import InputError
+from plugformer.registry.errors import ConfigError, InputError
+
+GENERATION_KEYS = {"decoding", "processors", "max_new_tokens", "eos", "start_token"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,6 +39,8 @@ def run(args: Namespace) -> int:
             if model.causal and model.head.predicts_tokens and all(item.pair is None for item in items):
                 generate.complete(model, [item.input for item in items], config.run.seed, args)
                 continue
+            for key in config.typed.keys() & GENERATION_KEYS:
+                raise ConfigError(f"{key} would do nothing: this model does not generate. Leave it out.")
             items = [Item(using.typed(args.prefix) + item.input, item.pair) for item in items]
             for result in Predictor(model, args.top, args.batch_size, args.truncate)(items):
                 if args.json:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from plugformer.registry.errors import ConfigError
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -74,15 +76,19 @@ class Decoding:
         total = session.logits.new_zeros(len(session.logits))
         lengths = torch.zeros_like(total, dtype=torch.long)
         done = torch.zeros_like(total, dtype=torch.bool)
+        stuck = torch.zeros_like(done)
         while True:
             scores = session.logits.log_softmax(-1)
             tokens = self.choose(session.logits, session)
             total += scores.gather(1, tokens[:, None])[:, 0].masked_fill(done, 0)
+            stuck |= session.logits.gather(1, tokens[:, None])[:, 0].isneginf() & ~done
             lengths += ~done
             done |= session.ends(tokens)
             session.emit(tokens)
             if session.generated.shape[1] + 1 == session.max_new_tokens or (session.eos and done.all()):
                 break
             session.extend(tokens)
+        if stuck.any():
+            raise ConfigError("There was no token to choose: the processors forbid every one.")
         rows = torch.cat([session.generated, tokens[:, None]], 1).tolist()
         return [Generation(row[:n], s / n) for row, n, s in zip(rows, lengths.tolist(), total.tolist(), strict=True)]

@@ -1,5 +1,6 @@
 """Tiny transformers models with large random weights, and running ours and theirs on the same inputs."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -42,6 +43,21 @@ def tiny(architecture, folder, **settings):
             tensor.add_(0.3 * torch.randn(tensor.shape, generator=generator))
     model.save_pretrained(folder)
     return model
+
+
+def byte_tokenizer(folder, framed=False):
+    """One token for each byte after four special ones, saved in `folder`. It needs vocab_size=260."""
+    names = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<mask>"}
+    pieces = [*names.values(), *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    if framed:
+        backend.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 0))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **names)
+    tokenizer.chat_template = "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}<s>a:"
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 def inputs(config):

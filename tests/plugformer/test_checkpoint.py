@@ -1,0 +1,119 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import plugformer
+from plugformer.composition.spec import Choice
+from support import small, tokens
+
+
+@pytest.fixture
+def saved(tmp_path):
+    plugformer.save(small("head.tied=true"), tmp_path)
+    return tmp_path
+
+
+def edit(folder, change):
+    description = json.loads((folder / "plugformer.json").read_text())
+    change(description)
+    (folder / "plugformer.json").write_text(json.dumps(description))
+
+
+def test_a_checkpoint_is_versioned_json_and_safetensors(saved):
+    assert sorted(path.name for path in saved.iterdir()) == ["model.safetensors", "plugformer.json"]
+    assert json.loads((saved / "plugformer.json").read_text())["format"] == 1
+    assert load_file(saved / "model.safetensors").keys() == small("head.tied=true").state_dict().keys()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_outputs_type_and_settings_survive(dtype, tmp_path):
+    model = small("layers.1.pattern=local", "decoding=beam", "processors.min_length.tokens=2").to(dtype)
+    model.eos = (3, 4)
+    plugformer.save(model, tmp_path)
+    loaded = plugformer.load(tmp_path)
+    assert not loaded.training and loaded.eos == (3, 4)
+    assert torch.equal(loaded(tokens(2, 9)).logits, model(tokens(2, 9)).logits)
+    assert loaded.generate([[5]], 4) == model.generate([[5]], 4)
+
+
+def test_a_loaded_model_does_not_depend_on_its_file(saved):
+    loaded = plugformer.load(saved)
+    expected, size = loaded(tokens(1, 5)).logits, (saved / "model.safetensors").stat().st_size
+    with (saved / "model.safetensors").open("r+b") as file:
+        file.write(bytes(size))
+    assert torch.equal(loaded(tokens(1, 5)).logits, expected)
+
+
+def test_the_tokenizer_and_its_special_tokens_survive(tmp_path):
+    model = small()
+    model.tokenizer = plugformer.component("tokenizer", "char")
+    model.tokenizer.choice = Choice("char")
+    model.tokenizer.fit(["ёж ${x}"], [])
+    model.tokenizer.reserve("eos")
+    plugformer.save(model, tmp_path)
+    assert plugformer.load(tmp_path).tokenizer.prepare("${ж}") == model.tokenizer.prepare("${ж}")
+
+
+def test_stored_text_is_never_interpolated_or_imported(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECRET", "leaked")
+    plugformer.save(small("head=classifier"), tmp_path)
+    edit(tmp_path, lambda stored: stored["model"]["head"].update(labels=["${oc.env:SECRET}", "${dim}"]))
+    assert plugformer.load(tmp_path, "dropout=0.1").head.labels == ("${oc.env:SECRET}", "${dim}")
+    edit(tmp_path, lambda stored: stored["model"]["head"].update(_target_="builtins.dict"))
+    with pytest.raises(plugformer.PlugformerError, match="_target_"):
+        plugformer.load(tmp_path)
+
+
+def test_pickled_weights_are_not_read(saved):
+    torch.save(small("head.tied=true").state_dict(), saved / "model.safetensors")
+    with pytest.raises(plugformer.CheckpointError, match="damaged"):
+        plugformer.load(saved)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "plugformer.json"])
+@pytest.mark.parametrize("share", [0, 0.01, 0.9])
+def test_a_truncated_file_is_named(saved, name, share):
+    contents = (saved / name).read_bytes()
+    (saved / name).write_bytes(contents[: int(len(contents) * share)])
+    with pytest.raises(plugformer.CheckpointError, match=f"{name} is .*damaged"):
+        plugformer.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: tensors.pop("decoder.final_norm.weight"), "final_norm.weight is missing"),
+        (lambda tensors: tensors.update(extra=torch.ones(1)), "extra has no place"),
+        (lambda tensors: tensors.update({"decoder.final_norm.weight": torch.ones(3)}), r"is \[3\] and not \[32\]"),
+    ],
+)
+def test_wrong_tensors_are_named_even_under_a_swap(saved, change, message):
+    change(tensors := {name: tensor.clone() for name, tensor in load_file(saved / "model.safetensors").items()})
+    save_file(tensors, saved / "model.safetensors")
+    for overrides in ([], ["norm=layer"]):
+        with pytest.raises(plugformer.CheckpointError, match=message):
+            plugformer.load(saved, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda stored: stored.update(format=2), "format 2"),
+        (lambda stored: stored.pop("model"), "damaged"),
+        (lambda stored: stored.update(tokenizer={"name": "bpe"}, tokenizer_state={}), "damaged"),
+    ],
+)
+def test_a_bad_description_is_refused(saved, change, message):
+    edit(saved, change)
+    with pytest.raises(plugformer.CheckpointError, match=message):
+        plugformer.load(saved)
+
+
+def test_another_library_s_weights_are_not_overwritten(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_text("theirs")
+    with pytest.raises(plugformer.CheckpointError, match="would be lost"):
+        plugformer.save(small(), tmp_path)
+    assert (tmp_path / "model.safetensors").read_text() == "theirs"

@@ -1,0 +1,96 @@
+import pytest
+import torch
+import transformers
+
+import plugformer
+from plugformer.composition.spec import Choice
+from support import assert_close, small, tokens
+from support.peers import tiny
+
+VIT = ("model=vit", "embedding.image_size=8", "embedding.patch_size=4", "max_length=5")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "architecture"),
+    [
+        ([], "LlamaForCausalLM"),
+        (["attention=mqa", "backend=reference", "dropout=0.1"], "LlamaForCausalLM"),
+        (["attention=single_head", "head.tied=true"], "LlamaForCausalLM"),
+        (["model=llama", "pattern=local", "pattern.window=3"], "MistralForCausalLM"),
+        (["model=gpt2"], "GPT2LMHeadModel"),
+        (["model=gpt_neox", "positional.width=6"], "GPTNeoXForCausalLM"),
+        (["model=bert"], "BertForMaskedLM"),
+        (["model=bert", "embedding.segments=0", "head=tagger"], "DistilBertForTokenClassification"),
+        (["model=t5"], "T5ForConditionalGeneration"),
+        (["model=t5", "activation=geglu", "head.tied=false", "head.scale=false"], "T5ForConditionalGeneration"),
+        (["model=bart"], "BartForConditionalGeneration"),
+    ],
+)
+def test_a_composition_built_here_exports_if_it_fits(overrides, architecture, tmp_path):
+    model, ids = small(*overrides), tokens(2, 9)
+    assert plugformer.export(model, tmp_path) == architecture
+    theirs = getattr(transformers, architecture).from_pretrained(tmp_path)
+    if model.reads_source:
+        assert_close(model(ids[:, :4], source=ids).logits, theirs(ids, decoder_input_ids=ids[:, :4]).logits, 1e-4)
+    else:
+        assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
+
+
+def test_an_image_model_takes_its_preprocessing_along(tmp_path):
+    model = small(*VIT, "embedding.mean=[0.1,0.2,0.3]", "embedding.resample=bicubic")
+    plugformer.export(model, tmp_path)
+    assert plugformer.load(tmp_path).embedding.image_format == model.embedding.image_format
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("positional=alibi", "positional=alibi"),
+        ("positional.layout=interleaved", "layout=interleaved"),
+        ("layers.1.positional=none", "layers.1 has positional=none"),
+        ("layers.1.positional.base=50", "positional"),
+        ("layers.1.pattern=local", "layers.1 has pattern=local"),
+        ("pattern=dilated", "pattern=dilated"),
+        ("layers.1.norm.eps=0.1", "eps=0.1"),
+        ("layers.1.activation=geglu", "activation=geglu"),
+        ("attention.scale=0.5", "scale=0.5"),
+        ("attention.qk_norm=true", "query_norm"),
+        ("attention=mla", "attention=mla"),
+        ("block=post_norm", "block=post_norm"),
+        ("embedding.scale=true", "embedding=token"),
+        ("head.bias=true", "bias"),
+        ("head=tagger", "head=tagger"),
+    ],
+)
+def test_the_part_that_does_not_fit_is_named_and_nothing_is_written(override, named, tmp_path):
+    with pytest.raises(plugformer.ConfigError, match=named):
+        plugformer.export(small(override), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_in_use_is_left_alone(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(plugformer.CheckpointError, match="not an empty folder"):
+        plugformer.export(small(), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["char", "byte", "bpe"])
+def test_our_tokenizers_are_exported(name, tmp_path):
+    model, text = small("model=t5", "vocab_size=300"), "ёж sat, 😀 sat"
+    model.tokenizer = tokenizer = plugformer.component("tokenizer", name)
+    tokenizer.choice = Choice(name)
+    tokenizer.fit([text], [])
+    tokenizer.reserve("eos")
+    plugformer.export(model, tmp_path)
+    theirs, ids = transformers.AutoTokenizer.from_pretrained(tmp_path), tokenizer.prepare(text).ids
+    assert theirs(text)["input_ids"] == ids
+    assert theirs.decode(ids, skip_special_tokens=True) == text
+
+
+def test_the_command(cli, tmp_path):
+    theirs = tiny("LlamaForCausalLM", tmp_path / "llama")
+    assert "MistralForCausalLM" in cli("export", "pretrained=llama", "pattern=local", "out=a/b").out
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "a/b")
+    assert torch.equal(exported.lm_head.weight, theirs.lm_head.weight)
+    assert "norm=layer" in cli("export", "pretrained=llama", "norm=layer", "out=c", status=2).err
+    assert "out=FOLDER" in cli("export", "pretrained=llama", status=2).err

@@ -1,0 +1,96 @@
+"""Swapping parts of a trained model."""
+
+import pytest
+import torch
+
+import plugformer
+from plugformer.composition.config import configure
+from plugformer.models import open_pretrained, plan_model
+from support import assert_close, small, tokens
+from support.peers import tiny
+
+
+@pytest.fixture
+def swap(tmp_path):
+    def load(before, *overrides):
+        plugformer.save(old := small(*before), tmp_path)
+        return old, plugformer.load(tmp_path, *overrides)
+
+    return load
+
+
+def test_a_norm_swap_is_reported_and_can_be_trained(tmp_path, caplog):
+    theirs = tiny("GPT2LMHeadModel", tmp_path)
+    model = plugformer.load(tmp_path, "norm=rms")
+    report = model.transfer.to_data()
+    assert len(report["dropped"]) == 5 and all("norm" in name and name.endswith(".bias") for name in report["dropped"])
+    assert (set(report["kept"]), report["converted"], report["new"]) == (set(model.state_dict()), {}, [])
+    assert "0 converted, 0 new, 5 dropped" in caplog.text and "layers.*.norms.attention.bias in 2 layers" in caplog.text
+    assert torch.equal(model.decoder.final_norm.weight, theirs.transformer.ln_f.weight)
+    model.train()(tokens(2, 8)).logits.square().mean().backward()
+    assert all(parameter.grad.abs().sum() > 0 for name, parameter in model.named_parameters() if "key.bias" not in name)
+
+
+def test_a_swap_without_weights_keeps_everything_and_says_nothing(swap, caplog):
+    _, new = swap([], "pattern=local", "backend=reference")
+    assert not new.transfer.changes and not caplog.text
+
+
+def test_grouping_takes_the_mean_of_consecutive_heads(swap):
+    old, new = swap(["attention.bias=true"], "attention=gqa", "attention.kv_heads=2")
+    assert len(new.transfer.converted) == 8 and not new.transfer.new
+    for name in new.transfer.converted:
+        heads = old.state_dict()[name].split(8)
+        assert_close(new.state_dict()[name], torch.cat([heads[0] + heads[1], heads[2] + heads[3]]) / 2)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (["attention=gqa"], ["attention=mha"]),
+        (["attention=mqa"], ["attention=gqa"]),
+        (["head.tied=true"], ["head.tied=false"]),
+        (["positional=learned"], ["max_length=100"]),
+        (["positional=learned"], ["max_length=10"]),
+        (["head.bias=true"], ["vocab_size=60"]),
+    ],
+)
+def test_conversions_that_lose_nothing_keep_the_outputs(swap, before, after):
+    old, new = swap(before, *after)
+    assert new.transfer.converted and not new.transfer.new and not new.transfer.dropped
+    assert_close(new(tokens(2, 9)).logits[..., :50], old(tokens(2, 9)).logits)
+
+
+def test_new_weights_and_rows_are_those_of_a_fresh_model(swap):
+    changes = ("depth=3", "vocab_size=60", "seed=4")
+    _, new = swap([], *changes)
+    fresh = plugformer.build("dim=32", "heads=4", *changes).state_dict()
+    assert set(new.transfer.new) == {name for name in fresh if ".layers.2." in name}
+    assert all(torch.equal(new.state_dict()[name], fresh[name]) for name in new.transfer.new)
+    assert torch.equal(new.embedding.tokens.weight[50:], fresh["embedding.tokens.weight"][50:])
+
+
+def test_reordered_labels_keep_their_meaning(swap):
+    old, new = swap(["head=classifier", "head.labels=[a,b,c]"], "head.labels=[c,a,b]")
+    assert_close(new(tokens(2, 5)).logits, old(tokens(2, 5)).logits[:, [2, 0, 1]])
+
+
+def test_a_larger_image_gets_the_positions_that_transformers_interpolates(tmp_path):
+    theirs, pixels = tiny("ViTForImageClassification", tmp_path), torch.randn(2, 3, 12, 12)
+    ours = plugformer.load(tmp_path, "embedding.image_size=12", "max_length=37")
+    assert_close(ours(pixels).logits, theirs(pixels, interpolate_pos_encoding=True).logits, 1e-4)
+
+
+def test_a_task_s_head_is_drawn_in_the_family_s_style_on_the_kept_body(tmp_path):
+    tiny("BertForMaskedLM", tmp_path / "bert")
+    config = configure([f"pretrained={tmp_path / 'bert'}"])
+    required = {"head": {"name": "classifier", "labels": ["x", "y", "z"]}, "vocab_size": 45}
+    model = plan_model(config, open_pretrained(config), required).create()
+    assert all(name.startswith("head.") for name in (*model.transfer.new, *model.transfer.dropped))
+    assert torch.equal(model(tokens(1, 6)).hidden, plugformer.load(tmp_path / "bert")(tokens(1, 6)).hidden)
+    assert plugformer.export(model, tmp_path / "out") == "BertForSequenceClassification"
+
+
+def test_another_width_is_refused(swap):
+    with pytest.raises(plugformer.ConfigError, match="dim=64 would keep none"):
+        swap([], "dim=64")

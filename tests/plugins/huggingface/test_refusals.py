@@ -1,0 +1,149 @@
+"""What a user sees when a model cannot be loaded."""
+
+import json
+import socket
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import plugformer
+from support import assert_close
+from support.peers import both, byte_tokenizer, inputs, tiny
+
+
+def refusal(cli, source):
+    return cli("generate", f"pretrained={source}", "--prompt", "5", status=2).err
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def rewrite(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors), folder / "model.safetensors")
+
+
+@pytest.fixture
+def hub_at(monkeypatch, tmp_path):
+    def point(port):
+        settings = {"ENDPOINT": f"http://127.0.0.1:{port}", "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": False}
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+
+    return point
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [(401, "RepoNotFound", "not found"), (403, "GatedRepo", "is gated"), (404, "RevisionNotFound", "no revision v2")],
+)
+def test_a_wrong_id(cli, hub_at, status, code, message):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        hub_at(server.server_port)
+        printed = refusal(cli, "someone/model@v2")
+        server.shutdown()
+    assert "someone/model" in printed and message in printed
+
+
+def test_no_network(cli, hub_at):
+    with socket.socket() as deaf:  # bound and not listening, so it refuses every connection
+        deaf.bind(("127.0.0.1", 0))
+        hub_at(deaf.getsockname()[1])
+        assert "the hub cannot be reached" in refusal(cli, "someone/model")
+
+
+def test_paths_that_hold_no_model(cli, tmp_path):
+    (tmp_path / "file").touch()
+    assert "there is no folder" in refusal(cli, tmp_path / "missing")
+    assert "is a file" in refusal(cli, tmp_path / "file")
+    assert "no config.json" in refusal(cli, tmp_path)
+
+
+def test_a_missing_extra(cli, tmp_path, monkeypatch):
+    tiny("GPT2LMHeadModel", tmp_path / "theirs")
+    byte_tokenizer(tmp_path / "theirs")
+    plugformer.save(plugformer.load(tmp_path / "theirs", "vocab_size=260"), tmp_path / "ours")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    for source in ("theirs", "someone/model"):
+        assert "pip install 'plugformer[hf]'" in refusal(cli, source)
+    assert "plugformer[hf]" in cli("export", "pretrained=ours", "out=new", status=2).err
+    assert cli("generate", "pretrained=ours", "max_new_tokens=1", "--prompt", "hi").out.startswith("hi")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "generation_config.json", "tokenizer.json"])
+def test_a_truncated_file(cli, tmp_path, name):
+    tiny("GPT2LMHeadModel", tmp_path)
+    byte_tokenizer(tmp_path)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
+    assert name.removesuffix(".json") in refusal(cli, tmp_path)
+
+
+def test_a_missing_shard_and_pickled_weights(cli, tmp_path):
+    theirs = tiny("GPT2LMHeadModel", tmp_path / "pickled")
+    theirs.save_pretrained(tmp_path / "shards", max_shard_size="20KB")
+    (shard := max((tmp_path / "shards").glob("*.safetensors"))).unlink()
+    assert f"{shard.name} is missing" in refusal(cli, "shards")
+    (tmp_path / "pickled/model.safetensors").unlink()
+    torch.save(theirs.state_dict(), tmp_path / "pickled/pytorch_model.bin")
+    assert "never read" in refusal(cli, "pickled")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "file", "changes", "named"),
+    [
+        ("GPT2LMHeadModel", "config", {"model_type": "mamba"}, "model_type='mamba'"),
+        ("GPT2LMHeadModel", "config", {"activation_function": "mish"}, "activation_function='mish'"),
+        ("GPT2LMHeadModel", "config", {"add_cross_attention": True}, "add_cross_attention=True"),
+        ("GPT2LMHeadModel", "config", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("GPT2LMHeadModel", "config", {"n_layer": "two"}, "n_layer"),
+        ("GPT2LMHeadModel", "config", {"n_layer": 3}, "missing: transformer.h.2."),
+        ("GPT2LMHeadModel", "config", {"n_layer": 1}, "left over: transformer.h.1."),
+        ("GPT2LMHeadModel", "config", {"n_inner": 7}, "mlp.c_"),
+        ("GPT2LMHeadModel", "generation_config", {"bad_words_ids": [[3]]}, "bad_words_ids"),
+        ("GPT2LMHeadModel", "generation_config", {"do_sample": True, "min_p": 0.1}, "min_p"),
+        ("LlamaForCausalLM", "config", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
+        ("BertForMaskedLM", "config", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("BertForMaskedLM", "config", {"is_decoder": True}, "is_decoder"),
+        ("BertForQuestionAnswering", "config", {}, "BertForQuestionAnswering"),
+        ("ViTModel", "preprocessor_config", {"size": {"shortest_edge": 8}}, "shortest_edge"),
+    ],
+)
+def test_what_is_unsupported_is_named(architecture, file, changes, named, tmp_path):
+    tiny(architecture, tmp_path)
+    edit(tmp_path / f"{file}.json", **changes)
+    with pytest.raises(plugformer.CheckpointError, match=named):
+        plugformer.load(tmp_path)
+
+
+def test_a_sentence_model_with_another_module(tmp_path):
+    tiny("BertModel", tmp_path)
+    modules = [{"path": "", "type": f"models.{kind}"} for kind in ("Transformer", "Pooling", "Dense")]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(plugformer.CheckpointError, match="Dense"):
+        plugformer.load(tmp_path)
+
+
+def test_old_buffers_are_ignored_and_a_tied_copy_is_checked(tmp_path):
+    theirs = tiny("GPT2LMHeadModel", tmp_path)
+    extras = {"h.0.attn.bias": torch.ones(1, 1, 4, 4), "lm_head.weight": theirs.lm_head.weight.detach()}
+    rewrite(tmp_path, lambda stored: {name.removeprefix("transformer."): t for name, t in stored.items()} | extras)
+    assert_close(*both(plugformer.load(tmp_path), theirs, inputs(theirs.config)), 1e-4)
+    rewrite(tmp_path, lambda stored: stored | {"lm_head.weight": torch.ones(50, 32)})
+    with pytest.raises(plugformer.CheckpointError, match=r"lm_head\.weight differs"):
+        plugformer.load(tmp_path)
