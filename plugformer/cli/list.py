@@ -1,6 +1,7 @@
 """plugformer list"""
 
 import json
+import re
 from argparse import ArgumentParser, Namespace
 
 from rich.table import Table
@@ -15,6 +16,7 @@ from plugformer.registry.options import REQUIRED, Option, type_name
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("kind", nargs="?", metavar="KIND", help="one kind, or `model` or `experiment`")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--markdown", action="store_true", help="print the catalogue that docs/components.md holds")
 
 
 def run(args: Namespace) -> int:
@@ -28,6 +30,9 @@ def run(args: Namespace) -> int:
     if args.json:
         print(json.dumps(listing, indent=2, default=repr))
         return 0
+    if args.markdown:
+        print(_markdown(listing))
+        return 0
     for group, items in listing.items():
         table = Table(box=None, pad_edge=False)
         table.add_column(group, style="bold", no_wrap=True)
@@ -38,6 +43,17 @@ def run(args: Namespace) -> int:
             table.add_row(item["name"], item["package"], "\n".join([item["summary"], *options]).strip("\n"))
         console().print(table, "")
     return 0
+
+
+def _markdown(listing: dict[str, list[Tree]]) -> str:
+    lines = ["# Components", "", "Written by `plugformer list --markdown`. Each class's docstring has its full formula."]
+    for group, items in listing.items():
+        lines += ["", f"## {group}", "", "| Name | What it is | Options and defaults |", "|---|---|---|"]
+        for item in items:
+            options = [f"`{n}={json.dumps(o['default'])}`" if "default" in o else f"`{n}` (required)" for n, o in item["options"].items()]
+            summary = re.sub(r"([|*<])", r"\\\1", item["summary"])
+            lines.append(f"| `{item['name']}` | {summary} | {', '.join(options)} |")
+    return "\n".join(lines)
 
 
 def _items(registry: Registry, group: str) -> list[Tree]:
