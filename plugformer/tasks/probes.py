@@ -23,22 +23,18 @@ class Probe(Task):
     metric_names = {"accuracy": "higher", "val_loss": "lower"}
     name: ClassVar[str]
 
-    def __init__(self, length: int, vocab_size: int, examples: int) -> None:
-        self.length, self.vocab_size, self.examples = length, vocab_size, examples
+    def __init__(self, length: int, shortest: int, vocab_size: int, examples: int) -> None:
+        self.shortest, self.vocab_size, self.examples = shortest, vocab_size, examples
+        self.length = self._possible(length)
 
     @abstractmethod
     def draw(self, generator: torch.Generator, size: int) -> tuple[Tensor, Tensor]:
         """Inputs and targets, each [size, length]."""
 
-    @abstractmethod
-    def shortest(self) -> int: ...
-
     def model_settings(self) -> dict[str, Any]:
         return {"vocab_size": self.vocab_size}
 
     def check(self, model: Any) -> None:
-        if self.length < self.shortest():
-            raise ConfigError(f"task={self.name} needs a length of at least {self.shortest()}, not {self.length}.")
         check_decoder(model, self.name)
         check_fits(model, self.length, f"train.length={self.length}")
 
@@ -55,8 +51,13 @@ class Probe(Task):
 
     def at_length(self, length: int) -> Task:
         other = copy.copy(self)
-        other.length = length
+        other.length = self._possible(length)
         return other
+
+    def _possible(self, length: int) -> int:
+        if length < self.shortest:
+            raise ConfigError(f"train.length={length}: task={self.name} needs a length of at least {self.shortest}.")
+        return length
 
 
 class Copy(Probe):
@@ -65,10 +66,7 @@ class Copy(Probe):
     name = "copy"
 
     def __init__(self, length: int, *, symbols: Count = 20, examples: Count = 500) -> None:
-        super().__init__(length, 1 + symbols, examples)
-
-    def shortest(self) -> int:
-        return 2
+        super().__init__(length, 2, 1 + symbols, examples)
 
     def draw(self, generator: torch.Generator, size: int) -> tuple[Tensor, Tensor]:
         string = torch.randint(1, self.vocab_size, (size, self.length // 2), generator=generator)
@@ -90,11 +88,8 @@ class Recall(Probe):
     def __init__(self, length: int, *, pairs: Count = 8, symbols: Count = 32, examples: Count = 500) -> None:
         if pairs > symbols:
             raise ConfigError(f"task.pairs={pairs} needs as many distinct keys, but task.symbols={symbols}. Raise it.")
-        super().__init__(length, 1 + 2 * symbols, examples)
+        super().__init__(length, 3 * pairs, 1 + 2 * symbols, examples)
         self.pairs, self.symbols = pairs, symbols
-
-    def shortest(self) -> int:
-        return 3 * self.pairs
 
     def draw(self, generator: torch.Generator, size: int) -> tuple[Tensor, Tensor]:
         def distinct(among: int) -> Tensor:

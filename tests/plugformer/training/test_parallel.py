@@ -1,0 +1,95 @@
+"""Two CPU ranks on the loopback interface, against one process."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import chdir
+
+import pytest
+
+from plugformer.cli.main import main
+from plugformer.training.runs import train
+from support import assert_close, ranks
+from support.runs import TINY, job, result, weights
+
+# Targets are of unequal lengths, and 5 rows are cut as 3 and 2, so the ranks' token counts always differ.
+RUN = ["task=reverse", "task.examples=13", "train.batch_size=5", "train.steps=6", "head.tied=true", "eval.every=3"]
+RECIPES = {
+    "adamw": ["positional=t5"],
+    "muon": ["optimizer=muon", "train.accumulate=2", "train.activation_checkpointing=true"],
+}
+CASES = [(parallel, recipe) for parallel in ("ddp", "fsdp") for recipe in RECIPES]
+
+
+def command(recipe, *overrides):
+    return ["train", *TINY, *RUN, *RECIPES[recipe], *overrides]
+
+
+def torchrun(folder, *arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "PYTHONSAFEPATH": "1"}
+    done = subprocess.run(
+        [sys.executable, *launcher, *arguments],
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with chdir(folder):
+        for recipe in RECIPES:
+            assert main(command(recipe, f"out=alone-{recipe}")) == 0
+        with pytest.raises(SystemExit):
+            prepared = job(*RUN, *RECIPES["muon"])
+            train(prepared, folder / "widened", lambda done, loss: done == 2 and os.kill(os.getpid(), signal.SIGTERM))
+    commands = [command(recipe, f"parallel={parallel}", f"out={parallel}-{recipe}") for parallel, recipe in CASES]
+    commands += [
+        command("muon", "parallel=fsdp", "out=widened", "resume=true"),
+        command("muon", "parallel=fsdp", "out=narrowed", "stop=2"),
+        command("adamw", "parallel=fsdp", "out=switched", "stop=2"),
+        command("adamw", "parallel=fsdp", "out=switched", "resume=true", "stop=4"),
+        command("adamw", "parallel=ddp", "out=switched", "resume=true"),
+    ]
+    torchrun(folder, ranks.__file__, json.dumps(commands))
+    return folder
+
+
+def assert_same_run(folder, expected):
+    found, wanted = result(folder), result(expected)
+    assert [loss for _, loss in found["curve"]] == pytest.approx([loss for _, loss in wanted["curve"]], abs=1e-4)
+    assert found["validations"] == [pytest.approx(record, abs=1e-4) for record in wanted["validations"]]
+    assert (found["tokens"], found["parameters"]) == (wanted["tokens"], wanted["parameters"])
+    for name, tensor in weights(expected).items():
+        assert_close(weights(folder)[name], tensor, 1e-3)
+
+
+@pytest.mark.parametrize(("parallel", "recipe"), CASES)
+def test_two_ranks_match_one_process(runs, parallel, recipe):
+    assert result(runs / f"{parallel}-{recipe}")["ranks"] == 2
+    assert_same_run(runs / f"{parallel}-{recipe}", runs / f"alone-{recipe}")
+
+
+def test_saved_state_loads_at_any_world_size(runs):
+    assert (result(runs / "narrowed")["status"], result(runs / "narrowed")["steps"]) == ("interrupted", 2)
+    assert main(command("muon", f"out={runs / 'narrowed'}", "resume=true")) == 0
+    for folder, recipe in {"widened": "muon", "narrowed": "muon", "switched": "adamw"}.items():
+        assert_same_run(runs / folder, runs / f"alone-{recipe}")
+
+
+def test_the_documented_command_prints_once(runs):
+    printed = torchrun(runs, "-m", "plugformer", *command("adamw", "parallel=fsdp", "out=documented"))
+    assert printed.count("Results are in") == printed.count("val_loss") == 1
+    assert_same_run(runs / "documented", runs / "alone-adamw")

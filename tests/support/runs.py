@@ -1,0 +1,51 @@
+"""Small training runs for the tests."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from plugformer.composition.config import configure
+from plugformer.training.job import Job, create_task
+
+TINY = ("dim=16", "depth=1", "heads=2", "device=cpu")
+
+
+def job(*overrides):
+    create_task.cache_clear()
+    return Job.prepare(configure([*TINY, *map(str, overrides)]))
+
+
+def result(folder):
+    return json.loads(Path(folder, "result.json").read_text())
+
+
+def weights(folder):
+    return load_file(Path(folder, "checkpoint", "model.safetensors"))
+
+
+def assert_same_weights(folder, other):
+    ours, theirs = weights(folder), weights(other)
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+
+
+def write(path, text):
+    """Exactly these characters, whatever the platform's line ends."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(text.encode())
+    return path
+
+
+def reviews(count=48):
+    """Rows of a text and a label, which one word decides. Their lengths differ."""
+    fillers = ["the film", "a story", "this long and winding tale", "it", "the cast of the play"]
+    verdicts = [("good", "pos"), ("bad", "neg"), ("fine", "pos"), ("poor", "neg")]
+    return [
+        (f"{fillers[n % 5]} was {verdicts[n % 4][0]}" + " indeed" * (n % 3), verdicts[n % 4][1]) for n in range(count)
+    ]
+
+
+def table(path, rows, delimiter="\t"):
+    return write(path, "".join(delimiter.join(map(str, row)) + "\n" for row in rows))
