@@ -16,6 +16,7 @@ from plugformer.models import create_model
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.contracts.attention import Attention, Context, Heads
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
+from plugformer.registry.contracts.data import Data, Example, ExampleData, Passage, TextData
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
 from plugformer.registry.contracts.parts import (
@@ -32,7 +33,7 @@ from plugformer.registry.contracts.pattern import Pattern, Reach
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.sight import Sight, Span
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
-from plugformer.registry.contracts.training import Data, Loss, Optimizer, Parameters, Schedule, Task, TextData
+from plugformer.registry.contracts.training import Loss, Optimizer, Parameters, Schedule, Task
 from plugformer.registry.discovery import installed
 from plugformer.registry.entries import Origin
 from plugformer.registry.errors import (
@@ -52,8 +53,8 @@ __all__ = [  # noqa: RUF022
     "build", "load", "save", "export", "component", "register", "names", "hookimpl", "CONTRACT_VERSION", "Registrar",
     "Model", "ModelSpec", "Output", "Cache", "Generation",
     "Attention", "Backend", "Block", "Decoding", "Embedding", "FeedForward", "Head", "Init", "Pattern", "Positional",
-    "Processor", "Data", "TextData", "Optimizer", "Schedule", "Task", "Tokenizer", "Importer",
-    "Draft", "Encoding", "ImageFormat", "Pretrained",
+    "Processor", "Data", "ExampleData", "TextData", "Optimizer", "Schedule", "Task", "Tokenizer", "Importer",
+    "Draft", "Encoding", "Example", "Passage", "ImageFormat", "Pretrained",
     "Context", "Factory", "Heads", "Kernel", "Loss", "Parameters", "Reach", "Request", "Session", "Sight", "Span",
     "StackRole", "Linear", "Table", "head_width", "merge_heads", "split_heads",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",

@@ -6,6 +6,7 @@ import io
 import json
 import math
 import os
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -119,16 +120,16 @@ def _corpus(facts: Tree, arrays: list[Any], tokenizer: Tokenizer) -> Corpus:
 
 def _encode(texts: list[Iterable[Passage]], tokenizer: Tokenizer, files: Iterable[IO[bytes]]) -> Tree:
     notes = [] if tokenizer.restored else _fit(tokenizer, *texts)
-    dtype = "<u2" if tokenizer.total_size < 2**16 else "<u4"
+    dtype = "H" if tokenizer.total_size < 2**16 else "I"  # 16 or 32 bits, to both NumPy and `array`
     facts: Tree = {"format": FORMAT, "dtype": dtype, "sizes": [], "documents": [], "bytes": [], "notes": notes}
     for text, file in zip(texts, files, strict=True):
         documents = size = 0
         for passage in text:
             ids = tokenizer.encode(passage.text)
-            file.write(np.array([tokenizer.reserve("eos"), *ids] if passage.opens else ids, dtype).tobytes())
+            file.write(array(dtype, [tokenizer.reserve("eos"), *ids] if passage.opens else ids))
             documents, size = documents + passage.opens, size + len(passage.text.encode())
         if documents:
-            file.write(np.array([tokenizer.reserve("eos")], dtype).tobytes())
+            file.write(array(dtype, [tokenizer.reserve("eos")]))
         facts["sizes"].append(file.tell() // np.dtype(dtype).itemsize)
         facts["documents"].append(documents)
         facts["bytes"].append(size)

@@ -37,7 +37,6 @@ class Word2Vec(Token):
     def table(self) -> Tensor:
         return self.tokens.weight if self.projection is None else self.projection(self.tokens.weight)
 
-    @torch.no_grad()
     def prime(self, tokenizer: Tokenizer | None) -> list[str]:
         """A token takes the vector of its text, or else of its lower case. With no tokenizer, id n is word n."""
         vectors, table = read_vectors(self.path), self.tokens.weight

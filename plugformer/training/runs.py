@@ -224,6 +224,7 @@ class Run:
             "peak_memory_bytes": peak or None,
             "kernels": trainer.kernels,
             **describe(self.job),
+            "notes": [*self.job.notes, *trainer.model.embedding.notes],
             "curve": [[record["step"], record["loss"]] for record in history.records if "loss" in record],
             "validations": [record for record in history.records if "val_loss" in record],
         }

@@ -23,7 +23,7 @@ __all__ = ["Trainer", "evaluate"]
 class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, run, registry, ranks = job, job.run, job.config.registry, job.ranks
-        self.model = job.blueprint.create().float().train()
+        self.model = job.blueprint.create(job.task.tokenizer).float().train()
         self.model.tokenizer = job.task.tokenizer or self.model.tokenizer
         if run.train.activation_checkpointing:
             recompute_layers(self.model)

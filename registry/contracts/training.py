@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from plugformer.registry.contracts.data import Data as Data
-from plugformer.registry.contracts.data import TextData as TextData
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]

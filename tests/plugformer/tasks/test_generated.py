@@ -36,7 +36,7 @@ def test_recall_asks_each_key_once_and_never_shows_the_answer_again():
 @pytest.mark.parametrize(
     "task",
     [
-        "task=reverse task.shortest=2 task.longest=4 task.symbols=6",
+        "task=reverse task.shortest=2 task.longest=4 task.symbols=6 positional=learned train.lr=0.005",
         "task=copy train.length=8 task.symbols=6",
     ],
 )

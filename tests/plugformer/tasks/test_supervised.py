@@ -1,6 +1,7 @@
 import json
 import re
 from collections import Counter
+from itertools import combinations
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -68,7 +69,7 @@ def test_classification(cli, architecture):
     flipped = [(text, "pos" if n < 6 else label) for n, (text, label) in enumerate(reviews(12))]
     assert scored(cli, "--input", table("flipped.csv", flipped, ","))["accuracy"] == 9 / 12
     assert cli("predict", "pretrained=run", "--prompt", "the film was bad").out.count("neg")
-    other = table("other.tsv", [("it was good", "yes"), ("it was bad", "no")] * 2)
+    other = table("other.tsv", [(text, {"pos": "yes", "neg": "no"}[label]) for text, label in reviews(8)])
     assert "was trained for ['neg', 'pos']" in cli("eval", "pretrained=run", "--input", other, status=2).err
 
 
@@ -154,11 +155,7 @@ def test_tagging(cli):
 
 
 def test_similarity(cli):
-    texts = reviews(31)
-    rows = [
-        (a, b, f"{(x == y) * 4 + n / 100}".replace(".", ","))
-        for n, ((a, x), (b, y)) in enumerate(zip(texts * 3, texts[:29] * 3, strict=False))
-    ]
+    rows = [(a, b, "4,5" if one == other else "0,5") for (a, one), (b, other) in combinations(reviews(16), 2)]
     keys = ("task=similarity", "data=csv", f"data.path={table('pairs.csv', rows, ';')}", "tokenizer=word")
     cli("train", *SMALL, *keys, "train.steps=40")
     model = plugformer.load("run")
@@ -213,7 +210,16 @@ def test_images(cli):
 
 
 def test_a_masked_model_is_fine_tuned_for_another_task(cli):
-    cli("train", *SMALL, "task=mlm", "data=tsv", "data.path=reviews.tsv", "train.length=16", "train.steps=2")
+    cli(
+        "train",
+        *SMALL,
+        "task=mlm",
+        "data=tsv",
+        "data.path=reviews.tsv",
+        "data.columns=[0]",
+        "train.length=16",
+        "train.steps=2",
+    )
     keys = ("pretrained=run", "task=classify", "data=tsv", "data.path=reviews.tsv")
     assert "was trained for none" in cli("eval", *keys, status=2).err
     cli("train", *keys, "train.steps=0", "out=tuned")
