@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo test lint bench-attention gpu-check
+.PHONY: demo test lint catalogue bench-attention gpu-check
 
 demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
@@ -18,6 +18,9 @@ lint: $(READY)
 	cd .lint/plugformer && ln -s ../../plugformer/* ../../registry ../../components ../../plugins ../../conf .
 	$(BIN)/mypy -p plugformer
 	cd .lint && $(abspath $(BIN))/lint-imports --no-cache ../pyproject.toml
+
+catalogue: $(READY)
+	$(BIN)/plugformer list --markdown > docs/components.md
 
 bench-attention: $(READY)
 	$(BIN)/python benchmarks/attention.py

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        # `from plugformer import submodule` asks here first, and must not set off the import of everything.
-        submodule = (_here / name).is_dir() or (_here / f"{name}.py").is_file()
         if name == "__version__":
             return import_module("importlib.metadata").version("plugformer")
-        if not submodule and (name == "__all__" or not name.startswith("_")):
+        if not name.startswith("_") and ((_here / name).is_dir() or (_here / f"{name}.py").is_file()):
+            return import_module(f"plugformer.{name}")
+        if name == "__all__" or not name.startswith("_"):
             api = import_module("plugformer.api")
             if name == "__all__" or name in api.__all__:
                 return getattr(api, name)

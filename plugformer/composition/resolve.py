@@ -14,6 +14,8 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.parts import StackRole
 from plugformer.registry.errors import ConfigError
 
+GENERATION_KEYS = ("decoding", "processors", "max_new_tokens")
+
 
 def resolve(base: Tree, overlays: Sequence[Tree], registry: Registry, required: Tree | None = None) -> ModelSpec:
     """Lay `overlays` over `base`. `required` is what a task decides, which an overlay may not contradict."""
@@ -122,6 +124,8 @@ class Resolver:
             stacks = [(s, role) for s, role in zip(spec.stacks, roles, strict=True) if setting.stack in (None, s.name)]
             if not stacks:
                 raise ConfigError(f"{setting} would do nothing: {architecture} has no {setting.stack}.")
+            if setting.key.split(".")[0] in GENERATION_KEYS and not roles[-1].causal:
+                raise ConfigError(f"{setting} would do nothing: {architecture} cannot generate.")
             if setting.key == "cross_attention":
                 stacks = [(stack, role) for stack, role in stacks if role.cross]
                 if not stacks:

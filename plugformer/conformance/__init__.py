@@ -5,7 +5,7 @@ def test_conformance(check):
     check()
 """
 
-from plugformer.conformance.checks import Check, LawBroken
+from plugformer.conformance.check import Check, LawBroken
 from plugformer.conformance.selection import checks, composition_checks
 
 __all__ = ["Check", "LawBroken", "checks", "composition_checks"]

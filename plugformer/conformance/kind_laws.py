@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plugformer.composition.config import configure
-from plugformer.conformance.checks import Law, law
+from plugformer.conformance.check import Law, law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.subject import SIZES, VOCABULARY, Subject
 from plugformer.training.job import Job

@@ -13,7 +13,7 @@ from plugformer.checkpoint import save
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.builder import plain_backends
 from plugformer.composition.config import configure
-from plugformer.conformance.checks import law
+from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import ROWS, untidied
 from plugformer.conformance.subject import Subject

@@ -11,7 +11,7 @@ from plugformer.composition.builder import plain_backends
 from plugformer.composition.overrides import key_of, quoted
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.conformance import kind_laws, model_laws, sequence_laws
-from plugformer.conformance.checks import Check, Law
+from plugformer.conformance.check import Check, Law
 from plugformer.conformance.subject import Subject
 from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed

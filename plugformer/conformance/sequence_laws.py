@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plugformer.conformance.checks import law
+from plugformer.conformance.check import law
 from plugformer.conformance.subject import VOCABULARY, Subject, per_token
 
 ROWS = 3

@@ -6,7 +6,7 @@ import torch
 
 from plugformer.components.backends.online import tiled
 from plugformer.components.backends.tiling import NO_WEIGHTS, strips_from_shape
-from plugformer.plugins.sparse import flex
+from plugformer.plugins.sparse import flex, narrow
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.memo import remembered
 from plugformer.plugins.sparse.survey import survey
@@ -44,4 +44,4 @@ class Sparse(Backend):
             blocks = remembered(request, "flex", lambda: flex.block_mask(arranged))
             return arrangement.around(flex.kernel(arranged, blocks))
         strips = remembered(request, "blocks", lambda: survey(arranged))
-        return arrangement.around(tiled(arranged, strips))
+        return arrangement.around((narrow.kernel if narrow.serves(arranged, strips) else tiled)(arranged, strips))

@@ -107,6 +107,7 @@ def test_what_a_mixer_ignores_is_left_out_of_its_layer():
         ("architecture=encoder_decoder cross_attention=lstm", "cannot read a source"),
         ("cross_attention=mqa", "would do nothing"),
         ("model=t5 encoder.cross_attention=mqa", "would do nothing"),
+        ("model=bert decoding=beam", "architecture=encoder_only cannot generate"),
         ("encoder.depth=2", "architecture=decoder_only has no encoder"),
         ("layers.4.norm=layer", "with depth=4, the layers are 0 to 3"),
         ("layers.every5.norm=layer", "would do nothing"),

@@ -95,7 +95,7 @@ def test_kernels_equal_reference_with_groups_widths_chunks_padding_and_documents
         (130, 540, False),
         (1, 300, False),
     ]:
-        shapes = (2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 12)
+        shapes = (2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 12 if bias or queries in (1, 270) else 8)
         inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
         described = {"causal": causal, "pattern": PATTERNS[pattern], "positional": positional}
         described |= {} if tidy else untidy(keys, pattern == "longformer")
