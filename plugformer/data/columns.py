@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from plugformer.data.files import FileExamples
 from plugformer.data.text import Passages, split_documents
@@ -120,7 +121,7 @@ def as_text(example: Example, index: int) -> str:
 
 def as_number(value: object) -> float | None:
     """With a decimal point or a decimal comma."""
-    number = re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", str(value).strip())
+    number = re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", normalize("NFKC", str(value)).strip())
     return None if number is None else float(number[0].replace(",", "."))
 
 

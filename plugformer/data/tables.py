@@ -17,6 +17,8 @@ from plugformer.registry.errors import ConfigError, InputError
 DELIMITERS = "\t;|,"
 """Where several fit, the first wins: prose has commas on every line more often than it has semicolons."""
 SAMPLE = 500
+NAME = re.compile(r"(?!(nan?|n/a|null|inf|infinity)$)[^\W\d][\w./-]*( [\w()]+){0,2}", re.IGNORECASE)
+TOTALS = ("total", "totals", "grandtotal", "sum")
 QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -43,12 +45,19 @@ class Csv(Records):
         first, *body = _squared(rows[len(titles) :], width, path)
         names = first.cells if self._has_header(first, body, fields, path) else None
         if names is None:
-            body = [*_squared(titles, width, path), first, *body]  # with no header below it, a title may be a row
+            if titles and not self.skip_incomplete:
+                raise InputError(
+                    f"{path}, line {titles[0].line}: {max(titles[0].cells)[:40]!r} is a title or an incomplete row, "
+                    "and no header follows to tell which. Remove it, or set data.skip_incomplete=true."
+                )
+            body = [*_squared(titles, width, path), first, *body]
         else:
             headless = [row for row in body if row.cells != names]
             if skipped := len(titles) + len(body) - len(headless):
                 self.notes.append(f"{path}: skipped {skipped} title or repeated header row(s).")
             body = headless
+        if len(body) > 1 and _is_total(body[-1], body[:-1]):
+            raise InputError(f"{path}, line {body[-1].line}: {body[-1].cells} is a row of totals. Remove it.")
         used = [index for index in range(len(first.cells)) if any(row.cells[index] for row in (first, *body))]
         where = f"{path}, line {first.line},"
         if self.columns is None:
@@ -74,7 +83,7 @@ class Csv(Records):
         if {plain(cell) for cell in first.cells} & usual_names(fields):
             return True
         if any(below and all(as_number(value) is not None for value in below) for _, below in columns):
-            return True
+            return all(NAME.fullmatch(cell) for cell, _ in columns)  # otherwise it is a row with a bad number
         categories = any(len(set(below)) * 2 <= len(below) > 0 for _, below in columns)
         prose = any(sum(" " in value for value in below) * 2 > len(below) for _, below in columns)
         if categories or (prose and not any(" " in cell for cell in first.cells)):
@@ -92,6 +101,14 @@ class Tsv(Csv):
 def unquoted(cell: str) -> str:
     match = QUOTED.fullmatch(cell)
     return cell if match is None else match[1].replace('""', '"')
+
+
+def _is_total(last: Row, above: list[Row]) -> bool:
+    """It says so, and holds a number that no other row does."""
+    numbers = [index for index, cell in enumerate(last.cells) if as_number(cell) is not None]
+    return plain(last.cells[0]).rstrip(":") in TOTALS and any(
+        all(row.cells[index] != last.cells[index] for row in above) for index in numbers
+    )
 
 
 def _parse(text: str, delimiter: str | None, wanted: int, path: Path) -> list[Row]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from unicodedata import normalize
 
 from plugformer.composition.spec import Tree
 from plugformer.data.columns import as_number
@@ -28,8 +29,8 @@ class Labels:
         names = sorted(places, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))
         spellings: dict[str, str] = {}
         for name, _ in Counter(name for name, _ in found).most_common():
-            if (usual := spellings.setdefault(name.casefold(), name)) != name:
-                raise InputError(f"{places[name]}: the label {name!r} differs from {usual!r} only in case. Mend it.")
+            if (usual := spellings.setdefault(name.casefold().removesuffix("."), name)) != name:
+                raise InputError(f"{places[name]}: the label {name!r} looks like {usual!r}. Use one spelling.")
         head = (base or {}).get("head")
         stored = [str(name) for name in head.get("labels", ())] if isinstance(head, dict) else []
         positions = {name.casefold(): index for index, name in enumerate(stored)}
@@ -57,9 +58,9 @@ def label_text(value: object, where: str) -> str:
     """1, 1.0 and 1,0 are one label."""
     if not isinstance(value, str | int | float):
         raise InputError(f"{where}: a label is one word or number, not {str(value)[:60]}.")
-    text = str(value).strip()
-    whole, _, fraction = text.replace(",", ".").partition(".")
-    return whole if whole.lstrip("-").isdigit() and set(fraction) == {"0"} else text
+    text = normalize("NFKC", str(value)).strip()
+    number = None if text.isdigit() else as_number(text)
+    return str(int(number)) if number is not None and number.is_integer() else text
 
 
 def class_labels(
@@ -73,6 +74,9 @@ def class_labels(
             f"{named[0][1]}: {named[0][0][:40]!r} is one of {distinct:,} labels in {len(named):,} examples, so this "
             "is hardly a column of classes. Choose the columns with data.columns=[...]."
         )
+    wordy = [(name, where) for name, where in named if as_number(name) is None]
+    if wordy and len(wordy) <= max(1, len(named) // 100) < len(named) // 4:
+        raise InputError(f"{wordy[0][1]}: the label {wordy[0][0][:40]!r} is not a number, as the others are. Mend it.")
     labels = Labels.of(named, training_size, base)
     if len(labels.names) < 2:
         raise InputError(f"Every example has the label {labels.names[0]!r}, so there is nothing to tell apart.")

@@ -1,6 +1,7 @@
 import json
 import random
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -35,7 +36,7 @@ def documents(stream, tokenizer):
     ids = stream.ids.tolist()
     edges = [index for index, token in enumerate(ids) if token == tokenizer.special("eos")]
     assert (edges[0], edges[-1]) == (0, len(ids) - 1)
-    return [tokenizer.decode(ids[start + 1 : stop]) for start, stop in zip(edges, edges[1:], strict=False)]
+    return [tokenizer.decode(ids[start + 1 : stop]) for start, stop in pairwise(edges)]
 
 
 @pytest.mark.parametrize("name", ["char", "byte", "bpe", "word"])

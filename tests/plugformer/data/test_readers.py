@@ -92,6 +92,11 @@ def test_excels_delimiter_line_and_decimal_commas():
     ]
 
 
+def test_a_word_above_numbers_is_a_header_only_if_the_row_looks_like_one():
+    assert read("csv", "Kritik,Note\nso gut,1\nso fad,0\n") == [["so gut", "1"], ["so fad", "0"]]
+    assert len(read("csv", "a long and tiring film,unsure\nso gut,1\nso fad,0\n")) == 3
+
+
 def test_columns_by_name_or_position():
     text = spreadsheet([["stars", "id", "words"], *([label, n, text] for n, (text, label) in enumerate(ROWS))])
     assert read("csv", text, columns=["Words", "stars"]) == read("csv", text, columns=[-1, 0]) == ROWS
@@ -168,7 +173,8 @@ def test_lines_that_may_be_out_of_step_are_refused():
         ("csv", spreadsheet(ROWS) + "an unquoted, comma,pos\n", "file, line 7: there are 3 cells"),
         ("csv", spreadsheet(ROWS) + '"never closed,pos\nmore,neg\n', "file, line 7: a quotation mark"),
         ("csv", spreadsheet([["two\nlines", "pos"], *ROWS, ["no label"]]), "file, line 9: the label is empty"),
-        ("csv", spreadsheet([["A title or a row"], *ROWS]), "file, line 1: the label is empty"),
+        ("csv", spreadsheet([["A title or a row"], *ROWS]), "file, line 1: 'A title or a row' is a title or"),
+        ("csv", "text,label\ngood,1\nbad,0\nfine,1\nTotal,2\n", "file, line 5: ['Total', '2'] is a row of totals"),
         ("csv", spreadsheet([["Kritik", "Urteil"], *ROWS]), "file, line 1: ['Kritik', 'Urteil'] is unlike"),
         ("csv", spreadsheet([n, *row] for n, row in enumerate(ROWS)), "file, line 1, has 3 column(s)"),
         ("csv", "\n\n", "file holds no examples"),

@@ -107,7 +107,12 @@ def test_labels_meet_a_pretrained_heads(found, stored, names, ids):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([*reviews(), ("it was good", "Pos")], "rows.tsv, line 49: the label 'Pos' differs from 'pos' only in case"),
+        ([*reviews(), ("it was good", "Pos")], "rows.tsv, line 49: the label 'Pos' looks like 'pos'"),
+        ([*reviews(), ("it was good", "pos.")], "rows.tsv, line 49: the label 'pos.' looks like 'pos'"),
+        (
+            [("dull", "n/a"), *((text, len(text) % 2) for text, _ in reviews())],
+            "line 1: the label 'n/a' is not a number",
+        ),
         ([(label, text) for text, label in reviews()], "hardly a column of classes"),
         ([(text, "pos") for text, _ in reviews()], "nothing to tell apart"),
     ],
