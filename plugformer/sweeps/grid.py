@@ -17,7 +17,7 @@ def sweep_axes(overrides: Sequence[str], workspace: Workspace) -> dict[str, list
     """
     files = workspace.files()
     selections = [text for text in overrides if files.selects(text) and not parse(text).is_sweep_override()]
-    stored = (files.compose(selections).hydra.sweeper.get("params") if selections else None) or {}
+    stored = (workspace.compose(selections)["hydra"]["sweeper"].get("params") if selections else None) or {}
     texts = [*(f"{key}={values}" for key, values in stored.items()), *overrides]
     axes = {key_of(text): choices(text, files.names) for text in texts}
     for key, values in axes.items():

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import hydra
+from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig
 from rich.console import Console
 
@@ -22,6 +23,12 @@ from plugformer.sweeps.progress import Monitor
 from plugformer.sweeps.sharing import Share
 from plugformer.sweeps.worker import Cell, Worker, reason_for, record_failure
 from plugformer.workspace import Workspace
+
+BARE = {
+    "defaults": ["_self_", {"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}],
+    "hydra": {"output_subdir": None},
+}
+"""A primary config without the groups, which composes twice as fast. Each run composes its own."""
 
 
 def launch(
@@ -68,7 +75,7 @@ def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder
     jobs = [list(cells)] if launcher.in_turn else [[index] for index in cells]
     arguments = [
         files.search_path(),
-        *map(files.selection, launcher.overrides),
+        *map(files.selection, filter(None, [launcher.experiment, *launcher.overrides])),
         *launcher.limits,
         f"{DIRECTORY}={quoted(folder.resolve())}",
         "hydra.sweep.subdir=''",
@@ -88,4 +95,6 @@ def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder
         patch.object(sys, "argv", ["plugformer", "--multirun", *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
     ):
-        hydra.main(f"pkg://{CONFIG_MODULE}", PRIMARY, HYDRA_VERSION)(job)()
+        ConfigStore.instance().store("sweep", BARE)
+        primary = "sweep" if launcher.experiment is None else PRIMARY
+        hydra.main(f"pkg://{CONFIG_MODULE}", primary, HYDRA_VERSION)(job)()

@@ -1,13 +1,13 @@
 """Hydra's part of a sweep's command line: which launcher runs it, and how many runs at once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from plugformer.composition.config import Config
-from plugformer.composition.overrides import key_of, parse
+from plugformer.composition.overrides import parse
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.sharing import natural_workers
@@ -28,6 +28,8 @@ class Launcher:
     settings: Tree
     folder: Path | None
     """`hydra.sweep.dir`, which is Hydra's name for `out`."""
+    experiment: str | None = None
+    """The override that selects it, if it may have a say in how the jobs are launched."""
 
     @classmethod
     def of(cls, axes: Mapping[str, list[str]], config: Config) -> "Launcher":
@@ -42,9 +44,11 @@ class Launcher:
         if DIRECTORY in own and "out" in axes:
             raise ConfigError(f"{DIRECTORY} and out both name the sweep's folder. Give one of them.")
         folder = Path(str(config.files.compose(own[DIRECTORY]).hydra.sweep.dir)) if DIRECTORY in own else None
-        # An experiment may choose the launcher.
-        kept = [texts[0] for key, texts in axes.items() if key in own or (key == "experiment" and len(texts) == 1)]
-        return cls([text for text in kept if key_of(text) != DIRECTORY], config.hydra, folder)
+        typed = [texts[0] for key, texts in own.items() if key != DIRECTORY]
+        launcher, experiment = cls(typed, config.hydra, folder), axes.get("experiment", [])
+        if len(experiment) == 1 and (not launcher.in_turn or config.hydra["job"]["env_set"]):
+            return replace(launcher, experiment=experiment[0])
+        return launcher
 
     @property
     def workers(self) -> int | None:

@@ -1,7 +1,7 @@
 """An ablation, checked in full before anything trains."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -44,7 +44,7 @@ class Planner:
     def __init__(self, overrides: Sequence[str], workspace: Workspace) -> None:
         self.overrides, self.workspace = list(overrides), workspace
         self.axes = sweep_axes(overrides, workspace)
-        self.first = workspace.configure([texts[0] for texts in self.axes.values()])
+        self.first = _first_config(self.axes, workspace)
         self.spec = resolve_sweep(*self.first.layers)
         self.launcher = Launcher.of(self.axes, self.first)
         self.variants = variants(self.axes, self.spec, self.first.registry)
@@ -182,6 +182,14 @@ class Planner:
         """False where `${seed}` sets other keys, as in pretrained=runs/base/${seed}."""
         other = self._configure(overrides, self.seeds[-1]).using(seed=self.seeds[0])
         return (other.preset, other.layers) == (config.preset, config.layers)
+
+
+def _first_config(axes: Mapping[str, list[str]], workspace: Workspace) -> Config:
+    overrides = [texts[0] for texts in axes.values()]
+    try:
+        return workspace.configure(overrides)
+    except ConfigError:  # `${seed}` needs a seed; any other mistake is found again
+        return workspace.configure(["seed=0", *overrides])
 
 
 @contextmanager

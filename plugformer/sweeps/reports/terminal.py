@@ -1,5 +1,7 @@
 """Tables for a terminal."""
 
+from collections.abc import Sequence
+
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
@@ -23,13 +25,28 @@ def show(summary: Summary, console: Console) -> None:
 
 
 def show_table(table: Table, console: Console) -> None:
-    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for i, column in enumerate(table.columns):
-        whole = len(table.columns) < 8 and any("±" in row[i] for row in table.rows) and i not in table.words
-        shown.add_column(Text(column), justify="left" if i in table.words else "right", overflow="fold", no_wrap=whole)
-    for name, *cells in table.rows[:MOST_ROWS]:
-        shown.add_row(Text(printable(name)), *(Text(printable(cell), STYLES.get(cell, "")) for cell in cells))
+    rows = [[printable(cell) for cell in row] for row in table.rows[:MOST_ROWS]]
+    columns = list(zip(table.columns, *rows, strict=True))
+    roomy = sum(2 + max(map(len, cells)) for cells in columns) <= console.width
+    shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(roomy), 0, 0))
+    for i, (cells, width) in enumerate(zip(columns, _widths(columns, table, console.width), strict=True)):
+        shown.add_column(Text(cells[0]), justify="left" if i in table.words else "right", overflow="fold", width=width)
+    for name, *values in rows:
+        shown.add_row(Text(name), *(Text(value, STYLES.get(value, "")) for value in values))
     console.print(Text(f"\n{printable(table.title)}", "bold"), shown)
     hidden = [f"{len(table.rows) - MOST_ROWS:,} more rows are in the report."] if len(table.rows) > MOST_ROWS else []
     for note in (*hidden, *table.notes):
         console.print(Text(printable(note), "dim"), width=min(console.width, PROSE_WIDTH))
+
+
+def _widths(columns: Sequence[Sequence[str]], table: Table, room: int) -> list[int | None]:
+    """Words wrap at their spaces, and figures stay whole. If that is not enough, rich decides what to fold."""
+    widths = [max(map(len, cells)) for cells in columns]
+    least = {
+        i: max(len(word) for cell in columns[i] for word in cell.split(" ")) for i in table.words if i < len(widths)
+    }
+    while sum(widths) + len(widths) - 1 > room:
+        if not (loose := [i for i in least if widths[i] > least[i]]):
+            return [None] * len(widths)
+        widths[max(loose, key=widths.__getitem__)] -= 1
+    return list(widths)
