@@ -31,17 +31,17 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     if not isinstance(model, Model) or model.spec is None:
         raise CheckpointError("Only a model from plugformer.build or plugformer.load can be saved.")
-    folder = Path(folder)
+    folder, registry = Path(folder), installed() if registry is None else registry
     if (folder / "config.json").exists() and not (folder / DESCRIPTION).exists() and (folder / WEIGHTS).exists():
         raise CheckpointError(f"{folder} holds another library's {WEIGHTS}, which would be lost. Choose a new folder.")
     spec = replace(model.spec, start_token=model.start_token, eos=model.eos, max_new_tokens=model.max_new_tokens)
     choices, tokenizer = list(spec.choices()), None
     if model.tokenizer is not None:
-        choices.append(("tokenizer", model.tokenizer.choice))
-        tokenizer = model.tokenizer.choice.to_data()
+        choices.append(("tokenizer", choice := choice_of(model.tokenizer, registry)))
+        tokenizer = choice.to_data()
     description = {
         "format": FORMAT,
-        "plugins": plugins_used(choices, installed() if registry is None else registry),
+        "plugins": plugins_used(choices, registry),
         "model": spec.to_data(),
         "origin": model.origin,
         "tokenizer": tokenizer,
@@ -56,6 +56,19 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
         shutil.copymode(folder / DESCRIPTION, folder / WEIGHTS)  # safetensors ignores the umask
     except (OSError, SafetensorError, TypeError) as error:
         raise CheckpointError(f"Cannot write a checkpoint to {folder}: {error}") from error
+
+
+def choice_of(tokenizer: Tokenizer, registry: Registry) -> Choice:
+    """What a tokenizer is stored as. One that the framework did not make gives its options as attributes."""
+    if isinstance(tokenizer.choice, Choice):
+        return tokenizer.choice
+    for name, entry in registry["tokenizer"].items():
+        if entry.cls is type(tokenizer):
+            given = {key: getattr(tokenizer, key) for key in entry.options if hasattr(tokenizer, key)}
+            return Choice(name, tuple(entry.check(given, "tokenizer").items()))
+    raise CheckpointError(
+        f"{type(tokenizer).__name__} is not a registered tokenizer, so no checkpoint could restore it."
+    )
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:

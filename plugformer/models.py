@@ -6,16 +6,16 @@ from functools import cached_property
 
 import torch
 
-from plugformer.checkpoint import Checkpoint, checked, tensors_of
+from plugformer.checkpoint import Checkpoint, checked, choice_of, tensors_of
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.builder import assemble, initialise
 from plugformer.composition.config import Config
 from plugformer.composition.resolve import resolve
-from plugformer.composition.spec import Choice, ModelSpec, Tree
+from plugformer.composition.spec import ModelSpec, Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Importer, Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.errors import CheckpointError, ConfigError, PluginError
+from plugformer.registry.errors import CheckpointError, ConfigError
 from plugformer.transfer import Transfer, brings_weights
 
 log = logging.getLogger("plugformer")
@@ -112,12 +112,7 @@ def open_pretrained(config: Config) -> Pretrained | None:
 def _adopted(imported: Pretrained, registry: Registry) -> Pretrained:
     """Mark its tokenizer as fitted, and note the registered name under which checkpoints will store it."""
     if (tokenizer := imported.tokenizer) is not None:
-        entries = {name: entry for name, entry in registry["tokenizer"].items() if entry.cls is type(tokenizer)}
-        if not entries:
-            raise PluginError(f"{imported.source} came with {type(tokenizer).__name__}, an unregistered tokenizer.")
-        name, entry = next(iter(entries.items()))
-        options = entry.check({key: getattr(tokenizer, key) for key in entry.options if hasattr(tokenizer, key)}, name)
-        tokenizer.choice, tokenizer.restored = Choice(name, tuple(options.items())), True
+        tokenizer.choice, tokenizer.restored = choice_of(tokenizer, registry), True
     return imported
 
 

@@ -107,8 +107,11 @@ def _positions(old: Model, new: Model) -> Conversions:
     for path, module in new.named_modules():
         if isinstance(module, Learned) and isinstance(was := previous.get(path), Learned):
             name, rows = f"{path}.table.weight", module.table.num_embeddings
-            images = isinstance(first, Patch) and isinstance(second, Patch)
-            if images and (first.grid, first.length) != (second.grid, second.length):
+            if (
+                isinstance(first, Patch)
+                and isinstance(second, Patch)
+                and (first.grid, first.length) != (second.grid, second.length)
+            ):
                 yield name, Conversion(name, "resampled to the new grid", partial(_regrid, first, second, rows))
             elif was.table.num_embeddings != rows:
                 yield name, _rows(name, was.table.num_embeddings, rows)

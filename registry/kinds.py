@@ -6,13 +6,14 @@ from torch import nn
 
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
+from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.decoding import Decoding, Processor
 from plugformer.registry.contracts.importer import Importer
 from plugformer.registry.contracts.parts import Architecture, Block, Embedding, FeedForward, Head, Init
 from plugformer.registry.contracts.pattern import Pattern
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.contracts.training import Data, Optimizer, Schedule, Task
+from plugformer.registry.contracts.training import Optimizer, Schedule, Task
 from plugformer.registry.errors import ConfigError, suggest
 
 

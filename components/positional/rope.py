@@ -22,7 +22,7 @@ class Rotary(Positional):
     """
 
     alternatives = ("fraction", "width")
-    examples = (
+    examples: tuple[dict[str, object], ...] = (
         {},
         {"scaling": "linear", "factor": 2.0},
         {"scaling": "llama3", "factor": 4.0, "original_length": 16},

@@ -51,9 +51,12 @@ class Stretch:
     def of(cls, scaling: Scaling | None, **options: Any) -> "Stretch | None":
         """From `positional=rope`'s options, where None means not given."""
         given = {key: value for key, value in options.items() if value is not None}
-        for key in given.keys() - OPTIONS[scaling].keys():
-            readers = " or ".join(str(name) for name, read in OPTIONS.items() if key in read)
-            raise ConfigError(f"positional.{key}={given[key]} would do nothing without positional.scaling={readers}.")
+        if idle := [key for key in given if key not in OPTIONS[scaling]]:
+            readers = " or ".join(str(name) for name, read in OPTIONS.items() if idle[0] in read)
+            raise ConfigError(
+                f"positional.{idle[0]}={given[idle[0]]} would do nothing without positional.scaling={readers}. "
+                f"Choose that, or set {' '.join(f'positional.{key}=null' for key in idle)}"
+            )
         if scaling is None:
             return None
         values = OPTIONS[scaling] | given

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 from PIL import Image
@@ -51,8 +52,7 @@ def run(args: Namespace) -> int:
 
 
 def _texts(model: Model, args: Namespace) -> list[Item]:
-    seconds = [*map(using.typed, args.pair)] or [None] * len(args.prompt)
-    items = [Item(using.typed(text), pair) for text, pair in zip(args.prompt, seconds, strict=True)]
+    items = [Item(using.typed(text), pair and using.typed(pair)) for text, pair in zip_longest(args.prompt, args.pair)]
     for text in using.file_texts(args.input, args.whole):
         columns = text.split("\t") if args.pairs or (model.head.pools and not args.whole) else [text]
         # For a classifier, a second column is as likely to be the answer as a second text.
@@ -88,7 +88,7 @@ def _lines(result: Tree, alone: bool) -> Iterator[str]:
         yield f"  {label['score']:.4f}  {label['label']}"
     for number, candidates in enumerate(result.get("masks", ()), 1):
         yield from [f"  mask {number}"] * (len(result["masks"]) > 1)
-        yield from (f"  {candidate['score']:.4f}  {candidate['token']}" for candidate in candidates)
+        yield from (f"  {word['score']:.4f}  {word['token'].strip() or repr(word['token'])}" for word in candidates)
     for entity in result.get("entities", ()):
         yield "  {score:.4f}  {label}  {text}  [{start}:{end}]".format(**entity)
     if result.get("entities") == []:

@@ -65,7 +65,7 @@ class Family(ABC):
 
     def __init__(self, config: Tree, architecture: str, source: str) -> None:
         self.config, self.architecture, self.source = config, architecture, source
-        fixed = {"quantization_config": None, "auto_map": {}, "pruned_heads": {}, "add_cross_attention": False}
+        fixed: Tree = {"quantization_config": None, "auto_map": {}, "pruned_heads": {}, "add_cross_attention": False}
         for key, value in {**fixed, **self.fixed}.items():
             if config.get(key) not in (None, value):
                 self.refuse(key, config[key])

@@ -60,7 +60,7 @@ def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) 
 
 def _decoding(stored: Tree) -> Tree:
     if stored.get("do_sample"):
-        options = {key: stored[key] for key in ("temperature", "top_p") if key in stored}
+        options: Tree = {key: stored[key] for key in ("temperature", "top_p") if key in stored}
         return {"name": "sample", "top_k": stored.get("top_k", 50) or None, **options}
     if stored.get("num_beams", 1) > 1:
         options = {key: stored[key] for key in ("length_penalty", "early_stopping") if key in stored}

@@ -70,7 +70,7 @@ class HubModel(Pretrained):
         self.family, self.base = interpret(repository.document, self.source, self.stored)
         self.tokenizer = tokenizer.HubTokenizer.of(repository)
         self.origin = {"huggingface": {key: self.family.config.get(key) for key in ("model_type", "pad_token_id")}}
-        heads = [self.family.head(form) for form in reversed(self.family.forms.values())]
+        heads = [self.family.head(form) for form in reversed([*self.family.forms.values()])]
         self.heads = {
             head["name"]: {key: value for key, value in head.items() if key not in ("name", "labels", "scores")}
             for head in heads

@@ -31,6 +31,8 @@ class HubTokenizer(Tokenizer):
         self.backend = tokenizers.Tokenizer(tokenizers.models.BPE())
         self.settings: dict[str, Any] = {}
         """Arguments for transformers' tokenizer class: special tokens, chat template and length."""
+        self._size = 0
+        self._renderer: Any = None
 
     @classmethod
     def of(cls, repository: Repository) -> "HubTokenizer | None":
@@ -51,7 +53,7 @@ class HubTokenizer(Tokenizer):
 
     @property
     def vocab_size(self) -> int:
-        return self._size if self.settings else 0
+        return self._size
 
     @property
     def special_ids(self) -> frozenset[int]:

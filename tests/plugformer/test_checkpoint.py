@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import plugformer
-from plugformer.composition.spec import Choice
 from support import small, tokens
 
 
@@ -49,7 +48,6 @@ def test_a_loaded_model_does_not_depend_on_its_file(saved):
 def test_the_tokenizer_and_its_special_tokens_survive(tmp_path):
     model = small()
     model.tokenizer = plugformer.component("tokenizer", "char")
-    model.tokenizer.choice = Choice("char")
     model.tokenizer.fit(["ёж ${x}"], [])
     model.tokenizer.reserve("eos")
     plugformer.save(model, tmp_path)

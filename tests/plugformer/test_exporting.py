@@ -3,7 +3,6 @@ import torch
 import transformers
 
 import plugformer
-from plugformer.composition.spec import Choice
 from support import assert_close, small, tokens
 from support.peers import tiny
 
@@ -78,7 +77,6 @@ def test_a_folder_in_use_is_left_alone(tmp_path):
 def test_our_tokenizers_are_exported(name, tmp_path):
     model, text = small("model=t5", "vocab_size=300"), "ёж sat, 😀 sat"
     model.tokenizer = tokenizer = plugformer.component("tokenizer", name)
-    tokenizer.choice = Choice(name)
     tokenizer.fit([text], [])
     tokenizer.reserve("eos")
     plugformer.export(model, tmp_path)
