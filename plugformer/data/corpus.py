@@ -75,6 +75,7 @@ def tokenise(data: TextData, tokenizer: Tokenizer) -> Corpus:
                 second.open("wb") as held_out,
             ):
                 facts = _encode(texts, tokenizer, [training, held_out])
+            facts["notes"] += dict.fromkeys(data.notes)  # a later run does not read the source, and still counts
             write_json(entry / "corpus.json", facts | {"tokenizer": None if tokenizer.restored else tokenizer.state()})
             cached = _from_cache(entry, tokenizer)
     assert cached is not None

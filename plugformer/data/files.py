@@ -47,8 +47,11 @@ def read_text(path: str | Path, key: str = "") -> str:
 
 def files_under(path: Path) -> list[Path]:
     """A file, or those in a folder at any depth, in the order of their names and without hidden ones."""
-    if not path.is_dir():
+    if path.is_file():
         return [path]
+    if not path.is_dir():
+        problem = "is a pipe or device, and the data is read more than once" if path.exists() else "does not exist"
+        raise InputError(f"The data {path} {problem}. Give a file or a folder.")
     found = (file for file in path.rglob("*") if file.is_file())
     return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
 

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from PIL import Image
+
 from plugformer.data.files import FileExamples, files_under
-from plugformer.extras import require
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
 
@@ -18,8 +19,7 @@ class ImageFolder(FileExamples):
             )
         if not path.is_dir():
             raise InputError(f"{path} is not a folder. Give one that holds a sub-folder of images for each class.")
-        pillow = require("PIL.Image", "hf", "data=images")
-        suffixes = {suffix for suffix, kind in pillow.registered_extensions().items() if kind in pillow.OPEN}
+        suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
         files = files_under(path)
         images = [file for file in files if file.suffix.lower() in suffixes]
         for file in images:

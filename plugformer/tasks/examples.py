@@ -1,6 +1,7 @@
 """What the tasks with a finite set of examples have in common: reading, encoding, ordering and padding them."""
 
 import copy
+import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,6 +55,8 @@ class ExampleTask(Task):
             )
         training, held_out = data.examples(fields)
         self.training_size = len(training)
+        values = [[example.values for example in split] for split in (training, held_out)]
+        self.content_hash = hashlib.sha256(ascii(values).encode()).hexdigest()
         self.notes: list[str] = [f"{len(training):,} training and {len(held_out):,} validation examples."]
         return [*training, *held_out]
 
@@ -72,7 +75,7 @@ class ExampleTask(Task):
     def held_out(self, size: int) -> Sequence[Tensor]:
         """The validation examples' numbers in batches, longest first."""
         order = self.lengths[self.training_size :].argsort(descending=True, stable=True)
-        return (self.training_size + order).split(size)
+        return torch.split(self.training_size + order, size)
 
     def scored(self, model: Any) -> Iterator[tuple[Tensor, Batch]]:
         """Validation batches on the model's device, with their examples' numbers."""
@@ -102,7 +105,7 @@ class TextExampleTask(ExampleTask):
             )
         return [encoding.cut(self.length) for encoding in whole]
 
-    def prepare(self, example: Example, text: str, pair: str | None = None, offsets: bool = False) -> Encoding:
+    def prepare(self, example: Example, text: str, pair: str | None = None, *, offsets: bool = False) -> Encoding:
         try:
             encoding = self.tokenizer.prepare(text, pair, offsets=offsets)
         except InputError as error:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from plugformer.components.seeds import derive
 from plugformer.composition.spec import Tree
-from plugformer.extras import require
+from plugformer.images import read_image
 from plugformer.registry.contracts.data import Data
+from plugformer.registry.contracts.parts import ImageFormat
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Index
@@ -36,17 +37,9 @@ class ImageClassification(ExampleTask):
         examples = self.read(data, "image", "label")
         self.labels, ids = class_labels([(e.values[1], e.where) for e in examples], self.training_size, base)
         self.notes += self.labels.notes
-        self.paths, self.targets = [example.values[0] for example in examples], torch.tensor(ids)
+        self.paths, self.targets = tuple(example.values[0] for example in examples), torch.tensor(ids)
         self.lengths, self.shift, self.flip = torch.zeros(len(examples)), shift, flip
-        read = require("plugformer.images", "hf", "task=image").read_image
-
-        @lru_cache(maxsize=1)
-        def reader(wanted: Any) -> Callable[[int], Tensor]:
-            room = KEPT_BYTES // (4 * wanted.channels * wanted.height * wanted.width)
-            kept = [read(path, wanted) for path in self.paths[:room]]  # a damaged file shows before training
-            return lambda index: kept[index] if index < room else read(self.paths[index], wanted)
-
-        self.reader = reader
+        self.readers: dict[ImageFormat, Callable[[int], Tensor]] = {}
 
     def model_settings(self) -> dict[str, Any]:
         return {"head": {"labels": self.labels.names}}
@@ -63,7 +56,10 @@ class ImageClassification(ExampleTask):
 
     def suited_to(self, model: Any) -> Task:
         suited = copy.copy(self)
-        suited.pixels, suited.patches = self.reader(model.embedding.image_format), getattr(model.embedding, "length", 1)
+        wanted = model.embedding.image_format
+        if wanted not in self.readers:
+            self.readers[wanted] = _reader(self.paths, wanted)
+        suited.pixels, suited.patches = self.readers[wanted], getattr(model.embedding, "length", 1)
         return suited
 
     def collate(self, indices: Tensor) -> Batch:
@@ -85,3 +81,9 @@ class ImageClassification(ExampleTask):
 
     def tokens(self, batch: Batch) -> int:
         return len(batch["inputs"]) * self.patches
+
+
+def _reader(paths: tuple[Path, ...], wanted: ImageFormat) -> Callable[[int], Tensor]:
+    room = KEPT_BYTES // (4 * wanted.channels * wanted.height * wanted.width)
+    kept = [read_image(path, wanted) for path in paths[:room]]  # a damaged file shows before training
+    return lambda index: kept[index] if index < room else read_image(paths[index], wanted)

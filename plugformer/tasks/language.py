@@ -121,7 +121,7 @@ class MaskedModelling(TextTask):
         super().__init__(data, tokenizer, length, **text)
         self.rate, self.mask = rate, tokenizer.reserve("mask")
         self.special = torch.tensor(sorted(tokenizer.special_ids))
-        sample = tokenizer.prepare(tokenizer.decode(self.corpus.held_out.ids[1:2].tolist()))
+        sample = tokenizer.prepare(tokenizer.text(self.corpus.held_out.ids[1:2].tolist()))
         text_at = [index for index, part in enumerate(sample.parts) if part is not None] or [1, len(sample.ids) - 2]
         own = tokenizer.special("start") is not None  # a frame such as BERT's; an EOS alone only parts documents
         self.frame = [sample.ids[: text_at[0]], sample.ids[text_at[-1] + 1 :]] if own else [[], []]

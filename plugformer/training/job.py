@@ -122,10 +122,8 @@ def create_task(
     source: Data | None = None if data is None else registry["data"].find(data.name).create(data.options)
     provided = {"data": source, "tokenizer": tokenizer, "length": length, "base": base}
     made: Task = registry["task"].find(task.name).create(task.options, **provided)
-    if source is None:
-        return made, _hash_batches(made)
-    made.notes = [*dict.fromkeys(source.notes), *made.notes]
-    return made, source.fingerprint() or _hash_batches(made)
+    made.notes = list(dict.fromkeys([*(() if source is None else source.notes), *made.notes]))
+    return made, (None if source is None else source.fingerprint()) or made.content_hash or _hash_batches(made)
 
 
 def _hash_batches(task: Task) -> str:

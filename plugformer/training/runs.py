@@ -90,6 +90,7 @@ class Run:
     def carry_out(self) -> Tree:
         status, metrics = "completed", {"val_loss": math.nan}
         try:
+            self.validate_if_due()  # a run may have been stopped in the middle of a validation
             while self.history.step < self.job.run.train.steps:
                 self.advance()
             metrics = self.validate(final=True)
@@ -121,8 +122,7 @@ class Run:
         last = history.step == run.train.steps
         if last or _due(history.step, max(1, min(50, run.train.steps // CURVE_POINTS))):
             self.record_loss()
-        if _due(history.step, run.eval.every) and not last:
-            self.validate(final=False)
+        self.validate_if_due()
         overdue = run.train.save_every is None and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
         signal, overdue_anywhere = self.job.ranks.agree(self.signals.received, overdue)
         if signal or overdue_anywhere or _due(history.step, run.train.save_every):
@@ -155,6 +155,13 @@ class Run:
         if self.log is not None:
             self.log.write(record)
         return record
+
+    def validate_if_due(self) -> None:
+        run, step = self.job.run, self.history.step
+        if 0 < step < run.train.steps and _due(step, run.eval.every):
+            latest = self.history.records[-1] if self.history.records else {}
+            if latest.get("step") != step or "val_loss" not in latest:
+                self.validate(final=False)
 
     def validate(self, final: bool) -> dict[str, float]:
         self.settle()

@@ -9,7 +9,9 @@ import json
 import shutil
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +71,8 @@ def save_state(root: Path, trainer: Trainer, history: History) -> None:
             partial.mkdir(parents=True)
         ranks.wait()
         if ranks.sharded:
-            import torch.distributed.checkpoint as dcp
-
-            dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True))
+            with _distributed_checkpoint() as dcp:
+                dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True))
         elif ranks.leads:
             save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial / TENSORS)
             flush(partial / TENSORS)
@@ -140,11 +141,17 @@ def _fill(tensors: dict[str, Tensor], folder: Path, sharded: bool) -> None:
         for name, tensor in tensors.items():
             tensor.copy_(stored[name])
         return
-    import torch.distributed.checkpoint as dcp
+    with _distributed_checkpoint() as dcp:
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=not sharded)
 
+
+@contextmanager
+def _distributed_checkpoint() -> Iterator[Any]:
+    """The module, which is slow to import. Its safetensors storage is used because the default one pickles."""
+    dcp = import_module("torch.distributed.checkpoint")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=not sharded)
+            yield dcp
     except dcp.CheckpointException as error:
-        raise ValueError(*(cause for cause, _ in error.failures.values())) from error
+        raise OSError("; ".join(str(cause) for cause, _ in error.failures.values())) from error

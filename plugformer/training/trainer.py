@@ -101,7 +101,7 @@ class Trainer:
         correction = (stand_in * ranks.size / count.clamp(min=1)).float()  # the ranks' gradients were averaged
         for gradient in (parameter.grad for parameter in self.trainable if parameter.grad is not None):
             (gradient.to_local() if hasattr(gradient, "to_local") else gradient).mul_(correction)
-        return (total / count.clamp(min=1)).float()
+        return torch.div(total, count.clamp(min=1)).float()
 
     def finite(self) -> bool:
         """Whether the weights are. One bad gradient spoils them a step before the loss shows it."""

@@ -31,7 +31,7 @@ class Data:
     """Lines for the run's log about what has been read, such as how many rows were skipped."""
 
     def fingerprint(self) -> str | None:
-        """A hash of the content and its split. With None, a run hashes batches of its task instead."""
+        """A hash of the content and its split. With None, a run hashes what its task has read."""
         return None
 
 

@@ -38,6 +38,8 @@ class Task(ABC):
     """Each metric that it reports, and which way is better. The first is the headline."""
     tokenizer: Tokenizer | None = None
     """The fitted tokenizer, which is saved with the model."""
+    content_hash: str | None = None
+    """Of what it has read, for a source that gives no fingerprint. With None, a run hashes some batches."""
     notes: Sequence[str] = ()
     """Lines for the run's log, such as how many examples were truncated."""
 

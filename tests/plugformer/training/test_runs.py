@@ -99,6 +99,14 @@ def test_a_signal_saves_before_exit(number, ending):
     assert_same_weights("unbroken", "run")
 
 
+def test_an_interrupted_validation_is_made_up(monkeypatch):
+    unbroken, prepared = run("unbroken", "eval.every=5"), job(*RUN, "eval.every=5")
+    monkeypatch.setattr(prepared.task, "metrics", lambda model, loss: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        train(prepared, Path("run"))
+    assert run("run", "eval.every=5", "resume=true")["validations"] == unbroken["validations"]
+
+
 def test_a_signal_or_failure_in_the_last_validation_loses_no_step(monkeypatch):
     run("unbroken")
     for folder, action, ending in [

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -99,6 +101,16 @@ def test_an_auxiliary_loss_is_trained_on_and_not_reported(plugged):
         assert_close(found, expected)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_compiled_step_is_the_same_step(recompute, monkeypatch):
+    """Tracing is what the trainer could break, so no kernels are generated."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    keys = ("task=copy", "train.length=8", f"train.activation_checkpointing={recompute}")
+    trainers = [Trainer(job(*keys, f"compile={on}")) for on in (False, True)]
+    for step in range(2):
+        assert_close(trainers[1].step(step), trainers[0].step(step))
+
+
 def test_checkpointing_and_accumulation_save_memory():
     def footprint(*overrides):
         trainer = Trainer(job("task=copy", "depth=4", *overrides))
@@ -133,6 +145,7 @@ def test_mixed_precision_keeps_float32_weights_and_learns(precision, device):
         ("task=classify", "needs data"),
         ("task=classify data=pydoc", "not running text"),
         ("task=recall train.length=10", "at least 24"),
+        ("task=copy eval.lengths=[1]", "at least 2"),
         ("task.isolate=false", "would do nothing"),
         ("head=pooled", "head=lm"),
         ("parallel=fsdp", "torchrun"),
