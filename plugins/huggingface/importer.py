@@ -68,6 +68,9 @@ class HubModel(Pretrained):
         self.source, self.repository = repository.source, repository
         self.stored = weights.Stored(repository, FAMILIES[repository.document("config.json")["model_type"]])
         self.family, self.base = interpret(repository.document, self.source, self.stored)
+        # Offline, a cache that transformers filled lacks the file even if the hub has it.
+        if repository.hub_id and not self.family.form.names and repository.document("modules.json") is None:
+            log.warning("%s has no head and no modules.json here, so head=pooled takes its defaults.", self.source)
         self.tokenizer = tokenizer.HubTokenizer.of(repository)
         self.origin = {"huggingface": {key: self.family.config.get(key) for key in ("model_type", "pad_token_id")}}
         heads = [self.family.head(form) for form in reversed([*self.family.forms.values()])]
