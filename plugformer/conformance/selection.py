@@ -102,9 +102,11 @@ def _checks(kind: str, name: str, overrides: Sequence[str], make: Callable[[list
     if kind == "attention":
         variants.append([f"cross_{text}" for text in variants[0]])
     bundled = [name for name, entry in registry["architecture"].items() if entry.origin.bundled]
+    settled = kind == "architecture" or any(key_of(text) == "architecture" for text in overrides)
+    architectures = [[]] if settled else [[f"architecture={name}"] for name in bundled]
     refusals, fitting = [], 0
     for index, variant in enumerate(variants):
-        for architecture in [[]] if kind == "architecture" else [[f"architecture={name}"] for name in bundled]:
+        for architecture in architectures:
             subject = make([*architecture, *variant, *overrides])
             try:
                 laws = _laws_for_kind(kind, subject)

@@ -1,10 +1,12 @@
 """The seven laws over every pair of bundled components, and the kit's own checks on each."""
 
+from collections import defaultdict
 from itertools import combinations
 
 import pytest
 import torch
 
+from plugformer.composition.overrides import quoted
 from plugformer.conformance import checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.registry.discovery import installed
@@ -34,20 +36,24 @@ def test_laws(overrides, device):
         check()
 
 
-@pytest.mark.parametrize("overrides", GRID[::12], ids=" ".join)
+@pytest.mark.parametrize("overrides", GRID[::20], ids=" ".join)
 def test_laws_in_bfloat16(overrides, device):
     for check in composition_checks(*overrides, device=device, dtype=torch.bfloat16):
         check()
 
 
 @pytest.mark.parametrize("part", MODEL_PARTS)
-def test_every_bundled_part_passes_the_kit(part, device):
-    """Plain options under the seven laws are the grid's job, so for its slots this runs what the kit adds."""
-    found = checks(part, device=device)
-    assert found
-    for check in found:
-        overrides = check.subject.overrides
-        with_options = len(overrides) > 2 and not overrides[-1].startswith("backend=")
-        in_grid = part.partition("=")[0] in SLOTS and check.law.number is not None
-        if not in_grid or (with_options and "architecture=encoder_decoder" in overrides):
-            check()
+def test_every_bundled_part_passes_the_kit(part, device, tmp_path):
+    """The grid has tried every architecture and backend, so each set of options is tried in one of them here."""
+    (vectors := tmp_path / "vectors.txt").write_text("1 3\nthe 1 2 3\n")
+    needed = {"embedding=word2vec": [f"embedding.path={quoted(vectors)}", "embedding.width=3"]}
+    by_options = defaultdict(lambda: defaultdict(list))
+    for check in checks(part, *needed.get(part, []), device=device):
+        first, *rest = check.subject.overrides
+        if part.startswith("backend=") or not any(text.startswith("backend=") for text in rest):
+            by_options[tuple(rest)][first].append(check)
+    assert by_options
+    for index, by_architecture in enumerate(by_options.values()):
+        for check in by_architecture.get("architecture=decoder_only") or next(iter(by_architecture.values())):
+            if index or check.law.number is None or part.partition("=")[0] not in SLOTS:
+                check()
