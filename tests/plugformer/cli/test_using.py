@@ -141,7 +141,7 @@ def test_images(cli, tmp_path):
         (["predict", "pretrained=model", "--prompt", "a\udcff"], "not UTF-8"),
         (["predict", "pretrained=model", "--prompt", "a", "--pair", "b"], "A pair would do nothing"),
         (["predict", "pretrained=model", "--prompt", "a", "train.lr=1"], "would do nothing"),
-        (["predict", "pretrained=model", "--prompt", "a", "decoding=beam"], "decoding would do nothing"),
+        (["predict", "pretrained=model", "--prompt", "a", "decoding=beam"], "decoding=beam would do nothing"),
     ],
 )
 def test_mistakes(cli, model, arguments, message):
