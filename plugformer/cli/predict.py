@@ -10,11 +10,10 @@ from PIL import Image
 from plugformer.cli import generate, using
 from plugformer.cli.shared import add_overrides
 from plugformer.components.skeleton.model import Model
+from plugformer.composition.resolve import GENERATION_KEYS
 from plugformer.composition.spec import Tree
 from plugformer.inference.prediction import Item, Predictor
 from plugformer.registry.errors import ConfigError, InputError
-
-GENERATION_KEYS = {"decoding", "processors", "max_new_tokens", "eos", "start_token"}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
