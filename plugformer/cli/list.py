@@ -46,11 +46,18 @@ def run(args: Namespace) -> int:
 
 
 def _markdown(listing: dict[str, list[Tree]]) -> str:
-    lines = ["# Components", "", "Written by `plugformer list --markdown`. Each class's docstring has its full formula."]
+    lines = [
+        "# Components",
+        "",
+        "Written by `plugformer list --markdown`. Each class's docstring has its full formula.",
+    ]
     for group, items in listing.items():
         lines += ["", f"## {group}", "", "| Name | What it is | Options and defaults |", "|---|---|---|"]
         for item in items:
-            options = [f"`{n}={json.dumps(o['default'])}`" if "default" in o else f"`{n}` (required)" for n, o in item["options"].items()]
+            options = [
+                f"`{n}={json.dumps(o['default'])}`" if "default" in o else f"`{n}` (required)"
+                for n, o in item["options"].items()
+            ]
             summary = re.sub(r"([|*<])", r"\\\1", item["summary"])
             lines.append(f"| `{item['name']}` | {summary} | {', '.join(options)} |")
     return "\n".join(lines)
