@@ -7,8 +7,8 @@ from plugformer.cli import multirun
 from plugformer.cli.progress import train_with_progress
 from plugformer.cli.shared import add_overrides
 from plugformer.composition.run import RUN_ROOTS
+from plugformer.training.folder import output_folder
 from plugformer.training.job import Job, create_task
-from plugformer.training.runs import output_folder
 
 
 def add_arguments(parser: ArgumentParser) -> None:

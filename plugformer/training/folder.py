@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,7 +18,7 @@ from plugformer.accounting import costs
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice, Tree
 from plugformer.provenance import plugins_used
-from plugformer.registry.errors import CheckpointError, ConfigError
+from plugformer.registry.errors import CheckpointError, ConfigError, PluginWarning
 from plugformer.storage import write_json
 from plugformer.training.job import Job
 
@@ -137,6 +138,9 @@ def _obstacle(folder: Path, description: Tree) -> str | None:
     ]
     if not changes and stored["model"] != description["model"]:
         return "the model has changed"
+    if not changes and any(stored[key] != description[key] for key in ("plugins", "versions")):
+        message = f"{folder} was started with other versions: {stored['versions']}, plugins {stored['plugins']}."
+        warnings.warn(message, PluginWarning, stacklevel=2)
     return "; ".join(changes[:3]) or None
 
 

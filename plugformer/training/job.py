@@ -97,7 +97,7 @@ def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
 def _task(config: Config, run: RunSpec, checkpoint: Pretrained | None) -> tuple[Task, str]:
     tokenizer: Choice | Tokenizer = run.tokenizer
     if checkpoint is not None and checkpoint.tokenizer is not None:
-        if config.given("tokenizer") and run.tokenizer.name != checkpoint.tokenizer.choice.name:
+        if config.given("tokenizer") and run.tokenizer != checkpoint.tokenizer.choice:
             raise ConfigError(f"tokenizer={run.tokenizer.name}: a pretrained model keeps its own. Leave it out.")
         tokenizer = checkpoint.tokenizer
     base = None if checkpoint is None else _Base(checkpoint.base)

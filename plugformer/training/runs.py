@@ -26,7 +26,6 @@ from plugformer.training.folder import (
     claimed,
     describe,
     finished_result,
-    output_folder,
     read_record,
 )
 from plugformer.training.job import Job
@@ -35,8 +34,6 @@ from plugformer.training.parallel import whole
 from plugformer.training.signals import Signals, Stop
 from plugformer.training.state import History, latest_state, load_state, save_state
 from plugformer.training.trainer import Trainer
-
-__all__ = ["RESULT", "RESULT_FORMAT", "Watcher", "output_folder", "train"]
 
 CURVE_POINTS = 100
 SECONDS_BETWEEN_SAVES = 600

@@ -33,6 +33,8 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     past = {} if record is None else record["run"]
     defaults: Tree = {"task": past.get("task") or {"name": _name(config, "task") or _task_for(original)}}
     task = config.registry["task"].find(defaults["task"]["name"])
+    if "tokenizer" in task.needs and checkpoint.tokenizer is None:
+        raise ConfigError(f"{checkpoint.source} has no tokenizer, so it cannot be scored on text.")
     if "length" in task.needs:
         length = past["train"]["length"] if past else min(LONGEST, original.spec.max_length)
         defaults["train"] = {"length": length, "batch_size": max(1, TOKENS_PER_PASS // length)}

@@ -9,15 +9,12 @@ from plugformer.components.seeds import derive
 from plugformer.components.skeleton.model import Output
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
-from plugformer.training.evaluation import evaluate
 from plugformer.training.job import Job
 from plugformer.training.memory import Footprint
 from plugformer.training.optimizers import sort_parameters
 from plugformer.training.parallel import whole
 from plugformer.training.recompute import recompute_layers
 from plugformer.training.schedules import rate_factor
-
-__all__ = ["Trainer", "evaluate"]
 
 
 class Trainer:

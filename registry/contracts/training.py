@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from plugformer.registry.contracts.data import Data as Data
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]

@@ -242,9 +242,11 @@ def test_a_masked_model_is_fine_tuned_for_another_task(cli):
         ("pretrained=run data.path=reviews.tsv --input reviews.tsv", "would do nothing beside data.path"),
         ("pretrained=run --input missing.txt", "missing.txt"),
         ("pretrained=bare", "needs data to score"),
+        ("pretrained=mute --input reviews.tsv", "has no tokenizer"),
     ],
 )
 def test_eval_refusals(cli, arguments, message):
     cli("train", *SMALL, "data=text", "data.path=reviews.tsv", "train.steps=0")
     plugformer.save(plugformer.load("run"), "bare")
+    plugformer.save(plugformer.build("dim=16", "depth=1"), "mute")
     assert message in cli("eval", *arguments.split(), status=2).err
