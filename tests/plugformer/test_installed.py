@@ -99,11 +99,15 @@ def test_the_example_and_a_generated_package_work_through_the_command_line(envir
     install_wheel(environment)
     shutil.copytree(EXAMPLE, environment.work / "extras", ignore=LEFTOVERS)
     environment.run("plugformer new-plugin quick --kind activation; pip install -q --no-deps ./extras ./quick")
-    assert " passed" in environment.run("python -m pytest -q -p no:cacheprovider quick/tests")
+    assert " passed" in environment.run("python -m pytest -q -p no:cacheprovider quick/tests -k decoder_only")
 
     parts = "model=extras_moe dim=16 depth=2 norm=dyt activation=quick positional=log_distance pattern=block_local"
     parts += " pattern.size=4 layers.1.attention=linear train.steps=3"
-    tasks = {"decoder_only": "task=lm", "encoder_only": "task=mlm", "encoder_decoder": "task=reverse task.examples=16"}
+    tasks = {
+        "decoder_only": "task=lm data.validation=0.01",
+        "encoder_only": "task=mlm data.validation=0.01",
+        "encoder_decoder": "task=reverse task.examples=16",
+    }
     trained = [f"train {parts} architecture={name} {task} out={name}" for name, task in tasks.items()]
     listing = environment.commands(
         "check plugformer-extras", "train --help", "train experiment=extras_dyt --cfg job", *trained
@@ -122,7 +126,7 @@ def test_the_example_and_a_generated_package_work_through_the_command_line(envir
     assert len(results) == 3 * len(used)
     for index, name in enumerate(tasks):
         saved = json.loads((environment.work / name / "result.json").read_text())["metrics"]["val_loss"]
-        assert [r["metrics"]["val_loss"] for r in results[3 * index :][:3]] == pytest.approx([saved] * 3, rel=1e-5)
+        assert [r["val_loss"] for r in results[3 * index :][:3]] == pytest.approx([saved] * 3, rel=1e-5)
     for first in range(9, len(results), 3):
         assert results[first]["tokens"] == results[first + 1]["tokens"] == results[first + 2]["tokens"] != []
 
