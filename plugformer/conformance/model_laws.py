@@ -151,7 +151,7 @@ def moving(subject: Subject, length: int) -> None:
         subject.attempt(case, "after .to('meta'), which stands for a GPU")
         given = {name: tensor.to("meta") for name, tensor in case.items()}
         # The meta device has no values, so a part that branches on them ends this trial without a verdict.
-        with suppress(NotImplementedError, RuntimeError), OneDevice():
+        with suppress(NotImplementedError, RuntimeError), OneDevice():  # type: ignore[no-untyped-call]
             cached = model.causal and subject.takes_tokens and not subject.pools and case is untidy
             model(**given, cache=model.new_cache(ROWS, length) if cached else None)
 
