@@ -6,7 +6,7 @@ depth: 2
 optimizer: muon
 train: {steps: 250}
 match: parameters
-seeds: 5
+seeds: 4
 hydra:
   sweeper:
     params:

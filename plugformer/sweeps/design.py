@@ -147,7 +147,7 @@ def _where_options_fit(found: list[Variant], registry: Registry) -> list[Variant
         for text in v.overrides
         if key_of(text) not in unfit
     }
-    kept = {}
+    kept: dict[tuple[tuple[str, str], ...], Variant] = {}
     for variant, unfit in zip(found, lacking, strict=True):
         gone = unfit & fitting & {*variant.levels, *map(key_of, variant.shared)}
         levels = {factor: label for factor, label in variant.levels.items() if factor not in gone}

@@ -99,7 +99,7 @@ def _files(module: str, only_local: bool = False) -> list[Path]:
         return []
     if spec is None:
         return []
-    places = [Path(p) for p in spec.submodule_search_locations or ([spec.origin] if spec.has_location else []) if p]
+    places = [Path(p) for p in spec.submodule_search_locations or [spec.origin or ""] * spec.has_location]
     places = [place for place in places if not (only_local and _installed(place))]
     found = (path for place in places for path in (place.rglob("*") if place.is_dir() else [place]))
     return [path for path in found if path.suffix in SOURCE_SUFFIXES and path.is_file()]

@@ -3,7 +3,7 @@ import pytest
 from support.sweeps import report
 
 
-@pytest.mark.parametrize(("name", "runs"), [("demo", 9), ("warmup", 12), ("gated", 20), ("recall", 9)])
+@pytest.mark.parametrize(("name", "runs"), [("demo", 9), ("warmup", 12), ("gated", 16), ("recall", 9)])
 def test_each_bundled_experiment_can_start(command, name, runs):
     assert f"{runs} to run" in command("ablate", f"experiment={name}", "--dry-run").out
 

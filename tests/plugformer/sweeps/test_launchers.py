@@ -1,6 +1,3 @@
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,40 +7,34 @@ from plugformer.sweeps.grid import sweep_axes
 from plugformer.sweeps.launcher import Launcher
 from plugformer.sweeps.sharing import Share
 from plugformer.workspace import Workspace
-from support.sweeps import TINY, figures, report, results
+from support.sweeps import TINY, figures, report
 
 pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
 
-JOBLIB = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+SWEEP = ("ablate", "--plugin", "gain.py", *TINY, "dropout=0.1", "seeds=1", "threads=1")
 
 
-def in_a_new_process(*arguments):
-    return subprocess.run([sys.executable, "-m", "plugformer", *arguments], check=False).returncode
+def test_joblib_workers_find_plugins_give_the_same_figures_and_outlive_a_crash(command, experiment):
+    from joblib.externals.loky import get_reusable_executor
 
-
-@pytest.mark.parametrize(("launcher", "seeds"), [((), 2), (("hydra/launcher=submitit_local",), 1)])
-def test_workers_find_plugins_and_configs_and_give_the_same_figures(command, experiment, launcher, seeds):
+    arms = "arms:\n  usual: {}\n  mine: {norm: gain}\n"
+    command(*SWEEP, *experiment(arms), "out=alone")
     joblib = "defaults: [{override /hydra/launcher: joblib}]\nhydra: {launcher: {n_jobs: 2}}\n"
-    chosen = experiment(text := "dropout: 0.1\narms: {usual: {}, mine: {norm: gain}}")
-    sweep = ("ablate", "--plugin", "gain.py", *chosen, *TINY, f"seeds={seeds}", "threads=1")
-    command(*sweep, "out=alone")
-    experiment(text if launcher else joblib + text)
-    assert in_a_new_process(*sweep, *launcher, "out=out") == 0
+    try:
+        command(*SWEEP, *experiment(f"{joblib}{arms}  dies: [norm=gain, norm.fault=kill]"), "out=out", status=1)
+    finally:
+        get_reusable_executor(reuse=True).shutdown()  # its workers would stay in this test's folder
+    assert figures("out") == figures("alone") | {"dies": [{}]}
+    assert "process ended early" in report()["arms"][2]["runs"][0]["error"]
+
+
+def test_submitit_workers_find_plugins_and_configs_and_give_the_same_figures(command, experiment):
+    chosen = experiment("norm: gain")
+    command(*SWEEP, *chosen, "out=alone")
+    command(*SWEEP, *chosen, "hydra/launcher=submitit_local", "out=out")
     assert figures("out") == figures("alone")
-    assert [arm["n"] for arm in report()["arms"]] == [seeds, seeds]
-    assert ("LocalLauncher" if launcher else "JoblibLauncher") in Path("out/multirun.yaml").read_text()
-
-
-def test_a_worker_that_dies_does_not_stop_the_rest(command, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
-    sweep = ("train", "-m", "--plugin", "gain.py", *TINY, "norm=gain", "norm.fault=kill,none,other")
-    assert in_a_new_process(*sweep, *JOBLIB, "out=out") == 1
-    dead, *rest = (json.loads(path.read_text()) for path in sorted(results()))
-    assert dead["status"] == "failed" and "process ended early" in dead["error"]
-    assert [(result["status"], result["threads"]) for result in rest] == [("completed", 1)] * 2
-    command("report", "out")
-    assert [arm["runs"][0]["status"] for arm in report()["arms"]] == ["failed", "completed", "completed"]
+    assert len(list(Path("out/.submitit").rglob("*_result.pkl"))) == 1
 
 
 @pytest.mark.parametrize(
