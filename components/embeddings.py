@@ -48,7 +48,7 @@ class Patch(Embedding):
     """
 
     image_format: ImageFormat
-    examples = ({"image_size": 8, "patch_size": 4}, {"image_size": (4, 6), "patch_size": (2, 3), "channels": 1})
+    check_with = ({"image_size": 8, "patch_size": 4}, {"image_size": (4, 6), "patch_size": (2, 3), "channels": 1})
 
     def __init__(
         self,

@@ -23,7 +23,7 @@ class Full(Pattern):
 class Local(Pattern):
     """|query - key| < window; when causal that is `window` keys, the query's own included."""
 
-    examples = ({"window": 3}, {"window": 1})
+    check_with = ({"window": 3}, {"window": 1})
 
     window: Count = 256
 
@@ -38,7 +38,7 @@ class Local(Pattern):
 class Dilated(Pattern):
     """Distances 0, dilation, ..., (window - 1) x dilation (Beltagy et al. 2020)."""
 
-    examples = ({"window": 3}, {"window": 2, "dilation": 3})
+    check_with = ({"window": 3}, {"window": 2, "dilation": 3})
 
     window: Count = 256
     dilation: Count = 2
@@ -57,7 +57,7 @@ class Longformer(Pattern):
     The global tokens are those in the caller's `global_mask` or, without one, the first `global_tokens`.
     """
 
-    examples = ({"window": 3, "global_tokens": 2}, {"window": 2, "global_tokens": 0})
+    check_with = ({"window": 3, "global_tokens": 2}, {"window": 2, "global_tokens": 0})
 
     window: Count = 256
     global_tokens: Index = 1

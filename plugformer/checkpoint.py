@@ -31,6 +31,7 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     if not isinstance(model, Model) or model.spec is None:
         raise CheckpointError("Only a model from plugformer.build or plugformer.load can be saved.")
+    _refuse_surgery(model)
     folder, registry = Path(folder), installed() if registry is None else registry
     if (folder / "config.json").exists() and not (folder / DESCRIPTION).exists() and (folder / WEIGHTS).exists():
         raise CheckpointError(f"{folder} holds another library's {WEIGHTS}, which would be lost. Choose a new folder.")
@@ -56,6 +57,17 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
         shutil.copymode(folder / DESCRIPTION, folder / WEIGHTS)  # safetensors ignores the umask
     except (OSError, SafetensorError, TypeError) as error:
         raise CheckpointError(f"Cannot write a checkpoint to {folder}: {error}") from error
+
+
+def _refuse_surgery(model: Model) -> None:
+    """A checkpoint is rebuilt from its spec, which knows nothing of a module that was swapped in by hand."""
+    modules = dict(model.named_modules())
+    for path in {**model.built_from, **modules}:
+        if path not in model.built_from or not isinstance(modules.get(path), model.built_from[path]):
+            raise CheckpointError(
+                f"{path} was changed after the model was built, so a checkpoint would load as another model. "
+                "Register the part with plugformer.register and choose it by an override, or save the state_dict."
+            )
 
 
 def choice_of(tokenizer: Tokenizer, registry: Registry) -> Choice:

@@ -72,7 +72,7 @@ def differences(ours: Model, theirs: Model, registry: Registry) -> list[str]:
             here, there = (getattr(model, stack.name).wirings[index] for model in (ours, theirs))
             path = f"{stack.name}.layers.{index}"
             if here.pattern != there.pattern:
-                found.append((path, f"has pattern={_shown(layer.pattern)}, and it has {_shown(its.pattern)}"))
+                found.append((path, f"has pattern={_shown(layer.pattern)}, where the family has {_shown(its.pattern)}"))
             same_uses = all(type(getattr(here, use)) is type(getattr(there, use)) for use in ("rotation", "bias"))
             if not same_uses and layer.positional != stack.own.positional:
                 found.append((path, f"has positional={_shown(layer.positional)}, unlike the other layers"))
@@ -85,12 +85,12 @@ def _compare(path: str, ours: Any, theirs: Any, names: dict[type, str]) -> Itera
         return "nothing" if part is None or isinstance(part, nn.Identity) else names.get(type(part), "a layer")
 
     if _behaviour(ours) is not _behaviour(theirs):
-        yield path, f"is {called(ours)}, where it has {called(theirs)}"
+        yield path, f"is {called(ours)}, where the family has {called(theirs)}"
         return
     here, there = (_settings(ours), _settings(theirs)) if path else ({}, {})
     for key in (key for key in {**here, **there} if here.get(key) != there.get(key)):
         owner = f"({names[type(ours)]}) " if type(ours) in names else ""
-        yield path, f"{owner}has {key}={here.get(key)}, and it has {there.get(key)}"
+        yield path, f"{owner}has {key}={here.get(key)}, where the family has {there.get(key)}"
         break
     children = [{k: m for k, m in part.named_children() if not isinstance(m, nn.Dropout)} for part in (ours, theirs)]
     for name in {**children[0], **children[1]}:

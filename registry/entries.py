@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.errors import PluginError
 from plugformer.registry.kinds import Kind
 from plugformer.registry.options import REQUIRED, Option, check_options, options_of, parameters_of
@@ -63,6 +64,12 @@ class Entry:
             raise PluginError(f"{label} must be a subclass of {kind.contract.__name__}, but it is {component!r}.")
         if inspect.isabstract(component):
             raise PluginError(f"{label} does not define {', '.join(sorted(vars(component)['__abstractmethods__']))}.")
+        if issubclass(component, Positional) and not component.provides():
+            methods = [key for key, value in vars(component).items() if inspect.isfunction(value) and key[0] != "_"]
+            if methods:
+                raise PluginError(
+                    f"{label} would do nothing: {methods[0]} is never called. Define embed, rotate or bias."
+                )
         leading = [p for p in parameters_of(component) if p.kind is not p.KEYWORD_ONLY]
         for parameter in leading:
             if parameter.name not in kind.provides and parameter.default is REQUIRED:

@@ -26,7 +26,7 @@ def attend(request: Request, query: Tensor, key: Tensor, value: Tensor) -> Tenso
     key, value = (t.to(exact).repeat_interleave(heads // t.shape[1], dim=1) for t in (key, value))
     scores = (request.scale * query) @ key.mT
     if (bias := request.sight.bias(heads)) is not None:
-        scores = scores + bias
+        scores = scores + bias.to(scores.dtype)
     if (visible := request.sight.mask()) is None:
         weights = scores.softmax(-1)
     else:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +40,8 @@ def generate(
         raise ConfigError(
             f"decoding={decoding!r} is not a decoder. Make one with plugformer.component('decoding', ...)."
         )
+    if not isinstance(processors, Sequence) or not all(map(callable, processors)):
+        raise ConfigError(f"processors={processors!r} must be a list made with plugformer.component('processor', ...).")
     rows = [_ids(row, "token", model.vocab_size) for row in prompts]
     stops = _ids([] if eos is None else eos if isinstance(eos, Sequence) else [eos], "eos", model.vocab_size)
     if not rows:
@@ -91,8 +94,8 @@ def _room(longest: int, wanted: int | None, limit: int | None) -> int:
     room = MOST_NEW_TOKENS if limit is None else limit - longest + 1
     if wanted is None:
         return min(DEFAULT_NEW_TOKENS, room)
-    if not 0 <= wanted <= MOST_NEW_TOKENS:
-        raise InputError(f"max_new_tokens={wanted} must be from 0 to {MOST_NEW_TOKENS:,}.")
+    if not isinstance(wanted, Integral) or not 0 <= wanted <= MOST_NEW_TOKENS:
+        raise InputError(f"max_new_tokens={wanted} must be an integer from 0 to {MOST_NEW_TOKENS:,}.")
     if wanted > room:
         raise InputError(
             f"max_new_tokens={wanted} after a prompt of {longest} tokens goes beyond the learned positions of "

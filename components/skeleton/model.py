@@ -41,6 +41,8 @@ class Model(Architecture):
 
     spec: Any = None
     """What `plugformer.build` or `plugformer.load` made this model from."""
+    built_from: Mapping[str, type] = {}
+    """The class at each module's path, as the spec made it."""
     origin: Any = None
     """What an importer noted about where the weights came from. Checkpoints keep it, for export."""
     transfer: Any = None
@@ -99,6 +101,9 @@ class Model(Architecture):
         `mask` is true at real tokens. A change of id in `documents` starts a new document, which sees the source
         tokens that have its id in `source_documents`. `last_only` gives the head the last column alone.
         """
+        for name, value in (("The input", inputs), ("source", source)):
+            if value is not None and not isinstance(value, Tensor):
+                raise InputError(f"{name} must be a tensor, not a {type(value).__name__}. Wrap it in torch.tensor.")
         if cache is not None and cache.wirings is not self.stacks[-1].wirings:
             raise InputError("This cache was made by another model. Call new_cache on this one.")
         if source_documents is not None and documents is None and not (cache is not None and cache.packed):

@@ -123,4 +123,6 @@ def _by_layer(texts: list[str]) -> str:
     for text, run in groupby(range(len(texts)), texts.__getitem__):
         first, *rest = run
         ranges.setdefault(text, []).append(f"{first}-{rest[-1]}" if rest else str(first))
-    return "\n".join(f"layers {', '.join(spans)}: {text}" for text, spans in ranges.items())
+    return "\n".join(
+        f"layer{'s' * (texts.count(text) > 1)} {', '.join(spans)}: {text}" for text, spans in ranges.items()
+    )

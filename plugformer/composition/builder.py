@@ -62,6 +62,7 @@ class Builder:
             raise PluginError(f"architecture={spec.architecture.name} must be a subclass of plugformer.Model.")
         model.spec, model.eos, model.max_new_tokens = spec, spec.eos, spec.max_new_tokens
         model.vocab_size = spec.vocab_size
+        model.built_from = {path: type(module) for path, module in model.named_modules()}
         if spec.start_token is not None:
             model.start_token = spec.start_token
         model.decoding = self.create("decoding", spec.decoding, "decoding")

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from plugformer.composition.files import Files
 from plugformer.composition.keys import MODEL_ROOTS
 from plugformer.composition.overrides import as_tree, merged
-from plugformer.composition.run import RUN_ROOTS, RunSpec, resolve_run
+from plugformer.composition.run import RUN_KEYS, RUN_ROOTS, RunSpec, resolve_run
 from plugformer.composition.spec import Tree
 from plugformer.composition.sweep import SWEEP_ROOTS
 from plugformer.registry.catalog import Registry
@@ -89,11 +89,10 @@ def configure(
     experiment = merged([composed.pop("experiment", {}), composed])
     for key in (*experiment, *typed):
         if key not in ROOTS:
-            known = (*ROOTS, "model", "experiment")
+            nested = [name for name in RUN_KEYS if name.endswith(f".{key}")]
+            hint = f"Did you mean '{nested[0]}'?" if nested else suggest(key, (*ROOTS, "model", "experiment"))
             where = f"{key}={typed[key]}" if key in typed and not isinstance(typed[key], dict) else key
-            raise ConfigError(
-                f"{where}{'' if key in typed else ' in the YAML'}: there is no such key. {suggest(key, known)}"
-            )
+            raise ConfigError(f"{where}{'' if key in typed else ' in the YAML'}: there is no such key. {hint}")
     if preset is not None and not isinstance(preset, dict):
         raise ConfigError(
             f"model: {preset} in the YAML loads no preset. Put `- override /model: {preset}` in its defaults list."

@@ -68,6 +68,8 @@ class Files:
         if (known := self.names(group).count(str(name))) > 1:
             raise ConfigError(f"{text} names both a file of yours and a registered {group}. Rename the file.")
         if not known:
+            if Path("conf", group, f"{name}.yaml").is_file():
+                raise ConfigError(f"{text}: conf/{group}/{name}.yaml is not read unasked. Add --config-dir conf.")
             if group in CONFIG_GROUPS and not self.own(group):
                 self.registry.configs[group].find(str(name))
             raise ConfigError(f"{text}: no {group} has that name. {suggest(name, self.names(group))}")

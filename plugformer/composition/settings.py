@@ -77,7 +77,7 @@ class Settings:
         for setting in sorted(settings, key=lambda setting: (setting.rank, setting.path)):
             self.by_key[setting.key].append(setting)
         self._fitted: set[Setting] = set()
-        self._misfits: dict[Setting, Entry] = {}
+        self._misfits: dict[Setting, tuple[Entry, Shelf[Entry]]] = {}
 
     def overlaid(self, key: str | None = None) -> list[Setting]:
         """What the user asked for, under one key or all."""
@@ -90,7 +90,7 @@ class Settings:
         strongest = {setting.option: setting for setting in found}
         for setting in found:
             rival = strongest[setting.option]
-            if setting.rank == rival.rank and setting.value != rival.value:
+            if setting is not rival and setting.rank == rival.rank and setting.value != rival.value:
                 raise ConfigError(
                     f"{setting} and {rival} tie at {site.stack} layer {site.layer}. "
                     "Remove one, or settle that layer with a more specific override."
@@ -123,7 +123,7 @@ class Settings:
                 if entry is not None and name in entry.options:
                     self._fitted.add(setting)
                 elif entry is not None:
-                    self._misfits.setdefault(setting, entry)
+                    self._misfits.setdefault(setting, (entry, shelf))
         if entry is None:
             raise ConfigError(f"No {key} is chosen. Add {key}=NAME, with a name from: {', '.join(shelf)}.")
         kept = {name: setting for name, setting in kept.items() if name in entry.options}
@@ -136,8 +136,13 @@ class Settings:
 
     def refuse_misfits(self, key: str | None = None) -> None:
         """Refuse an option that no component under it has."""
-        for setting, entry in self._misfits.items():
+        for setting, (entry, shelf) in self._misfits.items():
             if setting not in self._fitted and key in (None, setting.key):
+                if owners := [name for name, other in shelf.items() if setting.option in other.options]:
+                    raise ConfigError(
+                        f"{setting}: {entry.kind.name} '{entry.name}' has no option '{setting.option}'. "
+                        f"It goes with {setting.slot}={' or '.join(owners)}."
+                    )
                 entry.check({str(setting.option): setting.value}, setting.slot)
 
     @staticmethod

@@ -73,9 +73,8 @@ def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
 
 
 def option_sets(key: str, entry: Entry) -> list[list[str]]:
-    """The options to try: each of the class's `examples` (or the defaults), and the first with its switches flipped."""
-    stated = getattr(entry.cls, "examples", None)
-    examples = [dict(example) for example in stated] if isinstance(stated, Sequence) else [{}]
+    """The options to try: each set in `check_with` (or the defaults), and the first with its switches flipped."""
+    examples = [dict(example) for example in getattr(entry.cls, "check_with", [{}])]
     flipped = {}
     for name, option in entry.options.items():
         if isinstance(option.default, bool):

@@ -24,7 +24,7 @@ ADDED: dict[Special, str] = {"start": "[START]", "separator": "[SEP]", "eos": "[
 class HubTokenizer(Tokenizer):
     """The tokenizer of the hub model or transformers folder `source`, used as it is and never fitted."""
 
-    examples = ({"source": "sentence-transformers/all-MiniLM-L6-v2"},)
+    check_with = ({"source": "sentence-transformers/all-MiniLM-L6-v2"},)
 
     def __init__(self, *, source: str) -> None:
         self.source = source

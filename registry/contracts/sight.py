@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plugformer.registry.contracts.pattern import Pattern
 from plugformer.registry.contracts.positional import Positional
+from plugformer.registry.errors import PluginError
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Sight:
                 rules.append(self.pattern.allows_marked(query.order, key.order, query.marks, key.marks))
             else:
                 rules.append(self.pattern.allows(query.order, key.order))
+            if (found := getattr(rules[-1], "dtype", type(rules[-1]))) != torch.bool:
+                raise PluginError(
+                    f"{type(self.pattern).__name__}.allows must return a tensor of booleans, not {found}."
+                )
         allowed = None
         for rule in rules:
             allowed = rule if allowed is None else allowed & rule

@@ -24,6 +24,9 @@ X = tokens(1, 4)
         ([], lambda m: m(X * 0 + 50), r"token id 50 is out of range for vocab_size=50\. Use ids from 0 to 49"),
         ([], lambda m: m(X * 0 - 1), r"token id -1 is out of range"),
         ([], lambda m: m.generate([[1], []], 3), r"Prompt 1 is empty.* start_token=null.* set start_token"),
+        ([], lambda m: m([[1, 2]]), r"must be a tensor, not a list"),
+        ([], lambda m: m.generate([[1]], 3.0), r"max_new_tokens=3.0 must be an integer"),
+        ([], lambda m: m.generate([[1]], 3, processors=["min_length"]), r"must be a list made with"),
         ([], lambda m: m(X[0]), r"\[batch, length\]"),
         ([], lambda m: m(X, mask=torch.tensor([[0, 0, 0, -1e9]])), r"additive mask"),
         ([], lambda m: m(X, global_mask=X > 9), r"global_mask would do nothing"),
@@ -34,6 +37,25 @@ X = tokens(1, 4)
 def test_mistakes_name_the_key_the_value_and_the_fix(overrides, call, message):
     with pytest.raises(plugformer.PlugformerError, match=message):
         (call or id)(plugformer.build(*SMALL, *overrides))
+
+
+@pytest.mark.parametrize("backend", ["reference", "flash", "sparse"])
+def test_a_pattern_that_answers_in_numbers_is_refused(registry, backend):
+    class Numbers(plugformer.Pattern):
+        def allows(self, query, key):
+            return 1 - key % 2
+
+    plugformer.register("pattern", "numbers", Numbers)
+    with pytest.raises(plugformer.PluginError, match=r"Numbers\.allows must return a tensor of booleans"):
+        small("pattern=numbers", f"backend={backend}")(tokens(1, 300))
+
+
+def test_a_model_that_was_changed_by_hand_is_not_saved_as_another(tmp_path):
+    model = small("activation=gelu")
+    model.decoder.layers[0].feedforward.activation = torch.nn.ReLU()
+    with pytest.raises(plugformer.CheckpointError, match=r"layers\.0\.feedforward\.activation was changed"):
+        plugformer.save(model, tmp_path)
+    assert not any(tmp_path.iterdir())
 
 
 def test_padding_and_packing_do_not_use_up_learned_positions():

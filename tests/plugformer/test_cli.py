@@ -52,6 +52,10 @@ def test_every_command_has_help(cli, command):
         ("train --cfg job norm.epz=1", "Did you mean 'eps'?"),
         ("train train.step=3", "Did you mean 'train.steps'?"),
         ("train data=text data.path=données/none.txt", "données/none.txt"),
+        ("train lr=3", "Did you mean 'train.lr'?"),
+        ("train data.path=book.txt", "It goes with data=text"),
+        ("describe decoding.temperature=0.5", "It goes with decoding=sample"),
+        ("describe norm.eps=nan", "expected float > 0"),
         ("train data=text", "data.path"),
         ("train vocab_size=7", "Leave vocab_size out"),
         ("check norm=rsm", "Did you mean 'rms'?"),
@@ -117,7 +121,7 @@ def test_describe_names_each_layers_kernel_and_why_not_the_others(cli):
         "flash: fused CPU kernel",
     ]
     assert set(kernels[0]["others"]) == {"flash", "reference"}
-    assert "layers 0: local" in cli(*line.split()).out
+    assert "layer 0: local" in cli(*line.split()).out
 
 
 def test_describe_draws_patterns_and_weights(cli, tmp_path):

@@ -72,6 +72,7 @@ def test_a_wrong_option_is_refused(given, message):
         ((Base, "pattern"), "must be a subclass of Pattern"),
         ((len,), "must be a subclass of Module"),
         ((plugformer.Pattern, "pattern"), "does not define allows"),
+        ((type("Misnamed", (plugformer.Positional,), {"forward": lambda x: x}), "positional"), "forward is never"),
         ((Base, "norm", "my norm"), "a name is a word"),
         ((Base, "norm", "null"), "a name is a word"),
     ],

@@ -6,7 +6,7 @@ import plugformer
 class BlockLocal(plugformer.Pattern):
     """Tokens see only their own block of `size` consecutive tokens."""
 
-    examples = ({"size": 4},)
+    check_with = ({"size": 4},)
 
     def __init__(self, *, size: plugformer.Count = 32) -> None:
         self.size = size
