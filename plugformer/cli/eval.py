@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from plugformer.cli.shared import add_overrides, configs
+from plugformer.cli.train import refuse_hydra_keys
 from plugformer.training.evaluation import final_metrics
 from plugformer.training.job import create_task
 from plugformer.training.log import finite_or_null
@@ -19,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     create_task.cache_clear()
+    refuse_hydra_keys(args, "eval")
     jobs = [(label, *scoring_job(config, args.input)) for label, config in configs(args)]
     for note in dict.fromkeys(note for _, job, notes in jobs for note in notes if job.ranks.leads):
         print(note, file=sys.stderr)
@@ -28,7 +30,8 @@ def run(args: Namespace) -> int:
         if not job.ranks.leads:
             continue
         if args.json:
-            about = {"task": job.run.task.name, "data_hash": job.data_hash, "notes": notes}
+            length = job.run.train.length if "length" in job.config.registry["task"][job.run.task.name].needs else None
+            about = {"task": job.run.task.name, "length": length, "data_hash": job.data_hash, "notes": notes}
             print(json.dumps({**({"overrides": label} if label else {}), **finite_or_null(metrics), **about}))
         else:
             figures = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items())

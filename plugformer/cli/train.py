@@ -7,6 +7,9 @@ from plugformer.cli import multirun
 from plugformer.cli.progress import train_with_progress
 from plugformer.cli.shared import add_overrides
 from plugformer.composition.run import RUN_ROOTS
+from plugformer.provenance import plugins_used
+from plugformer.registry.errors import ConfigError
+from plugformer.sweeps import causality, fingerprint
 from plugformer.training.folder import output_folder
 from plugformer.training.job import Job, create_task
 
@@ -19,11 +22,25 @@ def run(args: Namespace) -> int:
     create_task.cache_clear()
     if args.multirun:
         return multirun.run(args)
+    refuse_hydra_keys(args, "a single run")
+    fingerprint.forget()
     job = Job.prepare(args.workspace.configure(args.overrides).for_model("train", *RUN_ROOTS))
     folder = output_folder(job.run, "train")
+    if plugins_used(job.blueprint.spec.choices(), job.config.registry):  # the tests hold the bundled parts causal
+        try:
+            causality.probe(job)
+        except ConfigError as error:
+            raise ConfigError(f"This model cannot be trained: {error}") from None
     for note in job.notes if job.ranks.leads else ():
         print(note, file=sys.stderr)
     result = train_with_progress(job, folder, "train")
     if job.ranks.leads:
         print(f"Results are in {folder}")
     return 0 if result["status"] == "completed" else 1
+
+
+def refuse_hydra_keys(args: Namespace, where: str) -> None:
+    """They set up Hydra's launchers and folders, which only sweeps of training runs use."""
+    for text in args.overrides:
+        if text.lstrip("+~").startswith(("hydra.", "hydra/")) and "searchpath" not in text:
+            raise ConfigError(f"{text} would do nothing in {where}. Leave it out; out=FOLDER says where a run goes.")

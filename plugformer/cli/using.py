@@ -9,10 +9,11 @@ from plugformer.cli.shared import configs
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.config import Config
 from plugformer.composition.spec import Tree
-from plugformer.data.text import read_text
+from plugformer.data.files import read_text
 from plugformer.hardware import Hardware
 from plugformer.models import create_model
 from plugformer.registry.errors import ConfigError, InputError
+from plugformer.training.lineage import earlier_run
 
 
 def count(text: str) -> int:
@@ -29,7 +30,7 @@ def add_inputs(parser: ArgumentParser, what: str) -> None:
 
 def add_batching(parser: ArgumentParser) -> None:
     parser.add_argument("--whole", action="store_true", help="take each --input file as one text")
-    parser.add_argument("--prefix", default="", metavar="TEXT", help="put this before each text, as T5 needs")
+    parser.add_argument("--prefix", metavar="TEXT", help="put this before each text (default: the run's task.prefix)")
     parser.add_argument("--truncate", action="store_true", help="cut a text that is too long, instead of refusing")
     parser.add_argument("--batch-size", type=count, default=16, metavar="N", help="inputs per pass (default: 16)")
 
@@ -78,7 +79,10 @@ def running(config: Config, command: str) -> Iterator[Model]:
 
 def labelled(args: Namespace) -> Iterator[Config]:
     """Each config. With -m, what sets it apart is printed as a heading or kept for `print_json`."""
+    prefix = getattr(args, "prefix", None)
     for label, config in configs(args):
+        record = earlier_run(config) if prefix is None else None
+        args.prefix = (prefix or "") if record is None else record["run"]["task"].get("prefix", "")
         args.label = {"overrides": label} if label else {}
         if label and not args.json:
             print(f"# {label}")

@@ -21,7 +21,7 @@ class Train:
     """Examples in one update, over all ranks and accumulated parts."""
     length: Count = 64
     lr: Positive | None = None
-    """The peak rate; null takes the optimizer's own."""
+    """The peak rate; null takes the optimizer's own, or a thirtieth of it with `pretrained`."""
     warmup: Index | None = None
     """Steps; null takes a tenth of the run, up to 200."""
     clip: Positive | None = 1.0

@@ -19,8 +19,10 @@ from filelock import FileLock
 from torch import Tensor
 
 from plugformer.composition.spec import Tree
+from plugformer.data.files import FileData
 from plugformer.registry.contracts.data import Passage, TextData, passages
 from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.errors import InputError
 from plugformer.storage import replacing, write_json
 
 FORMAT = 1
@@ -55,6 +57,16 @@ class Corpus:
 
 def tokenise(data: TextData, tokenizer: Tokenizer) -> Corpus:
     """Fit the tokenizer, unless it came with a checkpoint, and encode both splits."""
+    try:
+        return _tokenise(data, tokenizer)
+    except InputError as error:
+        names = [str(path) for path in data.paths] if isinstance(data, FileData) else []
+        if not names or any(name in str(error) for name in names):
+            raise
+        raise InputError(f"{' or '.join(names)}: {error}") from None
+
+
+def _tokenise(data: TextData, tokenizer: Tokenizer) -> Corpus:
     entry = cache_folder() / _key(data, tokenizer)
     if (cached := _from_cache(entry, tokenizer)) is not None:
         return cached

@@ -7,11 +7,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from plugformer.data.files import FileData, Part, files_under, hash_files, open_text, read_text
+from plugformer.data.files import FileData, Part, files_under, hash_files, open_text
 from plugformer.registry.contracts.data import Passage, Text, TextData
 from plugformer.registry.errors import InputError
-
-__all__ = ["LanguageReference", "Passages", "TextFiles", "read_text", "split_documents"]
 
 PASSAGE = 1 << 18
 """Characters."""
@@ -90,6 +88,8 @@ class TextFiles(FileData, TextData):
 
 class LanguageReference(TextData):
     """The language reference that ships with Python: about 0.4 MB of English, which varies with Python's version."""
+
+    notes = ("The data is pydoc, Python's language reference. data=text data.path=FILE reads your own.",)
 
     def __init__(self, *, validation: Part = 0.1) -> None:
         self.validation = validation

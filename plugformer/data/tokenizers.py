@@ -40,7 +40,7 @@ class Characters(Tokenizer):
         except KeyError as error:
             raise InputError(
                 f"The character {error} was not in the text that this tokenizer was fitted to. "
-                "Leave it out, or train with tokenizer=byte or tokenizer=bpe, which take any text."
+                "Leave it out, or retrain from scratch with tokenizer=byte or tokenizer=bpe, which take any text."
             ) from None
 
     def decode(self, tokens: Sequence[int]) -> str:

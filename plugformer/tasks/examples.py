@@ -45,6 +45,7 @@ class ExampleTask(Task):
     """Examples are numbered with the training ones first. Each epoch shows every one of those, in a new order."""
 
     file_data = "csv"
+    decodes = False
     lengths: Tensor
     """Of each example, for putting similar ones in a batch."""
 

@@ -26,6 +26,7 @@ class TextTask(Task):
     """
 
     default_data = "pydoc"
+    decodes = False
     tokenizer: Tokenizer
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, isolate: bool = True) -> None:

@@ -21,6 +21,7 @@ class Probe(Task):
     """Rows are drawn afresh at each step. `accuracy` is over the answers in `examples` fixed validation rows."""
 
     metric_names = {"accuracy": "higher", "val_loss": "lower"}
+    decodes = False
     name: ClassVar[str]
 
     def __init__(self, length: int, shortest: int, vocab_size: int, examples: int) -> None:

@@ -28,6 +28,7 @@ class SequenceToSequence(TextExampleTask):
     """
 
     metric_names = {"bleu": "higher", "rouge1": "higher", "rouge2": "higher", "rougeL": "higher", "val_loss": "lower"}
+    decodes = True
     start = 0
 
     def __init__(

@@ -32,7 +32,10 @@ def check_decoder(model: Model, task: str) -> None:
             "would mean nothing. Use architecture=decoder_only."
         )
     if model.reads_source:
-        raise ConfigError(f"{architecture} needs a source, and task={task} has none. Use architecture=decoder_only.")
+        raise ConfigError(
+            f"{architecture} needs a source, and task={task} has none. "
+            "Use architecture=decoder_only, or task=seq2seq or task=reverse."
+        )
 
 
 def check_translator(model: Model, task: str) -> None:

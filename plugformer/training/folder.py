@@ -1,6 +1,7 @@
 """A run's folder: what it records, and whether a job may start or continue in it."""
 
 import json
+import shlex
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from dataclasses import asdict
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -18,9 +19,12 @@ from plugformer.accounting import costs
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice, Tree
 from plugformer.provenance import plugins_used
+from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import CheckpointError, ConfigError, PluginWarning
 from plugformer.storage import write_json
-from plugformer.training.job import Job
+
+if TYPE_CHECKING:
+    from plugformer.training.job import Job
 
 RUN, RESULT, RESULT_FORMAT = "run.json", "result.json", 1
 CHECKPOINT, BEST, STATE, METRICS, TENSORBOARD = "checkpoint", "best", "state", "metrics.jsonl", "tensorboard"
@@ -45,10 +49,11 @@ def output_folder(run: RunSpec, command: str) -> Path:
     return folder
 
 
-def describe(job: Job) -> Tree:
+def describe(job: "Job") -> Tree:
     """What a run records about itself before it starts, as JSON would give it back."""
     run = job.run
     slots = [(kind, choice) for kind, choice in vars(run).items() if isinstance(choice, Choice)]
+    plugins = plugins_used([*job.blueprint.spec.choices(), *slots], job.config.registry)
     description = {
         "format": RESULT_FORMAT,
         "overrides": list(job.config.overrides),
@@ -59,7 +64,9 @@ def describe(job: Job) -> Tree:
         "threads": torch.get_num_threads(),
         "ranks": job.ranks.size,
         "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
-        "plugins": plugins_used([*job.blueprint.spec.choices(), *slots], job.config.registry),
+        "plugins": plugins,
+        "plugin_code": _plugin_code(plugins, job.config.registry),
+        "lr": job.lr,
         "headline": job.task.headline,
         "metric_names": dict(job.task.metric_names),
         "notes": job.notes,
@@ -71,8 +78,15 @@ def describe(job: Job) -> Tree:
     return dict(json.loads(json.dumps(description)))
 
 
+def _plugin_code(plugins: list[Tree], registry: Registry) -> dict[str, str]:
+    from plugformer.sweeps.fingerprint import code_digest  # sweeps are built on runs
+
+    origins = {f"{used['kind']}={used['name']}": registry[used["kind"]].find(used["name"]).origin for used in plugins}
+    return {name: code_digest(o) for name, o in origins.items() if not o.file or Path(o.file).is_file()}
+
+
 @contextmanager
-def claimed(folder: Path, job: Job) -> Iterator[None]:
+def claimed(folder: Path, job: "Job") -> Iterator[None]:
     """Hold the folder for this job. Whatever is in it afterwards belongs to the same run, and may be continued."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -84,9 +98,11 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
         _refuse_if_taken(folder, run, OWNED)
         obstacle = _obstacle(folder, description) if run.resume else "it is to be overwritten"
         if obstacle and run.resume and not run.overwrite:
+            stored = read_record(folder / RUN)
+            command = "" if stored is None else f"\nIt was started with: {shlex.join(stored['overrides'])}"
             raise ConfigError(
                 f"resume=true cannot continue {folder}: {obstacle}. Repeat the run's command, choose another "
-                f"folder, or start a new run from its weights with pretrained={folder}."
+                f"folder, or start a new run from its weights with pretrained={folder}.{command}"
             )
         if obstacle:
             _clear(folder, run)
@@ -138,8 +154,12 @@ def _obstacle(folder: Path, description: Tree) -> str | None:
     ]
     if not changes and stored["model"] != description["model"]:
         return "the model has changed"
-    if not changes and any(stored[key] != description[key] for key in ("plugins", "versions")):
-        message = f"{folder} was started with other versions: {stored['versions']}, plugins {stored['plugins']}."
+    code = stored.get("plugin_code", {})
+    changes += [
+        f"the code of {n} has changed" for n, new in description["plugin_code"].items() if code.get(n, new) != new
+    ]
+    if not changes and stored["versions"] != description["versions"]:
+        message = f"{folder} was started with other versions: {stored['versions']}."
         warnings.warn(message, PluginWarning, stacklevel=2)
     return "; ".join(changes[:3]) or None
 

@@ -21,8 +21,11 @@ from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
+from plugformer.training.lineage import inherited
 from plugformer.training.memory import check_memory
 from plugformer.training.parallel import Ranks
+
+FINE_TUNING_SLOWDOWN = 30
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Job:
     @classmethod
     def prepare(cls, config: Config) -> "Job":
         """Find every mistake that can be found without allocating a weight."""
+        config = inherited(config)
         run = config.run
         hardware, ranks = Hardware.choose(run), Ranks.find(run)
         _check_keys(config, run, ranks)
@@ -57,6 +61,12 @@ class Job:
     def notes(self) -> list[str]:
         """What the user should know about the data, such as how much of it was truncated."""
         return list(self.task.notes)
+
+    @property
+    def lr(self) -> float:
+        """The peak rate. One that suits new weights would wipe out what pretrained ones have learnt."""
+        usual: float = self.config.registry["optimizer"].find(self.run.optimizer.name).cls.default_lr
+        return self.run.train.lr or (usual if self.run.pretrained is None else usual / FINE_TUNING_SLOWDOWN)
 
     @property
     def pass_size(self) -> int:

@@ -5,21 +5,25 @@ from pathlib import Path
 
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.config import Config
-from plugformer.composition.overrides import merged
+from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.spec import Tree
 from plugformer.models import open_pretrained, plan_model
 from plugformer.registry.errors import ConfigError
-from plugformer.training.folder import BEST, CHECKPOINT, RUN, read_record
 from plugformer.training.job import Job
+from plugformer.training.lineage import earlier_run, given_name, given_options
 
 KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "threads")
 SECTIONS = {"train": ("length", "batch_size"), "eval": ("lengths",)}
+FILES = ("path", "source")
+DECODING = ("decoding", "processors", "max_new_tokens", "eos")
 LONGEST, TOKENS_PER_PASS = 1024, 4096
 
 
 def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]]:
     """The job, and notes. Data that is named is scored whole; with none, a run's own validation split is."""
     config.for_model("eval", *KEYS)
+    if dropouts := [key for key in map(key_of, config.overrides) if key.rpartition(".")[2] == "dropout"]:
+        raise ConfigError(f"{dropouts[0]} would do nothing in eval, where dropout is off. Leave it out.")
     for section, keys in SECTIONS.items():
         if isinstance(given := config.typed.get(section), dict) and (idle := given.keys() - set(keys)):
             raise ConfigError(f"{section}.{min(idle)} would do nothing in eval. Leave it out.")
@@ -27,19 +31,19 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     if checkpoint is None:
         raise ConfigError("eval needs a trained model. Add pretrained=FOLDER, or pretrained=HUB_ID.")
     original = plan_model(_only(config), checkpoint).outline()
-    record = _run_record(Path(checkpoint.source).expanduser())
-    if record is not None and _name(config, "task") not in (None, record["run"]["task"]["name"]):
-        record = None
+    record = earlier_run(config)
     past = {} if record is None else record["run"]
-    defaults: Tree = {"task": past.get("task") or {"name": _name(config, "task") or _task_for(original)}}
+    defaults: Tree = {"task": past.get("task") or {"name": given_name(config, "task") or _task_for(original)}}
     task = config.registry["task"].find(defaults["task"]["name"])
+    if not task.cls.decodes and (idle := config.typed.keys() & set(DECODING)):
+        raise ConfigError(f"{min(idle)} would do nothing: task={task.name} decodes nothing. Leave it out.")
     if "tokenizer" in task.needs and checkpoint.tokenizer is None:
         raise ConfigError(f"{checkpoint.source} has no tokenizer, so it cannot be scored on text.")
     if "length" in task.needs:
         length = past["train"]["length"] if past else min(LONGEST, original.spec.max_length)
         defaults["train"] = {"length": length, "batch_size": max(1, TOKENS_PER_PASS // length)}
     if file is not None:
-        if "data" not in task.needs or "path" in _options(config, "data"):
+        if "data" not in task.needs or "path" in given_options(config, "data"):
             raise ConfigError(f"--input {file} would do nothing beside data.path, or a task that makes its own data.")
         config = replace(config, typed=merged([config.typed, {"data": {"path": file}}]))
     if config.given("data"):
@@ -51,14 +55,25 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     experiment = merged([defaults, config.experiment, {"train": {"steps": 0, "accumulate": 1}}])
     job = Job.prepare(replace(config, experiment=experiment))
     _check_trained(job, original)
-    changed = not config.given("data") and record is not None and record["data_hash"] != job.data_hash
-    return job, [*job.notes, *(["The data has changed since this model was trained."] if changed else [])]
+    notes = job.notes
+    if "length" in task.needs:
+        notes.append(f"Scored with train.length={job.run.train.length}.")
+    if record is not None and not config.given("data"):
+        notes += ["The data has changed since this model was trained."] * (record["data_hash"] != job.data_hash)
+    elif past.get("data") and job.run.data is not None and _scores_training_data(job.run.data.options, past["data"]):
+        notes.append("This scores data that the model was trained on. Name no data to score its validation split.")
+    return job, notes
+
+
+def _scores_training_data(now: Tree, before: Tree) -> bool:
+    places = [[Path(str(side[key])).expanduser().resolve() for key in FILES if side.get(key)] for side in (now, before)]
+    return now.get("validation") == 1 and bool(set(places[0]) & set(places[1]))
 
 
 def _whole(config: Config, usual: str) -> Tree:
     """The source that reads the user's files, with all of them held out unless a split was asked for."""
-    given = _options(config, "data")
-    name = _name(config, "data") or ("jsonl" if str(given.get("path")).lower().endswith(".jsonl") else usual)
+    given = given_options(config, "data")
+    name = given_name(config, "data") or ("jsonl" if str(given.get("path")).lower().endswith(".jsonl") else usual)
     source = config.registry["data"].find(name)
     whole = source.required and "validation" in source.options and not any(k.startswith("validation") for k in given)
     return {"name": name, "validation": 1.0} if whole else {"name": name}
@@ -67,20 +82,6 @@ def _whole(config: Config, usual: str) -> Tree:
 def _only(config: Config, *keys: str) -> Config:
     experiment, typed = ({key: layer[key] for key in keys if key in layer} for layer in config.layers)
     return replace(config, experiment=experiment, typed=typed)
-
-
-def _options(config: Config, slot: str) -> Tree:
-    value = merged(config.layers).get(slot) or {}
-    return value if isinstance(value, dict) else {"name": value}
-
-
-def _name(config: Config, slot: str) -> str | None:
-    return None if (name := _options(config, slot).get("name")) is None else str(name)
-
-
-def _run_record(source: Path) -> Tree | None:
-    folder = source.parent if source.name in (CHECKPOINT, BEST) else source
-    return read_record(folder / RUN) if folder.is_dir() else None
 
 
 def _task_for(model: Model) -> str:

@@ -28,7 +28,7 @@ class Trainer:
         unbroken = ranks.parallel is None and not run.train.activation_checkpointing
         self.forward = ranks.replicate(torch.compile(self.model, fullgraph=unbroken) if run.compile else self.model)
         optimizer = registry["optimizer"].find(run.optimizer.name).create(run.optimizer.options)
-        self.lr: float = run.train.lr or optimizer.default_lr
+        self.lr = job.lr
         self.optimizers: list[torch.optim.Optimizer] = optimizer.create(sort_parameters(self.model), self.lr)
         self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
         self.schedule = registry["schedule"].find(run.schedule.name).create(run.schedule.options)

@@ -33,6 +33,8 @@ class Task(ABC):
     """The `data` it reads when none is chosen."""
     file_data: ClassVar[str] = "text"
     """The `data` that reads `eval --input FILE`."""
+    decodes: ClassVar[bool] = True
+    """Whether its metrics may generate. If not, `eval` refuses decoding settings, which would do nothing."""
     metric_names: Mapping[str, Literal["lower", "higher"]] = {"val_loss": "lower"}
     """Each metric that it reports, and which way is better. The first is the headline."""
     tokenizer: Tokenizer | None = None
