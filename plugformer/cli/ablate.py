@@ -3,13 +3,14 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from itertools import count
 
 from plugformer.cli.report import publish
 from plugformer.cli.shared import add_overrides, console
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.fingerprint import forget
 from plugformer.sweeps.launch import launch
-from plugformer.sweeps.manifest import MANIFEST
+from plugformer.sweeps.manifest import MANIFEST, Sweep
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.plan import RUNS, Plan, Planner
 from plugformer.sweeps.reports.files import FILES
@@ -36,11 +37,10 @@ def run(args: Namespace) -> int:
     _announce(plan, waiting)
     if args.dry_run:
         return 0
-    for stale in (
-        *(folder / name for name in FILES if (folder / MANIFEST).exists()),
-        *(c.folder / RESULT for c in waiting if plan.overwrite),
-    ):
-        stale.unlink(missing_ok=True)
+    if (folder / MANIFEST).exists():
+        _retire_report(plan)
+    for cell in waiting if plan.overwrite else ():
+        (cell.folder / RESULT).unlink(missing_ok=True)
     plan.sweep.write(folder)
     try:
         if waiting:
@@ -50,6 +50,21 @@ def run(args: Namespace) -> int:
         print(f"The runs so far are in {folder}. Run the command again to carry on.", file=sys.stderr)
         raise
     return 0 if publish(plan.sweep, folder).whole else 1
+
+
+def _retire_report(plan: Plan) -> None:
+    """The last report must not pass for this sweep's. It is put aside if it covers runs that the new one will not."""
+    folder = plan.folder
+    files = [folder / name for name in FILES if (folder / name).exists()]
+    covered = {folder / run.folder for arm in Sweep.read(folder).arms for run in arm.runs}
+    if files and not covered <= {cell.folder for cell in plan.cells}:
+        aside = next(place for n in count(1) if not (place := folder / "earlier" / str(n)).exists())
+        aside.mkdir(parents=True)
+        for file in files:
+            file.rename(aside / file.name)
+        print(f"The earlier report is now in {aside}", flush=True)
+    for file in files:
+        file.unlink(missing_ok=True)
 
 
 def _announce(plan: Plan, waiting: Sequence[Cell]) -> None:

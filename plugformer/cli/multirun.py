@@ -1,17 +1,22 @@
 """plugformer train -m"""
 
+import sys
 from argparse import Namespace
 from dataclasses import replace
 
 from plugformer.cli.shared import console
 from plugformer.composition.run import RUN_ROOTS
+from plugformer.composition.spec import ModelSpec
+from plugformer.provenance import plugins_used
 from plugformer.registry.errors import ConfigError, PlugformerError
+from plugformer.sweeps import causality
 from plugformer.sweeps.grid import Grid
 from plugformer.sweeps.launch import launch
 from plugformer.sweeps.launcher import Launcher
 from plugformer.sweeps.manifest import MANIFEST
+from plugformer.sweeps.numbering import clear, numbered, places_for
 from plugformer.sweeps.outcomes import COMPLETED, Outcome
-from plugformer.sweeps.worker import Cell
+from plugformer.sweeps.worker import Cell, reason_for
 from plugformer.training.folder import output_folder
 from plugformer.training.job import Job
 
@@ -26,15 +31,37 @@ def run(args: Namespace) -> int:
     folder = output_folder(replace(first.run, out=str(launcher.folder)) if launcher.folder else first.run, "train")
     if (folder / MANIFEST).exists():
         raise ConfigError(f"out={folder} holds the results of `plugformer ablate`. Choose another folder.")
-    cells = []
+    overrides = [[*grid.fixed, *own] for own in grid.arms]
+    runs = []
+    probed: set[ModelSpec] = set()
     for index, own in enumerate(grid.arms):
-        overrides, label = [*grid.fixed, *own], " ".join([f"#{index}", *own])
         try:
-            job = Job.prepare(args.workspace.configure(overrides).for_model("train", *RUN_ROOTS))
+            job = Job.prepare(args.workspace.configure(overrides[index]).for_model("train", *RUN_ROOTS))
+            _probe(job, probed)
         except PlugformerError as error:
-            raise type(error)(f"In the job {label}: {error}") from None
-        cells.append(Cell(label, overrides, folder / str(index), job.run.train.steps))
-    print(f"{len(cells):,} jobs, in {folder}", flush=True)
+            raise type(error)(f"In the job {' '.join([f'#{index}', *own])}: {error}") from None
+        runs.append(job.run)
+    if first.run.overwrite and not first.run.resume:
+        clear(folder, [run.pretrained for run in runs if run.pretrained is not None])
+    cells = [
+        Cell(" ".join([f"#{place.name}", *own]), texts, place, run.train.steps)
+        for own, texts, place, run in zip(grid.arms, overrides, places_for(overrides, folder), runs, strict=True)
+    ]
+    begun = len({cell.folder for cell in cells} & {*numbered(folder)})
+    print(f"{len(cells):,} jobs{f', {begun:,} of them begun earlier' if begun else ''}, in {folder}", flush=True)
     ran = launch(cells, launcher, args.workspace, folder, {}, console())
     print(f"Results are in {folder}. Compare them with `plugformer report`.")
     return 0 if ran and all(Outcome.read(cell.folder).status == COMPLETED for cell in cells) else 1
+
+
+def _probe(job: Job, probed: set[ModelSpec]) -> None:
+    """Bundled parts are known to be causal. A plugin that crashes here will say so when its job runs."""
+    spec = causality.shallow(job.blueprint.spec)
+    if spec not in probed and plugins_used(spec.choices(), job.config.registry):
+        probed.add(spec)
+        try:
+            causality.probe(job)
+        except PlugformerError:
+            raise
+        except Exception as error:
+            print(f"warning: causality could not be probed: {reason_for(error)}", file=sys.stderr)

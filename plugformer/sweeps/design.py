@@ -20,6 +20,7 @@ from plugformer.sweeps.manifest import dotted
 
 WHOLE_SWEEP = ("seed", "out", "overwrite", "resume", "hydra", *SWEEP_ROOTS)
 """Keys that no arm may set for itself."""
+LIST_HINTS = {"seeds": "It counts the seeds; list them as seed={}.", "lr_grid": "Write lr_grid=[{}]."}
 
 Factor = dict[str, list[str]]
 """The overrides of each level, by its label. The first level is the baseline's."""
@@ -48,6 +49,13 @@ class Variant:
 
 def root_of(text: str) -> str:
     return re.split(r"[./]", key_of(text))[0]
+
+
+def refuse_swept_settings(axes: Mapping[str, list[str]]) -> None:
+    for key, texts in axes.items():
+        if len(texts) > 1 and key != "seed" and root_of(texts[0]) in WHOLE_SWEEP:
+            values = ",".join(text.partition("=")[2] for text in texts)
+            raise ConfigError(f"{key} takes one value in ablate. {LIST_HINTS.get(key, '').format(values)}".strip())
 
 
 def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry) -> list[Variant]:
@@ -115,8 +123,6 @@ def _literal(value: Any) -> str:
 
 
 def _refuse_clashes(named: dict[str, Factor], swept: dict[str, Factor], shared: Sequence[str]) -> None:
-    for key in (key for key in swept if root_of(next(iter(swept[key]))) in WHOLE_SWEEP):
-        raise ConfigError(f"{key} takes one value in ablate. A list goes in brackets, as in lr_grid=[1e-3,3e-3].")
     taken = dict.fromkeys(swept, "is swept")
     for key, factor in named.items():
         keys = [{key_of(text) for text in texts} for texts in factor.values()]

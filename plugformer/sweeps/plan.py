@@ -13,12 +13,13 @@ from plugformer.composition.spec import ModelSpec
 from plugformer.composition.sweep import SweepSpec, resolve_sweep
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.sweeps import causality, matching
-from plugformer.sweeps.design import Variant, root_of, variants
+from plugformer.sweeps.design import Variant, refuse_swept_settings, root_of, variants
 from plugformer.sweeps.fingerprint import digest, fingerprint, settings, tokenizer_digest
 from plugformer.sweeps.grid import sweep_axes
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.launcher import Launcher
 from plugformer.sweeps.manifest import Arm, Run, Sweep, metrics_of
+from plugformer.sweeps.reach import idle_at
 from plugformer.sweeps.worker import Cell, reason_for
 from plugformer.training.job import Job
 from plugformer.workspace import Workspace
@@ -44,6 +45,7 @@ class Planner:
     def __init__(self, overrides: Sequence[str], workspace: Workspace) -> None:
         self.overrides, self.workspace = list(overrides), workspace
         self.axes = sweep_axes(overrides, workspace)
+        refuse_swept_settings(self.axes)
         self.first = _first_config(self.axes, workspace)
         self.spec = resolve_sweep(*self.first.layers)
         self.launcher = Launcher.of(self.axes, self.first)
@@ -68,6 +70,8 @@ class Planner:
             with _blamed(self.variants[i]):
                 arms[i], jobs[i] = self._matched(self.variants[i], arms[i], jobs[i], baseline)
                 self._probe(arms[i], jobs[i])
+                if length := idle_at(jobs[i]):
+                    self.notes.append(f"The pattern of {arms[i].name} hides nothing within {length:,} tokens.")
                 arms[i] = replace(arms[i], runs=list(self._runs(self.variants[i], arms[i], jobs[i])))
         command = ["plugformer", "ablate", *self.flags, *self.overrides]
         sweep = Sweep(arms=arms, command=command, metric=self.spec.metric, notes=self.notes)

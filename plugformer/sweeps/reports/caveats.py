@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from plugformer.sweeps.outcomes import COMPLETED
 from plugformer.sweeps.reports.summary import ArmSummary, GroupSummary
+from plugformer.sweeps.statistics import Contrast
 
 NAMED = 3
 
@@ -22,12 +23,19 @@ def caveats(each: GroupSummary) -> Iterator[str]:
         yield "The seed changed nothing, so the intervals are empty. They say nothing about other validation data."
     if same := [arm for arm in others if not arm.changes]:
         yield f"The baseline has the same resolved spec as {_names(same)}."
+    if idle := [arm for arm in others if arm.changes and _equal(arm, arms[0])]:
+        yield f"Under every seed, {_names(idle)} scored what the baseline did. The change may do nothing here."
     if edge := [arm for arm in arms if _at_edge(arm)]:
         yield f"The chosen rate is at an end of lr_grid for {_names(edge)}. A wider grid may do better."
     for key in ("device", "precision"):
         used = {o.result.get(key) for arm in arms for _, o in arm.counted if o.status == COMPLETED}
         if len(used) > 1 and not any(key in arm.changes for arm in arms):
             yield f"The runs differ in {key} ({', '.join(sorted(map(str, used)))}), which may move the figures."
+
+
+def _equal(arm: ArmSummary, baseline: ArmSummary) -> bool:
+    contrast = Contrast.of([(1, arm.scores), (-1, baseline.scores)])
+    return bool(contrast.values) and max(map(abs, contrast.values)) <= contrast.rounding
 
 
 def _at_edge(arm: ArmSummary) -> bool:

@@ -13,8 +13,9 @@ from plugformer.sweeps.reports.summary import ArmSummary, GroupSummary
 from plugformer.sweeps.statistics import Estimate, Finding
 
 METHOD = (
-    "± gives the 95% interval over seeds. Differences from the baseline are paired by seed, and verdicts are "
-    "Holm-corrected for their number. 'Detectable' is the smallest difference that these seeds could have shown."
+    "± gives the 95% interval over seeds. Differences from the baseline are paired by seed. Verdicts are "
+    "Holm-corrected for their number and intervals are not, so an interval may exclude zero without a verdict. "
+    "'Detectable' is the smallest difference that these seeds could have shown."
 )
 EFFECTS = (
     "A main effect is averaged over the other factors. An interaction (\N{MULTIPLICATION SIGN}) is how far two "

@@ -28,7 +28,7 @@ def test_a_grid_is_reported_in_the_order_given(command):
     a, b, c, d = (arm["mean"] for arm in arms)
     effects = [effect["mean"] for effect in report()["groups"][0]["effects"]]
     assert effects == pytest.approx([(c + d - a - b) / 2, (b + d - a - c) / 2, d - c - b + a])
-    assert printed.index("Plan") < printed.index("[1/8]") < printed.index("left)") < printed.index("verdict")
+    assert printed.index("Plan") < printed.index("[1/8]") < printed.index("verdict")
 
 
 def test_one_factor_at_a_time(command):
@@ -111,11 +111,11 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(command):
         ("norm=rms,layer norm.window=3", "no option 'window'"),
         ("architecture=decoder_only,encoder_only", "can see the future"),
         ("seeds=0", "seeds=0 is not valid"),
-        ("seeds=2,3", "seeds takes one value"),
+        ("seeds=2,3", "list them as seed=2,3"),
         ("seed=1,2 seeds=2", "Give one of the two"),
         ("out=a,b", "out takes one value"),
         ("design=latin", "grid | one_at_a_time"),
-        ("lr_grid=1e-3,1e-2", "lr_grid"),
+        ("lr_grid=1e-3,1e-2", "Write lr_grid=[0.001,0.01]"),
         ("lr_grid=[1e-3,0.001]", "holds a rate twice"),
         ("lr_grid=[1e-3,1e-2] train.lr=1e-3", "would do nothing beside lr_grid"),
         ("lr_grid=[1e-3,1e-2] train.steps=0", "would do nothing with train.steps=0"),

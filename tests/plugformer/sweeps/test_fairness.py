@@ -152,3 +152,9 @@ def test_each_seed_may_evaluate_its_own_checkpoint(command):
     trained = [json.loads(Path(f"trained/{s}/result.json").read_text())["metrics"]["val_loss"] for s in (0, 1)]
     assert [run["metrics"]["val_loss"] for run in report()["arms"][0]["runs"]] == pytest.approx(trained)
     assert trained[0] != trained[1]
+
+
+def test_a_change_that_does_nothing_is_pointed_out(ablate):
+    ablate("pattern=full,local", "pattern.window=15,16", "seeds=1")
+    assert report()["notes"] == ["The pattern of pattern=local pattern.window=16 hides nothing within 16 tokens."]
+    assert any("window=16 scored what the baseline did" in note for note in report()["groups"][0]["notes"])

@@ -10,7 +10,7 @@ import pytest
 
 from plugformer.sweeps import worker
 from plugformer.training.job import create_task
-from support.sweeps import PLUGIN, TEXT, TINY, figures, report, results
+from support.sweeps import DATA, PLUGIN, TEXT, TINY, figures, report, results
 
 
 def test_only_new_cells_run(ablate):
@@ -161,9 +161,38 @@ def test_a_multirun_tries_every_job_and_resumes(command):
         assert [row["status"] for row in csv.DictReader(file)] == ["failed", "completed", "failed"]
     Path("mended").touch()
     assert command(*sweep, "resume=true", status=1).out.count("failed: RuntimeError") == 1
-    finished = {path: written for path, written in results().items() if path.parent.name != "2"}
-    assert "train.steps was 4" in command(*sweep, "resume=true", "train.steps=5", status=1).out
-    assert finished.items() <= results().items()
+
+
+def test_a_resumed_multirun_finds_each_job_in_its_own_folder(command):
+    command("train", "-m", *TINY, "norm=rms,layer", "seed=0", "out=out")
+    first = results()
+    printed = command("train", "-m", *TINY, "norm=rms,layer", "seed=0,1", "out=out", "resume=true").out
+    assert "4 jobs, 2 of them begun earlier" in printed and first.items() <= results().items()
+    command("report", "out")
+    assert [[run["folder"] for run in arm["runs"]] for arm in report()["arms"]] == [["0", "2"], ["1", "3"]]
+
+
+def test_an_overwritten_multirun_keeps_no_old_job_and_every_file_of_the_users(command):
+    command("train", "-m", *TINY, "seed=0,1,2", "out=out")
+    Path("out/2/notes.txt").write_text("mine")
+    tuning = ("pretrained=out/1", *DATA, "seed=5,6", "out=out", "overwrite=true")
+    assert "would be lost" in command("train", "-m", *tuning, status=2).err
+    command("train", "-m", *TINY, "seed=7", "out=out", "overwrite=true")
+    assert list(results()) == [Path("out/0/result.json")]
+    assert [path.name for path in Path("out/2").iterdir()] == ["notes.txt"]
+
+
+def test_a_multirun_refuses_a_plugin_that_leaks(command):
+    sweep = ("--plugin", "gain.py", *TINY, "norm=gain", "norm.fault=none,mean", "out=out")
+    assert "#1 norm.fault=mean: it leaks the future" in command("train", "-m", *sweep, status=2).err
+
+
+def test_a_report_of_other_runs_is_put_aside(ablate):
+    ablate("norm=rms,layer", "seeds=1")
+    extended = ablate("norm=rms,layer", "seeds=2")
+    assert not Path("out/earlier").exists()
+    ablate("norm=rms", "seeds=1")
+    assert report("out/earlier/1")["arms"] == extended
 
 
 @pytest.mark.parametrize(
