@@ -34,7 +34,7 @@ def draw_patterns(model: Model, length: int | None, path: Path) -> None:
         indices = [wiring.path.rpartition(".")[2] for wiring in wirings]
         listed = ", ".join(indices if len(indices) <= 6 else [*indices[:4], "...", indices[-1]])
         visible = torch.ones(()) if mask is None else mask[0, 0].float()
-        panels[f"{name} layers {listed}"] = visible.expand(length, length)
+        panels[f"{name} layer{'s' * (len(indices) > 1)} {listed}"] = visible.expand(length, length)
     _save(panels, None, path)
 
 
@@ -70,7 +70,7 @@ def _save(panels: dict[str, Tensor], labels: list[str] | None, path: Path) -> No
     for place, (title, values) in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, place, xlabel="key", ylabel="query")
         axes.set_title(title, fontsize=10)
-        axes.imshow(values.numpy(), cmap="Blues", vmin=0)
+        axes.imshow(values.numpy(), cmap="Blues", vmin=0, aspect="auto")
         if labels is not None:
             axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize=6, parse_math=False)
             axes.set_yticks(range(len(labels)), labels, fontsize=6, parse_math=False)

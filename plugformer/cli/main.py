@@ -1,6 +1,7 @@
 """The entry point. It imports no more than the chosen command needs, so that `--help` is instant."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -31,6 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command == "--version":
         print("plugformer", import_module("plugformer").__version__)
         return 0
+    if arguments is None:  # the process is ours, and by default the collector rescans PyTorch's imports many times
+        gc.set_threshold(100_000)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
