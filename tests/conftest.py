@@ -1,5 +1,6 @@
 import copy
 import os
+import zlib
 
 import pytest
 import torch
@@ -19,6 +20,9 @@ def seeded():
     params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 )
 def device(request):
+    sample = request.node.get_closest_marker("gpu_sample")
+    if request.param == "cuda" and sample and zlib.crc32(request.node.name.encode()) % sample.args[0]:
+        pytest.skip("not in the GPU's sample")
     return torch.device(request.param)
 
 

@@ -32,8 +32,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command == "--version":
         print("plugformer", import_module("plugformer").__version__)
         return 0
-    if arguments is None:  # the process is ours, and by default the collector rescans PyTorch's imports many times
-        gc.set_threshold(100_000)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -58,10 +56,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(command: str, arguments: list[str]) -> int:
     """A command's module has `add_arguments(parser)` and `run(args)`; `args.workspace` holds the shared flags."""
-    from plugformer.cli import introspection
-    from plugformer.workspace import Workspace
+    gc.disable()  # the collector would rescan PyTorch's imports many times over
+    try:
+        from plugformer.cli import introspection
+        from plugformer.workspace import Workspace
 
-    module = import_module(f"plugformer.cli.{command.replace('-', '_')}")
+        module = import_module(f"plugformer.cli.{command.replace('-', '_')}")
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()
+        gc.enable()
     shared = argparse.ArgumentParser(f"plugformer {command}", add_help=False, allow_abbrev=False)
     shared.add_argument("--plugin", action="append", default=[], type=_path, metavar="FILE.py", help="load a plugin")
     shared.add_argument("--config-dir", "-cd", action="append", default=[], type=_path, metavar="DIR", help="add YAML")

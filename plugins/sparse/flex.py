@@ -16,7 +16,8 @@ FEWEST_QUERIES = 128
 """Below one block of queries, compiling a kernel costs more than it saves."""
 NARROWEST, WIDEST = 16, 256
 RECOMPILES = 256
-"""Each pattern, bias and shape compiles anew. Past the limit compilation fails aloud; it never turns dense."""
+"""Each pattern and bias compiles anew, and again when lengths first vary. Past the limit
+compilation fails aloud; it never turns dense."""
 
 
 def serves(request: Request) -> bool:
@@ -89,4 +90,4 @@ def _run(function: Callable[..., Any], request: Request, *arguments: Any) -> Any
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True)

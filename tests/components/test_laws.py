@@ -28,6 +28,7 @@ def test_the_grid_covers_every_valid_pair(architecture):
     assert frozenset([("attention=lstm",), ("positional=rope",)]) not in met
 
 
+@pytest.mark.gpu_sample(3)
 @pytest.mark.parametrize("overrides", GRID, ids=" ".join)
 def test_laws(overrides, device):
     found = composition_checks(*overrides, device=device)
@@ -42,6 +43,7 @@ def test_laws_in_bfloat16(overrides, device):
         check()
 
 
+@pytest.mark.gpu_sample(4)
 @pytest.mark.parametrize("part", MODEL_PARTS)
 def test_every_bundled_part_passes_the_kit(part, device, tmp_path):
     """The grid has tried every architecture and backend, so each set of options is tried in one of them here."""

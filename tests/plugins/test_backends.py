@@ -66,6 +66,7 @@ def with_gradients(out, inputs):
     return out, torch.cat([gradient.flatten() for gradient in torch.autograd.grad(out, inputs, upstream)])
 
 
+@pytest.mark.gpu_sample(8)
 @pytest.mark.parametrize(("index", "parts"), list(enumerate(TRIPLES)), ids=[" ".join(flat(t)) for t in TRIPLES])
 def test_every_pattern_positional_and_attention_equals_reference(index, parts, device):
     """Each composition runs on and off the tile grid, one way causal and the other not."""
@@ -82,6 +83,7 @@ def test_every_pattern_positional_and_attention_equals_reference(index, parts, d
                 assert_close(actual, expected)
 
 
+@pytest.mark.gpu_sample(4)
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("bias", [None, "alibi", "t5", "plugin"])
 @pytest.mark.parametrize("causal", [True, False])
