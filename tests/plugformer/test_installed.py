@@ -116,7 +116,7 @@ def test_the_example_and_a_generated_package_work_through_the_command_line(envir
     assert "extras_moe" in listing
 
     backends = "-m backend=reference,flash,sparse --json"
-    used = [f"eval pretrained={name} {task} {backends}" for name, task in tasks.items()]
+    used = [f"eval pretrained={name} {backends}" for name in tasks]
     for name, prompt in (("decoder_only", "'The import'"), ("encoder_decoder", "'5 6 7 8 9'")):
         used += [
             f"generate pretrained={name} decoding={d} max_new_tokens=9 --prompt {prompt} {backends}"
