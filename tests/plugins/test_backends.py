@@ -1,12 +1,14 @@
 """Both backend plugins against `reference`, and their memory."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import plugformer
 from plugformer import component
@@ -118,6 +120,16 @@ def test_dropout_keeps_the_right_share_and_its_backward_pass_drops_the_same_weig
     expected = with_gradients((weights * kept / 0.75) @ value, [query, key, value])
     for actual, wanted in zip(with_gradients(dropped, [query, key, value]), expected, strict=True):
         assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("backend", PLUGINS)
+def test_gradients_hold_under_recomputation_a_second_backward_pass_and_frozen_keys(backend):
+    query, key, value = (torch.randn(1, 2, 1300, 8, requires_grad=trained) for trained in (True, False, True))
+    run = partial(attend, pattern=PATTERNS["longformer"])
+    expected = torch.autograd.grad(run("reference", query, key, value).square().sum(), [query, value])
+    loss = checkpoint(run, backend, query, key, value, use_reentrant=False).square().sum()
+    for _ in range(2):
+        assert_close(torch.cat(torch.autograd.grad(loss, [query, value], retain_graph=True)), torch.cat(expected))
 
 
 class Largest(TorchDispatchMode):
