@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.skeleton.model import Model, Output
 from plugformer.composition.run import RunSpec
 from plugformer.hardware import Hardware
 from plugformer.registry.errors import ConfigError
@@ -76,6 +77,7 @@ class Ranks:
             from torch.distributed.device_mesh import init_device_mesh
             from torch.distributed.fsdp import fully_shard
 
+            _open_outputs()
             mesh = init_device_mesh(hardware.device.type, (self.size,))
             for layer in (layer for stack in model.stacks for layer in stack.layers):
                 fully_shard(layer, mesh=mesh)
@@ -90,6 +92,12 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+@cache
+def _open_outputs() -> None:
+    """FSDP hooks the backward pass onto the tensors that a model returns. In torch 2.11 it skips a plain dataclass."""
+    torch.export.register_dataclass(Output)
 
 
 def whole(tensor: Tensor) -> Tensor:
