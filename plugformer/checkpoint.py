@@ -131,12 +131,6 @@ class Checkpoint(Pretrained):
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{self.folder / WEIGHTS} is missing or damaged: {error}") from error
 
-    def load_into(self, model: Model) -> None:
-        """Give a model of this very composition these weights, in their stored type."""
-        targets = tensors_of(model)
-        for name, tensor in checked(self, model):
-            targets[name].data = tensor
-
 
 def checked(pretrained: Pretrained, model: Model) -> Iterator[tuple[str, Tensor]]:
     """Its tensors one by one, ending in an error unless they are exactly those of `model`."""

@@ -108,7 +108,7 @@ class Model(Architecture):
             raise InputError("This cache was made by another model. Call new_cache on this one.")
         if source_documents is not None and documents is None and not (cache is not None and cache.packed):
             raise InputError("source_documents needs documents, to say which target goes with which source.")
-        if getattr(self.head, "pools", False) and (documents is not None or cache is not None or last_only):
+        if self.head.pools and (documents is not None or cache is not None or last_only):
             raise InputError(
                 "This head gives one output for a whole row, so it cannot take packed documents, a cache or "
                 "last_only. Give each text a row of its own."

@@ -1,6 +1,5 @@
 """The spec: a model in full, as frozen data. Models are built from it, and checkpoints store it."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -90,7 +89,7 @@ class ModelSpec:
         """Each distinct component, with its kind."""
         owners: list[Any] = [self, *(layer for stack in self.stacks for layer in (stack.own, *stack.layers))]
         slots = ((f.name, getattr(owner, f.name)) for owner in owners for f in fields(owner))
-        yield from Counter((kind_of(slot), value) for slot, value in slots if isinstance(value, Choice))
+        yield from dict.fromkeys((kind_of(slot), value) for slot, value in slots if isinstance(value, Choice))
         yield from (("processor", choice) for choice in self.processors)
 
 

@@ -65,7 +65,7 @@ class Subject:
     @property
     def pools(self) -> bool:
         """Whether the head gives one output for a whole row, which rules out packing and the cache."""
-        return getattr(self.model.head, "pools", False)
+        return self.model.head.pools
 
     @property
     def length(self) -> int:
