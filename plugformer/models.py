@@ -40,12 +40,12 @@ class Blueprint:
         """What becomes of the checkpoint's weights, if there is one."""
         if self.checkpoint is None:
             return None
-        if (dim := self._original.spec.dim) != self.spec.dim:
+        if (dim := self.original.spec.dim) != self.spec.dim:
             raise ConfigError(
                 f"dim={self.spec.dim} would keep none of what pretrained={self.checkpoint.source} has learnt at "
                 f"dim={dim}. Leave dim out, or start from a preset with model=."
             )
-        return Transfer.between(self._original, self._original if self._original.spec == self.spec else self.outline())
+        return Transfer.between(self.original, self.original if self.original.spec == self.spec else self.outline())
 
     def create(self, tokenizer: Tokenizer | None = None) -> Model:
         """`tokenizer` is for an embedding that looks its first weights up by word."""
@@ -59,19 +59,20 @@ class Blueprint:
         model.tokenizer, model.origin, model.transfer = self.checkpoint.tokenizer, self.checkpoint.origin, transfer
         if transfer.changes:
             log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
-        if brings_weights(self._original, model):
+        if brings_weights(self.original, model):
             _primed(model, tokenizer or model.tokenizer)
         return model.eval()
 
     @cached_property
-    def _original(self) -> Model:
+    def original(self) -> Model:
+        """The outline of the checkpoint's own composition."""
         assert self.checkpoint is not None
         return Blueprint(resolve(self.checkpoint.base, [], self.registry), self.registry).outline()
 
     def _fill(self, model: Model, checkpoint: Pretrained, transfer: Transfer) -> None:
         """One tensor at a time, each taking the place of an undrawn one, so that no second copy builds up."""
         targets, kept = tensors_of(model), set(transfer.kept)
-        for name, tensor in checked(checkpoint, self._original):
+        for name, tensor in checked(checkpoint, self.original):
             if name in kept:
                 targets[name].data = tensor
             for target, conversion in transfer.converted.items():

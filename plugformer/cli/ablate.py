@@ -72,7 +72,9 @@ def _announce(plan: Plan, waiting: Sequence[Cell]) -> None:
     for group in plan.groups:
         arms = [plan.sweep.arms[i] for i in group.members]
         rows = [[arm.name, *cost_cells(arm.costs, keys), str(len(arm.runs)), " ".join(arm.matched)] for arm in arms]
-        columns = ["arm", *(COSTS[key][0] for key in keys), "runs", *(["matched by"] * any(a.matched for a in arms))]
+        columns = ["arm", *(COSTS[key][0] for key in keys), "runs"]
+        if any(arm.matched for arm in arms):
+            columns.append("matched by")
         title = f"Plan for {group.name}: {group.metric} against {arms[0].name}"
         notes = [group.note] if group.note else []
         show_table(Table(title, columns, [row[: len(columns)] for row in rows], notes, words=(0, 4)), screen)

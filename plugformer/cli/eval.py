@@ -4,8 +4,7 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 
-from plugformer.cli.shared import add_overrides, configs
-from plugformer.cli.train import refuse_hydra_keys
+from plugformer.cli.shared import add_overrides, configs, refuse_hydra_keys
 from plugformer.training.evaluation import final_metrics
 from plugformer.training.job import create_task
 from plugformer.training.log import finite_or_null

@@ -7,7 +7,6 @@ from dataclasses import replace
 from plugformer.cli.shared import console
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import ModelSpec
-from plugformer.provenance import plugins_used
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.sweeps import causality
 from plugformer.sweeps.grid import Grid
@@ -37,7 +36,8 @@ def run(args: Namespace) -> int:
     for index, own in enumerate(grid.arms):
         try:
             job = Job.prepare(args.workspace.configure(overrides[index]).for_model("train", *RUN_ROOTS))
-            _probe(job, probed)
+            if causality.in_doubt(job) and (crash := causality.probe_once(job, probed)):
+                print(f"warning: causality could not be probed: {reason_for(crash)}", file=sys.stderr)
         except PlugformerError as error:
             raise type(error)(f"In the job {' '.join([f'#{index}', *own])}: {error}") from None
         runs.append(job.run)
@@ -52,16 +52,3 @@ def run(args: Namespace) -> int:
     ran = launch(cells, launcher, args.workspace, folder, {}, console())
     print(f"Results are in {folder}. Compare them with `plugformer report`.")
     return 0 if ran and all(Outcome.read(cell.folder).status == COMPLETED for cell in cells) else 1
-
-
-def _probe(job: Job, probed: set[ModelSpec]) -> None:
-    """Bundled parts are known to be causal. A plugin that crashes here will say so when its job runs."""
-    spec = causality.shallow(job.blueprint.spec)
-    if spec not in probed and plugins_used(spec.choices(), job.config.registry):
-        probed.add(spec)
-        try:
-            causality.probe(job)
-        except PlugformerError:
-            raise
-        except Exception as error:
-            print(f"warning: causality could not be probed: {reason_for(error)}", file=sys.stderr)

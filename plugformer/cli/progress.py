@@ -14,8 +14,8 @@ def train_with_progress(job: Job, folder: Path, label: str) -> Tree:
     """A bar on a terminal, and one line at the end."""
     if not job.ranks.leads:
         return train(job, folder)
-    names = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[loss]}")
-    columns = names[0], BarColumn(), MofNCompleteColumn(), names[1], TimeRemainingColumn()
+    title, latest = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[loss]}")
+    columns = title, BarColumn(), MofNCompleteColumn(), latest, TimeRemainingColumn()
     screen = console(stderr=True)
     with Progress(
         *columns, console=screen, transient=True, refresh_per_second=2, disable=not screen.is_terminal

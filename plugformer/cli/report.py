@@ -25,8 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     keys, folder = as_tree(args.keys), args.folder.expanduser()
-    for key in sorted(keys.keys() - {"metric"}):
-        raise ConfigError(f"{key} would do nothing in report. It takes only metric=NAME.")
+    if idle := keys.keys() - {"metric"}:
+        raise ConfigError(f"{min(idle)} would do nothing in report. It takes only metric=NAME.")
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the out= folder of `plugformer ablate` or `train -m`.")
     publish(Sweep.read(folder) if (folder / MANIFEST).exists() else gather(folder), folder, resolve_sweep(keys).metric)

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from rich.console import Console
 
 from plugformer.composition.config import Config
+from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.grid import Grid
 
 PIPED_WIDTH = 160
@@ -24,6 +25,13 @@ def configs(args: Namespace) -> list[tuple[str, Config]]:
         return [("", args.workspace.configure(args.overrides))]
     grid = Grid.of(args.overrides, args.workspace)
     return [(" ".join(arm), args.workspace.configure([*grid.fixed, *arm])) for arm in grid.arms]
+
+
+def refuse_hydra_keys(args: Namespace, where: str) -> None:
+    """They set up Hydra's launchers and folders, which only sweeps of training runs use."""
+    for text in args.overrides:
+        if text.lstrip("+~").startswith(("hydra.", "hydra/")) and "searchpath" not in text:
+            raise ConfigError(f"{text} would do nothing in {where}. Leave it out; out=FOLDER says where a run goes.")
 
 
 def console(*, stderr: bool = False) -> Console:

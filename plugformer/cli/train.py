@@ -5,9 +5,8 @@ from argparse import ArgumentParser, Namespace
 
 from plugformer.cli import multirun
 from plugformer.cli.progress import train_with_progress
-from plugformer.cli.shared import add_overrides
+from plugformer.cli.shared import add_overrides, refuse_hydra_keys
 from plugformer.composition.run import RUN_ROOTS
-from plugformer.provenance import plugins_used
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps import causality, fingerprint
 from plugformer.training.folder import output_folder
@@ -20,13 +19,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     create_task.cache_clear()
+    fingerprint.forget()
     if args.multirun:
         return multirun.run(args)
     refuse_hydra_keys(args, "a single run")
-    fingerprint.forget()
     job = Job.prepare(args.workspace.configure(args.overrides).for_model("train", *RUN_ROOTS))
     folder = output_folder(job.run, "train")
-    if plugins_used(job.blueprint.spec.choices(), job.config.registry):  # the tests hold the bundled parts causal
+    if causality.in_doubt(job):
         try:
             causality.probe(job)
         except ConfigError as error:
@@ -37,10 +36,3 @@ def run(args: Namespace) -> int:
     if job.ranks.leads:
         print(f"Results are in {folder}")
     return 0 if result["status"] == "completed" else 1
-
-
-def refuse_hydra_keys(args: Namespace, where: str) -> None:
-    """They set up Hydra's launchers and folders, which only sweeps of training runs use."""
-    for text in args.overrides:
-        if text.lstrip("+~").startswith(("hydra.", "hydra/")) and "searchpath" not in text:
-            raise ConfigError(f"{text} would do nothing in {where}. Leave it out; out=FOLDER says where a run goes.")

@@ -42,6 +42,11 @@ def key_of(text: str) -> str:
     return parse(text).key_or_group
 
 
+def root_of(text: str) -> str:
+    """The first part of an override's key: `norm` for `norm.eps=1e-3`, and `hydra` for `hydra/launcher=joblib`."""
+    return re.split(r"[./]", key_of(text))[0]
+
+
 def choices(text: str, names_for: Callable[[str], Iterable[str]]) -> list[str]:
     """The single overrides that one override sweeps over. `names_for(key)` gives what `glob` may match."""
     override = parse(text)

@@ -108,11 +108,8 @@ class Settings:
         for _, group in groupby(self.at(key, site), lambda setting: setting.rank):
             given = {str(setting.option): setting for setting in group}
             if naming := given.pop("name", None):
-                old, entry, chosen = (
-                    entry,
-                    shelf.find(Option("name", str).check(naming.value, naming.path), naming.path),
-                    naming,
-                )
+                old, chosen = entry, naming
+                entry = shelf.find(Option("name", str).check(naming.value, naming.path), naming.path)
                 if old is not None and old is not entry:
                     # A swap drops the old component's own options. One that it never had waits for a taker.
                     kept = {name: s for name, s in kept.items() if name in old.kind.shared or name not in old.options}

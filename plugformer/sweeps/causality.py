@@ -9,7 +9,8 @@ from plugformer.components.seeds import stream
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.spec import ModelSpec
 from plugformer.models import Blueprint
-from plugformer.registry.errors import ConfigError
+from plugformer.provenance import plugins_used
+from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.training.job import Job
 
 LONGEST = 512
@@ -17,9 +18,27 @@ TOLERANCE = 1e-4
 """Of the largest logit. A causal model usually gives exactly 0, but a mixture of experts regroups its tokens."""
 
 
-def shallow(spec: ModelSpec) -> ModelSpec:
+def _shallow(spec: ModelSpec) -> ModelSpec:
     """Each distinct layer once. Causal layers in sequence are causal, so the repeats would prove nothing more."""
     return replace(spec, stacks=tuple(replace(s, layers=tuple(dict.fromkeys(s.layers))) for s in spec.stacks))
+
+
+def in_doubt(job: Job) -> bool:
+    """Whether the model holds a plugin's part. The tests hold the bundled parts causal."""
+    return bool(plugins_used(job.blueprint.spec.choices(), job.config.registry))
+
+
+def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
+    """Probe a model unless its like has `passed`. A crash is returned, and left for the job's own run to meet."""
+    if (spec := _shallow(job.blueprint.spec)) not in passed:
+        try:
+            probe(job)
+        except PlugformerError:
+            raise
+        except Exception as error:
+            return error
+        passed.add(spec)
+    return None
 
 
 @torch.no_grad()
@@ -28,13 +47,14 @@ def probe(job: Job) -> None:
     outline = job.blueprint.outline()
     if not (outline.causal and outline.head.predicts_tokens):
         return
-    spec, device = shallow(job.blueprint.spec), job.hardware.device
+    spec, device = _shallow(job.blueprint.spec), job.hardware.device
     limits = [stack.limit for stack in outline.stacks if stack.limit is not None]
     length = min(LONGEST, *limits, max((job.run.train.length, *job.run.eval.lengths)))
     with stream("causality"):
         model = _unsettled(Blueprint(spec, job.blueprint.registry).create()).to(device)
         tokens = torch.randint(spec.vocab_size, (1, length)).to(device)
         others = (tokens + torch.randint(1, max(2, spec.vocab_size), (1, length)).to(device)) % spec.vocab_size
+    half = job.hardware.cuda and job.hardware.dtype != torch.float32  # some GPU kernels run in nothing else
 
     def logits(inputs: Tensor) -> Tensor:
         with stream("causality", "dropout"), torch.autocast(device.type, job.hardware.dtype, enabled=half):
@@ -42,7 +62,6 @@ def probe(job: Job) -> None:
             out: Tensor = model(inputs, source=tokens if model.reads_source else None).logits.float()
         return out
 
-    half = job.hardware.cuda and job.hardware.dtype != torch.float32  # some GPU kernels run in nothing else
     tolerance = max(TOLERANCE, 2 * torch.finfo(job.hardware.dtype).eps) if half else TOLERANCE
     for training in (False, True) if job.run.train.steps else (False,):
         _set_mode(model, training)

@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any
 
 from plugformer.composition.files import SLOTS
-from plugformer.composition.overrides import MOST_JOBS, key_of, parse, quoted
+from plugformer.composition.overrides import MOST_JOBS, key_of, parse, quoted, root_of
 from plugformer.composition.spec import kind_of
 from plugformer.composition.sweep import SWEEP_ROOTS, SweepSpec
 from plugformer.registry.catalog import Registry
@@ -47,10 +47,6 @@ class Variant:
         return list({key_of(text): text for text in (*self.shared, *self.own)}.values())
 
 
-def root_of(text: str) -> str:
-    return re.split(r"[./]", key_of(text))[0]
-
-
 def refuse_swept_settings(axes: Mapping[str, list[str]]) -> None:
     for key, texts in axes.items():
         if len(texts) > 1 and key != "seed" and root_of(texts[0]) in WHOLE_SWEEP:
@@ -66,14 +62,20 @@ def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry)
     _refuse_clashes(named, swept, shared)
     factors = named | swept
     problems = {key for key in factors if key == "tasks" or key.partition(".")[0] in PROBLEM_ROOTS}
-    first = {key: next(iter(factor)) for key, factor in factors.items()}
+    compared, first = factors.keys() - problems, _first_levels(factors)
     found = []
     for levels in _combinations(factors, problems, spec.design == "grid"):
-        steady = {key for key in factors if levels[key] == first[key]} - problems
-        unnamed = steady if spec.design != "grid" and steady != factors.keys() - problems else set()
+        unnamed = set(problems) if compared else set()
+        steady = {key for key in compared if levels[key] == first[key]}
+        if spec.design != "grid" and steady != compared:  # an arm is named by its one change
+            unnamed |= steady
         own = [text for key, label in levels.items() for text in factors[key][label]]
-        found.append(Variant(levels, own, shared, problems, unnamed | (problems if problems < {*factors} else set())))
+        found.append(Variant(levels, own, shared, problems, unnamed))
     return _where_options_fit(found, registry)
+
+
+def _first_levels(factors: dict[str, Factor]) -> dict[str, str]:
+    return {key: next(iter(factor)) for key, factor in factors.items()}
 
 
 def _combinations(factors: dict[str, Factor], problems: set[str], grid: bool) -> Iterator[dict[str, str]]:
@@ -82,7 +84,7 @@ def _combinations(factors: dict[str, Factor], problems: set[str], grid: bool) ->
     steps = [{}, *({key: label} for key in factors if key not in crossed for label in list(factors[key])[1:])]
     if (size := math.prod(map(len, crossed.values())) * len(steps)) > MOST_JOBS:
         raise ConfigError(f"These overrides make {size:,} arms, and the limit is {MOST_JOBS:,}.")
-    first = {key: next(iter(factor)) for key, factor in factors.items()}
+    first = _first_levels(factors)
     for labels, step in product(product(*crossed.values()), steps):
         yield first | dict(zip(crossed, labels, strict=True)) | step
 
@@ -117,19 +119,20 @@ def _literal(value: Any) -> str:
         return f"[{','.join(map(_literal, value))}]"
     if not isinstance(value, str):
         return repr(value) if isinstance(value, float) else json.dumps(value)
-    return (
-        value if re.fullmatch(r"[\w./:-]+", value, re.ASCII) and parse(f"k={value}").value() == value else quoted(value)
-    )
+    reads_as_itself = re.fullmatch(r"[\w./:-]+", value, re.ASCII) and parse(f"k={value}").value() == value
+    return value if reads_as_itself else quoted(value)
 
 
 def _refuse_clashes(named: dict[str, Factor], swept: dict[str, Factor], shared: Sequence[str]) -> None:
     taken = dict.fromkeys(swept, "is swept")
     for key, factor in named.items():
         keys = [{key_of(text) for text in texts} for texts in factor.values()]
-        for clash in sorted(set.union(*keys) & taken.keys()):
+        if clashes := set.union(*keys) & taken.keys():
+            clash = min(clashes)
             raise ConfigError(f"{clash} is set under {key} and also {taken[clash]}. Keep one, or add {key}=null.")
-        for text in (text for text in shared if key_of(text) in set.intersection(*keys)):
-            raise ConfigError(f"{text} would do nothing: all the {key} set {key_of(text)}. Leave it out.")
+        for text in shared:
+            if all(key_of(text) in own for own in keys):
+                raise ConfigError(f"{text} would do nothing: all the {key} set {key_of(text)}. Leave it out.")
         taken |= dict.fromkeys(set.union(*keys), f"under {key}")
 
 

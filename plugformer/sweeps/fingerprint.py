@@ -16,11 +16,8 @@ from pathlib import Path
 import torch
 
 from plugformer.checkpoint import checked
-from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import Choice, Tree
 from plugformer.models import Blueprint
-from plugformer.registry.catalog import Registry
-from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.entries import Entry, Origin
 from plugformer.registry.hooks import ENTRY_POINT_GROUP
 from plugformer.sweeps.manifest import settings_of
@@ -49,11 +46,8 @@ def fingerprint(job: Job) -> str:
     code = sorted({code_digest(entry.origin) for entry in entries})
     # Options may name files, such as word vectors. The data has a hash of its own.
     texts = [value for kind, choice in choices if kind != "data" for _, value in choice.pairs if isinstance(value, str)]
-    checkpoint, tokenizer = job.blueprint.checkpoint, tokenizer_digest(job)
-    if checkpoint is not None and checkpoint.source not in _weights:
-        _weights[checkpoint.source] = _weights_digest(checkpoint, registry)
-    weights = None if checkpoint is None else _weights[checkpoint.source]
-    return digest(settings(job), code, weights, tokenizer, [stamp for text in texts if (stamp := _stamp(text))])
+    stamps = [stamp for text in texts if (stamp := _stamp(text))]
+    return digest(settings(job), code, _weights_digest(job.blueprint), tokenizer_digest(job), stamps)
 
 
 def tokenizer_digest(job: Job) -> str:
@@ -67,13 +61,16 @@ def forget() -> None:
     _weights.clear()
 
 
-def _weights_digest(checkpoint: Pretrained, registry: Registry) -> str:
-    stored = Blueprint(resolve(checkpoint.base, [], registry), registry).outline()
-    sums = {
-        name: zlib.crc32(tensor.detach().flatten().view(torch.uint8).numpy().data)
-        for name, tensor in checked(checkpoint, stored)
-    }
-    return digest(sums)
+def _weights_digest(blueprint: Blueprint) -> str | None:
+    if (checkpoint := blueprint.checkpoint) is None:
+        return None
+    if checkpoint.source not in _weights:
+        sums = {
+            name: zlib.crc32(tensor.detach().flatten().view(torch.uint8).numpy().data)
+            for name, tensor in checked(checkpoint, blueprint.original)
+        }
+        _weights[checkpoint.source] = digest(sums)
+    return _weights[checkpoint.source]
 
 
 @cache
@@ -99,7 +96,8 @@ def _files(module: str, only_local: bool = False) -> list[Path]:
         return []
     if spec is None:
         return []
-    places = [Path(p) for p in spec.submodule_search_locations or [spec.origin or ""] * spec.has_location]
+    own_file = [spec.origin] if spec.origin and spec.has_location else []
+    places = [Path(place) for place in spec.submodule_search_locations or own_file]
     places = [place for place in places if not (only_local and _installed(place))]
     found = (path for place in places for path in (place.rglob("*") if place.is_dir() else [place]))
     return [path for path in found if path.suffix in SOURCE_SUFFIXES and path.is_file()]

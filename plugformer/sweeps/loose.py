@@ -5,10 +5,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from plugformer.composition.overrides import key_of
+from plugformer.composition.overrides import key_of, root_of
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import CheckpointError, InputError
-from plugformer.sweeps.design import root_of
 from plugformer.sweeps.manifest import BOOKKEEPING, Arm, Run, Sweep, metrics_of, settings_of
 from plugformer.training.folder import RESULT, RUN, read_record
 
@@ -18,9 +17,7 @@ def gather(folder: Path) -> Sweep:
     places = {path.parent.relative_to(folder).as_posix() for name in (RESULT, RUN) for path in folder.rglob(name)}
     arms: dict[str, Arm] = {}
     notes = []
-    for place in sorted(
-        places, key=lambda name: [int(p) if i % 2 else p for i, p in enumerate(re.split(r"(\d+)", name))]
-    ):
+    for place in sorted(places, key=_natural_order):
         if (record := _record(folder / place)) is None:
             notes.append(f"{place} was left out: it holds no readable record of a run.")
             continue
@@ -33,6 +30,10 @@ def gather(folder: Path) -> Sweep:
     if not arms:
         raise InputError(f"{folder} holds no runs. Name the out= folder of `plugformer ablate` or `train -m`.")
     return Sweep(arms=_named(list(arms.values())), notes=notes)
+
+
+def _natural_order(name: str) -> list[int | str]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]
 
 
 def _record(folder: Path) -> Tree | None:

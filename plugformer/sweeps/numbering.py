@@ -6,9 +6,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from plugformer.composition.overrides import key_of
+from plugformer.composition.overrides import key_of, root_of
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.design import root_of
 from plugformer.sweeps.manifest import BOOKKEEPING
 from plugformer.training.folder import OWNED, RESULT, RUN, read_record
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from plugformer.accounting import costs
 from plugformer.composition.config import Config
-from plugformer.composition.overrides import MOST_JOBS, key_of, parse
+from plugformer.composition.overrides import MOST_JOBS, key_of, parse, root_of
 from plugformer.composition.spec import ModelSpec
 from plugformer.composition.sweep import SweepSpec, resolve_sweep
-from plugformer.registry.errors import ConfigError, PlugformerError
+from plugformer.registry.errors import ConfigError
 from plugformer.sweeps import causality, matching
-from plugformer.sweeps.design import Variant, refuse_swept_settings, root_of, variants
+from plugformer.sweeps.design import Variant, refuse_swept_settings, variants
 from plugformer.sweeps.fingerprint import digest, fingerprint, settings, tokenizer_digest
 from plugformer.sweeps.grid import sweep_axes
 from plugformer.sweeps.groups import Group, group_arms
@@ -70,8 +70,6 @@ class Planner:
             with _blamed(self.variants[i]):
                 arms[i], jobs[i] = self._matched(self.variants[i], arms[i], jobs[i], baseline)
                 self._probe(arms[i], jobs[i])
-                if length := idle_at(jobs[i]):
-                    self.notes.append(f"The pattern of {arms[i].name} hides nothing within {length:,} tokens.")
                 arms[i] = replace(arms[i], runs=list(self._runs(self.variants[i], arms[i], jobs[i])))
         command = ["plugformer", "ablate", *self.flags, *self.overrides]
         sweep = Sweep(arms=arms, command=command, metric=self.spec.metric, notes=self.notes)
@@ -141,8 +139,8 @@ class Planner:
         key = matching.COSTS[self.spec.match]
         if matching.error(arm.costs[key], baseline.costs[key]) <= matching.TOLERANCE:
             return arm, job
-        for text in (text for text in variant.own if key_of(text) in matching.WIDTH_KEYS):
-            if text not in baseline.overrides:
+        for text in variant.own:
+            if key_of(text) in matching.WIDTH_KEYS and text not in baseline.overrides:
                 raise ConfigError(f"match={self.spec.match} would undo {text}. Leave one of them out.")
 
         def job_at(hidden: int) -> Job:
@@ -156,15 +154,10 @@ class Planner:
         return replace(self._arm(variant, overrides, job), matched=overrides[-1:]), job
 
     def _probe(self, arm: Arm, job: Job) -> None:
-        if (spec := causality.shallow(job.blueprint.spec)) in self.probed:
-            return
-        try:
-            causality.probe(job)
-            self.probed.add(spec)
-        except PlugformerError:
-            raise
-        except Exception as error:  # its runs will most likely fail too, and the report will say how
-            self.notes.append(f"The causality of {arm.name} could not be probed: {reason_for(error)}")
+        if crash := causality.probe_once(job, self.probed):
+            self.notes.append(f"The causality of {arm.name} could not be probed: {reason_for(crash)}")
+        if length := idle_at(job):
+            self.notes.append(f"The pattern of {arm.name} hides nothing within {length:,} tokens.")
 
     def _runs(self, variant: Variant, arm: Arm, job: Job) -> Iterator[Run]:
         overrides = arm.command[len(self.flags) :]

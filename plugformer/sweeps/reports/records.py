@@ -38,12 +38,7 @@ def as_json(summary: Summary) -> str:
 
 def as_csv(summary: Summary) -> str:
     """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
-    rows = [
-        {"arm": arm.arm.name, "group": arm.group.name, "overrides": shlex.join(arm.arm.overrides), **run, **metrics}
-        for arm in summary.arms
-        for run in _runs(arm)
-        for metrics in [dict.fromkeys(arm.arm.metrics) | run.pop("metrics")]
-    ]
+    rows = [_row(arm, run) for arm in summary.arms for run in _runs(arm)]
     writer = csv.DictWriter(text := io.StringIO(), list({key: None for row in rows for key in row}))
     writer.writeheader()
     for row in rows:
@@ -51,6 +46,12 @@ def as_csv(summary: Summary) -> str:
             {k: f"'{v}" if isinstance(v, str) and v.startswith(FORMULA_STARTS) else v for k, v in row.items()}
         )
     return text.getvalue()
+
+
+def _row(arm: ArmSummary, run: Tree) -> Tree:
+    about = {"arm": arm.arm.name, "group": arm.group.name, "overrides": shlex.join(arm.arm.overrides)}
+    plain = {key: value for key, value in run.items() if key != "metrics"}
+    return {**about, **plain, **dict.fromkeys(arm.arm.metrics), **run["metrics"]}
 
 
 def _arm(arm: ArmSummary) -> Tree:

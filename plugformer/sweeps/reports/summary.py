@@ -101,8 +101,10 @@ class GroupSummary:
         """The group's metric at each of `eval.lengths`, or else its loss."""
         named = [metric.partition("@") for arm in self.arms for metric in arm.arm.metrics]
         bases = [self.group.metric.partition("@")[0], *(["val_loss"] if self.same_tokens else [])]
-        found = ({int(n): f"{b}@{n}" for name, _, n in named if n and name == b} for b in bases)
-        return dict(sorted(next(filter(None, found), {}).items()))
+        for base in bases:
+            if lengths := {int(length) for name, _, length in named if length and name == base}:
+                return {length: f"{base}@{length}" for length in sorted(lengths)}
+        return {}
 
     @property
     def same_tokens(self) -> bool:
