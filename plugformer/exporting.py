@@ -68,13 +68,15 @@ def differences(ours: Model, theirs: Model, registry: Registry) -> list[str]:
     names = {e.cls: f"{kind}={name}" for kind, shelf in registry.components.items() for name, e in shelf.items()}
     found = list(_compare("", ours, theirs, names))
     for stack, other in zip(ours.spec.stacks, theirs.spec.stacks, strict=True):
+        # A positional that the whole stack shares has been compared as a module. That does not show who uses it.
+        mixed = any(layer.positional != stack.own.positional for layer in stack.layers)
         for index, (layer, its) in enumerate(zip(stack.layers, other.layers, strict=False)):
             here, there = (getattr(model, stack.name).wirings[index] for model in (ours, theirs))
             path = f"{stack.name}.layers.{index}"
             if here.pattern != there.pattern:
                 found.append((path, f"has pattern={_shown(layer.pattern)}, where the family has {_shown(its.pattern)}"))
             same_uses = all(type(getattr(here, use)) is type(getattr(there, use)) for use in ("rotation", "bias"))
-            if not same_uses and layer.positional != stack.own.positional:
+            if mixed and not same_uses:
                 found.append((path, f"has positional={_shown(layer.positional)}, unlike the other layers"))
     causes = {cause: path for path, cause in reversed(found)}
     return [f"{path} {cause}" for cause, path in reversed(causes.items())]

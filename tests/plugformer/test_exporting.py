@@ -67,6 +67,11 @@ def test_the_part_that_does_not_fit_is_named_and_nothing_is_written(override, na
     assert not list(tmp_path.iterdir())
 
 
+def test_a_positional_in_only_some_layers_fits_no_family(tmp_path):
+    with pytest.raises(plugformer.ConfigError, match=r"layers\.0 has positional=none"):
+        plugformer.export(small("positional=none", "layers.1.positional=rope"), tmp_path / "out")
+
+
 def test_a_folder_in_use_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(plugformer.CheckpointError, match="not an empty folder"):
