@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from plugformer.data.columns import plain, usual_names
+from plugformer.data.delimited import unquoted
 from plugformer.data.files import FileExamples, read_text
-from plugformer.data.tables import unquoted
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
 
@@ -31,7 +31,8 @@ class Conll(FileExamples):
         lines = read_text(path).split("\n")
         delimiter = max(DELIMITERS, key=lambda candidate: sum(candidate in line.strip() for line in lines))
         rows = {number: _cells(line, delimiter) for number, line in enumerate(lines, 1)}
-        width = max(Counter(len(cells) for cells in rows.values() if cells).most_common(1) or [(2, 0)])[0]
+        widths = Counter(len(cells) for cells in rows.values() if cells)
+        width = widths.most_common(1)[0][0] if widths else 2
         if width < 2 or not all(-width <= column < width for column in self.columns):
             raise InputError(f"{path} has {width} column(s), too few for a word and a tag at {list(self.columns)}.")
         header = next((n for n, cells in list(rows.items())[:10] if len(cells) == width and self._names(cells)), 0)

@@ -40,18 +40,8 @@ class AlignedLines(ExampleData):
         return (first, self._read(*self.paths[2:])) if self.paths[2:] else hold_out(first, self.validation)
 
     def _read(self, *paths: Path) -> list[Example]:
-        sides = [list(enumerate(map(str.strip, read_text(path).rstrip().split("\n")), 1)) for path in paths]
-        filled = [[(number, line) for number, line in side if line] for side in sides]
-        if len(sides[0]) != len(sides[1]):
-            if len(filled[0]) != len(filled[1]):
-                raise InputError(
-                    f"{paths[0]} has {len(filled[0]):,} lines of text and {paths[1]} has {len(filled[1]):,}, so they "
-                    f"cannot be aligned. Look for a title on line 1, or a missing or broken line."
-                )
-            self.notes.append(f"{paths[0]} and {paths[1]} align once their empty lines are left out.")
-            sides = filled
         examples, skipped = [], 0
-        for (number, source), (_, target) in zip(*sides, strict=True):
+        for (number, source), (_, target) in zip(*self._aligned(paths), strict=True):
             if source and target:
                 examples.append(Example((source, target), f"{paths[0]}, line {number}"))
             elif source or target:
@@ -66,3 +56,19 @@ class AlignedLines(ExampleData):
         if skipped:
             self.notes.append(f"{paths[0]}: skipped {skipped:,} pair(s) with an empty side.")
         return examples
+
+    def _aligned(self, paths: Sequence[Path]) -> list[list[tuple[int, str]]]:
+        """Each file's numbered lines. Empty ones are left out only as far as it takes to even the counts."""
+        texts = [read_text(path) for path in paths]
+        for trimmed in ([text.removesuffix("\n") for text in texts], [text.rstrip() for text in texts]):
+            sides = [list(enumerate(map(str.strip, text.split("\n")), 1)) for text in trimmed]
+            if len(sides[0]) == len(sides[1]):
+                return sides
+        filled = [[(number, line) for number, line in side if line] for side in sides]
+        if len(filled[0]) != len(filled[1]):
+            raise InputError(
+                f"{paths[0]} has {len(filled[0]):,} lines of text and {paths[1]} has {len(filled[1]):,}, so they "
+                "cannot be aligned. Look for a title on line 1, or a missing or broken line."
+            )
+        self.notes.append(f"{paths[0]} and {paths[1]} align once their empty lines are left out.")
+        return filled

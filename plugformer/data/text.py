@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
 
-from plugformer.data.files import FileData, Part, files_under, hash_files, open_text
+from plugformer.data.files import HELD_OUT, FileData, Part, files_under, hash_files, open_text
 from plugformer.registry.contracts.data import Passage, Text, TextData
 from plugformer.registry.errors import InputError
 
@@ -72,7 +73,9 @@ class TextFiles(FileData, TextData):
         for path, found in zip(self.paths, files, strict=True):
             if not found:
                 raise InputError(f"data.path={path} holds no files.")
-        unit = self.documents if self.documents != "auto" else "file" if max(map(len, files)) > 1 else None
+        unit: str | None = self.documents
+        if unit == "auto":
+            unit = "file" if max(map(len, files)) > 1 else None
         parts = [Passages(partial(_read, found, unit)) for found in files]
         if len(parts) == 2:
             return parts[0], parts[1]
@@ -91,7 +94,7 @@ class LanguageReference(TextData):
 
     notes = ("The data is pydoc, Python's language reference. data=text data.path=FILE reads your own.",)
 
-    def __init__(self, *, validation: Part = 0.1) -> None:
+    def __init__(self, *, validation: Part = HELD_OUT) -> None:
         self.validation = validation
 
     def texts(self) -> tuple[str, str]:
@@ -108,21 +111,26 @@ def _read(files: list[Path], unit: str | None) -> Iterator[Passage]:
     for path in files:
         with open_text(path, "data.path=") as file:
             if unit in (None, "file"):
-                opens, rest = unit == "file", ""
-                while text := rest + (more := file.read(PASSAGE)):
-                    cut = _last_word(text) if len(more) == PASSAGE else len(text)
-                    yield Passage(text[:cut], opens)
-                    opens, rest = False, text[cut:]
-                continue
-            lines: list[str] = []
-            for line in file:
-                if line.strip():
-                    lines.append(line)
-                if lines and (unit == "line" or not line.strip()):
-                    yield Passage("".join(lines).removesuffix("\n"), True)
-                    lines = []
-            if lines:
-                yield Passage("".join(lines).removesuffix("\n"), True)
+                yield from _stretches(file, opens=unit == "file")
+            elif unit == "line":
+                yield from (Passage(line.removesuffix("\n"), True) for line in file if line.strip())
+            else:
+                yield from _paragraphs(file)
+
+
+def _stretches(file: TextIO, opens: bool) -> Iterator[Passage]:
+    """A whole file, in passages that end between words."""
+    rest = ""
+    while text := rest + (more := file.read(PASSAGE)):
+        cut = _last_word(text) if len(more) == PASSAGE else len(text)
+        yield Passage(text[:cut], opens)
+        opens, rest = False, text[cut:]
+
+
+def _paragraphs(file: TextIO) -> Iterator[Passage]:
+    for filled, lines in groupby(file, lambda line: bool(line.strip())):
+        if filled:
+            yield Passage("".join(lines).removesuffix("\n"), True)
 
 
 def _last_word(text: str) -> int:

@@ -97,6 +97,13 @@ def test_a_word_above_numbers_is_a_header_only_if_the_row_looks_like_one():
     assert len(read("csv", "a long and tiring film,unsure\nso gut,1\nso fad,0\n")) == 3
 
 
+def test_a_header_is_one_even_if_a_cell_below_repeats_its_word():
+    text = "target,source\nQuelle,source\nein Hund,a dog\n"
+    assert read("csv", text, ("source", "target")) == [["source", "Quelle"], ["a dog", "ein Hund"]]
+    assert read("csv", spreadsheet([["text", "label"], *ROWS, ["text", "pos"]])) == [*ROWS, ["text", "pos"]]
+    assert read("csv", spreadsheet([["content", "pos"], *ROWS])) == [["content", "pos"], *ROWS]
+
+
 def test_columns_by_name_or_position():
     text = spreadsheet([["stars", "id", "words"], *([label, n, text] for n, (text, label) in enumerate(ROWS))])
     assert read("csv", text, columns=["Words", "stars"]) == read("csv", text, columns=[-1, 0]) == ROWS
@@ -165,6 +172,13 @@ def test_lines_that_may_be_out_of_step_are_refused():
     with pytest.raises(plugformer.InputError, match="de, line 2, is empty"):
         pairs("a\nb\nc\n", "x\n\nz\n")
     assert pairs("a\nb\nc\n", "x\n\nz\n", skip_incomplete=True) == [("a", "x"), ("c", "z")]
+
+
+def test_an_empty_last_line_keeps_its_place():
+    sides = "a\n\nc\nd\n", "w\nx\ny\n\n"
+    with pytest.raises(plugformer.InputError, match="en, line 2, is empty"):
+        pairs(*sides)
+    assert pairs(*sides, skip_incomplete=True) == [("a", "w"), ("c", "y")]
 
 
 @pytest.mark.parametrize(
