@@ -19,9 +19,7 @@ def read_image(path: str | PathLike[str], wanted: ImageFormat) -> Tensor:
         raise ConfigError(f"embedding.channels={wanted.channels} cannot come from an image file. Use 1, 3 or 4.")
     try:
         with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # converting would clip 16-bit grey at 255
-                image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+            image = _eight_bit(ImageOps.exif_transpose(stored), stored.format)
             resample = Image.Resampling[wanted.resample.upper()]
             image = image.convert(MODES[wanted.channels]).resize((wanted.width, wanted.height), resample)
     except UnidentifiedImageError:
@@ -30,3 +28,14 @@ def read_image(path: str | PathLike[str], wanted: ImageFormat) -> Tensor:
         raise InputError(f"{path} cannot be read as an image: {getattr(error, 'strerror', None) or error}") from None
     pixels = torch.from_numpy(np.array(image, dtype=np.float32)).view(wanted.height, wanted.width, -1) / 255
     return ((pixels - torch.tensor(wanted.mean)) / torch.tensor(wanted.std)).permute(2, 0, 1).contiguous()
+
+
+def _eight_bit(image: Image.Image, format: str | None) -> Image.Image:
+    """Pillow converts deeper pixels by clipping them at 255, where they need scaling."""
+    if image.mode.startswith("I;16") or (image.mode, format) == ("I", "PPM"):  # the second is a 16-bit PGM
+        return Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 255 or (image.mode == "F" and 0 < values.max() <= 1):
+            raise ValueError("its 32-bit pixels are not on a scale of 0 to 255. Save it with 8 or 16 bits.")
+    return image

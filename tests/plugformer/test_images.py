@@ -17,6 +17,17 @@ def test_every_mode_gives_the_same_pixels(mode, tmp_path):
     torch.testing.assert_close(read_image(tmp_path / "a.png", GREY), torch.tensor([[[-1.2, 2.0]]]))
 
 
+def test_deep_pixels_are_scaled_or_refused_and_never_clipped(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 2 1 65535\n" + bytes([51, 51, 255, 255]))
+    Image.fromarray(np.array([[51, 255]], dtype=np.float32)).save(tmp_path / "a.tiff")
+    for name in ("a.pgm", "a.tiff"):
+        torch.testing.assert_close(read_image(tmp_path / name, GREY), torch.tensor([[[-1.2, 2.0]]]))
+    for values in (np.array([[0.2, 1.0]], dtype=np.float32), np.array([[300, 70000]], dtype=np.int32)):
+        Image.fromarray(values).save(tmp_path / "b.tiff")
+        with pytest.raises(InputError, match="32-bit pixels"):
+            read_image(tmp_path / "b.tiff", GREY)
+
+
 def test_a_photo_taken_sideways_is_turned_upright(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # to be turned clockwise
