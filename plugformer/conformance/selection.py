@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 import torch
@@ -37,10 +38,9 @@ def checks(
 ) -> list[Check]:
     """Every check for `KIND=NAME`, or for all that a package registers. `overrides` may give options."""
     registry = installed() if registry is None else registry
-    found: list[Check] = []
-    for kind, name in components_of(target, registry):
-        found += _checks(kind, name, overrides, lambda texts: Subject(texts, registry, torch.device(device), dtype))
-    return found
+    make = partial(Subject, registry=registry, device=torch.device(device), dtype=dtype)
+    parts = components_of(target, registry)
+    return [check for kind, name in parts for check in _checks(kind, name, overrides, registry, make)]
 
 
 def composition_checks(
@@ -86,23 +86,16 @@ def option_sets(key: str, entry: Entry) -> list[list[str]]:
     return [[f"{key}.{name}={_literal(value)}" for name, value in example.items()] for example in examples]
 
 
-def _checks(kind: str, name: str, overrides: Sequence[str], make: Callable[[list[str]], Subject]) -> Iterator[Check]:
-    registry = make([]).registry
-    entry = registry[kind].find(name)
+def _checks(
+    kind: str, name: str, overrides: Sequence[str], registry: Registry, make: Callable[[list[str]], Subject]
+) -> Iterator[Check]:
     if kind == "importer":
         yield Check(kind_laws.declining, make([f"importer={name}"]))
         return
-    key = f"processors.{name}" if kind == "processor" else kind
-    choice = f"{key}=true" if kind == "processor" else f"{key}={name}"
-    variants = [[choice, *options] for options in option_sets(key, entry)]
-    if any(key_of(text).startswith(f"{key}.") for text in overrides):
-        variants = [[choice]]
-    variants += [[*company, *variants[0]] for company in TRYING_COMPANY.get(kind, [])]
-    if kind == "attention":
-        variants.append([f"cross_{text}" for text in variants[0]])
-    bundled = [name for name, entry in registry["architecture"].items() if entry.origin.bundled]
-    settled = kind == "architecture" or any(key_of(text) == "architecture" for text in overrides)
-    architectures = [[]] if settled else [[f"architecture={name}"] for name in bundled]
+    given = {key_of(text) for text in overrides}
+    variants = _variants(kind, name, registry[kind].find(name), given)
+    bundled = [[f"architecture={each}"] for each, entry in registry["architecture"].items() if entry.origin.bundled]
+    architectures = [[]] if "architecture" in {kind, *given} else bundled
     refusals, fitting = [], 0
     for index, variant in enumerate(variants):
         for architecture in architectures:
@@ -115,14 +108,28 @@ def _checks(kind: str, name: str, overrides: Sequence[str], make: Callable[[list
             fitting += bool(laws)
             yield from (Check(law, subject) for law in laws)
             # The backend law compares one full pass. The cache and padding are tried on each backend too.
-            if not index and kind != "backend" and not any(key_of(text) == "backend" for text in overrides):
-                for backend in plain_backends(registry) if model_laws.backends in laws else ():
+            if index == 0 and "backend" not in {kind, *given} and model_laws.backends in laws:
+                for backend in plain_backends(registry):
                     twin = make([*subject.overrides, f"backend={backend}"])
                     yield from (Check(law, twin) for law in laws if law.number in (1, 2, 3, 5))
             if laws and kind in RUN_ROOTS:
                 return
     if not fitting and refusals:
-        raise ConfigError(f"{choice} fits no composition to check it in: {refusals[0]}")
+        raise ConfigError(f"{variants[0][0]} fits no composition to check it in: {refusals[0]}")
+
+
+def _variants(kind: str, name: str, entry: Entry, given: set[str]) -> list[list[str]]:
+    """Overrides for each way to try a component. The first has it alone, and starts by choosing it."""
+    key = f"processors.{name}" if kind == "processor" else kind
+    choice = f"{key}=true" if kind == "processor" else f"{key}={name}"
+    if any(other.startswith(f"{key}.") for other in given):
+        variants = [[choice]]
+    else:
+        variants = [[choice, *options] for options in option_sets(key, entry)]
+    variants += [[*company, *variants[0]] for company in TRYING_COMPANY.get(kind, [])]
+    if kind == "attention":
+        variants.append([f"cross_{text}" for text in variants[0]])
+    return variants
 
 
 def _laws_for_kind(kind: str, subject: Subject) -> list[Law]:
@@ -137,18 +144,20 @@ def _laws_for_kind(kind: str, subject: Subject) -> list[Law]:
 
 
 def _laws(subject: Subject) -> list[Law]:
-    laws = [model_laws.backends, model_laws.determinism, model_laws.saving, model_laws.gradients, model_laws.moving]
     subject.blueprint()
     try:
         tokens, causal = subject.takes_tokens, subject.model.causal
     except ConfigError:
         raise
     except Exception:  # the first law to build it will report this
-        return laws[1:2]
-    if tokens:
-        cached = causal and not subject.pools
-        laws[:0] = [sequence_laws.causality] * causal + [sequence_laws.cache] * cached + [sequence_laws.padding]
-    return laws
+        return [model_laws.determinism]
+    applies = {
+        sequence_laws.causality: tokens and causal,
+        sequence_laws.cache: tokens and causal and not subject.pools,
+        sequence_laws.padding: tokens,
+    }
+    always = [model_laws.backends, model_laws.determinism, model_laws.saving, model_laws.gradients, model_laws.moving]
+    return [law for law, wanted in applies.items() if wanted] + always
 
 
 def _literal(value: Any) -> str:

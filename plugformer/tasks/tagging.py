@@ -2,9 +2,10 @@
 
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +20,17 @@ from plugformer.tasks.labels import Labels, label_text
 from plugformer.tasks.tokens import IGNORED, token_loss
 
 ENTITY_TAG = re.compile(r"O|[BIES](-.+)?")
+
+
+class Row(NamedTuple):
+    """A sentence, or as much of one as the model reads at once."""
+
+    sentence: int
+    """Its number among the validation sentences; negative in training."""
+    words: list[int]
+    """Those of the sentence whose first tokens it holds."""
+    ids: list[int]
+    targets: list[int]
 
 
 class Tagging(TextExampleTask):
@@ -43,18 +55,17 @@ class Tagging(TextExampleTask):
         self.fit(tokenizer, length, [[" ".join(words)] for words, _ in sentences])
         self.truth = [tags for _, tags in sentences[self.training_size :]]
         rows = [
-            (number - self.training_size, *row)
+            row
             for number, (example, (words, tags)) in enumerate(zip(examples, sentences, strict=True))
-            for row in self._rows(example, words, tags)
+            for row in self._rows(number - self.training_size, example, words, tags)
         ]
-        self.training_size = sum(sentence < 0 for sentence, *_ in rows)
-        self.origins = [(sentence, words) for sentence, words, _, _ in rows]
-        """Of each row: its validation sentence, and the words whose tags it holds."""
-        self.inputs, self.targets = Rows([row[2] for row in rows]), Rows([row[3] for row in rows])
+        self.training_size = sum(row.sentence < 0 for row in rows)  # from here on it counts rows
+        self.origins = [(row.sentence, row.words) for row in rows]
+        self.inputs, self.targets = Rows([row.ids for row in rows]), Rows([row.targets for row in rows])
         self.lengths = self.inputs.lengths
-        if split := len({sentence for (sentence, _), (after, _) in pairwise(self.origins) if sentence == after}):
+        if split := sum(parts > 1 for parts in Counter(row.sentence for row in rows).values()):
             self.notes.append(f"{split:,} sentence(s) are beyond train.length={length}, and are read in parts.")
-        if lost := len(flat) - sum(len(words) for _, words in self.origins):
+        if lost := len(flat) - sum(len(row.words) for row in rows):
             self.notes.append(f"{lost:,} word(s) give no token of their own. They are not trained on, and count as O.")
 
     def model_settings(self) -> dict[str, Any]:
@@ -91,10 +102,8 @@ class Tagging(TextExampleTask):
         precision, recall, f1, _ = score(self.truth, guesses, average="micro", zero_division=0)
         return {"f1": float(f1), "precision": float(precision), "recall": float(recall)}
 
-    def _rows(
-        self, example: Example, words: list[str], tags: list[str]
-    ) -> Iterator[tuple[list[int], list[int], list[int]]]:
-        """The words, token ids and targets of each row that a sentence needs."""
+    def _rows(self, sentence: int, example: Example, words: list[str], tags: list[str]) -> Iterator[Row]:
+        """A long sentence is cut where a word starts, and each part gets the framing tokens."""
         encoding = self.prepare(example, text := " ".join(words), offsets=True)
         starts = list(accumulate((len(word) + 1 for word in words[:-1]), initial=0))
         firsts: dict[int, int] = {}
@@ -109,7 +118,8 @@ class Tagging(TextExampleTask):
             cut = len(body) if len(body) <= room else next((n for n in range(room, 0, -1) if body[n] in word_at), room)
             tokens, body = sorted(frame + body[:cut]), body[cut:]
             targets = [self.labels.ids[tags[word_at[token]]] if token in word_at else IGNORED for token in tokens]
-            yield [word_at[t] for t in tokens if t in word_at], [encoding.ids[token] for token in tokens], targets
+            held = [word_at[token] for token in tokens if token in word_at]
+            yield Row(sentence, held, [encoding.ids[token] for token in tokens], targets)
 
 
 def _words_and_tags(example: Example) -> tuple[list[str], list[str]]:

@@ -15,10 +15,9 @@ def earlier_run(config: Config) -> Tree | None:
         return None
     path = Path(source).expanduser()
     folder = path.parent if path.name in (CHECKPOINT, BEST) else path
-    record = read_record(folder / RUN) if folder.is_dir() else None
-    return (
-        record if record is not None and given_name(config, "task") in (None, record["run"]["task"]["name"]) else None
-    )
+    if not folder.is_dir() or (record := read_record(folder / RUN)) is None:
+        return None
+    return record if given_name(config, "task") in (None, record["run"]["task"]["name"]) else None
 
 
 def inherited(config: Config) -> Config:

@@ -25,7 +25,9 @@ class MetricsLog:
     def write(self, record: Tree) -> None:
         with self.path.open("a", encoding="utf-8") as file:
             file.write(_line(record))
-        for name, value in record.items() if self.board is not None else ():
+        if self.board is None:
+            return
+        for name, value in record.items():
             if name != "step" and value is not None:
                 self.board.add_scalar(name, value, record["step"])
 

@@ -21,12 +21,7 @@ LONGEST, TOKENS_PER_PASS = 1024, 4096
 
 def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]]:
     """The job, and notes. Data that is named is scored whole; with none, a run's own validation split is."""
-    config.for_model("eval", *KEYS)
-    if dropouts := [key for key in map(key_of, config.overrides) if key.rpartition(".")[2] == "dropout"]:
-        raise ConfigError(f"{dropouts[0]} would do nothing in eval, where dropout is off. Leave it out.")
-    for section, keys in SECTIONS.items():
-        if isinstance(given := config.typed.get(section), dict) and (idle := given.keys() - set(keys)):
-            raise ConfigError(f"{section}.{min(idle)} would do nothing in eval. Leave it out.")
+    _refuse_idle_keys(config)
     checkpoint = open_pretrained(_only(config, "pretrained"))
     if checkpoint is None:
         raise ConfigError("eval needs a trained model. Add pretrained=FOLDER, or pretrained=HUB_ID.")
@@ -59,10 +54,20 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     if "length" in task.needs:
         notes.append(f"Scored with train.length={job.run.train.length}.")
     if record is not None and not config.given("data"):
-        notes += ["The data has changed since this model was trained."] * (record["data_hash"] != job.data_hash)
+        if record["data_hash"] != job.data_hash:
+            notes.append("The data has changed since this model was trained.")
     elif past.get("data") and job.run.data is not None and _scores_training_data(job.run.data.options, past["data"]):
         notes.append("This scores data that the model was trained on. Name no data to score its validation split.")
     return job, notes
+
+
+def _refuse_idle_keys(config: Config) -> None:
+    config.for_model("eval", *KEYS)
+    if dropouts := [key for key in map(key_of, config.overrides) if key.rpartition(".")[2] == "dropout"]:
+        raise ConfigError(f"{dropouts[0]} would do nothing in eval, where dropout is off. Leave it out.")
+    for section, keys in SECTIONS.items():
+        if isinstance(given := config.typed.get(section), dict) and (idle := given.keys() - set(keys)):
+            raise ConfigError(f"{section}.{min(idle)} would do nothing in eval. Leave it out.")
 
 
 def _scores_training_data(now: Tree, before: Tree) -> bool:

@@ -50,7 +50,7 @@ def latest_state(root: Path) -> Path | None:
 
 def save_state(root: Path, trainer: Trainer, history: History) -> None:
     ranks, final, partial = trainer.job.ranks, root / f"step-{history.step}", root / ".partial"
-    tensors = {f"model.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
+    tensors = _model_tensors(trainer)
     slots: dict[str, Tree] = {}
     for prefix, parameter, state in _optimizer_states(trainer):
         for key, value in state.items():
@@ -93,7 +93,7 @@ def load_state(folder: Path, trainer: Trainer) -> History:
         description = json.loads((folder / DESCRIPTION).read_text("utf-8"))
         if description["format"] > FORMAT:
             raise CheckpointError(f"{folder} has format {description['format']}, and this release reads {FORMAT}.")
-        tensors = {f"model.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
+        tensors = _model_tensors(trainer)
         for prefix, parameter, state in _optimizer_states(trainer):
             for key, slot in description["slots"].get(prefix, {}).items():
                 state[key] = _allocate(slot, parameter)
@@ -110,6 +110,10 @@ def load_state(folder: Path, trainer: Trainer) -> History:
         return History(**description["history"])
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{folder} is damaged: {error!r}. Use overwrite=true to start again.") from error
+
+
+def _model_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    return {f"model.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
 
 
 def _optimizer_states(trainer: Trainer) -> Iterator[tuple[str, Tensor, dict[str, Any]]]:

@@ -28,3 +28,8 @@ class Facts:
     def option(self, slot: str, name: str, default: Any = None, layer: int = 0) -> Any:
         choice = getattr(self.stack.layers[layer], slot)
         return default if choice is None else choice.options.get(name, default)
+
+    def padding(self, default: int) -> int:
+        """The `pad_token_id` that the model came with, for the families that must have one."""
+        stored: int | None = self.origin.get("pad_token_id")
+        return default if stored is None else stored

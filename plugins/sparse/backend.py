@@ -26,7 +26,8 @@ class Sparse(Backend):
         sight = request.sight
         gains = sight.pattern is not None or sight.keys.documents is not None
         if flex.serves(request):  # which also beats tiles in eager PyTorch
-            gains = gains or sight.positional is not None or (sight.causal and not (sight.regular and not sight.offset))
+            triangular = sight.regular and not sight.offset  # the only causal mask that fused kernels take
+            gains = gains or sight.positional is not None or (sight.causal and not triangular)
         return 20 if gains and sight.queries.length > SHORT else 5
 
     def kernel_name(self, request: Request) -> str:

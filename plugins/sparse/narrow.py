@@ -1,6 +1,7 @@
 """Narrow strips on a CPU's fused kernel, which is faster than tiles when there is no bias to recompute."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +28,7 @@ def serves(request: Request, strips: Sequence[Strip]) -> bool:
 def kernel(request: Request, strips: Sequence[Strip]) -> Kernel:
     dtype = torch.promote_types(request.dtype, torch.float32)
     masks: dict[tuple[object, ...], Tensor | None] = {}
+    # Strips with the same penalties at the same widths share a mask. One with no tiles sees no key.
     likes = [tuple((id(tile.penalty), _width(tile)) for tile in strip.tiles) for strip in strips]
     for like, strip in zip(likes, strips, strict=True):
         if like not in masks:
@@ -34,18 +36,14 @@ def kernel(request: Request, strips: Sequence[Strip]) -> Kernel:
     groups = [slice(first, first + GROUP) for first in range(0, len(strips), GROUP)]
     key_ranges = [[tile.keys for tile in strip.tiles] for strip in strips]
     ranges = ([[strip.queries] for strip in strips], key_ranges, key_ranges)
+    fused = partial(F.scaled_dot_product_attention, scale=request.scale, enable_gqa=True)
 
     def attend(*tensors: Tensor) -> Tensor:
         sources, outs = [Source(t if t.stride(-1) == 1 else t.contiguous()) for t in tensors], []
         for group in groups:
             parts = (source.windows(its[group]) for source, its in zip(sources, ranges, strict=True))
             for query, key, value, like in zip(*parts, likes[group], strict=True):
-                out = (
-                    F.scaled_dot_product_attention(query, key, value, masks[like], scale=request.scale, enable_gqa=True)
-                    if like
-                    else torch.zeros_like(query)
-                )
-                outs.append(out)
+                outs.append(fused(query, key, value, masks[like]) if like else torch.zeros_like(query))
         return torch.cat(outs, 2)
 
     return attend

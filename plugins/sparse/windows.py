@@ -56,5 +56,7 @@ class Take(torch.autograd.Function):
         for window, grad in zip(ctx.windows, grads, strict=True):
             start = 0
             for span in window:
-                ctx.total[0][:, :, span].add_(grad[:, :, start : (start := start + span.stop - span.start)])
+                stop = start + span.stop - span.start
+                ctx.total[0][:, :, span].add_(grad[:, :, start:stop])
+                start = stop
         return grads[0].new_zeros(()), None, None, None

@@ -103,7 +103,7 @@ class Bart(Family):
             "activation_dropout": facts.option("feedforward", "dropout", 0.0),
             "is_encoder_decoder": True,
             "forced_eos_token_id": None,
-            "pad_token_id": 1 if facts.origin.get("pad_token_id") is None else facts.origin["pad_token_id"],
+            "pad_token_id": facts.padding(1),
             "_bias": facts.spec.head.options.get("bias", False),
         }
         for index, stack in enumerate(STACKS):

@@ -145,7 +145,7 @@ class Roberta(Bert):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        padding = 1 if facts.origin.get("pad_token_id") is None else facts.origin["pad_token_id"]
+        padding = facts.padding(1)
         length = facts.spec.max_length + padding + 1
         return super().describe(facts) | {"pad_token_id": padding, "max_position_embeddings": length}
 

@@ -118,7 +118,7 @@ class T5(Family):
             "dense_act_fn": activation,
             "dropout_rate": facts.layer.dropout,
             "is_encoder_decoder": True,
-            "pad_token_id": facts.origin.get("pad_token_id") or 0,
+            "pad_token_id": facts.padding(0),
             "tie_word_embeddings": facts.spec.head.options.get("scale", False),
             "_untied": not facts.tied,
         }
