@@ -138,28 +138,26 @@ def _refuse_clashes(named: dict[str, Factor], swept: dict[str, Factor], shared: 
 
 def _where_options_fit(found: list[Variant], registry: Registry) -> list[Variant]:
     """In `pattern=full,local pattern.window=8,16`, the window is for the arms whose pattern has one."""
-
-    def misfits(variant: Variant) -> set[str]:
-        given = {key_of(text): text for text in variant.overrides}
-        lacking = set()
-        for key in given:
-            slot, _, option = key.rpartition(".")
-            if slot in given and (kind := slot.rpartition(".")[2]) in SLOTS and option != "name":
-                entry = registry[kind_of(kind)].get(str(parse(given[slot]).value()))
-                lacking |= {key} if entry is not None and option not in entry.options else set()
-        return lacking
-
-    lacking = [misfits(variant) for variant in found]
-    fitting = {
-        key_of(text)
-        for v, unfit in zip(found, lacking, strict=True)
-        for text in v.overrides
-        if key_of(text) not in unfit
-    }
+    misfits = [_misfits(variant, registry) for variant in found]
+    used = {text for v, unfit in zip(found, misfits, strict=True) for text in v.overrides if text not in unfit}
     kept: dict[tuple[tuple[str, str], ...], Variant] = {}
-    for variant, unfit in zip(found, lacking, strict=True):
-        gone = unfit & fitting & {*variant.levels, *map(key_of, variant.shared)}
+    for variant, unfit in zip(found, misfits, strict=True):
+        # A value that no arm can use stays, to be refused.
+        gone = set(map(key_of, unfit & used)) & {*variant.levels, *map(key_of, variant.shared)}
         levels = {factor: label for factor, label in variant.levels.items() if factor not in gone}
         own, shared = ([text for text in texts if key_of(text) not in gone] for texts in (variant.own, variant.shared))
         kept.setdefault(tuple(levels.items()), replace(variant, levels=levels, own=own, shared=shared))
     return list(kept.values())
+
+
+def _misfits(variant: Variant, registry: Registry) -> set[str]:
+    """Its overrides of options that the component it names does not have."""
+    given = {key_of(text): text for text in variant.overrides}
+    unfit = set()
+    for key, text in given.items():
+        slot, _, option = key.rpartition(".")
+        if slot in given and (kind := slot.rpartition(".")[2]) in SLOTS and option != "name":
+            entry = registry[kind_of(kind)].get(str(parse(given[slot]).value()))
+            if entry is not None and option not in entry.options:
+                unfit.add(text)
+    return unfit

@@ -73,7 +73,9 @@ def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
     """Nested settings by the keys of the command line, where `norm: {name: rms}` is `norm`."""
     flat: Tree = {}
     for key, value in tree.items():
-        if isinstance(value, Mapping):
+        if prefix == "processors." and value == {}:  # turned on, with no option to show for it
+            flat[f"{prefix}{key}"] = True
+        elif isinstance(value, Mapping):
             flat |= dotted(value, f"{prefix}{key}.")
         else:
             flat[prefix[:-1] if prefix and key == "name" else f"{prefix}{key}"] = value

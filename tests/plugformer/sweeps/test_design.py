@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+import plugformer
 from plugformer.sweeps.plan import Planner
 from plugformer.workspace import Workspace
 from support.sweeps import MODEL, TEXT, TINY, report
@@ -64,6 +65,16 @@ def test_an_option_goes_to_the_arms_whose_component_has_it(command):
     ]
 
 
+def test_an_arm_is_told_apart_by_a_processor_that_has_no_options(experiment, registry):
+    class Warm(plugformer.Processor):
+        def __call__(self, *arguments):
+            raise NotImplementedError
+
+    plugformer.register("processor", "warm", Warm)
+    plain, warm = plan(*experiment("arms: {plain: {}, warm: {processors: {warm: {}}}}")).sweep.arms
+    assert warm.settings == plain.settings | {"processors.warm": True}
+
+
 def test_glob_reaches_every_registered_component(command):
     assert {"norm=layer", "norm=rms"} <= {arm.name for arm in plan("norm=glob(*)").sweep.arms}
 
@@ -109,6 +120,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(command):
         ("norm=rms,layr", "Did you mean 'layer'"),
         ("norm=rms,rms", "same value twice"),
         ("norm=rms,layer norm.window=3", "no option 'window'"),
+        ("design=one_at_a_time pattern=full,local pattern.window=2,4", "pattern.window=4: pattern 'full' has no"),
         ("architecture=decoder_only,encoder_only", "can see the future"),
         ("seeds=0", "seeds=0 is not valid"),
         ("seeds=2,3", "list them as seed=2,3"),
