@@ -7,7 +7,7 @@ from itertools import combinations, product
 from plugformer.sweeps.statistics import Contrast, Scores
 
 Levels = Mapping[str, str]
-"""An arm's level of each factor."""
+"""An arm's level of each factor that it sets."""
 
 
 def effects(arms: Sequence[tuple[Levels, Scores]], higher_is_better: bool) -> Iterator[tuple[list[str], Contrast]]:
@@ -16,10 +16,12 @@ def effects(arms: Sequence[tuple[Levels, Scores]], higher_is_better: bool) -> It
     A pair's contrast is how far the two changes together depart from the sum of their separate effects. There are
     none unless the arms are every combination of at least two factors.
     """
+    unset = {factor: f"default {factor}" for levels, _ in arms for factor in levels}
+    arms = [({**unset, **levels}, scores) for levels, scores in arms]
     first = arms[0][0]
-    found = {factor: list(dict.fromkeys(levels.get(factor, "") for levels, _ in arms)) for factor in first}
+    found = {factor: list(dict.fromkeys(levels[factor] for levels, _ in arms)) for factor in first}
     factors = {factor: levels for factor, levels in found.items() if len(levels) > 1}
-    cells = {tuple(levels.get(factor) for factor in factors) for levels, _ in arms}
+    cells = {tuple(levels[factor] for factor in factors) for levels, _ in arms}
     if len(factors) < 2 or not len(arms) == len(cells) == math.prod(map(len, factors.values())):
         return
     for chosen in (*combinations(factors, 1), *combinations(factors, 2)):

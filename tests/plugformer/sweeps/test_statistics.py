@@ -100,3 +100,14 @@ def test_effects_recover_the_terms_of_a_known_model():
     assert len(found) == 4 + 5
     assert found == {name: pytest.approx([value, value]) for name, value in expected.items()}
     assert not list(effects(arms[:-1], False))
+
+
+def test_a_factor_that_an_arm_leaves_unset_is_at_a_level_of_its_own():
+    arms = [({"a": "a1", "b": "b1"}, {0: 11}), ({"a": "a1"}, {0: 1}), ({"b": "b1"}, {0: 10}), ({}, {0: 0})]
+
+    def found(arms):
+        return {" ".join(levels): contrast.values for levels, contrast in effects(arms, False)}
+
+    assert found(arms) == {"default a": [-1], "default b": [-10], "default a default b": [0]}
+    assert found(arms[::-1]) == {"a1": [1], "b1": [10], "b1 a1": [0]}
+    assert not found([*arms[:3], ({"c": "c1"}, {0: 100})])  # c would pass for an effect of a and b
