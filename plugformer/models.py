@@ -10,13 +10,14 @@ from plugformer.checkpoint import Checkpoint, checked, choice_of, tensors_of
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.builder import assemble, initialise
 from plugformer.composition.config import Config
+from plugformer.composition.overrides import root_of
 from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import ModelSpec, Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Importer, Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import CheckpointError, ConfigError
-from plugformer.transfer import Transfer, brings_weights
+from plugformer.transfer import Transfer, brings_weights, uses_init
 
 log = logging.getLogger("plugformer")
 
@@ -29,6 +30,8 @@ class Blueprint:
     registry: Registry
     seed: int = 0
     checkpoint: Pretrained | None = None
+    typed_init: tuple[str, ...] = ()
+    """The command's overrides of `init`."""
 
     def outline(self) -> Model:
         """The model on the meta device. Every constructor has run, so an invalid composition has been refused."""
@@ -40,12 +43,14 @@ class Blueprint:
         """What becomes of the checkpoint's weights, if there is one."""
         if self.checkpoint is None:
             return None
-        if (dim := self.original.spec.dim) != self.spec.dim:
-            raise ConfigError(
-                f"dim={self.spec.dim} would keep none of what pretrained={self.checkpoint.source} has learnt at "
-                f"dim={dim}. Leave dim out, or start from a preset with model=."
-            )
         return Transfer.between(self.original, self.original if self.original.spec == self.spec else self.outline())
+
+    @cached_property
+    def idle_init(self) -> tuple[str, ...]:
+        """`typed_init`, if the checkpoint leaves it no weight to draw."""
+        if not self.typed_init or self.transfer is None or uses_init(self.transfer, self.original, self.outline()):
+            return ()
+        return self.typed_init
 
     def create(self, tokenizer: Tokenizer | None = None) -> Model:
         """`tokenizer` is for an embedding that looks its first weights up by word."""
@@ -130,8 +135,26 @@ def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | N
     if checkpoint is not None and (style := checkpoint.heads.get(spec.head.name)) is not None:
         restyled = {**base, "head": {"name": spec.head.name, **style}}
         spec = resolve(restyled, config.model_overlays, config.registry, required)
-    return Blueprint(spec, config.registry, config.run.seed, checkpoint)
+    if checkpoint is not None and spec.dim != (dim := resolve(base, [], config.registry).dim):
+        raise ConfigError(
+            f"dim={spec.dim} would keep none of what pretrained={checkpoint.source} has learnt at dim={dim}. "
+            "Leave dim out, or start from a preset with model=."
+        )
+    typed_init = tuple(text for text in config.overrides if root_of(text) == "init")
+    return Blueprint(spec, config.registry, config.run.seed, checkpoint, typed_init)
+
+
+def refuse_idle_init(*blueprints: Blueprint) -> None:
+    """Refuse an `init` that none of a command's models draws from. In a sweep, it may be for some of them only."""
+    used = {text for blueprint in blueprints if not blueprint.idle_init for text in blueprint.typed_init}
+    if idle := [text for blueprint in blueprints for text in blueprint.idle_init if text not in used]:
+        raise ConfigError(
+            f"{idle[0]} would do nothing: the pretrained model gets no new weights for it to draw. "
+            "Leave it out, or start from a preset with model=."
+        )
 
 
 def create_model(config: Config) -> Model:
-    return plan_model(config, open_pretrained(config)).create()
+    blueprint = plan_model(config, open_pretrained(config))
+    refuse_idle_init(blueprint)
+    return blueprint.create()

@@ -15,6 +15,7 @@ from plugformer.components.embeddings import Patch
 from plugformer.components.heads import LanguageHead
 from plugformer.components.positional.absolute import Learned
 from plugformer.components.skeleton.model import Model
+from plugformer.components.weights import Linear, Table
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.parts import Embedding
 
@@ -66,6 +67,14 @@ class Transfer:
         converted = [f"{name} ({conversion.how})" for name, conversion in self.converted.items()]
         fates = {"converted": converted, "new, untrained": self.new, "dropped": self.dropped}
         return "\n".join([counts, *(f"  {fate}: {name}" for fate, names in fates.items() for name in _folded(names))])
+
+
+def uses_init(transfer: Transfer, old: Model, new: Model) -> bool:
+    """Whether any weight, or any row of one, is left as the model's `init` draws it."""
+    before, after = tensors_of(old), tensors_of(new)
+    grown = [name for name, c in transfer.converted.items() if len(c.apply(before[c.source])) < len(after[name])]
+    drawn = {f"{path}.weight" for path, m in new.named_modules() if isinstance(m, Linear | Table) and m.std is None}
+    return not drawn.isdisjoint([*transfer.new, *grown])
 
 
 def brings_weights(old: Model, new: Model) -> bool:

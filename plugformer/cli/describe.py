@@ -14,7 +14,7 @@ from plugformer.composition.config import Config
 from plugformer.composition.spec import Choice, Tree, kind_of
 from plugformer.hardware import Hardware
 from plugformer.kernels import explain_kernels
-from plugformer.models import Blueprint, open_pretrained, plan_model
+from plugformer.models import Blueprint, open_pretrained, plan_model, refuse_idle_init
 from plugformer.registry.errors import ConfigError
 from plugformer.training.job import Job
 
@@ -36,8 +36,9 @@ def run(args: Namespace) -> int:
         raise ConfigError("--prompt would do nothing without --draw FILE.png.")
     if args.draw is not None and args.multirun:
         raise ConfigError("--draw writes one picture, so it cannot go with -m.")
-    for label, config in configs(args):
-        blueprint = _blueprint(config)
+    models = [(label, config, _blueprint(config)) for label, config in configs(args)]
+    refuse_idle_init(*(blueprint for *_, blueprint in models))
+    for label, config, blueprint in models:
         trained_at = config.run.train.length if any("length" in t.get("train", {}) for t in config.layers) else None
         facts = _facts(blueprint, Hardware.choose(config.run), args.length or trained_at or blueprint.spec.max_length)
         if args.draw is not None:

@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from plugformer.cli.shared import add_overrides, configs, refuse_hydra_keys
+from plugformer.models import refuse_idle_init
 from plugformer.training.evaluation import final_metrics
 from plugformer.training.job import create_task
 from plugformer.training.log import finite_or_null
@@ -21,6 +22,7 @@ def run(args: Namespace) -> int:
     create_task.cache_clear()
     refuse_hydra_keys(args, "eval")
     jobs = [(label, *scoring_job(config, args.input)) for label, config in configs(args)]
+    refuse_idle_init(*(job.blueprint for _, job, _ in jobs))
     for note in dict.fromkeys(note for _, job, notes in jobs for note in notes if job.ranks.leads):
         print(note, file=sys.stderr)
     for label, job, notes in jobs:

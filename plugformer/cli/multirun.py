@@ -7,6 +7,7 @@ from dataclasses import replace
 from plugformer.cli.shared import console
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import ModelSpec
+from plugformer.models import refuse_idle_init
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.sweeps import causality
 from plugformer.sweeps.grid import Grid
@@ -31,7 +32,7 @@ def run(args: Namespace) -> int:
     if (folder / MANIFEST).exists():
         raise ConfigError(f"out={folder} holds the results of `plugformer ablate`. Choose another folder.")
     overrides = [[*grid.fixed, *own] for own in grid.arms]
-    runs = []
+    runs, with_init = [], []
     probed: set[ModelSpec] = set()
     for index, own in enumerate(grid.arms):
         try:
@@ -41,6 +42,9 @@ def run(args: Namespace) -> int:
         except PlugformerError as error:
             raise type(error)(f"In the job {' '.join([f'#{index}', *own])}: {error}") from None
         runs.append(job.run)
+        if job.blueprint.typed_init:
+            with_init.append(job.blueprint)
+    refuse_idle_init(*with_init)
     if first.run.overwrite and not first.run.resume:
         clear(folder, [run.pretrained for run in runs if run.pretrained is not None])
     cells = [

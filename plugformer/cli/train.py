@@ -7,9 +7,10 @@ from plugformer.cli import multirun
 from plugformer.cli.progress import train_with_progress
 from plugformer.cli.shared import add_overrides, refuse_hydra_keys
 from plugformer.composition.run import RUN_ROOTS
+from plugformer.models import refuse_idle_init
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps import causality, fingerprint
-from plugformer.training.folder import output_folder
+from plugformer.training.folder import RUN, output_folder
 from plugformer.training.job import Job, create_task
 
 
@@ -25,6 +26,8 @@ def run(args: Namespace) -> int:
     refuse_hydra_keys(args, "a single run")
     job = Job.prepare(args.workspace.configure(args.overrides).for_model("train", *RUN_ROOTS))
     folder = output_folder(job.run, "train")
+    if not (job.run.resume and (folder / RUN).exists()):  # a sweep's job goes on with the overrides that it began with
+        refuse_idle_init(job.blueprint)
     if causality.in_doubt(job):
         try:
             causality.probe(job)

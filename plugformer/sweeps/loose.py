@@ -22,7 +22,8 @@ def gather(folder: Path) -> Sweep:
             notes.append(f"{place} was left out: it holds no readable record of a run.")
             continue
         found = _arm(record)
-        arm = arms.setdefault(json.dumps([found.settings, record.get("plugins")], sort_keys=True), found)
+        identity = [found.settings, record.get("plugins"), record.get("plugin_code", {})]
+        arm = arms.setdefault(json.dumps(identity, sort_keys=True), found)
         if earlier := [run for run in arm.runs if run.seed == record["seed"]]:
             notes.append(f"{place} was left out: it repeats {earlier[0].folder}, seed and all.")
         else:

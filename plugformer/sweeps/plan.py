@@ -11,6 +11,7 @@ from plugformer.composition.config import Config
 from plugformer.composition.overrides import MOST_JOBS, key_of, parse, root_of
 from plugformer.composition.spec import ModelSpec
 from plugformer.composition.sweep import SweepSpec, resolve_sweep
+from plugformer.models import refuse_idle_init
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps import causality, matching
 from plugformer.sweeps.design import Variant, refuse_swept_settings, variants
@@ -66,9 +67,14 @@ class Planner:
         jobs = [self._check(variant, variant.overrides) for variant in self.variants]
         arms = [self._arm(variant, variant.overrides, job) for variant, job in zip(self.variants, jobs, strict=True)]
         groups = group_arms(arms, self.spec.metric)
-        for baseline, i in ((arms[group.members[0]], i) for group in groups for i in group.members):
+        baselines = {i: arms[group.members[0]] for group in groups for i in group.members}
+        for i, baseline in baselines.items():
             with _blamed(self.variants[i]):
                 arms[i], jobs[i] = self._matched(self.variants[i], arms[i], jobs[i], baseline)
+        refuse_idle_init(*(job.blueprint for job in jobs))
+        for i in baselines:
+            with _blamed(self.variants[i]):
+                arms[i], jobs[i] = self._without_idle_init(self.variants[i], arms[i], jobs[i])
                 self._probe(arms[i], jobs[i])
                 arms[i] = replace(arms[i], runs=list(self._runs(self.variants[i], arms[i], jobs[i])))
         command = ["plugformer", "ablate", *self.flags, *self.overrides]
@@ -153,6 +159,17 @@ class Planner:
         overrides, job = matching.with_width(variant.overrides, hidden), job_at(hidden)
         return replace(self._arm(variant, overrides, job), matched=overrides[-1:]), job
 
+    def _without_idle_init(self, variant: Variant, arm: Arm, job: Job) -> tuple[Arm, Job]:
+        """`init` is for the arms that get new weights. In the command that repeats another, it would be refused."""
+        if not job.blueprint.idle_init:
+            return arm, job
+        overrides = [text for text in self._overrides(arm) if text not in job.blueprint.idle_init]
+        job = Job.prepare(self._configure(overrides))
+        return replace(self._arm(variant, overrides, job), matched=arm.matched), job
+
+    def _overrides(self, arm: Arm) -> list[str]:
+        return arm.command[len(self.flags) :]
+
     def _probe(self, arm: Arm, job: Job) -> None:
         if crash := causality.probe_once(job, self.probed):
             self.notes.append(f"The causality of {arm.name} could not be probed: {reason_for(crash)}")
@@ -160,7 +177,7 @@ class Planner:
             self.notes.append(f"The pattern of {arm.name} hides nothing within {length:,} tokens.")
 
     def _runs(self, variant: Variant, arm: Arm, job: Job) -> Iterator[Run]:
-        overrides = arm.command[len(self.flags) :]
+        overrides = self._overrides(arm)
         task = [label for factor, label in variant.levels.items() if factor in variant.problems & variant.unnamed]
         for rate in self.rates:
             own = [] if rate is None else [f"train.lr={rate!r}"]

@@ -79,6 +79,8 @@ def test_a_larger_image_gets_the_positions_that_transformers_interpolates(tmp_pa
     theirs, pixels = tiny("ViTForImageClassification", tmp_path), torch.randn(2, 3, 12, 12)
     ours = plugformer.load(tmp_path, "embedding.image_size=12", "max_length=37")
     assert_close(ours(pixels).logits, theirs(pixels, interpolate_pos_encoding=True).logits, 1e-4)
+    with pytest.raises(plugformer.ConfigError, match="init=xavier would do nothing"):
+        plugformer.load(tmp_path, "embedding.image_size=12", "max_length=37", "init=xavier")
 
 
 def test_a_task_s_head_is_drawn_in_the_family_s_style_on_the_kept_body(tmp_path):
@@ -94,3 +96,27 @@ def test_a_task_s_head_is_drawn_in_the_family_s_style_on_the_kept_body(tmp_path)
 def test_another_width_is_refused(swap):
     with pytest.raises(plugformer.ConfigError, match="dim=64 would keep none"):
         swap([], "dim=64")
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([], ["init=xavier"]),
+        ([], ["init.gain=2", "pattern=local"]),
+        ([], ["init=xavier", "norm=layer"]),
+        ([], ["init=xavier", "attention=mqa", "vocab_size=40", "depth=1"]),
+        (["head.tied=true"], ["init=xavier", "head.tied=false"]),
+    ],
+)
+def test_an_init_with_nothing_to_draw_is_refused(swap, before, after):
+    with pytest.raises(plugformer.ConfigError, match=f"{after[0]} would do nothing"):
+        swap(before, *after)
+
+
+@pytest.mark.parametrize(
+    ("change", "name", "first_row"),
+    [("depth=3", "decoder.layers.2.attention.query.weight", 0), ("vocab_size=90", "embedding.tokens.weight", 50)],
+)
+def test_an_init_draws_the_new_weights_and_rows(swap, change, name, first_row):
+    _, new = swap([], change, "init=normal", "init.std=7")
+    assert float(new.state_dict()[name][first_row:].std()) == pytest.approx(7, rel=0.1)

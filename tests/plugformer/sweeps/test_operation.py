@@ -1,5 +1,6 @@
 import csv
 import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -209,3 +210,51 @@ def test_separate_runs_are_reported_together_and_a_repeat_counts_once(command):
     command("report", "all")
     assert [(arm["name"], arm["n"]) for arm in report("all")["arms"]] == [("baseline", 2), ("norm=layer", 1)]
     assert report("all")["notes"] == ["c was left out: it repeats b, seed and all."]
+
+
+def test_runs_of_an_edited_plugin_are_not_averaged_with_the_earlier_ones(command):
+    for seed, size in enumerate(("1.5", "20.5")):
+        Path("gain.py").write_text(PLUGIN.replace("1.5", size))
+        command("train", "--plugin", "gain.py", *TINY, "norm=gain", f"seed={seed}", f"out=all/{seed}")
+    command("report", "all")
+    assert [(arm["name"], arm["n"]) for arm in report("all")["arms"]] == [("baseline (0)", 1), ("baseline (1)", 1)]
+
+
+@pytest.fixture
+def tuning(command):
+    """The overrides that fine-tune a tiny trained model."""
+    command("train", *TINY, "out=trained")
+    return "pretrained=trained", *DATA, "train.steps=2", "device=cpu"
+
+
+def test_every_command_refuses_what_a_checkpoint_cannot_use_before_it_starts(command, tuning):
+    sweep = (*tuning, "pattern=full,local", "out=out")
+    for line in (
+        ("describe", "pretrained=trained"),
+        ("eval", "pretrained=trained"),
+        ("train", *tuning, "out=out"),
+        ("train", *tuning, "out=out", "resume=true"),
+        ("train", "-m", *sweep),
+        ("ablate", *sweep),
+    ):
+        assert "init=xavier would do nothing" in command(*line, "init=xavier", status=2).err
+        assert "dim=32 would keep none" in command(*line, "dim=32", status=2).err
+    assert not Path("out").exists()
+
+
+def test_an_init_goes_to_the_arms_that_get_new_weights(command, tuning):
+    command("ablate", *tuning, "init=xavier", "depth=1,2", "seeds=1", "out=out")
+    same, deeper = report()["arms"]
+    assert deeper["changes"]["init"] == {"baseline": "fan_in", "arm": "xavier"}
+    command(*shlex.split(same["command"])[1:], "out=again")
+    assert json.loads(Path("again/result.json").read_text())["metrics"]["val_loss"] == same["mean"]
+
+
+def test_a_multirun_with_an_init_for_some_jobs_resumes_whole_or_job_by_job(command, tuning):
+    sweep = ("train", "-m", *tuning, "init=xavier", "depth=1,2", "out=out")
+    command(*sweep)
+    written = results()
+    command(*sweep, "resume=true")
+    for job, depth in enumerate((1, 2)):
+        command("train", *tuning, "init=xavier", f"depth={depth}", f"out=out/{job}", "resume=true")
+    assert len(written) == 2 and results() == written
