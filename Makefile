@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
+PEERS = $(VENV)/.peers
+DATA ?= ../shared/data
 
-.PHONY: demo test lint catalogue bench-attention gpu-check
+.PHONY: demo test lint catalogue bench bench-attention gpu-check
 
 demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
@@ -22,11 +24,18 @@ lint: $(READY)
 catalogue: $(READY)
 	$(BIN)/plugformer list --markdown > docs/components.md
 
+bench: $(PEERS)
+	$(BIN)/python benchmarks/speed.py --data "$(DATA)" $(PARTS)
+
 bench-attention: $(READY)
 	$(BIN)/python benchmarks/attention.py
 
-gpu-check: $(READY)
-	$(BIN)/python benchmarks/gpu_check.py
+gpu-check: $(PEERS)
+	$(BIN)/python benchmarks/gpu_check.py --data "$(DATA)"
+
+$(PEERS): $(READY)
+	$(BIN)/python -m pip install --quiet --editable ".[dev,bench]"
+	touch $@
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -31,12 +31,12 @@ def measure(rivals: Mapping[str, Work], device: torch.device, rounds: int) -> di
         for work in rivals.values():  # compilation and cuDNN's plans
             work()
     peaks = {name: peak_bytes(work, device) for name, work in rivals.items()}  # which is also the warm-up
-    times = [{name: seconds(work, device) for name, work in rivals.items()} for _ in range(rounds)]
+    repeats = 20 if device.type == "cuda" else 1
+    times = [{name: seconds(work, device, repeats) for name, work in rivals.items()} for _ in range(rounds)]
     return {name: Measured([one[name] for one in times], peaks[name]) for name in rivals}
 
 
-def seconds(work: Work, device: torch.device) -> float:
-    repeats = 20 if device.type == "cuda" else 1
+def seconds(work: Work, device: torch.device, repeats: int = 1) -> float:
     _wait(device)
     started = time.perf_counter()
     for _ in range(repeats):

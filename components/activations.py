@@ -3,6 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plugformer.components.cpu.fused import GatedSiLU, worth_fusing
+
 
 class ReLU(nn.Module):
     """max(x, 0)."""
@@ -45,7 +47,7 @@ class SwiGLU(nn.Module):
     gated = True
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
-        return F.silu(gate) * value
+        return GatedSiLU.apply(gate, value) if worth_fusing(gate, value) else F.silu(gate) * value
 
 
 class GeGLU(nn.Module):

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plugformer.components.cpu.products import linear
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.parts import Embedding, Factory, Head
 from plugformer.registry.errors import ConfigError
@@ -66,12 +67,16 @@ class LanguageHead(Head):
         self.extra_flops = 2 * dim * vocab_size if tied else 0
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
+        return linear(*self.projection(hidden))
+
+    def projection(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The x, W and b of logits = x W^T + b."""
         hidden = self.transform(hidden)
         if self.scale is not None:
             hidden = hidden * self.scale
         weight = self.table() if self.output is None else self.output.weight
         assert weight is not None
-        return F.linear(hidden, weight, self.bias)
+        return hidden, weight, self.bias
 
 
 class Pooled(Head):

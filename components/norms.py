@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from plugformer.components.cpu.fused import RMS, worth_fusing
 from plugformer.registry.options import Positive
 
 
@@ -20,4 +21,5 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         # Autocast hands over half-precision inputs, and the fused kernel wants the gain's type.
-        return super().forward(x.to(self.weight.dtype))
+        x = x.to(self.weight.dtype)
+        return RMS.apply(x, self.weight, self.eps) if worth_fusing(x, self.weight) else super().forward(x)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from torch import nn
+from torch import Tensor, nn
 
+from plugformer.components.cpu.products import linear
 from plugformer.registry.contracts.parts import Role
 
 _deferred = ContextVar("deferred", default=False)
@@ -36,6 +37,9 @@ class Linear(nn.Linear):
             super().reset_parameters()
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
 
 
 class Table(nn.Embedding):

@@ -3,10 +3,13 @@
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from plugformer.registry.contracts.decoding import Decoding, Generation, Session
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count
+
+BLOCK = 128
 
 
 class Beam(Decoding):
@@ -27,16 +30,17 @@ class Beam(Decoding):
     def decode(self, session: Session) -> list[Generation]:
         rows, vocabulary = session.logits.shape
         device = session.logits.device
+        candidates = (1 + len(session.eos)) * self.beams  # so that `beams` go on even if every EOS ranks first
+        each = min(candidates, vocabulary)
         ended: list[list[Generation]] = [[] for _ in range(rows)]
         active = list(range(rows))
         totals = session.logits.new_zeros(rows, 1)  # each row starts as a single beam
         for length in range(1, session.max_new_tokens + 1):
-            width = totals.shape[1]
-            scores = (totals[..., None] + session.logits.view(len(active), width, vocabulary)).flatten(1)
-            # Enough candidates that `beams` go on even if every beam's every EOS ranks first.
-            totals, chosen = scores.topk(min((1 + len(session.eos)) * self.beams, scores.shape[1]))
-            parents = chosen // vocabulary + width * torch.arange(len(active), device=device)[:, None]
-            tokens = chosen % vocabulary
+            width, (scores, offered) = totals.shape[1], best_tokens(session.logits, each)
+            scores = (totals[..., None] + scores.view(len(active), width, each)).flatten(1)
+            totals, chosen = scores.topk(min(candidates, scores.shape[1]))
+            parents = chosen // each + width * torch.arange(len(active), device=device)[:, None]
+            tokens = offered.view(len(active), -1).gather(1, chosen)
             ends = session.ends(tokens) | (length == session.max_new_tokens)
             for place, rank in (ends & totals.isfinite())[:, : self.beams].nonzero().tolist():
                 sequence = [*session.generated[parents[place, rank]].tolist(), int(tokens[place, rank])]
@@ -66,3 +70,16 @@ class Beam(Decoding):
         if self.early_stopping == "never" and self.length_penalty > 0:
             length = session.max_new_tokens
         return self._score(best, length) > sorted(sequence.score for sequence in ended)[-self.beams]
+
+
+def best_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`topk`, which is slow over a whole vocabulary. The best lie in the blocks with the best maxima, or past them."""
+    blocks, vocabulary = logits.shape[1] // BLOCK, logits.shape[1]
+    if blocks < 4 * count:
+        return logits.topk(count)
+    leading = logits.unfold(1, BLOCK, BLOCK).amax(-1).topk(count).indices
+    inside = (leading[..., None] * BLOCK + torch.arange(BLOCK, device=logits.device)).flatten(1)
+    past = torch.arange(blocks * BLOCK, vocabulary, device=logits.device).expand(len(logits), -1)
+    tokens = torch.cat([inside, past], 1)
+    scores, ranks = logits.gather(1, tokens).topk(count)
+    return scores, tokens.gather(1, ranks)

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from plugformer.components.cpu.fused import HalfTurn, worth_fusing
 from plugformer.components.positional.absolute import frequencies
 from plugformer.components.positional.stretch import Scaling, Stretch
 from plugformer.registry.contracts.positional import Positional, Rotation
@@ -22,7 +23,7 @@ class Rotary(Positional):
     """
 
     alternatives = ("fraction", "width")
-    examples: tuple[dict[str, object], ...] = (
+    check_with: tuple[dict[str, object], ...] = (
         {},
         {"scaling": "linear", "factor": 2.0},
         {"scaling": "llama3", "factor": 4.0, "original_length": 16},
@@ -75,6 +76,8 @@ class Rotary(Positional):
         """(a, b) to (a cos - b sin, b cos + a sin); `sin` carries the signs."""
         if self.width < x.shape[-1]:
             return torch.cat([self._turn(x[..., : self.width], cos, sin), x[..., self.width :]], -1)
+        if self.layout == "half" and worth_fusing(x) and not cos.requires_grad:
+            return HalfTurn.apply(x, cos, sin, 1)
         if self.layout == "half":
             partners = x.roll(self.width // 2, -1)
         else:

@@ -1,13 +1,16 @@
 """The state that a caller owns between chunks: named, batch-first tensors of fixed shape."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from plugformer.components.skeleton.ancestry import Ancestry, Move
 from plugformer.components.skeleton.inputs import Inputs, new_tally
 from plugformer.components.skeleton.slots import Cursor, Keys, Layout, Line, Ring, writable
 from plugformer.components.skeleton.wiring import Wiring
@@ -43,8 +46,11 @@ class Cache:
         self.device, self.dtype, self.static = device, dtype, static
         self.length = 0
         """Columns taken in so far, padding included."""
+        self.horizon = max_length
+        """How many slots a static step attends over."""
         self.column = torch.zeros((), dtype=torch.long, device=device)
         self.tally = new_tally(batch_size, device)
+        self.ancestry = Ancestry(batch_size)
         self.source: Tensors = {}
         """The facts of the source's span, for an encoder-decoder."""
         self.started = self.padded = self.packed = self.marked = self.positioned = False
@@ -69,20 +75,23 @@ class Cache:
         valid = parents.ndim == 1 and len(parents) and not parents.is_floating_point() and parents.dtype != torch.bool
         if not valid or (on_host and not 0 <= int(parents.min()) <= int(parents.max()) < self.batch_size):
             raise InputError(f"parents must be a list of row numbers from 0 to {self.batch_size - 1}.")
-        per_token = [layout.tensors for layout in self.layouts] + [layer.history for layer in self.layers]
         per_row = [self.tally, *(layer.state for layer in self.layers)]
         # The beams of one source trade places without changing which source each row reads.
         origins = self.source.get("origin")
         if origins is not None and not (on_host and torch.equal(origins[parents], origins)):
             per_row += [self.source, *(layer.source for layer in self.layers)]
-        used = (..., slice(None if self.static else self.length), slice(None))
-        for stores, region in ((per_token, used), (per_row, (...,))):
-            for store in stores:
-                for name, tensor in store.items():
-                    if len(parents) == self.batch_size and not torch.is_grad_enabled():
-                        tensor[region] = tensor[region].index_select(0, parents)
-                    else:
-                        store[name] = tensor.index_select(0, parents)
+        whole = partial(_select_rows, parents)
+        move: Callable[[Tensor], Tensor] = whole
+        if on_host and not self.static and not torch.is_grad_enabled():  # a static cache may not know its length
+            move = Move(parents, *self.ancestry.reorder(parents.long(), self.length))
+        else:
+            self.ancestry = Ancestry(len(parents))
+        work = [(store, whole) for store in per_row]
+        for index, layout in enumerate(self.layouts):
+            stores = [layout.tensors, *(layer.history for layer in self.layers if layer.layout == index)]
+            work += [(store, move if isinstance(layout, Line) else whole) for store in stores]
+        for store, change in work:
+            store.update({name: change(tensor) for name, tensor in store.items()})
         self.batch_size = len(parents)
 
     def continued(self, inputs: Inputs, x: Tensor) -> Inputs:
@@ -115,7 +124,8 @@ class Cache:
         self.started = True
         self.padded = self.padded or span.mask is not None
         self.packed, self.positioned = inputs.documents is not None, inputs.positions is not None
-        cursor = Cursor(self.column, None if self.static else self.length, self.padded)
+        filled, horizon = (None, self.horizon) if self.static else (self.length, self.length + span.length)
+        cursor = Cursor(self.column, filled, self.padded, horizon)
         keys = [layout.admit(span, cursor) for layout in self.layouts]
         for name, value in tally.items():
             writable(self.tally, name).copy_(value)
@@ -123,6 +133,14 @@ class Cache:
         if self.counting:
             self.length += span.length
         return keys
+
+    @contextmanager
+    def static_up_to(self, horizon: int) -> Iterator[None]:
+        before, self.static, self.horizon = (self.static, self.horizon), True, horizon
+        try:
+            yield
+        finally:
+            self.static, self.horizon = before
 
     @property
     def counting(self) -> bool:
@@ -150,3 +168,8 @@ class Cache:
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(self.batch_size, *shape, device=self.device, dtype=self.dtype)
+
+
+def _select_rows(parents: Tensor, tensor: Tensor) -> Tensor:
+    rows = tensor.index_select(0, parents)
+    return tensor.copy_(rows) if len(rows) == len(tensor) and not torch.is_grad_enabled() else rows

@@ -95,11 +95,13 @@ class Model(Architecture):
         cache: Cache | None = None,
         last_only: bool = False,
         attention_weights: bool = False,
+        headless: bool = False,
     ) -> Output:
         """Run [batch, length] tokens; every other tensor has the shape of `inputs` or of `source`.
 
         `mask` is true at real tokens. A change of id in `documents` starts a new document, which sees the source
-        tokens that have its id in `source_documents`. `last_only` gives the head the last column alone.
+        tokens that have its id in `source_documents`. `last_only` gives the head the last column alone, and
+        with `headless`, `logits` is what the head would have been given.
         """
         for name, value in (("The input", inputs), ("source", source)):
             if value is not None and not isinstance(value, Tensor):
@@ -119,7 +121,8 @@ class Model(Architecture):
         about_source = Inputs(source_mask, source_documents, source_positions, source_global_mask)
         memory = self._read(source, about_source, len(x), record, cache)
         hidden = self.stacks[-1](x, given, record, cache, memory)
-        logits = self.head(hidden[:, -1:], None) if last_only else self.head(hidden, given.mask)
+        for_head = (hidden[:, -1:], None) if last_only else (hidden, given.mask)
+        logits = for_head[0] if headless else self.head(*for_head)
         aux_loss = torch.stack(record.losses).sum() if record.losses else None
         return Output(logits, hidden, aux_loss, record.kernels, record.named_weights)
 

@@ -10,15 +10,12 @@ from torch import Tensor
 
 from plugformer.components.seeds import derive
 from plugformer.components.skeleton.cache import Cache
-from plugformer.components.skeleton.steps import GraphedSteps, Steps
+from plugformer.components.skeleton.steps import steps_for
 from plugformer.registry.contracts.decoding import Processor, Session
 from plugformer.registry.errors import ConfigError
 
 if TYPE_CHECKING:
     from plugformer.components.skeleton.model import Model
-
-GRAPH_FROM = 16
-"""Capturing a CUDA graph costs a few steps' time, so shorter generations go without."""
 
 
 @dataclass
@@ -63,10 +60,9 @@ class ModelSession(Session):
         self.generated = self.prompts[:, :0]
         self.origins = torch.arange(len(rows), device=model.device)
         self.streams: list[torch.Generator] = []
-        graphed = model.device.type == "cuda" and max_new_tokens >= GRAPH_FROM and GraphedSteps.suit(model)
         length = self.prompts.shape[1] + max_new_tokens - 1
         self.cache = model.new_cache(len(rows), length) if memory is None else memory.lend(model, starts[0], length)
-        self.steps = (GraphedSteps if graphed else Steps)(model, self.cache)
+        self.steps = steps_for(model, self.cache, max_new_tokens)
 
     def start(self, processors: Sequence[Processor], normalise: bool) -> None:
         """Read the prompts, which gives the first `logits`."""

@@ -37,6 +37,8 @@ class Cursor:
     filled: int | None
     """The same number on the host; None in a static cache, whose steps must not depend on it."""
     padded: bool
+    horizon: int
+    """No column from here on is filled yet, this chunk's included. Every slot before it is in view."""
 
 
 def writable(store: Tensors, name: str) -> Tensor:
@@ -75,8 +77,7 @@ class Line(Layout):
 
     def place(self, span: Span, cursor: Cursor) -> tuple[Join, int | None, bool]:
         columns = cursor.column + torch.arange(span.length, device=cursor.column.device)
-        used = self.slots if cursor.filled is None else cursor.filled + span.length
-        return partial(_write_columns, columns, used), cursor.filled, cursor.padded or cursor.filled is None
+        return partial(_write_columns, columns, cursor.horizon), cursor.filled, cursor.padded or cursor.filled is None
 
 
 class Ring(Layout):
@@ -95,8 +96,7 @@ class Ring(Layout):
         slot = torch.where(order < self.leading, order, self.leading + (order - self.leading) % self.window)
         if span.length == 1:
             # The slot's old token has just left the window, so one token, even padding, can be written first.
-            used = self.slots if cursor.filled is None else min(self.slots, cursor.filled + 1)
-            return partial(_write_slot, slot, used), None, True
+            return partial(_write_slot, slot, cursor.horizon), None, True
         columns = torch.arange(span.length, device=order.device).expand_as(order)
         if span.mask is not None:
             columns = columns.masked_fill(~span.mask, -1)

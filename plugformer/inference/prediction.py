@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.spec import Tree
@@ -18,6 +18,10 @@ from plugformer.registry.contracts.tokenizer import Encoding
 from plugformer.registry.errors import ConfigError, InputError
 
 MASKS = re.compile(r"\[MASK\]|<mask>", re.IGNORECASE)
+SORTED_BATCHES = 128
+"""This many batches' texts are sorted by length at a time, so that little is padding."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -98,23 +102,35 @@ class Predictor:
     def _outputs(self, items: Sequence[Item], offsets: bool = False) -> Iterator[tuple[Encoding, Tensor]]:
         """Each item's encoding (empty for an image) and its logits, without padding."""
         model, tokenizer, image = self.model, tokenizer_of(self.model), self.model.embedding.image_format
-        for first in range(0, len(items), self.batch_size):
-            batch = items[first : first + self.batch_size]
-            if image is None:
-                prepared = [(tokenizer.prepare(item.input, item.pair, offsets=offsets), item.input) for item in batch]
-                encodings = [fitted(model, encoding, text, self.truncate) for encoding, text in prepared]
-                inputs = {"inputs": _padded([e.ids for e in encodings])}
-                inputs["mask"] = _padded([[True] * len(e.ids) for e in encodings])
+        if image is not None:
+            for batch in _parts(items, self.batch_size):
+                for row in self._logits({"inputs": torch.stack([read_image(item.input, image) for item in batch])}):
+                    yield Encoding([], [], [], []), row
+            return
+        # Logits over a vocabulary are too large to hold while other batches run.
+        for window in _parts(items, self.batch_size * (1 if model.head.predicts_tokens else SORTED_BATCHES)):
+            prepared = [(tokenizer.prepare(item.input, item.pair, offsets=offsets), item.input) for item in window]
+            encodings = [fitted(model, encoding, text, self.truncate) for encoding, text in prepared]
+            lengths, rows = [len(encoding.ids) for encoding in encodings], {}
+            for indices in _parts(sorted(range(len(window)), key=lengths.__getitem__), self.batch_size):
+                inputs = {"inputs": _padded([encodings[index].ids for index in indices])}
+                inputs["mask"] = _padded([[True] * lengths[index] for index in indices])
                 if model.embedding.segment_count > 1:
-                    inputs["segments"] = _padded([e.segments for e in encodings])
-            else:
-                encodings = [Encoding([], [], [], [])] * len(batch)
-                inputs = {"inputs": torch.stack([read_image(item.input, image) for item in batch])}
-            with torch.no_grad():
-                logits = model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}).logits.float()
-            for encoding, row in zip(encodings, logits.cpu(), strict=True):
-                yield encoding, row if model.head.pools else row[: len(encoding.ids)]
+                    inputs["segments"] = _padded([encodings[index].segments for index in indices])
+                rows.update(zip(indices, self._logits(inputs), strict=True))
+            for index, encoding in enumerate(encodings):
+                yield encoding, rows[index] if model.head.pools else rows[index][: lengths[index]]
+
+    @torch.no_grad()
+    def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        logits: Tensor = self.model(**{name: tensor.to(self.model.device) for name, tensor in inputs.items()}).logits
+        return logits.float().cpu()
+
+
+def _parts(whole: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (whole[first : first + size] for first in range(0, len(whole), size))
 
 
 def _padded(rows: Sequence[Sequence[int]]) -> Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    longest = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (longest - len(row))] for row in rows])

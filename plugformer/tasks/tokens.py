@@ -6,6 +6,7 @@ from plugformer.components.skeleton.model import Model, Output
 from plugformer.components.skeleton.stack import too_long
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError
+from plugformer.training.deferred import Deferred
 
 IGNORED = -100
 """The target of a position that is not scored."""
@@ -16,7 +17,10 @@ def token_loss(out: Output, batch: Batch, *, accuracy: bool = False, smoothing: 
 
     Label `smoothing` applies in training alone, and `accuracy` is counted in validation alone.
     """
-    logits, targets = out.logits.flatten(0, -2).float(), batch["targets"].flatten()
+    targets = batch["targets"].flatten()
+    if isinstance(out, Deferred) and out.pending:
+        return Loss(out.cross_entropy(targets, IGNORED, smoothing), (targets != IGNORED).sum(), out.aux_loss)
+    logits = out.logits.flatten(0, -2).float()
     smoothing = smoothing if logits.requires_grad else 0.0
     total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing)
     sums = {"accuracy": (logits.argmax(-1) == targets).sum()} if accuracy and not logits.requires_grad else {}

@@ -20,7 +20,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """Push the singular values of each [rows <= columns] matrix towards 1, by Newton-Schulz iteration."""
     a, b, c = QUINTIC
     x = matrices.bfloat16() if matrices.is_cuda else matrices
-    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).contiguous()
     for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

@@ -9,6 +9,8 @@ from plugformer.components.seeds import derive
 from plugformer.components.skeleton.model import Output
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.training.deferred import Deferred, deferrable
+from plugformer.training.heap import keep_freed_memory
 from plugformer.training.job import Job
 from plugformer.training.memory import Footprint
 from plugformer.training.optimizers import sort_parameters
@@ -27,6 +29,9 @@ class Trainer:
         ranks.shard(self.model, job.hardware)
         unbroken = ranks.parallel is None and not run.train.activation_checkpointing
         self.forward = ranks.replicate(torch.compile(self.model, fullgraph=unbroken) if run.compile else self.model)
+        self.defers = ranks.parallel is None and deferrable(self.model)  # DDP and FSDP must see every weight used
+        if not job.hardware.cuda:
+            keep_freed_memory()
         optimizer = registry["optimizer"].find(run.optimizer.name).create(run.optimizer.options)
         self.lr = job.lr
         self.optimizers: list[torch.optim.Optimizer] = optimizer.create(sort_parameters(self.model), self.lr)
@@ -111,9 +116,9 @@ class Trainer:
             return self.job.task.loss(self._call, hardware.move(batch))
 
     def _call(self, *inputs: Tensor, **named: Tensor) -> Output:
-        out: Output = self.forward(*inputs, **named)
+        out: Output = self.forward(*inputs, **named, **({"headless": True} if self.defers else {}))
         self.kernels = self.kernels or sorted(set(out.kernels.values()))
-        return out
+        return Deferred.of(out, self.model.head, self.job.run.compile) if self.defers else out
 
     def _measure(self, activations: Footprint) -> None:
         """The activations have been freed and their addresses reused, so the rest is counted apart from them."""

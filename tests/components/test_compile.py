@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import plugformer
-from plugformer.components.skeleton.steps import GraphedSteps
+from plugformer.components.skeleton.steps import replayable
 from support import assert_close, small, tokens
 
 LOCAL = ("pattern=local", "pattern.window=4")
@@ -95,11 +95,11 @@ def test_only_parts_known_to_be_safe_are_captured():
         pass
 
     model = small()
-    assert GraphedSteps.suit(model)
+    assert replayable(model)
     model.decoder.final_norm = Outside()
-    assert not GraphedSteps.suit(model)
+    assert not replayable(model)
     Outside.graph_safe = True
-    assert GraphedSteps.suit(model)
+    assert replayable(model)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

@@ -7,6 +7,7 @@ import torch
 
 import plugformer
 from plugformer import component
+from plugformer.components.decoding.beam import best_tokens
 from support import small
 from support.peers import tiny
 
@@ -173,3 +174,15 @@ def test_processors_that_forbid_everything_are_refused(decoding):
     model = small("vocab_size=2", f"decoding={decoding}", "processors.no_repeat_ngram.size=1")
     with pytest.raises(plugformer.ConfigError, match="forbid"):
         model.generate([[0, 1]], 2)
+
+
+@pytest.mark.parametrize("vocabulary", [5, 2048, 2100])
+def test_the_best_tokens_by_blocks_are_those_of_a_sort(vocabulary, device):
+    logits = torch.randn(4, vocabulary, device=device)
+    logits[1, -3:] += 10
+    logits[2, :3] += 10
+    logits[3, 4:] = -torch.inf
+    scores, chosen = best_tokens(logits, 4)
+    expected = logits.sort(descending=True)
+    assert torch.equal(scores, expected.values[:, :4])
+    assert torch.equal(chosen, expected.indices[:, :4])

@@ -158,3 +158,29 @@ def test_mixed_precision_keeps_float32_weights_and_learns(precision, device):
 def test_refusals(overrides, message):
     with pytest.raises(plugformer.ConfigError, match=message):
         job(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [(), ("head.tied=true", "head.bias=true"), ("task=mlm", "head.transform=true"), REVERSE, ("precision=bfloat16",)],
+)
+def test_deferring_the_head_changes_neither_loss_nor_gradients(overrides, monkeypatch):
+    assert Trainer(job(*overrides)).defers
+    deferred = gradients(*overrides)
+    monkeypatch.setattr("plugformer.training.trainer.deferrable", lambda model: False)
+    for actual, expected in zip(deferred, gradients(*overrides), strict=True):
+        assert_close(actual, expected, 2e-2 if "precision=bfloat16" in overrides else 1e-5)
+
+
+def test_an_architecture_that_edits_its_logits_is_not_deferred(registry):
+    class Flat(plugformer.Model):
+        roles = (plugformer.StackRole("decoder", causal=True),)
+
+        def forward(self, inputs):
+            out = super().forward(inputs)
+            out.logits = 0 * out.logits
+            return out
+
+    plugformer.register("architecture", "flat", Flat)
+    trainer = Trainer(job("architecture=flat"))
+    assert_close(trainer.step(0), torch.tensor(float(trainer.model.vocab_size)).log())

@@ -1,0 +1,98 @@
+"""Whole libraries side by side: each rival in a process of its own, taking turns.
+
+Apart, no rival gains from another's allocator or waits on its threads, and each has its own peak memory.
+"""
+
+import multiprocessing
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from measuring import Measured, seconds
+
+OURS = "plugformer"
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    dtype: torch.dtype
+    threads: int
+    data: Path
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A rival that is ready. `turn` is timed, and `answer` gives what the judge compares once the turns are over."""
+
+    turn: Callable[[], object]
+    answer: Callable[[], Any]
+    warm_ups: int = 1
+
+
+@dataclass(frozen=True)
+class Contest:
+    title: str
+    rivals: Mapping[str, Callable[[], Entry]]
+    judge: Callable[[dict[str, Any]], str]
+    """Says how well the answers agree, or raises AssertionError."""
+    targets: Mapping[str, float] = field(default_factory=dict)
+    """How many times as fast as each peer plugformer should be."""
+    amount: tuple[float, str] = (1, "turns")
+    """What one turn gets done."""
+    flops: float = 0
+    weight_bytes: float = 0
+    """The least that a turn must compute and read, which gives its share of the machine's limit."""
+    rounds: int | None = None
+    """Set when the turns are the parts of one job."""
+    lean: bool = False
+    """Whether plugformer should also take no more memory than any peer."""
+
+
+def hold(contest: Contest, setting: Setting, rounds: int) -> tuple[dict[str, Measured], dict[str, Any]]:
+    """Each rival's times and peak memory, and its answer."""
+    context, lines = multiprocessing.get_context("forkserver"), {}
+    context.set_forkserver_preload(["workloads"])
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # or the server of Python 3.11 would not find them
+
+    def ask(name: str, request: str) -> Any:
+        lines[name].send(request)
+        return lines[name].recv()
+
+    for name, enter in contest.rivals.items():
+        lines[name], far_end = context.Pipe()
+        context.Process(target=_serve, args=(enter, setting, far_end)).start()
+        far_end.close()
+        lines[name].recv()
+    names, times = list(lines), {name: [] for name in lines}
+    for index in range(contest.rounds or rounds):
+        for name in names[:: -1 if index % 2 else 1]:
+            times[name].append(ask(name, "turn"))
+    last = {name: ask(name, "answer") for name in names}
+    return {name: Measured(times[name], last[name][0]) for name in names}, {name: last[name][1] for name in names}
+
+
+def _serve(enter: Callable[[], Entry], setting: Setting, line: Connection) -> None:
+    """Peak memory covers weights and work, but not imports, loading or compilation's own peak."""
+    torch.set_num_threads(setting.threads)
+    before, entry = _resident("VmRSS"), enter()
+    for _ in range(entry.warm_ups):
+        entry.turn()
+    if on_cuda := setting.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+    line.send("ready")
+    while line.recv() == "turn":
+        line.send(seconds(entry.turn, setting.device))
+    line.send((torch.cuda.max_memory_allocated() if on_cuda else _resident("VmHWM") - before, entry.answer()))
+
+
+def _resident(key: str) -> int:
+    return 1024 * int(re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

@@ -1,0 +1,35 @@
+"""What this machine can do at best: arithmetic in matrix products, and reading memory."""
+
+from dataclasses import dataclass
+
+import torch
+from measuring import seconds
+
+TRIES = 10
+
+
+@dataclass(frozen=True)
+class Limits:
+    flops: float
+    bytes: float
+    """Both are per second."""
+
+    @classmethod
+    def measure(cls, device: torch.device, dtype: torch.dtype) -> "Limits":
+        """The best of several tries, and of both matrix libraries on a CPU."""
+        size, repeats = (8192, 10) if device.type == "cuda" else (1536, 1)
+        square = torch.randn(size, size, device=device, dtype=dtype)
+        products = [lambda: square @ square.T]
+        if device.type == "cpu" and torch.backends.mkldnn.is_available():
+            opaque = square.to_mkldnn()
+            products.append(lambda: torch._C._nn.mkldnn_linear(opaque, opaque))
+        large = torch.ones(2**14, 2**14, device=device)
+        reads = [large.sum, lambda: large @ large[0]]
+
+        def best(works):
+            return min(seconds(work, device, repeats) for _ in range(TRIES) for work in works)
+
+        return cls(2 * size**3 / best(products), large.nbytes / best(reads))
+
+    def least_seconds(self, flops: float, read: float) -> float:
+        return max(flops / self.flops, read / self.bytes)

@@ -1,0 +1,18 @@
+"""Each workload turns a setting into contests. Importing this loads every library, so that none counts as memory."""
+
+from transformers.utils import logging
+
+from workloads import decoding, embedding, shakespeare, step
+
+logging.set_verbosity_error()
+logging.disable_progress_bar()
+
+WORKLOADS = {
+    "gpt2": decoding.gpt2,
+    "t5": decoding.t5,
+    "minilm": embedding.minilm,
+    "step": step.eager,
+    "step-compiled": step.compiled,
+    "step-bfloat16": step.bfloat16,
+    "shakespeare": shakespeare.shakespeare,
+}

@@ -1,0 +1,176 @@
+"""Training steps of a Llama. Every library starts from the same weights and sees the same batches."""
+
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from itertools import count
+
+import torch
+import torch._dynamo  # the optimizers import it on first use
+import torch.nn.functional as F
+from contest import OURS, Contest, Entry, Setting
+from safetensors.torch import load_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import plugformer
+from plugformer.composition.config import configure
+from plugformer.tasks.tokens import token_loss
+from plugformer.training.job import Job
+from plugformer.training.trainer import Trainer
+
+if HAS_X_TRANSFORMERS := find_spec("x_transformers"):
+    from x_transformers import Decoder, TransformerWrapper
+
+RATE, BETAS = 3e-4, (0.9, 0.95)
+
+
+@dataclass(frozen=True)
+class Shape:
+    dim: int
+    depth: int
+    heads: int
+    hidden: int
+    vocabulary: int
+    batch: int
+    length: int
+    steps: int
+    """In one turn."""
+
+    def tokens(self, step: int) -> torch.Tensor:
+        """Low ids are likelier, so that there is something to learn."""
+        drawn = torch.rand(self.batch, self.length + 1, generator=torch.Generator().manual_seed(step))
+        return (drawn**4 * self.vocabulary).long()
+
+    @property
+    def flops_per_token(self) -> int:
+        """Forward and backward, with causal attention at half of the square."""
+        layer = 4 * self.dim**2 + 3 * self.dim * self.hidden + self.length * self.dim
+        return 6 * (self.depth * layer + self.dim * self.vocabulary)
+
+
+SHAPES = {"cpu": Shape(256, 4, 4, 688, 8192, 8, 256, 4), "cuda": Shape(768, 12, 12, 2048, 50304, 16, 1024, 10)}
+
+
+def eager(setting: Setting) -> list[Contest]:
+    on_cpu = setting.device.type == "cpu"
+    return [_contest("Llama step", setting, setting.dtype, False, 1.4 if on_cpu else None)]
+
+
+def compiled(setting: Setting) -> list[Contest]:
+    on_cpu = setting.device.type == "cpu"
+    return [_contest("Llama step, compiled", setting, setting.dtype, True, None if on_cpu else 1.1)]
+
+
+def bfloat16(setting: Setting) -> list[Contest]:
+    return [_contest("Llama step, bfloat16", setting, torch.bfloat16, False, None)]
+
+
+def _contest(title: str, setting: Setting, dtype: torch.dtype, compiled: bool, target: float | None) -> Contest:
+    shape, folder = SHAPES[setting.device.type], setting.scratch / "llama"
+    sizes = (shape.vocabulary, shape.dim, shape.hidden, shape.depth, shape.heads)
+    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    torch.manual_seed(0)
+    # x-transformers' norm has next to no epsilon, and no option for one.
+    config = LlamaConfig(**dict(zip(names, sizes, strict=True)), rms_norm_eps=1e-12, use_cache=False)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    job = (shape, folder, setting.device, dtype, compiled)
+    rivals = {OURS: partial(_ours, *job), "transformers": partial(_loop, _transformers, *job)}
+    if HAS_X_TRANSFORMERS:
+        rivals["x-transformers"] = partial(_loop, _x_transformers, *job)
+    targets = {name: target for name in rivals if target and name != OURS}
+    tokens = shape.steps * shape.batch * shape.length
+    flops = tokens * shape.flops_per_token if dtype == setting.dtype else 0
+    judge = partial(_same_losses, 1e-4 if dtype == torch.float32 else 2e-2)
+    return Contest(title, rivals, judge, targets, (tokens, "tokens"), flops, lean=not compiled)
+
+
+class Drawn(plugformer.Task):
+    """The batches that the peers get."""
+
+    shape: Shape
+
+    def model_settings(self):
+        return {}
+
+    def check(self, model):
+        """The model was made for it."""
+
+    def batch(self, seed, step, size):
+        tokens = self.shape.tokens(step)[:size]
+        return {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
+
+    def validation(self, size):
+        yield self.batch(0, 0, size)
+
+    def loss(self, model, batch):
+        return token_loss(model(batch["inputs"]), batch)
+
+
+def _ours(shape, folder, device, dtype, compiled) -> Entry:
+    """The step that `plugformer train` takes."""
+    Drawn.shape = shape
+    plugformer.register("task", "drawn", Drawn)
+    run = f"task=drawn train.batch_size={shape.batch} train.lr={RATE} train.warmup=0 train.clip=null schedule=constant"
+    how = f"optimizer.weight_decay=0 device={device.type} precision={str(dtype)[6:]} compile={compiled}"
+    return _entry(shape, Trainer(Job.prepare(configure([f"pretrained={folder}", *run.split(), *how.split()]))).step)
+
+
+def _loop(make, shape, folder, device, dtype, compiled) -> Entry:
+    """The usual loop, with the fused optimizer. Compilation covers the loss too."""
+    model, logits_of = make(shape, folder)
+    weights = [weight for weight in model.to(device).train().parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, RATE, BETAS, weight_decay=0, fused=True)
+
+    def loss_of(tokens):
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            return F.cross_entropy(logits_of(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+
+    def step(index):
+        (loss := forward(shape.tokens(index).to(device, non_blocking=True))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return _entry(shape, step)
+
+
+def _entry(shape, step) -> Entry:
+    losses, indices = [], count()
+    return Entry(
+        lambda: losses.extend(step(next(indices)) for _ in range(shape.steps)), lambda: torch.stack(losses).tolist()
+    )
+
+
+def _transformers(shape, folder):
+    model = LlamaForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
+    return model, lambda tokens: model(tokens).logits
+
+
+def _x_transformers(shape, folder):
+    width, weights = shape.dim // shape.heads, load_file(folder / "model.safetensors")
+    rotary = {"rotary_pos_emb": True, "rotary_emb_dim": width, "attn_dim_head": width, "attn_flash": True}
+    mlp = {"ff_glu": True, "ff_swish": True, "ff_no_bias": True, "ff_mult": (shape.hidden + 0.5) / shape.dim}
+    layers = Decoder(dim=shape.dim, depth=shape.depth, heads=shape.heads, use_rmsnorm=True, **rotary, **mlp)
+    model = TransformerWrapper(num_tokens=shape.vocabulary, max_seq_len=0, use_abs_pos_emb=False, attn_layers=layers)
+    model.token_emb.emb.weight.data = weights["model.embed_tokens.weight"]
+    model.to_logits.weight.data = weights["lm_head.weight"]
+    for index in range(shape.depth):
+        attention, feedforward = layers.layers[2 * index][1], layers.layers[2 * index + 1][1].ff
+        own = {name.split(".")[-2]: weight for name, weight in weights.items() if f".layers.{index}." in name}
+        for name in "qk":  # it rotates neighbouring channels, where Llama pairs a head's halves
+            paired = own[f"{name}_proj"].view(shape.heads, 2, -1, shape.dim).transpose(1, 2)
+            getattr(attention, f"to_{name}").weight.data = paired.flatten(0, 2)
+        attention.to_v.weight.data, attention.to_out.weight.data = own["v_proj"], own["o_proj"]
+        feedforward[0].proj.weight.data = torch.cat([own["up_proj"], own["gate_proj"]])
+        feedforward[0].proj.bias = None
+        feedforward[-1].weight.data = own["down_proj"]
+    return model, model
+
+
+def _same_losses(tolerance: float, answers: dict[str, list[float]]) -> str:
+    ours = torch.tensor(answers[OURS])
+    apart = max(float((torch.tensor(losses) / ours - 1).abs().max()) for losses in answers.values())
+    assert apart <= tolerance, f"the losses differ: {answers}"
+    return f"all {len(ours)} losses, from {ours[0]:.2f} down to {ours[-1]:.2f}, agree to {apart:.0e} of their size."

@@ -1,0 +1,56 @@
+"""Cross-entropy of projected vectors, a few rows at a time, so that the logits never exist all at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from plugformer.components.cpu.products import linear, weight_gradient
+from plugformer.components.precision import autocast_dtype
+
+LOGITS, FEWEST_ROWS = 1 << 22, 256
+"""A chunk has about this many logits, but rows enough to repay reading the weight."""
+
+
+class ChunkedEntropy(torch.autograd.Function):
+    """The summed cross-entropy of x W^T + b. Each chunk's gradients are taken while its logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float) -> Tensor:
+        of_x, of_weight, of_bias = ctx.gradients = [
+            torch.zeros_like(tensor) if needed and tensor is not None else None
+            for tensor, needed in zip((x, weight, bias), ctx.needs_input_grad, strict=False)
+        ]
+        dtype, total = autocast_dtype(x.device) or weight.dtype, torch.zeros((), dtype=weight.dtype)
+        x, weight, size = x.to(dtype), weight.to(dtype), max(FEWEST_ROWS, LOGITS // len(weight))
+        for rows in (slice(first, first + size) for first in range(0, len(x), size)):
+            logits = linear(x[rows], weight, bias).to(total.dtype)
+            total += _loss_and_slopes(logits, targets[rows, None], smoothing)
+            slopes = logits.to(dtype)
+            if of_x is not None:
+                of_x[rows] = linear(slopes, weight.T)
+            if of_weight is not None:
+                of_weight += weight_gradient(slopes, x[rows])
+            if of_bias is not None:
+                of_bias += logits.sum(0)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if gradient is None else gradient * upstream for gradient in ctx.gradients), None, None
+
+
+def _loss_and_slopes(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """Returns the loss, and leaves its gradient in `logits`: the softmax less the smoothed target."""
+    wanted = logits.gather(1, targets)
+    if smoothing:
+        wanted = wanted.lerp(logits.mean(1, keepdim=True), smoothing)
+    margin = logits.amax(1, keepdim=True) - wanted
+    # Going by the likeliest token, whose probability cannot underflow, takes one exponential where two are usual.
+    loss = margin - torch.softmax(logits, 1, out=logits).amax(1, keepdim=True).log()
+    if smoothing:
+        logits -= smoothing / logits.shape[1]
+    logits.scatter_add_(1, targets, torch.full_like(wanted, smoothing - 1))
+    return loss.sum()

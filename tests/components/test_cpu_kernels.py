@@ -1,0 +1,139 @@
+"""The CPU's faster forms against the formulas that they stand in for, in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import plugformer
+from plugformer.components.cpu import entropy, fused, products
+from support import assert_close, small, tokens
+
+needs_onednn = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="no oneDNN")
+
+
+def with_gradients(function, inputs, order=1):
+    """The output, then the gradients of a fixed mix of it, then those of the gradients' squares."""
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*inputs)
+    mix = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.dtype)
+    first = torch.autograd.grad((out * mix).sum(), inputs, create_graph=order == 2)
+    if order == 1:
+        return [out, *first]
+    return torch.autograd.grad(sum(g.square().sum() for g in first) + out.sum(), inputs)
+
+
+def assert_same_function(ours, formula, *inputs, order=1):
+    expected = with_gradients(formula, [tensor.double() for tensor in inputs], order)
+    for actual, wanted in zip(with_gradients(ours, inputs, order), expected, strict=True):
+        assert_close(actual.double(), wanted)
+
+
+@pytest.fixture(params=[products.for_intel, products.for_amd], ids=["intel", "amd"])
+def each_make(request, monkeypatch):
+    """Both rules run on any x86 processor. Here they apply at every size."""
+    monkeypatch.setattr(products, "RULE", request.param)
+    monkeypatch.setattr(products, "LARGE", 1)
+    monkeypatch.setattr(fused, "LARGE", 1)
+
+
+@needs_onednn
+@torch.no_grad()
+@pytest.mark.parametrize("rows", [1, 4, 12, 13, 41, 128])
+@pytest.mark.parametrize("outputs", [1, 7, 32, 53])
+def test_every_form_of_a_product_takes_any_layout(each_make, rows, outputs):
+    def layouts(*shape):
+        plain, wide = torch.randn(shape), torch.randn(*shape[:-1], 2 * shape[-1] + 1)
+        flipped = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1])
+        return plain, flipped, wide[..., 1::2], wide[..., 1 : shape[-1] + 1], plain[..., :1].expand(shape)
+
+    for x in (*layouts(1, rows, 24), torch.randn(24)):
+        for weight in layouts(outputs, 24):
+            for bias in (None, *layouts(outputs)[1:]):
+                expected = x.double() @ weight.double().T + (0 if bias is None else bias)
+                actual = products.linear(x, weight, bias)
+                assert actual.is_contiguous()
+                torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-4)
+
+
+@needs_onednn
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("outputs", [8, 40])
+def test_a_products_gradients(each_make, outputs, order):
+    inputs = torch.randn(3, 5, 24), torch.randn(outputs, 24), torch.randn(outputs)
+    assert_same_function(lambda *t: products.linear(*t).tanh_(), lambda *t: F.linear(*t).tanh(), *inputs, order=order)
+
+
+@needs_onednn
+@torch.no_grad()
+def test_a_product_sees_a_weight_that_changed_behind_its_back(each_make):
+    layer, x = plugformer.Linear(24, 32), torch.randn(50, 24)
+    layer(x)
+    layer.weight.data.normal_()
+    assert_close(layer(x), x @ layer.weight.T)
+
+
+@needs_onednn
+@pytest.mark.parametrize("overrides", [("model=gpt2",), ("attention=gqa", "attention.qk_norm=true"), ("model=palm",)])
+def test_a_model_on_the_fast_paths_equals_itself_in_float64(each_make, overrides):
+    model, x, results = small(*overrides), tokens(2, 9), []
+    for dtype in (torch.float32, torch.float64):
+        logits = model.to(dtype)(x).logits
+        gradients = torch.autograd.grad(logits.square().sum(), list(model.parameters()))
+        results.append((logits.double(), torch.cat([gradient.flatten() for gradient in gradients]).double()))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected)
+
+
+@needs_onednn
+def test_function_transforms_and_autocast_still_work(each_make):
+    model, x = small("backend=reference", "depth=1"), tokens(2, 9)
+    weights = dict(model.named_parameters())
+
+    def total(weights):
+        return torch.func.functional_call(model, weights, x).logits.square().sum()
+
+    expected = torch.autograd.grad(total(weights), list(weights.values()))
+    for actual, wanted in zip(torch.func.grad(total)(weights).values(), expected, strict=True):
+        assert_close(actual, wanted)
+    with torch.autograd.forward_ad.dual_level():
+        duals = {
+            name: torch.autograd.forward_ad.make_dual(w, g)
+            for (name, w), g in zip(weights.items(), expected, strict=True)
+        }
+        slope = torch.autograd.forward_ad.unpack_dual(total(duals)).tangent
+    assert_close(slope, sum(gradient.square().sum() for gradient in expected))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model(x).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_fused_layers(order):
+    x, other, gain = torch.randn(3, 5, 2, 16).transpose(1, 2), torch.randn(3, 2, 5, 16), torch.randn(16)
+    cos, sin = torch.randn(2, 5, 8)
+    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def rms(x, gain):
+        return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * gain
+
+    def turned(x):
+        return (x * cos + x.roll(8, -1) * sin).sin()
+
+    assert_same_function(lambda *t: fused.RMS.apply(*t, 0.1), rms, x, gain, order=order)
+    assert_same_function(lambda x: fused.HalfTurn.apply(x, cos, sin, 1).sin(), turned, x, order=order)
+    assert_same_function(fused.GatedSiLU.apply, lambda a, b: a * a.sigmoid() * b, x, other, order=order)
+
+
+@needs_onednn
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("spread", [1, 30])
+def test_chunked_entropy(each_make, monkeypatch, smoothing, spread):
+    """At a spread of 30, most targets' probabilities underflow."""
+    monkeypatch.setattr(entropy, "FEWEST_ROWS", 8)
+    monkeypatch.setattr(entropy, "LOGITS", 1)
+    targets = tokens(21)
+
+    def formula(*inputs):
+        return F.cross_entropy(F.linear(*inputs), targets, reduction="sum", label_smoothing=smoothing)
+
+    inputs = torch.randn(21, 6), spread * torch.randn(50, 6), torch.randn(50)
+    assert_same_function(lambda *t: entropy.ChunkedEntropy.apply(*t, targets, smoothing), formula, *inputs)

@@ -1,0 +1,99 @@
+"""Generation from a tape, and reordering by ancestry, against the plain ways."""
+
+import random
+
+import pytest
+import torch
+
+import plugformer
+from plugformer.components.cpu import fused, products
+from plugformer.components.cpu.tape import Tape
+from plugformer.components.skeleton import steps
+from support import assert_close, small, tokens
+from support.grid import flat, pairwise
+
+GRID = [(f"architecture={a}", *flat(row)) for a in ("decoder_only", "encoder_decoder") for row in pairwise(a)]
+PROMPTS = [[5, 6, 7, 8, 9], [8], [3, 4]]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Counts replayed steps. Tapes are short here, so that they are renewed."""
+    made, program = [], Tape.program
+
+    def counted(tape):
+        replay = program(tape)
+        return replay and (lambda given: made.append(1) or replay(given))
+
+    monkeypatch.setattr(Tape, "program", counted)
+    for name, value in {"REPLAY_FROM": 2, "TAPE_STEPS": 5, "SETTLED": 1}.items():
+        monkeypatch.setattr(steps, name, value)
+    return made
+
+
+def assert_as_direct(model, monkeypatch, **options):
+    replayed = model.generate(PROMPTS, 11, **options)
+    monkeypatch.setattr(steps, "REPLAY_FROM", 100)
+    direct = model.generate(PROMPTS, 11, **options)
+    assert [result.tokens for result in replayed] == [result.tokens for result in direct]
+    assert_close(torch.tensor([result.score for result in replayed]), [result.score for result in direct])
+
+
+@pytest.mark.parametrize("overrides", GRID, ids=" ".join)
+def test_every_pair_of_parts_replays_exactly(overrides, replays, monkeypatch):
+    assert_as_direct(small(*overrides), monkeypatch, decoding=plugformer.component("decoding", "beam", beams=2))
+    assert len(replays) == 8 or "backend=sparse" in overrides
+
+
+@pytest.mark.parametrize("rule", {products.RULE, products.RULE and products.for_amd})
+@pytest.mark.parametrize("overrides", [(), ("model=t5",), ("model=gpt2",)])
+def test_the_fast_kernels_replay_while_a_search_drops_rows(overrides, rule, replays, monkeypatch):
+    for module, name, value in ((products, "RULE", rule), (products, "LARGE", 1), (fused, "LARGE", 1)):
+        monkeypatch.setattr(module, name, value)
+    search = plugformer.component("decoding", "beam", beams=3, early_stopping=True)
+    assert_as_direct(small(*overrides), monkeypatch, decoding=search, eos=list(range(10, 16)))
+    assert replays
+
+
+def test_a_hook_hears_every_step(replays):
+    model, heard = small(), []
+    model.decoder.layers[1].register_forward_hook(lambda *_: heard.append(1))
+    model.generate(PROMPTS, 11)
+    assert (len(heard), len(replays)) == (11, 0)
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [lambda x: x * x.max().item(), lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x.nonzero()],
+)
+def test_a_tape_that_depends_on_values_gives_no_program(reads):
+    assert Tape(reads, torch.ones(3)).program() is None
+
+
+def test_a_tape_follows_tensors_that_change_between_replays():
+    table, index = torch.arange(6.0).view(3, 2), torch.tensor(0)
+
+    def step(x):
+        index.add_(1)
+        return x + table[index] + table.T[0, :2].double().float()
+
+    replay = Tape(step, torch.zeros(2)).program()
+    table.mul_(10)
+    assert replay(torch.ones(2)).tolist() == [1 + 40 + 0, 1 + 50 + 20]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("seed", range(4))
+def test_any_sequence_of_reorders_equals_recomputing(seed):
+    """Rows grow, shrink and trade places, in lines and rings, and some reorders go unseen by the ancestry."""
+    model = small("attention=gqa", "layers.1.pattern=local", "layers.1.pattern.window=3")
+    chance, x, cache = random.Random(seed), tokens(3, 2), model.new_cache(3, 40)
+    model(x, cache=cache)
+    for step in range(25):
+        for _ in range(chance.randint(0, 2)):
+            parents = chance.choices(range(len(x)), k=chance.choice([len(x), chance.randint(1, 5)]))
+            with torch.set_grad_enabled(chance.random() < 0.1):
+                cache.reorder(parents)
+            x = x[parents]
+        x = torch.cat([x, tokens(len(x), 1, seed=step)], 1)
+        assert_close(model(x[:, -1:], cache=cache).logits, model(x).logits[:, -1:])
