@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.components.cpu.fused import GatedSiLU, worth_fusing
+from plugformer.components.cpu.fused import gated_silu, worth_fusing
 
 
 class ReLU(nn.Module):
@@ -47,7 +47,7 @@ class SwiGLU(nn.Module):
     gated = True
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
-        return GatedSiLU.apply(gate, value) if worth_fusing(gate, value) else F.silu(gate) * value
+        return gated_silu(gate, value) if worth_fusing(gate, value) else F.silu(gate) * value
 
 
 class GeGLU(nn.Module):

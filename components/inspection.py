@@ -35,7 +35,7 @@ def plain_cpu(*tensors: Tensor) -> bool:
     for tensor in tensors:
         if not tensor.is_cpu or tensor.dtype != torch.float32 or type(tensor) not in (Tensor, nn.Parameter):
             return False
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
         return False
     return not torch._C._are_functorch_transforms_active() and torch.autograd.forward_ad._current_level < 0
 

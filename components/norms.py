@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from plugformer.components.cpu.fused import RMS, worth_fusing
+from plugformer.components.cpu.fused import rms_norm, worth_fusing
 from plugformer.registry.options import Positive
 
 
@@ -22,4 +22,4 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         # Autocast hands over half-precision inputs, and the fused kernel wants the gain's type.
         x = x.to(self.weight.dtype)
-        return RMS.apply(x, self.weight, self.eps) if worth_fusing(x, self.weight) else super().forward(x)
+        return rms_norm(x, self.weight, self.eps) if worth_fusing(x, self.weight) else super().forward(x)

@@ -1,5 +1,6 @@
 """Cross-entropy of projected vectors, a few rows at a time, so that the logits never exist all at once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,6 +41,9 @@ class ChunkedEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if gradient is None else gradient * upstream for gradient in ctx.gradients), None, None
+
+
+chunked_entropy: Callable[..., Tensor] = ChunkedEntropy.apply
 
 
 def _loss_and_slopes(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -1,5 +1,6 @@
 """Elementwise layers with gradients by hand. On a CPU, autograd would make a pass over memory for every operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class RMS(torch.autograd.Function):
         scale = squares.div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, gain, scale)
         ctx.eps = eps
-        return (x * scale).mul_(gain)
+        return torch.mul(x, scale).mul_(gain)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -56,7 +57,7 @@ class HalfTurn(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return HalfTurn.apply(upstream, *ctx.turn_back), None, None, None
+        return half_turn(upstream, *ctx.turn_back), None, None, None
 
 
 class GatedSiLU(torch.autograd.Function):
@@ -76,3 +77,8 @@ class GatedSiLU(torch.autograd.Function):
         of_gate = upstream * value
         torch.ops.aten.silu_backward(of_gate, gate, grad_input=of_gate)
         return of_gate, F.silu(gate).mul_(upstream)
+
+
+rms_norm: Callable[..., Tensor] = RMS.apply
+half_turn: Callable[..., Tensor] = HalfTurn.apply
+gated_silu: Callable[..., Tensor] = GatedSiLU.apply

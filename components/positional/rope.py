@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from plugformer.components.cpu.fused import HalfTurn, worth_fusing
+from plugformer.components.cpu.fused import half_turn, worth_fusing
 from plugformer.components.positional.absolute import frequencies
 from plugformer.components.positional.stretch import Scaling, Stretch
 from plugformer.registry.contracts.positional import Positional, Rotation
@@ -77,7 +77,7 @@ class Rotary(Positional):
         if self.width < x.shape[-1]:
             return torch.cat([self._turn(x[..., : self.width], cos, sin), x[..., self.width :]], -1)
         if self.layout == "half" and worth_fusing(x) and not cos.requires_grad:
-            return HalfTurn.apply(x, cos, sin, 1)
+            return half_turn(x, cos, sin, 1)
         if self.layout == "half":
             partners = x.roll(self.width // 2, -1)
         else:

@@ -69,7 +69,7 @@ class Cache:
         return sum(tensor.nbytes for store in stores for tensor in store.values())
 
     def reorder(self, parents: Tensor | Sequence[int]) -> None:
-        """Make row i a copy of row `parents[i]`, in place unless the number of rows changes."""
+        """Make row i a copy of row `parents[i]`, in place if there are as many rows as before."""
         parents = torch.as_tensor(parents, device=self.device)
         on_host = parents.is_cpu and not torch.compiler.is_compiling()
         valid = parents.ndim == 1 and len(parents) and not parents.is_floating_point() and parents.dtype != torch.bool
@@ -80,8 +80,8 @@ class Cache:
         origins = self.source.get("origin")
         if origins is not None and not (on_host and torch.equal(origins[parents], origins)):
             per_row += [self.source, *(layer.source for layer in self.layers)]
-        whole = partial(_select_rows, parents)
-        move: Callable[[Tensor], Tensor] = whole
+        whole: Callable[[Tensor], Tensor] = partial(_select_rows, parents)
+        move = whole
         if on_host and not self.static and not torch.is_grad_enabled():  # a static cache may not know its length
             move = Move(parents, *self.ancestry.reorder(parents.long(), self.length))
         else:

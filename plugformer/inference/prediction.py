@@ -111,7 +111,8 @@ class Predictor:
         for window in _parts(items, self.batch_size * (1 if model.head.predicts_tokens else SORTED_BATCHES)):
             prepared = [(tokenizer.prepare(item.input, item.pair, offsets=offsets), item.input) for item in window]
             encodings = [fitted(model, encoding, text, self.truncate) for encoding, text in prepared]
-            lengths, rows = [len(encoding.ids) for encoding in encodings], {}
+            lengths = [len(encoding.ids) for encoding in encodings]
+            rows: dict[int, Tensor] = {}
             for indices in _parts(sorted(range(len(window)), key=lengths.__getitem__), self.batch_size):
                 inputs = {"inputs": _padded([encodings[index].ids for index in indices])}
                 inputs["mask"] = _padded([[True] * lengths[index] for index in indices])

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.cpu.entropy import ChunkedEntropy
+from plugformer.components.cpu.entropy import chunked_entropy
 from plugformer.components.cpu.products import linear
 from plugformer.components.heads import LanguageHead
 from plugformer.components.inspection import hooked
@@ -50,7 +50,7 @@ class Deferred(Output):
             return total
         if not (scored := targets != ignored).all():
             x, targets = x[scored], targets[scored]
-        return ChunkedEntropy.apply(x, weight, bias, targets, smoothing)
+        return chunked_entropy(x, weight, bias, targets, smoothing)
 
 
 def _formula(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
