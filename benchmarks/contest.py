@@ -54,11 +54,14 @@ class Contest:
     """Set when the turns are the parts of one job."""
     lean: bool = False
     """Whether plugformer should also take no more memory than any peer."""
+    of_peak: float = 0
+    """The share of a GPU's rated FLOPs that plugformer should reach."""
 
 
 def hold(contest: Contest, setting: Setting, rounds: int) -> tuple[dict[str, Measured], dict[str, Any]]:
     """Each rival's times and peak memory, and its answer."""
-    context, lines = multiprocessing.get_context("forkserver"), {}
+    # An import that so much as counts the GPUs would spoil CUDA for a forked process.
+    context, lines = multiprocessing.get_context("spawn" if setting.device.type == "cuda" else "forkserver"), {}
     context.set_forkserver_preload(["workloads"])
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # or the server of Python 3.11 would not find them
 

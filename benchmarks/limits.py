@@ -6,6 +6,8 @@ import torch
 from measuring import seconds
 
 TRIES = 10
+RATED = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H200 NVL": 835e12, "H100": 989e12, "H200": 989e12}
+"""NVIDIA's dense bfloat16 FLOP/s, by the first of these that is in a card's name."""
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,8 @@ class Limits:
     flops: float
     bytes: float
     """Both are per second."""
+    rated: float | None
+    """The maker's figure for `flops`, which no real product reaches."""
 
     @classmethod
     def measure(cls, device: torch.device, dtype: torch.dtype) -> "Limits":
@@ -29,7 +33,9 @@ class Limits:
         def best(works):
             return min(seconds(work, device, repeats) for _ in range(TRIES) for work in works)
 
-        return cls(2 * size**3 / best(products), large.nbytes / best(reads))
+        card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+        rated = next((flops for name, flops in RATED.items() if name in card), None)
+        return cls(2 * size**3 / best(products), large.nbytes / best(reads), rated)
 
     def least_seconds(self, flops: float, read: float) -> float:
         return max(flops / self.flops, read / self.bytes)

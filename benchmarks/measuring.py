@@ -69,7 +69,10 @@ def machine(device: torch.device) -> str:
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    name = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.processor())
+    facts = {key.strip(): value for key, _, value in (line.partition(": ") for line in lines)}
+    name = facts.get("model name", platform.processor())
+    if "cpu family" in facts:  # a virtual machine's name may not give the generation
+        name += f" (family {facts['cpu family']}, model {facts['model']})"
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 

@@ -31,6 +31,9 @@ def rows(contest: Contest, results: dict[str, Measured], limits: Limits) -> tupl
             verdicts[f"{contest.targets[name]:g}x"] = gain >= contest.targets[name]
             if contest.lean:
                 verdicts["memory"] = ours.peak_bytes <= result.peak_bytes
+        if name == OURS and contest.of_peak and limits.rated:
+            reached = contest.flops / result.median / limits.rated
+            verdicts[f"{contest.of_peak:.0%} of rated FLOPs ({reached:.1%})"] = reached >= contest.of_peak
         all_met &= all(verdicts.values())
         target = ", ".join(f"{what} {'met' if met else 'MISSED'}" for what, met in verdicts.items())
         share = f"{least / result.median:.0%}" if least else ""

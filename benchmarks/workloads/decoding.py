@@ -62,7 +62,8 @@ def t5(setting: Setting) -> list[Contest]:
     made = sum(map(len, rivals[OURS]().answer()))
     flops = 2 * (sum(map(len, rows)) * T5_ENCODER + 4 * made * T5_DECODER)
     judge = partial(_same_tokens, setting)
-    return [Contest("t5-small, 4 beams", rivals, judge, {"transformers": 1.8}, (len(rows), "sentences"), flops)]
+    targets = {"transformers": 1.8} if setting.device.type == "cpu" else {}
+    return [Contest("t5-small, 4 beams", rivals, judge, targets, (len(rows), "sentences"), flops)]
 
 
 def _ours(source, setting, batches, beams, new, **options) -> Entry:

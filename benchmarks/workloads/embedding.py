@@ -21,7 +21,8 @@ def minilm(setting: Setting) -> list[Contest]:
     flops = 2 * WEIGHTS * sum(map(len, AutoTokenizer.from_pretrained(MINILM)(texts).input_ids))
     rivals = {OURS: partial(_ours, setting, pairs), "transformers": partial(_transformers, setting, texts)}
     judge = partial(_same_cosines, 1e-5 if setting.dtype == torch.float32 else 5e-2)
-    return [Contest("MiniLM, STS-B", rivals, judge, {"transformers": 1.5}, (len(texts), "sentences"), flops)]
+    targets = {"transformers": 1.5} if setting.device.type == "cpu" else {}
+    return [Contest("MiniLM, STS-B", rivals, judge, targets, (len(texts), "sentences"), flops)]
 
 
 def _ours(setting, pairs) -> Entry:

@@ -81,7 +81,9 @@ def _contest(title: str, setting: Setting, dtype: torch.dtype, compiled: bool, t
     tokens = shape.steps * shape.batch * shape.length
     flops = tokens * shape.flops_per_token if dtype == setting.dtype else 0
     judge = partial(_same_losses, 1e-4 if dtype == torch.float32 else 2e-2)
-    return Contest(title, rivals, judge, targets, (tokens, "tokens"), flops, lean=not compiled)
+    return Contest(
+        title, rivals, judge, targets, (tokens, "tokens"), flops, lean=not compiled, of_peak=0.4 if compiled else 0
+    )
 
 
 class Drawn(plugformer.Task):
