@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from plugformer.components.skeleton.steps import REPLAY_FROM, steps_for
 from plugformer.composition.config import configure
 from plugformer.conformance.check import Law, law
 from plugformer.conformance.comparison import Violation
@@ -117,6 +118,24 @@ def rows(subject: Subject, length: int) -> None:
             subject.same(torch.tensor(result.score), torch.tensor(alone.score), f"the score of {prompt} differs", 10)
             if len(alone.tokens) != min([NEW_TOKENS, *(i + 1 for i, token in enumerate(alone.tokens) if token == eos)]):
                 raise Violation(f"{prompt} gives {alone.tokens}, which ends in the wrong place")
+
+
+@law(
+    "replay",
+    "With `graph_safe = True`, steps that are replayed without their Python equal the full pass.",
+    "A Python value changes from step to step, such as a count or a tensor's length, and the replay keeps the first. "
+    "Keep it in a tensor, or leave graph_safe out.",
+    shrinks=False,
+)
+def replay(subject: Subject, length: int) -> None:
+    model, inputs = subject.model, subject.inputs(2, max(length, REPLAY_FROM))
+    subject.attempt(inputs, "fed one token at a time, as in generation")
+    tokens, expected = inputs["inputs"], model(**inputs).logits
+    cache = model.new_cache(*tokens.shape)
+    model(**{**inputs, "inputs": tokens[:, :1]}, cache=cache)
+    step = steps_for(model, cache, tokens.shape[1])
+    actual = torch.stack([step(column) for column in tokens[:, 1:].split(1, 1)], 1)
+    subject.same(actual, expected[:, 1:], "the replayed logits differ")
 
 
 @law(

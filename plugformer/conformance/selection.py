@@ -93,8 +93,9 @@ def _checks(
         yield Check(kind_laws.declining, make([f"importer={name}"]))
         return
     given = {key_of(text) for text in overrides}
-    variants = _variants(kind, name, registry[kind].find(name), given)
-    bundled = [[f"architecture={each}"] for each, entry in registry["architecture"].items() if entry.origin.bundled]
+    entry = registry[kind].find(name)
+    variants = _variants(kind, name, entry, given)
+    bundled = [[f"architecture={each}"] for each, its in registry["architecture"].items() if its.origin.bundled]
     architectures = [[]] if "architecture" in {kind, *given} else bundled
     refusals, fitting = [], 0
     for index, variant in enumerate(variants):
@@ -102,6 +103,8 @@ def _checks(
             subject = make([*architecture, *variant, *overrides])
             try:
                 laws = _laws_for_kind(kind, subject)
+                if sequence_laws.cache in laws and getattr(entry.cls, "graph_safe", False):
+                    laws.append(kind_laws.replay)
             except (ConfigError, InputError) as refusal:  # a refused combination breaks no law
                 refusals.append(refusal)
                 continue

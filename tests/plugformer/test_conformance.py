@@ -143,6 +143,16 @@ class Raises(nn.Module):
         raise ValueError("not today")
 
 
+class CountsInPython(Mixer):
+    graph_safe = True
+
+    def forward(self, x, context):
+        first = getattr(context.cache, "seen", 0)
+        if context.cache is not None:
+            context.cache.seen = first + x.shape[1]
+        return self.out(x) * torch.arange(first, first + x.shape[1], device=x.device)[:, None].cos()
+
+
 BROKEN = [
     ("norm", OverTime, "causality"),
     ("attention", IgnoresTheOffset, "cache"),
@@ -162,6 +172,7 @@ BROKEN = [
     ("positional", NotRelative, "pointwise"),
     ("attention", ClaimsTooMuch, "declarations"),
     ("decoding", AsksTheBatch, "rows"),
+    ("attention", CountsInPython, "replay"),
 ]
 
 
@@ -186,6 +197,14 @@ def test_a_failure_gives_the_law_the_smallest_input_and_a_cause(registry):
     assert "cache offset" in lines[4]
     assert "query=0, key=3" in str(first_failure("pattern", ShortBound, "bound"))
     assert f"ValueError: not today (at {__file__}:" in str(first_failure("norm", Raises, "determinism"))
+
+
+def test_a_part_that_may_be_replayed_passes_that_law(registry):
+    plugformer.register("attention", "mine", type("Mine", (MultiHead,), {"graph_safe": True}))
+    replays = [check for check in checks("attention=mine") if check.law.name == "replay"]
+    assert {check.subject.model.reads_source for check in replays} == {False, True}
+    for check in replays:
+        check()
 
 
 def test_checks_cover_every_architecture_and_backend(registry):

@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 
 from support.sweeps import report
@@ -6,6 +9,13 @@ from support.sweeps import report
 @pytest.mark.parametrize(("name", "runs"), [("demo", 9), ("warmup", 12), ("gated", 16), ("recall", 9)])
 def test_each_bundled_experiment_can_start(command, name, runs):
     assert f"{runs} to run" in command("ablate", f"experiment={name}", "--dry-run").out
+
+
+def test_the_shakespeare_experiment_trains_on_any_text(command):
+    Path("play.txt").write_text("To be, or not to be, that is the question.\n" * 200)
+    command("train", "experiment=shakespeare", "data.path=play.txt", "train.steps=20", "out=out")
+    result = json.loads(Path("out/result.json").read_text())
+    assert result["metrics"]["val_loss"] < 1, "guessing among its 17 characters gives 2.83"
 
 
 def test_alibi_extrapolates_in_a_smaller_demo(command):
