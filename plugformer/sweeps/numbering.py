@@ -1,6 +1,5 @@
 """The numbered folders of `train -m`."""
 
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from plugformer.composition.overrides import key_of, root_of
 from plugformer.registry.errors import ConfigError
+from plugformer.storage import remove
 from plugformer.sweeps.manifest import BOOKKEEPING
 from plugformer.training.folder import OWNED, RESULT, RUN, read_record
 
@@ -35,11 +35,8 @@ def clear(folder: Path, needed: Sequence[str]) -> None:
         if any(Path(source).expanduser().resolve().is_relative_to(place.resolve()) for place in places):
             raise ConfigError(f"out={folder} holds pretrained={source}, which would be lost. Choose another folder.")
     for place in places:
-        for path in (place / name for name in (*OWNED, ".lock", ".turn")):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+        for name in (*OWNED, ".lock", ".turn"):
+            remove(place / name)
         with suppress(OSError):  # it also holds files of the user's
             place.rmdir()
 

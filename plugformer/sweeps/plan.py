@@ -11,11 +11,12 @@ from plugformer.composition.config import Config
 from plugformer.composition.overrides import MOST_JOBS, key_of, parse, root_of
 from plugformer.composition.spec import ModelSpec
 from plugformer.composition.sweep import SweepSpec, resolve_sweep
+from plugformer.digests import digest
 from plugformer.models import refuse_idle_init
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps import causality, matching
 from plugformer.sweeps.design import Variant, refuse_swept_settings, variants
-from plugformer.sweeps.fingerprint import digest, fingerprint, settings, tokenizer_digest
+from plugformer.sweeps.fingerprint import fingerprint, settings, tokenizer_digest
 from plugformer.sweeps.grid import sweep_axes
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.launcher import Launcher

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,10 +17,11 @@ from filelock import FileLock, Timeout
 from plugformer.accounting import costs
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice, Tree
+from plugformer.digests import code_digest
 from plugformer.provenance import plugins_used
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import CheckpointError, ConfigError, PluginWarning
-from plugformer.storage import write_json
+from plugformer.storage import remove, write_json
 
 if TYPE_CHECKING:
     from plugformer.training.job import Job
@@ -79,8 +79,6 @@ def describe(job: "Job") -> Tree:
 
 
 def _plugin_code(plugins: list[Tree], registry: Registry) -> dict[str, str]:
-    from plugformer.sweeps.fingerprint import code_digest  # sweeps are built on runs
-
     origins = {f"{used['kind']}={used['name']}": registry[used["kind"]].find(used["name"]).origin for used in plugins}
     return {name: code_digest(o) for name, o in origins.items() if not o.file or Path(o.file).is_file()}
 
@@ -178,8 +176,5 @@ def _clear(folder: Path, run: RunSpec) -> None:
         raise ConfigError(
             f"out={folder} holds pretrained={run.pretrained}, which would be lost. Choose another folder."
         )
-    for path in (folder / name for name in OWNED):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+    for name in OWNED:
+        remove(folder / name)
