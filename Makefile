@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 PEERS = $(VENV)/.peers
-DATA ?= ../shared/data
+DATA ?= $(firstword $(wildcard data ../shared/data) data)
 
 .PHONY: demo test lint catalogue bench bench-attention gpu-check
 
