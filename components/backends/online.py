@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from plugformer.components.backends import reference
@@ -21,6 +20,7 @@ from plugformer.components.backends.tile_bias import tile_bias
 from plugformer.components.backends.tiling import Strip, Tile, penalty_of
 from plugformer.components.precision import without_autocast
 from plugformer.registry.contracts.backend import Kernel, Request
+from plugformer.registry.errors import BackendError
 
 LOG2_E = math.log2(math.e)
 NEGLIGIBLE = -60.0
@@ -118,11 +118,10 @@ class OnlineSoftmax(torch.autograd.Function):
         return out.to(query.dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, out, log_total = ctx.saved_tensors
         request = ctx.request
-        with without_autocast(query.device):
+        with without_autocast(query.device), torch.no_grad():
             scores = Scores(request, query, key, ctx.seed, ctx.bias)
             values = scores.flat(value)
             query_grad = torch.empty_like(query)
@@ -147,7 +146,25 @@ class OnlineSoftmax(torch.autograd.Function):
                         scores.bias.accumulate(strip.queries, tile.keys, scores.by_head(grad))
                 query_grad[:, :, strip.queries] = scores.by_head(rows_grad)
             bias_grads = scores.bias.gradients() if ctx.bias and scores.bias is not None else []
-        return None, None, query_grad, key_grad.view(key.shape), value_grad.view(value.shape), *bias_grads
+        grads = [query_grad, key_grad.view(key.shape), value_grad.view(value.shape), *bias_grads]
+        if torch.is_grad_enabled():
+            grads = FirstOnly.apply(grads, out_grad, query, key, value, *ctx.bias)  # type: ignore[no-untyped-call]
+        return None, None, *grads
+
+
+class FirstOnly(torch.autograd.Function):
+    """Ties gradients to what they depend on, and refuses to be differentiated.
+
+    `once_differentiable` ties them to nothing, so `autograd.grad` would pass it by and return a wrong sum.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, grads: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        return tuple(grad.detach() for grad in grads)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> None:
+        raise BackendError("Tiled attention has no second derivative. Use backend=reference.")
 
 
 def _traceable(request: Request, strips: Sequence[Strip], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from plugformer.components.cpu.products import linear, weight_gradient
 from plugformer.components.precision import autocast_dtype
@@ -19,6 +19,8 @@ class ChunkedEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float) -> Tensor:
+        ctx.save_for_backward(x, weight, bias, targets)
+        ctx.smoothing = smoothing
         of_x, of_weight, of_bias = ctx.gradients = [
             torch.zeros_like(tensor) if needed and tensor is not None else None
             for tensor, needed in zip((x, weight, bias), ctx.needs_input_grad, strict=False)
@@ -38,9 +40,15 @@ class ChunkedEntropy(torch.autograd.Function):
         return total
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if gradient is None else gradient * upstream for gradient in ctx.gradients), None, None
+        gradients = ctx.gradients
+        if torch.is_grad_enabled():  # a second derivative may follow, so these must depend on the inputs
+            x, weight, bias, targets = ctx.saved_tensors
+            x = x.to(weight.dtype)
+            slopes = F.linear(x, weight, bias).softmax(1) - ctx.smoothing / len(weight)
+            slopes = slopes - (1 - ctx.smoothing) * F.one_hot(targets, len(weight)).to(slopes.dtype)
+            gradients = [slopes @ weight, slopes.T @ x, None if bias is None else slopes.sum(0)]
+        return *(None if gradient is None else gradient * upstream for gradient in gradients), None, None
 
 
 chunked_entropy: Callable[..., Tensor] = ChunkedEntropy.apply

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from plugformer.components.cpu.witness import Witness
 from plugformer.components.inspection import unreadable
 
 ABOUT_SHAPE = {"__get__", "__len__", "dim", "size", "stride", "numel", "is_floating_point", "promote_types"}
 """Calls that give something other than a tensor, and yet read no value."""
-SIZED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 MAY_DO_NOTHING = {Tensor.to, Tensor.float, Tensor.long, Tensor.bool, Tensor.contiguous, F.dropout}
 VIEWS = {"__get__", "__getitem__", "view", "unflatten", "permute", "transpose", "expand"}
 
@@ -29,14 +29,15 @@ class Tape(TorchFunctionMode):
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {}
         self.names, self.alive = {id(given): "given"}, [given]
-        self.faithful = True
-        with self, unreadable():
+        self.faithful, self.witness = True, Witness()  # type: ignore[no-untyped-call]
+        with self.witness, self, unreadable():
             self.result = function(given)
+        self.faithful &= not self.witness.objects
         self.lines.append(f"return {self._spell(self.result)}")
         self.alive.clear()
 
     def program(self) -> Callable[[Tensor], Tensor] | None:
-        """The operations as one straight-line function; None if a value was read on the host."""
+        """The operations as one straight-line function; None if a replay might differ from a call."""
         if not self.faithful:
             return None
         scope, lines = dict(self.constants), ["def replay(given):", *self.lines]
@@ -49,11 +50,13 @@ class Tape(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.witness.expecting = True
         out, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        self.witness.expecting = False
         outputs = list(out) if isinstance(out, tuple | list) else [out]
         if name != "__setitem__" and not _tensors_in(out):
             self.faithful &= name in ABOUT_SHAPE
-        elif name in SIZED_BY_VALUES or (name == "__getitem__" and _is_mask(args[1])):
+        elif torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():  # a replay has neither
             self.faithful = False
         elif not (func in MAY_DO_NOTHING and out is args[0]) and not (name in VIEWS and self._fixed(args, out)):
             arguments = [*map(self._spell, args), *(f"{key}={self._spell(value)}" for key, value in kwargs.items())]
@@ -95,7 +98,3 @@ def _tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, tuple | list):
         return [tensor for each in value for tensor in _tensors_in(each)]
     return [value] if isinstance(value, Tensor) else []
-
-
-def _is_mask(index: Any) -> bool:
-    return any(tensor.dtype == torch.bool for tensor in _tensors_in(index))

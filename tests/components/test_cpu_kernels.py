@@ -125,8 +125,8 @@ def test_fused_layers(order):
 
 @needs_onednn
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
-@pytest.mark.parametrize("spread", [1, 30])
-def test_chunked_entropy(each_make, monkeypatch, smoothing, spread):
+@pytest.mark.parametrize(("spread", "order"), [(1, 1), (30, 1), (1, 2)])
+def test_chunked_entropy(each_make, monkeypatch, smoothing, spread, order):
     """At a spread of 30, most targets' probabilities underflow."""
     monkeypatch.setattr(entropy, "FEWEST_ROWS", 8)
     monkeypatch.setattr(entropy, "LOGITS", 1)
@@ -136,4 +136,4 @@ def test_chunked_entropy(each_make, monkeypatch, smoothing, spread):
         return F.cross_entropy(F.linear(*inputs), targets, reduction="sum", label_smoothing=smoothing)
 
     inputs = torch.randn(21, 6), spread * torch.randn(50, 6), torch.randn(50)
-    assert_same_function(lambda *t: entropy.ChunkedEntropy.apply(*t, targets, smoothing), formula, *inputs)
+    assert_same_function(lambda *t: entropy.chunked_entropy(*t, targets, smoothing), formula, *inputs, order=order)

@@ -62,20 +62,46 @@ def test_a_hook_hears_every_step(replays):
     assert (len(heard), len(replays)) == (11, 0)
 
 
-@pytest.mark.parametrize(
-    "reads",
-    [lambda x: x * x.max().item(), lambda x: x if x.sum() > 0 else -x, lambda x: x[x > 0], lambda x: x.nonzero()],
-)
-def test_a_tape_that_depends_on_values_gives_no_program(reads):
-    assert Tape(reads, torch.ones(3)).program() is None
+UNREPEATABLE = {
+    "item": lambda x: x * x.max().item(),
+    "branch": lambda x: x if x.sum() > 0 else -x,
+    "mask": lambda x: x[x > 0],
+    "nonzero": lambda x: x.nonzero(),
+    "where": lambda x: torch.where(x > 0)[0],
+    "repeats": lambda x: x.repeat_interleave(x.long()),
+    "slice": lambda x: x[: x.long().sum()],
+    "arange": lambda x: torch.arange(x.sum()),
+    "vmap": torch.vmap(torch.tanh),
+    "autocast": torch.autocast("cpu")(lambda x: x[None] @ x[:, None]),
+    "TorchScript": torch.jit.CompilationUnit("def f(x):\n    return x.tanh()\n").f,
+}
+
+
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_a_tape_that_might_replay_wrongly_gives_no_program(name):
+    tape = Tape(UNREPEATABLE[name], torch.ones(3))
+    assert tape.program() is None
+    assert torch.equal(tape.result, UNREPEATABLE[name](torch.ones(3)))
+
+
+def test_a_part_that_a_tape_cannot_follow_is_called_at_every_step(registry, replays, monkeypatch):
+    class Scripted(torch.nn.Module):
+        graph_safe = True
+
+        def forward(self, x):
+            return UNREPEATABLE["TorchScript"](x)
+
+    plugformer.register("activation", "scripted", Scripted)
+    assert_as_direct(small("activation=scripted"), monkeypatch)
+    assert not replays
 
 
 def test_a_tape_follows_tensors_that_change_between_replays():
-    table, index = torch.arange(6.0).view(3, 2), torch.tensor(0)
+    table, index = torch.arange(6.0).view(3, 2), torch.tensor([0])
 
     def step(x):
         index.add_(1)
-        return x + table[index] + table.T[0, :2].double().float()
+        return x + table[index][0] + table.T[0, :2].double().float()
 
     replay = Tape(step, torch.zeros(2)).program()
     table.mul_(10)

@@ -132,6 +132,23 @@ def test_gradients_hold_under_recomputation_a_second_backward_pass_and_frozen_ke
         assert_close(torch.cat(torch.autograd.grad(loss, [query, value], retain_graph=True)), torch.cat(expected))
 
 
+@pytest.mark.parametrize("backend", PLUGINS)
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("bias", [None, "alibi", "t5"])
+def test_a_second_derivative_is_refused_and_never_left_out(backend, pattern, bias):
+    inputs = [torch.randn(1, 4, 300, 8, requires_grad=True) for _ in range(3)]
+
+    def slopes(name):
+        out = attend(name, *inputs, pattern=PATTERNS[pattern], positional=positional)
+        return torch.autograd.grad(out.sum() + sum(x.pow(3).sum() for x in inputs), inputs, create_graph=True)
+
+    positional = biases(bias, True)
+    found = slopes(backend)
+    assert_close(torch.cat(found), torch.cat(slopes("reference")))
+    with pytest.raises((plugformer.BackendError, RuntimeError), match=r"backend=reference|not implemented"):
+        torch.autograd.grad(torch.cat(found).square().sum(), inputs)
+
+
 class Largest(TorchDispatchMode):
     numbers = 0
 
