@@ -97,6 +97,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(parts):
         parser.error(f"{min(unknown)} is not one of {', '.join(parts)}")
+    if {"sentiment", "similarity", "translation"} & set(arguments.parts or parts) and not arguments.data.is_dir():
+        parser.error(f"there is no folder {arguments.data}; name the data's folder with --data")
     for chosen in arguments.parts or parts:
         parts[chosen](arguments.data)
         sys.stdout.flush()

@@ -14,7 +14,7 @@ from torch import Size, Tensor, nn
 
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.spec import Choice, Tree
-from plugformer.provenance import plugins_used, with_same_plugins
+from plugformer.provenance import plugin_code, plugins_used, warn_of_edits, with_same_plugins
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -40,9 +40,11 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
     if model.tokenizer is not None:
         choices.append(("tokenizer", choice := choice_of(model.tokenizer, registry)))
         tokenizer = choice.to_data()
+    plugins = plugins_used(choices, registry)
     description = {
         "format": FORMAT,
-        "plugins": plugins_used(choices, registry),
+        "plugins": plugins,
+        "plugin_code": plugin_code(plugins, registry),
         "model": spec.to_data(),
         "origin": model.origin,
         "tokenizer": tokenizer,
@@ -114,6 +116,7 @@ class Checkpoint(Pretrained):
                 )
             stored = {"model": description["model"], "tokenizer": description["tokenizer"]}
             stored = with_same_plugins(stored, description["plugins"], registry, str(folder))
+            warn_of_edits(description["plugins"], description.get("plugin_code", {}), registry, str(folder))
             tokenizer = _tokenizer(stored["tokenizer"], description, registry) if stored["tokenizer"] else None
             return cls(folder, dict(stored["model"]), tokenizer, description.get("origin"))
         except PlugformerError:

@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from plugformer.composition.spec import Choice, Tree, kind_of
+from plugformer.digests import code_digest
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import CheckpointError, PluginWarning
 
@@ -17,6 +19,23 @@ def plugins_used(choices: Iterable[tuple[str, Choice]], registry: Registry) -> l
         for (kind, name), e in entries.items()
         if not e.origin.bundled
     ]
+
+
+def plugin_code(records: list[Tree], registry: Registry) -> dict[str, str]:
+    """A hash of the source of each of those, by KIND=NAME."""
+    origins = {f"{used['kind']}={used['name']}": registry[used["kind"]].find(used["name"]).origin for used in records}
+    return {name: code_digest(o) for name, o in origins.items() if not o.file or Path(o.file).is_file()}
+
+
+def warn_of_edits(records: list[Tree], code: dict[str, str], registry: Registry, owner: str) -> None:
+    """A plugin that was edited but kept its version, as a loose file always does, may now compute something else."""
+    for record in records:
+        entry, what = registry[record["kind"]].get(record["name"]), f"{record['kind']}={record['name']}"
+        if entry is None or (entry.origin.package, entry.origin.version) != (record["package"], record["version"]):
+            continue
+        if what in code and plugin_code([record], registry).get(what, code[what]) != code[what]:
+            message = f"The code of {what} was edited after {owner} was saved, so the model may give other results."
+            warnings.warn(message, PluginWarning, stacklevel=2)
 
 
 def with_same_plugins(data: Tree, records: list[Tree], registry: Registry, owner: str) -> Tree:

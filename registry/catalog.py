@@ -42,6 +42,8 @@ class Shelf(Mapping[str, Item], Generic[Item]):
         if item := claims.get(package) if package else self._owner(bare):
             return item
         problem = f"no {self.group} has that name. {suggest(name, self)}"
+        if problem.endswith("."):  # nothing is near
+            problem += " One of your own needs its package installed, or --plugin FILE.py."
         raise ConfigError(f"{key or self.group}={name}: {self._dispute(bare) if len(claims) > 1 else problem}")
 
     def __getitem__(self, name: str) -> Item:

@@ -62,5 +62,5 @@ def _broken(found: list[Check]) -> dict[str, str]:
             try:
                 check()
             except LawBroken as error:
-                broken[check.law.name] = str(error)
+                broken.setdefault(error.law.name, str(error))
     return broken

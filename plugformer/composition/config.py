@@ -89,8 +89,8 @@ def configure(
     experiment = merged([composed.pop("experiment", {}), composed])
     for key in (*experiment, *typed):
         if key not in ROOTS:
-            nested = [name for name in RUN_KEYS if name.endswith(f".{key}")]
-            hint = f"Did you mean '{nested[0]}'?" if nested else suggest(key, (*ROOTS, "model", "experiment"))
+            nested = " or ".join(f"'{name}'" for name in _ending_in(key, files.registry))
+            hint = f"Did you mean {nested}?" if nested else suggest(key, (*ROOTS, "model", "experiment"))
             where = f"{key}={typed[key]}" if key in typed and not isinstance(typed[key], dict) else key
             raise ConfigError(f"{where}{'' if key in typed else ' in the YAML'}: there is no such key. {hint}")
     if preset is not None and not isinstance(preset, dict):
@@ -101,6 +101,17 @@ def configure(
         with files.own_hydra():
             preset, experiment, typed = _interpolated(preset, experiment, typed)
     return Config(files, tuple(overrides), preset, experiment, typed, hydra)
+
+
+def _ending_in(word: str, registry: Registry) -> list[str]:
+    """The run keys, or else the components' options, whose last part is `word`."""
+    options = (
+        f"processors.{name}.{word}" if kind == "processor" else f"{kind}.{word}"
+        for kind, shelf in registry.components.items()
+        for name, entry in shelf.items()
+        if word in entry.options
+    )
+    return [name for name in RUN_KEYS if name.endswith(f".{word}")] or list(dict.fromkeys(options))
 
 
 def _interpolated(preset: Tree | None, experiment: Tree, typed: Tree) -> Any:

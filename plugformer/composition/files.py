@@ -22,6 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from plugformer.composition.overrides import parse, quoted
 from plugformer.composition.spec import kind_of
+from plugformer.extras import require
 from plugformer.registry.catalog import CONFIG_GROUPS, Registry
 from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.kinds import KINDS
@@ -29,6 +30,8 @@ from plugformer.registry.kinds import KINDS
 CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
 SLOTS = (*(kind for kind in KINDS if kind not in ("processor", "importer")), "cross_attention")
 """The config groups that the registry fills."""
+LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
+"""Those of the `launchers` extra."""
 
 _lock = threading.RLock()
 
@@ -63,6 +66,8 @@ class Files:
         """A selecting override as Hydra wants it, once it is known to name exactly one file."""
         override = parse(text)
         group, name = override.key_or_group, override.value()
+        if group == "hydra/launcher" and name in LAUNCHERS:
+            require(f"hydra_plugins.hydra_{str(name).partition('_')[0]}_launcher", "launchers", text)
         if override.is_hydra_override() or override.is_sweep_override() or name is None:
             return text
         if (known := self.names(group).count(str(name))) > 1:

@@ -24,12 +24,15 @@ def quoted(text: object) -> str:
 def parse(text: str) -> Override:
     key, equals, value = text.partition("=")
     if not equals and not text.startswith("~"):
-        raise ConfigError(f"'{text}' is not an override. Write KEY=VALUE, with no space around the '='.")
+        fix = f"Did you mean pretrained={text}?" if "/" in text else "Write KEY=VALUE, with no space around the '='."
+        raise ConfigError(f"'{text}' is not an override. {fix}")
     # The grammar allows only ASCII outside quotes, and a path is often more than that.
     plain = not re.search(r"""[,\[\]{}'"]|^\w+\(""", value)
     try:
         return OverridesParser.create().parse_override(f"{key}={quoted(value)}" if plain and _odd(value) else text)
     except HydraException as error:
+        if re.search(r".,$", value):
+            raise ConfigError(f"{text} ends in a comma. Write several values with no space between them.") from None
         reason = str(error).splitlines()[0]
         raise ConfigError(f"""Cannot read the override {text} ({reason}). Quote odd text: "{key}='...'".""") from None
 

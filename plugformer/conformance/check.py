@@ -42,6 +42,17 @@ def law(
     return lambda test: Law(name, statement, likely_cause, test, number, shrinks, sized)
 
 
+@law(
+    "running",
+    "The model can be built and called.",
+    "If the error is not in your own file, a part has probably returned the wrong shape or type.",
+    shrinks=False,
+)
+def running(subject: Subject, length: int) -> None:
+    subject.attempt(inputs := subject.inputs(1, length))
+    subject.model(**inputs)
+
+
 @dataclass(frozen=True)
 class Check:
     """Call it. It raises `LawBroken`, which is an AssertionError, unless the law holds."""
@@ -56,6 +67,8 @@ class Check:
         __tracebackhide__ = True
         if (failure := self._failure(None)) is None:
             return
+        if self.law.number is not None and not isinstance(failure[0], Violation):
+            Check(running, self.subject)()  # a model that cannot run at all says nothing about this law
         if self.law.shrinks:
             with suppress(Exception):  # a model that cannot be built has no smaller input
                 lengths = [*range(1, SHORT), *(SHORT << n for n in range(8) if SHORT << n < self.subject.length)]

@@ -68,7 +68,8 @@ def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
         if _normalised(package) == _normalised(target):
             raise PluginError(f"{package} failed to load: {reason}")
     if _normalised(target) not in packages:
-        raise ConfigError(f"'{target}' is neither KIND=NAME nor an installed plugin. {suggest(target, packages)}")
+        hint = f"Did you mean --plugin {target}?" if target.endswith(".py") else suggest(target, packages)
+        raise ConfigError(f"'{target}' is neither KIND=NAME nor an installed plugin. {hint}")
     return list(dict.fromkeys(packages[_normalised(target)]))
 
 

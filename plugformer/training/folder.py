@@ -17,9 +17,7 @@ from filelock import FileLock, Timeout
 from plugformer.accounting import costs
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice, Tree
-from plugformer.digests import code_digest
-from plugformer.provenance import plugins_used
-from plugformer.registry.catalog import Registry
+from plugformer.provenance import plugin_code, plugins_used
 from plugformer.registry.errors import CheckpointError, ConfigError, PluginWarning
 from plugformer.storage import remove, write_json
 
@@ -65,7 +63,7 @@ def describe(job: "Job") -> Tree:
         "ranks": job.ranks.size,
         "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
         "plugins": plugins,
-        "plugin_code": _plugin_code(plugins, job.config.registry),
+        "plugin_code": plugin_code(plugins, job.config.registry),
         "lr": job.lr,
         "headline": job.task.headline,
         "metric_names": dict(job.task.metric_names),
@@ -76,11 +74,6 @@ def describe(job: "Job") -> Tree:
         "model": job.blueprint.spec.to_data(),
     }
     return dict(json.loads(json.dumps(description)))
-
-
-def _plugin_code(plugins: list[Tree], registry: Registry) -> dict[str, str]:
-    origins = {f"{used['kind']}={used['name']}": registry[used["kind"]].find(used["name"]).origin for used in plugins}
-    return {name: code_digest(o) for name, o in origins.items() if not o.file or Path(o.file).is_file()}
 
 
 @contextmanager

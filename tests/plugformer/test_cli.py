@@ -34,6 +34,11 @@ def test_top_level_help_imports_no_torch():
     assert all(command in done.stdout for command in COMMANDS)
 
 
+def test_a_missing_launcher_names_its_extra(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "hydra_plugins.hydra_joblib_launcher", None)
+    assert "plugformer[launchers]" in cli("ablate", "norm=layer,rms", "hydra/launcher=joblib", status=2).err
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help(cli, command):
     assert f"usage: plugformer {command}" in cli(command, "--help").out
@@ -44,6 +49,12 @@ def test_every_command_has_help(cli, command):
     [
         ("trian", "Did you mean 'train'?"),
         ("list nrom", "Did you mean 'norm'?"),
+        ("describe window=3", "Did you mean 'pattern.window'?"),
+        ("generate top_p=0.7 --prompt a", "Did you mean 'decoding.top_p'?"),
+        ("describe norm=gn", "--plugin FILE.py"),
+        ("check dyt.py", "Did you mean --plugin dyt.py?"),
+        ("ablate norm=layer, rms", "no space between them"),
+        ("eval runs/book", "Did you mean pretrained=runs/book?"),
         ("describe dim=30", "dim=30 is not divisible by heads=4"),
         ("describe --config-dir nowhere", "no such folder"),
         ("describe --plugin nowhere.py", "no such Python file"),

@@ -220,6 +220,13 @@ def test_checks_cover_every_architecture_and_backend(registry):
     } <= tried
 
 
+def test_a_part_that_cannot_run_is_blamed_for_that_alone(cli, registry):
+    plugformer.register("norm", "faulty", type("Wide", (nn.Module,), {"forward": lambda self, x: F.pad(x, (0, 1))}))
+    printed = cli("check", "norm=faulty", "architecture=decoder_only", "backend=flash", status=1).out
+    assert printed.count("is broken") == 1
+    assert "running is broken" in printed and "wrong shape" in printed
+
+
 def test_the_command_exits_1_and_names_the_law(cli, registry):
     plugformer.register("norm", "faulty", Detached)
     printed = cli("check", "norm=faulty", "architecture=decoder_only", "backend=flash", status=1).out

@@ -10,6 +10,7 @@ import torch
 import plugformer
 from plugformer.checkpoint import save
 from plugformer.composition.config import configure
+from plugformer.digests import code_digest
 from plugformer.models import create_model
 from plugformer.registry.discovery import discover
 from support import SMALL, tokens
@@ -123,6 +124,19 @@ def test_a_checkpoint_reloads_with_the_same_plugin_or_says_what_to_install(insta
         build(found(without=["one"])[0], pretrained=folder)
     install("one", HOOK.format(name="scale"), version="2.0")
     with pytest.warns(plugformer.PluginWarning, match=r"saved with one 1\.2, and 2\.0 is installed"):
+        build(found()[0], pretrained=folder)
+
+
+@pytest.mark.filterwarnings("error::plugformer.PluginWarning")
+def test_a_checkpoint_warns_once_its_plugin_is_edited(install, tmp_path):
+    install("edited", HOOK.format(name="scale"))
+    registry, folder = found()[0], str(tmp_path / "saved")
+    save(build(registry, *SMALL, "norm=scale"), folder, registry)
+    code_digest.cache_clear()  # as in a new process
+    build(found()[0], pretrained=folder)
+    install("edited", HOOK.format(name="scale"), sign=-1)
+    code_digest.cache_clear()
+    with pytest.warns(plugformer.PluginWarning, match="code of norm=scale was edited"):
         build(found()[0], pretrained=folder)
 
 
