@@ -90,7 +90,8 @@ def _serve(enter: Callable[[], Entry], setting: Setting, line: Connection) -> No
         entry.turn()
     if on_cuda := setting.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
     line.send("ready")
     while line.recv() == "turn":
         line.send(seconds(entry.turn, setting.device))
