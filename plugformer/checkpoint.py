@@ -14,7 +14,7 @@ from torch import Size, Tensor, nn
 
 from plugformer.components.skeleton.model import Model
 from plugformer.composition.spec import Choice, Tree
-from plugformer.provenance import plugin_code, plugins_used, warn_of_edits, with_same_plugins
+from plugformer.provenance import plugin_code, plugins_used, with_same_plugins
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -115,8 +115,8 @@ class Checkpoint(Pretrained):
                     f"{folder} has format {description['format']}, and this release reads {FORMAT}. Upgrade it."
                 )
             stored = {"model": description["model"], "tokenizer": description["tokenizer"]}
-            stored = with_same_plugins(stored, description["plugins"], registry, str(folder))
-            warn_of_edits(description["plugins"], description.get("plugin_code", {}), registry, str(folder))
+            code = description.get("plugin_code", {})
+            stored = with_same_plugins(stored, description["plugins"], code, registry, str(folder))
             tokenizer = _tokenizer(stored["tokenizer"], description, registry) if stored["tokenizer"] else None
             return cls(folder, dict(stored["model"]), tokenizer, description.get("origin"))
         except PlugformerError:

@@ -8,6 +8,7 @@ from typing import Any
 from plugformer.composition.spec import Choice, Tree, kind_of
 from plugformer.digests import code_digest
 from plugformer.registry.catalog import Registry
+from plugformer.registry.entries import Origin
 from plugformer.registry.errors import CheckpointError, PluginWarning
 
 
@@ -24,23 +25,17 @@ def plugins_used(choices: Iterable[tuple[str, Choice]], registry: Registry) -> l
 def plugin_code(records: list[Tree], registry: Registry) -> dict[str, str]:
     """A hash of the source of each of those, by KIND=NAME."""
     origins = {f"{used['kind']}={used['name']}": registry[used["kind"]].find(used["name"]).origin for used in records}
-    return {name: code_digest(o) for name, o in origins.items() if not o.file or Path(o.file).is_file()}
+    return {name: code for name, origin in origins.items() if (code := _code_of(origin))}
 
 
-def warn_of_edits(records: list[Tree], code: dict[str, str], registry: Registry, owner: str) -> None:
-    """A plugin that was edited but kept its version, as a loose file always does, may now compute something else."""
-    for record in records:
-        entry, what = registry[record["kind"]].get(record["name"]), f"{record['kind']}={record['name']}"
-        if entry is None or (entry.origin.package, entry.origin.version) != (record["package"], record["version"]):
-            continue
-        if what in code and plugin_code([record], registry).get(what, code[what]) != code[what]:
-            message = f"The code of {what} was edited after {owner} was saved, so the model may give other results."
-            warnings.warn(message, PluginWarning, stacklevel=2)
+def _code_of(origin: Origin) -> str | None:
+    """None for a loose file that has gone since it was imported."""
+    return code_digest(origin) if not origin.file or Path(origin.file).is_file() else None
 
 
-def with_same_plugins(data: Tree, records: list[Tree], registry: Registry, owner: str) -> Tree:
+def with_same_plugins(data: Tree, records: list[Tree], code: dict[str, str], registry: Registry, owner: str) -> Tree:
     """Stored settings, with each name made to mean the component that it meant when they were stored."""
-    names = {(record["kind"], record["name"]): _name_now(record, registry, owner) for record in records}
+    names = {(record["kind"], record["name"]): _name_now(record, code, registry, owner) for record in records}
 
     def renamed(key: str, value: Any) -> Any:
         if not isinstance(value, dict):
@@ -54,13 +49,17 @@ def with_same_plugins(data: Tree, records: list[Tree], registry: Registry, owner
     return {key: renamed(key, value) for key, value in data.items()}
 
 
-def _name_now(record: Tree, registry: Registry, owner: str) -> str:
+def _name_now(record: Tree, code: dict[str, str], registry: Registry, owner: str) -> str:
     kind, package, version = record["kind"], record["package"], record["version"]
     shelf, bare = registry[kind], record["name"].rpartition(":")[2]
     what, loose = f"{kind}={bare}", record["file"] is not None
     if (entry := shelf.get(f"{package}:{bare}")) is not None:
+        saved = code.get(f"{kind}={record['name']}")
         if entry.origin.version != version and version:
             message = f"{owner} was saved with {package} {version}, and {entry.origin.version} is installed."
+            warnings.warn(message, PluginWarning, stacklevel=2)
+        elif saved and _code_of(entry.origin) not in (saved, None):  # a loose file has no version to change
+            message = f"The code of {what} was edited after {owner} was saved, so the model may give other results."
             warnings.warn(message, PluginWarning, stacklevel=2)
         return bare if shelf.get(bare) is entry else f"{package}:{bare}"
     if loose and (entry := shelf.get(bare)) is not None and not entry.origin.bundled:  # it has since been packaged

@@ -138,6 +138,9 @@ def test_a_checkpoint_warns_once_its_plugin_is_edited(install, tmp_path):
     code_digest.cache_clear()
     with pytest.warns(plugformer.PluginWarning, match="code of norm=scale was edited"):
         build(found()[0], pretrained=folder)
+    install("rival", HOOK.format(name="scale"))
+    with pytest.warns(plugformer.PluginWarning, match="code of norm=scale was edited"):
+        build(found()[0], pretrained=folder)
 
 
 def test_one_call_registers_a_class_and_a_second_replaces_it(registry, tmp_path):
