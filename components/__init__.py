@@ -1,1 +1,1 @@
-"""The built-in parts, and the skeleton that joins them."""
+"""The built-in parts, and the model that joins them."""

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.components.cpu.fused import gated_silu, worth_fusing
+from plugformer.components.kernels.elementwise import gated_silu, worth_fusing
 
 
 class ReLU(nn.Module):

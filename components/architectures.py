@@ -1,7 +1,51 @@
-"""The three topologies."""
+"""`Model`, which every architecture subclasses, and the three bundled topologies."""
 
-from plugformer.components.skeleton.model import Model
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+
+from torch import Tensor
+
+from plugformer.components.decoding.stepwise import Greedy
+from plugformer.components.generation.generate import generate
+from plugformer.components.model.network import Network
+from plugformer.registry.contracts.decoding import Decoding, Generation, Processor
 from plugformer.registry.contracts.parts import StackRole
+
+
+class Model(Network):
+    """An architecture is a subclass that lists its stacks in `roles`. The last stack feeds the head."""
+
+    eos: int | Sequence[int] | None = None
+    max_new_tokens: int | None = None
+    decoding: Decoding = Greedy()
+    processors: Sequence[Processor] = ()
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]] | Tensor,
+        max_new_tokens: int | None = None,
+        *,
+        decoding: Decoding | None = None,
+        processors: Sequence[Processor] | None = None,
+        eos: int | Sequence[int] | EllipsisType | None = ...,
+        seed: int | None = None,
+        on_tokens: Callable[[list[int]], None] | None = None,
+    ) -> list[Generation]:
+        """Continue each prompt or, in an encoder-decoder, decode from each source. Dropout is off meanwhile.
+
+        What is left out comes from the model's own settings; `eos=None` never stops early. Without a `seed`,
+        sampling takes one from PyTorch's generator. `on_tokens` hears each step of a stepwise decoder.
+        """
+        return generate(
+            self,
+            prompts,
+            self.max_new_tokens if max_new_tokens is None else max_new_tokens,
+            self.decoding if decoding is None else decoding,
+            self.processors if processors is None else processors,
+            self.eos if eos is ... else eos,
+            seed,
+            on_tokens,
+        )
 
 
 class EncoderOnly(Model):

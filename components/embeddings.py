@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from plugformer.components.inspection import readable
+from plugformer.components.kernels.modes import readable
 from plugformer.components.weights import Linear, Table
 from plugformer.registry.contracts.parts import Embedding, ImageFormat
 from plugformer.registry.errors import ConfigError, InputError

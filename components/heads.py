@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.components.cpu.products import linear
+from plugformer.components.kernels.matmul import linear
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.parts import Embedding, Factory, Head
 from plugformer.registry.errors import ConfigError

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from plugformer.components.cpu.fused import rms_norm, worth_fusing
+from plugformer.components.kernels.elementwise import rms_norm, worth_fusing
 from plugformer.registry.options import Positive
 
 

@@ -6,20 +6,20 @@ from contextvars import ContextVar
 
 from torch import Tensor, nn
 
-from plugformer.components.cpu.products import linear
+from plugformer.components.kernels.matmul import linear
 from plugformer.registry.contracts.parts import Role
 
-_deferred = ContextVar("deferred", default=False)
+_skipping = ContextVar("skip_init", default=False)
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
+def skip_init() -> Iterator[None]:
     """Leave new weights undrawn, for a caller that will draw or load them once their paths are known."""
-    token = _deferred.set(True)
+    token = _skipping.set(True)
     try:
         yield
     finally:
-        _deferred.reset(token)
+        _skipping.reset(token)
 
 
 class Linear(nn.Linear):
@@ -33,7 +33,7 @@ class Linear(nn.Linear):
         self.std = std
 
     def reset_parameters(self) -> None:
-        if not _deferred.get():
+        if not _skipping.get():
             super().reset_parameters()
         if self.bias is not None:
             nn.init.zeros_(self.bias)
@@ -52,5 +52,5 @@ class Table(nn.Embedding):
         self.std = std
 
     def reset_parameters(self) -> None:
-        if not _deferred.get():
+        if not _skipping.get():
             super().reset_parameters()

@@ -4,15 +4,16 @@ import sys
 from os import PathLike
 from typing import Any, TypeVar
 
-from plugformer.checkpoint import save
+from plugformer.blueprint import create_model
+from plugformer.checkpoints.export import export
+from plugformer.checkpoints.format import save
+from plugformer.components.architectures import Model
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
-from plugformer.components.skeleton.cache import Cache
-from plugformer.components.skeleton.model import Model, Output
+from plugformer.components.cache.kv_cache import Cache
+from plugformer.components.model.network import Output
 from plugformer.components.weights import Linear, Table
 from plugformer.composition.config import configure
 from plugformer.composition.spec import ModelSpec
-from plugformer.exporting import export
-from plugformer.models import create_model
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.contracts.attention import Attention, Context, Heads
 from plugformer.registry.contracts.backend import Backend, Kernel, Request

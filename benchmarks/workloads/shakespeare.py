@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from contest import OURS, Contest, Entry, Setting
 
-from plugformer.accounting import count_parameters
+from plugformer.analysis.costs import count_parameters
 from plugformer.composition.config import configure
 from plugformer.training.evaluation import final_metrics
 from plugformer.training.job import Job

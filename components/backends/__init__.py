@@ -1,1 +1,1 @@
-"""The `auto` and `reference` backends, and the tiled kernel that backend plugins share."""
+"""The `auto` and `reference` backends."""

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from plugformer.components.cpu.fused import half_turn, worth_fusing
+from plugformer.components.kernels.elementwise import half_turn, worth_fusing
 from plugformer.components.positional.absolute import frequencies
-from plugformer.components.positional.stretch import Scaling, Stretch
+from plugformer.components.positional.rope_scaling import RopeScaling, Scaling
 from plugformer.registry.contracts.positional import Positional, Rotation
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count, Positive, Share
@@ -19,7 +19,7 @@ class Rotary(Positional):
 
     `half` pairs channel i with i + width / 2, and `interleaved` pairs neighbours. Only the first `width`
     channels of a head turn; by default that is `fraction` of it. `scaling` slows the turns by `factor` for longer
-    sequences; `Stretch` explains it and the options after it.
+    sequences; `RopeScaling` explains it and the options after it.
     """
 
     alternatives = ("fraction", "width")
@@ -48,7 +48,9 @@ class Rotary(Positional):
     ) -> None:
         super().__init__()
         blend = {"slow_turns": slow_turns, "fast_turns": fast_turns, "whole_pairs": whole_pairs}
-        self.stretch = Stretch.of(scaling, factor=factor, original_length=original_length, magnitude=magnitude, **blend)
+        self.scaling = RopeScaling.of(
+            scaling, factor=factor, original_length=original_length, magnitude=magnitude, **blend
+        )
         self.base, self.layout = base, layout
         self.width = width or int(head_dim * fraction)
         if self.width % 2 or not 0 < self.width <= head_dim:
@@ -59,15 +61,20 @@ class Rotary(Positional):
                 "or change dim or heads."
             )
 
+    @property
+    def stretch(self) -> RopeScaling | None:
+        """Another name for `scaling`, which subclasses may read."""
+        return self.scaling
+
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         return self.rotation(positions)(x)
 
     def rotation(self, positions: Tensor) -> Rotation:
         rates = frequencies(self.width, self.base, positions.device)
-        angles = positions[:, None, :, None].float() * (self.stretch(rates, self.base) if self.stretch else rates)
+        angles = positions[:, None, :, None].float() * (self.scaling(rates, self.base) if self.scaling else rates)
         cos, sin = angles.cos(), angles.sin()
-        if self.stretch is not None:
-            cos, sin = cos * self.stretch.magnitude, sin * self.stretch.magnitude
+        if self.scaling is not None:
+            cos, sin = cos * self.scaling.magnitude, sin * self.scaling.magnitude
         axis = -2 if self.layout == "half" else -1
         cos, sin = torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
         return partial(self._turn, cos=cos, sin=sin)

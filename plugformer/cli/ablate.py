@@ -8,15 +8,15 @@ from itertools import count
 from plugformer.cli.report import publish
 from plugformer.cli.shared import add_overrides, console
 from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.designing.plan import RUNS, Plan, Planner
 from plugformer.sweeps.fingerprint import forget
-from plugformer.sweeps.launch import launch
 from plugformer.sweeps.manifest import MANIFEST, Sweep
 from plugformer.sweeps.outcomes import Outcome
-from plugformer.sweeps.plan import RUNS, Plan, Planner
-from plugformer.sweeps.reports.files import FILES
-from plugformer.sweeps.reports.tables import COSTS, Table, cost_cells, printable
-from plugformer.sweeps.reports.terminal import show_table
-from plugformer.sweeps.worker import Cell
+from plugformer.sweeps.reporting.files import FILES
+from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, printable
+from plugformer.sweeps.reporting.terminal import show_table
+from plugformer.sweeps.running.launch import launch
+from plugformer.sweeps.running.worker import Cell
 from plugformer.training.folder import RESULT, RUN
 from plugformer.training.job import create_task
 

@@ -7,8 +7,8 @@ from argparse import ArgumentParser, Namespace
 from plugformer.composition.overrides import key_of
 from plugformer.conformance import Check, LawBroken, checks
 from plugformer.conformance.selection import components_of
-from plugformer.hardware import Hardware
 from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.training.hardware import Hardware
 
 HARDWARE_KEYS = ("device", "precision", "threads")
 

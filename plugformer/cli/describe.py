@@ -8,14 +8,15 @@ from pathlib import Path
 
 from rich.table import Table
 
-from plugformer.accounting import costs
+from plugformer.analysis.costs import costs
+from plugformer.analysis.kernel_choice import explain_kernels
+from plugformer.blueprint import Blueprint, plan_model, refuse_idle_init
+from plugformer.checkpoints.opening import open_pretrained
 from plugformer.cli.shared import add_overrides, configs, console
 from plugformer.composition.config import Config
 from plugformer.composition.spec import Choice, Tree, kind_of
-from plugformer.hardware import Hardware
-from plugformer.kernels import explain_kernels
-from plugformer.models import Blueprint, open_pretrained, plan_model, refuse_idle_init
 from plugformer.registry.errors import ConfigError
+from plugformer.training.hardware import Hardware
 from plugformer.training.job import Job
 
 LONGEST = 2**24
@@ -42,12 +43,12 @@ def run(args: Namespace) -> int:
         trained_at = config.run.train.length if any("length" in t.get("train", {}) for t in config.layers) else None
         facts = _facts(blueprint, Hardware.choose(config.run), args.length or trained_at or blueprint.spec.max_length)
         if args.draw is not None:
-            from plugformer import pictures  # matplotlib is slow to import
+            from plugformer.analysis import drawings  # matplotlib is slow to import
 
             if args.prompt is None:
-                pictures.draw_patterns(blueprint.outline(), args.length, args.draw)
+                drawings.draw_patterns(blueprint.outline(), args.length, args.draw)
             else:
-                pictures.draw_weights(blueprint, args.prompt, args.draw)
+                drawings.draw_weights(blueprint, args.prompt, args.draw)
         if args.json:
             print(json.dumps({"overrides": config.overrides, **facts}, indent=None if args.multirun else 2))
         else:
@@ -69,7 +70,7 @@ def _facts(blueprint: Blueprint, hardware: Hardware, length: int) -> Tree:
         "length": length,
         "device": hardware.device.type,
         "precision": hardware.precision,
-        "kernels": explain_kernels(model, blueprint.registry, hardware, length),
+        "kernels": explain_kernels(model, blueprint.registry, hardware.device, hardware.dtype, length),
         "model": blueprint.spec.to_data(),
         **({} if blueprint.transfer is None else {"weights": blueprint.transfer.to_data()}),
     }

@@ -4,8 +4,8 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 
+from plugformer.blueprint import refuse_idle_init
 from plugformer.cli.shared import add_overrides, configs, refuse_hydra_keys
-from plugformer.models import refuse_idle_init
 from plugformer.training.evaluation import final_metrics
 from plugformer.training.job import create_task
 from plugformer.training.log import finite_or_null

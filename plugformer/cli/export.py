@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
+from plugformer.checkpoints.export import export
 from plugformer.cli import using
 from plugformer.cli.shared import add_overrides
-from plugformer.exporting import export
 from plugformer.registry.errors import ConfigError
 
 

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from plugformer.cli import using
 from plugformer.cli.shared import add_overrides
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.inference.encoding import LONGEST, fitted, tokenizer_of
 from plugformer.inference.stream import TextStream
 from plugformer.registry.errors import ConfigError, InputError

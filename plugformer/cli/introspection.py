@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 from omegaconf import OmegaConf
 
+from plugformer.blueprint import plan_model
+from plugformer.checkpoints.opening import open_pretrained
 from plugformer.cli.commands import COMMANDS
 from plugformer.composition.files import SLOTS, Files
 from plugformer.composition.keys import MODEL_KEYS
@@ -14,7 +16,6 @@ from plugformer.composition.overrides import choices, merged
 from plugformer.composition.run import RUN_KEYS
 from plugformer.composition.spec import STACK_NAMES, kind_of
 from plugformer.composition.sweep import SWEEP_ROOTS
-from plugformer.models import open_pretrained, plan_model
 from plugformer.registry.catalog import CONFIG_GROUPS
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import type_name

@@ -59,7 +59,7 @@ def _run(command: str, arguments: list[str]) -> int:
     gc.disable()  # the collector would rescan PyTorch's imports many times over
     try:
         from plugformer.cli import introspection
-        from plugformer.workspace import Workspace
+        from plugformer.composition.workspace import Workspace
 
         module = import_module(f"plugformer.cli.{command.replace('-', '_')}")
     finally:

@@ -4,19 +4,19 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
+from plugformer.blueprint import refuse_idle_init
 from plugformer.cli.shared import console
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import ModelSpec
-from plugformer.models import refuse_idle_init
 from plugformer.registry.errors import ConfigError, PlugformerError
-from plugformer.sweeps import causality
-from plugformer.sweeps.grid import Grid
-from plugformer.sweeps.launch import launch
-from plugformer.sweeps.launcher import Launcher
+from plugformer.sweeps.designing.grid import Grid
 from plugformer.sweeps.manifest import MANIFEST
-from plugformer.sweeps.numbering import clear, numbered, places_for
 from plugformer.sweeps.outcomes import COMPLETED, Outcome
-from plugformer.sweeps.worker import Cell, reason_for
+from plugformer.sweeps.running.launch import launch
+from plugformer.sweeps.running.launcher import Launcher
+from plugformer.sweeps.running.numbering import clear, numbered, places_for
+from plugformer.sweeps.running.worker import Cell, reason_for
+from plugformer.training import causality
 from plugformer.training.folder import output_folder
 from plugformer.training.job import Job
 

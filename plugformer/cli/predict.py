@@ -9,7 +9,7 @@ from PIL import Image
 
 from plugformer.cli import generate, using
 from plugformer.cli.shared import add_overrides
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.composition.resolve import GENERATION_KEYS
 from plugformer.composition.spec import Tree
 from plugformer.inference.prediction import Item, Predictor

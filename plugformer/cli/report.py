@@ -7,11 +7,11 @@ from plugformer.cli.shared import console
 from plugformer.composition.overrides import as_tree
 from plugformer.composition.sweep import resolve_sweep
 from plugformer.registry.errors import ConfigError, InputError
-from plugformer.sweeps.loose import gather
 from plugformer.sweeps.manifest import MANIFEST, Sweep
-from plugformer.sweeps.reports.files import FILES, write_report
-from plugformer.sweeps.reports.summary import Summary, summarise
-from plugformer.sweeps.reports.terminal import show
+from plugformer.sweeps.reporting.files import FILES, write_report
+from plugformer.sweeps.reporting.run_discovery import gather
+from plugformer.sweeps.reporting.summary import Summary, summarise
+from plugformer.sweeps.reporting.terminal import show
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from plugformer.composition.config import Config
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.grid import Grid
+from plugformer.sweeps.designing.grid import Grid
 
 PIPED_WIDTH = 160
 

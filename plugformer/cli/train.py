@@ -3,13 +3,14 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
+from plugformer.blueprint import refuse_idle_init
 from plugformer.cli import multirun
 from plugformer.cli.progress import train_with_progress
 from plugformer.cli.shared import add_overrides, refuse_hydra_keys
 from plugformer.composition.run import RUN_ROOTS
-from plugformer.models import refuse_idle_init
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps import causality, fingerprint
+from plugformer.sweeps import fingerprint
+from plugformer.training import causality
 from plugformer.training.folder import RUN, output_folder
 from plugformer.training.job import Job, create_task
 

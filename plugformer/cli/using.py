@@ -5,15 +5,15 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from plugformer.blueprint import create_model
 from plugformer.cli.shared import configs
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
 from plugformer.composition.spec import Tree
 from plugformer.data.files import read_text
-from plugformer.hardware import Hardware
-from plugformer.models import create_model
 from plugformer.registry.errors import ConfigError, InputError
-from plugformer.training.lineage import earlier_run
+from plugformer.training.hardware import Hardware
+from plugformer.training.inherited_config import earlier_run
 
 
 def count(text: str) -> int:

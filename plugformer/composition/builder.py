@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from plugformer.components.architectures import Model
+from plugformer.components.model.stack import Stack
+from plugformer.components.model.wiring import Wiring
 from plugformer.components.seeds import stream
-from plugformer.components.skeleton.model import Model
-from plugformer.components.skeleton.stack import Stack
-from plugformer.components.skeleton.wiring import Wiring
-from plugformer.components.weights import Linear, Table, deferred
+from plugformer.components.weights import Linear, Table, skip_init
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.attention import Attention
@@ -24,8 +24,14 @@ from plugformer.registry.errors import ConfigError, PlugformerError, PluginError
 
 def assemble(spec: ModelSpec, registry: Registry, seed: int = 0) -> Model:
     """The model with its `Linear` and `Table` weights undrawn: follow with `initialise`, or load weights."""
-    with deferred():
+    with skip_init():
         return Builder(spec, registry, seed).model()
+
+
+def outline(spec: ModelSpec, registry: Registry) -> Model:
+    """The model on the meta device. Every constructor has run, so an invalid composition has been refused."""
+    with torch.device("meta"):
+        return assemble(spec, registry)
 
 
 def initialise(model: Model, registry: Registry, seed: int, only: set[str] | None = None) -> Model:

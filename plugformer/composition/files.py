@@ -22,10 +22,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from plugformer.composition.overrides import parse, quoted
 from plugformer.composition.spec import kind_of
-from plugformer.extras import require
 from plugformer.registry.catalog import CONFIG_GROUPS, Registry
 from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.kinds import KINDS
+from plugformer.utils.extras import require
 
 CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
 SLOTS = (*(kind for kind in KINDS if kind not in ("processor", "importer")), "cross_attention")

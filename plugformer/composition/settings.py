@@ -111,7 +111,8 @@ class Settings:
                 old, chosen = entry, naming
                 entry = shelf.find(Option("name", str).check(naming.value, naming.path), naming.path)
                 if old is not None and old is not entry:
-                    # A swap drops the old component's own options. One that it never had waits for a taker.
+                    # A swap drops the old component's own options. An option that it did not have is kept,
+                    # since it may be meant for the new one.
                     kept = {name: s for name, s in kept.items() if name in old.kind.shared or name not in old.options}
             if entry is not None:
                 self._replace_alternatives(entry, kept, given)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from plugformer.components.skeleton.steps import REPLAY_FROM, steps_for
+from plugformer.components.generation.steps import REPLAY_FROM, steps_for
 from plugformer.composition.config import configure
 from plugformer.conformance.check import Law, law
 from plugformer.conformance.comparison import Violation

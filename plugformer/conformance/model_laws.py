@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from plugformer.checkpoint import save
-from plugformer.components.skeleton.model import Model
+from plugformer.blueprint import create_model
+from plugformer.checkpoints.format import save
+from plugformer.components.architectures import Model
+from plugformer.components.kernels.torch_internals import DispatchMode
 from plugformer.composition.builder import plain_backends
 from plugformer.composition.config import configure
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import ROWS, untidied
 from plugformer.conformance.subject import Subject
-from plugformer.models import create_model
 from plugformer.registry.errors import BackendError
 
 TILED = 275
@@ -156,7 +156,7 @@ def moving(subject: Subject, length: int) -> None:
             model(**given, cache=model.new_cache(ROWS, length) if cached else None)
 
 
-class OneDevice(TorchDispatchMode):
+class OneDevice(DispatchMode):
     """Fails where a GPU would: at an operation that mixes devices."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plugformer.blueprint import Blueprint, plan_model
+from plugformer.components.architectures import Model
+from plugformer.components.model.network import Output
 from plugformer.components.seeds import stream
-from plugformer.components.skeleton.model import Model, Output
 from plugformer.composition.config import configure
 from plugformer.conformance.comparison import TOLERANCES, Comparison, Violation, gap
-from plugformer.models import Blueprint, plan_model
 from plugformer.registry.catalog import Registry
 
 VOCABULARY = 23

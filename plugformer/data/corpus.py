@@ -23,7 +23,7 @@ from plugformer.data.files import FileData
 from plugformer.registry.contracts.data import Passage, TextData, passages
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import InputError
-from plugformer.storage import replacing, write_json
+from plugformer.utils.storage import replacing, write_json
 
 FORMAT = 1
 CACHED_ABOVE = 4_000_000

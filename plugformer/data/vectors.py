@@ -9,10 +9,10 @@ from torch import Tensor
 
 from plugformer.components.embeddings import Token
 from plugformer.components.weights import Linear
-from plugformer.extras import require
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.options import Count
+from plugformer.utils.extras import require
 
 
 class Word2Vec(Token):

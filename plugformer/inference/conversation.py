@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from plugformer.components.architectures import Model
+from plugformer.components.generation.generate import generate
+from plugformer.components.generation.session import Memory
 from plugformer.components.seeds import derive
-from plugformer.components.skeleton.generation import generate
-from plugformer.components.skeleton.model import Model
-from plugformer.components.skeleton.session import Memory
 from plugformer.inference.encoding import tokenizer_of
 from plugformer.inference.stream import TextStream
 from plugformer.registry.contracts.tokenizer import Message

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.registry.contracts.tokenizer import Encoding, Offsets, Tokenizer
 from plugformer.registry.errors import InputError
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.composition.spec import Tree
-from plugformer.images import read_image
+from plugformer.data.pixels import read_image
 from plugformer.inference.encoding import fitted, tokenizer_of
 from plugformer.inference.entities import entities
 from plugformer.registry.contracts.tokenizer import Encoding

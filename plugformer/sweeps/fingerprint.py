@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from plugformer.checkpoint import checked
+from plugformer.blueprint import Blueprint
+from plugformer.checkpoints.digests import code_digest, digest
+from plugformer.checkpoints.format import checked
 from plugformer.composition.spec import Choice, Tree
-from plugformer.digests import code_digest, digest
-from plugformer.models import Blueprint
 from plugformer.registry.entries import Entry
 from plugformer.sweeps.manifest import settings_of
 from plugformer.training.job import Job

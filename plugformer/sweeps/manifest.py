@@ -8,7 +8,7 @@ from typing import Any
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import InputError
-from plugformer.storage import write_json
+from plugformer.utils.storage import write_json
 
 MANIFEST, FORMAT = "sweep.json", 1
 BOOKKEEPING = ("seed", "out", "overwrite", "resume", "threads", "train.save_every", "train.tensorboard")

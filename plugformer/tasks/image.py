@@ -11,7 +11,7 @@ from torch import Tensor
 
 from plugformer.components.seeds import derive
 from plugformer.composition.spec import Tree
-from plugformer.images import read_image
+from plugformer.data.pixels import read_image
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.parts import ImageFormat
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task

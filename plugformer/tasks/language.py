@@ -157,11 +157,14 @@ class MaskedModelling(TextTask):
     def _hidden(self, windows: Tensor, generator: torch.Generator, masked: float) -> Batch:
         before, after = (torch.tensor(ids, dtype=torch.long).expand(len(windows), -1) for ids in self.frame)
         rows = torch.cat([before, windows, after], 1)
-        choice, fate, stranger = torch.rand(*rows.shape, 3, generator=generator, dtype=torch.float64).unbind(-1)
-        choice = choice.masked_fill(torch.isin(rows, self.special), 2.0)
-        chosen = (choice < self.rate) | ((choice == choice.amin(1, keepdim=True)) & (choice < 1))  # at least one
-        strangers = (stranger * self.tokenizer.vocab_size).long()
-        shown = torch.where(fate < masked, self.mask, torch.where(fate < (1 + masked) / 2, strangers, rows))
+        draws = torch.rand(*rows.shape, 3, generator=generator, dtype=torch.float64)
+        selection, replacement, random_token = draws.unbind(-1)
+        selection = selection.masked_fill(torch.isin(rows, self.special), 2.0)
+        lowest = (selection == selection.amin(1, keepdim=True)) & (selection < 1)  # so that each row has a target
+        chosen = (selection < self.rate) | lowest
+        random_ids = (random_token * self.tokenizer.vocab_size).long()
+        unmasked = torch.where(replacement < (1 + masked) / 2, random_ids, rows)
+        shown = torch.where(replacement < masked, self.mask, unmasked)
         documents = self._documents(torch.cat([before * 0 - 1, windows, after * 0 - 1], 1))
         return {"inputs": torch.where(chosen, shown, rows), "targets": rows.masked_fill(~chosen, IGNORED), **documents}
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.extras import require
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.options import Rate
 from plugformer.tasks.examples import METRIC_BATCH, Rows, TextExampleTask, texts_of
 from plugformer.tasks.tokens import IGNORED, check_fits, check_translator, token_loss
+from plugformer.utils.extras import require
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
 

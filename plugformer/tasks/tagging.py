@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from plugformer.composition.spec import Tree
-from plugformer.extras import require
 from plugformer.registry.contracts.data import Data, Example
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss
@@ -18,6 +17,7 @@ from plugformer.registry.errors import InputError
 from plugformer.tasks.examples import Rows, TextExampleTask
 from plugformer.tasks.labels import Labels, label_text
 from plugformer.tasks.tokens import IGNORED, token_loss
+from plugformer.utils.extras import require
 
 ENTITY_TAG = re.compile(r"O|[BIES](-.+)?")
 

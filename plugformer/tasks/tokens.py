@@ -2,8 +2,9 @@
 
 import torch.nn.functional as F
 
-from plugformer.components.skeleton.model import Model, Output
-from plugformer.components.skeleton.stack import too_long
+from plugformer.components.architectures import Model
+from plugformer.components.model.network import Output
+from plugformer.components.model.stack import too_long
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError
 from plugformer.training.deferred import Deferred

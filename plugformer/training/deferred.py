@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.cpu.entropy import chunked_entropy
-from plugformer.components.cpu.products import linear
+from plugformer.components.architectures import Model
 from plugformer.components.heads import LanguageHead
-from plugformer.components.inspection import hooked
-from plugformer.components.skeleton.model import Model, Output
+from plugformer.components.kernels.cross_entropy import chunked_cross_entropy
+from plugformer.components.kernels.matmul import linear
+from plugformer.components.kernels.torch_internals import hooked
+from plugformer.components.model.network import Output
 
 
 def deferrable(model: Model) -> bool:
@@ -50,7 +51,7 @@ class Deferred(Output):
             return total
         if not (scored := targets != ignored).all():
             x, targets = x[scored], targets[scored]
-        return chunked_entropy(x, weight, bias, targets, smoothing)
+        return chunked_cross_entropy(x, weight, bias, targets, smoothing)
 
 
 def _formula(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignored: int, smoothing: float) -> Tensor:

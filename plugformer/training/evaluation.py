@@ -7,9 +7,9 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from plugformer.components.skeleton.model import Model
-from plugformer.hardware import Hardware
+from plugformer.components.architectures import Model
 from plugformer.registry.contracts.training import Task
+from plugformer.training.hardware import Hardware
 from plugformer.training.job import Job
 from plugformer.training.parallel import ALONE, Ranks
 

@@ -8,22 +8,23 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from plugformer.components.skeleton.model import Model
+from plugformer.blueprint import Blueprint, plan_model
+from plugformer.checkpoints.opening import open_pretrained
+from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice, Tree
-from plugformer.extras import require
-from plugformer.hardware import Hardware
-from plugformer.models import Blueprint, open_pretrained, plan_model
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
-from plugformer.training.lineage import inherited
+from plugformer.training.hardware import Hardware
+from plugformer.training.inherited_config import inherited
 from plugformer.training.memory import check_memory
 from plugformer.training.parallel import Ranks
+from plugformer.utils.extras import require
 
 FINE_TUNING_SLOWDOWN = 30
 

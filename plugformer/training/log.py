@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from plugformer.composition.spec import Tree
-from plugformer.extras import require
-from plugformer.storage import write_text
 from plugformer.training.folder import METRICS, TENSORBOARD
+from plugformer.utils.extras import require
+from plugformer.utils.storage import write_text
 
 
 class MetricsLog:

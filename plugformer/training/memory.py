@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.composition.run import Train
-from plugformer.hardware import Hardware, host_memory
 from plugformer.registry.errors import ConfigError
+from plugformer.training.hardware import Hardware, host_memory
 from plugformer.training.parallel import Ranks
 
 FLOAT, GB = 4, 1e9

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.registry.contracts.training import Optimizer, Parameters
 from plugformer.registry.options import NonNegative, Positive, Rate
 from plugformer.training.muon import BatchedMuon

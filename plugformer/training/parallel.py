@@ -11,10 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from plugformer.components.skeleton.model import Model, Output
+from plugformer.components.architectures import Model
+from plugformer.components.model.network import Output
 from plugformer.composition.run import RunSpec
-from plugformer.hardware import Hardware
 from plugformer.registry.errors import ConfigError
+from plugformer.training.hardware import Hardware
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from plugformer.components.skeleton.context import LayerContext, Record
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
+from plugformer.components.model.context import LayerContext, Record
 
 Layer = Callable[[Tensor, LayerContext], Tensor]
 

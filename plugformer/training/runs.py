@@ -12,10 +12,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from plugformer.accounting import count_parameters
-from plugformer.checkpoint import save
+from plugformer.analysis.costs import count_parameters
+from plugformer.checkpoints.format import save
 from plugformer.composition.spec import Tree
-from plugformer.storage import write_json
+from plugformer.training.claim import claimed, describe
 from plugformer.training.evaluation import evaluate, final_metrics
 from plugformer.training.folder import (
     BEST,
@@ -23,8 +23,6 @@ from plugformer.training.folder import (
     RESULT,
     RESULT_FORMAT,
     STATE,
-    claimed,
-    describe,
     finished_result,
     read_record,
 )
@@ -34,6 +32,7 @@ from plugformer.training.parallel import whole
 from plugformer.training.signals import Signals, Stop
 from plugformer.training.state import History, latest_state, load_state, save_state
 from plugformer.training.trainer import Trainer
+from plugformer.utils.storage import write_json
 
 CURVE_POINTS = 100
 SECONDS_BETWEEN_SAVES = 600
@@ -64,11 +63,11 @@ def train(job: Job, folder: Path, watch: Watcher | None = None) -> Tree:
         if result is None:
             trainer = trainer or Trainer(job)
             with Signals() as signals:
-                result = Run(trainer, folder, signals, watch).carry_out()
+                result = TrainingLoop(trainer, folder, signals, watch).carry_out()
     return result
 
 
-class Run:
+class TrainingLoop:
     def __init__(self, trainer: Trainer, folder: Path, signals: Signals, watch: Watcher | None) -> None:
         self.trainer, self.job, self.folder, self.signals, self.watch = trainer, trainer.job, folder, signals, watch
         state = latest_state(folder / STATE)

@@ -3,14 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from plugformer.components.skeleton.model import Model
+from plugformer.blueprint import plan_model
+from plugformer.checkpoints.opening import open_pretrained
+from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.spec import Tree
-from plugformer.models import open_pretrained, plan_model
 from plugformer.registry.errors import ConfigError
+from plugformer.training.inherited_config import earlier_run, given_name, given_options
 from plugformer.training.job import Job
-from plugformer.training.lineage import earlier_run, given_name, given_options
 
 KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "threads")
 SECTIONS = {"train": ("length", "batch_size"), "eval": ("lengths",)}

@@ -20,11 +20,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from plugformer.checkpoint import tensors_of
+from plugformer.checkpoints.format import tensors_of
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import CheckpointError
-from plugformer.storage import flush, write_json
 from plugformer.training.trainer import Trainer
+from plugformer.utils.storage import flush, write_json
 
 FORMAT = 1
 DESCRIPTION, TENSORS = "state.json", "tensors.safetensors"

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
+from plugformer.components.model.network import Output
 from plugformer.components.seeds import derive
-from plugformer.components.skeleton.model import Output
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.deferred import Deferred, deferrable

@@ -1,7 +1,7 @@
 """Choosing between a fused kernel and tiles."""
 
-from plugformer.components.backends.online import tiled
-from plugformer.components.backends.tiling import NO_WEIGHTS, strips_from_shape
+from plugformer.components.kernels.online_softmax import tiled
+from plugformer.components.kernels.tiling import NO_WEIGHTS, strips_from_shape
 from plugformer.plugins.flash import fused
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.registry.contracts.attention import Heads
 
 

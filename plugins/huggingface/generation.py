@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.plugins.huggingface.family import Family, Tree
 
 NEUTRAL: Tree = {

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.plugins.huggingface import generation, sentences, tokenizer, weights
 from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families import FAMILIES

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from plugformer.components.skeleton.model import Model
+from plugformer.components.architectures import Model
 from plugformer.plugins.huggingface.hub import TOKENIZER_FILES, Repository, library
 from plugformer.registry.contracts.tokenizer import Encoding, Message, Offsets, Special, Tokenizer
 from plugformer.registry.errors import CheckpointError, InputError

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from plugformer.components.backends.online import tiled
-from plugformer.components.backends.tiling import NO_WEIGHTS, strips_from_shape
+from plugformer.components.kernels.online_softmax import tiled
+from plugformer.components.kernels.tiling import NO_WEIGHTS, strips_from_shape
 from plugformer.plugins.sparse import flex, narrow
 from plugformer.plugins.sparse.arrangement import arrange
-from plugformer.plugins.sparse.memo import remembered
-from plugformer.plugins.sparse.survey import survey
+from plugformer.plugins.sparse.block_layout import occupied_strips
+from plugformer.plugins.sparse.mask_cache import cached_mask
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 
 SHORT = 256
@@ -42,7 +42,7 @@ class Sparse(Backend):
         arrangement = arrange(sight)
         arranged = replace(request, sight=arrangement.sight)
         if flexible:
-            blocks = remembered(request, "flex", lambda: flex.block_mask(arranged))
+            blocks = cached_mask(request, "flex", lambda: flex.block_mask(arranged))
             return arrangement.around(flex.kernel(arranged, blocks))
-        strips = remembered(request, "blocks", lambda: survey(arranged))
+        strips = cached_mask(request, "blocks", lambda: occupied_strips(arranged))
         return arrangement.around((narrow.kernel if narrow.serves(arranged, strips) else tiled)(arranged, strips))

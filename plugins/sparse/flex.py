@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
+from plugformer.components.kernels.torch_internals import recompile_limit
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.contracts.sight import Sight, Span
 
@@ -84,7 +85,7 @@ def _run(function: Callable[..., Any], request: Request, *arguments: Any) -> Any
     """Both of FlexAttention's functions are quadratic unless compiled. On a CPU only tests call them."""
     if torch.compiler.is_compiling() or request.device.type != "cuda":
         return function(*arguments)
-    with torch._dynamo.config.patch(recompile_limit=RECOMPILES, accumulated_recompile_limit=4 * RECOMPILES):
+    with recompile_limit(RECOMPILES):
         return _compiled(function)(*arguments)
 
 

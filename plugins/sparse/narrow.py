@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.backends.tiling import Strip, Tile
-from plugformer.plugins.sparse.windows import Source
+from plugformer.components.kernels.tiling import Strip, Tile
+from plugformer.plugins.sparse.windows import Windowed
 from plugformer.registry.contracts.backend import Kernel, Request
 
 MEAN_KEYS = 512
@@ -39,7 +39,7 @@ def kernel(request: Request, strips: Sequence[Strip]) -> Kernel:
     fused = partial(F.scaled_dot_product_attention, scale=request.scale, enable_gqa=True)
 
     def attend(*tensors: Tensor) -> Tensor:
-        sources, outs = [Source(t if t.stride(-1) == 1 else t.contiguous()) for t in tensors], []
+        sources, outs = [Windowed(t if t.stride(-1) == 1 else t.contiguous()) for t in tensors], []
         for group in groups:
             parts = (source.windows(its[group]) for source, its in zip(sources, ranges, strict=True))
             for query, key, value, like in zip(*parts, likes[group], strict=True):

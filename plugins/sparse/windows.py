@@ -13,7 +13,7 @@ Window = Sequence[slice]
 """Ranges along the length axis, to be read as one."""
 
 
-class Source:
+class Windowed:
     """A [batch, heads, length, width] tensor to take windows from."""
 
     def __init__(self, x: Tensor) -> None:
@@ -28,7 +28,10 @@ class Source:
 
 
 class Gather(torch.autograd.Function):
-    """Its output is a mere link. Every window depends on it, so autograd comes here once they have all reported."""
+    """Passes the summed gradient on to the long tensor.
+
+    Its output is a dummy scalar that every window depends on, so autograd runs this after all the windows.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, total: list[Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from plugformer.registry.errors import PluginError
 
 @dataclass(frozen=True)
 class Span:
-    """Facts about a run of tokens, each [batch or 1, length]. None stands for the plain case."""
+    """Position ids, padding mask and document ids of a run of tokens, each [batch or 1, length] or None."""
 
     order: Tensor
     """Real tokens before this one in its document. Causality and patterns read this."""
@@ -34,6 +34,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Sight:
+    """The attention mask and bias, as rules that can be evaluated for any range of queries and keys."""
+
     queries: Span
     keys: Span
     causal: bool = False

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import plugformer
-from plugformer.components.skeleton.steps import replayable
+from plugformer.components.generation.steps import replayable
 from support import assert_close, small, tokens
 
 LOCAL = ("pattern=local", "pattern.window=4")

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import plugformer
-from plugformer.components.cpu import entropy, fused, products
+from plugformer.components.kernels import cross_entropy, elementwise, matmul
 from support import assert_close, small, tokens
 
 needs_onednn = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="no oneDNN")
@@ -28,12 +28,12 @@ def assert_same_function(ours, formula, *inputs, order=1):
         assert_close(actual.double(), wanted)
 
 
-@pytest.fixture(params=[products.for_intel, products.for_amd], ids=["intel", "amd"])
+@pytest.fixture(params=[matmul.for_intel, matmul.for_amd], ids=["intel", "amd"])
 def each_make(request, monkeypatch):
     """Both rules run on any x86 processor. Here they apply at every size."""
-    monkeypatch.setattr(products, "RULE", request.param)
-    monkeypatch.setattr(products, "LARGE", 1)
-    monkeypatch.setattr(fused, "LARGE", 1)
+    monkeypatch.setattr(matmul, "RULE", request.param)
+    monkeypatch.setattr(matmul, "LARGE", 1)
+    monkeypatch.setattr(elementwise, "LARGE", 1)
 
 
 @needs_onednn
@@ -50,7 +50,7 @@ def test_every_form_of_a_product_takes_any_layout(each_make, rows, outputs):
         for weight in layouts(outputs, 24):
             for bias in (None, *layouts(outputs)[1:]):
                 expected = x.double() @ weight.double().T + (0 if bias is None else bias)
-                actual = products.linear(x, weight, bias)
+                actual = matmul.linear(x, weight, bias)
                 assert actual.is_contiguous()
                 torch.testing.assert_close(actual.double(), expected, rtol=0, atol=1e-4)
 
@@ -60,7 +60,7 @@ def test_every_form_of_a_product_takes_any_layout(each_make, rows, outputs):
 @pytest.mark.parametrize("outputs", [8, 40])
 def test_a_products_gradients(each_make, outputs, order):
     inputs = torch.randn(3, 5, 24), torch.randn(outputs, 24), torch.randn(outputs)
-    assert_same_function(lambda *t: products.linear(*t).tanh_(), lambda *t: F.linear(*t).tanh(), *inputs, order=order)
+    assert_same_function(lambda *t: matmul.linear(*t).tanh_(), lambda *t: F.linear(*t).tanh(), *inputs, order=order)
 
 
 @needs_onednn
@@ -118,9 +118,9 @@ def test_fused_layers(order):
     def turned(x):
         return (x * cos + x.roll(8, -1) * sin).sin()
 
-    assert_same_function(lambda *t: fused.RMS.apply(*t, 0.1), rms, x, gain, order=order)
-    assert_same_function(lambda x: fused.HalfTurn.apply(x, cos, sin, 1).sin(), turned, x, order=order)
-    assert_same_function(fused.GatedSiLU.apply, lambda a, b: a * a.sigmoid() * b, x, other, order=order)
+    assert_same_function(lambda *t: elementwise.RMS.apply(*t, 0.1), rms, x, gain, order=order)
+    assert_same_function(lambda x: elementwise.HalfTurn.apply(x, cos, sin, 1).sin(), turned, x, order=order)
+    assert_same_function(elementwise.GatedSiLU.apply, lambda a, b: a * a.sigmoid() * b, x, other, order=order)
 
 
 @needs_onednn
@@ -128,12 +128,14 @@ def test_fused_layers(order):
 @pytest.mark.parametrize(("spread", "order"), [(1, 1), (30, 1), (1, 2)])
 def test_chunked_entropy(each_make, monkeypatch, smoothing, spread, order):
     """At a spread of 30, most targets' probabilities underflow."""
-    monkeypatch.setattr(entropy, "FEWEST_ROWS", 8)
-    monkeypatch.setattr(entropy, "LOGITS", 1)
+    monkeypatch.setattr(cross_entropy, "FEWEST_ROWS", 8)
+    monkeypatch.setattr(cross_entropy, "LOGITS", 1)
     targets = tokens(21)
 
     def formula(*inputs):
         return F.cross_entropy(F.linear(*inputs), targets, reduction="sum", label_smoothing=smoothing)
 
     inputs = torch.randn(21, 6), spread * torch.randn(50, 6), torch.randn(50)
-    assert_same_function(lambda *t: entropy.chunked_entropy(*t, targets, smoothing), formula, *inputs, order=order)
+    assert_same_function(
+        lambda *t: cross_entropy.chunked_cross_entropy(*t, targets, smoothing), formula, *inputs, order=order
+    )

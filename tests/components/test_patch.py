@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import plugformer
-from plugformer.accounting import count_parameters
+from plugformer.analysis.costs import count_parameters
 from support import assert_close
 
 
@@ -20,8 +20,8 @@ def test_patches_are_a_strided_convolution():
 
 
 def test_the_vit_preset_is_vit_base():
+    from plugformer.blueprint import plan_model
     from plugformer.composition.config import configure
-    from plugformer.models import plan_model
 
     config = configure(["model=vit", f"head.labels={list(range(1000))}"])
     assert count_parameters(plan_model(config, None).outline()) == 86_567_656

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import plugformer
-from plugformer.components.cpu import fused, products
-from plugformer.components.cpu.tape import Tape
-from plugformer.components.skeleton import steps
+from plugformer.components.generation import steps
+from plugformer.components.kernels import elementwise, matmul
+from plugformer.components.kernels.tape import Tape
 from support import assert_close, small, tokens
 from support.grid import flat, pairwise
 
@@ -45,10 +45,10 @@ def test_every_pair_of_parts_replays_exactly(overrides, replays, monkeypatch):
     assert len(replays) == 8 or "backend=sparse" in overrides
 
 
-@pytest.mark.parametrize("rule", {products.RULE, products.RULE and products.for_amd})
+@pytest.mark.parametrize("rule", {matmul.RULE, matmul.RULE and matmul.for_amd})
 @pytest.mark.parametrize("overrides", [(), ("model=t5",), ("model=gpt2",)])
 def test_the_fast_kernels_replay_while_a_search_drops_rows(overrides, rule, replays, monkeypatch):
-    for module, name, value in ((products, "RULE", rule), (products, "LARGE", 1), (fused, "LARGE", 1)):
+    for module, name, value in ((matmul, "RULE", rule), (matmul, "LARGE", 1), (elementwise, "LARGE", 1)):
         monkeypatch.setattr(module, name, value)
     search = plugformer.component("decoding", "beam", beams=3, early_stopping=True)
     assert_as_direct(small(*overrides), monkeypatch, decoding=search, eos=list(range(10, 16)))

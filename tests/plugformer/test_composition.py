@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import plugformer
+from plugformer.blueprint import plan_model
 from plugformer.composition.config import configure
 from plugformer.composition.resolve import resolve
-from plugformer.models import plan_model
 from plugformer.registry.discovery import installed
 from support import SMALL
 

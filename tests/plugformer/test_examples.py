@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import plugformer
-from plugformer.accounting import costs
+from plugformer.analysis.costs import costs
 from plugformer.registry.discovery import load_file
 from support import assert_close, small, tokens
 

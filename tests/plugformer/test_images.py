@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from plugformer import ImageFormat, InputError
-from plugformer.images import read_image
+from plugformer.data.pixels import read_image
 
 GREY = ImageFormat(1, 2, 1, (0.5,), (0.25,), "nearest")
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import plugformer
+from plugformer.blueprint import create_model
 from plugformer.composition.config import configure
-from plugformer.models import create_model
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.discovery import discover
 from plugformer.registry.entries import Origin

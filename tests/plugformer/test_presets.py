@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import plugformer
-from plugformer.accounting import costs
+from plugformer.analysis.costs import costs
 from support import SMALL, tokens
 
 COUNTS = {

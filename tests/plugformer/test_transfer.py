@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import plugformer
+from plugformer.blueprint import plan_model
+from plugformer.checkpoints.opening import open_pretrained
 from plugformer.composition.config import configure
-from plugformer.models import open_pretrained, plan_model
 from support import assert_close, small, tokens
 from support.peers import tiny
 

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import plugformer
 from plugformer import component
-from plugformer.components.backends.tiling import strips_from_shape
+from plugformer.components.kernels.tiling import strips_from_shape
 from plugformer.plugins.sparse.arrangement import arrange
-from plugformer.plugins.sparse.survey import survey
+from plugformer.plugins.sparse.block_layout import occupied_strips
 from support import assert_close, small, tokens
 from support.attention import attend, request
 from support.grid import bundled, flat, valid
@@ -209,7 +209,7 @@ def test_sparse_visits_a_bounded_number_of_keys_per_query(name):
         "packed": {"documents": columns // 100},
     }.get(name) or {"pattern": PATTERNS[name]}
     asked = request(x, x, x, causal=False, **described)
-    assert visited(survey(replace(asked, sight=arrange(asked.sight).sight))) < 450 * length
+    assert visited(occupied_strips(replace(asked, sight=arrange(asked.sight).sight))) < 450 * length
 
 
 def test_flash_skips_the_future():

@@ -10,7 +10,7 @@ from plugformer import component
 from plugformer.plugins.flash import fused
 from plugformer.plugins.sparse import flex
 from plugformer.plugins.sparse.arrangement import arrange
-from plugformer.plugins.sparse.memo import remembered
+from plugformer.plugins.sparse.mask_cache import cached_mask
 from support import assert_close
 from support.attention import attend, backend, request
 
@@ -56,10 +56,10 @@ def test_flex_mask_and_score_functions_equal_reference(pattern, bias, causal, fa
 
 def test_block_masks_are_kept_only_when_columns_decide():
     pattern = component("pattern", "local")
-    first = remembered(as_if_on_cuda(pattern=pattern), "test", object)
-    assert remembered(as_if_on_cuda(pattern=pattern), "test", object) is first
+    first = cached_mask(as_if_on_cuda(pattern=pattern), "test", object)
+    assert cached_mask(as_if_on_cuda(pattern=pattern), "test", object) is first
     for change in ({"length": 512}, {"causal": False}, {"mask": torch.arange(1024) > 0}, {"queries": 300}):
-        assert remembered(as_if_on_cuda(pattern=pattern, **change), "test", object) is not first
+        assert cached_mask(as_if_on_cuda(pattern=pattern, **change), "test", object) is not first
 
 
 @pytest.mark.parametrize(

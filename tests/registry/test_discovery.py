@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import plugformer
-from plugformer.checkpoint import save
+from plugformer.blueprint import create_model
+from plugformer.checkpoints.digests import code_digest
+from plugformer.checkpoints.format import save
 from plugformer.composition.config import configure
-from plugformer.digests import code_digest
-from plugformer.models import create_model
 from plugformer.registry.discovery import discover
 from support import SMALL, tokens
 

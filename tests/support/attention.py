@@ -3,7 +3,7 @@
 import torch
 
 import plugformer
-from plugformer.components.skeleton.inputs import Inputs, locate
+from plugformer.components.inputs import Inputs, locate
 
 BACKENDS = ("reference", "flash", "sparse", "auto")
 

@@ -5,10 +5,10 @@ from functools import cache
 from itertools import combinations, product
 
 from plugformer import ConfigError
+from plugformer.blueprint import plan_model
 from plugformer.composition.config import configure
 from plugformer.composition.spec import kind_of
 from plugformer.conformance.selection import option_sets
-from plugformer.models import plan_model
 from plugformer.registry.discovery import installed
 
 SLOTS = ("attention", "activation", "positional", "pattern", "backend", "block", "norm", "feedforward", "init")

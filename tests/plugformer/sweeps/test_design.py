@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import plugformer
-from plugformer.sweeps.plan import Planner
-from plugformer.workspace import Workspace
+from plugformer.composition.workspace import Workspace
+from plugformer.sweeps.designing.plan import Planner
 from support.sweeps import MODEL, TEXT, TINY, report
 
 

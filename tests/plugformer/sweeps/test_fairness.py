@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import plugformer
+from plugformer.composition.workspace import Workspace
+from plugformer.sweeps.designing.matching import matching_width
 from plugformer.sweeps.groups import group_arms
 from plugformer.sweeps.manifest import Arm
-from plugformer.sweeps.matching import matching_width
 from plugformer.training.job import Job
-from plugformer.workspace import Workspace
 from support.sweeps import DATA, TINY, report
 
 

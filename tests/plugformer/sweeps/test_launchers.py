@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from plugformer.sweeps.grid import sweep_axes
-from plugformer.sweeps.launcher import Launcher
-from plugformer.sweeps.sharing import Share
-from plugformer.workspace import Workspace
+from plugformer.composition.workspace import Workspace
+from plugformer.sweeps.designing.grid import sweep_axes
+from plugformer.sweeps.running.launcher import Launcher
+from plugformer.sweeps.running.sharing import Resources
 from support.sweeps import TINY, figures, report
 
 pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
@@ -61,11 +61,11 @@ def test_parallel_runs_share_out_threads_and_gpus(monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "set_num_threads", threads.append)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", gpus.append)
-    share = Share.among(3)
-    with share.claimed(tmp_path):
-        with share.claimed(tmp_path):
+    resources = Resources.among(3)
+    with resources.claimed(tmp_path):
+        with resources.claimed(tmp_path):
             pass
-        with share.claimed(tmp_path), share.claimed(tmp_path):
+        with resources.claimed(tmp_path), resources.claimed(tmp_path):
             assert threads[-1] == 5
     assert gpus == [0, 1, 1, 0]
     assert threads[-1] == 16

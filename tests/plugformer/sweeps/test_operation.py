@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from plugformer.sweeps import worker
+from plugformer.sweeps.running import worker
 from plugformer.training.job import create_task
 from support.sweeps import DATA, PLUGIN, TEXT, TINY, figures, report, results
 

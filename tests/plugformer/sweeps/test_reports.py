@@ -10,9 +10,9 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from plugformer.sweeps.manifest import Sweep
-from plugformer.sweeps.reports import plots
-from plugformer.sweeps.reports.summary import summarise
-from plugformer.sweeps.reports.terminal import show
+from plugformer.sweeps.reporting import plots
+from plugformer.sweeps.reporting.summary import summarise
+from plugformer.sweeps.reporting.terminal import show
 from support.sweeps import TEXT, TINY, made_up, report
 
 NAMES = ["<script>alert(1)</script>", "a|b", "_x_ my_arm", "=1+1", "[red]$\\x$ *&amp;* %#{~^}", "@`é`"]

@@ -121,7 +121,7 @@ def test_a_signal_or_failure_in_the_last_validation_loses_no_step(monkeypatch):
         assert_same_weights("unbroken", folder)
 
 
-@pytest.mark.parametrize("writer", ["plugformer.training.state.save_file", "plugformer.checkpoint.save_file"])
+@pytest.mark.parametrize("writer", ["plugformer.training.state.save_file", "plugformer.checkpoints.format.save_file"])
 def test_a_failed_write_leaves_the_last_checkpoint_whole(writer, monkeypatch):
     def full_disk(tensors, path):
         Path(path).write_bytes(b"half of a file")

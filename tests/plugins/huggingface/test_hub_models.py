@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 import plugformer
-from plugformer.images import read_image
+from plugformer.data.pixels import read_image
 from plugformer.inference.conversation import Conversation
 from plugformer.inference.prediction import Item, Predictor
 from support import assert_close

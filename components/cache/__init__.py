@@ -1,0 +1,1 @@
+"""What a causal model keeps between chunks: keys, values and recurrent state."""

@@ -1,0 +1,203 @@
+"""The state that a caller owns between chunks: named, batch-first tensors of fixed shape."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from plugformer.components.cache.beam_ancestry import Ancestry, Move
+from plugformer.components.cache.layouts import Cursor, Keys, Layout, Line, Ring, writable
+from plugformer.components.inputs import Inputs, new_tally
+from plugformer.registry.contracts.attention import Shapes, Tensors
+from plugformer.registry.contracts.pattern import Reach
+from plugformer.registry.contracts.sight import Span
+from plugformer.registry.errors import InputError
+
+
+class Cached(Protocol):
+    """What a cache needs to know about a layer."""
+
+    def history(self) -> Shapes: ...
+
+    def state(self) -> Shapes: ...
+
+    def ring(self, max_length: int, marked: bool) -> Reach | None: ...
+
+
+@dataclass
+class LayerCache:
+    layout: int | None
+    """Which of the cache's layouts places its history; None if it has none."""
+    history: Tensors
+    state: Tensors
+    source: Tensors
+    """Cross-attention's keys and values, filled by the first call."""
+
+    def store(self, name: str, value: Tensor) -> None:
+        writable(self.state, name).copy_(value)
+
+    def keep_source(self, projected: Tensors) -> None:
+        self.source.update({name: tensor.contiguous() for name, tensor in projected.items()})
+
+
+class Cache:
+    """Made by `model.new_cache`. A `static` one attends over all its slots, so that every step has the same
+    shapes and reads nothing from the host, as CUDA graphs and compiled decoding need."""
+
+    def __init__(
+        self,
+        wirings: Sequence[Cached],
+        batch_size: int,
+        max_length: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        static: bool = False,
+    ) -> None:
+        self.wirings, self.batch_size, self.max_length = wirings, batch_size, max_length
+        self.device, self.dtype, self.static = device, dtype, static
+        self.length = 0
+        """Columns taken in so far, padding included."""
+        self.horizon = max_length
+        """How many slots a static step attends over."""
+        self.column = torch.zeros((), dtype=torch.long, device=device)
+        self.tally = new_tally(batch_size, device)
+        self.ancestry = Ancestry(batch_size)
+        self.source: Tensors = {}
+        """The facts of the source's span, for an encoder-decoder."""
+        self.started = self.padded = self.packed = self.marked = self.positioned = False
+        self._allocate()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        """A copy has tensors of its own, and still belongs to the same model."""
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), {**memo, id(self.wirings): self.wirings}))
+        return twin
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the layers' tensors. The ledger of positions, 20 bytes per slot and row, is left out."""
+        stores = (store for layer in self.layers for store in (layer.history, layer.state, layer.source))
+        return sum(tensor.nbytes for store in stores for tensor in store.values())
+
+    def reorder(self, parents: Tensor | Sequence[int]) -> None:
+        """Make row i a copy of row `parents[i]`, in place if there are as many rows as before."""
+        parents = torch.as_tensor(parents, device=self.device)
+        on_host = parents.is_cpu and not torch.compiler.is_compiling()
+        valid = parents.ndim == 1 and len(parents) and not parents.is_floating_point() and parents.dtype != torch.bool
+        if not valid or (on_host and not 0 <= int(parents.min()) <= int(parents.max()) < self.batch_size):
+            raise InputError(f"parents must be a list of row numbers from 0 to {self.batch_size - 1}.")
+        per_row = [self.tally, *(layer.state for layer in self.layers)]
+        # The beams of one source trade places without changing which source each row reads.
+        origins = self.source.get("origin")
+        if origins is not None and not (on_host and torch.equal(origins[parents], origins)):
+            per_row += [self.source, *(layer.source for layer in self.layers)]
+        whole: Callable[[Tensor], Tensor] = partial(_select_rows, parents)
+        move = whole
+        if on_host and not self.static and not torch.is_grad_enabled():  # a static cache may not know its length
+            move = Move(parents, *self.ancestry.reorder(parents.long(), self.length))
+        else:
+            self.ancestry = Ancestry(len(parents))
+        work = [(store, whole) for store in per_row]
+        for index, layout in enumerate(self.layouts):
+            stores = [layout.tensors, *(layer.history for layer in self.layers if layer.layout == index)]
+            work += [(store, move if isinstance(layout, Line) else whole) for store in stores]
+        for store, change in work:
+            store.update({name: change(tensor) for name, tensor in store.items()})
+        self.batch_size = len(parents)
+
+    def continued(self, inputs: Inputs, x: Tensor) -> Inputs:
+        """Check that a chunk can follow those before it, and carry on the facts that it leaves out."""
+        batch, length = x.shape[:2]
+        if batch != self.batch_size:
+            raise InputError(f"The input has {batch} rows, but the cache was made with batch_size={self.batch_size}.")
+        if self.started:
+            if (inputs.documents is not None and not self.packed) or (inputs.marks is not None and not self.marked):
+                raise InputError("documents and global_mask must be given from a cache's first chunk on, or never.")
+            if self.positioned and inputs.positions is None:
+                raise InputError("An earlier chunk gave positions, so this one must too.")
+        elif self.marked != (inputs.marks is not None):
+            self.marked = not self.marked
+            self._allocate()
+        bounded = any(isinstance(layout, Line) for layout in self.layouts)
+        if bounded and self.counting and self.length + length > self.max_length:
+            raise InputError(
+                f"The cache was made with max_length={self.max_length} and holds {self.length} tokens, so "
+                f"{length} more do not fit. Make one with max_length={self.length + length} or more."
+            )
+        if self.packed and inputs.documents is None:
+            inputs = replace(inputs, documents=self.tally["label"].clone().expand(batch, length))
+        if self.marked and inputs.marks is None:
+            inputs = replace(inputs, marks=x.new_zeros(batch, length, dtype=torch.bool))
+        return inputs
+
+    def admit(self, inputs: Inputs, span: Span, tally: Tensors) -> list[Keys]:
+        """Take in a chunk's span, and return the keys that each layout offers it."""
+        self.started = True
+        self.padded = self.padded or span.mask is not None
+        self.packed, self.positioned = inputs.documents is not None, inputs.positions is not None
+        filled, horizon = (None, self.horizon) if self.static else (self.length, self.length + span.length)
+        cursor = Cursor(self.column, filled, self.padded, horizon)
+        keys = [layout.admit(span, cursor) for layout in self.layouts]
+        for name, value in tally.items():
+            writable(self.tally, name).copy_(value)
+        self.column.add_(span.length)
+        if self.counting:
+            self.length += span.length
+        return keys
+
+    def keep_source(self, facts: Tensors) -> None:
+        """Note the source's tokens and their span, and which row each came in."""
+        origin = torch.arange(self.batch_size, device=self.device)
+        self.source = {name: fact.clone() for name, fact in facts.items()} | {"origin": origin}
+
+    def count_replayed_step(self) -> None:
+        """A replay repeats a step's writes to the tensors, but not this count on the host."""
+        self.length += 1
+
+    def make_static(self) -> None:
+        self.static = True
+
+    @contextmanager
+    def static_up_to(self, horizon: int) -> Iterator[None]:
+        before, self.static, self.horizon = (self.static, self.horizon), True, horizon
+        try:
+            yield
+        finally:
+            self.static, self.horizon = before
+
+    @property
+    def counting(self) -> bool:
+        """Whether `length` may be read. In a compiled static step it would force a recompilation per token."""
+        return not (self.static and torch.compiler.is_compiling())
+
+    def _allocate(self) -> None:
+        sizes: dict[tuple[int, int] | None, int] = {}
+        self.layouts: list[Layout] = []
+        self.layers: list[LayerCache] = []
+        for wiring in self.wirings:
+            index, history = None, {}
+            if shapes := wiring.history():
+                reach = wiring.ring(self.max_length, self.marked)
+                size = None if reach is None else (reach.leading, reach.distance)
+                if size not in sizes:
+                    sizes[size] = len(self.layouts)
+                    rows = (self.batch_size, self.device)
+                    self.layouts.append(Line(self.max_length, *rows) if reach is None else Ring(reach, *rows))
+                index = sizes[size]
+                slots = self.layouts[index].slots
+                history = {name: self._zeros(heads, slots, width) for name, (heads, width) in shapes.items()}
+            state = {name: self._zeros(*shape) for name, shape in wiring.state().items()}
+            self.layers.append(LayerCache(index, history, state, {}))
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(self.batch_size, *shape, device=self.device, dtype=self.dtype)
+
+
+def _select_rows(parents: Tensor, tensor: Tensor) -> Tensor:
+    rows = tensor.index_select(0, parents)
+    return tensor.copy_(rows) if len(rows) == len(tensor) and not torch.is_grad_enabled() else rows

@@ -1,0 +1,1 @@
+"""Generating with a model: sessions, and replayed one-token steps."""

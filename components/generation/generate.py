@@ -1,0 +1,102 @@
+"""From lists of token ids to a decoding session, with the checks that come before any work."""
+
+import operator
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugformer.components.generation.session import Memory, ModelSession
+from plugformer.components.model.network import Network
+from plugformer.components.model.stack import too_long
+from plugformer.registry.contracts.decoding import Decoding, Generation, Processor
+from plugformer.registry.errors import ConfigError, InputError
+
+DEFAULT_NEW_TOKENS = 128
+MOST_NEW_TOKENS = 10_000_000
+
+
+def generate(
+    model: Network,
+    prompts: Sequence[Sequence[int]] | Tensor,
+    max_new_tokens: int | None,
+    decoding: Decoding,
+    processors: Sequence[Processor],
+    eos: int | Sequence[int] | None,
+    seed: int | None,
+    on_tokens: Callable[[list[int]], None] | None,
+    memory: Memory | None = None,
+) -> list[Generation]:
+    """`memory` is for a single prompt of a decoder-only model."""
+    if not (model.causal and model.head.predicts_tokens):
+        raise ConfigError(
+            "Generation needs a causal model with head=lm. Use architecture=decoder_only or encoder_decoder."
+        )
+    if not isinstance(decoding, Decoding):
+        raise ConfigError(
+            f"decoding={decoding!r} is not a decoder. Make one with plugformer.component('decoding', ...)."
+        )
+    if not isinstance(processors, Sequence) or not all(map(callable, processors)):
+        raise ConfigError(f"processors={processors!r} must be a list made with plugformer.component('processor', ...).")
+    rows = [_ids(row, "token", model.vocab_size) for row in prompts]
+    stops = _ids([] if eos is None else eos if isinstance(eos, Sequence) else [eos], "eos", model.vocab_size)
+    if not rows:
+        return []
+    start = [] if model.start_token is None else _ids([model.start_token], "start_token", model.vocab_size)
+    if model.reads_source and not all(rows):
+        raise InputError(f"Source {rows.index([])} is empty. Give at least one token.")
+    starts = [start if model.reads_source else row or start for row in rows]
+    if not all(starts):
+        raise InputError(
+            f"Prompt {starts.index([])} is empty, and the model has start_token=null. "
+            "Give at least one token, or set start_token."
+        )
+    max_new_tokens = _room(max(map(len, starts)), max_new_tokens, model.stacks[-1].limit)
+    if not max_new_tokens:
+        return [Generation([], 0.0) for _ in rows]
+
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            session = ModelSession(model, rows, starts, max_new_tokens, tuple(stops), seed, on_tokens, memory)
+            session.start(processors, decoding.log_probabilities)
+            results = decoding.decode(session)
+            if memory is not None:
+                memory.keep(session)
+            return results
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _ids(row: Any, what: str, vocab_size: int | None) -> list[int]:
+    try:
+        ids = [operator.index(token) for token in (row.tolist() if isinstance(row, Tensor) else row)]
+    except TypeError:
+        raise InputError(f"Expected a list of {what} ids, not {row!r}. Prompts look like [[5, 6], [7]].") from None
+    for token in ids:
+        if vocab_size is not None and not 0 <= token < vocab_size:
+            raise InputError(
+                f"{what} id {token} is out of range for vocab_size={vocab_size}. Use ids from 0 to {vocab_size - 1}."
+            )
+    return ids
+
+
+def _room(longest: int, wanted: int | None, limit: int | None) -> int:
+    """How many tokens to generate. The last one is never fed back, so it needs no position."""
+    if limit is not None and longest > limit:
+        raise InputError(too_long(longest, limit))
+    room = MOST_NEW_TOKENS if limit is None else limit - longest + 1
+    if wanted is None:
+        return min(DEFAULT_NEW_TOKENS, room)
+    if not isinstance(wanted, Integral) or not 0 <= wanted <= MOST_NEW_TOKENS:
+        raise InputError(f"max_new_tokens={wanted} must be an integer from 0 to {MOST_NEW_TOKENS:,}.")
+    if wanted > room:
+        raise InputError(
+            f"max_new_tokens={wanted} after a prompt of {longest} tokens goes beyond the learned positions of "
+            f"max_length={limit}. Use max_new_tokens={room} or fewer, or a shorter prompt."
+        )
+    return wanted

@@ -1,0 +1,113 @@
+"""The session that decoders drive: a model, its cache and the tokens so far."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from plugformer.components.cache.kv_cache import Cache
+from plugformer.components.generation.steps import steps_for
+from plugformer.components.model.network import Network
+from plugformer.components.seeds import derive
+from plugformer.registry.contracts.decoding import Processor, Session
+from plugformer.registry.errors import ConfigError
+
+
+@dataclass
+class Memory:
+    """One row's cache between generations, so that a prompt that extends the last one is not read again."""
+
+    cache: Cache | None = None
+    tokens: list[int] = field(default_factory=list)
+    reused: int = 0
+    """How many of the latest prompt's tokens were already in the cache."""
+
+    def lend(self, model: Network, prompt: list[int], length: int) -> Cache:
+        """The cache if it can go on to `prompt` and `length` columns, or else a new one with room to grow."""
+        cache, self.cache, known = self.cache, None, len(self.tokens)  # a generation that fails leaves none
+        if cache is not None and cache.max_length >= length and known < len(prompt) and prompt[:known] == self.tokens:
+            self.reused = known
+            return cache
+        self.reused = 0
+        return model.new_cache(1, 2 * length)
+
+    def keep(self, session: "ModelSession") -> None:
+        if session.cache.batch_size == 1:  # a search ends with several rows, and none need be its result
+            self.cache, self.tokens = session.cache, torch.cat([session.prompts, session.generated], 1)[0].tolist()
+
+
+class ModelSession(Session):
+    def __init__(
+        self,
+        model: Network,
+        rows: list[list[int]],
+        starts: list[list[int]],
+        max_new_tokens: int,
+        eos: tuple[int, ...],
+        seed: int | None,
+        on_tokens: Callable[[list[int]], None] | None,
+        memory: Memory | None = None,
+    ) -> None:
+        """`rows` are the caller's prompts or sources, and `starts` what the decoder reads first."""
+        self.model, self.rows, self.seed, self.on_tokens = model, rows, seed, on_tokens
+        self.max_new_tokens, self.eos = max_new_tokens, eos
+        self.prompts, self.mask = _pad(starts, model.device)
+        self.generated = self.prompts[:, :0]
+        self.origins = torch.arange(len(rows), device=model.device)
+        self.streams: list[torch.Generator] = []
+        length = self.prompts.shape[1] + max_new_tokens - 1
+        self.cache = model.new_cache(len(rows), length) if memory is None else memory.lend(model, starts[0], length)
+        self.steps = steps_for(model, self.cache, max_new_tokens)
+
+    def start(self, processors: Sequence[Processor], normalise: bool) -> None:
+        """Read the prompts, which gives the first `logits`."""
+        self.processors, self.normalise = processors, normalise
+        source = {}
+        if self.model.reads_source:
+            tokens, mask = _pad(self.rows, self.model.device)
+            source = {"source": tokens.clamp(min=0), "source_mask": mask}
+        unread = self.prompts[:, self.cache.length :].clamp(min=0)
+        out = self.model(unread, self.mask, cache=self.cache, last_only=True, **source)
+        self._process(out.logits[:, -1])
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        self.generated = torch.cat([self.generated, tokens[:, None]], 1)
+        return self._process(self.steps(tokens[:, None]))
+
+    def reorder(self, parents: Tensor) -> None:
+        self.cache.reorder(parents)
+        self.prompts, self.generated = self.prompts[parents], self.generated[parents]
+        self.origins, self.logits = self.origins[parents], self.logits[parents]
+
+    def sample(self, logits: Tensor) -> Tensor:
+        if not self.streams:
+            seed = int(torch.randint(1 << 62, (), device="cpu")) if self.seed is None else self.seed
+            seen: Counter[str] = Counter()  # repeats of a prompt get streams of their own
+            for prompt in map(str, self.rows):
+                self.streams.append(torch.Generator().manual_seed(derive(seed, prompt, seen[prompt])))
+                seen[prompt] += 1
+        draws = [torch.rand(1, generator=self.streams[row], dtype=torch.float64) for row in self.origins.tolist()]
+        cumulative = logits.softmax(-1).double().cumsum(-1)
+        if not (totals := cumulative[:, -1:]).isfinite().all():
+            raise ConfigError("There is no token to sample: the logits are not finite, or the processors forbid all.")
+        return torch.searchsorted(cumulative, torch.stack(draws).to(logits.device) * totals, right=True)[:, 0]
+
+    def emit(self, tokens: Tensor) -> None:
+        if self.on_tokens is not None:
+            self.on_tokens(tokens.tolist())
+
+    def _process(self, logits: Tensor) -> Tensor:
+        logits = logits.float().log_softmax(-1) if self.normalise else logits.float()
+        for processor in self.processors:
+            logits = processor(logits, self)
+        self.logits = logits
+        return logits
+
+
+def _pad(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor | None]:
+    """Rows padded on the left with -1, and their mask unless they are all one length."""
+    length = max(map(len, rows))
+    tokens = torch.tensor([[-1] * (length - len(row)) + row for row in rows], device=device)
+    return tokens, None if min(map(len, rows)) == length else tokens >= 0

@@ -1,0 +1,95 @@
+"""What a caller says about a batch of tokens, checked and turned into a span."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from plugformer.components.kernels.modes import readable
+from plugformer.registry.contracts.attention import Tensors
+from plugformer.registry.contracts.sight import Span
+from plugformer.registry.errors import InputError
+
+NO_LABEL = -(2**62)
+"""The document id before a row's first real token."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Each is [batch, length] or None."""
+
+    mask: Tensor | None = None
+    documents: Tensor | None = None
+    positions: Tensor | None = None
+    marks: Tensor | None = None
+
+    def checked(self, x: Tensor, prefix: str = "") -> "Inputs":
+        """These inputs on the device and in the shape of the vectors `x`, with masks as booleans."""
+        mask = _flags(self.mask, x, f"{prefix}mask")
+        if mask is not None and mask.is_cpu and readable(mask) and mask.all():
+            mask = None
+        positions = _integers(self.positions, x, f"{prefix}positions")
+        if positions is not None and mask is not None:
+            positions = positions.masked_fill(~mask, 0)
+        documents = _integers(self.documents, x, f"{prefix}documents")
+        return Inputs(mask, documents, positions, _flags(self.marks, x, f"{prefix}global_mask"))
+
+
+def new_tally(batch: int, device: torch.device) -> Tensors:
+    """Where each row stands: real tokens in its current document, that document's number, and the caller's id."""
+    count, document, label = (torch.full((batch, 1), start, device=device) for start in (0, 0, NO_LABEL))
+    return {"count": count, "document": document, "label": label}
+
+
+def locate(inputs: Inputs, x: Tensor, tally: Tensors | None) -> tuple[Span, Tensors]:
+    """Count real tokens and documents on from `tally`. Returns the span, and what has changed in the tally."""
+    mask, labels = inputs.mask, inputs.documents
+    columns = torch.arange(x.shape[1], device=x.device)[None]
+    order = columns if mask is None else mask.cumsum(1) - mask.long()
+    documents, changed = None, {}
+    if tally is not None:
+        order = order + tally["count"]
+    if labels is not None:
+        before = tally or new_tally(len(x), x.device)
+        if mask is not None:  # padding belongs to the document before it, whatever id it was given
+            latest = torch.where(mask, columns + 1, 0).cummax(1).values
+            labels = torch.cat([before["label"], labels], 1).gather(1, latest)
+        starts = labels != torch.cat([before["label"], labels[:, :-1]], 1)
+        documents = before["document"] + starts.cumsum(1)
+        order = order - (order * starts).cummax(1).values
+        changed = {"document": documents[:, -1:], "label": labels[:, -1:]}
+    if tally is not None:
+        changed["count"] = order[:, -1:] + (1 if mask is None else mask[:, -1:])
+    positions = inputs.positions
+    if positions is None:
+        positions = order if mask is None else order * mask
+    return Span(order, positions, mask, documents, inputs.marks), changed
+
+
+def _shaped(given: Tensor, x: Tensor, name: str) -> Tensor:
+    given = torch.as_tensor(given, device=x.device)
+    batch, length = x.shape[:2]
+    if given.shape not in ((batch, length), (1, length), (length,)):
+        raise InputError(
+            f"{name} has shape {list(given.shape)}, but the input is [{batch}, {length}]. "
+            "With a cache, it covers the new chunk alone."
+        )
+    return given.expand(batch, length)
+
+
+def _flags(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:
+    if given is None:
+        return None
+    given = _shaped(given, x, name)
+    if given.dtype != torch.bool and readable(given) and ((given != 0) & (given != 1)).any():
+        raise InputError(f"{name} may hold only True and False, or 1 and 0. An additive mask is not accepted.")
+    return given.bool()
+
+
+def _integers(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:
+    if given is None:
+        return None
+    given = _shaped(given, x, name)
+    if given.is_floating_point():
+        raise InputError(f"{name} must hold integers, not {given.dtype}.")
+    return given.long()

@@ -1,0 +1,55 @@
+"""Every use of PyTorch that is not public. Recheck this file for each new version.
+
+Each is guarded. Where a name has gone, the answer is the one that turns the fast path off.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+_functorch_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_tracing = getattr(torch._C, "_is_tracing", lambda: True)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Subclass it, and define `__torch_dispatch__` to see every operator."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first use would import the compiler, which takes seconds
+
+
+def onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x W^T + b, where `HAS_ONEDNN_LINEAR`. The operator has no gradient, and misreads a strided bias."""
+    bias = None if bias is None else bias.contiguous()
+    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return out
+
+
+def transformed() -> bool:
+    """Whether a `torch.func` transform, forward-mode differentiation or TorchScript's tracer is at work."""
+    return _functorch_active() or _tracing() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+
+
+def hooked(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    everywhere = (getattr(nn.modules.module, f"_global_forward_{kind}", True) for kind in ("hooks", "pre_hooks"))
+    own = (getattr(module, f"_forward_{kind}", True) for kind in ("hooks", "pre_hooks"))
+    return any(everywhere) or any(own) or "forward" in vars(module)
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[Any]:
+    """Let a compiled function be compiled anew this many times, as far as the compiler has such settings."""
+    config, limits = torch._dynamo.config, {"recompile_limit": limit, "accumulated_recompile_limit": 4 * limit}
+    patched: AbstractContextManager[Any] = config.patch({k: v for k, v in limits.items() if hasattr(config, k)})
+    return patched

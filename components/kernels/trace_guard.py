@@ -1,0 +1,27 @@
+"""Noticing the work that a tape would get wrong."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from plugformer.components.kernels.torch_internals import DispatchMode
+
+BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+class TraceGuard(DispatchMode):
+    """Sees every operator, where a tape sees only calls from Python. TorchScript and extensions make no such calls."""
+
+    expecting = False
+    """Whether a call that the tape records is under way."""
+    violated = False
+    """Whether an operator ran outside any such call, or let values decide a shape or a Python number."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.index.Tensor:  # it is tagged for the sake of masks alone
+            self.violated |= any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+        else:
+            self.violated |= not BY_VALUES.isdisjoint(func.tags)
+        self.violated |= not self.expecting
+        return func(*args, **(kwargs or {}))

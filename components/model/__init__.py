@@ -1,0 +1,1 @@
+"""What joins the parts: the network, its stacks, and the contexts that layers are given."""

@@ -1,0 +1,163 @@
+"""The network: embedding, stacks and head."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugformer.components.cache.kv_cache import Cache
+from plugformer.components.inputs import Inputs
+from plugformer.components.model.context import EncoderOutput, Record
+from plugformer.components.model.stack import Stack
+from plugformer.components.precision import autocast_dtype
+from plugformer.registry.contracts.attention import Tensors
+from plugformer.registry.contracts.parts import Architecture, Embedding, Head
+from plugformer.registry.contracts.sight import Span
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.errors import ConfigError, InputError
+
+
+@dataclass
+class Output:
+    logits: Tensor
+    hidden: Tensor
+    """[batch, length, dim], as the head receives it."""
+    aux_loss: Tensor | None
+    """The sum of the layers' auxiliary losses, if they have any."""
+    kernels: dict[str, str]
+    """The kernel that ran, by each attention's path."""
+    attention_weights: Tensors
+    """[batch, heads, queries, keys] by the same paths, when they were asked for."""
+
+
+class Network(Architecture):
+    """The forward pass. `plugformer.Model` adds generation to it."""
+
+    spec: Any = None
+    """What `plugformer.build` or `plugformer.load` made this model from."""
+    built_from: Mapping[str, type] = {}
+    """The class at each module's path, as the spec made it."""
+    origin: Any = None
+    """What an importer noted about where the weights came from. Checkpoints keep it, for export."""
+    transfer: Any = None
+    """For a loaded model, which weights were kept, converted, new and dropped."""
+    tokenizer: Tokenizer | None = None
+    vocab_size: int | None = None
+    start_token: int | None = None
+
+    def __init__(self, embedding: Embedding, stacks: Mapping[str, Stack], head: Head) -> None:
+        super().__init__()
+        self.embedding = embedding
+        for role in self.roles:
+            self.add_module(role.name, stacks[role.name])
+        self.head = head
+
+    @property
+    def stacks(self) -> list[Stack]:
+        return [getattr(self, role.name) for role in self.roles]
+
+    @property
+    def causal(self) -> bool:
+        return self.roles[-1].causal
+
+    @property
+    def reads_source(self) -> bool:
+        return self.roles[-1].cross
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(
+        self,
+        inputs: Tensor,
+        mask: Tensor | None = None,
+        *,
+        documents: Tensor | None = None,
+        positions: Tensor | None = None,
+        global_mask: Tensor | None = None,
+        segments: Tensor | None = None,
+        source: Tensor | None = None,
+        source_mask: Tensor | None = None,
+        source_documents: Tensor | None = None,
+        source_positions: Tensor | None = None,
+        source_global_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        last_only: bool = False,
+        attention_weights: bool = False,
+        headless: bool = False,
+    ) -> Output:
+        """Run [batch, length] tokens; every other tensor has the shape of `inputs` or of `source`.
+
+        `mask` is true at real tokens. A change of id in `documents` starts a new document, which sees the source
+        tokens that have its id in `source_documents`. `last_only` gives the head the last column alone, and
+        with `headless`, `logits` is what the head would have been given.
+        """
+        for name, value in (("The input", inputs), ("source", source)):
+            if value is not None and not isinstance(value, Tensor):
+                raise InputError(f"{name} must be a tensor, not a {type(value).__name__}. Wrap it in torch.tensor.")
+        if cache is not None and cache.wirings is not self.stacks[-1].wirings:
+            raise InputError("This cache was made by another model. Call new_cache on this one.")
+        if source_documents is not None and documents is None and not (cache is not None and cache.packed):
+            raise InputError("source_documents needs documents, to say which target goes with which source.")
+        if self.head.pools and (documents is not None or cache is not None or last_only):
+            raise InputError(
+                "This head gives one output for a whole row, so it cannot take packed documents, a cache or "
+                "last_only. Give each text a row of its own."
+            )
+        record = Record([] if attention_weights else None)
+        x = self.embedding(inputs) if segments is None else self.embedding(inputs, segments=segments)
+        given = Inputs(mask, documents, positions, global_mask).checked(x)
+        about_source = Inputs(source_mask, source_documents, source_positions, source_global_mask)
+        memory = self._read(source, about_source, len(x), record, cache)
+        hidden = self.stacks[-1](x, given, record, cache, memory)
+        for_head = (hidden[:, -1:], None) if last_only else (hidden, given.mask)
+        logits = for_head[0] if headless else self.head(*for_head)
+        aux_loss = torch.stack(record.losses).sum() if record.losses else None
+        return Output(logits, hidden, aux_loss, record.kernels, record.named_weights)
+
+    def new_cache(self, batch_size: int, max_length: int, *, static: bool = False) -> Cache:
+        """Room for `max_length` columns, padding included. Under autocast it takes the autocast type."""
+        if not self.causal:
+            raise ConfigError(
+                "A cache needs a causal model: in an encoder, each new token changes the earlier outputs. "
+                "Use architecture=decoder_only or architecture=encoder_decoder."
+            )
+        if batch_size < 1 or max_length < 1:
+            raise InputError(f"batch_size={batch_size} and max_length={max_length} must both be at least 1.")
+        dtype = autocast_dtype(self.device) or next(self.parameters()).dtype
+        return Cache(self.stacks[-1].wirings, batch_size, max_length, self.device, dtype, static)
+
+    def _read(
+        self, source: Tensor | None, inputs: Inputs, batch: int, record: Record, cache: Cache | None
+    ) -> EncoderOutput | None:
+        """Encode the source, or find it in the cache."""
+        if not self.reads_source:
+            if any(t is not None for t in (source, inputs.mask, inputs.documents, inputs.positions, inputs.marks)):
+                raise InputError("This model has no encoder to read a source. Use architecture=encoder_decoder.")
+            return None
+        if cache is not None and cache.started:
+            kept = cache.source
+            if source is not None and not _same(source, kept["inputs"]):
+                raise InputError("This cache already holds another source. Make a new cache, or leave source out.")
+            return EncoderOutput(None, Span(kept["order"], kept["order"], kept.get("mask"), kept.get("documents")))
+        if source is None:
+            raise InputError("An encoder-decoder needs source=..., with a cache on the first call only.")
+        x = self.embedding(source)
+        if len(x) != batch:
+            raise InputError(f"source has {len(x)} rows, but the target has {batch}.")
+        inputs = inputs.checked(x, "source_")
+        order = torch.arange(x.shape[1], device=x.device).expand(batch, -1)
+        hidden = self.stacks[0](x, inputs, record)
+        if cache is not None:
+            facts = {"inputs": source, "order": order, "mask": inputs.mask, "documents": inputs.documents}
+            cache.keep_source({name: t for name, t in facts.items() if t is not None})
+        return EncoderOutput(hidden, Span(order, order, inputs.mask, inputs.documents))
+
+
+def _same(given: Tensor, kept: Tensor) -> bool:
+    """Values are compared only where reading them is free."""
+    free = given.is_cpu and not torch.compiler.is_compiling()
+    return given.shape == kept.shape and (not free or torch.equal(given, kept))

@@ -1,0 +1,93 @@
+"""A stack of layers: an encoder or a decoder."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from plugformer.components.cache.kv_cache import Cache
+from plugformer.components.inputs import Inputs, locate
+from plugformer.components.kernels.modes import readable
+from plugformer.components.model.context import CrossContext, EncoderOutput, Pass, Record, SelfContext
+from plugformer.components.model.wiring import Wiring
+from plugformer.registry.contracts.parts import Block
+from plugformer.registry.contracts.positional import Positional, Rotation
+from plugformer.registry.contracts.sight import Span
+from plugformer.registry.errors import InputError
+
+
+class Stack(nn.Module):
+    """final_norm(layers(dropout(input_norm(x + positions))))."""
+
+    def __init__(
+        self,
+        layers: Sequence[Block],
+        wirings: Sequence[Wiring],
+        positionals: Mapping[str, Positional],
+        input_norm: nn.Module | None,
+        final_norm: nn.Module | None,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.positionals = nn.ModuleDict(positionals)
+        self.embedders = [part for part in positionals.values() if "embedding" in part.provides()]
+        self.limit = min((part.limit for part in positionals.values() if part.limit is not None), default=None)
+        self.input_norm = nn.Identity() if input_norm is None else input_norm
+        self.dropout = nn.Dropout(dropout)
+        self.layers = nn.ModuleList(layers)
+        self.final_norm = nn.Identity() if final_norm is None else final_norm
+        self.wirings = list(wirings)
+        self.reads_marks = any(wiring.pattern is not None and wiring.pattern.reads_marks for wiring in wirings)
+
+    def forward(
+        self, x: Tensor, inputs: Inputs, record: Record, cache: Cache | None = None, source: EncoderOutput | None = None
+    ) -> Tensor:
+        if inputs.marks is not None and not self.reads_marks:
+            raise InputError("global_mask would do nothing: no layer's pattern reads it. Use pattern=longformer.")
+        if cache is not None:
+            inputs = cache.continued(inputs, x)
+        span, tally = locate(inputs, x, None if cache is None else cache.tally)
+        self._check_positions(inputs, span, cache)
+        keys = [] if cache is None else cache.admit(inputs, span, tally)
+
+        for positional in self.embedders:
+            x = positional.embed(x, span.positions)
+        x = self.dropout(self.input_norm(x))
+        shared = Pass(x, span, inputs.positions is None, record)
+        rotations: dict[int, Rotation] = {}
+        for index, (layer, wiring) in enumerate(zip(self.layers, self.wirings, strict=True)):
+            if wiring.rotation is not None and wiring.group not in rotations:
+                rotations[wiring.group] = wiring.rotation.rotation(span.positions)
+            state = None if cache is None else cache.layers[index]
+            its_keys = None if state is None or state.layout is None else keys[state.layout]
+            context = SelfContext(shared, wiring, state, its_keys, rotations.get(wiring.group))
+            if source is not None:
+                # Targets meet their sources by the caller's document ids, not by the documents' own numbers.
+                context.cross = CrossContext(shared, wiring, state, replace(span, documents=inputs.documents), source)
+            x = layer(x, context)
+        out: Tensor = self.final_norm(x)
+        return out
+
+    def _check_positions(self, inputs: Inputs, span: Span, cache: Cache | None) -> None:
+        if self.limit is None or (cache is not None and not cache.counting):
+            return
+        columns = span.length + (0 if cache is None else cache.length)
+        if inputs.positions is None and columns <= self.limit:
+            return
+        if readable(span.positions):
+            lowest, highest = int(span.positions.min()), int(span.positions.max())
+        elif inputs.positions is None and span.mask is None and span.documents is None and not (cache and cache.padded):
+            lowest, highest = 0, columns - 1
+        else:
+            return
+        if lowest < 0:
+            raise InputError(f"positions holds {lowest}, but learned positions start at 0.")
+        if highest >= self.limit:
+            raise InputError(too_long(highest + 1, self.limit))
+
+
+def too_long(length: int, limit: int) -> str:
+    return (
+        f"A sequence of {length} tokens is beyond the learned positions of max_length={limit}. "
+        f"Shorten it, build with max_length={length}, or use a positional with no limit, such as rope."
+    )

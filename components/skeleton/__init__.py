@@ -1,1 +1,0 @@
-"""What joins the parts: model, stack, context and cache."""

@@ -1,0 +1,1 @@
+"""What can be said of a model without running it: its costs, its kernels, and drawings."""

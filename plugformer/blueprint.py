@@ -1,0 +1,130 @@
+"""From a config to a model: a preset with new weights, or a checkpoint with its own."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from plugformer.checkpoints.format import checked, tensors_of
+from plugformer.checkpoints.opening import open_pretrained
+from plugformer.checkpoints.transfer import Transfer, brings_weights, uses_init
+from plugformer.components.architectures import Model
+from plugformer.composition.builder import assemble, initialise, outline
+from plugformer.composition.config import Config
+from plugformer.composition.overrides import root_of
+from plugformer.composition.resolve import resolve
+from plugformer.composition.spec import ModelSpec, Tree
+from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.importer import Pretrained
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.errors import ConfigError
+
+log = logging.getLogger("plugformer")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is known about a model before any weight is allocated."""
+
+    spec: ModelSpec
+    registry: Registry
+    seed: int = 0
+    checkpoint: Pretrained | None = None
+    typed_init: tuple[str, ...] = ()
+    """The command's overrides of `init`."""
+
+    def outline(self) -> Model:
+        return outline(self.spec, self.registry)
+
+    @cached_property
+    def transfer(self) -> Transfer | None:
+        """What becomes of the checkpoint's weights, if there is one."""
+        if self.checkpoint is None:
+            return None
+        return Transfer.between(self.original, self.original if self.original.spec == self.spec else self.outline())
+
+    @cached_property
+    def idle_init(self) -> tuple[str, ...]:
+        """`typed_init`, if the checkpoint leaves it no weight to draw."""
+        if not self.typed_init or self.transfer is None or uses_init(self.transfer, self.original, self.outline()):
+            return ()
+        return self.typed_init
+
+    def create(self, tokenizer: Tokenizer | None = None) -> Model:
+        """`tokenizer` is for an embedding that looks its first weights up by word."""
+        transfer = self.transfer
+        with torch.device("cpu"):
+            model = assemble(self.spec, self.registry, self.seed)
+        if self.checkpoint is None or transfer is None:
+            return _primed(initialise(model, self.registry, self.seed), tokenizer)
+        initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted})
+        self._fill(model, self.checkpoint, transfer)
+        model.tokenizer, model.origin, model.transfer = self.checkpoint.tokenizer, self.checkpoint.origin, transfer
+        if transfer.changes:
+            log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
+        if brings_weights(self.original, model):
+            _primed(model, tokenizer or model.tokenizer)
+        return model.eval()
+
+    @cached_property
+    def original(self) -> Model:
+        """The outline of the checkpoint's own composition."""
+        assert self.checkpoint is not None
+        return outline(resolve(self.checkpoint.base, [], self.registry), self.registry)
+
+    def _fill(self, model: Model, checkpoint: Pretrained, transfer: Transfer) -> None:
+        """One tensor at a time, each taking the place of an undrawn one, so that no second copy builds up."""
+        targets, kept = tensors_of(model), set(transfer.kept)
+        for name, tensor in checked(checkpoint, self.original):
+            if name in kept:
+                targets[name].data = tensor
+            for target, conversion in transfer.converted.items():
+                if conversion.source == name:
+                    rows = conversion.apply(tensor)
+                    targets[target].data[: len(rows)] = rows
+        stored_types = {targets[name].dtype for name in kept if targets[name].is_floating_point()}
+        if transfer.changes and len(stored_types) == 1:
+            model.to(stored_types.pop())
+
+
+def _primed(model: Model, tokenizer: Tokenizer | None) -> Model:
+    with torch.no_grad():
+        model.embedding.notes = model.embedding.prime(tokenizer)
+    for line in model.embedding.notes:
+        log.warning("%s", line)
+    return model
+
+
+def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | None = None) -> Blueprint:
+    """`required` is what a task decides about the model."""
+    base, required = (config.preset or {}) if checkpoint is None else checkpoint.base, dict(required or {})
+    if checkpoint is not None and required.get("vocab_size", 0) < base.get("vocab_size", 0):
+        required.pop("vocab_size", None)  # trained tables are often padded beyond their tokenizer
+    spec = resolve(base, config.model_overlays, config.registry, required)
+    if checkpoint is not None and (style := checkpoint.heads.get(spec.head.name)) is not None:
+        restyled = {**base, "head": {"name": spec.head.name, **style}}
+        spec = resolve(restyled, config.model_overlays, config.registry, required)
+    if checkpoint is not None and spec.dim != (dim := resolve(base, [], config.registry).dim):
+        raise ConfigError(
+            f"dim={spec.dim} would keep none of what pretrained={checkpoint.source} has learnt at dim={dim}. "
+            "Leave dim out, or start from a preset with model=."
+        )
+    typed_init = tuple(text for text in config.overrides if root_of(text) == "init")
+    return Blueprint(spec, config.registry, config.run.seed, checkpoint, typed_init)
+
+
+def refuse_idle_init(*blueprints: Blueprint) -> None:
+    """Refuse an `init` that none of a command's models draws from. In a sweep, it may be for some of them only."""
+    used = {text for blueprint in blueprints if not blueprint.idle_init for text in blueprint.typed_init}
+    if idle := [text for blueprint in blueprints for text in blueprint.idle_init if text not in used]:
+        raise ConfigError(
+            f"{idle[0]} would do nothing: the pretrained model gets no new weights for it to draw. "
+            "Leave it out, or start from a preset with model=."
+        )
+
+
+def create_model(config: Config) -> Model:
+    blueprint = plan_model(config, open_pretrained(config))
+    refuse_idle_init(blueprint)
+    return blueprint.create()

@@ -1,0 +1,1 @@
+"""Stored models: our format, other libraries' formats, and moving weights between compositions."""

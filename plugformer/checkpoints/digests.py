@@ -1,0 +1,75 @@
+"""Short hashes: of plain data, and of the source code behind a component."""
+
+import ast
+import hashlib
+import json
+import site
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from plugformer.registry.entries import Origin
+from plugformer.registry.hooks import ENTRY_POINT_GROUP
+
+OWN_PACKAGES = (
+    *("registry", "components", "plugins", "composition", "data", "tasks", "training"),
+    *("analysis", "checkpoints", "utils"),
+)
+"""With the modules at the top of `plugformer`, all of our code that can decide a run's result."""
+SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+@cache
+def code_digest(origin: Origin) -> str:
+    """A plugin's version and source, with the source of the local modules that it imports."""
+    if origin.bundled:
+        files = own_files()
+    else:
+        points = [p for p in entry_points(group=ENTRY_POINT_GROUP) if p.dist and p.dist.name == origin.package]
+        files = [Path(origin.file)] if origin.file else [f for p in points for f in _files(p.module.partition(".")[0])]
+        seen = {"plugformer"}
+        for file in files:  # it grows
+            for name in sorted(set(_imports(file)) - seen):
+                seen.add(name)
+                files += _files(name, only_local=True)
+    return digest(origin.version, sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in set(files)))
+
+
+def own_files() -> list[Path]:
+    return [*Path(__file__).parents[1].glob("*.py"), *(f for p in OWN_PACKAGES for f in _files(f"plugformer.{p}"))]
+
+
+def _files(module: str, only_local: bool = False) -> list[Path]:
+    try:
+        spec = find_spec(module)
+    except (ImportError, ValueError):
+        return []
+    if spec is None:
+        return []
+    own_file = [spec.origin] if spec.origin and spec.has_location else []
+    places = [Path(place) for place in spec.submodule_search_locations or own_file]
+    places = [place for place in places if not (only_local and _installed(place))]
+    found = (path for place in places for path in (place.rglob("*") if place.is_dir() else [place]))
+    return [path for path in found if path.suffix in SOURCE_SUFFIXES and path.is_file()]
+
+
+def _installed(path: Path) -> bool:
+    roots = (sysconfig.get_path("stdlib"), *site.getsitepackages())
+    return "site-packages" in path.parts or any(map(path.is_relative_to, roots))
+
+
+def _imports(file: Path) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else ():
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield node.module.partition(".")[0]

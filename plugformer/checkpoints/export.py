@@ -1,0 +1,126 @@
+"""Writing a model in another library's format, once it is certain that the format holds the same function."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from plugformer.checkpoints.opening import importers
+from plugformer.components.architectures import Model
+from plugformer.components.kernels.torch_internals import uncompiled
+from plugformer.composition.builder import outline
+from plugformer.composition.resolve import resolve
+from plugformer.registry.catalog import Registry
+from plugformer.registry.discovery import installed
+from plugformer.registry.errors import CheckpointError, ConfigError
+
+SHOWN = 4
+UNIMPORTANT = ("training", "dropout")
+"""Attributes that do not change what a model computes in evaluation."""
+
+
+def export(model: nn.Module, folder: str | PathLike[str], format: str = "huggingface") -> str:
+    """Write `model` to a new or empty folder with the importer named `format`, and return the form that fitted."""
+    model, registry, folder = uncompiled(model), installed(), Path(folder).expanduser()
+    if not isinstance(model, Model) or model.spec is None:
+        raise CheckpointError("Only a model from plugformer.build or plugformer.load can be exported.")
+    registry["importer"].find(format, "format")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise CheckpointError(f"{folder} is not an empty folder, and what it holds could be lost. Choose a new one.")
+    misfits: dict[str, list[str]] = {}
+    for draft in importers(registry)[format].drafts(model):
+        try:
+            theirs = outline(resolve(draft.base, [], registry), registry)
+        except ConfigError:
+            continue  # this form cannot even be built at these sizes
+        misfits[draft.name] = differences(model, theirs, registry)
+        if not misfits[draft.name]:
+            try:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as temporary:
+                    (written := Path(temporary, "export")).mkdir()
+                    draft.write(written)
+                    written.replace(folder)
+            except OSError as error:
+                raise CheckpointError(f"Cannot write to {folder}: {error}") from error
+            return draft.name
+    if not misfits:
+        sizes = f"dim={model.spec.dim} and heads={model.spec.stacks[-1].own.heads}"
+        raise ConfigError(f"{format} has no form for architecture={model.spec.architecture.name} with {sizes}.")
+    name, found = min(misfits.items(), key=lambda item: len(item[1]))
+    lines = [*found[:SHOWN], *([f"and {len(found) - SHOWN} more"] if len(found) > SHOWN else [])]
+    raise ConfigError(
+        f"This composition fits no {format} family. The nearest is {name}, but:\n  " + "\n  ".join(lines) + "\n"
+        "Swap those parts, or keep the model as a plugformer checkpoint."
+    )
+
+
+def differences(ours: Model, theirs: Model, registry: Registry) -> list[str]:
+    """Where two models could compute differently from the same weights. Each cause is named once.
+
+    Modules are compared and not specs, since many specs build one function: `mqa` is `gqa` with one head.
+    """
+    if ours.roles != theirs.roles or _behaviour(ours) is not _behaviour(theirs):
+        return [f"architecture={ours.spec.architecture.name} is not its architecture={theirs.spec.architecture.name}"]
+    names = {e.cls: f"{kind}={name}" for kind, shelf in registry.components.items() for name, e in shelf.items()}
+    found = list(_compare("", ours, theirs, names))
+    for stack, other in zip(ours.spec.stacks, theirs.spec.stacks, strict=True):
+        # A positional that the whole stack shares has been compared as a module. That does not show who uses it.
+        mixed = any(layer.positional != stack.own.positional for layer in stack.layers)
+        for index, (layer, its) in enumerate(zip(stack.layers, other.layers, strict=False)):
+            here, there = (getattr(model, stack.name).wirings[index] for model in (ours, theirs))
+            path = f"{stack.name}.layers.{index}"
+            if here.pattern != there.pattern:
+                found.append((path, f"has pattern={_shown(layer.pattern)}, where the family has {_shown(its.pattern)}"))
+            same_uses = all(type(getattr(here, use)) is type(getattr(there, use)) for use in ("rotation", "bias"))
+            if mixed and not same_uses:
+                found.append((path, f"has positional={_shown(layer.positional)}, unlike the other layers"))
+    causes = {cause: path for path, cause in reversed(found)}
+    return [f"{path} {cause}" for cause, path in reversed(causes.items())]
+
+
+def _compare(path: str, ours: Any, theirs: Any, names: dict[type, str]) -> Iterator[tuple[str, str]]:
+    def called(part: Any) -> str:
+        return "nothing" if part is None or isinstance(part, nn.Identity) else names.get(type(part), "a layer")
+
+    if _behaviour(ours) is not _behaviour(theirs):
+        yield path, f"is {called(ours)}, where the family has {called(theirs)}"
+        return
+    here, there = (_settings(ours), _settings(theirs)) if path else ({}, {})
+    for key in (key for key in {**here, **there} if here.get(key) != there.get(key)):
+        owner = f"({names[type(ours)]}) " if type(ours) in names else ""
+        yield path, f"{owner}has {key}={here.get(key)}, where the family has {there.get(key)}"
+        break
+    children = [{k: m for k, m in part.named_children() if not isinstance(m, nn.Dropout)} for part in (ours, theirs)]
+    for name in {**children[0], **children[1]}:
+        yield from _compare(f"{path}.{name}".lstrip("."), children[0].get(name), children[1].get(name), names)
+
+
+def _behaviour(part: Any) -> type:
+    """The class whose methods it runs. A subclass that only passes arguments on behaves as its base."""
+    for cls in type(part).__mro__:
+        if any(callable(value) and not re.fullmatch("__(init|annotate.*)__", key) for key, value in vars(cls).items()):
+            return cls
+    return object
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    """Its plain attributes, and the shapes of its own weights."""
+    plain = {
+        key: value
+        for key, value in vars(module).items()
+        if key[0] != "_"
+        and key not in UNIMPORTANT
+        and (isinstance(value, int | float | str | tuple) or is_dataclass(value))
+    }
+    return {key: list(weight.shape) for key, weight in module.named_parameters(recurse=False)} | plain
+
+
+def _shown(choice: Any) -> str:
+    options = ", ".join(f"{key}={value}" for key, value in choice.pairs) if choice else ""
+    return (choice.name if choice else "none") + (f" ({options})" if options else "")

@@ -1,0 +1,170 @@
+"""Checkpoints: safetensors plus JSON. Loading one never unpickles, imports by name or resolves `${...}`."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Size, Tensor, nn
+
+from plugformer.checkpoints.provenance import plugin_code, plugins_used, with_same_plugins
+from plugformer.components.architectures import Model
+from plugformer.components.kernels.torch_internals import uncompiled
+from plugformer.composition.spec import Choice, Tree
+from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.importer import Pretrained
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.discovery import installed
+from plugformer.registry.errors import CheckpointError, PlugformerError
+from plugformer.utils.storage import replacing, write_json
+
+FORMAT = 1
+DESCRIPTION, WEIGHTS = "plugformer.json", "model.safetensors"
+
+
+def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | None = None) -> None:
+    """Write the model's spec, weights and tokenizer, and a record of the plugins that it needs."""
+    model = uncompiled(model)
+    if not isinstance(model, Model) or model.spec is None:
+        raise CheckpointError("Only a model from plugformer.build or plugformer.load can be saved.")
+    _refuse_surgery(model)
+    folder, registry = Path(folder), installed() if registry is None else registry
+    if (folder / "config.json").exists() and not (folder / DESCRIPTION).exists() and (folder / WEIGHTS).exists():
+        raise CheckpointError(f"{folder} holds another library's {WEIGHTS}, which would be lost. Choose a new folder.")
+    spec = replace(model.spec, start_token=model.start_token, eos=model.eos, max_new_tokens=model.max_new_tokens)
+    choices, tokenizer = list(spec.choices()), None
+    if model.tokenizer is not None:
+        choices.append(("tokenizer", choice := choice_of(model.tokenizer, registry)))
+        tokenizer = choice.to_data()
+    plugins = plugins_used(choices, registry)
+    description = {
+        "format": FORMAT,
+        "plugins": plugins,
+        "plugin_code": plugin_code(plugins, registry),
+        "model": spec.to_data(),
+        "origin": model.origin,
+        "tokenizer": tokenizer,
+        "tokenizer_state": None if model.tokenizer is None else model.tokenizer.state(),
+        "tokenizer_reserved": [] if model.tokenizer is None else model.tokenizer.reserved,
+    }
+    try:
+        json.dumps(description)
+        with replacing(folder / WEIGHTS) as temporary:
+            save_file({name: t.detach().cpu().contiguous() for name, t in tensors_of(model).items()}, temporary)
+        write_json(folder / DESCRIPTION, description)
+        shutil.copymode(folder / DESCRIPTION, folder / WEIGHTS)  # safetensors ignores the umask
+    except (OSError, SafetensorError, TypeError) as error:
+        raise CheckpointError(f"Cannot write a checkpoint to {folder}: {error}") from error
+
+
+def _refuse_surgery(model: Model) -> None:
+    """A checkpoint is rebuilt from its spec, which knows nothing of a module that was swapped in by hand."""
+    modules = dict(model.named_modules())
+    for path in {**model.built_from, **modules}:
+        if path not in model.built_from or not isinstance(modules.get(path), model.built_from[path]):
+            raise CheckpointError(
+                f"{path} was changed after the model was built, so a checkpoint would load as another model. "
+                "Register the part with plugformer.register and choose it by an override, or save the state_dict."
+            )
+
+
+def choice_of(tokenizer: Tokenizer, registry: Registry) -> Choice:
+    """What a tokenizer is stored as. One that the framework did not make gives its options as attributes."""
+    if isinstance(tokenizer.choice, Choice):
+        return tokenizer.choice
+    for name, entry in registry["tokenizer"].items():
+        if entry.cls is type(tokenizer):
+            given = {key: getattr(tokenizer, key) for key in entry.options if hasattr(tokenizer, key)}
+            return Choice(name, tuple(entry.check(given, "tokenizer").items()))
+    raise CheckpointError(
+        f"{type(tokenizer).__name__} is not a registered tokenizer, so no checkpoint could restore it."
+    )
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """The live parameters and persistent buffers. A tensor that is tied under several names comes once."""
+    first_names = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    return dict(reversed(first_names.values()))
+
+
+class Checkpoint(Pretrained):
+    """A folder that `save` wrote."""
+
+    def __init__(self, folder: Path, base: Tree, tokenizer: Tokenizer | None, origin: Any = None) -> None:
+        self.folder, self.source, self.base, self.tokenizer, self.origin = folder, str(folder), base, tokenizer, origin
+
+    @staticmethod
+    def find(source: str | PathLike[str]) -> Path | None:
+        """`source` is a checkpoint, or the folder of the run that wrote one."""
+        folders = [Path(source).expanduser(), Path(source, "checkpoint").expanduser()]
+        return next((folder for folder in folders if (folder / DESCRIPTION).is_file()), None)
+
+    @classmethod
+    def open(cls, source: str | PathLike[str], registry: Registry) -> "Checkpoint":
+        """Read the description, and no weights."""
+        if (folder := cls.find(source)) is None:
+            raise CheckpointError(f"pretrained={source}: there is no {DESCRIPTION} there. Name a checkpoint's folder.")
+        try:
+            description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8-sig"))
+            if description["format"] > FORMAT:
+                raise CheckpointError(
+                    f"{folder} has format {description['format']}, and this release reads {FORMAT}. Upgrade it."
+                )
+            stored = {"model": description["model"], "tokenizer": description["tokenizer"]}
+            code = description.get("plugin_code", {})
+            stored = with_same_plugins(stored, description["plugins"], code, registry, str(folder))
+            tokenizer = _tokenizer(stored["tokenizer"], description, registry) if stored["tokenizer"] else None
+            return cls(folder, dict(stored["model"]), tokenizer, description.get("origin"))
+        except PlugformerError:
+            raise
+        except Exception as error:  # a tokenizer's `restore` may raise anything
+            raise CheckpointError(f"{folder / DESCRIPTION} is damaged: {error!r}") from error
+
+    def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
+        """Copies in their stored type, largest first. A mapping that stayed open would double the memory in use."""
+        try:
+            with safe_open(self.folder / WEIGHTS, "pt") as file:
+                names = file.keys()
+            for name in sorted(names, key=lambda name: -wanted.get(name, Size()).numel()):
+                yield name, _copy(self.folder / WEIGHTS, name)
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"{self.folder / WEIGHTS} is missing or damaged: {error}") from error
+
+
+def checked(pretrained: Pretrained, model: Model) -> Iterator[tuple[str, Tensor]]:
+    """Its tensors one by one, ending in an error unless they are exactly those of `model`."""
+    wanted = {name: tensor.shape for name, tensor in tensors_of(model).items()}
+    waiting, faults = dict(wanted), []
+    for name, tensor in pretrained.tensors(wanted):
+        if (shape := waiting.pop(name, None)) == tensor.shape:
+            yield name, tensor
+        else:
+            faults.append(
+                f"{name} has no place" if shape is None else f"{name} is {list(tensor.shape)} and not {list(shape)}"
+            )
+    if faults := faults + [f"{name} is missing" for name in waiting]:
+        more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise CheckpointError(
+            f"The weights in {pretrained.source} do not fit its composition: {'; '.join(faults[:3])}{more}."
+        )
+
+
+def _copy(path: Path, name: str) -> Tensor:
+    with safe_open(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor.clone()
+
+
+def _tokenizer(choice: Tree, description: Tree, registry: Registry) -> Tokenizer:
+    entry = registry["tokenizer"].find(choice["name"])
+    options = entry.check({key: value for key, value in choice.items() if key != "name"}, "tokenizer")
+    tokenizer: Tokenizer = entry.create(options)
+    tokenizer.choice, tokenizer.restored = Choice(choice["name"], tuple(options.items())), True
+    tokenizer.restore(description["tokenizer_state"])
+    tokenizer.reserved = tuple(description["tokenizer_reserved"])
+    return tokenizer

@@ -1,0 +1,36 @@
+"""Finding what `pretrained=` names: a checkpoint of our own, or another library's through an importer."""
+
+from plugformer.checkpoints.format import Checkpoint, choice_of
+from plugformer.composition.config import Config
+from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.importer import Importer, Pretrained
+from plugformer.registry.errors import CheckpointError, ConfigError
+
+
+def open_pretrained(config: Config) -> Pretrained | None:
+    """A checkpoint of our own, or else what the first importer that accepts `pretrained=` makes of it."""
+    if (source := config.run.pretrained) is None:
+        return None
+    if config.preset is not None:
+        raise ConfigError(f"model=... and pretrained={source} are both a base for the model. Give one of them.")
+    if Checkpoint.find(source) is not None:
+        return Checkpoint.open(source, config.registry)
+    reasons = []
+    for name, importer in importers(config.registry).items():
+        if (reason := importer.declines(source)) is None:
+            return _adopted(importer.open(source), config.registry)
+        reasons.append(f"\n  {name}: {reason}")
+    raise CheckpointError(
+        f"pretrained={source}: there is no plugformer.json there, and no importer can read it.{''.join(reasons)}"
+    )
+
+
+def _adopted(imported: Pretrained, registry: Registry) -> Pretrained:
+    """Mark its tokenizer as fitted, and note the registered name under which checkpoints will store it."""
+    if (tokenizer := imported.tokenizer) is not None:
+        tokenizer.choice, tokenizer.restored = choice_of(tokenizer, registry), True
+    return imported
+
+
+def importers(registry: Registry) -> dict[str, Importer]:
+    return {name: entry.create(entry.check({}, "importer")) for name, entry in registry["importer"].items()}

@@ -1,0 +1,47 @@
+"""The runs that a command line with several values stands for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from plugformer.composition.overrides import MOST_JOBS, choices, key_of, parse
+from plugformer.composition.workspace import Workspace
+from plugformer.registry.errors import ConfigError
+
+
+def sweep_axes(overrides: Sequence[str], workspace: Workspace) -> dict[str, list[str]]:
+    """For each key, in the order given, the single overrides that it takes.
+
+    An experiment file may hold axes too, as `hydra.sweeper.params`; the command line replaces them by key.
+    """
+    files = workspace.files()
+    selections = [text for text in overrides if files.selects(text) and not parse(text).is_sweep_override()]
+    stored = (workspace.compose(selections)["hydra"]["sweeper"].get("params") if selections else None) or {}
+    texts = [*(f"{key}={values}" for key, values in stored.items()), *overrides]
+    axes = {key_of(text): choices(text, files.names) for text in texts}
+    for key, values in axes.items():
+        if len(set(values)) < len(values):
+            raise ConfigError(f"{key} is given the same value twice. List each once.")
+    return axes
+
+
+@dataclass(frozen=True)
+class Grid:
+    axes: dict[str, list[str]]
+
+    @classmethod
+    def of(cls, overrides: Sequence[str], workspace: Workspace) -> "Grid":
+        axes = sweep_axes(overrides, workspace)
+        if (size := math.prod(map(len, axes.values()))) > MOST_JOBS:
+            raise ConfigError(f"These overrides make {size:,} runs, and the limit is {MOST_JOBS:,}.")
+        return cls(axes)
+
+    @property
+    def fixed(self) -> list[str]:
+        return [values[0] for values in self.axes.values() if len(values) == 1]
+
+    @property
+    def arms(self) -> list[list[str]]:
+        """Each combination of the overrides that vary. The first holds every key's first value."""
+        return [list(arm) for arm in product(*(values for values in self.axes.values() if len(values) > 1))]

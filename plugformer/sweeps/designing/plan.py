@@ -1,0 +1,225 @@
+"""An ablation, checked in full before anything trains."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from plugformer.analysis.costs import costs
+from plugformer.blueprint import refuse_idle_init
+from plugformer.checkpoints.digests import digest
+from plugformer.composition.config import Config
+from plugformer.composition.overrides import MOST_JOBS, key_of, parse, root_of
+from plugformer.composition.spec import ModelSpec
+from plugformer.composition.sweep import SweepSpec, resolve_sweep
+from plugformer.composition.workspace import Workspace
+from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.designing import matching
+from plugformer.sweeps.designing.grid import sweep_axes
+from plugformer.sweeps.designing.idle_patterns import idle_at
+from plugformer.sweeps.designing.variants import Variant, refuse_swept_settings, variants
+from plugformer.sweeps.fingerprint import fingerprint, settings, tokenizer_digest
+from plugformer.sweeps.groups import Group, group_arms
+from plugformer.sweeps.manifest import Arm, Run, Sweep, metrics_of
+from plugformer.sweeps.running.launcher import Launcher
+from plugformer.sweeps.running.worker import Cell, reason_for
+from plugformer.training import causality
+from plugformer.training.job import Job
+
+DEFAULT_SEEDS = 3
+RUNS = "runs"
+
+
+@dataclass(frozen=True)
+class Plan:
+    sweep: Sweep
+    groups: list[Group]
+    cells: list[Cell]
+    """Seed by seed, so that a sweep which is cut short has whole pairs. Arms that resolve alike share theirs."""
+    folder: Path
+    launcher: Launcher
+    overwrite: bool
+    remarks: list[str]
+    """What the tasks say about their data."""
+
+
+class Planner:
+    def __init__(self, overrides: Sequence[str], workspace: Workspace) -> None:
+        self.overrides, self.workspace = list(overrides), workspace
+        self.axes = sweep_axes(overrides, workspace)
+        refuse_swept_settings(self.axes)
+        self.first = _first_config(self.axes, workspace)
+        self.spec = resolve_sweep(*self.first.layers)
+        self.launcher = Launcher.of(self.axes, self.first)
+        self.variants = variants(self.axes, self.spec, self.first.registry)
+        self.seeds = self._seeds()
+        self.rates: Sequence[float | None] = self.spec.lr_grid or [None]
+        self.folder = self.launcher.folder or Path(self.first.run.out or self._default_folder()).expanduser()
+        self.flags = [
+            *(part for folder in workspace.folders for part in ("--config-dir", str(folder))),
+            *(part for file in workspace.plugins for part in ("--plugin", str(file))),
+        ]
+        self.probed: set[ModelSpec] = set()
+        self.notes: list[str] = []
+        self.cells: dict[Path, tuple[int, Cell]] = {}
+        self._refuse_idle_keys()
+
+    def plan(self) -> Plan:
+        jobs = [self._check(variant, variant.overrides) for variant in self.variants]
+        arms = [self._arm(variant, variant.overrides, job) for variant, job in zip(self.variants, jobs, strict=True)]
+        groups = group_arms(arms, self.spec.metric)
+        baselines = {i: arms[group.members[0]] for group in groups for i in group.members}
+        for i, baseline in baselines.items():
+            with _blamed(self.variants[i]):
+                arms[i], jobs[i] = self._matched(self.variants[i], arms[i], jobs[i], baseline)
+        refuse_idle_init(*(job.blueprint for job in jobs))
+        for i in baselines:
+            with _blamed(self.variants[i]):
+                arms[i], jobs[i] = self._without_idle_init(self.variants[i], arms[i], jobs[i])
+                self._probe(arms[i], jobs[i])
+                arms[i] = replace(arms[i], runs=list(self._runs(self.variants[i], arms[i], jobs[i])))
+        command = ["plugformer", "ablate", *self.flags, *self.overrides]
+        sweep = Sweep(arms=arms, command=command, metric=self.spec.metric, notes=self.notes)
+        cells = [cell for _, cell in sorted(self.cells.values(), key=lambda item: item[0])]
+        remarks = list(dict.fromkeys(note for job in jobs for note in job.notes))
+        return Plan(sweep, groups, cells, self.folder, self.launcher, self.first.run.overwrite, remarks)
+
+    def _seeds(self) -> list[int]:
+        run = self.first.run
+        if len(listed := self.axes.get("seed", ())) > 1:
+            if "seeds" in self.axes:
+                raise ConfigError("seed lists the seeds, and seeds counts them. Give one of the two.")
+            return list(dict.fromkeys(self.workspace.configure([text]).run.seed for text in listed))
+        trains = any(key_of(text) == "train.steps" for variant in self.variants for text in variant.own)
+        fixed = run.pretrained is not None and not run.train.steps and not trains
+        return list(range(run.seed, run.seed + (self.spec.seeds or (1 if fixed else DEFAULT_SEEDS))))
+
+    def _default_folder(self) -> Path:
+        """The same command finds the same folder, so it carries on where it stopped."""
+        if "experiment" in self.axes:
+            name = str(parse(self.axes["experiment"][0]).value())
+        else:
+            name = "-".join(["ablate", *self.variants[0].levels])
+        return Path("runs", re.sub(r"[^\w.-]+", "-", name)[:100])
+
+    def _refuse_idle_keys(self) -> None:
+        if (size := len(self.variants) * len(self.seeds) * len(self.rates)) > MOST_JOBS:
+            raise ConfigError(f"These overrides make {size:,} runs, and the limit is {MOST_JOBS:,}.")
+        if self.first.typed.get("resume") is False:
+            raise ConfigError("resume=false: an ablation always carries on. Use overwrite=true to run it all again.")
+        for variant in self.variants:
+            for text in variant.overrides if self.spec.lr_grid else ():
+                if key_of(text) == "train.lr":
+                    raise ConfigError(f"{text} would do nothing beside lr_grid. Leave it out, or add lr_grid=[].")
+
+    def _configure(self, overrides: Sequence[str], seed: int | None = None) -> Config:
+        return self.workspace.configure([*overrides, f"seed={self.seeds[0] if seed is None else seed}"])
+
+    def _check(self, variant: Variant, overrides: Sequence[str]) -> Job:
+        with _blamed(variant):
+            config = self._configure(overrides)
+            if any(root_of(text) == "experiment" for text in variant.own) and _sweeps(config):
+                raise ConfigError("this experiment is a sweep of its own. Run each with its own ablate command.")
+            job = Job.prepare(config)
+            if self.spec.lr_grid and not job.run.train.steps:
+                raise ConfigError("lr_grid would do nothing with train.steps=0. Leave it out.")
+            return job
+
+    def _arm(self, variant: Variant, overrides: Sequence[str], job: Job) -> Arm:
+        return Arm(
+            name=variant.name,
+            overrides=variant.own,
+            runs=[],
+            levels=variant.levels,
+            task=variant.levels.get("tasks", ""),
+            settings=settings(job),
+            metrics=metrics_of(job.task.metric_names, job.run.eval.lengths),
+            tokenizer=tokenizer_digest(job),
+            costs=_costs(job),
+            command=[*self.flags, *overrides],
+        )
+
+    def _matched(self, variant: Variant, arm: Arm, job: Job, baseline: Arm) -> tuple[Arm, Job]:
+        """An arm that is level already is left alone, and so keeps the baseline's initial weights."""
+        if self.spec.match is None:
+            return arm, job
+        key = matching.COSTS[self.spec.match]
+        if matching.error(arm.costs[key], baseline.costs[key]) <= matching.TOLERANCE:
+            return arm, job
+        for text in variant.own:
+            if key_of(text) in matching.WIDTH_KEYS and text not in baseline.overrides:
+                raise ConfigError(f"match={self.spec.match} would undo {text}. Leave one of them out.")
+
+        def job_at(hidden: int) -> Job:
+            return Job.prepare(self._configure(matching.with_width(variant.overrides, hidden)))
+
+        try:
+            hidden = matching.matching_width(lambda width: _costs(job_at(width))[key], baseline.costs[key])
+        except ConfigError as error:
+            raise ConfigError(f"match={self.spec.match}: {error}") from None
+        overrides, job = matching.with_width(variant.overrides, hidden), job_at(hidden)
+        return replace(self._arm(variant, overrides, job), matched=overrides[-1:]), job
+
+    def _without_idle_init(self, variant: Variant, arm: Arm, job: Job) -> tuple[Arm, Job]:
+        """`init` is for the arms that get new weights. In the command that repeats another, it would be refused."""
+        if not job.blueprint.idle_init:
+            return arm, job
+        overrides = [text for text in self._overrides(arm) if text not in job.blueprint.idle_init]
+        job = Job.prepare(self._configure(overrides))
+        return replace(self._arm(variant, overrides, job), matched=arm.matched), job
+
+    def _overrides(self, arm: Arm) -> list[str]:
+        return arm.command[len(self.flags) :]
+
+    def _probe(self, arm: Arm, job: Job) -> None:
+        if crash := causality.probe_once(job, self.probed):
+            self.notes.append(f"The causality of {arm.name} could not be probed: {reason_for(crash)}")
+        if length := idle_at(job):
+            self.notes.append(f"The pattern of {arm.name} hides nothing within {length:,} tokens.")
+
+    def _runs(self, variant: Variant, arm: Arm, job: Job) -> Iterator[Run]:
+        overrides = self._overrides(arm)
+        task = [label for factor, label in variant.levels.items() if factor in variant.problems & variant.unnamed]
+        for rate in self.rates:
+            own = [] if rate is None else [f"train.lr={rate!r}"]
+            at_rate = Job.prepare(self._configure([*overrides, *own])) if own else job
+            steady = fingerprint(at_rate) if self._seed_is_all([*overrides, *own], at_rate.config) else None
+            for place, seed in enumerate(self.seeds):
+                mark = steady or fingerprint(Job.prepare(self._configure([*overrides, *own], seed)))
+                name = f"{RUNS}/{digest(mark, job.hardware.device.type, job.hardware.precision)}/seed-{seed}"
+                texts = [*own, f"seed={seed}"]
+                label = " ".join([*task, arm.name, *texts])
+                cell = Cell(label, [*overrides, *texts], self.folder / name, job.run.train.steps, mark)
+                self.cells.setdefault(cell.folder, (place, cell))
+                yield Run(seed, name, rate)
+
+    def _seed_is_all(self, overrides: Sequence[str], config: Config) -> bool:
+        """False where `${seed}` sets other keys, as in pretrained=runs/base/${seed}."""
+        other = self._configure(overrides, self.seeds[-1]).using(seed=self.seeds[0])
+        return (other.preset, other.layers) == (config.preset, config.layers)
+
+
+def _first_config(axes: Mapping[str, list[str]], workspace: Workspace) -> Config:
+    overrides = [texts[0] for texts in axes.values()]
+    try:
+        return workspace.configure(overrides)
+    except ConfigError:  # `${seed}` needs a seed; any other mistake is found again
+        return workspace.configure(["seed=0", *overrides])
+
+
+@contextmanager
+def _blamed(variant: Variant) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        where = " ".join(variant.levels.values())
+        raise ConfigError(f"In the arm {where}: {reason_for(error)}" if where else reason_for(error)) from None
+
+
+def _sweeps(config: Config) -> bool:
+    return bool(config.hydra["sweeper"].get("params")) or resolve_sweep(*config.layers) != SweepSpec()
+
+
+def _costs(job: Job) -> dict[str, int]:
+    return asdict(costs(job.blueprint.outline(), job.run.train.length, job.hardware.dtype))

@@ -1,0 +1,48 @@
+"""What a careful reader must know before quoting a sweep's figures."""
+
+from collections.abc import Iterator, Sequence
+
+from plugformer.sweeps.outcomes import COMPLETED
+from plugformer.sweeps.reporting.statistics import Contrast
+from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
+
+NAMED = 3
+
+
+def caveats(each: GroupSummary) -> Iterator[str]:
+    arms, others = each.arms, each.arms[1:]
+    if each.group.note:
+        yield each.group.note
+    if others and all(arm.difference.n < 2 for arm in others):
+        yield "A verdict needs at least two seeds that completed in both the arm and its baseline."
+    if lossy := [arm for arm in arms if 0 < len(arm.completed) < len(arm.counted)]:
+        yield f"Only the seeds that completed are counted, which may flatter {_names(lossy)}."
+    if blank := [arm for arm in arms if len(arm.scores) < len(arm.completed)]:
+        yield f"{each.group.metric} is missing or not finite in completed runs of {_names(blank)}."
+    if others and all(len(arm.scores) > 1 and len(set(arm.scores.values())) == 1 for arm in arms):
+        yield "The seed changed nothing, so the intervals are empty. They say nothing about other validation data."
+    if same := [arm for arm in others if not arm.changes]:
+        yield f"The baseline has the same resolved spec as {_names(same)}."
+    if idle := [arm for arm in others if arm.changes and _equal(arm, arms[0])]:
+        yield f"Under every seed, {_names(idle)} scored what the baseline did. The change may do nothing here."
+    if edge := [arm for arm in arms if _at_edge(arm)]:
+        yield f"The chosen rate is at an end of lr_grid for {_names(edge)}. A wider grid may do better."
+    for key in ("device", "precision"):
+        used = {o.result.get(key) for arm in arms for _, o in arm.counted if o.status == COMPLETED}
+        if len(used) > 1 and not any(key in arm.changes for arm in arms):
+            yield f"The runs differ in {key} ({', '.join(sorted(map(str, used)))}), which may move the figures."
+
+
+def _equal(arm: ArmSummary, baseline: ArmSummary) -> bool:
+    contrast = Contrast.of([(1, arm.scores), (-1, baseline.scores)])
+    return bool(contrast.values) and max(map(abs, contrast.values)) <= contrast.rounding
+
+
+def _at_edge(arm: ArmSummary) -> bool:
+    rates = [rate for rate in arm.rates if rate is not None]
+    return len(rates) > 1 and bool(arm.scores) and arm.lr in (min(rates), max(rates))
+
+
+def _names(arms: Sequence[ArmSummary]) -> str:
+    more = f" and {len(arms) - NAMED} more" if len(arms) > NAMED else ""
+    return ", ".join(arm.arm.name for arm in arms[:NAMED]) + more

@@ -1,0 +1,42 @@
+"""report.md"""
+
+import re
+import shlex
+
+from plugformer.sweeps.reporting.summary import Summary
+from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
+
+MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
+"""An underscore inside a word is no markup, and reads better bare."""
+
+
+def markdown(summary: Summary) -> str:
+    blocks = ["# Ablation report"]
+    if summary.sweep.command:
+        blocks.append(_code(shlex.join(summary.sweep.command)))
+    blocks += map(_escape, summary.sweep.notes)
+    for each in summary.groups:
+        blocks.append(f"## {_escape(each.group.name)}")
+        for table in Tables(each):
+            blocks += [f"### {_escape(table.title)}", _table(table), *map(_escape, table.notes)]
+        blocks.append("### Arms")
+        for arm in each.arms:
+            changes = [_table(changes_table(arm))] if arm.changes else []
+            blocks += [f"#### {_escape(arm.arm.name)}", *changes, _code(arm.command)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _escape(text: str) -> str:
+    text = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return MARKUP.sub(r"\\\g<0>", text)
+
+
+def _table(table: Table) -> str:
+    rule = ["---" if i in table.words else "---:" for i in range(len(table.columns))]
+    header, *rows = ([_escape(cell) for cell in row] for row in (table.columns, *table.rows))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+
+
+def _code(command: str) -> str:
+    """One line that starts with a word, so nothing in it can close the fence."""
+    return f"```sh\n{printable(command)}\n```"

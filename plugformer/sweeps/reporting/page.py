@@ -1,0 +1,86 @@
+"""report.html: one page, with no script and nothing to fetch."""
+
+import html
+import shlex
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from string import Template
+
+from plugformer.sweeps.reporting.plots import Plot, Plots
+from plugformer.sweeps.reporting.statistics import BETTER, WORSE
+from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary, Summary
+from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
+
+MOST_PLOTTED_GROUPS = 10
+FIGURES = "Bars and bands are 95% intervals over seeds."
+
+
+def page(summary: Summary) -> str:
+    runs = sum(len(arm.runs) for arm in summary.arms)
+    parts = [_note(f"{len(summary.arms):,} arms, {runs:,} runs.")]
+    if summary.sweep.command:
+        parts.append(_code(shlex.join(summary.sweep.command)))
+    parts += map(_note, summary.sweep.notes)
+    for index, each in enumerate(summary.groups):
+        parts += _section(each, plotted=index < MOST_PLOTTED_GROUPS)
+    template = files(__package__).joinpath("page.html.template").read_text("utf-8")
+    return Template(template).substitute(body="\n".join(parts))
+
+
+def _section(each: GroupSummary, plotted: bool) -> Iterator[str]:
+    plots = Plots(each)
+    quality, costs = plots.draw() if plotted else ([], [])
+    verdicts, *others = Tables(each)
+    yield f"<h2>{_escape(each.group.name)}</h2>"
+    yield _table(verdicts, plots)
+    yield _figures(quality, "quality", plots)
+    if not plotted:
+        yield _note(f"Only the first {MOST_PLOTTED_GROUPS} tasks have plots.")
+    yield from (_table(table, plots) for table in others)
+    yield _figures(costs, "costs", plots)
+    yield "<h3>Arms</h3>"
+    yield _note("How each resolved spec differs from the baseline's, and the command that repeats its first seed.")
+    for arm in each.arms:
+        changes = _table(changes_table(arm), plots) if arm.changes else ""
+        state = " open" if arm in plots.coloured else ""
+        yield f"<details{state}><summary>{_name(arm, plots)}</summary>{changes}{_code(arm.command)}</details>"
+
+
+def _table(table: Table, plots: Plots) -> str:
+    def row(tag: str, cells: Sequence[str], arm: ArmSummary | None = None) -> str:
+        texts = [f'<b class="{c}">{c}</b>' if i and c in (BETTER, WORSE) else _escape(c) for i, c in enumerate(cells)]
+        texts[0] = texts[0] if arm is None else _name(arm, plots)
+        marks = [
+            ("" if i in table.words else ' class="figure"') + (f' data-column="{_escape(column)}"' if i else "")
+            for i, column in enumerate(table.columns)
+        ]
+        return "<tr>" + "".join(f"<{tag}{m}>{text}</{tag}>" for m, text in zip(marks, texts, strict=True)) + "</tr>"
+
+    rows = [row("td", cells, table.arms[i] if table.arms else None) for i, cells in enumerate(table.rows)]
+    title = f"<h3>{_escape(table.title)}</h3>" if table.title else ""
+    body = "\n".join([row("th", table.columns), *rows])
+    return f'{title}<div class="scroll"><table>{body}</table></div>{"".join(map(_note, table.notes))}'
+
+
+def _figures(drawn: Sequence[Plot], kind: str, plots: Plots) -> str:
+    if not drawn:
+        return ""
+    legend = "".join(f"<span>{_name(arm, plots)}</span>" for arm in plots.coloured)
+    figures = "".join(f"<figure>{plot.svg}<figcaption>{_escape(plot.caption)}</figcaption></figure>" for plot in drawn)
+    return f'<p class="legend">{legend}<span class="note">{FIGURES}</span></p><div class="plots {kind}">{figures}</div>'
+
+
+def _name(arm: ArmSummary, plots: Plots) -> str:
+    return f'<i class="dot" style="background:{plots.colour(arm)}"></i>{_escape(arm.arm.name)}'
+
+
+def _note(text: str) -> str:
+    return f'<p class="note">{_escape(text)}</p>'
+
+
+def _code(command: str) -> str:
+    return f"<pre>{_escape(command)}</pre>"
+
+
+def _escape(text: str) -> str:
+    return html.escape(printable(text))

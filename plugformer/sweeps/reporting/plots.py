@@ -1,0 +1,173 @@
+"""A group's plots, as SVG to set inside a page."""
+
+import io
+import math
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
+
+from plugformer.sweeps.groups import PER_BYTE
+from plugformer.sweeps.outcomes import Curve, Outcome
+from plugformer.sweeps.reporting.statistics import Estimate, estimate
+from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
+from plugformer.sweeps.reporting.tables import COSTS, printable
+
+PALETTE = ("#4d4d4d", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c564b", "#999900")
+GREY = "#bbbbbb"
+MOST_DIFFERENCES, CURVE_POINTS = 30, 25
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "plugformer",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#ececec",
+    "lines.markersize": 5,
+}
+
+
+@dataclass(frozen=True)
+class Plot:
+    caption: str
+    svg: str
+
+
+class Plots:
+    """Colours go to the baseline and the best other arms. The rest are grey, and have no curves."""
+
+    def __init__(self, each: GroupSummary) -> None:
+        self.each, self.metric = each, each.group.metric
+        sign = -1 if each.group.higher_is_better else 1
+        self.ranked = sorted((a for a in each.arms[1:] if a.scores), key=lambda a: sign * (a.quality.mean or 0))
+        chosen = {each.arms[0], *self.ranked[: len(PALETTE) - 1]}
+        self.coloured = dict(zip((arm for arm in each.arms if arm in chosen), PALETTE, strict=False))
+
+    def colour(self, arm: ArmSummary) -> str:
+        return self.coloured.get(arm, GREY)
+
+    def draw(self) -> tuple[list[Plot], list[Plot]]:
+        """The plots of quality, and those of quality against each cost."""
+        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+            return [*self._differences(), *self._lengths(), *self._curves()], list(self._costs())
+
+    def _differences(self) -> Iterator[Plot]:
+        best = set(self.ranked[:MOST_DIFFERENCES])
+        if not (arms := [arm for arm in self.each.arms if arm in best and arm.difference.n]):
+            return
+        labels = [textwrap.wrap(printable(arm.arm.name), 24, max_lines=3, placeholder="…") or [""] for arm in arms]
+        height = max(2.8, 0.6 + len(arms) * (0.08 + 0.15 * max(map(len, labels))))
+        left = 0.2 + 0.075 * max(len(line) for label in labels for line in label)
+        axes = _axes(f"difference in {self.metric}", "", height=height, left=left)
+        axes.axvline(0, color=PALETTE[0], linewidth=1)
+        for row, arm in enumerate(arms):
+            found = arm.difference
+            axes.errorbar(found.mean or 0, row, xerr=found.margin, fmt="o", capsize=3, color=self.colour(arm))
+        axes.set_yticks(range(len(arms)), ["\n".join(label) for label in labels])
+        axes.set_ylim(len(arms) - 0.4, -0.6)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        side = "right" if self.each.group.higher_is_better else "left"
+        some = f" The best {len(arms)} arms are shown." if len(self.ranked) > MOST_DIFFERENCES else ""
+        yield Plot(f"Differences from the baseline; {side} is better.{some}", _svg(axes))
+
+    def _lengths(self) -> Iterator[Plot]:
+        if not (lengths := self.each.lengths):
+            return
+        axes = _axes("evaluation length", next(iter(lengths.values())).partition("@")[0])
+        for arm in self.coloured:
+            _band(axes, {n: arm.estimate(metric) for n, metric in lengths.items()}, self.colour(arm), "o")
+        trained = {length for arm in self.coloured if (length := arm.arm.settings.get("train.length"))}
+        for length in trained:
+            axes.axvline(length, color=GREY, linestyle="--", linewidth=1)
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(list(lengths), [f"{n:,}" for n in lengths])
+        axes.xaxis.set_minor_locator(NullLocator())
+        yield Plot("Length extrapolation." + (" The dashes mark train.length." if trained else ""), _svg(axes))
+
+    def _curves(self) -> Iterator[Plot]:
+        for split, read in (("Validation", Outcome.validation_curve), ("Training", Outcome.training_curve)):
+            bands = [(arm, _pooled([self._in_units(read(o), o) for o in arm.completed])) for arm in self.coloured]
+            if not any(len(points) > 1 for _, points in bands):
+                continue
+            axes = _axes("step", f"{split.lower()} loss" if self.each.same_tokens else "bits per byte")
+            for arm, points in bands:
+                _band(axes, points, self.colour(arm))
+            # The first steps would flatten the part where the arms differ.
+            late = [p.mean or 0 for _, points in bands for step, p in points.items() if 8 * step >= max(points)]
+            room = 0.1 * (max(late) - min(late)) or 0.1
+            axes.set_ylim(min(late) - room, max(late) + room)
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            yield Plot(f"{split} loss while learning.", _svg(axes))
+
+    def _in_units(self, curve: Curve, outcome: Outcome) -> Curve:
+        """Losses under different tokenizers are drawn in bits per byte, or not at all."""
+        if self.each.same_tokens:
+            return curve
+        per_byte, per_token = outcome.metrics.get(PER_BYTE), outcome.metrics.get("val_loss")
+        return [(step, loss * per_byte / per_token) for step, loss in curve] if per_byte and per_token else []
+
+    def _costs(self) -> Iterator[Plot]:
+        for key, (label, _) in COSTS.items():
+            arms = [arm for arm in self.each.arms if arm.scores and key in arm.costs]
+            if not any(arm.costs[key] for arm in arms):
+                continue
+            unit = "B" if key in ("peak_memory_bytes", "cache_bytes") else ""
+            axes = _axes(label, self.metric, width=2.7, height=2.2)
+            for colour in (GREY, *PALETTE):
+                if alike := [arm for arm in arms if self.colour(arm) == colour]:
+                    x, y, margins = zip(
+                        *((a.costs[key], a.quality.mean, a.quality.margin or 0) for a in alike), strict=True
+                    )
+                    axes.errorbar(x, y, margins, fmt="o", capsize=2, color=colour)
+            axes.set_xlim(0, 1.15 * max(arm.costs[key] for arm in arms))
+            axes.xaxis.set_major_locator(MaxNLocator(3))
+            axes.xaxis.set_major_formatter(EngFormatter(unit))
+            yield Plot(f"Quality against {label}.", _svg(axes))
+
+
+def _pooled(curves: Sequence[Curve]) -> dict[int, Estimate]:
+    """A run's points are averaged down to CURVE_POINTS, since single batches are noisy."""
+    by_step: dict[int, list[float]] = {}
+    for curve in filter(None, curves):
+        size = math.ceil(len(curve) / CURVE_POINTS)
+        for start in range(0, len(curve), size):
+            steps, losses = zip(*curve[start : start + size], strict=True)
+            by_step.setdefault(round(fmean(steps)), []).append(fmean(losses))
+    return {step: estimate(losses) for step, losses in sorted(by_step.items())}
+
+
+def _band(axes: Axes, points: dict[int, Estimate], colour: str, marker: str = "") -> None:
+    known = {x: (found.mean, found.margin or 0) for x, found in points.items() if found.mean is not None}
+    lows, highs = ([mean + sign * margin for mean, margin in known.values()] for sign in (-1, 1))
+    axes.fill_between(list(known), lows, highs, color=colour, alpha=0.15, linewidth=0)
+    axes.plot(list(known), [mean for mean, _ in known.values()], color=colour, marker=marker, linewidth=1.5)
+
+
+def _axes(x: str, y: str, *, width: float = 4.2, height: float = 2.8, left: float = 0.72) -> Axes:
+    """Margins are in inches, and fixed: a layout engine would draw each figure twice."""
+    box = (left / width, 0.48 / height, 1 - (left + 0.2) / width, 1 - 0.56 / height)
+    axes: Axes = Figure((width, height)).add_axes(box, xlabel=printable(x), ylabel=printable(y))
+    axes.yaxis.set_major_locator(MaxNLocator(5))
+    return axes
+
+
+def _svg(axes: Axes) -> str:
+    figure, text = axes.get_figure(), io.StringIO()
+    assert isinstance(figure, Figure)
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return re.sub(r'(?s).*?<svg .*?(viewBox="[^"]*").*?>', r'<svg role="img" \1>', text.getvalue(), count=1)

@@ -1,0 +1,91 @@
+"""The report for programs: report.json, and runs.csv with a row for each run."""
+
+import csv
+import io
+import json
+import shlex
+from dataclasses import asdict
+
+from plugformer.composition.spec import Tree
+from plugformer.sweeps.reporting.caveats import caveats
+from plugformer.sweeps.reporting.summary import ArmSummary, Summary
+
+FORMAT = 1
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def as_json(summary: Summary) -> str:
+    groups = [
+        {
+            "name": each.group.name,
+            "metric": each.group.metric,
+            "higher_is_better": each.group.higher_is_better,
+            "arms": each.group.members,
+            "effects": [{"levels": levels, **asdict(finding)} for levels, finding in each.effects],
+            "notes": list(caveats(each)),
+        }
+        for each in summary.groups
+    ]
+    report = {
+        "format": FORMAT,
+        "command": shlex.join(summary.sweep.command) or None,
+        "arms": [_arm(arm) for arm in summary.arms],
+        "groups": groups,
+        "notes": summary.sweep.notes,
+    }
+    return json.dumps(report, indent=2, ensure_ascii=False) + "\n"
+
+
+def as_csv(summary: Summary) -> str:
+    """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
+    rows = [_row(arm, run) for arm in summary.arms for run in _runs(arm)]
+    writer = csv.DictWriter(text := io.StringIO(), list({key: None for row in rows for key in row}))
+    writer.writeheader()
+    for row in rows:
+        writer.writerow(
+            {k: f"'{v}" if isinstance(v, str) and v.startswith(FORMULA_STARTS) else v for k, v in row.items()}
+        )
+    return text.getvalue()
+
+
+def _row(arm: ArmSummary, run: Tree) -> Tree:
+    about = {"arm": arm.arm.name, "group": arm.group.name, "overrides": shlex.join(arm.arm.overrides)}
+    plain = {key: value for key, value in run.items() if key != "metrics"}
+    return {**about, **plain, **dict.fromkeys(arm.arm.metrics), **run["metrics"]}
+
+
+def _arm(arm: ArmSummary) -> Tree:
+    difference = {key: value for key, value in asdict(arm.difference).items() if key != "verdict"}
+    reported = dict.fromkeys(metric for outcome in arm.completed for metric in outcome.metrics)
+    return {
+        "name": arm.arm.name,
+        "overrides": arm.arm.overrides,
+        "group": arm.group.name,
+        "metric": arm.group.metric,
+        **asdict(arm.quality),
+        "verdict": arm.verdict,
+        "difference": difference if arm.difference.n else None,
+        "metrics": {metric: asdict(arm.estimate(metric)) for metric in reported},
+        "lr": arm.lr,
+        **arm.costs,
+        "matched": arm.arm.matched,
+        "changes": arm.changes,
+        "command": arm.command,
+        "runs": _runs(arm),
+    }
+
+
+def _runs(arm: ArmSummary) -> list[Tree]:
+    return [
+        {
+            "seed": run.seed,
+            "lr": run.lr,
+            "status": outcome.status,
+            "counted": run.lr == arm.lr and run.seed in arm.scores,
+            "metrics": outcome.metrics,
+            **outcome.measured,
+            "folder": run.folder,
+            "error": outcome.error,
+        }
+        for run, outcome in arm.runs
+    ]

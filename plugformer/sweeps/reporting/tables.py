@@ -1,0 +1,158 @@
+"""A summary as tables of plain text. Each format escapes them in its own way."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+
+from plugformer.sweeps.outcomes import COMPLETED, DIVERGED
+from plugformer.sweeps.reporting.caveats import caveats
+from plugformer.sweeps.reporting.statistics import Estimate, Finding
+from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
+
+METHOD = (
+    "± gives the 95% interval over seeds. Differences from the baseline are paired by seed. Verdicts are "
+    "Holm-corrected for their number and intervals are not, so an interval may exclude zero without a verdict. "
+    "'Detectable' is the smallest difference that these seeds could have shown."
+)
+EFFECTS = (
+    "A main effect is averaged over the other factors. An interaction (\N{MULTIPLICATION SIGN}) is how far two "
+    "changes together depart from the sum of their effects."
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+    words: Sequence[int] = (0,)
+    """The columns that hold words. The others hold figures."""
+    arms: Sequence[ArmSummary] = field(default=(), repr=False)
+    """The arm of each row, if there is one."""
+
+
+def _size(value: float) -> str:
+    power = min(4, int(math.log10(max(1, value))) // 3)
+    return f"{value / 1000**power:,.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "parameters": ("parameters", "{:,.0f}".format),
+    "flops_per_token": ("FLOPs/token", "{:,.0f}".format),
+    "tokens_per_second": ("tokens/s", "{:,.0f}".format),
+    "peak_memory_bytes": ("peak memory", _size),
+    "cache_bytes": ("cache", _size),
+}
+
+
+def cost_cells(costs: Mapping[str, float], keys: Sequence[str]) -> list[str]:
+    return [COSTS[key][1](costs[key]) if key in costs else "" for key in keys]
+
+
+def printable(text: str) -> str:
+    """A line break or an escape sequence in a name would break any table."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class Tables:
+    """The tables of one group. All its figures have the same number of decimals."""
+
+    def __init__(self, each: GroupSummary) -> None:
+        self.each, self.arms, self.metric = each, each.arms, each.group.metric
+        spreads = [arm.difference.margin or abs(arm.difference.mean or 0) for arm in self.arms]
+        typical = median([spread for spread in spreads if spread] or [1])
+        self.decimals = min(6, max(3, 1 - math.floor(math.log10(typical))))
+
+    def __iter__(self) -> Iterator[Table]:
+        """The verdicts come first."""
+        tables = (self.verdicts(), self.lengths(), self.effects(), self.rates(), self.costs(), self.lost())
+        return (table for table in tables if table.rows and len(table.columns) > 1)
+
+    def verdicts(self) -> Table:
+        rows = [
+            [_seeds(arm), self._figure(arm.quality), *self._finding(arm.difference), arm.verdict or ""]
+            for arm in self.arms
+        ]
+        title = f"{self.metric}, {'higher' if self.each.group.higher_is_better else 'lower'} is better"
+        columns = ("n", "mean", "difference", "detectable", "verdict")
+        return self._by_arm(title, columns, rows, [*caveats(self.each), METHOD], words=(0, 5))
+
+    def lengths(self) -> Table:
+        lengths = self.each.lengths
+        rows = [[self._figure(arm.estimate(metric)) for metric in lengths.values()] for arm in self.arms]
+        metric = next(iter(lengths.values()), "").partition("@")[0]
+        return self._by_arm(f"{metric} by evaluation length", [f"{n:,} tokens" for n in lengths], rows)
+
+    def effects(self) -> Table:
+        rows = [
+            [" \N{MULTIPLICATION SIGN} ".join(levels), str(found.n), *self._finding(found), found.verdict or ""]
+            for levels, found in self.each.effects
+        ]
+        columns = ("change", "n", "effect", "detectable", "verdict")
+        return Table("Main effects and interactions", columns, rows, [EFFECTS], words=(0, 4))
+
+    def rates(self) -> Table:
+        def cell(arm: ArmSummary, rate: float) -> str:
+            found, seeds = arm.estimate(self.metric, rate), len(arm.counted)
+            lost = f" ({found.n} of {seeds})" if found.n < seeds else ""
+            return f"{'* ' if rate == arm.lr and found.n else ''}{self._number(found.mean)}{lost}".strip()
+
+        rates = [rate for rate in self.arms[0].rates if rate is not None]
+        rows = [[cell(arm, rate) for rate in rates] for arm in self.arms]
+        note = "* marks the rate that each arm is reported at: the best of those that complete the most seeds."
+        return self._by_arm(f"{self.metric} by learning rate", [f"{rate:g}" for rate in rates], rows, [note])
+
+    def costs(self) -> Table:
+        keys = [key for key in COSTS if any(arm.costs.get(key) for arm in self.arms)]
+        return self._by_arm("Costs", [COSTS[key][0] for key in keys], [cost_cells(a.costs, keys) for a in self.arms])
+
+    def lost(self) -> Table:
+        rows = [
+            [
+                arm.arm.name + ("" if run.lr is None else f" train.lr={run.lr:g}"),
+                str(run.seed),
+                outcome.status,
+                outcome.error or ("the loss is not finite" if outcome.status == DIVERGED else ""),
+            ]
+            for arm in self.arms
+            for run, outcome in arm.runs
+            if outcome.status != COMPLETED
+        ]
+        return Table("Runs that did not complete", ("arm", "seed", "status", "reason"), rows, words=(0, 2, 3))
+
+    def _by_arm(
+        self,
+        title: str,
+        columns: Sequence[str],
+        rows: Sequence[Sequence[str]],
+        notes: Sequence[str] = (),
+        words: Sequence[int] = (0,),
+    ) -> Table:
+        named = [[arm.arm.name, *row] for arm, row in zip(self.arms, rows, strict=True)]
+        return Table(title, ("arm", *columns), named, notes, words, self.arms)
+
+    def _number(self, value: float | None, sign: str = "") -> str:
+        return "" if value is None else f"{value:{sign}z.{self.decimals}f}"
+
+    def _figure(self, found: Estimate, sign: str = "") -> str:
+        return self._number(found.mean, sign) + ("" if found.margin is None else f" ± {self._number(found.margin)}")
+
+    def _finding(self, found: Finding) -> tuple[str, str]:
+        return self._figure(found, "+"), self._number(found.detectable)
+
+
+def changes_table(arm: ArmSummary) -> Table:
+    def shown(pair: Mapping[str, object], side: str) -> str:
+        return "" if side not in pair else value if isinstance(value := pair[side], str) else json.dumps(value)
+
+    rows = [[key, shown(pair, "baseline"), shown(pair, "arm")] for key, pair in arm.changes.items()]
+    return Table("", ("key", "baseline", "this arm"), rows, words=(0, 1, 2))
+
+
+def _seeds(arm: ArmSummary) -> str:
+    lost = Counter(outcome.status for _, outcome in arm.counted if outcome.status != COMPLETED)
+    return str(arm.quality.n) + "".join(f", {count} {status}" for status, count in lost.items())

@@ -1,0 +1,1 @@
+"""Carrying out a list of runs, under any Hydra launcher."""

@@ -1,0 +1,100 @@
+"""Running many jobs through Hydra's multirun, so that its launchers apply."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig
+from rich.console import Console
+
+from plugformer.composition.files import CONFIG_MODULE, HYDRA_VERSION, PRIMARY
+from plugformer.composition.overrides import quoted
+from plugformer.composition.spec import Tree
+from plugformer.composition.workspace import Workspace
+from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.running.launcher import DIRECTORY, Launcher
+from plugformer.sweeps.running.progress import Monitor
+from plugformer.sweeps.running.progress_files import ProgressFiles
+from plugformer.sweeps.running.sharing import Resources
+from plugformer.sweeps.running.worker import Cell, Worker, reason_for, record_failure
+
+BARE = {
+    "defaults": ["_self_", {"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}],
+    "hydra": {"output_subdir": None},
+}
+"""A primary config without the groups, which composes twice as fast. Each run composes its own."""
+
+
+def launch(
+    cells: Sequence[Cell], launcher: Launcher, workspace: Workspace, folder: Path, keys: Tree, console: Console
+) -> bool:
+    """Try every cell, with `keys` laid over its own. True if none raised an error or took its process down."""
+    folder.mkdir(parents=True, exist_ok=True)
+    resources = Resources() if launcher.workers is None else Resources.among(min(launcher.workers, len(cells)))
+    with TemporaryDirectory(prefix=".progress-", dir=folder.resolve(), ignore_cleanup_errors=True) as scratch:
+        progress_files = ProgressFiles(Path(scratch))
+        worker = Worker(workspace, progress_files, resources, keys)
+        rounds = [(worker, list(range(len(cells))))]
+        with Monitor(cells, progress_files, console).watching():
+            while rounds:
+                (its_worker, indices), finished = rounds.pop(), progress_files.finished()
+                if not (waiting := {i: cells[i] for i in indices if i not in finished}):
+                    continue
+                try:
+                    _multirun(waiting, its_worker, launcher, folder)
+                except Exception as error:
+                    suspects = _after_crash(waiting, progress_files, reason_for(error).strip().partition("\n")[0])
+                    again = replace(worker, keys=keys | {"resume": True})
+                    rounds += [(its_worker, indices), *((again, [i]) for i in suspects)]
+        return len(progress_files.finished()) == len(cells) and not any(map(progress_files.error, range(len(cells))))
+
+
+def _after_crash(cells: dict[int, Cell], progress_files: ProgressFiles, reason: str) -> list[int]:
+    """Record the run whose process died. If several died together, return them, to be tried one at a time."""
+    for index in progress_files.running().keys() & cells.keys():
+        with cells[index].turn():
+            pass  # those that are still alive have now ended
+    lost = sorted((progress_files.running().keys() & cells.keys()) - progress_files.finished())
+    if not lost:
+        raise ConfigError(f"The launcher stopped. {reason}")
+    if len(lost) > 1:
+        return lost
+    record_failure(cells[lost[0]], reason := f"Its process ended early. {reason}", {})
+    progress_files.finish(lost[0], reason)
+    return []
+
+
+def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder: Path) -> None:
+    files = worker.workspace.files()
+    jobs = [list(cells)] if launcher.in_turn else [[index] for index in cells]
+    arguments = [
+        files.search_path(),
+        *map(files.selection, filter(None, [launcher.experiment, *launcher.overrides])),
+        *launcher.limits,
+        f"{DIRECTORY}={quoted(folder.resolve())}",
+        "hydra.sweep.subdir=''",
+        "hydra.job.chdir=false",
+        "hydra.job.name=plugformer",
+        "hydra.sweeper.params=null",
+        f"+job=range({len(jobs)})",
+    ]
+
+    def job(config: DictConfig) -> None:
+        for index in jobs[config.job]:
+            worker.run(index, cells[index])
+
+    # hydra.main reads sys.argv, and prints a traceback and exits unless it is told to raise.
+    with (
+        files.own_hydra(),
+        patch.object(sys, "argv", ["plugformer", "--multirun", *arguments]),
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+    ):
+        ConfigStore.instance().store("sweep", BARE)
+        primary = "sweep" if launcher.experiment is None else PRIMARY
+        hydra.main(f"pkg://{CONFIG_MODULE}", primary, HYDRA_VERSION)(job)()

@@ -1,0 +1,70 @@
+"""A sweep's progress in the terminal: a line for each run that ends, and a bar with the time remaining."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from plugformer.sweeps.outcomes import COMPLETED, Outcome
+from plugformer.sweeps.reporting.tables import printable
+from plugformer.sweeps.running.progress_files import ProgressFiles
+from plugformer.sweeps.running.worker import Cell
+
+SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class Monitor:
+    def __init__(self, cells: Sequence[Cell], progress_files: ProgressFiles, console: Console) -> None:
+        self.cells, self.progress_files, self.console = cells, progress_files, console
+        self.weights = [max(1, cell.steps) for cell in cells]
+        self.seen: set[int] = set()
+        self.started = time.monotonic()
+        text = TextColumn("{task.description}", markup=False)
+        self.bar = Progress(
+            BarColumn(), text, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+        )
+        self.task = self.bar.add_task("", total=1)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def watch() -> None:
+            while not stop.wait(SECONDS_BETWEEN_LOOKS):
+                self.look()
+
+        thread = threading.Thread(target=watch, daemon=True)
+        with self.bar:
+            thread.start()
+            try:
+                yield
+            finally:
+                stop.set()
+                thread.join()
+                self.look()
+
+    def look(self) -> None:
+        """Work is counted in steps, and the rest is assumed to go at the pace so far."""
+        finished = self.progress_files.finished()
+        fractions = self.progress_files.running() | dict.fromkeys(finished, 1.0)
+        done = sum(self.weights[i] * fraction for i, fraction in fractions.items()) / sum(self.weights)
+        elapsed = time.monotonic() - self.started
+        left = f"{timedelta(seconds=round(elapsed * (1 - done) / done))} left" if 0 < done < 1 else ""
+        for index in sorted(finished - self.seen):
+            self.seen.add(index)
+            line = f"[{len(self.seen)}/{len(self.cells)}] {self.cells[index].label}: {self._ending(index)}"
+            self.console.print(printable(f"{line} ({left})" if left else line), soft_wrap=True)
+        self.bar.update(self.task, completed=done, description=f"{done:.0%} {left}", refresh=True)
+
+    def _ending(self, index: int) -> str:
+        if error := self.progress_files.error(index):
+            return f"failed: {error}"
+        outcome = Outcome.read(self.cells[index].folder)
+        if outcome.status != COMPLETED:
+            return outcome.status
+        metric = outcome.result["headline"]
+        return f"{metric} {outcome.metrics.get(metric, float('nan')):.4f}"

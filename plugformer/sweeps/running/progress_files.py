@@ -1,0 +1,35 @@
+"""How far each run has come. It is kept in files, which work under every launcher."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from plugformer.utils.storage import write_text
+
+
+@dataclass(frozen=True)
+class ProgressFiles:
+    folder: Path
+
+    def post(self, index: int, fraction: float) -> None:
+        with suppress(OSError):  # the sweep that was watching may be gone
+            (self.folder / f"{index}.running").write_text(str(fraction))
+
+    def finish(self, index: int, error: str = "") -> None:
+        with suppress(OSError):
+            if self.folder.is_dir():
+                write_text(self.folder / f"{index}.finished", error)
+                (self.folder / f"{index}.running").unlink()
+
+    def running(self) -> dict[int, float]:
+        fractions = {}
+        for path in self.folder.glob("*.running"):
+            with suppress(FileNotFoundError):
+                fractions[int(path.stem)] = float(path.read_text() or 0)
+        return fractions
+
+    def finished(self) -> set[int]:
+        return {int(path.stem) for path in self.folder.glob("*.finished")}
+
+    def error(self, index: int) -> str:
+        return (self.folder / f"{index}.finished").read_text("utf-8")

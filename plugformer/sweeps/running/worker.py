@@ -1,0 +1,92 @@
+"""One run of a sweep, in whichever process the launcher gives it."""
+
+import shutil
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from plugformer.composition.spec import Tree
+from plugformer.composition.workspace import Workspace
+from plugformer.registry.errors import ConfigError, PlugformerError
+from plugformer.sweeps.fingerprint import fingerprint
+from plugformer.sweeps.outcomes import FAILED, Outcome
+from plugformer.sweeps.running.progress_files import ProgressFiles
+from plugformer.sweeps.running.sharing import Resources
+from plugformer.training.claim import describe
+from plugformer.training.folder import CHECKPOINT, RESULT, RESULT_FORMAT
+from plugformer.training.job import Job
+from plugformer.training.runs import train
+from plugformer.utils.storage import write_json
+
+SECONDS_BETWEEN_POSTS = 1.0
+
+
+@dataclass(frozen=True)
+class Cell:
+    label: str
+    overrides: list[str]
+    folder: Path
+    steps: int
+    fingerprint: str | None = None
+    """In an ablation, what the run must still be when its turn comes."""
+
+    def turn(self) -> FileLock:
+        """Held while it runs. A sweep that is restarted so waits for any worker that outlived the last one."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / ".turn")
+
+
+def reason_for(error: BaseException) -> str:
+    return str(error) if isinstance(error, PlugformerError) else f"{type(error).__name__}: {error}"
+
+
+def record_failure(cell: Cell, reason: str, about: Tree) -> None:
+    """A finished result is never replaced by a failure."""
+    if not Outcome.read(cell.folder).settled:
+        failure = {"status": FAILED, "error": reason, "metrics": {"val_loss": None}}
+        write_json(cell.folder / RESULT, {"format": RESULT_FORMAT, "overrides": cell.overrides, **about, **failure})
+
+
+@dataclass(frozen=True)
+class Worker:
+    """It holds only plain values, so a launcher can send it anywhere that sees the same files."""
+
+    workspace: Workspace
+    progress_files: ProgressFiles
+    resources: Resources
+    keys: Tree
+    """Run keys laid over every cell's own, such as `resume`."""
+
+    def run(self, index: int, cell: Cell) -> None:
+        about: Tree = {}
+        error = ""
+        with cell.turn():
+            self.progress_files.post(index, 0.0)
+            try:
+                with self.resources.claimed(self.progress_files.folder):
+                    job = Job.prepare(self.workspace.configure(cell.overrides).using(**self.keys))
+                    about = describe(job)
+                    self._train(index, cell, job)
+            except Exception as raised:
+                record_failure(cell, error := reason_for(raised), about | {"traceback": traceback.format_exc()})
+            self.progress_files.finish(index, error)
+
+    def _train(self, index: int, cell: Cell, job: Job) -> None:
+        if cell.fingerprint is not None and cell.fingerprint != fingerprint(job):
+            raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
+        if not Outcome.read(cell.folder).settled:
+            (cell.folder / RESULT).unlink(missing_ok=True)
+        posted = time.monotonic()
+
+        def watch(done: int, loss: float) -> None:
+            nonlocal posted
+            if time.monotonic() - posted > SECONDS_BETWEEN_POSTS:
+                self.progress_files.post(index, done / job.run.train.steps)
+                posted = time.monotonic()
+
+        train(job, cell.folder, watch)
+        if cell.fingerprint is not None and not cell.steps:  # each arm's would be a copy of the same weights
+            shutil.rmtree(cell.folder / CHECKPOINT, ignore_errors=True)

@@ -1,0 +1,91 @@
+"""Probing a model for leaks from the future, which would look like a win."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from plugformer.blueprint import Blueprint
+from plugformer.checkpoints.provenance import plugins_used
+from plugformer.components.architectures import Model
+from plugformer.components.seeds import stream
+from plugformer.composition.spec import ModelSpec
+from plugformer.registry.errors import ConfigError, PlugformerError
+from plugformer.training.job import Job
+
+LONGEST = 512
+TOLERANCE = 1e-4
+"""Of the largest logit. A causal model usually gives exactly 0, but a mixture of experts regroups its tokens."""
+
+
+def _shallow(spec: ModelSpec) -> ModelSpec:
+    """Each distinct layer once. Causal layers in sequence are causal, so the repeats would prove nothing more."""
+    return replace(spec, stacks=tuple(replace(s, layers=tuple(dict.fromkeys(s.layers))) for s in spec.stacks))
+
+
+def in_doubt(job: Job) -> bool:
+    """Whether the model holds a plugin's part. The tests hold the bundled parts causal."""
+    return bool(plugins_used(job.blueprint.spec.choices(), job.config.registry))
+
+
+def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
+    """Probe a model unless its like has `passed`. A crash is returned, and left for the job's own run to meet."""
+    if (spec := _shallow(job.blueprint.spec)) not in passed:
+        try:
+            probe(job)
+        except PlugformerError:
+            raise
+        except Exception as error:
+            return error
+        passed.add(spec)
+    return None
+
+
+@torch.no_grad()
+def probe(job: Job) -> None:
+    """Refuse a model whose predictions move when later tokens are changed, in evaluation or in training."""
+    outline = job.blueprint.outline()
+    if not (outline.causal and outline.head.predicts_tokens):
+        return
+    spec, device = _shallow(job.blueprint.spec), job.hardware.device
+    limits = [stack.limit for stack in outline.stacks if stack.limit is not None]
+    length = min(LONGEST, *limits, max((job.run.train.length, *job.run.eval.lengths)))
+    with stream("causality"):
+        model = _unsettled(Blueprint(spec, job.blueprint.registry).create()).to(device)
+        tokens = torch.randint(spec.vocab_size, (1, length)).to(device)
+        others = (tokens + torch.randint(1, max(2, spec.vocab_size), (1, length)).to(device)) % spec.vocab_size
+    half = job.hardware.cuda and job.hardware.dtype != torch.float32  # some GPU kernels run in nothing else
+
+    def logits(inputs: Tensor) -> Tensor:
+        with stream("causality", "dropout"), torch.autocast(device.type, job.hardware.dtype, enabled=half):
+            job.hardware.seed(0)
+            out: Tensor = model(inputs, source=tokens if model.reads_source else None).logits.float()
+        return out
+
+    tolerance = max(TOLERANCE, 2 * torch.finfo(job.hardware.dtype).eps) if half else TOLERANCE
+    for training in (False, True) if job.run.train.steps else (False,):
+        _set_mode(model, training)
+        original = logits(tokens)
+        allowed = tolerance * original.abs().max() + 10 * (logits(tokens) - original).abs().max()
+        for cut in sorted({1, length // 3, length // 2 + 1, length - 1} & {*range(1, length)}):
+            moved = (logits(torch.cat([tokens[:, :cut], others[:, cut:]], 1)) - original)[:, :cut].abs().max()
+            if moved > allowed:
+                raise ConfigError(
+                    f"it leaks the future{' in training mode' if training else ''}. Changing the tokens from "
+                    f"position {cut} on moved the logits before it by {float(moved):.2g}, so its loss would mean "
+                    "nothing. `plugformer check KIND=NAME` tests a component's causality."
+                )
+
+
+def _unsettled(model: Model) -> Model:
+    """Noise opens the gates that start at zero, behind which a leak would hide until training."""
+    for parameter in model.parameters():
+        spread = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
+        parameter.add_(torch.randn_like(parameter), alpha=spread)
+    return model
+
+
+def _set_mode(model: Model, training: bool) -> None:
+    for module in model.train(training).modules():
+        if isinstance(module, nn.Dropout):
+            module.eval()

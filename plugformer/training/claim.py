@@ -1,0 +1,140 @@
+"""Claiming a folder for a job: what the job records there, and whether it may continue what it finds."""
+
+import json
+import shlex
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from plugformer.analysis.costs import costs
+from plugformer.checkpoints.provenance import plugin_code, plugins_used
+from plugformer.composition.run import RunSpec
+from plugformer.composition.spec import Choice, Tree
+from plugformer.registry.errors import ConfigError, PluginWarning
+from plugformer.training.folder import (
+    BEST,
+    CHECKPOINT,
+    OWNED,
+    RESULT,
+    RESULT_FORMAT,
+    RUN,
+    finished_result,
+    read_record,
+    refuse_if_taken,
+)
+from plugformer.training.job import Job
+from plugformer.utils.storage import remove, write_json
+
+FREE_ON_RESUME = (
+    *("data", "device", "precision", "compile", "threads", "parallel", "out", "overwrite", "resume", "eval.every"),
+    *("train.accumulate", "train.activation_checkpointing", "train.save_every", "train.tensorboard"),
+)
+"""Keys that say how or where a run is carried out. The data may move, since its hash stands for it."""
+
+
+def describe(job: Job) -> Tree:
+    """What a run records about itself before it starts, as JSON would give it back."""
+    run = job.run
+    slots = [(kind, choice) for kind, choice in vars(run).items() if isinstance(choice, Choice)]
+    plugins = plugins_used([*job.blueprint.spec.choices(), *slots], job.config.registry)
+    description = {
+        "format": RESULT_FORMAT,
+        "overrides": list(job.config.overrides),
+        "seed": run.seed,
+        "data_hash": job.data_hash,
+        "device": job.hardware.device.type,
+        "precision": job.hardware.precision,
+        "threads": torch.get_num_threads(),
+        "ranks": job.ranks.size,
+        "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
+        "plugins": plugins,
+        "plugin_code": plugin_code(plugins, job.config.registry),
+        "lr": job.lr,
+        "headline": job.task.headline,
+        "metric_names": dict(job.task.metric_names),
+        "notes": job.notes,
+        "costs": asdict(costs(job.blueprint.outline(), run.train.length, job.hardware.dtype)),
+        "transfer": None if job.blueprint.transfer is None else job.blueprint.transfer.to_data(),
+        "run": run.to_data(),
+        "model": job.blueprint.spec.to_data(),
+    }
+    return dict(json.loads(json.dumps(description)))
+
+
+@contextmanager
+def claimed(folder: Path, job: Job) -> Iterator[None]:
+    """Hold the folder for this job. Whatever is in it afterwards belongs to the same run, and may be continued."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock", blocking=False).acquire()
+    except Timeout:
+        raise ConfigError(f"Another process is training in {folder}. Wait for it, or choose another folder.") from None
+    with lock:
+        run, description = job.run, describe(job)
+        refuse_if_taken(folder, run, OWNED)
+        obstacle = _obstacle(folder, description) if run.resume else "it is to be overwritten"
+        if obstacle and run.resume and not run.overwrite:
+            stored = read_record(folder / RUN)
+            command = "" if stored is None else f"\nIt was started with: {shlex.join(stored['overrides'])}"
+            raise ConfigError(
+                f"resume=true cannot continue {folder}: {obstacle}. Repeat the run's command, choose another "
+                f"folder, or start a new run from its weights with pretrained={folder}.{command}"
+            )
+        if obstacle:
+            _clear(folder, run)
+        for leftover in [*folder.glob(".*.partial"), *folder.glob("*/.*.partial")]:
+            leftover.unlink()
+        if finished_result(folder) is None:
+            (folder / RESULT).unlink(missing_ok=True)
+            write_json(folder / RUN, description)
+        yield
+
+
+def _obstacle(folder: Path, description: Tree) -> str | None:
+    """Why what is in the folder is not this job's own work."""
+    if (stored := read_record(folder / RUN)) is None:
+        foreign = any((folder / name).exists() for name in OWNED if name != RESULT) or finished_result(folder)
+        return f"it has no {RUN}" if foreign else None
+    if stored.get("data_hash") != description["data_hash"]:
+        return "the data has changed"
+    before, now = ({**_flat(record["run"]), **_flat(record["model"])} for record in (stored, description))
+    changes = [
+        f"{key.removesuffix('.name')} was {before[key]} and is now {value}"
+        for key, value in now.items()
+        if before.get(key, value) != value and not {key, key.partition(".")[0]} & set(FREE_ON_RESUME)
+    ]
+    if not changes and stored["model"] != description["model"]:
+        return "the model has changed"
+    code = stored.get("plugin_code", {})
+    changes += [
+        f"the code of {n} has changed" for n, new in description["plugin_code"].items() if code.get(n, new) != new
+    ]
+    if not changes and stored["versions"] != description["versions"]:
+        message = f"{folder} was started with other versions: {stored['versions']}."
+        warnings.warn(message, PluginWarning, stacklevel=2)
+    return "; ".join(changes[:3]) or None
+
+
+def _flat(tree: Tree, prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _clear(folder: Path, run: RunSpec) -> None:
+    """Remove a run's own files, and nothing else. `run.json` goes last, so that half a clearing is still refused."""
+    places = [folder.resolve(), (folder / CHECKPOINT).resolve(), (folder / BEST).resolve()]
+    if run.pretrained is not None and Path(run.pretrained).expanduser().resolve() in places:
+        raise ConfigError(
+            f"out={folder} holds pretrained={run.pretrained}, which would be lost. Choose another folder."
+        )
+    for name in OWNED:
+        remove(folder / name)

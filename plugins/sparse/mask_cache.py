@@ -1,0 +1,28 @@
+"""Keeping block masks from one pass to the next."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from plugformer.registry.contracts.backend import Request
+
+LIMIT = 32
+
+T = TypeVar("T")
+_kept: dict[tuple[object, ...], tuple[object, Any]] = {}
+
+
+def cached_mask(request: Request, what: str, make: Callable[[], T]) -> T:
+    """`make()`, reused for later requests of the same shape if columns alone decide who sees whom."""
+    sight = request.sight
+    if torch.compiler.is_compiling() or not sight.regular or sight.offset:
+        return make()
+    # A batch-wide span makes a batch-wide mask, and one made in inference mode cannot be used in training.
+    shape = (*sight.queries.order.shape, sight.keys.length, request.device, torch.is_inference_mode_enabled())
+    key = (what, id(sight.pattern), sight.causal, *shape)
+    _kept[key] = _kept.pop(key) if key in _kept else (sight.pattern, make())  # holding it keeps its id unique
+    value: T = _kept[key][1]
+    if len(_kept) > LIMIT:
+        del _kept[next(iter(_kept))]
+    return value
