@@ -5,7 +5,7 @@ READY = $(VENV)/.ready
 PEERS = $(VENV)/.peers
 DATA ?= $(firstword $(wildcard data ../shared/data) data)
 
-.PHONY: demo test lint catalogue bench bench-attention gpu-check
+.PHONY: demo test lint catalogue bench bench-attention bench-ideas gpu-check
 
 demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
@@ -29,6 +29,9 @@ bench: $(PEERS)
 
 bench-attention: $(READY)
 	$(BIN)/python benchmarks/attention.py
+
+bench-ideas: $(READY)
+	$(BIN)/python benchmarks/ideas.py
 
 gpu-check: $(PEERS)
 	$(BIN)/python benchmarks/gpu_check.py --data "$(DATA)"

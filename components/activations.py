@@ -9,12 +9,16 @@ from plugformer.components.kernels.elementwise import gated_silu, worth_fusing
 class ReLU(nn.Module):
     """max(x, 0)."""
 
+    graph_safe = True
+
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(x)
 
 
 class SquaredReLU(nn.Module):
     """max(x, 0)^2 (So et al. 2021)."""
+
+    graph_safe = True
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(x).square()
@@ -23,12 +27,16 @@ class SquaredReLU(nn.Module):
 class GELU(nn.Module):
     """x Phi(x), with the exact normal distribution (Hendrycks and Gimpel 2016)."""
 
+    graph_safe = True
+
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(x)
 
 
 class TanhGELU(nn.Module):
     """x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, the GELU of GPT-2."""
+
+    graph_safe = True
 
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")
@@ -37,6 +45,8 @@ class TanhGELU(nn.Module):
 class SiLU(nn.Module):
     """x sigmoid(x) (Elfwing et al. 2017)."""
 
+    graph_safe = True
+
     def forward(self, x: Tensor) -> Tensor:
         return F.silu(x)
 
@@ -44,6 +54,7 @@ class SiLU(nn.Module):
 class SwiGLU(nn.Module):
     """silu(gate) * value (Shazeer 2020)."""
 
+    graph_safe = True
     gated = True
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
@@ -53,6 +64,7 @@ class SwiGLU(nn.Module):
 class GeGLU(nn.Module):
     """gelu(gate) * value (Shazeer 2020); `tanh` takes GELU's tanh form, as T5 1.1 does."""
 
+    graph_safe = True
     gated = True
 
     def __init__(self, *, tanh: bool = False) -> None:

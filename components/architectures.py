@@ -1,20 +1,22 @@
 """`Model`, which every architecture subclasses, and the three bundled topologies."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import EllipsisType
 
 from torch import Tensor
 
 from plugformer.components.decoding.stepwise import Greedy
-from plugformer.components.generation.generate import generate
+from plugformer.components.generation.generate import generate, open_session
 from plugformer.components.model.network import Network
-from plugformer.registry.contracts.decoding import Decoding, Generation, Processor
+from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.contracts.parts import StackRole
 
 
 class Model(Network):
     """An architecture is a subclass that lists its stacks in `roles`. The last stack feeds the head."""
 
+    graph_safe = True
     eos: int | Sequence[int] | None = None
     max_new_tokens: int | None = None
     decoding: Decoding = Greedy()
@@ -46,6 +48,18 @@ class Model(Network):
             seed,
             on_tokens,
         )
+
+    def open_session(
+        self,
+        prompts: Sequence[Sequence[int]] | Tensor,
+        max_new_tokens: int,
+        *,
+        processors: Sequence[Processor] = (),
+        eos: int | Sequence[int] | None = None,
+        seed: int | None = None,
+    ) -> AbstractContextManager[Session]:
+        """What a decoder would be given, to drive by hand in a `with` block, as a decoder does a second model's."""
+        return open_session(self, prompts, max_new_tokens, processors, eos, seed)
 
 
 class EncoderOnly(Model):

@@ -35,6 +35,8 @@ class Sublayers(Block):
 class PreNorm(Sublayers):
     """x + f(norm(x)) for each sublayer f, with one final norm on the stack (Xiong et al. 2020)."""
 
+    graph_safe = True
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for name, sublayer, its_context in self.steps(context):
             x = x + self.dropout(sublayer(self.norms[name](x), its_context))
@@ -44,6 +46,7 @@ class PreNorm(Sublayers):
 class PostNorm(Sublayers):
     """norm(x + f(x)) for each sublayer f (Vaswani et al. 2017)."""
 
+    graph_safe = True
     final_norm = False
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -54,6 +57,8 @@ class PostNorm(Sublayers):
 
 class Parallel(Sublayers):
     """x + attention(norm(x)) + mlp(norm(x)), with one norm (PaLM) or one per sublayer (GPT-NeoX)."""
+
+    graph_safe = True
 
     def __init__(
         self,

@@ -17,6 +17,8 @@ Size = Count | tuple[Count, Count]
 class Token(Embedding):
     """A table lookup; `scale` multiplies it by sqrt(dim), and `segments` adds BERT's sentence-type vectors."""
 
+    graph_safe = True
+
     def __init__(self, dim: int, vocab_size: int, *, scale: bool = False, segments: Index = 0) -> None:
         super().__init__()
         self.tokens = Table(vocab_size, dim)
@@ -47,6 +49,7 @@ class Patch(Embedding):
     `mean`, `std` and `resample` say how a file becomes that, so that training and prediction agree.
     """
 
+    graph_safe = True
     image_format: ImageFormat
     check_with = ({"image_size": 8, "patch_size": 4}, {"image_size": (4, 6), "patch_size": (2, 3), "channels": 1})
 

@@ -17,6 +17,7 @@ class MLP(FeedForward):
     parameter count stays level (Shazeer 2020). `hidden` sets the width outright.
     """
 
+    graph_safe = True
     alternatives = ("ratio", "hidden")
 
     def __init__(

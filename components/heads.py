@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plugformer.components.kernels.cross_entropy import linear_cross_entropy
 from plugformer.components.kernels.matmul import linear
+from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.weights import Linear
-from plugformer.registry.contracts.parts import Embedding, Factory, Head
+from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
+from plugformer.registry.contracts.parts import Embedding, Factory, Head, LossContext
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Rate
 
@@ -18,6 +21,8 @@ Labels = tuple[str | int, ...]
 
 class Transform(nn.Module):
     """norm(f(dense(x))), which BERT puts before its vocabulary projection."""
+
+    graph_safe = True
 
     def __init__(self, dim: int, norm: Factory, activation: Factory, gated: bool) -> None:
         super().__init__()
@@ -38,6 +43,7 @@ class LanguageHead(Head):
     `scale` first multiplies by dim^-0.5, as T5 and PaLM do, and `transform` adds BERT's dense layer and norm.
     """
 
+    graph_safe = True
     predicts_tokens = True
 
     def __init__(
@@ -78,10 +84,25 @@ class LanguageHead(Head):
         assert weight is not None
         return hidden, weight, self.bias
 
+    def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
+        """Without the whole batch's logits, unless a subclass or a hook may change them."""
+        if type(self).forward is not LanguageHead.forward or hooked(self):
+            return super().logit_loss(hidden, targets, context)
+        return linear_cross_entropy(*self.projection(hidden), targets, context.smoothing)
+
+    def weight_conversions(self, swap: Swap) -> Conversions:
+        """A head that is untied starts as a copy of the table."""
+        yield from super().weight_conversions(swap)
+        if isinstance(swap.old, LanguageHead) and swap.old.output is None and self.output is not None:
+            rows = self.output.out_features
+            copy = Conversion("embedding.tokens.weight", "copied from the embedding", lambda table: table[:rows])
+            yield f"{swap.path}.output.weight", copy
+
 
 class Pooled(Head):
     """One vector for each row, [batch, dim], of unit length if `normalize` (Reimers and Gurevych 2019)."""
 
+    graph_safe = True
     pools = True
 
     def __init__(self, causal: bool, *, pooling: Pooling = "mean", normalize: bool = False) -> None:
@@ -100,6 +121,7 @@ class Classifier(Head):
     says how to read the logits: as exclusive classes, as independent ones, or as they are.
     """
 
+    graph_safe = True
     pools = True
 
     def __init__(
@@ -136,6 +158,8 @@ class Classifier(Head):
 
 class Tagger(Head):
     """One logit for each of `labels` at every position, [batch, length, labels]."""
+
+    graph_safe = True
 
     def __init__(self, dim: int, *, labels: Labels = ("O", "B", "I"), dropout: Rate = 0.0) -> None:
         super().__init__()

@@ -22,6 +22,7 @@ class Inputs:
     documents: Tensor | None = None
     positions: Tensor | None = None
     marks: Tensor | None = None
+    tokens: Tensor | None = None
 
     def checked(self, x: Tensor, prefix: str = "") -> "Inputs":
         """These inputs on the device and in the shape of the vectors `x`, with masks as booleans."""
@@ -32,7 +33,7 @@ class Inputs:
         if positions is not None and mask is not None:
             positions = positions.masked_fill(~mask, 0)
         documents = _integers(self.documents, x, f"{prefix}documents")
-        return Inputs(mask, documents, positions, _flags(self.marks, x, f"{prefix}global_mask"))
+        return Inputs(mask, documents, positions, _flags(self.marks, x, f"{prefix}global_mask"), self.tokens)
 
 
 def new_tally(batch: int, device: torch.device) -> Tensors:
@@ -93,3 +94,8 @@ def _integers(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:
     if given.is_floating_point():
         raise InputError(f"{name} must hold integers, not {given.dtype}.")
     return given.long()
+
+
+def token_ids(inputs: Tensor) -> Tensor | None:
+    """A model's input if it is ids, and None if it is pixels or the like."""
+    return inputs if inputs.ndim == 2 and not inputs.is_floating_point() else None

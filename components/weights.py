@@ -25,6 +25,10 @@ def skip_init() -> Iterator[None]:
 class Linear(nn.Linear):
     """`nn.Linear` under the model's `init`, with a zero bias. `std` overrides the init; 0 starts it at zero."""
 
+    graph_safe = True
+    init_gain = 1.0
+    """Multiplies the first weights. A block's constructor may set it in the sublayers that it is given."""
+
     def __init__(
         self, inputs: int, outputs: int, bias: bool = False, *, role: Role = "hidden", std: float | None = None
     ) -> None:
@@ -45,6 +49,7 @@ class Linear(nn.Linear):
 class Table(nn.Embedding):
     """`nn.Embedding` under the model's `init`. `std` overrides the init."""
 
+    graph_safe = True
     role: Role = "embedding"
 
     def __init__(self, rows: int, dim: int, *, std: float | None = None) -> None:

@@ -9,32 +9,45 @@ from plugformer.checkpoints.export import export
 from plugformer.checkpoints.format import save
 from plugformer.components.architectures import Model
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
+from plugformer.components.attention.softmax import SoftmaxAttention
+from plugformer.components.blocks import Sublayers
 from plugformer.components.cache.kv_cache import Cache
+from plugformer.components.heads import LanguageHead
+from plugformer.components.kernels.cross_entropy import linear_cross_entropy
+from plugformer.components.kernels.dense_attention import masked_softmax
 from plugformer.components.model.network import Output
+from plugformer.components.sequence_ops import CausalConv, RunningSum
 from plugformer.components.weights import Linear, Table
 from plugformer.composition.config import configure
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.contracts.attention import Attention, Context, Heads
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
+from plugformer.registry.contracts.conversion import Conversion, Swap
 from plugformer.registry.contracts.data import Data, Example, ExampleData, Passage, TextData
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
+from plugformer.registry.contracts.modifier import Modifier
+from plugformer.registry.contracts.optional import Counting, Float32, Stateful
 from plugformer.registry.contracts.parts import (
+    IGNORED,
     Block,
+    Blocks,
     Embedding,
     Factory,
     FeedForward,
     Head,
     ImageFormat,
     Init,
+    LossContext,
     StackRole,
 )
 from plugformer.registry.contracts.pattern import Pattern, Reach
 from plugformer.registry.contracts.positional import Positional
+from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
-from plugformer.registry.contracts.training import Loss, Optimizer, Parameters, Schedule, Task
+from plugformer.registry.contracts.training import Loss, NamedParameter, Optimizer, Parameters, Schedule, Task
 from plugformer.registry.discovery import installed
 from plugformer.registry.entries import Origin
 from plugformer.registry.errors import (
@@ -48,6 +61,7 @@ from plugformer.registry.errors import (
 )
 from plugformer.registry.hooks import CONTRACT_VERSION, hookimpl
 from plugformer.registry.options import Bounds, Count, Index, NonNegative, Positive, Rate, Share
+from plugformer.tasks.tokens import for_head
 
 # fmt: off
 __all__ = [  # noqa: RUF022
@@ -58,6 +72,9 @@ __all__ = [  # noqa: RUF022
     "Draft", "Encoding", "Example", "Passage", "ImageFormat", "Pretrained",
     "Context", "Factory", "Heads", "Kernel", "Loss", "Parameters", "Reach", "Request", "Session", "Sight", "Span",
     "StackRole", "Linear", "Table", "head_width", "merge_heads", "split_heads",
+    "Modifier", "ScoreMod", "SoftmaxAttention", "Sublayers", "LanguageHead", "CausalConv", "RunningSum",
+    "masked_softmax", "Stateful", "Float32", "Counting", "Conversion", "Swap", "NamedParameter",
+    "Blocks", "LossContext", "IGNORED", "for_head", "linear_cross_entropy",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
     "PlugformerError", "BackendError", "CheckpointError", "ConfigError", "InputError", "PluginError", "PluginWarning",
 ]

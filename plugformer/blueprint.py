@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from plugformer.checkpoints.format import checked, tensors_of
 from plugformer.checkpoints.opening import open_pretrained
@@ -18,7 +19,7 @@ from plugformer.composition.spec import ModelSpec, Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.errors import ConfigError, PluginError
 
 log = logging.getLogger("plugformer")
 
@@ -81,11 +82,18 @@ class Blueprint:
                 targets[name].data = tensor
             for target, conversion in transfer.converted.items():
                 if conversion.source == name:
-                    rows = conversion.apply(tensor)
-                    targets[target].data[: len(rows)] = rows
+                    _put_rows(target, targets[target].data, conversion.apply(tensor))
         stored_types = {targets[name].dtype for name in kept if targets[name].is_floating_point()}
         if transfer.changes and len(stored_types) == 1:
             model.to(stored_types.pop())
+
+
+def _put_rows(name: str, target: Tensor, rows: Tensor) -> None:
+    if rows.ndim != target.ndim or rows.shape[1:] != target.shape[1:] or rows.numel() > target.numel():
+        raise PluginError(
+            f"The conversion to {name} gives {list(rows.shape)}, which does not fit {list(target.shape)}."
+        )
+    (target[: len(rows)] if rows.ndim else target).copy_(rows)
 
 
 def _primed(model: Model, tokenizer: Tokenizer | None) -> Model:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from plugformer import conf
 from plugformer.data import conll, images, jsonl, pairs, tables, text, tokenizers, vectors
+from plugformer.inference import speculative
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.hooks import hookimpl
 from plugformer.tasks import classification, image, language, probes, reversal, seq2seq, similarity, tagging
@@ -36,6 +37,7 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("tokenizer", "bpe", tokenizers.BytePairs)
     registry.add("tokenizer", "word", tokenizers.Words)
     registry.add("embedding", "word2vec", vectors.Word2Vec)
+    registry.add("decoding", "speculative", speculative.Speculative)
     registry.add("optimizer", "adamw", optimizers.AdamW)
     registry.add("optimizer", "muon", optimizers.Muon)
     registry.add("schedule", "trapezoid", schedules.Trapezoid)

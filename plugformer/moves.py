@@ -29,7 +29,7 @@ MOVES = {
     "components.skeleton.ancestry": "components.cache.beam_ancestry",
     "components.skeleton.cache": "components.cache.kv_cache",
     "components.skeleton.context": "components.model.context",
-    "components.skeleton.context:Source": "components.model.context:EncoderOutput",
+    "components.skeleton.context:Source": "components.model.forward_pass:EncoderOutput",
     "components.skeleton.generation": "components.generation.generate",
     "components.skeleton.inputs": "components.inputs",
     "components.skeleton.model": "components.model.network",

@@ -2,14 +2,17 @@
 
 import inspect
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from plugformer.registry.contracts.modifier import Modifier
+from plugformer.registry.contracts.optional import Declarations
 from plugformer.registry.contracts.positional import Positional
-from plugformer.registry.errors import PluginError
+from plugformer.registry.errors import PluginError, PluginWarning
 from plugformer.registry.kinds import Kind
 from plugformer.registry.options import REQUIRED, Option, check_options, options_of, parameters_of
 
@@ -53,6 +56,7 @@ class Entry:
     needs: tuple[str, ...]
     """The arguments that its constructor takes from those the kind provides."""
     options: Mapping[str, Option]
+    declares: Declarations
 
     @classmethod
     def of(cls, kind: Kind, name: str, component: Any, origin: Origin) -> "Entry":
@@ -70,17 +74,12 @@ class Entry:
                 raise PluginError(
                     f"{label} would do nothing: {methods[0]} is never called. Define embed, rotate or bias."
                 )
-        leading = [p for p in parameters_of(component) if p.kind is not p.KEYWORD_ONLY]
-        for parameter in leading:
-            if parameter.name not in kind.provides and parameter.default is REQUIRED:
-                raise PluginError(
-                    f"{label} asks for '{parameter.name}', but a {kind.name} is given "
-                    f"{', '.join(kind.provides) or 'nothing'}. Options go after a '*' in the constructor."
-                )
+        if issubclass(component, Modifier) and not component.changes():
+            raise PluginError(f"{label} would do nothing. Define modify_query, _key, _value, _scores or _output.")
         options = options_of(component)
         if "name" in options:
             raise PluginError(f"{label} has an option called 'name', which is the key that chooses the component.")
-        return cls(kind, name, component, origin, tuple(p.name for p in leading if p.name in kind.provides), options)
+        return cls(kind, name, component, origin, _needs(kind, component, label), options, Declarations.of(component))
 
     @property
     def required(self) -> list[str]:
@@ -98,3 +97,20 @@ class Entry:
 
     def create(self, options: Mapping[str, Any], **provided: Any) -> Any:
         return self.cls(**{name: provided[name] for name in self.needs}, **options)
+
+
+def _needs(kind: Kind, component: type, label: str) -> tuple[str, ...]:
+    needs, offered = [], (*kind.provides, *kind.on_request)
+    for parameter in (p for p in parameters_of(component) if p.kind is not p.KEYWORD_ONLY):
+        name, required = parameter.name, parameter.default is REQUIRED
+        if name in kind.provides or (name in kind.on_request and required):
+            needs.append(name)
+        elif name in kind.on_request:
+            message = f"{label} keeps its default {name}={parameter.default!r}. To be given the model's, remove it."
+            warnings.warn(message, PluginWarning, stacklevel=2)
+        elif required:
+            raise PluginError(
+                f"{label} asks for '{name}', but a {kind.name} is given "
+                f"{', '.join(offered) or 'nothing'}. Options go after a '*' in the constructor."
+            )
+    return tuple(needs)

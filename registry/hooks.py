@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from plugformer.registry.catalog import Registrar
 
 ENTRY_POINT_GROUP = "plugformer"
-CONTRACT_VERSION = 1
+CONTRACT_VERSION = 2
 """A plugin module may set `PLUGFORMER_CONTRACT`; a release with a lower version refuses it."""
 
 hookspec = pluggy.HookspecMarker(ENTRY_POINT_GROUP)

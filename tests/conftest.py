@@ -57,3 +57,13 @@ def registry():
     yield shared
     vars(shared).update(before)
     load_file.cache_clear()
+
+
+@pytest.fixture
+def ideas(registry, monkeypatch):
+    """The parts of examples/plugformer-ideas, registered for one test."""
+    from plugformer.registry.discovery import load_file
+    from support import IDEAS
+
+    monkeypatch.syspath_prepend(IDEAS.parents[1])
+    load_file(IDEAS)

@@ -105,7 +105,7 @@ class Drawn(plugformer.Task):
         yield self.batch(0, 0, size)
 
     def loss(self, model, batch):
-        return token_loss(model(batch["inputs"]), batch)
+        return token_loss(model(batch["inputs"], **plugformer.for_head(model, batch["targets"])), batch)
 
 
 def _ours(shape, folder, device, dtype, compiled) -> Entry:

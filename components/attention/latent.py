@@ -20,6 +20,8 @@ class LatentAttention(Attention):
     """
 
     heads: Heads
+    graph_safe = plain_attend = True
+    modifiable = frozenset({"query", "scores", "output"})  # it caches no keys or values that could be changed
 
     def __init__(
         self,
@@ -53,12 +55,13 @@ class LatentAttention(Attention):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         heads = self.heads.query
-        content, rotary = split_heads(self.query(x), heads).split([self.width, self.rotary_dim], -1)
+        query = context.modify("query", split_heads(self.query(x), heads), x)
+        content, rotary = query.split([self.width, self.rotary_dim], -1)
         rotary = context.rotate(rotary)
         seen = context.recall(x, partial(self.project, context=context))["latent"]
         latent, rotary_key = seen.split([self.latent_dim, self.rotary_dim], -1)
         attend = partial(context.attend, scale=self.scale, dropout=self.dropout if self.training else 0.0)
-        if x.shape[1] == 1:
+        if x.shape[1] == 1 and "output" not in context.modified:
             # For one query it is cheaper to move it into the latent space than to expand the whole cache.
             content = torch.einsum("bhtw,hwc->bhtc", content, self.expand_key.weight.unflatten(0, (heads, -1)))
             mixed = attend(torch.cat([content, rotary], -1), seen, seen)[..., : self.latent_dim]

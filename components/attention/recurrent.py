@@ -15,6 +15,8 @@ State = tuple[Tensor, ...]
 class Direction(nn.Module):
     """The weights of one direction: gates = input(x_t) + recurrent(h_{t-1})."""
 
+    graph_safe = True
+
     def __init__(self, dim: int, hidden: int, gates: int) -> None:
         super().__init__()
         self.input = Linear(dim, gates * hidden, bias=True)
@@ -72,6 +74,7 @@ class Recurrent(Attention):
 class RNN(Recurrent):
     """h_t = tanh(W x_t + U h_{t-1} + b) (Elman 1990)."""
 
+    graph_safe = True
     gates = 1
     carried = ("hidden",)
 
@@ -82,6 +85,7 @@ class RNN(Recurrent):
 class LSTM(Recurrent):
     """c_t = f c_{t-1} + i g and h_t = o tanh(c_t) (Hochreiter and Schmidhuber 1997; Gers et al. 2000)."""
 
+    graph_safe = True
     gates = 4
     carried = ("hidden", "cell")
 

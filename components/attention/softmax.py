@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Attention, Context, Heads, Tensors
+from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
 from plugformer.registry.contracts.parts import Factory
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count, Positive, Rate
@@ -18,16 +19,18 @@ class SoftmaxAttention(Attention):
 
     `head_dim` defaults to dim / heads and `scale` to head_dim^-0.5. `out_bias` follows `bias` unless it is set.
     `qk_norm` applies the layer's norm to each head's queries and keys before rotation (Dehghani et al. 2023).
+    A subclass may override `mix_values` for other weights, or `keys_and_values` for another source of those.
     """
 
     heads: Heads
+    graph_safe = plain_attend = True
 
     def __init__(
         self,
         dim: int,
         heads: int,
-        kv_heads: int,
-        norm: Factory,
+        kv_heads: int | None = None,
+        norm: Factory = nn.RMSNorm,
         *,
         head_dim: Count | None = None,
         bias: bool = False,
@@ -37,7 +40,9 @@ class SoftmaxAttention(Attention):
         dropout: Rate = 0.0,
     ) -> None:
         super().__init__()
-        width = head_dim or head_width(dim, heads)
+        width, kv_heads = head_dim or head_width(dim, heads), kv_heads or heads
+        if heads % kv_heads:
+            raise ConfigError(f"attention.kv_heads={kv_heads} does not divide heads={heads}.")
         self.heads = Heads(heads, kv_heads, width, width, width)
         self.scale, self.dropout = scale, dropout
         self.query = Linear(dim, heads * width, bias)
@@ -48,16 +53,40 @@ class SoftmaxAttention(Attention):
         self.key_norm = norm(width) if qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        query = context.rotate(self.query_norm(split_heads(self.query(x), self.heads.query)))
-        seen = context.recall(x, partial(self.project, context=context))
-        dropout = self.dropout if self.training else 0.0
-        mixed = context.attend(query, seen["key"], seen["value"], scale=self.scale, dropout=dropout)
-        out: Tensor = self.out(merge_heads(mixed))
+        query = self.query_norm(split_heads(self.query(x), self.heads.query))
+        query = context.rotate(context.modify("query", query, x))
+        seen = self.keys_and_values(x, context)
+        out: Tensor = self.out(merge_heads(self.mix_values(query, seen["key"], seen["value"], context)))
         return out
 
+    def keys_and_values(self, x: Tensor, context: Context) -> Tensors:
+        return context.recall(x, partial(self.project, context=context))
+
     def project(self, x: Tensor, context: Context) -> Tensors:
-        key = context.rotate(self.key_norm(split_heads(self.key(x), self.heads.key_value)))
+        key = self.key_norm(split_heads(self.key(x), self.heads.key_value))
+        key = context.rotate(context.modify("key", key, x))
         return {"key": key, "value": split_heads(self.value(x), self.heads.key_value)}
+
+    def mix_values(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        mixed: Tensor = context.attend(query, key, value, scale=self.scale, dropout=self.dropout * self.training)
+        return mixed
+
+    def weight_conversions(self, swap: Swap) -> Conversions:
+        """Each new key and value head is the mean of those that its query heads had (Ainslie et al. 2023)."""
+        if not isinstance(swap.old, SoftmaxAttention):
+            return
+        was, now = swap.old.heads, self.heads
+        if was.key_value != now.key_value and (was.query, was.key_width) == (now.query, now.key_width):
+            how = (
+                f"{was.key_value} heads {'pooled' if now.key_value < was.key_value else 'repeated'} to {now.key_value}"
+            )
+            for name in (f"{swap.path}.{part}.{leaf}" for part in ("key", "value") for leaf in ("weight", "bias")):
+                yield name, Conversion(name, how, partial(_regroup, was.key_value, now.key_value, now.query))
+
+
+def _regroup(before: int, after: int, queries: int, tensor: Tensor) -> Tensor:
+    per_query = tensor.reshape(before, -1).repeat_interleave(queries // before, 0)
+    return per_query.view(after, queries // after, -1).mean(1).view(-1, *tensor.shape[1:])
 
 
 class SingleHead(SoftmaxAttention):

@@ -9,6 +9,9 @@ from plugformer.registry.contracts.backend import Backend, Kernel, Request
 class Reference(Backend):
     """softmax(scale q k^T + bias + mask) v, in quadratic memory. It alone can return the attention weights."""
 
+    opts_in = frozenset({"score_mod", "return_lse"})
+    graph_safe = True
+
     def preference(self, request: Request) -> float:
         return 0
 

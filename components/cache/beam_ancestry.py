@@ -10,6 +10,9 @@ class Ancestry:
     def __init__(self, rows: int) -> None:
         self.writers = torch.empty(rows, 0, dtype=torch.long, device="cpu")
 
+    def truncate(self, length: int) -> None:
+        self.writers = self.writers[:, :length]
+
     def reorder(self, parents: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """The rows and columns that change when row i becomes row `parents[i]`. All of them, if rows are added."""
         rows, known = self.writers.shape

@@ -14,6 +14,7 @@ from plugformer.components.cache.beam_ancestry import Ancestry, Move
 from plugformer.components.cache.layouts import Cursor, Keys, Layout, Line, Ring, writable
 from plugformer.components.inputs import Inputs, new_tally
 from plugformer.registry.contracts.attention import Shapes, Tensors
+from plugformer.registry.contracts.optional import Float32
 from plugformer.registry.contracts.pattern import Reach
 from plugformer.registry.contracts.sight import Span
 from plugformer.registry.errors import InputError
@@ -21,6 +22,9 @@ from plugformer.registry.errors import InputError
 
 class Cached(Protocol):
     """What a cache needs to know about a layer."""
+
+    @property
+    def plain_attend(self) -> bool: ...
 
     def history(self) -> Shapes: ...
 
@@ -70,6 +74,8 @@ class Cache:
         self.source: Tensors = {}
         """The facts of the source's span, for an encoder-decoder."""
         self.started = self.padded = self.packed = self.marked = self.positioned = False
+        self.saved: tuple[int, list[Tensors]] | None = None
+        """The length at the last `save_point`, and copies of what later tokens overwrite."""
         self._allocate()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
@@ -108,7 +114,29 @@ class Cache:
             work += [(store, move if isinstance(layout, Line) else whole) for store in stores]
         for store, change in work:
             store.update({name: change(tensor) for name, tensor in store.items()})
-        self.batch_size = len(parents)
+        self.batch_size, self.saved = len(parents), None
+
+    def save_point(self) -> None:
+        """Make sure that `rewind` can come back to here. A ring or a recurrent state is copied, since it forgets."""
+        if not self._keeps_all():
+            self.saved = self.length, [{name: t.clone() for name, t in store.items()} for store in self._overwritten()]
+
+    def rewind(self, length: int) -> bool:
+        """Go back to `length` columns or, failing that, to a save point before them. False if neither can be done."""
+        if not self._keeps_all():
+            if self.saved is None or self.saved[0] > length:
+                return False
+            length, copies = self.saved
+            for store, its_copy in zip(self._overwritten(), copies, strict=True):
+                for name, tensor in its_copy.items():
+                    writable(store, name).copy_(tensor)
+        counts = [layout.truncate(length) for layout in self.layouts if isinstance(layout, Line)]
+        if self._keeps_all():
+            writable(self.tally, "count").copy_(counts[0])
+        self.column.fill_(length)
+        self.ancestry.truncate(length)
+        self.length = length
+        return True
 
     def continued(self, inputs: Inputs, x: Tensor) -> Inputs:
         """Check that a chunk can follow those before it, and carry on the facts that it leaves out."""
@@ -175,7 +203,25 @@ class Cache:
         """Whether `length` may be read. In a compiled static step it would force a recompilation per token."""
         return not (self.static and torch.compiler.is_compiling())
 
+    def _keeps_all(self) -> bool:
+        """Whether the past can be had again by cutting off the later columns."""
+        lines = bool(self.layouts) and all(isinstance(layout, Line) for layout in self.layouts)
+        return lines and not self.packed and not any(layer.state for layer in self.layers)
+
+    def _overwritten(self) -> list[Tensors]:
+        rings = [index for index, layout in enumerate(self.layouts) if isinstance(layout, Ring)]
+        windows = [layer.history for layer in self.layers if layer.layout in rings]
+        return [
+            self.tally,
+            *(layer.state for layer in self.layers),
+            *windows,
+            *(self.layouts[i].tensors for i in rings),
+        ]
+
     def _allocate(self) -> None:
+        self.saved = None
+        # A layer may read another's keys, so one that needs them in order needs that of every ring.
+        ordered = not all(wiring.plain_attend for wiring in self.wirings)
         sizes: dict[tuple[int, int] | None, int] = {}
         self.layouts: list[Layout] = []
         self.layers: list[LayerCache] = []
@@ -187,15 +233,20 @@ class Cache:
                 if size not in sizes:
                     sizes[size] = len(self.layouts)
                     rows = (self.batch_size, self.device)
-                    self.layouts.append(Line(self.max_length, *rows) if reach is None else Ring(reach, *rows))
+                    self.layouts.append(Line(self.max_length, *rows) if reach is None else Ring(reach, *rows, ordered))
                 index = sizes[size]
                 slots = self.layouts[index].slots
-                history = {name: self._zeros(heads, slots, width) for name, (heads, width) in shapes.items()}
-            state = {name: self._zeros(*shape) for name, shape in wiring.state().items()}
+                history = {name: self._zeros(shape, shape[0], slots, shape[1]) for name, shape in shapes.items()}
+            state = {name: self._zeros(shape, *shape) for name, shape in wiring.state().items()}
             self.layers.append(LayerCache(index, history, state, {}))
 
-    def _zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(self.batch_size, *shape, device=self.device, dtype=self.dtype)
+    def _zeros(self, declared: tuple[int, ...], *shape: int) -> Tensor:
+        return torch.zeros(self.batch_size, *shape, device=self.device, dtype=stored_dtype(declared, self.dtype))
+
+
+def stored_dtype(shape: tuple[int, ...], usual: torch.dtype) -> torch.dtype:
+    """The type in which a tensor that was declared with this shape is kept."""
+    return torch.promote_types(usual, torch.float32) if isinstance(shape, Float32) else usual
 
 
 def _select_rows(parents: Tensor, tensor: Tensor) -> Tensor:

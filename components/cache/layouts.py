@@ -18,6 +18,8 @@ from plugformer.registry.contracts.sight import Span
 
 Join = Callable[[Tensors, str, Tensor], Tensor]
 """Stores a chunk's tensor under a name, and returns that tensor for all the keys of this pass."""
+ORDER, REAL, DOCUMENT = 0, 2, 3
+"""Columns of a ledger, which holds the fields of a `Span`."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ def writable(store: Tensors, name: str) -> Tensor:
 
 
 class Layout(ABC):
+    ordered = False
+    """Whether its keys must be sorted before they are handed out."""
+
     def __init__(self, slots: int, batch: int, device: torch.device) -> None:
         self.slots = slots
         self.tensors = {"ledger": torch.zeros(batch, 1, slots, 5, dtype=torch.int32, device=device)}
@@ -61,7 +66,11 @@ class Layout(ABC):
         join, offset, gaps = self.place(span, cursor)
         facts = [span.order, span.positions, span.mask, span.documents, span.marks]
         rows = torch.stack([torch.ones_like(span.order) if fact is None else fact.long() for fact in facts], -1)
-        order, positions, mask, documents, marks = join(self.tensors, "ledger", rows[:, None])[:, 0].long().unbind(-1)
+        ledger = join(self.tensors, "ledger", rows[:, None]).long()
+        if self.ordered:
+            places = _oldest_first(ledger[:, 0], ledger.shape[2] if offset is None else offset)
+            join, ledger = partial(_join_in_order, join, places), _take(ledger, places)
+        order, positions, mask, documents, marks = ledger[:, 0].unbind(-1)
         keys = Span(
             order,
             positions,
@@ -75,17 +84,27 @@ class Layout(ABC):
 class Line(Layout):
     """One slot per column, padding included."""
 
+    def truncate(self, length: int) -> Tensor:
+        """Forget the columns from `length` on, and return each row's count of real tokens, [batch, 1]."""
+        ledger = writable(self.tensors, "ledger")
+        ledger[:, :, length:] = 0
+        return ledger[..., REAL].sum(-1)
+
     def place(self, span: Span, cursor: Cursor) -> tuple[Join, int | None, bool]:
         columns = cursor.column + torch.arange(span.length, device=cursor.column.device)
         return partial(_write_columns, columns, cursor.horizon), cursor.filled, cursor.padded or cursor.filled is None
 
 
 class Ring(Layout):
-    """The leading tokens and the latest window of real tokens. Each row turns at its own pace."""
+    """The leading tokens and the latest window of real tokens. Each row turns at its own pace.
 
-    def __init__(self, reach: Reach, batch: int, device: torch.device) -> None:
+    Softmax does not care about the order of its keys. For an attention that may, an `ordered` ring sorts them.
+    """
+
+    def __init__(self, reach: Reach, batch: int, device: torch.device, ordered: bool = False) -> None:
         super().__init__(Ring.size(reach), batch, device)
         self.leading, self.window = reach.leading, reach.distance + 1
+        self.ordered = ordered
 
     @staticmethod
     def size(reach: Reach) -> int:
@@ -123,3 +142,18 @@ def _attend_then_evict(latest: Tensor, old: int, store: Tensors, name: str, new:
     source = latest[:, None, :, None].expand_as(cached)
     cached.copy_(torch.where(source >= 0, new.gather(2, source.clamp(min=0)), cached))
     return seen
+
+
+def _oldest_first(ledger: Tensor, old: int) -> Tensor:
+    """[batch, keys]: the first `old` keys by age, with empty slots in front, and then the rest as they are."""
+    age = ((ledger[:, :old, DOCUMENT] << 32) + ledger[:, :old, ORDER] + 1) * ledger[:, :old, REAL]
+    rest = torch.arange(old, ledger.shape[1], device=ledger.device).expand(len(ledger), -1)
+    return torch.cat([age.argsort(dim=1, stable=True), rest], 1)
+
+
+def _join_in_order(join: Join, places: Tensor, store: Tensors, name: str, new: Tensor) -> Tensor:
+    return _take(join(store, name, new), places)
+
+
+def _take(tensor: Tensor, places: Tensor) -> Tensor:
+    return tensor.gather(2, places[:, None, :, None].expand_as(tensor))

@@ -1,7 +1,8 @@
 """From lists of token ids to a decoding session, with the checks that come before any work."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from plugformer.components.generation.session import Memory, ModelSession
 from plugformer.components.model.network import Network
 from plugformer.components.model.stack import too_long
-from plugformer.registry.contracts.decoding import Decoding, Generation, Processor
+from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.errors import ConfigError, InputError
 
 DEFAULT_NEW_TOKENS = 128
@@ -30,20 +31,70 @@ def generate(
     memory: Memory | None = None,
 ) -> list[Generation]:
     """`memory` is for a single prompt of a decoder-only model."""
-    if not (model.causal and model.head.predicts_tokens):
-        raise ConfigError(
-            "Generation needs a causal model with head=lm. Use architecture=decoder_only or encoder_decoder."
-        )
     if not isinstance(decoding, Decoding):
         raise ConfigError(
             f"decoding={decoding!r} is not a decoder. Make one with plugformer.component('decoding', ...)."
+        )
+    rows, starts, stops, max_new_tokens = _checked(model, prompts, max_new_tokens, processors, eos)
+    if not max_new_tokens:
+        return [Generation([], 0.0) for _ in rows]
+    with _evaluating(model):
+        session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, on_tokens, memory)
+        session.start(processors, decoding.log_probabilities)
+        results = decoding.decode(session)
+        if memory is not None:
+            memory.keep(session)
+        return results
+
+
+@contextmanager
+def open_session(
+    model: Network,
+    prompts: Sequence[Sequence[int]] | Tensor,
+    max_new_tokens: int,
+    processors: Sequence[Processor],
+    eos: int | Sequence[int] | None,
+    seed: int | None,
+) -> Iterator[Session]:
+    rows, starts, stops, max_new_tokens = _checked(model, prompts, max_new_tokens, processors, eos)
+    if not max_new_tokens:
+        raise InputError("A session needs at least one prompt, and max_new_tokens of at least 1.")
+    with _evaluating(model):
+        session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, None)
+        session.start(processors, normalise=False)
+        yield session
+
+
+@contextmanager
+def _evaluating(model: Network) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _checked(
+    model: Network,
+    prompts: Sequence[Sequence[int]] | Tensor,
+    max_new_tokens: int | None,
+    processors: Sequence[Processor],
+    eos: int | Sequence[int] | None,
+) -> tuple[list[list[int]], list[list[int]], tuple[int, ...], int]:
+    """The caller's rows, what the decoder reads first, the EOS ids, and how many tokens to generate."""
+    if not (model.causal and model.head.predicts_tokens):
+        raise ConfigError(
+            "Generation needs a causal model with head=lm. Use architecture=decoder_only or encoder_decoder."
         )
     if not isinstance(processors, Sequence) or not all(map(callable, processors)):
         raise ConfigError(f"processors={processors!r} must be a list made with plugformer.component('processor', ...).")
     rows = [_ids(row, "token", model.vocab_size) for row in prompts]
     stops = _ids([] if eos is None else eos if isinstance(eos, Sequence) else [eos], "eos", model.vocab_size)
     if not rows:
-        return []
+        return [], [], (), 0
     start = [] if model.start_token is None else _ids([model.start_token], "start_token", model.vocab_size)
     if model.reads_source and not all(rows):
         raise InputError(f"Source {rows.index([])} is empty. Give at least one token.")
@@ -53,23 +104,7 @@ def generate(
             f"Prompt {starts.index([])} is empty, and the model has start_token=null. "
             "Give at least one token, or set start_token."
         )
-    max_new_tokens = _room(max(map(len, starts)), max_new_tokens, model.stacks[-1].limit)
-    if not max_new_tokens:
-        return [Generation([], 0.0) for _ in rows]
-
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            model.eval()
-            session = ModelSession(model, rows, starts, max_new_tokens, tuple(stops), seed, on_tokens, memory)
-            session.start(processors, decoding.log_probabilities)
-            results = decoding.decode(session)
-            if memory is not None:
-                memory.keep(session)
-            return results
-    finally:
-        for module, training in modes:
-            module.training = training
+    return rows, starts, tuple(stops), _room(max(map(len, starts)), max_new_tokens, model.stacks[-1].limit)
 
 
 def _ids(row: Any, what: str, vocab_size: int | None) -> list[int]:

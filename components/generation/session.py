@@ -1,6 +1,6 @@
 """The session that decoders drive: a model, its cache and the tokens so far."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +12,10 @@ from plugformer.components.generation.steps import steps_for
 from plugformer.components.model.network import Network
 from plugformer.components.seeds import derive
 from plugformer.registry.contracts.decoding import Processor, Session
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.errors import ConfigError, InputError
+
+RECENT = 64
+"""How many single steps after an `extend_many` keep their logits for `rewind`."""
 
 
 @dataclass
@@ -53,33 +56,74 @@ class ModelSession(Session):
         """`rows` are the caller's prompts or sources, and `starts` what the decoder reads first."""
         self.model, self.rows, self.seed, self.on_tokens = model, rows, seed, on_tokens
         self.max_new_tokens, self.eos = max_new_tokens, eos
-        self.prompts, self.mask = _pad(starts, model.device)
+        self.prompts, mask = _pad(starts, model.device)
+        self.padded = mask is not None
         self.generated = self.prompts[:, :0]
         self.origins = torch.arange(len(rows), device=model.device)
         self.streams: list[torch.Generator] = []
+        self.recent: deque[Tensor] = deque(maxlen=0)
+        """The logits of the latest steps. Only a decoder that takes several tokens at once has them kept."""
         length = self.prompts.shape[1] + max_new_tokens - 1
         self.cache = model.new_cache(len(rows), length) if memory is None else memory.lend(model, starts[0], length)
         self.steps = steps_for(model, self.cache, max_new_tokens)
 
+    @property
+    def inputs(self) -> list[list[int]]:  # type: ignore[override]
+        return [self.rows[origin] for origin in self.origins.tolist()]
+
     def start(self, processors: Sequence[Processor], normalise: bool) -> None:
         """Read the prompts, which gives the first `logits`."""
         self.processors, self.normalise = processors, normalise
-        source = {}
-        if self.model.reads_source:
-            tokens, mask = _pad(self.rows, self.model.device)
-            source = {"source": tokens.clamp(min=0), "source_mask": mask}
-        unread = self.prompts[:, self.cache.length :].clamp(min=0)
-        out = self.model(unread, self.mask, cache=self.cache, last_only=True, **source)
-        self._process(out.logits[:, -1])
+        self._process(self._catch_up())
 
     def extend(self, tokens: Tensor) -> Tensor:
         self.generated = torch.cat([self.generated, tokens[:, None]], 1)
         return self._process(self.steps(tokens[:, None]))
 
+    def extend_many(self, tokens: Tensor) -> Tensor:
+        room = self.max_new_tokens - 1 - self.generated.shape[1]
+        if tokens.ndim != 2 or not 0 < tokens.shape[1] <= room:
+            raise InputError(
+                f"extend_many takes [rows, n] tokens with n from 1 to {room}, not {list(tokens.shape)}. "
+                "The last of max_new_tokens is never fed back."
+            )
+        self.cache.save_point()
+        self.recent = deque([self.logits], maxlen=1 + tokens.shape[1] + RECENT)
+        processed = []
+        for token, logits in zip(
+            tokens.split(1, 1), self.model(tokens, cache=self.cache).logits.unbind(1), strict=True
+        ):
+            self.generated = torch.cat([self.generated, token], 1)  # processors see each prefix in turn
+            processed.append(self._process(logits))
+        return torch.stack(processed, 1)
+
+    def rewind(self, steps: int) -> Tensor:
+        """Keys and values are cut off. A ring or a recurrent state reads again from before the last `extend_many`,
+        or from the prompts if it has no such point to go back to."""
+        if not 0 <= steps <= self.generated.shape[1]:
+            raise InputError(f"Cannot rewind {steps} steps: {self.generated.shape[1]} tokens have been generated.")
+        if not steps:
+            return self.logits
+        self.generated, known = self.generated[:, :-steps], steps < len(self.recent)
+        for _ in range(min(steps, len(self.recent))):
+            self.recent.pop()
+        length = self.prompts.shape[1] + self.generated.shape[1]
+        # Where the logits are no longer at hand, the last token is read again to get them.
+        if not self.cache.rewind(length if known else length - 1) or self.cache.length < self.prompts.shape[1]:
+            self.cache = self.model.new_cache(len(self.prompts), self.cache.max_length)
+            self.steps = steps_for(self.model, self.cache, self.max_new_tokens)
+        if not known:
+            return self._process(self._catch_up())
+        if self.cache.length < length:
+            self._catch_up()
+        self.logits = self.recent[-1]
+        return self.logits
+
     def reorder(self, parents: Tensor) -> None:
         self.cache.reorder(parents)
         self.prompts, self.generated = self.prompts[parents], self.generated[parents]
         self.origins, self.logits = self.origins[parents], self.logits[parents]
+        self.recent.clear()
 
     def sample(self, logits: Tensor) -> Tensor:
         if not self.streams:
@@ -98,11 +142,22 @@ class ModelSession(Session):
         if self.on_tokens is not None:
             self.on_tokens(tokens.tolist())
 
+    def _catch_up(self) -> Tensor:
+        """Read the tokens that the cache lacks, and return the unprocessed logits after the last."""
+        unread, source = torch.cat([self.prompts, self.generated], 1)[:, self.cache.length :], {}
+        if self.model.reads_source and not self.cache.started:
+            tokens, mask = _pad(self.inputs, self.model.device)
+            source = {"source": tokens.clamp(min=0), "source_mask": mask}
+        mask = unread >= 0 if self.padded else None
+        logits: Tensor = self.model(unread.clamp(min=0), mask, cache=self.cache, last_only=True, **source).logits
+        return logits[:, -1]
+
     def _process(self, logits: Tensor) -> Tensor:
         logits = logits.float().log_softmax(-1) if self.normalise else logits.float()
         for processor in self.processors:
             logits = processor(logits, self)
         self.logits = logits
+        self.recent.append(logits)
         return logits
 
 

@@ -10,6 +10,7 @@ from plugformer.components.kernels.tape import Tape
 from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.model.network import Network
 from plugformer.components.precision import autocast_dtype
+from plugformer.registry.contracts.optional import claim
 
 REPLAY_FROM = 16
 """Recording costs a few steps' time, so shorter generations go without."""
@@ -29,11 +30,14 @@ def steps_for(model: Network, cache: Cache, count: int) -> "Steps":
 
 
 def replayable(model: Network) -> bool:
-    """A replay skips all Python, hooks included, so a part from outside must opt in with `graph_safe = True`."""
+    """A replay skips all Python, hooks included, so every part but PyTorch's own must claim `graph_safe = True`."""
     parts = [*model.modules(), *(wiring.backend for stack in model.stacks for wiring in stack.wirings)]
-    ours = ("torch.", "plugformer.")
-    safe = all(getattr(part, "graph_safe", type(part).__module__.startswith(ours)) for part in parts)
+    safe = all(claim(part, "graph_safe", False) or _is_pytorchs(part) for part in parts)
     return safe and not any(map(hooked, model.modules()))
+
+
+def _is_pytorchs(part: object) -> bool:
+    return type(part).__module__.startswith("torch.") and getattr(part, "graph_safe", True)
 
 
 class Steps:

@@ -1,5 +1,7 @@
 """Attention as its formula, with the whole score matrix in memory."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,20 +9,45 @@ from torch import Tensor
 from plugformer.registry.contracts.backend import Request
 
 
-def attend(request: Request, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    heads, dtype = query.shape[1], query.dtype
-    exact = torch.promote_types(dtype, torch.float32)
-    query = query.to(exact)
-    key, value = (t.to(exact).repeat_interleave(heads // t.shape[1], dim=1) for t in (key, value))
-    scores = (request.scale * query) @ key.mT
-    if (bias := request.sight.bias(heads)) is not None:
-        scores = scores + bias.to(scores.dtype)
-    if (visible := request.sight.mask()) is None:
-        weights = scores.softmax(-1)
-    else:
-        # A row of nothing but -inf would give NaN, so a query that sees no key is left open and zeroed after.
-        blind = ~visible.any(-1, keepdim=True)
-        weights = scores.masked_fill(~(visible | blind), -torch.inf).softmax(-1) * ~blind
+def attend(request: Request, query: Tensor, key: Tensor, value: Tensor) -> Any:
+    scores, visible, blind = unmasked_scores(request, query, key), request.sight.mask(), None
+    if request.score_mod is not None:  # a rule may hide keys too
+        visible = ~scores.isneginf() if visible is None else visible & ~scores.isneginf()
+    if visible is not None:
+        scores, blind = _masked(scores, visible)
+    weights = scores.softmax(-1) if blind is None else scores.softmax(-1) * ~blind
     if request.weights is not None:
         request.weights.append(weights)
-    return (F.dropout(weights, request.dropout) @ value).to(dtype)
+    out = grouped_product(F.dropout(weights, request.dropout), value.to(weights.dtype)).to(query.dtype)
+    if not request.return_lse:
+        return out
+    lse = scores.logsumexp(-1)
+    return out, lse if blind is None else lse.masked_fill(blind[..., 0], -torch.inf)
+
+
+def unmasked_scores(request: Request, query: Tensor, key: Tensor) -> Tensor:
+    """score_mod(scale q k^T) + bias, in float32 or better."""
+    exact = torch.promote_types(query.dtype, torch.float32)
+    scores = grouped_product(request.scale * query.to(exact), key.to(exact).mT)
+    if request.score_mod is not None:
+        scores = request.score_mod.apply(scores)
+    bias = request.sight.bias(query.shape[1])
+    return scores if bias is None else scores + bias.to(exact)
+
+
+def grouped_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right, where consecutive heads of `left` share one head of `right`."""
+    batch, heads, length, width = left.shape
+    return (left.reshape(batch, right.shape[1], -1, width) @ right).reshape(batch, heads, length, -1)
+
+
+def masked_softmax(scores: Tensor) -> Tensor:
+    """Softmax over the last axis. A row of nothing but -inf, as a padded query has, gives zeros and not NaN."""
+    scores, blind = _masked(scores, ~scores.isneginf())
+    return scores.softmax(-1) * ~blind
+
+
+def _masked(scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores with -inf at hidden keys, and which queries see no key. Those get zeros, which keep NaN away."""
+    blind = ~visible.any(-1, keepdim=True)
+    return torch.where(visible, scores, torch.where(blind, 0.0, -torch.inf).to(scores.dtype)), blind

@@ -6,7 +6,6 @@ is several times faster than exp on a CPU and has no slow path for -inf.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from plugformer.components.kernels import dense_attention
 from plugformer.components.kernels.tile_bias import tile_bias
-from plugformer.components.kernels.tiling import Strip, Tile, penalty_of
+from plugformer.components.kernels.tile_score_mod import TileScoreMod
+from plugformer.components.kernels.tiling import Strip, Tile, fits_one_tile, penalty_of
 from plugformer.components.precision import without_autocast
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.errors import BackendError
@@ -30,13 +30,15 @@ them would be subnormal numbers, which processors handle very slowly."""
 
 def tiled(request: Request, strips: Sequence[Strip]) -> Kernel:
     """A kernel that visits only `strips`, which must cover every visible pair once."""
-    if torch.compiler.is_compiling():
-        return partial(_traceable, request, strips)
+    if request.extras and fits_one_tile(request):  # the formula is quicker here, and a decoding step can replay it
+        return partial(dense_attention.attend, request)
+    if torch.compiler.is_compiling() or (request.score_mod is not None and request.score_mod.captures_gradients):
+        return partial(_by_strips, request, strips)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        bias = request.bias_parameters
-        out: Tensor = OnlineSoftmax.apply(request, strips, query, key, value, *bias)  # type: ignore[no-untyped-call]
-        return out
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
+        learned = [*request.bias_parameters, *(() if request.score_mod is None else request.score_mod.tensors())]
+        out, lse = OnlineSoftmax.apply(request, strips, query, key, value, *learned)  # type: ignore[no-untyped-call]
+        return (out, lse) if request.return_lse else out
 
     return attend
 
@@ -44,11 +46,16 @@ def tiled(request: Request, strips: Sequence[Strip]) -> Kernel:
 class Scores:
     """The tiles of one call. Query heads that share keys are stacked as rows, so keys are never repeated."""
 
-    def __init__(self, request: Request, query: Tensor, key: Tensor, seed: int, parameters: list[Tensor]) -> None:
+    def __init__(
+        self, request: Request, query: Tensor, key: Tensor, seed: int, parameters: list[Tensor] | None
+    ) -> None:
+        """`parameters` is None in the forward pass. In the backward pass, it holds the bias's that need gradients."""
         self.request, self.query = request, query
         self.dtype = torch.promote_types(query.dtype, torch.float32)
         self.key = self.flat(key)
-        self.bias = tile_bias(request, parameters)
+        self.bias = tile_bias(request, parameters or [])
+        self.score_mod = None if request.score_mod is None else TileScoreMod(request.score_mod, parameters is not None)
+        self.unit = LOG2_E if self.score_mod is None else 1.0  # a rule must see scores before they go to base 2
         self.generator = None
         if request.dropout and not query.is_meta:
             self.generator = torch.Generator(query.device).manual_seed(seed)
@@ -62,17 +69,25 @@ class Scores:
         return x.view(*self.query.shape[:2], -1, x.shape[-1])
 
     def rows(self, queries: slice) -> Tensor:
-        return self.flat(self.query[:, :, queries]) * (self.request.scale * LOG2_E)
+        return self.flat(self.query[:, :, queries]) * (self.request.scale * self.unit)
 
     def tile(self, rows: Tensor, queries: slice, tile: Tile) -> Tensor:
         scores = torch.bmm(rows, self.key[:, tile.keys].mT)
+        if self.score_mod is not None:
+            scores = self.flat(self.score_mod.tile(self.by_head(scores), queries, tile.keys) * LOG2_E).contiguous()
         if self.bias is not None:
             self.by_head(scores).add_(self.bias.tile(queries, tile.keys), alpha=LOG2_E)
         if tile.penalty is not None:
-            self.by_head(scores).sub_(tile.penalty)
+            self.hide(scores, tile.penalty)
         elif tile.masked and (visible := self.request.sight.part(queries, tile.keys).mask()) is not None:
-            self.by_head(scores).sub_(penalty_of(visible))
+            self.hide(scores, penalty_of(visible))
         return scores
+
+    def hide(self, scores: Tensor, penalty: Tensor) -> None:
+        if self.score_mod is None:
+            self.by_head(scores).sub_(penalty)
+        else:  # a rule may give inf or NaN for a hidden pair, which no subtraction would remove
+            self.by_head(scores).masked_fill_(penalty > 0, -math.inf)
 
     def kept(self, weights: Tensor) -> Tensor:
         """Dropout's factors for the next tile. The backward pass draws the same ones, in the same order."""
@@ -87,14 +102,14 @@ def _exponentiate(scores: Tensor, shift: Tensor) -> Tensor:
 class OnlineSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, request: Request, strips: Sequence[Strip], query: Tensor, key: Tensor, value: Tensor, *bias: Tensor
-    ) -> Tensor:
+        ctx: Any, request: Request, strips: Sequence[Strip], query: Tensor, key: Tensor, value: Tensor, *learned: Tensor
+    ) -> tuple[Tensor, Tensor]:
         seed = int(torch.randint(1 << 62, (), device="cpu")) if request.dropout else 0
-        scores = Scores(request, query, key, seed, [])
+        scores = Scores(request, query, key, seed, None)
         values = scores.flat(value)
         out = values.new_zeros(*query.shape[:3], value.shape[-1])
-        log_total = values.new_zeros(*query.shape[:3], 1)
         floor = values.new_full((), torch.finfo(values.dtype).min)
+        log_total = floor.repeat(*query.shape[:3], 1)
         for strip in strips:
             rows = scores.rows(strip.queries)
             top, so_far = floor, None
@@ -113,13 +128,19 @@ class OnlineSoftmax(torch.autograd.Function):
                 total = so_far[0].clamp_(min=1)  # at least 1 already, unless the query sees no key
                 out[:, :, strip.queries] = scores.by_head(so_far[1].div_(total))
                 log_total[:, :, strip.queries] = scores.by_head(total.log2_().add_(top))
-        ctx.request, ctx.strips, ctx.seed, ctx.bias = request, strips, seed, list(bias)
-        ctx.save_for_backward(query, key, value, out, log_total)
-        return out.to(query.dtype)
+        ctx.request, ctx.strips, ctx.seed, ctx.bias = (
+            request,
+            strips,
+            seed,
+            list(learned[: len(request.bias_parameters)]),
+        )
+        # The rule's data is read from the request. It is saved too, so that autograd notices a change in place.
+        ctx.save_for_backward(query, key, value, out, log_total, *learned[len(ctx.bias) :])
+        return out.to(query.dtype), torch.where(log_total > floor, log_total / LOG2_E, -math.inf).squeeze(-1)
 
     @staticmethod
-    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, log_total = ctx.saved_tensors
+    def backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, out, log_total, *data = ctx.saved_tensors
         request = ctx.request
         with without_autocast(query.device), torch.no_grad():
             scores = Scores(request, query, key, ctx.seed, ctx.bias)
@@ -131,6 +152,9 @@ class OnlineSoftmax(torch.autograd.Function):
                 upstream, outs, shift = (scores.flat(t[:, :, strip.queries]) for t in (out_grad, out, log_total))
                 upstream = upstream.contiguous()
                 mean = (upstream * outs).sum(-1, keepdim=True)
+                if request.return_lse:  # its derivative by each score is that score's weight
+                    seeing = shift > torch.finfo(shift.dtype).min
+                    mean -= torch.where(seeing, scores.flat(lse_grad[:, :, strip.queries, None]), 0)
                 rows_grad = rows.new_zeros(rows.shape)
                 for tile in strip.tiles:
                     used = weights = _exponentiate(scores.tile(rows, strip.queries, tile), shift)
@@ -139,16 +163,20 @@ class OnlineSoftmax(torch.autograd.Function):
                         kept = scores.kept(weights)
                         used, grad = weights * kept, grad.mul_(kept)
                     grad.sub_(mean).mul_(weights)
-                    value_grad[:, tile.keys].add_(torch.bmm(used.mT, upstream))
-                    key_grad[:, tile.keys].add_(torch.bmm(grad.mT, rows), alpha=1 / LOG2_E)
-                    rows_grad.baddbmm_(grad, scores.key[:, tile.keys], alpha=request.scale)
                     if ctx.bias and scores.bias is not None:
                         scores.bias.accumulate(strip.queries, tile.keys, scores.by_head(grad))
+                    if scores.score_mod is not None:
+                        grad = scores.flat(scores.score_mod.backward(scores.by_head(grad)))
+                    value_grad[:, tile.keys].add_(torch.bmm(used.mT, upstream))
+                    key_grad[:, tile.keys].add_(torch.bmm(grad.mT, rows), alpha=1 / scores.unit)
+                    rows_grad.baddbmm_(grad, scores.key[:, tile.keys], alpha=request.scale)
                 query_grad[:, :, strip.queries] = scores.by_head(rows_grad)
             bias_grads = scores.bias.gradients() if ctx.bias and scores.bias is not None else []
-        grads = [query_grad, key_grad.view(key.shape), value_grad.view(value.shape), *bias_grads]
+        grads: list[Tensor | None] = [query_grad, key_grad.view(key.shape), value_grad.view(value.shape), *bias_grads]
+        grads += [] if scores.score_mod is None else scores.score_mod.totals
         if torch.is_grad_enabled():
-            grads = FirstOnly.apply(grads, out_grad, query, key, value, *ctx.bias)  # type: ignore[no-untyped-call]
+            sources = (out_grad, lse_grad, query, key, value, *ctx.bias, *data)
+            grads = FirstOnly.apply(grads, *sources)  # type: ignore[no-untyped-call]
         return None, None, *grads
 
 
@@ -159,21 +187,31 @@ class FirstOnly(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, grads: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
-        return tuple(grad.detach() for grad in grads)
+    def forward(ctx: Any, grads: list[Tensor | None], *sources: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(None if grad is None else grad.detach() for grad in grads)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> None:
         raise BackendError("Tiled attention has no second derivative. Use backend=reference.")
 
 
-def _traceable(request: Request, strips: Sequence[Strip], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """For torch.compile, which cannot trace a backward pass that calls autograd: the formula on one strip at a
-    time, recomputed in the backward pass. Memory stays linear, and the compiler fuses each strip."""
+def _by_strips(request: Request, strips: Sequence[Strip], query: Tensor, key: Tensor, value: Tensor) -> Any:
+    """The formula on one strip at a time, recomputed in the backward pass, so that memory stays linear.
+
+    It serves torch.compile, which cannot trace a backward pass that calls autograd, and a rule whose gradients
+    only autograd can find, since they belong to tensors that it closes over.
+    """
     outs = []
     for strip in strips:
-        keys = slice(strip.tiles[0].keys.start, strip.tiles[-1].keys.stop)
-        attend = partial(dense_attention.attend, replace(request, sight=request.sight.part(strip.queries, keys)))
+        # A strip with no tiles sees no key, which any one hidden key stands for.
+        keys = slice(strip.tiles[0].keys.start, strip.tiles[-1].keys.stop) if strip.tiles else slice(0, 1)
+        attend = partial(_attend_strip, request, strip.queries, keys)
         parts = query[:, :, strip.queries], key[:, :, keys], value[:, :, keys]
         outs.append(checkpoint(attend, *parts, use_reentrant=False) if request.gradients else attend(*parts))
+    if request.return_lse:
+        return torch.cat([out for out, _ in outs], 2), torch.cat([lse for _, lse in outs], 2)
     return torch.cat(outs, 2)
+
+
+def _attend_strip(request: Request, queries: slice, keys: slice, query: Tensor, key: Tensor, value: Tensor) -> Any:
+    return dense_attention.attend(request.part(queries, keys), query, key, value)

@@ -9,6 +9,8 @@ from plugformer.registry.contracts.backend import Request
 
 NO_WEIGHTS = "it never forms the attention weights. Use backend=reference or backend=auto to get them."
 """Why a backend that works in tiles declines a request for weights."""
+FEW_QUERIES = 16
+ONE_TILE = 256 * 256
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Strip:
 def penalty_of(visible: Tensor) -> Tensor:
     """0 where visible and inf elsewhere, to subtract from scores. As 1 / x - 1 it is far cheaper than masked_fill."""
     return visible.view(torch.uint8).float().reciprocal_().sub_(1)
+
+
+def fits_one_tile(request: Request) -> bool:
+    """Whether there are so few queries, or so few pairs, that writing them all out stays linear in the length."""
+    queries, keys = request.sight.queries.length, request.sight.keys.length
+    return queries <= FEW_QUERIES or queries * keys <= ONE_TILE
 
 
 def tile_shape(request: Request) -> tuple[int, int]:

@@ -1,119 +1,54 @@
-"""The contexts that layers are given, and what they share within one pass."""
+"""The contexts of self-attention and cross-attention, which differ in where their keys come from."""
 
-from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import LayerCache
 from plugformer.components.cache.layouts import Keys
+from plugformer.components.inputs import Inputs, locate
+from plugformer.components.model.forward_pass import EncoderOutput, Pass
+from plugformer.components.model.layer_context import LayerContext
 from plugformer.components.model.wiring import Wiring
-from plugformer.components.precision import autocast_dtype, without_autocast
-from plugformer.registry.contracts.attention import Context, Heads, Tensors
-from plugformer.registry.contracts.backend import Kernel, Request
+from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.positional import Rotation
 from plugformer.registry.contracts.sight import Sight, Span
-from plugformer.registry.errors import BackendError, PluginError
-
-
-@dataclass
-class Record:
-    """What the layers report during a forward pass."""
-
-    weights: list[Tensor] | None = None
-    losses: list[Tensor] = field(default_factory=list)
-    kernels: dict[str, str] = field(default_factory=dict)
-    named_weights: Tensors = field(default_factory=dict)
+from plugformer.registry.errors import ConfigError, PluginError
 
 
 @dataclass(frozen=True)
-class EncoderOutput:
-    """What cross-attention reads. `hidden` is None once its keys and values are cached."""
+class Recalled:
+    """What a layer recalled, and which keys those tensors stand for."""
 
-    hidden: Tensor | None
-    span: Span
-
-
-@dataclass
-class Pass:
-    """One stack's forward pass."""
-
-    x: Tensor
-    span: Span
-    counted: bool
-    record: Record
-    plans: dict[tuple[object, ...], tuple[str, Kernel]] = field(default_factory=dict)
-
-
-class LayerContext(Context):
-    slot: str
-
-    def __init__(self, shared: Pass, wiring: Wiring, cache: LayerCache | None) -> None:
-        self.shared, self.wiring, self.cache = shared, wiring, cache
-        span = shared.span
-        self.mask = span.mask
-        self.starts = None
-        if span.documents is not None:
-            self.starts = span.order == 0 if span.mask is None else (span.order == 0) & span.mask
-
-    @abstractmethod
-    def sight(self) -> Sight: ...
-
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float | None = None, dropout: float = 0.0
-    ) -> Tensor:
-        record, sight, path = self.shared.record, self.sight(), f"{self.wiring.path}.{self.slot}"
-        if key.shape[2] != sight.keys.length:
-            raise PluginError(
-                f"{path} attends over {key.shape[2]} keys where {sight.keys.length} are in view. "
-                "Get keys and values from context.recall, which adds the cached ones."
-            )
-        dtype = value.dtype if value.dtype == torch.float64 else autocast_dtype(value.device) or query.dtype
-        scale = query.shape[3] ** -0.5 if scale is None else scale
-        shape = (query.shape[1], key.shape[1], key.shape[3], value.shape[3])
-        # Layers without a history can share a pattern with layers that have one, so the layout is in the key.
-        layout = None if self.cache is None else self.cache.layout
-        alike = (self.slot, self.wiring.group, layout, *shape, scale, dropout, dtype, torch.is_grad_enabled())
-        if alike not in self.shared.plans:
-            heads, gradients = Heads(*shape, 0), torch.is_grad_enabled()
-            request = Request(sight, len(query), heads, scale, query.device, dtype, dropout, gradients, record.weights)
-            backend = self.wiring.backend
-            if (reason := backend.declines(request)) is not None:
-                raise BackendError(f"backend={self.wiring.backend_name} cannot serve {path}: {reason}")
-            with without_autocast(query.device):
-                self.shared.plans[alike] = backend.kernel_name(request), backend.plan(request)
-        record.kernels[path], kernel = self.shared.plans[alike]
-        with without_autocast(query.device):
-            out = kernel(query.to(dtype), key.to(dtype), value.to(dtype))
-        if record.weights:
-            record.named_weights[path] = record.weights.pop()
-        return out
-
-    def load(self) -> Tensors:
-        if self.cache is not None:
-            return dict(self.cache.state)
-        x = self.shared.x
-        return {name: x.new_zeros(len(x), *shape) for name, shape in self.wiring.attention.state().items()}
-
-    def store(self, **state: Tensor) -> None:
-        if self.cache is not None:
-            for name, value in state.items():
-                self.cache.store(name, value)
-
-    def add_loss(self, loss: Tensor) -> None:
-        self.shared.record.losses.append(loss)
+    tensors: Tensors
+    wiring: Wiring
+    keys: Keys | None = None
+    layout: int | None = None
 
 
 class SelfContext(LayerContext):
     slot = "attention"
+    cross: "CrossContext | None"
 
     def __init__(
         self, shared: Pass, wiring: Wiring, cache: LayerCache | None, keys: Keys | None, rotation: Rotation | None
     ) -> None:
         super().__init__(shared, wiring, cache)
-        self.keys, self.rotation = keys, rotation
+        self.keys, self.rotation, self.owner = keys, rotation, wiring.attention
+        self.layout = None if cache is None else cache.layout
+        self.recalled: Tensors = {}
+        self.borrows = False
+
+    def afresh(self, shared: Pass) -> "SelfContext":
+        """A context for running the same layer again. Call it before this one is used."""
+        twin = type(self)(shared, self.wiring, self.cache, self.keys, self.rotation)
+        if self.cross is not None:
+            twin.cross = CrossContext(shared, self.wiring, self.cache, self.cross.queries, self.cross.source)
+        return twin
+
+    def finish(self) -> None:
+        """Called when the layer has run."""
 
     def sight(self) -> Sight:
         span, keys = self.shared.span, self.keys
@@ -124,20 +59,55 @@ class SelfContext(LayerContext):
     def rotate(self, x: Tensor) -> Tensor:
         return x if self.rotation is None else self.rotation(x)
 
+    def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
+        if self.cache is not None and self.wiring.plain_attend and self.wiring.pattern is not None:
+            raise PluginError(f"{self.path} claims plain_attend, so its cached keys are in no order for `scores`.")
+        return super().scores(query, key, scale)
+
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
-        new = project(x)
+        seen = self.with_past(project(x))
+        if self.shared.keeps_recalled:
+            self.recalled = self.recalled | seen
+            _leave(self, Recalled(self.recalled, self.wiring, self.keys, self.layout))
+        return seen
+
+    def recall_from(self, layer: int) -> Tensors:
+        earlier = _earlier(self, layer)
+        if not earlier.wiring.caches_enough_for(self.wiring):
+            raise ConfigError(
+                f"{self.path} takes its keys from layer {earlier.wiring.index}, whose pattern lets the cache drop "
+                "keys that this layer's pattern sees. Give the two layers the same pattern."
+            )
+        if self.recalled and earlier.layout != self.layout:
+            raise ConfigError(self._unaligned())
+        self.keys, self.layout, self.borrows = earlier.keys, earlier.layout, True
+        _leave(self, replace(earlier, tensors=earlier.tensors | self.recalled))
+        return dict(earlier.tensors)
+
+    def with_past(self, new: Tensors, prefix: str = "") -> Tensors:
+        """This chunk's tensors joined to the cached ones, whose names start with `prefix`."""
         if self.cache is None:
             return new
-        if self.keys is None or any(name not in self.cache.history for name in new):
+        if self.keys is None or any(prefix + name not in self.cache.history for name in new):
             raise PluginError(
-                f"{self.wiring.path}.attention recalls {list(new)}, but its history() declares "
+                f"{self.path} recalls {[prefix + name for name in new]}, but its history() declares "
                 f"{list(self.cache.history)}. Set its `heads`, or override history()."
             )
-        return {name: self.keys.join(self.cache.history, name, tensor) for name, tensor in new.items()}
+        if self.layout != self.cache.layout:
+            raise ConfigError(self._unaligned())
+        seen = {name: self.keys.join(self.cache.history, prefix + name, tensor) for name, tensor in new.items()}
+        # Single numbers are cached in float32 unasked, so they go back to the type that they came in.
+        return {name: t.to(new[name].dtype) if t.shape[3] == 1 else t for name, t in seen.items()}
+
+    def _unaligned(self) -> str:
+        return (
+            f"{self.path} caches tensors of its own beside another layer's keys, which are cached for another "
+            "pattern. Give the two layers the same pattern."
+        )
 
 
 class CrossContext(LayerContext):
-    """Patterns and positionals do not apply here, and the source is projected once."""
+    """Patterns, positionals and modifiers do not apply here, and the source is projected once."""
 
     slot = "cross_attention"
 
@@ -145,7 +115,8 @@ class CrossContext(LayerContext):
         self, shared: Pass, wiring: Wiring, cache: LayerCache | None, queries: Span, source: EncoderOutput
     ) -> None:
         super().__init__(shared, wiring, cache)
-        self.queries, self.source = queries, source
+        self.queries, self.source, self.owner = queries, source, wiring.cross_attention or wiring.attention
+        self.recalled: Tensors = {}
 
     def sight(self) -> Sight:
         return Sight(self.queries, self.source.span)
@@ -154,9 +125,40 @@ class CrossContext(LayerContext):
         return x
 
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
-        if self.cache is None:
-            assert self.source.hidden is not None
-            return project(self.source.hidden)
-        if self.source.hidden is not None:
-            self.cache.keep_source(project(self.source.hidden))
-        return dict(self.cache.source)
+        seen = {} if self.source.hidden is None else self._projected(self.source.hidden, project)
+        if self.cache is not None:
+            self.cache.keep_source(seen)
+            seen = dict(self.cache.source)
+        if self.shared.keeps_recalled:
+            self.recalled = self.recalled | seen
+            _leave(self, Recalled(self.recalled, self.wiring))
+        return seen
+
+    def recall_from(self, layer: int) -> Tensors:
+        _leave(self, earlier := _earlier(self, layer))
+        return dict(earlier.tensors)
+
+    def _projected(self, hidden: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
+        """Meanwhile this context describes the source, so that a convolution on the keys skips the right padding."""
+        span, cache = self.source.span, self.cache
+        self.look_at(locate(Inputs(span.mask, span.documents), hidden, None)[0], self.source.tokens)
+        self.cache = None
+        projected = project(hidden)
+        self.look_at(self.shared.span, self.shared.tokens)
+        self.cache = cache
+        return projected
+
+
+def _leave(context: LayerContext, recalled: Recalled) -> None:
+    context.shared.exchange.put(f"{context.slot} {context.wiring.index}", recalled)
+
+
+def _earlier(context: LayerContext, layer: int) -> Recalled:
+    if not 0 <= layer < context.wiring.index:
+        raise PluginError(f"{context.path} calls recall_from({layer}), but that is not an earlier layer of its stack.")
+    if not context.shared.keeps_recalled:
+        raise PluginError(f"{context.path} claims plain_attend, so no keys were kept for `recall_from`.")
+    recalled: Recalled | None = context.shared.exchange.get(f"{context.slot} {layer}")
+    if recalled is None:
+        raise ConfigError(f"{context.path} takes its keys from layer {layer}, whose {context.slot} recalls none.")
+    return recalled

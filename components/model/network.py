@@ -1,15 +1,18 @@
 """The network: embedding, stacks and head."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from inspect import signature
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import Cache
-from plugformer.components.inputs import Inputs
-from plugformer.components.model.context import EncoderOutput, Record
+from plugformer.components.inputs import Inputs, locate, token_ids
+from plugformer.components.kernels.torch_internals import hooked
+from plugformer.components.model.forward_pass import Counts, EncoderOutput, Record
+from plugformer.components.model.head_context import HeadContext
 from plugformer.components.model.stack import Stack
 from plugformer.components.precision import autocast_dtype
 from plugformer.registry.contracts.attention import Tensors
@@ -22,6 +25,7 @@ from plugformer.registry.errors import ConfigError, InputError
 @dataclass
 class Output:
     logits: Tensor
+    """None in a pass with `targets`, where the head need not form them."""
     hidden: Tensor
     """[batch, length, dim], as the head receives it."""
     aux_loss: Tensor | None
@@ -30,6 +34,10 @@ class Output:
     """The kernel that ran, by each attention's path."""
     attention_weights: Tensors
     """[batch, heads, queries, keys] by the same paths, when they were asked for."""
+    loss: Tensor | None = None
+    """The head's loss, summed over the targets, in a pass that was given them."""
+    counts: Counts = field(default_factory=list)
+    """What parts counted, for their `after_update`."""
 
 
 class Network(Architecture):
@@ -70,6 +78,16 @@ class Network(Architecture):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    @property
+    def takes_targets(self) -> bool:
+        """Whether training should pass `targets` and leave the loss to the head.
+
+        A subclass's `forward` or a hook may change the logits, and the usual loss must then be taken from those.
+        """
+        if not self.head.has_own_loss():
+            return type(self).forward is Network.forward and not hooked(self)
+        return any(p.name == "targets" or p.kind is p.VAR_KEYWORD for p in signature(self.forward).parameters.values())
+
     def forward(
         self,
         inputs: Tensor,
@@ -88,17 +106,20 @@ class Network(Architecture):
         last_only: bool = False,
         attention_weights: bool = False,
         headless: bool = False,
+        targets: Tensor | None = None,
+        smoothing: float = 0.0,
     ) -> Output:
         """Run [batch, length] tokens; every other tensor has the shape of `inputs` or of `source`.
 
         `mask` is true at real tokens. A change of id in `documents` starts a new document, which sees the source
         tokens that have its id in `source_documents`. `last_only` gives the head the last column alone, and
-        with `headless`, `logits` is what the head would have been given.
+        with `headless`, `logits` is what the head would have been given. With `targets`, the head gives its
+        `loss` in place of logits, under that label `smoothing`.
         """
         for name, value in (("The input", inputs), ("source", source)):
             if value is not None and not isinstance(value, Tensor):
                 raise InputError(f"{name} must be a tensor, not a {type(value).__name__}. Wrap it in torch.tensor.")
-        if cache is not None and cache.wirings is not self.stacks[-1].wirings:
+        if cache is not None and cache.wirings is not self.stacks[-1].visits:
             raise InputError("This cache was made by another model. Call new_cache on this one.")
         if source_documents is not None and documents is None and not (cache is not None and cache.packed):
             raise InputError("source_documents needs documents, to say which target goes with which source.")
@@ -107,16 +128,22 @@ class Network(Architecture):
                 "This head gives one output for a whole row, so it cannot take packed documents, a cache or "
                 "last_only. Give each text a row of its own."
             )
+        if targets is not None and (cache is not None or last_only or headless):
+            raise InputError("targets are for a whole training pass, and cannot go with cache, last_only or headless.")
         record = Record([] if attention_weights else None)
         x = self.embedding(inputs) if segments is None else self.embedding(inputs, segments=segments)
-        given = Inputs(mask, documents, positions, global_mask).checked(x)
+        given = Inputs(mask, documents, positions, global_mask, token_ids(inputs)).checked(x)
         about_source = Inputs(source_mask, source_documents, source_positions, source_global_mask)
         memory = self._read(source, about_source, len(x), record, cache)
         hidden = self.stacks[-1](x, given, record, cache, memory)
         for_head = (hidden[:, -1:], None) if last_only else (hidden, given.mask)
-        logits = for_head[0] if headless else self.head(*for_head)
+        logits, loss = None, None
+        if targets is None:
+            logits = for_head[0] if headless else self.head(*for_head)
+        else:
+            loss = self.head.loss_for_targets(hidden, targets, HeadContext(given, self.embedding, record, smoothing))
         aux_loss = torch.stack(record.losses).sum() if record.losses else None
-        return Output(logits, hidden, aux_loss, record.kernels, record.named_weights)
+        return Output(cast(Tensor, logits), hidden, aux_loss, record.kernels, record.named_weights, loss, record.counts)
 
     def new_cache(self, batch_size: int, max_length: int, *, static: bool = False) -> Cache:
         """Room for `max_length` columns, padding included. Under autocast it takes the autocast type."""
@@ -128,7 +155,7 @@ class Network(Architecture):
         if batch_size < 1 or max_length < 1:
             raise InputError(f"batch_size={batch_size} and max_length={max_length} must both be at least 1.")
         dtype = autocast_dtype(self.device) or next(self.parameters()).dtype
-        return Cache(self.stacks[-1].wirings, batch_size, max_length, self.device, dtype, static)
+        return Cache(self.stacks[-1].visits, batch_size, max_length, self.device, dtype, static)
 
     def _read(
         self, source: Tensor | None, inputs: Inputs, batch: int, record: Record, cache: Cache | None
@@ -142,19 +169,21 @@ class Network(Architecture):
             kept = cache.source
             if source is not None and not _same(source, kept["inputs"]):
                 raise InputError("This cache already holds another source. Make a new cache, or leave source out.")
-            return EncoderOutput(None, Span(kept["order"], kept["order"], kept.get("mask"), kept.get("documents")))
+            return EncoderOutput(None, Span(kept["order"], kept["positions"], kept.get("mask"), kept.get("documents")))
         if source is None:
             raise InputError("An encoder-decoder needs source=..., with a cache on the first call only.")
         x = self.embedding(source)
         if len(x) != batch:
             raise InputError(f"source has {len(x)} rows, but the target has {batch}.")
-        inputs = inputs.checked(x, "source_")
+        inputs = replace(inputs, tokens=token_ids(source)).checked(x, "source_")
+        positions = locate(inputs, x, None)[0].positions.expand(batch, -1)
         order = torch.arange(x.shape[1], device=x.device).expand(batch, -1)
         hidden = self.stacks[0](x, inputs, record)
         if cache is not None:
-            facts = {"inputs": source, "order": order, "mask": inputs.mask, "documents": inputs.documents}
+            facts: dict[str, Tensor | None] = {"inputs": source, "order": order, "positions": positions}
+            facts |= {"mask": inputs.mask, "documents": inputs.documents}
             cache.keep_source({name: t for name, t in facts.items() if t is not None})
-        return EncoderOutput(hidden, Span(order, order, inputs.mask, inputs.documents))
+        return EncoderOutput(hidden, Span(order, positions, inputs.mask, inputs.documents), inputs.tokens)
 
 
 def _same(given: Tensor, kept: Tensor) -> bool:

@@ -8,16 +8,20 @@ from torch import Tensor, nn
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate
 from plugformer.components.kernels.modes import readable
-from plugformer.components.model.context import CrossContext, EncoderOutput, Pass, Record, SelfContext
+from plugformer.components.model.context import CrossContext, SelfContext
+from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
+from plugformer.components.model.modified_context import ModifiedContext
 from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.parts import Block
 from plugformer.registry.contracts.positional import Positional, Rotation
 from plugformer.registry.contracts.sight import Span
-from plugformer.registry.errors import InputError
+from plugformer.registry.errors import ConfigError, InputError
 
 
 class Stack(nn.Module):
-    """final_norm(layers(dropout(input_norm(x + positions))))."""
+    """final_norm(layers(dropout(input_norm(x + positions)))), with the layers run `loops` times over."""
+
+    graph_safe = True
 
     def __init__(
         self,
@@ -27,16 +31,22 @@ class Stack(nn.Module):
         input_norm: nn.Module | None,
         final_norm: nn.Module | None,
         dropout: float,
+        loops: int = 1,
+        embeds: bool = True,
     ) -> None:
         super().__init__()
         self.positionals = nn.ModuleDict(positionals)
-        self.embedders = [part for part in positionals.values() if "embedding" in part.provides()]
+        self.embedders = [part for part in positionals.values() if embeds and "embedding" in part.provides()]
         self.limit = min((part.limit for part in positionals.values() if part.limit is not None), default=None)
         self.input_norm = nn.Identity() if input_norm is None else input_norm
         self.dropout = nn.Dropout(dropout)
         self.layers = nn.ModuleList(layers)
         self.final_norm = nn.Identity() if final_norm is None else final_norm
-        self.wirings = list(wirings)
+        self.wirings, self.loops = list(wirings), loops
+        again = (replace(wiring, path=f"{wiring.path}#{loop + 1}") for loop in range(1, loops) for wiring in wirings)
+        self.visits = [*wirings, *again]
+        """A wiring for each time that a layer runs. Each has a cache of its own."""
+        self.keeps_recalled = not all(wiring.plain_attend for wiring in wirings)
         self.reads_marks = any(wiring.pattern is not None and wiring.pattern.reads_marks for wiring in wirings)
 
     def forward(
@@ -53,20 +63,35 @@ class Stack(nn.Module):
         for positional in self.embedders:
             x = positional.embed(x, span.positions)
         x = self.dropout(self.input_norm(x))
-        shared = Pass(x, span, inputs.positions is None, record)
+        shared = Pass(x, span, inputs.positions is None, record, inputs.tokens, Exchange({}), self.keeps_recalled)
         rotations: dict[int, Rotation] = {}
-        for index, (layer, wiring) in enumerate(zip(self.layers, self.wirings, strict=True)):
+        layers = [*self.layers] * self.loops
+        for index, (layer, wiring) in enumerate(zip(layers, self.visits, strict=True)):
             if wiring.rotation is not None and wiring.group not in rotations:
                 rotations[wiring.group] = wiring.rotation.rotation(span.positions)
             state = None if cache is None else cache.layers[index]
             its_keys = None if state is None or state.layout is None else keys[state.layout]
-            context = SelfContext(shared, wiring, state, its_keys, rotations.get(wiring.group))
+            kind = ModifiedContext if wiring.modifiers else SelfContext
+            context = kind(shared, wiring, state, its_keys, rotations.get(wiring.group))
             if source is not None:
                 # Targets meet their sources by the caller's document ids, not by the documents' own numbers.
                 context.cross = CrossContext(shared, wiring, state, replace(span, documents=inputs.documents), source)
             x = layer(x, context)
+            context.finish()
+            if x.shape != shared.x.shape:
+                self._check_handover(wiring, x)
+        shared.exchange.entries.clear()  # a checkpointed layer holds on to the pass until its backward
         out: Tensor = self.final_norm(x)
         return out
+
+    def _check_handover(self, wiring: Wiring, x: Tensor) -> None:
+        """Blocks of one kind may hand each other any shape, such as several residual streams."""
+        following = self.wirings[wiring.index + 1 : wiring.index + 2]
+        if not following or following[0].block_name != wiring.block_name:
+            raise ConfigError(
+                f"block={wiring.block_name} in {wiring.path} gives {list(x.shape)}, which only another such block "
+                "could take. A stack's last layer must give [batch, length, dim]. Use one block throughout."
+            )
 
     def _check_positions(self, inputs: Inputs, span: Span, cache: Cache | None) -> None:
         if self.limit is None or (cache is not None and not cache.counting):

@@ -3,11 +3,22 @@
 from dataclasses import dataclass
 
 from plugformer.components.cache.layouts import Ring
-from plugformer.registry.contracts.attention import Attention, Shapes
+from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
+from plugformer.registry.contracts.modifier import Modifier
+from plugformer.registry.contracts.optional import Float32, Shapes, Stateful
 from plugformer.registry.contracts.pattern import Pattern, Reach
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.sight import Sight, Span
+
+
+@dataclass(frozen=True, eq=False)
+class Attached:
+    """A modifier on one layer."""
+
+    name: str
+    modifier: Modifier
+    changes: frozenset[str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,15 +35,26 @@ class Wiring:
     backend_name: str
     group: int
     """Equal for the layers of a stack that share pattern, positional and backend, and so their plans."""
+    index: int
+    block_name: str
+    modifiers: tuple[Attached, ...]
+    stateful: tuple[tuple[str, Stateful], ...]
+    """Each module of the layer that may keep state, with the prefix of its names in the cache."""
+    plain_attend: bool
+    """Whether its attention and its cross-attention both make that claim."""
 
     def sight(self, queries: Span, keys: Span, offset: int | None, counted: bool) -> Sight:
         return Sight(queries, keys, self.causal, self.pattern, self.bias, offset, counted)
 
     def history(self) -> Shapes:
-        return self.attention.history()
+        """All that the layer caches per token. Single numbers cost little, and are often sums that need float32."""
+        shapes = dict(self.attention.history())
+        for attached in self.modifiers:
+            shapes |= {f"{attached.name}.{name}": shape for name, shape in attached.modifier.history().items()}
+        return {name: Float32(shape) if shape[1] == 1 else shape for name, shape in shapes.items()}
 
     def state(self) -> Shapes:
-        return self.attention.state()
+        return {prefix + name: shape for prefix, module in self.stateful for name, shape in module.state().items()}
 
     def ring(self, max_length: int, marked: bool = False) -> Reach | None:
         """The pattern's reach, if caching only that saves room. Any old token may be seen by a marked one."""
@@ -40,3 +62,12 @@ class Wiring:
             return None
         reach = self.pattern.reach()
         return reach if reach is not None and Ring.size(reach) < max_length else None
+
+    def caches_enough_for(self, other: "Wiring") -> bool:
+        """Whether this layer's cache would hold every key that the other's pattern allows."""
+        if self.pattern is None or self.pattern is other.pattern or (ours := self.pattern.reach()) is None:
+            return True
+        if other.pattern is None or (theirs := other.pattern.reach()) is None:
+            return False
+        marks = self.pattern.reads_marks or not other.pattern.reads_marks
+        return marks and theirs.distance <= ours.distance and theirs.leading <= ours.leading

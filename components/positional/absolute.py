@@ -1,11 +1,15 @@
 """Positions that are added to a stack's input, or not encoded at all."""
 
+from functools import partial
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.weights import Table
+from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
+from plugformer.registry.contracts.optional import PatchGrid
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.options import Positive
 
@@ -13,9 +17,13 @@ from plugformer.registry.options import Positive
 class NoPositions(Positional):
     """Nothing; a causal stack can still infer order from its mask (Haviv et al. 2022)."""
 
+    graph_safe = True
+
 
 class Learned(Positional):
     """x + table[position], for positions below `max_length` (Gehring et al. 2017)."""
+
+    graph_safe = True
 
     def __init__(self, dim: int, max_length: int) -> None:
         super().__init__()
@@ -26,6 +34,29 @@ class Learned(Positional):
         vectors: Tensor = self.table(positions)
         return x + vectors
 
+    def weight_conversions(self, swap: Swap) -> Conversions:
+        """The table keeps its rows. An image's positions are resampled to its new grid of patches."""
+        if not isinstance(swap.old, Learned):
+            return
+        old, new, name = swap.old_model.embedding, swap.new_model.embedding, f"{swap.path}.table.weight"
+        if _has_grid(old) and _has_grid(new) and (old.grid, old.length) != (new.grid, new.length):
+            resample = partial(_resampled, old, new, self.table.num_embeddings)
+            yield name, Conversion(name, "resampled to the new grid", resample)
+        else:
+            yield from swap.keep_rows("table.weight")
+
+
+def _has_grid(embedding: object) -> bool:
+    return isinstance(embedding, PatchGrid) and isinstance(embedding.grid, tuple)
+
+
+def _resampled(old: PatchGrid, new: PatchGrid, rows: int, table: Tensor) -> Tensor:
+    """Tokens that lead the patches, such as a class token, keep their positions. New ones start at zero."""
+    had, has = (embedding.length - embedding.grid[0] * embedding.grid[1] for embedding in (old, new))
+    grid = table[had : old.length].T.reshape(1, -1, *old.grid)
+    patches = F.interpolate(grid, new.grid, mode="bicubic")[0].flatten(1).T
+    return torch.cat([F.pad(table[:had], (0, 0, 0, has - had)), patches])[:rows]
+
 
 class Sinusoidal(Positional):
     """x + [sin(p w_0), cos(p w_0), sin(p w_1), ...] with w_i = base^(-2i / dim) (Vaswani et al. 2017).
@@ -33,6 +64,8 @@ class Sinusoidal(Positional):
     `layout=half` puts all the sines first. `scale` multiplies the waves: at 1 they drown token vectors that
     start small, which is why the 2017 model sets `embedding.scale`.
     """
+
+    graph_safe = True
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ class ALiBi(Positional):
     heads take every second slope of the sequence for 2n.
     """
 
+    graph_safe = True
     relative = True
 
     def __init__(self, heads: int) -> None:

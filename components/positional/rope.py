@@ -22,6 +22,7 @@ class Rotary(Positional):
     sequences; `RopeScaling` explains it and the options after it.
     """
 
+    graph_safe = True
     alternatives = ("fraction", "width")
     check_with: tuple[dict[str, object], ...] = (
         {},

@@ -18,6 +18,7 @@ class T5Bias(Positional):
     A bidirectional stack gives half of them to each side.
     """
 
+    graph_safe = True
     relative = True
 
     def __init__(self, heads: int, causal: bool, *, buckets: Count = 32, max_distance: Count = 128) -> None:

@@ -1,13 +1,18 @@
 """What a model costs, worked out without its weights."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from plugformer.components.architectures import Model
+from plugformer.components.cache.kv_cache import stored_dtype
 from plugformer.components.cache.layouts import Ring
+from plugformer.components.model.stack import Stack
 from plugformer.components.model.wiring import Wiring
+from plugformer.registry.contracts.optional import ExtraFlops, OwnFlops, Shapes
 from plugformer.registry.contracts.sight import Sight, Span
 
 SAMPLED_QUERIES = 512
@@ -29,33 +34,44 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def costs(model: Model, length: int, dtype: torch.dtype = torch.float32) -> Costs:
-    flops = float(weight_flops(model))
+    per_token = total = 0
+    for wiring in model.stacks[-1].visits if model.causal else ():
+        size, reach = _bytes(wiring.history(), dtype), wiring.ring(length)
+        per_token += size
+        total += size * (length if reach is None else Ring.size(reach)) + _bytes(wiring.state(), dtype)
+        total += 0 if wiring.cross_attention is None else _bytes(wiring.cross_attention.history(), dtype) * length
+    flops = _flops(model, length, _attention_flops(model, length))
+    return Costs(count_parameters(model), round(flops), per_token, total)
+
+
+def _flops(module: nn.Module, length: int, attention: Mapping[nn.Module, float]) -> float:
+    """Two per matrix weight that is not a lookup, plus attention's products, as amended by each module itself."""
+    matrices = () if isinstance(module, nn.Embedding) else module.parameters(recurse=False)
+    usual = sum(2 * matrix.numel() for matrix in matrices if matrix.ndim > 1) + attention.get(module, 0)
+    for child in module.children():
+        visits = module.loops if isinstance(module, Stack) and child is module.layers else 1
+        usual += visits * _flops(child, length, attention)
+    if isinstance(module, ExtraFlops):
+        usual += int(module.extra_flops)
+    return module.forward_flops(usual, length) if isinstance(module, OwnFlops) else usual
+
+
+def _attention_flops(model: Model, length: int) -> dict[nn.Module, float]:
+    """Of each attention's two products, over the keys that a query sees on average."""
     visible: dict[tuple[int, bool], float] = {}
-    for wiring in (wiring for stack in model.stacks for wiring in stack.wirings):
+    flops: dict[nn.Module, float] = {}
+    for wiring in (wiring for stack in model.modules() if isinstance(stack, Stack) for wiring in stack.wirings):
         alike = (id(wiring.pattern), wiring.causal)
         if alike not in visible:
             visible[alike] = _mean_visible(wiring, length)
         for attention, keys in ((wiring.attention, visible[alike]), (wiring.cross_attention, length)):
             if attention is not None and (heads := attention.heads) is not None:
-                flops += 2 * heads.query * (heads.key_width + heads.value_width) * keys
-    per_token = total = 0
-    for wiring in model.stacks[-1].wirings if model.causal else ():
-        width, reach = _numbers(wiring.attention.history()), wiring.ring(length)
-        per_token += width
-        total += width * (length if reach is None else Ring.size(reach)) + _numbers(wiring.attention.state())
-        total += 0 if wiring.cross_attention is None else _numbers(wiring.cross_attention.history()) * length
-    return Costs(count_parameters(model), round(flops), per_token * dtype.itemsize, total * dtype.itemsize)
+                flops[attention] = 2 * heads.query * (heads.key_width + heads.value_width) * keys
+    return flops
 
 
-def weight_flops(module: nn.Module) -> int:
-    """Two per matrix weight that is not a lookup, plus a module's own `extra_flops` (negative for idle experts)."""
-    matrices = () if isinstance(module, nn.Embedding) else module.parameters(recurse=False)
-    own = sum(2 * matrix.numel() for matrix in matrices if matrix.ndim > 1) + int(getattr(module, "extra_flops", 0))
-    return own + sum(map(weight_flops, module.children()))
-
-
-def _numbers(shapes: dict[str, tuple[int, ...]]) -> int:
-    return sum(torch.Size(shape).numel() for shape in shapes.values())
+def _bytes(shapes: Shapes, dtype: torch.dtype) -> int:
+    return sum(math.prod(shape) * stored_dtype(shape, dtype).itemsize for shape in shapes.values())
 
 
 def _mean_visible(wiring: Wiring, length: int) -> float:

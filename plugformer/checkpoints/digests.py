@@ -17,7 +17,7 @@ from plugformer.registry.hooks import ENTRY_POINT_GROUP
 
 OWN_PACKAGES = (
     *("registry", "components", "plugins", "composition", "data", "tasks", "training"),
-    *("analysis", "checkpoints", "utils"),
+    *("analysis", "checkpoints", "inference", "utils"),
 )
 """With the modules at the top of `plugformer`, all of our code that can decide a run's result."""
 SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")

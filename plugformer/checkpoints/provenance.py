@@ -10,6 +10,7 @@ from plugformer.composition.spec import Choice, Tree, kind_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.entries import Origin
 from plugformer.registry.errors import CheckpointError, PluginWarning
+from plugformer.registry.kinds import LISTS
 
 
 def plugins_used(choices: Iterable[tuple[str, Choice]], registry: Registry) -> list[Tree]:
@@ -40,8 +41,8 @@ def with_same_plugins(data: Tree, records: list[Tree], code: dict[str, str], reg
     def renamed(key: str, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        if key == "processors":
-            return {names.get(("processor", name), name): options for name, options in value.items()}
+        if key in LISTS:
+            return {names.get((LISTS[key], name), name): options for name, options in value.items()}
         if "name" in value:
             return {**value, "name": names.get((kind_of(key), value["name"]), value["name"])}
         return {name: renamed(name, item) for name, item in value.items()}

@@ -16,6 +16,7 @@ from plugformer.cli.shared import add_overrides, configs, console
 from plugformer.composition.config import Config
 from plugformer.composition.spec import Choice, Tree, kind_of
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.kinds import LISTS
 from plugformer.training.hardware import Hardware
 from plugformer.training.job import Job
 
@@ -81,6 +82,8 @@ def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
 
     def show(key: str, value: object) -> str:
         """A component with the options that differ from its defaults."""
+        if isinstance(value, tuple):
+            return ", ".join(show(LISTS[key], choice) for choice in value) or "none"
         if not isinstance(value, Choice):
             return str(value)
         defaults = registry[kind_of(key)].find(value.name).options
@@ -93,14 +96,16 @@ def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
     for key in ("architecture", "dim", "vocab_size", "max_length", "embedding", "head", "init"):
         table.add_row(key, show(key, getattr(spec, key)))
     for stack in spec.stacks:
-        table.add_row(stack.name, f"{len(stack.layers)} layers" + (", with an input norm" if stack.input_norm else ""))
+        remarks = f", run {stack.loops} times" * (stack.loops > 1) + ", with an input norm" * stack.input_norm
+        table.add_row(stack.name, f"{len(stack.layers)} layers{remarks}")
         for key in (f.name for f in fields(stack.own)):
             values = [getattr(layer, key) for layer in stack.layers]
-            if any(value is not None for value in values):
+            if any(value not in (None, ()) for value in values):
                 table.add_row(f"  {key}", _by_layer(["unused" if v is None else show(key, v) for v in values]))
         for slot in ("attention", "cross_attention"):
             found = [facts["kernels"].get(f"{stack.name}.layers.{i}.{slot}") for i in range(len(stack.layers))]
             if any(found):
+                table.add_row(f"  {slot} level", _by_layer([kernel["level"] if kernel else "none" for kernel in found]))
                 table.add_row(f"  {slot} kernel", _by_layer([_kernel(kernel) for kernel in found]))
     table.add_row("parameters", f"{facts['parameters']:,}")
     table.add_row("FLOPs per token", f"{facts['flops_per_token']:,} forward, at length {facts['length']:,}")

@@ -18,6 +18,7 @@ from plugformer.composition.spec import STACK_NAMES, kind_of
 from plugformer.composition.sweep import SWEEP_ROOTS
 from plugformer.registry.catalog import CONFIG_GROUPS
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.kinds import LISTS
 from plugformer.registry.options import type_name
 
 GROUPS = (*CONFIG_GROUPS, *SLOTS)
@@ -71,10 +72,12 @@ def completions(line: str, files: Files) -> list[str]:
         chosen = [earlier.partition("=")[2] for earlier in before if earlier.startswith(f"{slot}=")]
         entries = [shelf[name] for name in chosen if name in shelf] or shelf.values()
         candidates = [f"{slot}.{option}=" for entry in entries for option in entry.options]
+    elif (listed := slot.rpartition(".")[2]) in LISTS:
+        candidates = [f"{slot}.{name}=" for name in files.registry[LISTS[listed]]]
     else:
         scope = word[: word.rfind(".") + 1] if word.startswith((*STACK_NAMES, "layers.")) else ""
         candidates = [f"{scope}{key}=" for key in (*GROUPS, *MODEL_KEYS, *RUN_KEYS, *SWEEP_ROOTS)]
-        candidates += [f"{name}." for name in (*STACK_NAMES, "layers")]
+        candidates += [f"{name}." for name in (*STACK_NAMES, "layers", *LISTS)]
     return sorted({candidate for candidate in candidates if candidate.startswith(word)})
 
 
@@ -86,7 +89,9 @@ def _keys(files: Files) -> Iterator[str]:
         )
     yield "\nmodel keys:"
     yield from (f"  {key:<18}{type_name(option.annotation)}" for key, option in MODEL_KEYS.items() if option)
-    yield f"  {'processors.NAME':<18}{', '.join(files.registry['processor'])}\n\nrun keys:"
+    for key, kind in LISTS.items():
+        yield f"  {key + '.NAME':<18}{', '.join(files.registry[kind]) or 'none is installed'}"
+    yield "\nrun keys:"
     for key, option in RUN_KEYS.items():
         if key not in SLOTS:
             default = "null" if option.default is None else str(option.default).lower()

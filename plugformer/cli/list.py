@@ -52,6 +52,8 @@ def _markdown(listing: dict[str, list[Tree]]) -> str:
         "Written by `plugformer list --markdown`. Each class's docstring has its full formula.",
     ]
     for group, items in listing.items():
+        if not items:
+            continue
         lines += ["", f"## {group}", "", "| Name | What it is | Options and defaults |", "|---|---|---|"]
         for item in items:
             options = [

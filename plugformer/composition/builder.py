@@ -1,25 +1,20 @@
 """From a spec to a model."""
 
-from collections.abc import Set as AbstractSet
+from dataclasses import replace
 from itertools import count
-from typing import Any
 
 import torch
-from torch import nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.stack import Stack
-from plugformer.components.model.wiring import Wiring
 from plugformer.components.seeds import stream
 from plugformer.components.weights import Linear, Table, skip_init
-from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec
+from plugformer.composition.part_builder import PartBuilder
+from plugformer.composition.spec import LayerSpec, ModelSpec, StackSpec
+from plugformer.composition.stack_builder import StackBuilder
 from plugformer.registry.catalog import Registry
-from plugformer.registry.contracts.attention import Attention
-from plugformer.registry.contracts.backend import Backend
-from plugformer.registry.contracts.parts import Block, Factory, StackRole
-from plugformer.registry.contracts.pattern import Pattern
-from plugformer.registry.contracts.positional import Positional
-from plugformer.registry.errors import ConfigError, PlugformerError, PluginError
+from plugformer.registry.contracts.parts import Blocks, StackRole
+from plugformer.registry.errors import ConfigError, PluginError
 
 
 def assemble(spec: ModelSpec, registry: Registry, seed: int = 0) -> Model:
@@ -47,21 +42,24 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
                     init.fill(module.weight, module.role)
                 else:
                     module.weight.normal_(std=module.std)
+                if isinstance(module, Linear) and module.init_gain != 1:
+                    module.weight.mul_(module.init_gain)
     return model
 
 
-class Builder:
-    def __init__(self, spec: ModelSpec, registry: Registry, seed: int) -> None:
-        self.spec, self.registry, self.seed = spec, registry, seed
-        self.patterns: dict[Choice, Pattern] = {}
-        self.backends: dict[Choice, Backend] = {}
-
+class Builder(PartBuilder):
     def model(self) -> Model:
         spec = self.spec
         roles = self.registry["architecture"].find(spec.architecture.name).cls.roles
         embedding = self.create("embedding", spec.embedding, "embedding")
         stacks = {role.name: StackBuilder(self, role, s).stack() for role, s in zip(roles, spec.stacks, strict=True)}
+        asked = {choice.name for stack in spec.stacks for layer in stack.layers for choice in layer.modifiers}
+        if idle := asked - self.modifiers_built:
+            raise ConfigError(
+                f"modifiers.{min(idle)} would do nothing: its layers have no keys or values of their own."
+            )
         parts = self.parts(spec.stacks[-1].own, "head")
+        parts["blocks"] = self.blocks(roles[-1], spec.stacks[-1].own)
         head = self.create("head", spec.head, "head", embedding=embedding, causal=roles[-1].causal, **parts)
         model = self.create("architecture", spec.architecture, "", embedding=embedding, stacks=stacks, head=head)
         if not isinstance(model, Model):
@@ -75,109 +73,14 @@ class Builder:
         model.processors = [self.create("processor", choice, "processors") for choice in spec.processors]
         return model
 
-    def create(self, kind: str, choice: Choice, path: str, **provided: Any) -> Any:
-        """Whatever the constructor draws is seeded by `path`, and the caller's random state is left alone."""
-        sizes = {"dim": self.spec.dim, "vocab_size": self.spec.vocab_size, "max_length": self.spec.max_length}
-        try:
-            with stream(self.seed, "construction", path):
-                return self.registry[kind].find(choice.name).create(choice.options, **(sizes | provided))
-        except PlugformerError:
-            raise
-        except (ValueError, AssertionError) as error:  # how a plugin's constructor usually refuses
-            raise ConfigError(f"{kind}={choice.name} cannot be built: {error}") from error
+    def blocks(self, role: StackRole, layer: LayerSpec) -> Blocks:
+        """The factory by which a head makes layers of its own. They have no cross-attention, and add no positions."""
+        made, layer = count(), replace(layer, cross_attention=None)
 
-    def parts(self, layer: LayerSpec, path: str) -> dict[str, Any]:
-        """What a component needs to make norms and activations of its own."""
+        def make(depth: int) -> Stack:
+            if depth < 1:
+                raise ConfigError(f"head={self.spec.head.name} asks for {depth} blocks. It needs at least one.")
+            spec = StackSpec(f"head.blocks{next(made)}", False, replace(layer, dropout=0.0), (layer,) * depth)
+            return StackBuilder(self, role, spec).stack(embeds=False)
 
-        def factory(kind: str, choice: Choice) -> Factory:
-            made = count()
-            return lambda dim: self.create(kind, choice, f"{path}.{kind}{next(made)}", dim=dim)
-
-        gated = getattr(self.registry["activation"].find(layer.activation.name).cls, "gated", False)
-        return {
-            "norm": factory("norm", layer.norm),
-            "activation": factory("activation", layer.activation),
-            "gated": gated,
-        }
-
-    def pattern(self, choice: Choice) -> Pattern | None:
-        if choice not in self.patterns:
-            self.patterns[choice] = self.create("pattern", choice, "pattern")
-        return None if self.patterns[choice].unrestricted else self.patterns[choice]
-
-    def backend(self, choice: Choice) -> Backend:
-        if choice not in self.backends:
-            others = {}
-            if "backends" in self.registry["backend"].find(choice.name).needs:
-                others = plain_backends(self.registry)
-            self.backends[choice] = self.create("backend", choice, "backend", backends=others)
-        return self.backends[choice]
-
-
-def plain_backends(registry: Registry) -> dict[str, Backend]:
-    """Each backend that computes attention itself and needs no option, by name."""
-    entries = registry["backend"].items()
-    return {name: e.create(e.check({}, "backend")) for name, e in entries if not e.needs and not e.required}
-
-
-class StackBuilder:
-    def __init__(self, builder: Builder, role: StackRole, spec: StackSpec) -> None:
-        self.builder, self.role, self.spec = builder, role, spec
-        self.positionals: dict[str, Positional] = {}
-        self.positional_names: dict[tuple[object, ...], str] = {}
-        self.groups: dict[tuple[object, ...], int] = {}
-
-    def stack(self) -> Stack:
-        own, dim = self.spec.own, self.builder.spec.dim
-        layers, wirings = zip(*(self.layer(i, layer) for i, layer in enumerate(self.spec.layers)), strict=True)
-        embedded = any("embedding" in positional.provides() for positional in self.positionals.values())
-        if not embedded and own.positional is not None:
-            self.positional(own.positional, own.heads, dim // own.heads, {"embedding"})
-        norm = self.builder.parts(own, self.role.name)["norm"]
-        final_norm = norm(dim) if layers[-1].final_norm else None
-        input_norm = norm(dim) if self.spec.input_norm else None
-        return Stack(layers, wirings, self.positionals, input_norm, final_norm, own.dropout)
-
-    def layer(self, index: int, spec: LayerSpec) -> tuple[Block, Wiring]:
-        builder, path = self.builder, f"{self.role.name}.layers.{index}"
-
-        def part(kind: str, slot: str, choice: Choice, **provided: Any) -> Any:
-            where = f"{path}.{slot}"
-            return builder.create(kind, choice, where, heads=spec.heads, **builder.parts(spec, where), **provided)
-
-        attention: Attention = part("attention", "attention", spec.attention, causal=self.role.causal)
-        cross = None
-        if spec.cross_attention is not None:
-            cross = part("attention", "cross_attention", spec.cross_attention, causal=False)
-        feedforward = part("feedforward", "feedforward", spec.feedforward)
-        sublayers = {"attention": attention, "cross_attention": cross, "feedforward": feedforward}
-        block = part("block", "block", spec.block, dropout=spec.dropout, **sublayers)
-
-        heads, width = spec.heads, builder.spec.dim // spec.heads
-        if attention.heads is not None:
-            heads, width = attention.heads.query, attention.heads.rotary_width
-        positional = self.positional(spec.positional, heads, width, attention.uses) if spec.positional else None
-        used = frozenset() if positional is None else positional.provides() & attention.uses
-        rotation, bias = (positional if use in used else None for use in ("rotation", "bias"))
-        pattern = builder.pattern(spec.pattern) if spec.pattern else None
-        group = self.groups.setdefault((id(pattern), id(rotation), id(bias), spec.backend), len(self.groups))
-        backend = builder.backend(spec.backend)
-        return block, Wiring(
-            path, attention, cross, self.role.causal, pattern, rotation, bias, backend, spec.backend.name, group
-        )
-
-    def positional(self, choice: Choice, heads: int, head_dim: int, uses: AbstractSet[str]) -> Positional | None:
-        """One instance for all the layers that would construct it alike; None if nothing of it would be used."""
-        entry = self.builder.registry["positional"].find(choice.name)
-        if not entry.cls.provides() & uses:
-            return None
-        provided = {"heads": heads, "head_dim": head_dim, "causal": self.role.causal}
-        key = (choice, *(provided[name] for name in entry.needs if name in provided))
-        if key not in self.positional_names:
-            name = entry.name
-            while name in self.positionals or hasattr(nn.ModuleDict, name):
-                name += "_"
-            path = f"{self.role.name}.positionals.{name}"
-            self.positional_names[key] = name
-            self.positionals[name] = self.builder.create("positional", choice, path, **provided)
-        return self.positionals[self.positional_names[key]]
+        return make

@@ -23,6 +23,7 @@ from plugformer.composition.sweep import SWEEP_ROOTS
 from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.kinds import KINDS, LISTS
 
 ROOTS = (*MODEL_ROOTS, *RUN_ROOTS, *SWEEP_ROOTS)
 
@@ -90,6 +91,8 @@ def configure(
     for key in (*experiment, *typed):
         if key not in ROOTS:
             nested = " or ".join(f"'{name}'" for name in _ending_in(key, files.registry))
+            if key in LISTS.values() and isinstance(name := typed.get(key), str):
+                nested = f"'{KINDS[key].key_for(name)}=true'"
             hint = f"Did you mean {nested}?" if nested else suggest(key, (*ROOTS, "model", "experiment"))
             where = f"{key}={typed[key]}" if key in typed and not isinstance(typed[key], dict) else key
             raise ConfigError(f"{where}{'' if key in typed else ' in the YAML'}: there is no such key. {hint}")
@@ -106,7 +109,7 @@ def configure(
 def _ending_in(word: str, registry: Registry) -> list[str]:
     """The run keys, or else the components' options, whose last part is `word`."""
     options = (
-        f"processors.{name}.{word}" if kind == "processor" else f"{kind}.{word}"
+        f"{KINDS[kind].key_for(name)}.{word}"
         for kind, shelf in registry.components.items()
         for name, entry in shelf.items()
         if word in entry.options

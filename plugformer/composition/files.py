@@ -24,11 +24,11 @@ from plugformer.composition.overrides import parse, quoted
 from plugformer.composition.spec import kind_of
 from plugformer.registry.catalog import CONFIG_GROUPS, Registry
 from plugformer.registry.errors import ConfigError, suggest
-from plugformer.registry.kinds import KINDS
+from plugformer.registry.kinds import KINDS, LISTS
 from plugformer.utils.extras import require
 
 CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
-SLOTS = (*(kind for kind in KINDS if kind not in ("processor", "importer")), "cross_attention")
+SLOTS = (*(kind for kind in KINDS if kind not in (*LISTS.values(), "importer")), "cross_attention")
 """The config groups that the registry fills."""
 LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 """Those of the `launchers` extra."""

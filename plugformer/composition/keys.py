@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from plugformer.composition.settings import Level, Setting
 from plugformer.composition.spec import STACK_NAMES, Choice, LayerSpec, ModelSpec
 from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.kinds import LISTS
 from plugformer.registry.options import Bounds, Option
 
 MOST_LAYERS = 10_000
@@ -24,13 +25,14 @@ def schema_of(spec: Any, *leave: str) -> Schema:
     }
 
 
-LAYER_KEYS = schema_of(LayerSpec)
+LAYER_KEYS = schema_of(LayerSpec, "modifiers")
 DEPTH = Option("depth", Annotated[int, Bounds(at_least=1, at_most=MOST_LAYERS)])
+LOOPS = Option("loops", DEPTH.annotation, 1)
 INPUT_NORM = Option("input_norm", bool)
-STACK_KEYS: Schema = {"depth": DEPTH, "input_norm": INPUT_NORM, **LAYER_KEYS}
+STACK_KEYS: Schema = {"depth": DEPTH, "loops": LOOPS, "input_norm": INPUT_NORM, **LAYER_KEYS}
 MODEL_ONLY_KEYS = schema_of(ModelSpec, "processors", "stacks")
 MODEL_KEYS = MODEL_ONLY_KEYS | STACK_KEYS
-MODEL_ROOTS = (*MODEL_KEYS, *STACK_NAMES, "layers", "processors")
+MODEL_ROOTS = (*MODEL_KEYS, *STACK_NAMES, "layers", *LISTS)
 
 
 def read_model(tree: Mapping[Any, Any], level: Level, source: int = 0) -> Iterator[Setting]:
@@ -56,15 +58,15 @@ def _read_scope(tree: Any, scope: Setting, schema: Schema) -> Iterator[Setting]:
         path = replace(scope, key=key).path
         if key in schema:
             yield from read_key(scope, key, value, schema[key])
-        elif key == "processors" and schema is MODEL_KEYS:
+        elif key == "modifiers" or (key == "processors" and schema is MODEL_KEYS):
             for name, options in _items(value, path) if value is not None else ():
-                yield from _read_processor(replace(scope, key=f"processors.{name}"), name, options)
+                yield from _read_listed(replace(scope, key=f"{key}.{name}"), name, options)
         elif key not in nested:
             wider = "the whole model" if key in MODEL_ONLY_KEYS else "a whole stack" if key in STACK_KEYS else None
             raise ConfigError(
                 f"{path}: {key} belongs to {wider}, and cannot be set here."
                 if wider
-                else f"{path}: there is no such key. {suggest(key, [*schema, *nested])}"
+                else f"{path}: there is no such key. {suggest(key, [*schema, *nested, 'modifiers'])}"
             )
         elif key == "layers":
             for selector, layer in _items(value, path):
@@ -76,15 +78,18 @@ def _read_scope(tree: Any, scope: Setting, schema: Schema) -> Iterator[Setting]:
             yield from _read_scope(value, replace(scope, stack=key), STACK_KEYS)
 
 
-def _read_processor(scope: Setting, name: str, options: Any) -> Iterator[Setting]:
-    """A mapping or `true` turns a processor on; `null` or `false` turns it off."""
+def _read_listed(scope: Setting, name: str, options: Any) -> Iterator[Setting]:
+    """A mapping or `true` turns a processor or a modifier on; `null` or `false` turns it off."""
     if not (options is None or isinstance(options, bool | Mapping)):
-        raise ConfigError(f"{scope.key}={options}: give true, false, or an option as in {scope.key}.OPTION={options}.")
+        raise ConfigError(
+            f"{scope.slot}={options}: give true, false, or an option as in {scope.slot}.OPTION={options}."
+        )
     given = {"name": None if options is None or options is False else name}
     yield from read_key(scope, scope.key, given | dict(options) if isinstance(options, Mapping) else given, None)
 
 
 def _items(tree: Any, path: str) -> list[tuple[str, Any]]:
     if not isinstance(tree, Mapping):
-        raise ConfigError(f"{path}={tree}: this holds keys of its own, as in {path}.KEY=VALUE.")
+        example = f"{tree}=true" if path.rpartition(".")[2] in LISTS and isinstance(tree, str) else "KEY=VALUE"
+        raise ConfigError(f"{path}={tree}: this holds keys of its own, as in {path}.{example}.")
     return [(str(key), value) for key, value in tree.items()]

@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.kinds import LISTS
 
 MOST_JOBS = 100_000
 
@@ -89,16 +90,17 @@ def merged(trees: Iterable[Tree]) -> Tree:
     return result
 
 
-def _lay(tree: Tree, path: list[str], value: Any) -> None:
+def _lay(tree: Tree, path: list[str], value: Any, listed: bool = False) -> None:
+    """`listed` is true directly under a key such as `modifiers`, where `NAME=true` must not erase NAME's options."""
     key, *rest = path
     present = tree.get(key)
     if not rest and not isinstance(value, dict):
         if isinstance(present, dict) and isinstance(value, str):
             present["name"] = value
-        else:
+        elif not (listed and value is True and isinstance(present, dict)):
             tree[key] = value
         return
     if not isinstance(present, dict):
         present = tree[key] = {"name": present} if isinstance(present, str) else {}
     for its_path, item in [(rest, value)] if rest else [([str(name)], item) for name, item in value.items()]:
-        _lay(present, its_path, item)
+        _lay(present, its_path, item, key in LISTS)

@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from plugformer.composition.keys import DEPTH, INPUT_NORM, LAYER_KEYS, MODEL_ONLY_KEYS, read_model
+from plugformer.composition.keys import DEPTH, INPUT_NORM, LAYER_KEYS, LOOPS, MODEL_ONLY_KEYS, MOST_LAYERS, read_model
 from plugformer.composition.settings import Level, Setting, Settings, Site
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec, Tree, kind_of
 from plugformer.registry.catalog import Registry
@@ -62,7 +62,9 @@ class Resolver:
         site = Site(role.name)
         own = self._layer(role, site, None)
         layers = tuple(self._layer(role, Site(role.name, i), own) for i in range(self.settings.value(DEPTH, site)))
-        return StackSpec(role.name, self.settings.value(INPUT_NORM, site), own, layers)
+        if (loops := self.settings.value(LOOPS, site)) * len(layers) > MOST_LAYERS:
+            raise ConfigError(f"loops={loops} over depth={len(layers)} is past the limit of {MOST_LAYERS:,} layers.")
+        return StackSpec(role.name, self.settings.value(INPUT_NORM, site), own, layers, loops)
 
     def _layer(self, role: StackRole, site: Site, stack: LayerSpec | None) -> LayerSpec:
         values: dict[str, Any] = {"cross_attention": None}
@@ -72,6 +74,7 @@ class Resolver:
                 values[key] = self.settings.value(option, site)
             elif key != "cross_attention" or role.cross:
                 values[key], deciders[key] = self.settings.choice(key, self.registry[kind_of(key)], site)
+        values["modifiers"] = self._modifiers(site, values["attention"])
         if stack is not None:
             self._drop_unused(values, deciders, stack)
         return LayerSpec(**values)
@@ -104,17 +107,24 @@ class Resolver:
             else:
                 self.effective.update(deciders[key])
 
+    def _modifiers(self, site: Site, attention: Choice) -> tuple[Choice, ...]:
+        """By priority and then by name. The order in which plugins load must not change what a checkpoint computes."""
+        shelf, chosen = self.registry["modifier"], self.settings.listed("modifiers", self.registry["modifier"], site)
+        deciders = [setting for _, settings in chosen for setting in settings]
+        if not self._class("attention", attention).uses & {"pattern", "bias"}:
+            self.idle |= dict.fromkeys(deciders, f"attention={attention.name} is not a softmax attention.")
+            return ()
+        if site.layer is not None:
+            self.effective.update(deciders)
+        entries = {choice: shelf[choice.name] for choice, _ in chosen}
+        return tuple(
+            sorted(entries, key=lambda c: (entries[c].cls.priority, entries[c].name, entries[c].origin.package))
+        )
+
     def _processors(self) -> tuple[Choice, ...]:
         """In the registry's order, so that the order of overrides never matters."""
         shelf = self.registry["processor"]
-        keys = [key for key in list(self.settings.by_key) if key.startswith("processors.")]
-        chosen = []
-        for key in keys:
-            namings = [setting for setting in self.settings.at(key) if setting.option == "name"]
-            shelf.find(key.removeprefix("processors."), "processors")
-            if namings[-1].value is not None:
-                self.settings.by_key[key] = [s for s in self.settings.by_key[key] if s.option != "name" or s.value]
-                chosen.append(self.settings.choice(key, shelf)[0])
+        chosen = [choice for choice, _ in self.settings.listed("processors", shelf)]
         entries = list(shelf.values())
         return tuple(sorted(chosen, key=lambda choice: entries.index(shelf[choice.name])))
 

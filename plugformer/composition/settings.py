@@ -1,7 +1,7 @@
 """Settings from several sources and scopes, and which of them wins at each place in a model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import groupby
@@ -11,6 +11,7 @@ from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Shelf
 from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.kinds import LISTS
 from plugformer.registry.options import Option
 
 
@@ -61,7 +62,14 @@ class Setting:
         return self.slot if self.option in (None, "name") else f"{self.slot}.{self.option}"
 
     def __str__(self) -> str:
+        if self.option == "name" and self.key.partition(".")[0] in LISTS:
+            return f"{self.path}={'false' if self.value is None else 'true'}"
         return f"{self.path}={self.value}"
+
+    @property
+    def turns_off(self) -> bool:
+        """Whether it is `NAME=false` under a key such as `modifiers`."""
+        return self.option == "name" and self.value is None and self.key.partition(".")[0] in LISTS
 
     def covers(self, site: Site) -> bool:
         if self.stack not in (None, site.stack):
@@ -107,7 +115,8 @@ class Settings:
         kept: dict[str, Setting] = {}
         for _, group in groupby(self.at(key, site), lambda setting: setting.rank):
             given = {str(setting.option): setting for setting in group}
-            if naming := given.pop("name", None):
+            naming = given.pop("name", None)
+            if naming is not None and not naming.turns_off:
                 old, chosen = entry, naming
                 entry = shelf.find(Option("name", str).check(naming.value, naming.path), naming.path)
                 if old is not None and old is not entry:
@@ -132,11 +141,22 @@ class Settings:
         )
         return Choice(chosen.value, tuple(options.items())), [chosen, *kept.values()]
 
+    def listed(self, key: str, shelf: Shelf[Entry], site: Site = MODEL) -> list[tuple[Choice, list[Setting]]]:
+        """The components that are turned on under a key such as `modifiers`, each with the settings that decided it."""
+        chosen = []
+        for slot in [slot for slot in self.by_key if slot.startswith(f"{key}.")]:
+            shelf.find(slot.removeprefix(f"{key}."), key)
+            namings = [setting for setting in self.at(slot, site) if setting.option == "name"]
+            if namings and not namings[-1].turns_off:
+                chosen.append(self.choice(slot, shelf, site))
+        return chosen
+
     def refuse_misfits(self, key: str | None = None) -> None:
         """Refuse an option that no component under it has."""
         for setting, (entry, shelf) in self._misfits.items():
             if setting not in self._fitted and key in (None, setting.key):
-                if owners := [name for name, other in shelf.items() if setting.option in other.options]:
+                owners = [name for name, other in shelf.items() if setting.option in other.options]
+                if owners and entry.kind.listed_as is None:
                     raise ConfigError(
                         f"{setting}: {entry.kind.name} '{entry.name}' has no option '{setting.option}'. "
                         f"It goes with {setting.slot}={' or '.join(owners)}."
@@ -146,7 +166,7 @@ class Settings:
     @staticmethod
     def _replace_alternatives(entry: Entry, kept: dict[str, Setting], given: dict[str, Setting]) -> None:
         """A class lists in `alternatives` the options that say one thing in different ways. The latest stands."""
-        alternatives: Sequence[str] = getattr(entry.cls, "alternatives", ())
+        alternatives = entry.declares.alternatives
         stated = [given[name] for name in alternatives if name in given and given[name].value is not None]
         if len(stated) > 1 and stated[0].level is Level.OVERLAY:
             raise ConfigError(f"{stated[0]} and {stated[1]} set the same thing. Give only one of them.")

@@ -43,6 +43,7 @@ class LayerSpec:
     norm: Choice
     activation: Choice
     feedforward: Choice
+    modifiers: tuple[Choice, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class StackSpec:
     """The settings at the stack's level. They serve what lies outside its layers: added positions, input dropout,
     the input and final norms, and the head."""
     layers: tuple[LayerSpec, ...]
+    loops: int = 1
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,17 @@ class ModelSpec:
     stacks: tuple[StackSpec, ...]
 
     def to_data(self) -> Tree:
-        """JSON data in the form of a preset, which resolves to this spec again."""
+        """JSON data in the form of a preset, which resolves to this spec again.
+
+        `loops` and `modifiers` appear only where in use, so that any other model's data stays as it was stored.
+        """
         data = {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.name not in ("processors", "stacks")}
-        data["processors"] = {choice.name: _plain(choice.options) for choice in self.processors}
+        data["processors"] = _listed(self.processors)
         common: Tree = {}
+        looped = any(stack.loops > 1 for stack in self.stacks)
         for stack in reversed(self.stacks):
             own = {"depth": len(stack.layers), "input_norm": stack.input_norm, **_layer_data(stack.own)}
+            own |= {"loops": stack.loops} if looped else {}
             common = common or own
             layers = {str(i): _changes(own, _layer_data(layer)) for i, layer in enumerate(stack.layers)}
             layers = {index: changes for index, changes in layers.items() if changes}
@@ -88,8 +95,10 @@ class ModelSpec:
     def choices(self) -> Iterator[tuple[str, Choice]]:
         """Each distinct component, with its kind."""
         owners: list[Any] = [self, *(layer for stack in self.stacks for layer in (stack.own, *stack.layers))]
+        modifiers = (("modifier", choice) for layer in owners[1:] for choice in layer.modifiers)
         slots = ((f.name, getattr(owner, f.name)) for owner in owners for f in fields(owner))
         yield from dict.fromkeys((kind_of(slot), value) for slot, value in slots if isinstance(value, Choice))
+        yield from dict.fromkeys(modifiers)
         yield from (("processor", choice) for choice in self.processors)
 
 
@@ -108,9 +117,17 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _listed(choices: tuple[Choice, ...]) -> Tree:
+    return {choice.name: _plain(choice.options) for choice in choices}
+
+
 def _layer_data(layer: LayerSpec) -> Tree:
-    return {f.name: _plain(value) for f in fields(layer) if (value := getattr(layer, f.name)) is not None}
+    values = {f.name: getattr(layer, f.name) for f in fields(layer)} | {"modifiers": _listed(layer.modifiers) or None}
+    return {key: _plain(value) for key, value in values.items() if value is not None}
 
 
 def _changes(before: Tree, after: Tree) -> Tree:
-    return {key: value for key, value in after.items() if before.get(key) != value}
+    changes = {key: value for key, value in after.items() if before.get(key) != value}
+    if gone := [name for name in before.get("modifiers", {}) if name not in after.get("modifiers", {})]:
+        changes["modifiers"] = dict.fromkeys(gone, False) | changes.get("modifiers", {})
+    return changes

@@ -2,16 +2,27 @@
 
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from plugformer.components.backends.reference import Reference
 from plugformer.components.generation.steps import REPLAY_FROM, steps_for
+from plugformer.components.inputs import Inputs, token_ids
+from plugformer.components.model.forward_pass import Record
+from plugformer.components.model.head_context import HeadContext
 from plugformer.composition.config import configure
 from plugformer.conformance.check import Law, law
 from plugformer.conformance.comparison import Violation
+from plugformer.conformance.model_laws import TILED, targets_for
 from plugformer.conformance.subject import SIZES, VOCABULARY, Subject
+from plugformer.registry.contracts.attention import Heads
+from plugformer.registry.contracts.backend import Backend, Request, refusal
+from plugformer.registry.contracts.parts import IGNORED, Head, cross_entropy
+from plugformer.registry.contracts.score_mod import ScoreMod
+from plugformer.registry.contracts.sight import Span
 from plugformer.training.job import Job
 from plugformer.training.runs import train
 
@@ -94,6 +105,71 @@ def declarations(subject: Subject, length: int) -> None:
         subject.attempt(inputs, f"with and without {' '.join(trials[use])}")
         if torch.equal(subject.create("positional=none", *trials[use])(**inputs).logits, plain):
             raise Violation(f"it declares '{use}', but the output does not change")
+
+
+@law(
+    "effect",
+    "A modifier changes the output.",
+    "A method is misspelt, or returns what it was given. A rule that adds the same number to all of a query's scores "
+    "changes nothing either.",
+    shrinks=False,
+)
+def effect(subject: Subject, length: int) -> None:
+    inputs = subject.inputs(1, length)
+    subject.attempt(inputs, "with and without it")
+    without = [f"modifiers.{choice.name}=false" for choice in subject.model.spec.stacks[-1].layers[-1].modifiers]
+    if without and torch.equal(subject.create(*without)(**inputs).logits, subject.model(**inputs).logits):
+        raise Violation("the output does not change")
+
+
+@law(
+    "head loss",
+    "`logit_loss` is the cross-entropy of the head's logits.",
+    "It leaves out something that `forward` does, such as a cap or a scale, or the label smoothing. A loss of "
+    "another kind belongs in `loss_for_targets`.",
+    shrinks=False,
+)
+def head_loss(subject: Subject, length: int) -> None:
+    model, inputs = subject.model, subject.inputs(2, length)
+    if type(model.head).logit_loss is Head.logit_loss:
+        return
+    subject.attempt(inputs, "with random targets, one of them ignored")
+    targets = targets_for((out := model(**inputs)).logits)
+    targets.view(-1)[0] = IGNORED
+    context = HeadContext(Inputs(tokens=token_ids(inputs["inputs"])), model.embedding, Record(), smoothing=0.1)
+    found = model.head.logit_loss(out.hidden, targets, context)
+    subject.same(found, cross_entropy(out.logits, targets, context.smoothing), "the loss differs")
+
+
+@law(
+    "extras",
+    "A backend that opts in to `score_mod` or `return_lse` equals `reference` with them, in results and gradients.",
+    "The rule is applied after the bias or the mask, its data gets no gradient, or the log-sum-exp is in base 2 or "
+    "has no gradient.",
+    shrinks=False,
+)
+def extras(subject: Subject, length: int) -> None:
+    wiring, size = subject.model.stacks[0].wirings[0], max(length, TILED)
+    shapes = [(2, 4, size, 8), (2, 2, size, 8), (2, 2, size, 8), (2, 4, size), (2, 1, size)]
+    inputs = [torch.randn(shape).to(subject.device, subject.dtype).requires_grad_() for shape in shapes]
+    order = torch.arange(size, device=subject.device)[None]
+    sight = wiring.sight(Span(order, order), Span(order, order), 0, True)
+    rule = ScoreMod(lambda score, query, key: query["a"] * score.tanh() + key["b"], {"a": inputs[3]}, {"b": inputs[4]})
+    request = Request(sight, 2, Heads(4, 2, 8, 8, 0), 0.5, subject.device, subject.dtype, gradients=True)
+    for name, change in (("score_mod", {"score_mod": rule}), ("return_lse", {"return_lse": True})):
+        subject.trying = f"{size} random queries and keys, with {name}"
+        if refusal(wiring.backend, asked := replace(request, **change)) is None:
+            sides = [_with_gradients(backend, asked, inputs) for backend in (wiring.backend, Reference())]
+            for actual, expected in zip(*sides, strict=True):
+                subject.same(actual, expected, "a result or a gradient differs")
+
+
+def _with_gradients(backend: Backend, request: Request, inputs: list[Tensor]) -> list[Tensor]:
+    with torch.enable_grad():
+        result = backend.plan(request)(*inputs[:3])
+        results = list(result) if request.return_lse else [result]
+        total = torch.stack([each.float().sin().sum() for each in results]).sum()
+        return [*results, *torch.autograd.grad(total, inputs, materialize_grads=True)]
 
 
 @law(
@@ -180,5 +256,8 @@ KIND_LAWS: dict[str, list[Law]] = {
     "pattern": [bound, pointwise],
     "positional": [pointwise],
     "attention": [declarations],
+    "modifier": [effect],
+    "head": [head_loss],
+    "backend": [extras],
 }
 """What each kind obeys on top of the seven laws."""

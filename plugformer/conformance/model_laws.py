@@ -12,12 +12,13 @@ from plugformer.blueprint import create_model
 from plugformer.checkpoints.format import save
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import DispatchMode
-from plugformer.composition.builder import plain_backends
 from plugformer.composition.config import configure
+from plugformer.composition.part_builder import plain_backends
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import ROWS, untidied
 from plugformer.conformance.subject import Subject
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.errors import BackendError
 
 TILED = 275
@@ -55,14 +56,24 @@ def backends(subject: Subject, length: int) -> None:
 
 
 def differentiate(model: Model, inputs: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
-    """The logits, and the gradients of a fixed random sum of them plus the auxiliary loss."""
+    """The logits, and the gradients of a fixed random sum of them plus the auxiliary loss and the head's own."""
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     with torch.enable_grad():
         out = model(**inputs)
         weights = torch.randn(out.logits.shape, generator=torch.Generator().manual_seed(0)).to(out.logits)
         loss = (out.logits * weights).sum() + (0 if out.aux_loss is None else out.aux_loss)
+        if model.head.has_own_loss():  # it may have weights that serve that loss alone
+            own = model(**inputs, targets=targets_for(out.logits, inputs.get("mask")))
+            loss = loss + own.loss + (0 if own.aux_loss is None else own.aux_loss)
         gradients = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
     return out.logits, {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
+
+
+def targets_for(logits: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Fixed random classes, with none at the padding."""
+    targets = torch.randint(logits.shape[-1], logits.shape[:-1], generator=torch.Generator().manual_seed(0))
+    targets = targets.to(logits.device)
+    return targets if mask is None or mask.shape != targets.shape else targets.masked_fill(~mask.bool(), IGNORED)
 
 
 @law(

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import torch
 
-from plugformer.composition.builder import plain_backends
 from plugformer.composition.overrides import key_of, quoted
+from plugformer.composition.part_builder import plain_backends
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.conformance import kind_laws, model_laws, sequence_laws
 from plugformer.conformance.check import Check, Law
@@ -21,6 +21,7 @@ from plugformer.registry.errors import ConfigError, InputError, PluginError, sug
 
 TRYING_COMPANY = {
     "attention": [["pattern=local", "pattern.window=3", "positional=alibi"]],
+    "modifier": [["attention=gqa", "pattern=local", "pattern.window=3", "positional=alibi"], ["attention=mla"]],
     "backend": [
         ["attention=gqa", "pattern=longformer", "pattern.window=3", "positional=t5"],
         ["attention=mla", "pattern=dilated", "pattern.window=3", "positional=alibi"],
@@ -75,7 +76,7 @@ def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
 
 def option_sets(key: str, entry: Entry) -> list[list[str]]:
     """The options to try: each set in `check_with` (or the defaults), and the first with its switches flipped."""
-    examples = [dict(example) for example in getattr(entry.cls, "check_with", [{}])]
+    examples = [dict(example) for example in entry.declares.check_with]
     flipped = {}
     for name, option in entry.options.items():
         if isinstance(option.default, bool):
@@ -104,7 +105,7 @@ def _checks(
             subject = make([*architecture, *variant, *overrides])
             try:
                 laws = _laws_for_kind(kind, subject)
-                if sequence_laws.cache in laws and getattr(entry.cls, "graph_safe", False):
+                if sequence_laws.cache in laws and entry.declares.graph_safe:
                     laws.append(kind_laws.replay)
             except (ConfigError, InputError) as refusal:  # a refused combination breaks no law
                 refusals.append(refusal)
@@ -124,8 +125,7 @@ def _checks(
 
 def _variants(kind: str, name: str, entry: Entry, given: set[str]) -> list[list[str]]:
     """Overrides for each way to try a component. The first has it alone, and starts by choosing it."""
-    key = f"processors.{name}" if kind == "processor" else kind
-    choice = f"{key}=true" if kind == "processor" else f"{key}={name}"
+    key, choice = entry.kind.key_for(name), entry.kind.choosing(name)
     if any(other.startswith(f"{key}.") for other in given):
         variants = [[choice]]
     else:
@@ -144,7 +144,9 @@ def _laws_for_kind(kind: str, subject: Subject) -> list[Law]:
     if kind in ("decoding", "processor"):
         return [kind_laws.rows] if sequence_laws.cache in laws else []
     own = kind_laws.KIND_LAWS.get(kind, [])
-    return [*(own if any(text.startswith(f"{kind}=") for text in subject.overrides) else ()), *laws]
+    in_cross = any(text.startswith(f"cross_{kind}=") for text in subject.overrides)
+    chosen = not in_cross or any(text.startswith(f"{kind}=") for text in subject.overrides)
+    return [*(own if chosen else ()), *laws]
 
 
 def _laws(subject: Subject) -> list[Law]:

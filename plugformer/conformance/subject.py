@@ -15,6 +15,7 @@ from plugformer.components.seeds import stream
 from plugformer.composition.config import configure
 from plugformer.conformance.comparison import TOLERANCES, Comparison, Violation, gap
 from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.optional import GivesExamples
 
 VOCABULARY = 23
 SIZES = ("dim=32", "heads=4", "depth=2", f"vocab_size={VOCABULARY}", "max_length=2048", "init=normal")
@@ -61,7 +62,7 @@ class Subject:
 
     @property
     def takes_tokens(self) -> bool:
-        return not hasattr(self.model.embedding, "example")
+        return not isinstance(self.model.embedding, GivesExamples)
 
     @property
     def pools(self) -> bool:
@@ -78,11 +79,10 @@ class Subject:
     def inputs(self, rows: int, length: int, seed: int = 0) -> dict[str, Any]:
         """The model's arguments: tokens (or the embedding's own `example(rows)`), and a source if it reads one."""
         with stream("conformance", seed):
-            if self.takes_tokens:
-                drawn = [torch.randint(VOCABULARY, (rows, n)) for n in (length, length + 1)]
+            if isinstance(embedding := self.model.embedding, GivesExamples):
+                drawn = [embedding.example(rows) for _ in range(2)]
             else:
-                example: Any = self.model.embedding.example
-                drawn = [example(rows) for _ in range(2)]
+                drawn = [torch.randint(VOCABULARY, (rows, n)) for n in (length, length + 1)]
         drawn = [t.to(self.device, self.dtype if t.is_floating_point() else None) for t in drawn]
         return dict(zip(("inputs", "source") if self.model.reads_source else ("inputs",), drawn, strict=False))
 

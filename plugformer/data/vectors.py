@@ -22,6 +22,8 @@ class Word2Vec(Token):
     random, with the vectors' spread. The file is read only for a new model: a checkpoint holds the table.
     """
 
+    graph_safe = True
+
     def __init__(
         self, dim: int, vocab_size: int, *, path: str, frozen: bool = False, width: Count | None = None
     ) -> None:

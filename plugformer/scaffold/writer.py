@@ -11,6 +11,7 @@ from string import Template
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.hooks import CONTRACT_VERSION
+from plugformer.registry.kinds import KINDS
 
 TEMPLATES = files("plugformer.scaffold") / "templates"
 PACKAGE_FILES = {"pyproject": "pyproject.toml", "readme": "README.md", "test": "tests/test_conformance.py"}
@@ -40,7 +41,7 @@ def write_plugin(folder: Path, kind: str, registry: Registry) -> str:
     title = module.title().replace("_", "")
     values = {"package": name, "module": module, "kind": kind, "contract": str(CONTRACT_VERSION)}
     values["cls"] = f"{title}Part" if keyword.iskeyword(title) or title == "Tensor" else title
-    values["key"] = f"processors.{module}=true" if kind == "processor" else f"{kind}={module}"
+    values["key"] = KINDS[kind].choosing(module)
     values["component"] = _filled(kind, values).rstrip()
     for template, path in {**PACKAGE_FILES, "module": f"src/{module}/__init__.py"}.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)

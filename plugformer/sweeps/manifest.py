@@ -8,6 +8,7 @@ from typing import Any
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import InputError
+from plugformer.registry.kinds import LISTS
 from plugformer.utils.storage import write_json
 
 MANIFEST, FORMAT = "sweep.json", 1
@@ -73,7 +74,7 @@ def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
     """Nested settings by the keys of the command line, where `norm: {name: rms}` is `norm`."""
     flat: Tree = {}
     for key, value in tree.items():
-        if prefix == "processors." and value == {}:  # turned on, with no option to show for it
+        if prefix[:-1].rpartition(".")[2] in LISTS and value == {}:  # turned on, with no option to show for it
             flat[f"{prefix}{key}"] = True
         elif isinstance(value, Mapping):
             flat |= dotted(value, f"{prefix}{key}.")

@@ -1,5 +1,6 @@
 """One class for a text, or for a pair of texts."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +12,7 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss
 from plugformer.tasks.examples import Rows, TextExampleTask, texts_of
 from plugformer.tasks.labels import class_labels
-from plugformer.tasks.tokens import token_loss
+from plugformer.tasks.tokens import for_head, token_loss
 
 
 class Classification(TextExampleTask):
@@ -46,7 +47,7 @@ class Classification(TextExampleTask):
         return {"inputs": inputs, "mask": mask, "segments": segments, "targets": self.targets[indices]}
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        return token_loss(self.run(model, batch), batch, accuracy=True)
+        return token_loss(self.run(partial(model, **for_head(model, batch["targets"])), batch), batch, accuracy=True)
 
 
 class PairClassification(Classification):

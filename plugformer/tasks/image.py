@@ -13,13 +13,14 @@ from plugformer.components.seeds import derive
 from plugformer.composition.spec import Tree
 from plugformer.data.pixels import read_image
 from plugformer.registry.contracts.data import Data
+from plugformer.registry.contracts.optional import FixedLength
 from plugformer.registry.contracts.parts import ImageFormat
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Index
 from plugformer.tasks.examples import ExampleTask
 from plugformer.tasks.labels import class_labels
-from plugformer.tasks.tokens import check_one_stack, check_positions, token_loss
+from plugformer.tasks.tokens import check_one_stack, check_positions, for_head, token_loss
 
 KEPT_BYTES = 2**30
 """Of decoded images. A larger set is read from its files again in each epoch."""
@@ -51,7 +52,7 @@ class ImageClassification(ExampleTask):
         if model.embedding.image_format is None:
             raise ConfigError(f"embedding={model.spec.embedding.name} cannot read images. Use embedding=patch.")
         check_one_stack(model, "image")
-        check_positions(model, getattr(model.embedding, "length", 1), "The image's patches")
+        check_positions(model, _length(model.embedding), "The image's patches")
         self.labels.check(model, pools=True, usual="classifier")
 
     def suited_to(self, model: Any) -> Task:
@@ -59,7 +60,7 @@ class ImageClassification(ExampleTask):
         wanted = model.embedding.image_format
         if wanted not in self.readers:
             self.readers[wanted] = _reader(self.paths, wanted)
-        suited.pixels, suited.patches = self.readers[wanted], getattr(model.embedding, "length", 1)
+        suited.pixels, suited.patches = self.readers[wanted], _length(model.embedding)
         return suited
 
     def collate(self, indices: Tensor) -> Batch:
@@ -77,7 +78,7 @@ class ImageClassification(ExampleTask):
         return batch | {"inputs": images}
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        return token_loss(model(batch["inputs"]), batch, accuracy=True)
+        return token_loss(model(batch["inputs"], **for_head(model, batch["targets"])), batch, accuracy=True)
 
     def tokens(self, batch: Batch) -> int:
         return len(batch["inputs"]) * self.patches
@@ -87,3 +88,7 @@ def _reader(paths: tuple[Path, ...], wanted: ImageFormat) -> Callable[[int], Ten
     room = KEPT_BYTES // (4 * wanted.channels * wanted.height * wanted.width)
     kept = [read_image(path, wanted) for path in paths[:room]]  # a damaged file shows before training
     return lambda index: kept[index] if index < room else read_image(paths[index], wanted)
+
+
+def _length(embedding: object) -> int:
+    return embedding.length if isinstance(embedding, FixedLength) else 1

@@ -12,11 +12,12 @@ from torch import Tensor
 from plugformer.components.seeds import derive
 from plugformer.data.corpus import tokenise
 from plugformer.registry.contracts.data import Data, TextData
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.options import Share
-from plugformer.tasks.tokens import IGNORED, check_decoder, check_fits, check_one_stack, token_loss
+from plugformer.tasks.tokens import check_decoder, check_fits, check_one_stack, for_head, token_loss
 
 
 class TextTask(Task):
@@ -51,7 +52,8 @@ class TextTask(Task):
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
         packing = {"documents": batch["documents"]} if "documents" in batch else {}
-        return token_loss(model(batch["inputs"], **packing), batch, accuracy="accuracy" in self.metric_names)
+        out = model(batch["inputs"], **packing, **for_head(model, batch["targets"]))
+        return token_loss(out, batch, accuracy="accuracy" in self.metric_names)
 
     def _random_windows(self, generator: torch.Generator, size: int, width: int) -> Tensor:
         stream = self.corpus.training

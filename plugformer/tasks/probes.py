@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from plugformer.components.seeds import derive
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count
-from plugformer.tasks.tokens import IGNORED, check_decoder, check_fits, token_loss
+from plugformer.tasks.tokens import check_decoder, check_fits, for_head, token_loss
 
 BLANK = 0
 
@@ -48,7 +49,7 @@ class Probe(Task):
         return ({"inputs": x, "targets": y} for x, y in zip(inputs.split(size), targets.split(size), strict=True))
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        return token_loss(model(batch["inputs"]), batch, accuracy=True)
+        return token_loss(model(batch["inputs"], **for_head(model, batch["targets"])), batch, accuracy=True)
 
     def at_length(self, length: int) -> Task:
         other = copy.copy(self)

@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.seeds import derive
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count
-from plugformer.tasks.tokens import IGNORED, check_fits, check_translator, token_loss
+from plugformer.tasks.tokens import check_fits, check_translator, for_head, token_loss
 
 START, EOS, FIRST_SYMBOL = 0, 1, 2
 
@@ -54,7 +55,8 @@ class Reversal(Task):
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
         # Targets are padded on the right, where causality already hides the padding.
-        return token_loss(model(batch["inputs"], source=batch["source"], source_mask=batch["source_mask"]), batch)
+        source = {name: batch[name] for name in ("source", "source_mask")}
+        return token_loss(model(batch["inputs"], **source, **for_head(model, batch["targets"])), batch)
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         right = 0

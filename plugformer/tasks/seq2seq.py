@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.registry.contracts.data import Data
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.options import Rate
 from plugformer.tasks.examples import METRIC_BATCH, Rows, TextExampleTask, texts_of
-from plugformer.tasks.tokens import IGNORED, check_fits, check_translator, token_loss
+from plugformer.tasks.tokens import check_fits, check_translator, for_head, token_loss
 from plugformer.utils.extras import require
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -71,7 +72,8 @@ class SequenceToSequence(TextExampleTask):
         return {"source": source, "source_mask": source_mask, "inputs": inputs, "mask": mask, "targets": targets}
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        out = model(batch["inputs"], batch["mask"], source=batch["source"], source_mask=batch["source_mask"])
+        source = {name: batch[name] for name in ("source", "source_mask")}
+        out = model(batch["inputs"], batch["mask"], **source, **for_head(model, batch["targets"], self.smoothing))
         return token_loss(out, batch, smoothing=self.smoothing)
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:

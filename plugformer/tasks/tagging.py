@@ -4,6 +4,7 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.data import Data, Example
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss
 from plugformer.registry.errors import InputError
 from plugformer.tasks.examples import Rows, TextExampleTask
 from plugformer.tasks.labels import Labels, label_text
-from plugformer.tasks.tokens import IGNORED, token_loss
+from plugformer.tasks.tokens import for_head, token_loss
 from plugformer.utils.extras import require
 
 ENTITY_TAG = re.compile(r"O|[BIES](-.+)?")
@@ -85,7 +87,7 @@ class Tagging(TextExampleTask):
         return {"inputs": inputs, "mask": mask, "targets": self.targets.padded(indices, IGNORED)[0]}
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        return token_loss(self.run(model, batch), batch, accuracy=True)
+        return token_loss(self.run(partial(model, **for_head(model, batch["targets"])), batch), batch, accuracy=True)
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         if not self.entities:

@@ -1,31 +1,40 @@
 """What the tasks that predict tokens have in common."""
 
-import torch.nn.functional as F
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.network import Output
 from plugformer.components.model.stack import too_long
-from plugformer.registry.contracts.training import Batch, Loss
+from plugformer.registry.contracts.parts import IGNORED, cross_entropy
+from plugformer.registry.contracts.training import Batch, Forward, Loss, TakesTargets
 from plugformer.registry.errors import ConfigError
-from plugformer.training.deferred import Deferred
 
-IGNORED = -100
-"""The target of a position that is not scored."""
+
+def for_head(model: Forward, targets: Tensor, smoothing: float = 0.0) -> dict[str, Any]:
+    """The arguments that make the model return its head's `loss` in place of logits; none where logits must serve.
+
+    That is in validation, and where an architecture, a hook or a wrapper might read or change the logits.
+    """
+    wanted = torch.is_grad_enabled() and isinstance(model, TakesTargets) and model.takes_targets
+    return {"targets": targets, "smoothing": smoothing} if wanted else {}
 
 
 def token_loss(out: Output, batch: Batch, *, accuracy: bool = False, smoothing: float = 0.0) -> Loss:
-    """Cross-entropy in nats against `targets`, which has the shape of the logits without their last axis.
+    """The head's loss, if the pass was given `for_head`'s arguments, or else the cross-entropy of the logits.
 
-    Label `smoothing` applies in training alone, and `accuracy` is counted in validation alone.
+    The batch's `targets` have the shape of the logits without their last axis. Label `smoothing` applies in
+    training alone, and `accuracy` is counted in validation alone.
     """
     targets = batch["targets"].flatten()
-    if isinstance(out, Deferred) and out.pending:
-        return Loss(out.cross_entropy(targets, IGNORED, smoothing), (targets != IGNORED).sum(), out.aux_loss)
-    logits = out.logits.flatten(0, -2).float()
-    smoothing = smoothing if logits.requires_grad else 0.0
-    total = F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing)
-    sums = {"accuracy": (logits.argmax(-1) == targets).sum()} if accuracy and not logits.requires_grad else {}
-    return Loss(total, (targets != IGNORED).sum(), out.aux_loss, sums)
+    count = (targets != IGNORED).sum()
+    if out.loss is not None:
+        return Loss(out.loss, count, out.aux_loss)
+    training = out.logits.requires_grad
+    sums = {"accuracy": (out.logits.argmax(-1).flatten() == targets).sum()} if accuracy and not training else {}
+    return Loss(cross_entropy(out.logits, targets, smoothing if training else 0.0), count, out.aux_loss, sums)
 
 
 def check_decoder(model: Model, task: str) -> None:

@@ -18,9 +18,15 @@ TOLERANCE = 1e-4
 """Of the largest logit. A causal model usually gives exactly 0, but a mixture of experts regroups its tokens."""
 
 
-def _shallow(spec: ModelSpec) -> ModelSpec:
-    """Each distinct layer once. Causal layers in sequence are causal, so the repeats would prove nothing more."""
-    return replace(spec, stacks=tuple(replace(s, layers=tuple(dict.fromkeys(s.layers))) for s in spec.stacks))
+def _shallow(job: Job) -> ModelSpec:
+    """Each distinct layer once, since causal layers in sequence are causal.
+
+    A plugin's layers are all kept: they may differ by their place in the stack, or read what earlier ones left.
+    """
+    spec = job.blueprint.spec
+    if in_doubt(job):
+        return spec
+    return replace(spec, stacks=tuple(replace(s, layers=tuple(dict.fromkeys(s.layers)), loops=1) for s in spec.stacks))
 
 
 def in_doubt(job: Job) -> bool:
@@ -30,7 +36,7 @@ def in_doubt(job: Job) -> bool:
 
 def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
     """Probe a model unless its like has `passed`. A crash is returned, and left for the job's own run to meet."""
-    if (spec := _shallow(job.blueprint.spec)) not in passed:
+    if (spec := _shallow(job)) not in passed:
         try:
             probe(job)
         except PlugformerError:
@@ -47,7 +53,7 @@ def probe(job: Job) -> None:
     outline = job.blueprint.outline()
     if not (outline.causal and outline.head.predicts_tokens):
         return
-    spec, device = _shallow(job.blueprint.spec), job.hardware.device
+    spec, device = _shallow(job), job.hardware.device
     limits = [stack.limit for stack in outline.stacks if stack.limit is not None]
     length = min(LONGEST, *limits, max((job.run.train.length, *job.run.eval.lengths)))
     with stream("causality"):

@@ -22,7 +22,7 @@ def check_memory(model: Model, train: Train, state_copies: int, tokens: int, har
     count = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad and train.steps)
     weights = FLOAT * (count + (1 + state_copies) * trained) // (ranks.size if ranks.sharded else 1)
-    depth = min(len(stack.layers) for stack in model.stacks)
+    depth = min(len(stack.visits) for stack in model.stacks)
     kept = depth * (1 if train.activation_checkpointing else KEPT_PER_LAYER) if train.steps else 1
     activations = tokens * kept * model.spec.dim * hardware.dtype.itemsize
     if (capacity := hardware.memory) is not None and weights + activations > capacity:

@@ -28,6 +28,8 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class BatchedMuon(torch.optim.Optimizer):
+    """A parameter with more than two axes is a stack of matrices, and each is updated as it would be alone."""
+
     def __init__(self, matrices: list[nn.Parameter], lr: float, momentum: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 
@@ -43,14 +45,17 @@ class BatchedMuon(torch.optim.Optimizer):
                     state["momentum_buffer"] = torch.zeros_like(matrix)
                 average = state["momentum_buffer"].lerp_(matrix.grad, 1 - group["momentum"])
                 ahead = whole(matrix.grad.lerp(average, group["momentum"]))  # Nesterov
-                by_shape[tuple(sorted(matrix.shape))].append((matrix, ahead.mT if _tall(matrix) else ahead))
-            for pairs in by_shape.values():
-                updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
-                for (matrix, _), update in zip(pairs, updates, strict=True):
-                    rate = group["lr"] * max(1, matrix.shape[0] / matrix.shape[1]) ** 0.5
+                wide = ahead.mT if _tall(matrix) else ahead
+                by_shape[tuple(wide.shape[-2:])].append((matrix, wide))
+            for shape, pairs in by_shape.items():
+                stacks = [direction.reshape(-1, *shape) for _, direction in pairs]
+                updates = orthogonalise(torch.cat(stacks)).split([len(stack) for stack in stacks])
+                for (matrix, direction), update in zip(pairs, updates, strict=True):
+                    rate = group["lr"] * max(1, matrix.shape[-2] / matrix.shape[-1]) ** 0.5
+                    update = update.view(direction.shape)
                     matrix.mul_(1 - group["lr"] * group["weight_decay"])
                     matrix.sub_(shard_like(matrix, update.mT if _tall(matrix) else update), alpha=rate)
 
 
 def _tall(matrix: Tensor) -> bool:
-    return matrix.shape[0] > matrix.shape[1]
+    return matrix.shape[-2] > matrix.shape[-1]

@@ -3,28 +3,10 @@
 from typing import Any
 
 import torch
-from torch import nn
 
-from plugformer.components.architectures import Model
 from plugformer.registry.contracts.training import Optimizer, Parameters
 from plugformer.registry.options import NonNegative, Positive, Rate
 from plugformer.training.muon import BatchedMuon
-
-
-def sort_parameters(model: Model) -> Parameters:
-    """A parameter with at most one axis longer than 1 is a vector, so a gain of shape [1, 1, dim] is one too."""
-    layers = [layer for stack in model.stacks for layer in stack.layers]
-    modules = [module for layer in layers for module in layer.modules() if not isinstance(module, nn.Embedding)]
-    inside = {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
-    groups = Parameters([], [], [])
-    for parameter in model.parameters():
-        if not parameter.requires_grad:
-            continue
-        if sum(size > 1 for size in parameter.shape) < 2:
-            groups.vectors.append(parameter)
-        else:
-            (groups.hidden if id(parameter) in inside and parameter.ndim == 2 else groups.outer).append(parameter)
-    return groups
 
 
 class AdamW(Optimizer):
@@ -57,7 +39,7 @@ class Muon(AdamW):
         self.ratio, self.momentum = ratio, momentum
 
     def create(self, parameters: Parameters, lr: float) -> list[torch.optim.Optimizer]:
-        rest = super().create(Parameters([], parameters.outer, parameters.vectors), lr)
-        if not parameters.hidden:
-            return rest
-        return [BatchedMuon(parameters.hidden, self.ratio * lr, self.momentum, self.weight_decay), *rest]
+        matrices, stacked = parameters.hidden + parameters.stacked, set(map(id, parameters.stacked))
+        outer = [parameter for parameter in parameters.outer if id(parameter) not in stacked]
+        rest = super().create(Parameters([], outer, parameters.vectors), lr)
+        return [BatchedMuon(matrices, self.ratio * lr, self.momentum, self.weight_decay), *rest] if matrices else rest

@@ -81,6 +81,7 @@ class Ranks:
             _open_outputs()
             mesh = init_device_mesh(hardware.device.type, (self.size,))
             for layer in (layer for stack in model.stacks for layer in stack.layers):
+                layer.register_forward_hook(_outlive_weights)  # before FSDP's own hook
                 fully_shard(layer, mesh=mesh)
             fully_shard(model, mesh=mesh, reshard_after_forward=True)
         model.to(hardware.device)
@@ -93,6 +94,20 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def _outlive_weights(layer: nn.Module, inputs: tuple[Any, ...], out: Tensor) -> Tensor | None:
+    """Let published tensors outlive a layer's gathered weights.
+
+    FSDP frees those after the layer, so a published weight is copied. It gathers them again when the gradient reaches
+    the layer's output. Autograd goes from the newest operation to the oldest, so a copy of the output comes first.
+    """
+    entries = inputs[1].shared.exchange.entries
+    weights = {parameter.untyped_storage().data_ptr() for parameter in layer.parameters()} if entries else set()
+    for key, value in entries.items():
+        if isinstance(value, Tensor) and value.untyped_storage().data_ptr() in weights:
+            entries[key] = value.clone()
+    return out.clone() if entries else None
 
 
 @cache

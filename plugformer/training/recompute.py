@@ -1,18 +1,19 @@
 """Activation checkpointing: keep each layer's input alone, and run the layer again in the backward pass."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from plugformer.components.architectures import Model
-from plugformer.components.model.context import LayerContext, Record
+from plugformer.components.model.context import SelfContext
+from plugformer.components.model.forward_pass import Exchange, Record
 
-Layer = Callable[[Tensor, LayerContext], Tensor]
+Layer = Callable[[Tensor, SelfContext], Tensor]
 
 
 def recompute_layers(model: Model) -> None:
@@ -21,22 +22,37 @@ def recompute_layers(model: Model) -> None:
         layer.forward = partial(_checkpointed, layer.forward)
 
 
-def _checkpointed(layer: Layer, x: Tensor, context: LayerContext) -> Tensor:
+class Logged(Exchange):
+    """The pass's exchange, noting what a layer finds in it. By its second run, later layers have changed that."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        super().__init__(entries)
+        self.found: dict[str, Any] = {}
+
+    def put(self, key: str, value: Any) -> None:
+        self.found.setdefault(key, None)  # the second run will put its own there
+        super().put(key, value)
+
+    def get(self, key: str) -> Any:
+        self.found.setdefault(key, value := super().get(key))
+        return value
+
+
+def _checkpointed(layer: Layer, x: Tensor, context: SelfContext) -> Tensor:
     if not torch.is_grad_enabled():
         return layer(x, context)
-    records = [context.shared.record]  # only the first run reports, so that an auxiliary loss counts once
+    # Neither run shares plans, since a plan may hold part of the graph, which both runs must build alike.
+    shared, exchange = context.shared, Logged(context.shared.exchange.entries)
+    unused, first = context.afresh(shared), [context]
+    for each in filter(None, (context, context.cross)):
+        each.shared = replace(shared, exchange=exchange, plans={})
 
     def run(x: Tensor) -> Tensor:
-        return layer(x, _apart(context, records.pop() if records else Record()))
+        if first:
+            return layer(x, first.pop())
+        # Only the first run reports, so that an auxiliary loss or a count is taken once.
+        again = replace(shared, record=Record(), exchange=Exchange(dict(exchange.found)), plans={})
+        return layer(x, unused.afresh(again))
 
     out: Tensor = checkpoint(run, x, use_reentrant=False)
     return out
-
-
-def _apart(context: LayerContext, record: Record) -> LayerContext:
-    """A context that shares no plan. A plan may hold part of the graph, which both runs must build alike."""
-    own = copy.copy(context)
-    own.shared = replace(context.shared, record=record, plans={})
-    if isinstance(context.cross, LayerContext):
-        own.cross = _apart(context.cross, record)
-    return own

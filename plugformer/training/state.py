@@ -61,6 +61,7 @@ def save_state(root: Path, trainer: Trainer, history: History) -> None:
         "format": FORMAT,
         "history": asdict(history),
         "trainer": {"tokens": trainer.tokens, "kernels": trainer.kernels, "tensor_bytes": trainer.tensor_bytes},
+        "stacks": trainer.stacks,
         "scaler": trainer.scaler.state_dict(),
         "groups": [{key: value for key, value in group.items() if key != "params"} for group, _ in trainer.peaks],
         "slots": slots,
@@ -93,6 +94,8 @@ def load_state(folder: Path, trainer: Trainer) -> History:
         description = json.loads((folder / DESCRIPTION).read_text("utf-8"))
         if description["format"] > FORMAT:
             raise CheckpointError(f"{folder} has format {description['format']}, and this release reads {FORMAT}.")
+        if not description.get("stacks", False):  # the run began with its stacked matrices under AdamW, and stays so
+            trainer.create_optimizers(stacks=False)
         tensors = _model_tensors(trainer)
         for prefix, parameter, state in _optimizer_states(trainer):
             for key, slot in description["slots"].get(prefix, {}).items():

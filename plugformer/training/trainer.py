@@ -1,20 +1,21 @@
 """Optimising a model on a task, one step at a time."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from plugformer.components.model.network import Output
 from plugformer.components.seeds import derive
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
-from plugformer.training.deferred import Deferred, deferrable
+from plugformer.training.counts import Counters
+from plugformer.training.forward import TrainingForward
 from plugformer.training.heap import keep_freed_memory
 from plugformer.training.job import Job
 from plugformer.training.memory import Footprint
-from plugformer.training.optimizers import sort_parameters
 from plugformer.training.parallel import whole
+from plugformer.training.parameters import sort_parameters
 from plugformer.training.recompute import recompute_layers
 from plugformer.training.schedules import rate_factor
 
@@ -26,16 +27,16 @@ class Trainer:
         self.model.tokenizer = job.task.tokenizer or self.model.tokenizer
         if run.train.activation_checkpointing:
             recompute_layers(self.model)
+        takes_targets = self.model.takes_targets  # asked before FSDP adds hooks of its own
         ranks.shard(self.model, job.hardware)
         unbroken = ranks.parallel is None and not run.train.activation_checkpointing
         self.forward = ranks.replicate(torch.compile(self.model, fullgraph=unbroken) if run.compile else self.model)
-        self.defers = ranks.parallel is None and deferrable(self.model)  # DDP and FSDP must see every weight used
+        self.counters = Counters(self.model, job.hardware.device)
+        self.call = TrainingForward(self.forward, takes_targets, self.counters)
         if not job.hardware.cuda:
             keep_freed_memory()
-        optimizer = registry["optimizer"].find(run.optimizer.name).create(run.optimizer.options)
         self.lr = job.lr
-        self.optimizers: list[torch.optim.Optimizer] = optimizer.create(sort_parameters(self.model), self.lr)
-        self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
+        self.create_optimizers(stacks=True)
         self.schedule = registry["schedule"].find(run.schedule.name).create(run.schedule.options)
         self.warmup = min(200, run.train.steps // 10) if run.train.warmup is None else run.train.warmup
         self.scaler = torch.amp.GradScaler(job.hardware.device.type, enabled=job.hardware.dtype == torch.float16)
@@ -46,6 +47,14 @@ class Trainer:
         """Read so far, on all ranks."""
         self.tensor_bytes = 0
         """Weights, gradients, optimizer state, and what the first forward pass kept for the backward pass."""
+
+    def create_optimizers(self, stacks: bool) -> None:
+        """Without `stacks`, the optimizer is not told which parameters are stacked matrices."""
+        choice, parameters = self.job.run.optimizer, sort_parameters(self.model)
+        optimizer = self.job.config.registry["optimizer"].find(choice.name).create(choice.options)
+        parameters, self.stacks = parameters if stacks else replace(parameters, stacked=[]), stacks
+        self.optimizers: list[torch.optim.Optimizer] = optimizer.create(parameters, self.lr)
+        self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
 
     def factor(self, step: int) -> float:
         return rate_factor(self.schedule, step, self.job.run.train.steps, self.warmup)
@@ -72,6 +81,7 @@ class Trainer:
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
         self.scaler.update()
+        self.counters.deliver(self.job.ranks)
         if footprint is not None:
             self._measure(footprint)
         self.model.zero_grad()
@@ -113,12 +123,16 @@ class Trainer:
         hardware = self.job.hardware
         hardware.seed(seed)
         with hardware.autocast(), nullcontext() if footprint is None else footprint.saved_for_backward():
-            return self.job.task.loss(self._call, hardware.move(batch))
-
-    def _call(self, *inputs: Tensor, **named: Tensor) -> Output:
-        out: Output = self.forward(*inputs, **named, **({"headless": True} if self.defers else {}))
-        self.kernels = self.kernels or sorted(set(out.kernels.values()))
-        return Deferred.of(out, self.model.head, self.job.run.compile) if self.defers else out
+            loss = self.job.task.loss(self.call, hardware.move(batch))
+        self.kernels = self.kernels or self.call.kernels
+        if self.model.head.has_own_loss() and not self.call.head_gave_loss:
+            spec = self.model.spec
+            raise ConfigError(
+                f"head={spec.head.name} has a loss of its own, which task={self.job.run.task.name} with architecture="
+                f"{spec.architecture.name} would leave out. A task must call the model with plugformer.for_head(...), "
+                "and an architecture's forward must pass `targets` and `smoothing` on."
+            )
+        return loss
 
     def _measure(self, activations: Footprint) -> None:
         """The activations have been freed and their addresses reused, so the rest is counted apart from them."""

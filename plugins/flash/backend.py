@@ -9,6 +9,9 @@ from plugformer.registry.contracts.backend import Backend, Kernel, Request
 class Flash(Backend):
     """PyTorch's fused kernels where they apply, and tiles with an online softmax elsewhere. Never quadratic."""
 
+    opts_in = frozenset({"score_mod", "return_lse"})
+    graph_safe = True
+
     def declines(self, request: Request) -> str | None:
         return None if request.weights is None else NO_WEIGHTS
 

@@ -8,12 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from plugformer.components.kernels.tiling import FEW_QUERIES, fits_one_tile
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.contracts.sight import Sight
 
-FEW_QUERIES = 16
-ONE_TILE = 256 * 256
-"""A mask is written out only for this few queries or this few pairs, which keeps it linear in the length."""
 KERNEL_NAMES = {"CUDNN_ATTENTION": "cuDNN", "FLASH_ATTENTION": "FlashAttention", "EFFICIENT_ATTENTION": "efficient"}
 
 Form = Literal["open", "causal", "masked"]
@@ -33,6 +31,8 @@ def form_of(sight: Sight) -> Form:
 def obstacle(request: Request) -> str | None:
     """Why no fused kernel serves this request, or None."""
     sight, on_cuda = request.sight, request.device.type == "cuda"
+    if request.extras:
+        return " and ".join(request.extras)
     if request.device.type not in ("cpu", "cuda", "meta"):
         return f"the {request.device.type} device"
     if request.dropout and not on_cuda:
@@ -41,8 +41,7 @@ def obstacle(request: Request) -> str | None:
         return "float64"
     if request.bias_parameters:
         return "a learned bias"
-    queries, keys = sight.queries.length, sight.keys.length
-    if form_of(sight) == "masked" and queries > FEW_QUERIES and queries * keys > ONE_TILE:
+    if form_of(sight) == "masked" and not fits_one_tile(request):
         return "a bias" if sight.positional is not None else "a mask"
     return None
 

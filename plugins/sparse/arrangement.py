@@ -5,12 +5,13 @@ So global tokens go first, and the others follow class by class.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plugformer.registry.contracts.backend import Kernel
+from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.contracts.pattern import Reach
 from plugformer.registry.contracts.sight import Sight, Span
 
@@ -41,6 +42,13 @@ class Arrangement:
     """[batch or 1, length]: the original column of each query; None if nothing moved."""
     keys: Tensor | None = None
 
+    def of(self, request: Request) -> Request:
+        """The request in this order."""
+        score_mod, queries, keys = request.score_mod, self.queries, self.keys
+        if score_mod is not None and queries is not None and keys is not None:
+            score_mod = score_mod.map(partial(_take_data, queries), partial(_take_data, keys))
+        return replace(request, sight=self.sight, score_mod=score_mod)
+
     def around(self, kernel: Kernel) -> Kernel:
         """A kernel for the original order, from one for this order."""
         queries, keys = self.queries, self.keys
@@ -48,9 +56,12 @@ class Arrangement:
             return kernel
         back, keys_back = queries.argsort(1), keys.argsort(1)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
             key, value = _permute(key, keys, keys_back), _permute(value, keys, keys_back)
-            return _permute(kernel(_permute(query, queries, back), key, value), back, queries)
+            result = kernel(_permute(query, queries, back), key, value)
+            if isinstance(result, tuple):
+                return _permute(result[0], back, queries), _take_data(back, result[1])
+            return _permute(result, back, queries)
 
         return attend
 
@@ -77,6 +88,11 @@ def _take(x: Tensor, columns: Tensor) -> Tensor:
     if len(columns) == 1:
         return x.index_select(2, columns[0])
     return x.gather(2, columns[:, None, :, None].expand_as(x))
+
+
+def _take_data(columns: Tensor, data: Tensor) -> Tensor:
+    """Reorders [batch or 1, heads or 1, length]."""
+    return torch.take_along_dim(data, columns[:, None], 2)
 
 
 def arrange(sight: Sight) -> Arrangement:

@@ -1,11 +1,9 @@
 """Choosing between FlexAttention and the block path."""
 
-from dataclasses import replace
-
 import torch
 
 from plugformer.components.kernels.online_softmax import tiled
-from plugformer.components.kernels.tiling import NO_WEIGHTS, strips_from_shape
+from plugformer.components.kernels.tiling import NO_WEIGHTS, fits_one_tile, strips_from_shape
 from plugformer.plugins.sparse import flex, narrow
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.block_layout import occupied_strips
@@ -19,6 +17,9 @@ SHORT = 256
 class Sparse(Backend):
     """Visits only the tiles that hold a visible pair: by compiled FlexAttention on CUDA, and in blocks elsewhere."""
 
+    opts_in = frozenset({"score_mod", "return_lse"})
+    graph_safe = True
+
     def declines(self, request: Request) -> str | None:
         return None if request.weights is None else NO_WEIGHTS
 
@@ -27,7 +28,8 @@ class Sparse(Backend):
         gains = sight.pattern is not None or sight.keys.documents is not None
         if flex.serves(request):  # which also beats tiles in eager PyTorch
             triangular = sight.regular and not sight.offset  # the only causal mask that fused kernels take
-            gains = gains or sight.positional is not None or (sight.causal and not triangular)
+            unfused = sight.positional is not None or bool(request.extras)
+            gains = gains or unfused or (sight.causal and not triangular)
         return 20 if gains and sight.queries.length > SHORT else 5
 
     def kernel_name(self, request: Request) -> str:
@@ -37,10 +39,11 @@ class Sparse(Backend):
         sight = request.sight
         flexible = flex.serves(request)
         opaque = torch.compiler.is_compiling() or sight.queries.order.is_meta
-        if sight.queries.length == 1 or (opaque and not flexible):
+        brief = sight.queries.length == 1 or (bool(request.extras) and fits_one_tile(request))
+        if not flexible and (brief or opaque):
             return tiled(request, strips_from_shape(request))
         arrangement = arrange(sight)
-        arranged = replace(request, sight=arrangement.sight)
+        arranged = arrangement.of(request)
         if flexible:
             blocks = cached_mask(request, "flex", lambda: flex.block_mask(arranged))
             return arrangement.around(flex.kernel(arranged, blocks))

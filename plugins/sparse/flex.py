@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 from plugformer.components.kernels.torch_internals import recompile_limit
 from plugformer.registry.contracts.backend import Kernel, Request
@@ -25,6 +25,8 @@ def serves(request: Request) -> bool:
     """FlexAttention has no dropout and no float64, and no backward pass on a CPU."""
     narrow = max(request.heads.key_width, request.heads.value_width) <= WIDEST
     plain = not request.dropout and request.dtype != torch.float64
+    # A rule's captured gradients would need one atomic addition per score, into tensors of any shape.
+    plain = plain and not (request.score_mod is not None and request.score_mod.captures_gradients)
     return request.device.type == "cuda" and plain and narrow and request.sight.queries.length >= FEWEST_QUERIES
 
 
@@ -36,11 +38,25 @@ def mask_function(sight: Sight) -> Callable[[Tensor, Tensor, Tensor, Tensor], Te
     return mask
 
 
-def score_function(sight: Sight) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] | None:
-    if (positional := sight.positional) is None:
+def score_function(request: Request) -> Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] | None:
+    sight, positional, score_mod = request.sight, request.sight.positional, request.score_mod
+    if positional is None and score_mod is None:
         return None
 
+    def whole(data: Tensor) -> Tensor:
+        """FlexAttention sums a captured tensor's gradient by the indices that read it, so none may broadcast."""
+        return data.expand(request.batch, request.heads.query, -1).contiguous()
+
+    score_mod = None if score_mod is None else score_mod.map(whole, whole)
+
     def score(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if score_mod is not None:
+            query_data = {name: data[row, head, query] for name, data in score_mod.query_data.items()}
+            key_data = {name: data[row, head, key] for name, data in score_mod.key_data.items()}
+            # The kernel's scores are float32 whatever the inputs, but they are traced in the inputs' type.
+            score = score_mod.rule(score.to(torch.float32), query_data, key_data)
+        if positional is None:
+            return score
         of_query, of_key = _tokens(sight, sight.regular and sight.counted, row, query, key)
         return score + positional.bias(head, of_query.positions, of_key.positions)
 
@@ -69,24 +85,27 @@ def block_mask(request: Request) -> BlockMask:
 
 
 def kernel(request: Request, blocks: BlockMask) -> Kernel:
-    score, grouped = score_function(request.sight), request.heads.query != request.heads.key_value
+    score, grouped = score_function(request), request.heads.query != request.heads.key_value
 
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
         tensors = [
             F.pad(t, (0, NARROWEST - t.shape[-1])) if t.shape[-1] < NARROWEST else t for t in (query, key, value)
         ]
-        out: Tensor = _run(flex_attention, request, *tensors, score, blocks, request.scale, grouped)
-        return out[..., : value.shape[-1]]
+        arguments = (*tensors, score, blocks, request.scale, grouped)
+        if not request.return_lse:
+            return _run(flex_attention, request, *arguments)[..., : value.shape[-1]]
+        out, extras = _run(flex_attention, request, *arguments, return_aux=AuxRequest(lse=True))
+        return out[..., : value.shape[-1]], extras.lse
 
     return attend
 
 
-def _run(function: Callable[..., Any], request: Request, *arguments: Any) -> Any:
+def _run(function: Callable[..., Any], request: Request, *arguments: Any, **named: Any) -> Any:
     """Both of FlexAttention's functions are quadratic unless compiled. On a CPU only tests call them."""
     if torch.compiler.is_compiling() or request.device.type != "cuda":
-        return function(*arguments)
+        return function(*arguments, **named)
     with recompile_limit(RECOMPILES):
-        return _compiled(function)(*arguments)
+        return _compiled(function)(*arguments, **named)
 
 
 @cache

@@ -14,10 +14,13 @@ _kept: dict[tuple[object, ...], tuple[object, Any]] = {}
 
 
 def cached_mask(request: Request, what: str, make: Callable[[], T]) -> T:
-    """`make()`, reused for later requests of the same shape if columns alone decide who sees whom."""
+    """`make()`, reused within the pass, and by later passes of the same shape if columns alone decide who sees whom."""
     sight = request.sight
     if torch.compiler.is_compiling() or not sight.regular or sight.offset:
-        return make()
+        if what not in request.scratch:
+            request.scratch[what] = make()
+        made: T = request.scratch[what]
+        return made
     # A batch-wide span makes a batch-wide mask, and one made in inference mode cannot be used in training.
     shape = (*sight.queries.order.shape, sight.keys.length, request.device, torch.is_inference_mode_enabled())
     key = (what, id(sight.pattern), sight.causal, *shape)

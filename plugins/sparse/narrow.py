@@ -19,7 +19,7 @@ GROUP = 8
 
 def serves(request: Request, strips: Sequence[Strip]) -> bool:
     tiles = [tile for strip in strips for tile in strip.tiles]
-    plain = request.sight.positional is None and not request.dropout
+    plain = request.sight.positional is None and not request.dropout and not request.extras
     fits = request.device.type == "cpu" and request.heads.key_width == request.heads.value_width
     ready = all(tile.penalty is not None or not tile.masked for tile in tiles)
     return plain and fits and ready and 0 < sum(map(_width, tiles)) <= MEAN_KEYS * len(strips)

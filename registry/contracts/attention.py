@@ -1,13 +1,19 @@
 """The attention contract: a layer that mixes tokens, and the context through which it sees the pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
-Shapes = dict[str, tuple[int, ...]]
-Tensors = dict[str, Tensor]
+from plugformer.registry.contracts.optional import Counting, Shapes, Stateful, Tensors
+from plugformer.registry.contracts.score_mod import Rule
+
+__all__ = ["STAGES", "Attention", "Context", "Heads", "Shapes", "Tensors"]
+
+STAGES = ("query", "key", "value", "scores", "output")
+"""What a modifier can change."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +28,23 @@ class Heads:
 
 
 class Context(ABC):
-    """One layer's view of one forward pass. It hides the cache, the pattern, the positional and the backend."""
+    """One layer's view of one forward pass. It hides the cache, the pattern, the positional and the backend.
+
+    Only the core is abstract, so that a wrapper around a context need not define the rest.
+    """
 
     mask: Tensor | None
     """[batch, length], true at real tokens; None when there is no padding."""
     starts: Tensor | None
     """[batch, length], true at the first real token of each document; None when rows are not packed."""
+    order: Tensor
+    """[batch or 1, length]: how many real tokens come before each in its document, cached ones included."""
+    tokens: Tensor | None = None
+    """This chunk's ids, [batch, length]; None for pixels."""
     cross: "Context | None" = None
     """What a block passes to its cross-attention."""
+    modified: frozenset[str] = frozenset()
+    """Which of `STAGES` this layer's modifiers change."""
 
     @abstractmethod
     def rotate(self, x: Tensor) -> Tensor:
@@ -37,32 +52,86 @@ class Context(ABC):
 
     @abstractmethod
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
-        """The tensors named in `Attention.history` for every token that may be attended to.
+        """The KV cache: the tensors named in `Attention.history`, for every token that may be attended to.
 
         `project` maps [batch, length, dim] to [batch, heads, length, width] tensors. In self-attention it is
         applied to `x` and joined to the cached past; in cross-attention, once, to the source.
+        A tensor of width 1, such as a running sum for `key_data`, is never rounded below float32.
         """
 
     @abstractmethod
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float | None = None, dropout: float = 0.0
-    ) -> Tensor:
-        """softmax(scale * query key^T + bias) value over the visible keys, all [batch, heads, length, width]."""
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        score_mod: Rule | None = None,
+        query_data: Mapping[str, Tensor] | None = None,
+        key_data: Mapping[str, Tensor] | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """softmax(score_mod(scale query key^T) + bias) value over the visible keys, all [batch, heads, length, width].
+
+        `score_mod(score, query, key)` is pointwise, and gets scores in float32 or better. `query` and `key` hold
+        "position", the entries of `query_data` [batch, heads or 1, queries] and of `key_data` [batch, key heads,
+        query heads or 1, keys], and `query` also "head". With `return_lse` the result is a pair, whose second is the
+        log of the softmax's denominator: [batch, heads, queries] in float32 or better, -inf where no key is visible.
+        """
 
     @abstractmethod
-    def load(self) -> Tensors:
-        """The tensors named in `Attention.state`, as the previous chunk left them; zeros at the start."""
+    def load(self, owner: Stateful | None = None, /) -> Tensors:
+        """The tensors named in `owner.state()`, as the previous chunk left them; zeros at the start.
+
+        The owner is the attention unless another module of the layer is given.
+        """
 
     @abstractmethod
-    def store(self, **state: Tensor) -> None:
-        """Keep state for the next chunk. Without a cache this does nothing."""
+    def store(self, owner: Stateful | None = None, /, **state: Tensor) -> None:
+        """Keep state for the next chunk. This may overwrite what `load` returned. Without a cache it does nothing."""
 
     @abstractmethod
     def add_loss(self, loss: Tensor) -> None:
         """Add a scalar to the output's `aux_loss`, which training adds to the task's loss."""
 
+    def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
+        """scale query key^T + bias as [batch, heads, queries, keys], in quadratic memory. Keys come oldest first.
 
-class Attention(nn.Module, ABC):
+        Hidden keys have -inf, and for a padded query that is every key: `plugformer.masked_softmax` allows for it.
+        """
+        raise NotImplementedError
+
+    def weigh(self, weights: Tensor, value: Tensor, *, dropout: float = 0.0) -> Tensor:
+        """weights @ value, for weights made from `scores` and for any number of value heads."""
+        raise NotImplementedError
+
+    def recall_from(self, layer: int) -> Tensors:
+        """What `recall` gave the attention of an earlier layer of this stack."""
+        raise NotImplementedError
+
+    def publish(self, name: str, tensor: Tensor) -> None:
+        """Leave a tensor for later layers of this stack, in this pass."""
+        raise NotImplementedError
+
+    def read(self, name: str) -> Tensor | None:
+        """The latest tensor published under `name`, if there is one."""
+        raise NotImplementedError
+
+    def count(self, owner: Counting, /, **counts: Tensor) -> None:
+        """Add to the sums that `owner.after_update` will be given. Leave out the padding, by `mask`."""
+        raise NotImplementedError
+
+    def modify(self, stage: Literal["query", "key", "value"], tensor: Tensor, x: Tensor) -> Tensor:
+        """Pass queries or keys through the layer's modifiers, before rotating them. `x` is the attention's input.
+
+        `recall` does this for a tensor named "value", and `attend` for the scores and the output.
+        """
+        return tensor
+
+
+class Attention(nn.Module, Stateful, ABC):
     """Mixes tokens and owns the weights that do so."""
 
     uses = frozenset({"pattern", "bias", "rotation", "source"})
@@ -70,6 +139,11 @@ class Attention(nn.Module, ABC):
     that cross-attention needs. An override that depends on anything else is refused."""
     heads: Heads | None = None
     """None for a mixer that never calls `attend`."""
+    modifiable = frozenset(STAGES)
+    """What modifiers may change in it."""
+    plain_attend = False
+    """A claim that it calls neither `scores` nor `recall_from`, and `attend` with no `score_mod` or `return_lse`.
+    A ring cache then need not sort its keys, nor a pass keep them for later layers."""
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -80,7 +154,3 @@ class Attention(nn.Module, ABC):
         if (heads := self.heads) is None:
             return {}
         return {"key": (heads.key_value, heads.key_width), "value": (heads.key_value, heads.value_width)}
-
-    def state(self) -> Shapes:
-        """The shape of each tensor that is cached per row, whatever the length."""
-        return {}

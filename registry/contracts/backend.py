@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from plugformer.registry.contracts.attention import Heads
+from plugformer.registry.contracts.optional import claim
+from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight
 
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Query, key and value, each [batch, heads, length, width], to [batch, query heads, queries, value width]."""
+Kernel = Callable[[Tensor, Tensor, Tensor], Any]
+"""Query, key and value, each [batch, heads, length, width], to [batch, query heads, queries, value width].
+With `return_lse`, to that and [batch, query heads, queries]."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,21 @@ class Request:
     """Whether a backward pass may follow."""
     weights: list[Tensor] | None = None
     """When given, each call must append its [batch, heads, queries, keys] attention weights."""
+    score_mod: ScoreMod | None = None
+    """Applies to the scaled product, in float32 or better, before the bias and the mask."""
+    return_lse: bool = False
+    scratch: dict[str, Any] = field(default_factory=dict, compare=False)
+    """Shared by one pass's requests that have the same sight, for work such as a block mask. Keep no gradient here."""
+
+    @property
+    def extras(self) -> list[str]:
+        """What it asks for that a backend must opt in to."""
+        return ["score_mod"] * (self.score_mod is not None) + ["return_lse"] * self.return_lse
+
+    def part(self, queries: slice, keys: slice) -> "Request":
+        """The same request over a range of the queries and a range of the keys."""
+        score_mod = None if self.score_mod is None else self.score_mod.part(queries, keys)
+        return replace(self, sight=self.sight.part(queries, keys), score_mod=score_mod, scratch={})
 
     @property
     def bias_parameters(self) -> list[Tensor]:
@@ -40,6 +59,13 @@ class Request:
 
 class Backend(ABC):
     """A query with no visible key gives zeros and finite gradients. Key and value widths may differ."""
+
+    opts_in: frozenset[str] = frozenset()
+    """Which of "score_mod" and "return_lse" it serves. A subclass with methods of its own must list them again."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.opts_in = claim(cls, "opts_in", frozenset[str]())
 
     def declines(self, request: Request) -> str | None:
         """Why this backend cannot serve the request exactly, or None if it can."""
@@ -55,4 +81,12 @@ class Backend(ABC):
 
     @abstractmethod
     def plan(self, request: Request) -> Kernel:
-        """Prepare once per pass; the layers that ask alike share the result."""
+        """Prepare once per pass; the layers that ask alike share the result. A `score_mod` is planned alone."""
+
+
+def refusal(backend: Backend, request: Request) -> str | None:
+    """Why a backend cannot serve a request: a feature that it has not opted in to, or a reason of its own."""
+    for feature in request.extras:
+        if feature not in backend.opts_in:
+            return f"it does not list {feature} in its `opts_in`. Use backend=auto."
+    return backend.declines(request)

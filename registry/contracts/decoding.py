@@ -26,6 +26,8 @@ class Session(ABC):
     """[rows, length]: what came before the new tokens, with -1 as padding on the left."""
     generated: Tensor
     """[rows, steps so far]."""
+    inputs: list[list[int]]
+    """What the caller gave for each row: its prompt or, for an encoder-decoder, its source."""
     max_new_tokens: int
     eos: tuple[int, ...]
 
@@ -44,6 +46,14 @@ class Session(ABC):
     @abstractmethod
     def emit(self, tokens: Tensor) -> None:
         """Announce one final token per row, for streaming."""
+
+    def extend_many(self, tokens: Tensor) -> Tensor:
+        """Append [rows, n] tokens in one pass, and return the logits after each of them, [rows, n, vocabulary]."""
+        return torch.stack([self.extend(column) for column in tokens.unbind(1)], 1)
+
+    def rewind(self, steps: int) -> Tensor:
+        """Take back the last `steps` generated tokens of every row, and return the `logits` as they then are."""
+        raise NotImplementedError
 
     def ends(self, tokens: Tensor) -> Tensor:
         """Which of `tokens` are an EOS."""

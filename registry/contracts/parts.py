@@ -3,17 +3,27 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plugformer.registry.contracts.attention import Context
+from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
+from plugformer.registry.contracts.optional import Counting
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Factory = Callable[[int], nn.Module]
 """Makes the chosen norm or activation for a width."""
 Role = Literal["embedding", "hidden", "residual", "head"]
 """What a weight does: looked up, inside a sublayer, writing to the residual stream, or giving outputs."""
+Blocks = Callable[[int], nn.Module]
+"""Makes that many layers like those of the last stack, with a final norm, for `LossContext.run`."""
+
+IGNORED = -100
+"""The target of a position that is not scored."""
 
 
 class FeedForward(nn.Module, ABC):
@@ -67,6 +77,41 @@ class Embedding(nn.Module, ABC):
         """Replace newly drawn weights, such as from a file. Not called for stored ones. Returns lines for the log."""
         return []
 
+    def weight_conversions(self, swap: Swap) -> Conversions:
+        """Tables called `tokens` and `segments` keep their rows when they grow or shrink."""
+        return swap.keep_rows("tokens.weight", "segments.weight")
+
+
+class LossContext(ABC):
+    """A head's view of a training pass."""
+
+    mask: Tensor | None
+    """[batch, length], true at real tokens; None when there is no padding."""
+    tokens: Tensor | None
+    """The model's input ids, [batch, length]; None for pixels."""
+    smoothing: float
+    """The task's label smoothing."""
+
+    @abstractmethod
+    def ahead(self, values: Tensor, fill: int = IGNORED) -> Tensor:
+        """For each of [batch, length], the value at the next real token of its document; `fill` if there is none."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor) -> Tensor:
+        """The model's own embedding of [batch, length] ids."""
+
+    @abstractmethod
+    def run(self, blocks: nn.Module, x: Tensor) -> Tensor:
+        """Call what the `blocks` factory made on [batch, length, dim], with this pass's padding and documents."""
+
+    @abstractmethod
+    def add_loss(self, loss: Tensor) -> None:
+        """Add a scalar to the output's `aux_loss`, which is trained on and not reported. Give a mean per target."""
+
+    @abstractmethod
+    def count(self, owner: Counting, /, **counts: Tensor) -> None:
+        """Add to the sums that `owner.after_update` will be given."""
+
 
 class Head(nn.Module, ABC):
     predicts_tokens = False
@@ -83,6 +128,42 @@ class Head(nn.Module, ABC):
     def scores(self, logits: Tensor) -> Tensor:
         """What `predict` reports for its logits."""
         return logits.softmax(-1)
+
+    def loss_for_targets(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
+        """What training minimises, summed over the targets that are not `IGNORED`. Override it for a loss of your own.
+
+        Validation always scores the logits, so that `val_loss` means the same for every head.
+        """
+        return self.logit_loss(hidden, targets, context)
+
+    def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
+        """The summed cross-entropy of `forward`'s logits. Override it only to get the same number more cheaply."""
+        return cross_entropy(self(hidden, context.mask), targets, context.smoothing)
+
+    @classmethod
+    def has_own_loss(cls) -> bool:
+        return cls.loss_for_targets is not Head.loss_for_targets
+
+    def weight_conversions(self, swap: Swap) -> Conversions:
+        """`output` and `bias` keep their rows in a resized vocabulary, and reordered labels keep theirs."""
+        yield from swap.keep_rows("output.weight", "bias")
+        before = swap.old_model.head.labels
+        if before != self.labels and sorted(before) == sorted(self.labels):
+            reorder = partial(_rows, [before.index(label) for label in self.labels])
+            for path, module in self.named_modules(prefix=swap.path):
+                if getattr(module, "role", None) == "head":
+                    for name in (f"{path}.weight", f"{path}.bias"):
+                        yield name, Conversion(name, "rows reordered by label", reorder)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
+    """In nats and in float32 or better, summed over the targets that are not `IGNORED`."""
+    logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum", label_smoothing=smoothing)
+
+
+def _rows(order: list[int], tensor: Tensor) -> Tensor:
+    return tensor[order]
 
 
 class Init(ABC):

@@ -3,16 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
+from plugformer.registry.contracts.parts import Role
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]
 """Each tensor has one row per example, so that a batch can be cut up among ranks and accumulated parts."""
 Forward = Callable[..., Any]
+ParameterRole = Role | Literal["vector", "filter"]
+
+
+@runtime_checkable
+class TakesTargets(Protocol):
+    """A model, or the trainer's stand-in for one, that says whether to leave the loss to its head."""
+
+    @property
+    def takes_targets(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,10 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        """`model` is the model's forward pass, which may be compiled or distributed. Call it once."""
+        """`model` is the model's forward pass, which may be compiled or distributed. Call it once.
+
+        `plugformer.for_head` gives the arguments that let the head work out the loss, which some heads require.
+        """
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         """Figures to report beside `val_loss`."""
@@ -94,6 +107,19 @@ _SIDES = (("inputs", "mask"), ("source", "source_mask"))
 
 
 @dataclass(frozen=True)
+class NamedParameter:
+    name: str
+    """As in the model's `state_dict`."""
+    parameter: nn.Parameter
+    role: ParameterRole
+    """From its `Linear` or `Table`, or its place. Gains and biases are vectors, and a convolution has filters."""
+    stack: str | None
+    """The name of its stack, such as "decoder"; None in the embedding and the head."""
+    layer: int | None
+    """Its layer in that stack, from 0; None outside the layers."""
+
+
+@dataclass(frozen=True)
 class Parameters:
     """A model's trainable parameters, sorted by role and shape."""
 
@@ -103,6 +129,10 @@ class Parameters:
     """Embeddings, heads and anything else with two or more axes."""
     vectors: list[nn.Parameter]
     """Gains and biases, which are never decayed."""
+    stacked: list[nn.Parameter] = field(default_factory=list)
+    """Those of `outer` that are stacks of hidden matrices, [..., outputs, inputs], such as a layer's experts."""
+    named: list[NamedParameter] = field(default_factory=list)
+    """All of them, each once, for an optimizer that groups them its own way."""
 
 
 class Optimizer(ABC):

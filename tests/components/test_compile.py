@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import plugformer
 from plugformer.components.generation.steps import replayable
+from plugformer.registry.discovery import installed
 from support import assert_close, small, tokens
 
 LOCAL = ("pattern=local", "pattern.window=4")
@@ -109,3 +110,26 @@ def test_cuda_graph_replay_gives_the_tokens_of_the_cpu(overrides, decoding):
     model, decoder, prompts = small(*overrides).double(), plugformer.component("decoding", decoding), [[5, 6, 7], [8]]
     expected = [result.tokens for result in model.generate(prompts, 24, decoding=decoder)]
     assert [result.tokens for result in model.cuda().generate(prompts, 24, decoding=decoder)] == expected
+
+
+def test_a_claim_to_be_safe_is_not_inherited_by_code_that_was_not_seen():
+    class Renamed(plugformer.Linear):
+        def __init__(self):
+            super().__init__(32, 32)
+
+    class Rewritten(Renamed):
+        def forward(self, x):
+            return x
+
+    model = small()
+    for cls, safe in ((Renamed, True), (Rewritten, False)):
+        cls.__module__ = "plugformer.lookalike"
+        model.decoder.final_norm = cls()
+        assert replayable(model) == safe
+
+
+def test_every_bundled_module_and_backend_makes_that_claim_itself():
+    entries = [entry for shelf in installed().components.values() for entry in shelf.values() if entry.origin.bundled]
+    replayed = [entry for entry in entries if issubclass(entry.cls, torch.nn.Module | plugformer.Backend)]
+    assert len(replayed) > 30
+    assert [entry.name for entry in replayed if not entry.declares.graph_safe] == []

@@ -131,6 +131,19 @@ def test_the_example_and_a_generated_package_work_through_the_command_line(envir
         assert results[first]["tokens"] == results[first + 1]["tokens"] == results[first + 2]["tokens"] != []
 
 
+def test_the_ideas_package_passes_the_kit_and_runs_its_experiment(environment):
+    install_wheel(environment)
+    shutil.copytree(ROOT / "examples/plugformer-ideas", environment.work / "ideas", ignore=LEFTOVERS)
+    environment.run("pip install -q --no-deps ./ideas")
+    short = "train.steps=2 seeds=1 data.validation=0.01 out=out"
+    assert (
+        environment.commands("check plugformer-ideas", f"ablate experiment=ideas {short}").count("checks passed") == 11
+    )
+    arms = json.loads((environment.work / "out/sweep.json").read_text())["arms"]
+    assert [arm["name"] for arm in arms] == ["baseline", "value_residual", "canon", "forgetting"]
+    assert [arm["costs"]["parameters"] for arm in arms] == pytest.approx([arms[0]["costs"]["parameters"]] * 4, rel=0.01)
+
+
 @pytest.mark.parametrize("name", ["dyt", "log_distance"])
 def test_the_example_norm_and_bias_are_at_most_twelve_lines(name):
     text = (EXAMPLE / f"src/plugformer_extras/{name}.py").read_text()

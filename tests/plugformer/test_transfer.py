@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import plugformer
+from plugformer.analysis.costs import costs
 from plugformer.blueprint import plan_model
 from plugformer.checkpoints.opening import open_pretrained
 from plugformer.composition.config import configure
@@ -121,3 +122,33 @@ def test_an_init_with_nothing_to_draw_is_refused(swap, before, after):
 def test_an_init_draws_the_new_weights_and_rows(swap, change, name, first_row):
     _, new = swap([], change, "init=normal", "init.std=7")
     assert float(new.state_dict()[name][first_row:].std()) == pytest.approx(7, rel=0.1)
+
+
+def test_a_plugin_converts_stored_weights_and_counts_its_own_flops(registry, tmp_path):
+    class Copies(plugformer.FeedForward):
+        """The mean of several copies of an MLP's first layer, of which it claims to compute one."""
+
+        def __init__(self, dim: int, *, copies: int = 3, rows: int = 32):
+            super().__init__()
+            self.stack, self.rows = torch.nn.Parameter(torch.zeros(copies, dim, dim)), rows
+
+        def forward(self, x, context):
+            return x @ self.stack.mean(0).T
+
+        def weight_conversions(self, swap):
+            def repeat(weight):
+                return weight[: self.rows].expand(len(self.stack), -1, -1)
+
+            yield f"{swap.path}.stack", plugformer.Conversion(f"{swap.path}.up.weight", "copied", repeat)
+
+        def forward_flops(self, usual, length):
+            return usual / len(self.stack) + length
+
+    plugformer.register("feedforward", "copies", Copies)
+    plugformer.save(old := small(), tmp_path)
+    new = plugformer.load(tmp_path, "feedforward=copies")
+    assert torch.equal(new.decoder.layers[1].feedforward.stack[2], old.decoder.layers[1].feedforward.up.weight[:32])
+    assert new.transfer.to_data()["converted"] == {f"decoder.layers.{i}.feedforward.stack": "copied" for i in (0, 1)}
+    assert costs(new, 10).flops_per_token - costs(old, 10).flops_per_token == 2 * (2 * 32 * 32 + 10 - 2 * 3 * 32 * 88)
+    with pytest.raises(plugformer.PluginError, match=r"gives \[3, 1, 32\], which does not fit \[3, 32, 32\]"):
+        plugformer.load(tmp_path, "feedforward=copies", "feedforward.rows=1")

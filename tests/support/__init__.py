@@ -1,9 +1,12 @@
 """Small models and comparisons for the tests."""
 
+from pathlib import Path
+
 import torch
 
 import plugformer
 
+IDEAS = Path(__file__).parents[2] / "examples/plugformer-ideas/src/plugformer_ideas/__init__.py"
 SMALL = ("dim=32", "depth=2", "heads=4", "vocab_size=50", "max_length=64")
 
 
@@ -25,3 +28,10 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Equal to within `tolerance` of the largest expected value."""
     expected = torch.as_tensor(expected, dtype=actual.dtype, device=actual.device)
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * float(expected.detach().abs().max()))
+
+
+def gradients_of(total, model):
+    """All the model's gradients as one vector."""
+    return torch.cat(
+        [g.flatten() for g in torch.autograd.grad(total, list(model.parameters()), materialize_grads=True)]
+    )

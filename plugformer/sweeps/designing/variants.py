@@ -15,6 +15,7 @@ from plugformer.composition.spec import kind_of
 from plugformer.composition.sweep import SWEEP_ROOTS, SweepSpec
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.kinds import LISTS
 from plugformer.sweeps.groups import PROBLEM_ROOTS
 from plugformer.sweeps.manifest import dotted
 
@@ -151,7 +152,7 @@ def _where_options_fit(found: list[Variant], registry: Registry) -> list[Variant
 
 
 def _misfits(variant: Variant, registry: Registry) -> set[str]:
-    """Its overrides of options that the component it names does not have."""
+    """Its overrides of options that the component it names does not have, or of a component that it turns off."""
     given = {key_of(text): text for text in variant.overrides}
     unfit = set()
     for key, text in given.items():
@@ -160,4 +161,7 @@ def _misfits(variant: Variant, registry: Registry) -> set[str]:
             entry = registry[kind_of(kind)].get(str(parse(given[slot]).value()))
             if entry is not None and option not in entry.options:
                 unfit.add(text)
+        listed = slot.split(".")[-2:-1]
+        if slot in given and listed and listed[0] in LISTS and not parse(given[slot]).value():
+            unfit.add(text)  # it would turn on again what this arm turns off
     return unfit

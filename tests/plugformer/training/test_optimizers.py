@@ -6,7 +6,7 @@ from torch import nn
 
 import plugformer
 from plugformer.training.muon import BatchedMuon, orthogonalise
-from plugformer.training.optimizers import sort_parameters
+from plugformer.training.parameters import sort_parameters
 from plugformer.training.schedules import rate_factor
 from support import small
 

@@ -12,7 +12,7 @@ import pytest
 
 from plugformer.cli.main import main
 from plugformer.training.runs import train
-from support import assert_close, ranks
+from support import IDEAS, assert_close, parts, ranks
 from support.runs import TINY, job, result, weights
 
 # Targets are of unequal lengths, and 5 rows are cut as 3 and 2, so the ranks' token counts always differ.
@@ -93,3 +93,27 @@ def test_the_documented_command_prints_once(runs):
     printed = torchrun(runs, "-m", "plugformer", *command("adamw", "parallel=fsdp", "out=documented"))
     assert printed.count("Results are in") == printed.count("val_loss") == 1
     assert_same_run(runs / "documented", runs / "alone-adamw")
+
+
+PLUGGED = {
+    "value_residual": ["modifiers.value_residual=true"],
+    "kv_sharing": ["attention=kv_sharing", "train.activation_checkpointing=true"],
+    "counted": ["feedforward=experts", "optimizer=muon", "train.accumulate=2", "head=multi_token"],
+    "published": ["block=publisher", "loops=2"],
+}
+
+
+def test_plugins_that_publish_count_and_loop_match_one_process(tmp_path, ideas, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(IDEAS.parents[1]), prepend=os.pathsep)
+    plugins = ["--plugin", str(IDEAS), "--plugin", parts.__file__]
+
+    def plugged(name, parallel):
+        where = [f"out={tmp_path / f'{parallel}-{name}'}", *([f"parallel={parallel}"] if parallel else [])]
+        return ["train", *TINY, *RUN, "depth=3", *PLUGGED[name], *where, *plugins]
+
+    cases = [(name, parallel) for name in PLUGGED for parallel in ("ddp", "fsdp")]
+    torchrun(tmp_path, ranks.__file__, json.dumps([plugged(*case) for case in cases]))
+    for name in PLUGGED:
+        assert main(plugged(name, None)) == 0
+    for name, parallel in cases:
+        assert_same_run(tmp_path / f"{parallel}-{name}", tmp_path / f"None-{name}")

@@ -164,15 +164,15 @@ def test_refusals(overrides, message):
     "overrides",
     [(), ("head.tied=true", "head.bias=true"), ("task=mlm", "head.transform=true"), REVERSE, ("precision=bfloat16",)],
 )
-def test_deferring_the_head_changes_neither_loss_nor_gradients(overrides, monkeypatch):
-    assert Trainer(job(*overrides)).defers
-    deferred = gradients(*overrides)
-    monkeypatch.setattr("plugformer.training.trainer.deferrable", lambda model: False)
-    for actual, expected in zip(deferred, gradients(*overrides), strict=True):
+def test_leaving_the_loss_to_the_head_changes_neither_loss_nor_gradients(overrides, monkeypatch):
+    assert Trainer(job(*overrides)).call.takes_targets
+    chunked = gradients(*overrides)
+    monkeypatch.setattr(plugformer.Model, "takes_targets", False)
+    for actual, expected in zip(chunked, gradients(*overrides), strict=True):
         assert_close(actual, expected, 2e-2 if "precision=bfloat16" in overrides else 1e-5)
 
 
-def test_an_architecture_that_edits_its_logits_is_not_deferred(registry):
+def test_an_architecture_that_edits_its_logits_trains_on_the_edited_ones(registry):
     class Flat(plugformer.Model):
         roles = (plugformer.StackRole("decoder", causal=True),)
 

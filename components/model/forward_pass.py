@@ -1,0 +1,65 @@
+"""What the layers share within one forward pass."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from plugformer.registry.contracts.backend import Kernel
+from plugformer.registry.contracts.optional import Counting, Tensors
+from plugformer.registry.contracts.sight import Span
+
+Counts = list[tuple[Counting, Tensors]]
+
+
+@dataclass
+class Record:
+    """What the layers report during a forward pass."""
+
+    weights: list[Tensor] | None = None
+    losses: list[Tensor] = field(default_factory=list)
+    kernels: dict[str, str] = field(default_factory=dict)
+    named_weights: Tensors = field(default_factory=dict)
+    counts: Counts = field(default_factory=list)
+
+    def count(self, owner: Counting, counts: Tensors) -> None:
+        self.counts.append((owner, {name: tensor.detach().clone() for name, tensor in counts.items()}))
+
+
+@dataclass(frozen=True)
+class EncoderOutput:
+    """What cross-attention reads. `hidden` is None once its keys and values are cached."""
+
+    hidden: Tensor | None
+    span: Span
+    """Its `documents` are the caller's own ids, by which targets meet their sources."""
+    tokens: Tensor | None = None
+
+
+class Exchange:
+    """What layers leave for later ones: published tensors, and recalled keys and values."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.entries = entries
+
+    def put(self, key: str, value: Any) -> None:
+        self.entries[key] = value
+
+    def get(self, key: str) -> Any:
+        return self.entries.get(key)
+
+
+@dataclass
+class Pass:
+    """One stack's forward pass."""
+
+    x: Tensor
+    span: Span
+    counted: bool
+    record: Record
+    tokens: Tensor | None
+    exchange: Exchange
+    keeps_recalled: bool
+    """Whether some layer may call `recall_from`. If none can, each layer's keys and values are freed after it."""
+    plans: dict[tuple[object, ...], tuple[str, Kernel]] = field(default_factory=dict)
+    scratch: dict[tuple[object, ...], dict[str, Any]] = field(default_factory=dict)

@@ -1,0 +1,184 @@
+"""What every context does alike: attention through a backend, state, and talking to other layers."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugformer.components.cache.kv_cache import LayerCache, stored_dtype
+from plugformer.components.kernels.dense_attention import grouped_product, unmasked_scores
+from plugformer.components.model.forward_pass import Pass
+from plugformer.components.model.score_mods import combined
+from plugformer.components.model.wiring import Wiring
+from plugformer.components.precision import autocast_dtype, without_autocast
+from plugformer.registry.contracts.attention import Context, Heads
+from plugformer.registry.contracts.backend import Request, refusal
+from plugformer.registry.contracts.optional import Counting, Stateful, Tensors
+from plugformer.registry.contracts.score_mod import Rule, ScoreMod
+from plugformer.registry.contracts.sight import Sight, Span
+from plugformer.registry.errors import BackendError, PluginError
+
+DENSE_SCORES = "scores: the whole matrix"
+"""What `Output.kernels` shows for a layer that calls `scores`, whatever the backend."""
+
+
+class LayerContext(Context):
+    slot: str
+    owner: Stateful
+    """Whose state `load` and `store` mean by default."""
+    layout: int | None = None
+    """Which of the cache's layouts holds the keys in view."""
+
+    def __init__(self, shared: Pass, wiring: Wiring, cache: LayerCache | None) -> None:
+        self.shared, self.wiring, self.cache = shared, wiring, cache
+        self.stored: list[str] = []
+        self.look_at(shared.span, shared.tokens)
+
+    @property
+    def path(self) -> str:
+        return f"{self.wiring.path}.{self.slot}"
+
+    @abstractmethod
+    def sight(self) -> Sight: ...
+
+    def look_at(self, span: Span, tokens: Tensor | None) -> None:
+        self.mask, self.order, self.tokens, self.starts = span.mask, span.order, tokens, None
+        if span.documents is not None:
+            self.starts = span.order == 0 if span.mask is None else (span.order == 0) & span.mask
+
+    def score_mods(self) -> list[ScoreMod]:
+        """Those of the layer's modifiers."""
+        return []
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        *,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        score_mod: Rule | None = None,
+        query_data: Mapping[str, Tensor] | None = None,
+        key_data: Mapping[str, Tensor] | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        if score_mod is None and (query_data or key_data):
+            raise PluginError(f"{self.path} gives query_data or key_data with no score_mod to read it.")
+        own = [] if score_mod is None else [ScoreMod(score_mod, query_data or {}, key_data or {})]
+        record, mods, backend = self.shared.record, own + self.score_mods(), self.wiring.backend
+        dtype = value.dtype if value.dtype == torch.float64 else autocast_dtype(value.device) or query.dtype
+        shapes = (*query.shape[1::2], *key.shape[1:3], value.shape[3])
+        alike = (*self._view(), *shapes, scale, dropout, dtype, return_lse, torch.is_grad_enabled())
+        with without_autocast(query.device):
+            if mods or (plan := self.shared.plans.get(alike)) is None:
+                request = self._request(query, key, value.shape[3], scale, dtype, mods, dropout, return_lse)
+                if (reason := refusal(backend, request)) is not None:
+                    raise BackendError(f"backend={self.wiring.backend_name} cannot serve {self.path}: {reason}")
+                plan = backend.kernel_name(request), backend.plan(request)
+                if not mods:
+                    self.shared.plans[alike] = plan
+            record.kernels[self.path], kernel = plan
+            result = kernel(query.to(dtype), key.to(dtype), value.to(dtype))
+        if record.weights:
+            record.named_weights[self.path] = record.weights.pop()
+        return result
+
+    def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
+        mods, mixed = self.score_mods(), autocast_dtype(query.device) is not None
+        with without_autocast(query.device):
+            request = self._request(query, key, key.shape[3], scale, query.dtype, mods)
+            scores = unmasked_scores(request, query, key)
+        if (visible := request.sight.mask()) is not None:
+            scores = scores.masked_fill(~visible, -torch.inf)
+        self.shared.record.kernels[self.path] = DENSE_SCORES
+        return scores if mixed else scores.to(query.dtype)  # without autocast, they must be able to meet the values
+
+    def weigh(self, weights: Tensor, value: Tensor, *, dropout: float = 0.0) -> Tensor:
+        if self.shared.record.weights is not None:
+            self.shared.record.named_weights[self.path] = weights
+        return grouped_product(F.dropout(weights, dropout).to(value.dtype), value)
+
+    def load(self, owner: Stateful | None = None, /) -> Tensors:
+        owner = self.owner if owner is None else owner
+        prefix, shapes = self._prefix(owner), owner.state()
+        if self.cache is not None:
+            return {name: self.cache.state[prefix + name] for name in shapes}
+        x = self.shared.x
+        return {name: x.new_zeros(len(x), *shape, dtype=stored_dtype(shape, x.dtype)) for name, shape in shapes.items()}
+
+    def store(self, owner: Stateful | None = None, /, **state: Tensor) -> None:
+        prefix = self._prefix(self.owner if owner is None else owner)
+        if self.cache is None:
+            return
+        for name, value in state.items():
+            if (name := prefix + name) not in self.cache.state:
+                raise PluginError(f"{self.wiring.path} stores '{name}', which its owner's state() does not declare.")
+            if owner is not None and name in self.stored:
+                raise PluginError(
+                    f"{self.wiring.path} stores '{name}' twice in one pass, so the two uses would mix in the cache. "
+                    f"Give each use a {type(owner).__name__} of its own."
+                )
+            self.stored.append(name)
+            self.cache.store(name, value)
+
+    def publish(self, name: str, tensor: Tensor) -> None:
+        self.shared.exchange.put(f"published {name}", tensor)
+
+    def read(self, name: str) -> Tensor | None:
+        tensor: Tensor | None = self.shared.exchange.get(f"published {name}")
+        return tensor
+
+    def add_loss(self, loss: Tensor) -> None:
+        self.shared.record.losses.append(loss)
+
+    def count(self, owner: Counting, /, **counts: Tensor) -> None:
+        self.shared.record.count(owner, counts)
+
+    def _prefix(self, owner: Stateful) -> str:
+        for prefix, module in self.wiring.stateful:
+            if module is owner:
+                return prefix
+        raise PluginError(
+            f"A {type(owner).__name__} cannot keep state in {self.wiring.path}. It must subclass plugformer.Stateful, "
+            "and be a submodule of that layer from the time that the model is built."
+        )
+
+    def _view(self) -> tuple[object, ...]:
+        """Equal for contexts of one pass that have the same sight."""
+        return self.slot, self.wiring.group, self.layout
+
+    def _request(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value_width: int,
+        scale: float | None,
+        dtype: torch.dtype,
+        mods: Sequence[ScoreMod],
+        dropout: float = 0.0,
+        return_lse: bool = False,
+    ) -> Request:
+        sight = self.sight()
+        if key.shape[2] != sight.keys.length:
+            raise PluginError(
+                f"{self.path} attends over {key.shape[2]} keys where {sight.keys.length} are in view. "
+                "Get keys and values from context.recall, which adds the cached ones."
+            )
+        return Request(
+            sight,
+            len(query),
+            Heads(query.shape[1], key.shape[1], key.shape[3], value_width, 0),
+            query.shape[3] ** -0.5 if scale is None else scale,
+            query.device,
+            dtype,
+            dropout,
+            torch.is_grad_enabled(),
+            self.shared.record.weights,
+            combined(mods, sight, query, key, self.path) if mods else None,
+            return_lse,
+            self.shared.scratch.setdefault(self._view(), {}),
+        )

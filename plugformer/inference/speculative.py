@@ -1,0 +1,118 @@
+"""Speculative decoding: several guessed tokens are checked in one pass of the model."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from plugformer.blueprint import create_model
+from plugformer.components.architectures import Model
+from plugformer.components.decoding.stepwise import Greedy, Sample
+from plugformer.composition.config import configure
+from plugformer.inference.drafts import Drafter, DraftModel, PromptLookup
+from plugformer.registry.contracts.decoding import Decoding, Generation, Session
+from plugformer.registry.errors import ConfigError, InputError
+from plugformer.registry.options import Bounds, Count, NonNegative, Share
+
+Few = Annotated[int, Bounds(at_least=1, at_most=64)]
+NGRAM = 3
+
+
+class Speculative(Decoding):
+    """The tokens of `greedy`, or of `sample` at a `temperature`, with guesses checked in bulk (Leviathan et al. 2023).
+
+    Up to `tokens` are guessed at a time: by the `draft` model, given as `pretrained=` is, or else by looking the
+    last `ngram` (3) tokens up in the text so far. Every token is still chosen from the model's own logits, and a
+    guess only saves a pass when it turns out to be that choice. So a seed gives what it gives under `sample`.
+    """
+
+    check_with: tuple[dict[str, object], ...] = ({}, {"temperature": 0.5, "top_k": 5})
+
+    def __init__(
+        self,
+        *,
+        draft: str | Model | None = None,
+        tokens: Few = 10,
+        ngram: Few | None = None,
+        temperature: NonNegative = 0.0,
+        top_k: Count | None = None,
+        top_p: Share = 1.0,
+    ) -> None:
+        if draft is not None and ngram is not None:
+            raise ConfigError("decoding.ngram would do nothing beside decoding.draft. Leave one of them out.")
+        if not temperature and (top_k is not None or top_p < 1):
+            raise ConfigError("decoding.top_k and top_p would do nothing at temperature 0. Set decoding.temperature.")
+        self.draft, self.tokens, self.ngram = draft, tokens, ngram or NGRAM
+        self.chooser = Sample(temperature=temperature, top_k=top_k, top_p=top_p) if temperature else Greedy()
+
+    def decode(self, session: Session) -> list[Generation]:
+        with self._drafter(session) as drafter:
+            ahead = Lookahead(session, drafter, self.tokens)
+            results = self.chooser.decode(ahead)
+        ahead.drop_guesses()
+        return results
+
+    @contextmanager
+    def _drafter(self, session: Session) -> Iterator[Drafter]:
+        if self.draft is None:
+            yield PromptLookup(session.inputs, self.ngram)
+            return
+        if isinstance(self.draft, str):  # loaded on first use, since `describe` builds decoders too
+            self.draft = create_model(configure([]).using(pretrained=self.draft)).to(session.logits.device)
+        if self.draft.vocab_size != (size := session.logits.shape[1]):
+            raise ConfigError(
+                f"decoding.draft has vocab_size={self.draft.vocab_size}, and the model has {size}. "
+                "Choose a draft with the same tokenizer, or leave it out to look guesses up in the prompt."
+            )
+        with ExitStack() as stack:
+            try:
+                its_session = stack.enter_context(self.draft.open_session(session.inputs, session.max_new_tokens))
+            except (ConfigError, InputError) as error:
+                raise type(error)(f"decoding.draft: {error}") from None
+            yield DraftModel(its_session)
+
+
+class Lookahead(Session):
+    """Looks like any session to a stepwise decoder. Behind it, the real one runs ahead on guessed tokens."""
+
+    def __init__(self, session: Session, drafter: Drafter, most: int) -> None:
+        self.session, self.drafter, self.most = session, drafter, most
+        self.logits, self.prompts, self.generated = session.logits, session.prompts, session.generated
+        self.inputs, self.max_new_tokens, self.eos = session.inputs, session.max_new_tokens, session.eos
+        self.ended = torch.zeros_like(session.logits[:, 0], dtype=torch.bool)
+        self.guesses: list[tuple[Tensor, Tensor]] = []
+        """The tokens that the real session is ahead by, each with the logits after it."""
+        self.count, self.hits = min(2, most), 0
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        self.ended |= self.ends(tokens)
+        self.generated = torch.cat([self.generated, tokens[:, None]], 1)
+        if self.guesses and ((self.guesses[0][0] == tokens) | self.ended).all():
+            self.hits, self.logits = self.hits + 1, self.guesses.pop(0)[1]
+            return self.logits
+        if self.hits or self.guesses:  # guess further while guesses hold, and less far after one fails
+            self.count = min(self.most, self.hits + 1 if self.guesses else 2 * self.hits)
+        self.drop_guesses()
+        count = min(self.count, self.max_new_tokens - 1 - self.generated.shape[1])
+        guessed = self.drafter.guess(self.generated, count, self.ended.tolist()) if count else self.generated[:, :0]
+        if not guessed.shape[1]:
+            self.logits = self.session.extend(tokens)
+            return self.logits
+        self.logits, *later = self.session.extend_many(torch.cat([tokens[:, None], guessed], 1)).unbind(1)
+        self.guesses = list(zip(guessed.unbind(1), later, strict=True))
+        return self.logits
+
+    def drop_guesses(self) -> None:
+        self.session.rewind(len(self.guesses))
+        self.guesses, self.hits = [], 0
+
+    def reorder(self, parents: Tensor) -> None:
+        raise ConfigError("Speculative decoding follows one sequence per row, so its rows cannot be reordered.")
+
+    def sample(self, logits: Tensor) -> Tensor:
+        return self.session.sample(logits)
+
+    def emit(self, tokens: Tensor) -> None:
+        self.session.emit(tokens)

@@ -1,0 +1,42 @@
+"""What parts count during an update, summed over its accumulated parts and its ranks."""
+
+import torch
+from torch import nn
+
+from plugformer.components.model.forward_pass import Counts
+from plugformer.registry.contracts.optional import Counting, Tensors
+from plugformer.registry.errors import PluginError
+from plugformer.training.parallel import Ranks
+
+
+class Counters:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.device = device
+        self.sums: dict[Counting, Tensors] = {m: self._zeros(m) for m in model.modules() if isinstance(m, Counting)}
+
+    def add(self, counts: Counts) -> None:
+        for owner, tensors in counts:
+            for name, tensor in tensors.items():
+                total = self.sums.get(owner, {}).get(name)
+                if total is None or total.shape != tensor.shape:
+                    raise PluginError(
+                        f"{type(owner).__name__} counts '{name}' of shape {list(tensor.shape)}. For that, it must be "
+                        "a module of the model that defines after_update(), and counters() with that name and shape."
+                    )
+                total += tensor
+
+    @torch.no_grad()
+    def deliver(self, ranks: Ranks) -> None:
+        """Call each `after_update`. Shapes are declared, so the ranks agree even where one has counted nothing."""
+        totals = [total for sums in self.sums.values() for total in sums.values()]
+        if totals and ranks.size > 1:
+            joined = ranks.sum(torch.cat([total.flatten() for total in totals]))
+            for total, summed in zip(totals, joined.split([total.numel() for total in totals]), strict=True):
+                total.copy_(summed.view_as(total))
+        for owner, sums in self.sums.items():
+            owner.after_update(sums)
+            self.sums[owner] = self._zeros(owner)
+
+    def _zeros(self, owner: Counting) -> Tensors:
+        shapes = owner.counters()
+        return {name: torch.zeros(shape, dtype=torch.float64, device=self.device) for name, shape in shapes.items()}

@@ -1,0 +1,49 @@
+"""Telling an optimizer what each parameter is."""
+
+import re
+
+from torch import nn
+
+from plugformer.components.architectures import Model
+from plugformer.components.model.stack import Stack
+from plugformer.components.sequence_ops import CausalConv
+from plugformer.components.weights import Linear, Table
+from plugformer.registry.contracts.training import NamedParameter, ParameterRole, Parameters
+
+CONVOLUTIONS = (CausalConv, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+def sort_parameters(model: Model) -> Parameters:
+    """A parameter with at most one axis longer than 1 is a vector, so a gain of shape [1, 1, dim] is one too."""
+    layers = [layer for stack in model.modules() if isinstance(stack, Stack) for layer in stack.layers]
+    modules = [module for layer in layers for module in layer.modules() if not isinstance(module, nn.Embedding)]
+    inside = {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
+    groups, stacks = Parameters([], [], []), [role.name for role in model.roles]
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        role = _role(name, parameter, model.get_submodule(name.rpartition(".")[0]))
+        stack = top if (top := name.partition(".")[0]) in stacks else None
+        layer = re.match(rf"{stack}\.layers\.(\d+)\.", name)
+        groups.named.append(NamedParameter(name, parameter, role, stack, int(layer[1]) if layer else None))
+        if role == "vector":
+            groups.vectors.append(parameter)
+        elif id(parameter) in inside and parameter.ndim == 2:
+            groups.hidden.append(parameter)
+        else:
+            groups.outer.append(parameter)
+            if id(parameter) in inside and role != "filter" and min(parameter.shape[-2:]) > 1:
+                groups.stacked.append(parameter)
+    return groups
+
+
+def _role(name: str, parameter: nn.Parameter, owner: nn.Module) -> ParameterRole:
+    if sum(size > 1 for size in parameter.shape) < 2:
+        return "vector"
+    if isinstance(owner, Linear | Table):
+        return owner.role
+    if isinstance(owner, CONVOLUTIONS):
+        return "filter"
+    if isinstance(owner, nn.Embedding) or name.startswith("embedding.") or ".positionals." in name:
+        return "embedding"
+    return "hidden" if ".layers." in name or not name.startswith("head.") else "head"

@@ -1,0 +1,42 @@
+"""A pointwise change to attention scores, with the per-token data that it reads."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+Rule = Callable[[Tensor, Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
+"""(score, query, key) to a new score. `query` and `key` map names to tensors that broadcast with `score`."""
+
+
+@dataclass(frozen=True)
+class ScoreMod:
+    """In a backend's `Request`, each tensor is [batch or 1, query heads or 1, length], "position" and "head" too."""
+
+    rule: Rule
+    query_data: Mapping[str, Tensor] = field(default_factory=dict)
+    """Each [batch, heads or 1, queries]."""
+    key_data: Mapping[str, Tensor] = field(default_factory=dict)
+    """Each [batch, key heads, query heads or 1, keys]."""
+    captures_gradients: bool = False
+    """Whether the rule closes over a tensor that needs a gradient. The framework sets this."""
+
+    def apply(self, scores: Tensor) -> Tensor:
+        """The rule on [batch, heads, queries, keys], giving the same shape and type."""
+        query = {name: data[:, :, :, None] for name, data in self.query_data.items()}
+        key = {name: data[:, :, None] for name, data in self.key_data.items()}
+        return self.rule(scores, query, key).to(scores.dtype).expand(scores.shape)
+
+    def map(self, of_query: Callable[[Tensor], Tensor], of_key: Callable[[Tensor], Tensor]) -> "ScoreMod":
+        return replace(
+            self,
+            query_data={name: of_query(data) for name, data in self.query_data.items()},
+            key_data={name: of_key(data) for name, data in self.key_data.items()},
+        )
+
+    def part(self, queries: slice, keys: slice) -> "ScoreMod":
+        """The same rule over a range of the queries and a range of the keys."""
+        return self.map(lambda data: data[:, :, queries], lambda data: data[:, :, keys])
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.query_data.values(), *self.key_data.values()]

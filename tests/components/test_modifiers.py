@@ -1,0 +1,158 @@
+"""Choosing modifiers, and what they reach."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import plugformer
+from plugformer.conformance import LawBroken, checks
+from plugformer.sweeps.manifest import dotted
+from support import SMALL, assert_close, small, tokens
+
+pytestmark = pytest.mark.usefixtures("ideas")
+
+
+def names(model):
+    return [[choice.name for choice in layer.modifiers] for stack in model.spec.stacks for layer in stack.layers]
+
+
+def doubling(stage):
+    """Registers `modifiers.double`, which doubles one stage's first channel, or every score."""
+
+    def first_channel(self, tensor, *rest):
+        return torch.cat([2 * tensor[..., :1], tensor[..., 1:]], -1)
+
+    def scores(self, x, context):
+        return plugformer.ScoreMod(lambda score, query, key: 2 * score)
+
+    members = {f"modify_{stage}": scores if stage == "scores" else first_channel}
+    plugformer.register("modifier", "double", type("Double", (plugformer.Modifier,), members))
+    return "modifiers.double=true"
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("stage", ["query", "key", "value", "scores", "output"])
+def test_each_stage_equals_the_same_change_to_the_weights(stage):
+    """With RoPE, this also shows that queries and keys are modified before they turn."""
+    modified, plain = small("attention=gqa", doubling(stage)), small("attention=gqa")
+    for attention in (layer.attention for layer in plain.decoder.layers):
+        rows = {"scores": attention.query.weight, "output": attention.out.weight[:, ::8]}
+        (rows[stage] if stage in rows else getattr(attention, stage).weight[::8]).mul_(2)
+    assert_close(modified(tokens(2, 9)).logits, plain(tokens(2, 9)).logits)
+
+
+@pytest.mark.parametrize("stage", ["query", "scores", "output"])
+def test_latent_attention_takes_those_that_leave_its_cache_alone(stage):
+    doubling(stage)
+    for check in checks("modifier=double", "attention=mla", "architecture=decoder_only", "backend=flash"):
+        check()
+
+
+def test_scopes_and_order():
+    model = small(
+        "depth=3",
+        "modifiers.sinks=true",
+        "layers.1.modifiers.sinks=false",
+        "layers.2.modifiers.soft_cap.cap=3",
+        "modifiers.forgetting=true",
+    )
+    assert names(model) == [["forgetting", "sinks"], ["forgetting"], ["soft_cap", "forgetting", "sinks"]]
+    for overrides in (
+        ["modifiers.soft_cap.cap=3", "modifiers.soft_cap=true"],
+        ["modifiers.soft_cap=true", "modifiers.soft_cap.cap=3"],
+    ):
+        assert small(*overrides).decoder.layers[0].attention.modifiers["soft_cap"].cap == 3
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "modifiers.sinks=true layers.1.modifiers.sinks=false layers.0.modifiers.soft_cap.cap=3",
+        "model=t5 decoder.modifiers.forgetting=true encoder.layers.1.modifiers.sinks=true decoder.loops=2",
+        "depth=3 modifiers.soft_cap.cap=3 layers.1.modifiers.soft_cap.cap=4 layers.0.attention=lstm",
+    ],
+)
+def test_a_checkpoint_keeps_them_where_they_were(overrides, tmp_path):
+    plugformer.save(model := small(*overrides.split()), tmp_path)
+    assert [(s.layers, s.loops) for s in plugformer.load(tmp_path).spec.stacks] == [
+        (s.layers, s.loops) for s in model.spec.stacks
+    ]
+
+
+def test_one_is_added_to_a_checkpoint_or_taken_off_it(tmp_path):
+    plugformer.save(small("modifiers.sinks=true"), tmp_path)
+    model = plugformer.load(tmp_path, "modifiers.sinks=false", "modifiers.value_residual=true")
+    assert names(model) == [["value_residual"]] * 2
+    assert model.transfer.new == ("decoder.layers.1.attention.modifiers.value_residual.mix",)
+    assert len(model.transfer.dropped) == 2
+
+
+def test_a_model_without_them_is_stored_as_it_always_was():
+    assert not {"modifiers", "loops"} & small("modifiers.sinks=false", "loops=1").spec.to_data().keys()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("modifiers.sinks=true attention=lstm", "modifiers.sinks=true would do nothing: attention=lstm"),
+        ("modifiers.sink=true", "Did you mean 'sinks'"),
+        ("modifier=sinks", "modifiers.sinks=true"),
+        ("modifiers=sinks", "modifiers.sinks=true"),
+        ("modifiers.soft_cap.limit=3", "no option 'limit'"),
+        ("layers.5.modifiers.sinks=true", "the layers are 0 to 1"),
+        ("modifiers.value_residual=true attention=mla", "changes the value, which attention=mla does not allow"),
+        ("layers.1.modifiers.value_residual=true attention=kv_sharing", "no keys or values of their own"),
+        ("modifiers.sinks=true attention=sigmoid", "needs a softmax's denominator"),
+        ("loops=6000", "limit of 10,000"),
+    ],
+)
+def test_refusals(overrides, message):
+    with pytest.raises(plugformer.ConfigError, match=message):
+        small(*overrides.split())(tokens(1, 3))
+
+
+def test_an_attention_that_knows_nothing_of_them_takes_them_or_is_refused():
+    class Older(plugformer.SoftmaxAttention):
+        def forward(self, x, context):
+            seen = context.recall(x, lambda y: self.project(y, context))
+            query = context.rotate(plugformer.split_heads(self.query(x), 4))
+            return self.out(plugformer.merge_heads(context.attend(query, seen["key"], seen["value"])))
+
+    plugformer.register("attention", "older", Older)
+    on = [f"modifiers.{name}=true" for name in ("soft_cap", "sinks", "forgetting", "value_residual")]
+    assert_close(small("attention=older", *on)(tokens(1, 9)).logits, small(*on)(tokens(1, 9)).logits)
+    with pytest.raises(plugformer.ConfigError, match=r'would do nothing to the query.*context.modify\("query"'):
+        small("attention=older", doubling("query"))(tokens(1, 9))
+
+
+def test_the_kit_fails_one_that_does_nothing():
+    class Idle(plugformer.Modifier):
+        def modify_value(self, value, x, context):
+            return value
+
+    plugformer.register("modifier", "idle", Idle)
+    with pytest.raises(LawBroken, match="does not change"):
+        checks("modifier=idle")[0]()
+
+
+def test_describe_gives_each_layers_level(cli):
+    overrides = "depth=5 layers.1.modifiers.soft_cap=true layers.2.modifiers.sinks=true layers.3.attention=cope"
+    kernels = json.loads(cli("describe", *overrides.split(), "layers.4.attention=kv_sharing", "--json").out)["kernels"]
+    assert [kernel["level"] for kernel in kernels.values()] == [
+        "attend",
+        "attend with score_mod",
+        "attend with return_lse",
+        "scores",
+        "attend",
+    ]
+    assert "layer 1: soft_cap" in cli("describe", *overrides.split()).out
+
+
+def test_a_sweep_gives_an_option_only_to_the_arm_that_has_the_modifier_on(cli):
+    run = ("task=copy", "train.length=4", "train.steps=1", "seeds=1", "out=out", *SMALL[:3])
+    cli("ablate", "modifiers.soft_cap=false,true", "modifiers.soft_cap.cap=3", *run)
+    arms = json.loads(Path("out/sweep.json").read_text())["arms"]
+    assert [arm["settings"].get("modifiers.soft_cap.cap") for arm in arms] == [None, 3]
+    assert dotted({"decoder": {"modifiers": {"sinks": {}}}}) == {"decoder.modifiers.sinks": True}

@@ -1,0 +1,139 @@
+"""What plugformer-ideas gets from the framework: the laws, lean memory, precision, replay and training modes."""
+
+import ast
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import plugformer
+from plugformer.analysis.costs import costs
+from plugformer.components.generation.steps import steps_for
+from plugformer.conformance import composition_checks
+from plugformer.training.trainer import Trainer
+from support import IDEAS, assert_close, gradients_of, small, tokens
+from support.runs import job
+
+pytestmark = pytest.mark.usefixtures("ideas")
+
+POINTWISE = ("modifiers.soft_cap.cap=2", "modifiers.sinks=true", "modifiers.forgetting=true")
+TOGETHER = (*POINTWISE, "modifiers.value_residual=true", "pattern=local", "pattern.window=3")
+
+
+@pytest.mark.parametrize("backend", ["reference", "flash", "sparse"])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        (*TOGETHER, "attention=gqa"),
+        (*TOGETHER, "attention=kv_sharing", "block=canon", "loops=2", "positional=t5"),
+        ("attention=cope", "modifiers.forgetting=true", "pattern=longformer", "pattern.window=3"),
+    ],
+    ids=["gqa", "looped", "cope"],
+)
+def test_they_obey_the_laws_together(overrides, backend, device):
+    for check in composition_checks(*overrides, f"backend={backend}", device=device):
+        check()
+
+
+class Largest(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        outputs = out if isinstance(out, tuple | list) else [out]
+        self.size = max([self.size, *(t.numel() for t in outputs if isinstance(t, torch.Tensor))])
+        return out
+
+
+@pytest.mark.parametrize("backend", ["flash", "sparse"])
+@pytest.mark.parametrize("modifier", POINTWISE)
+def test_no_tensor_comes_near_the_square_of_the_length(modifier, backend):
+    model, n = small("depth=1", "heads=1", modifier, f"backend={backend}"), 4096
+    with Largest() as largest:
+        model(tokens(1, n)).logits.sum().backward()
+    assert n < largest.size <= n * n // 32
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("how", ["autocast", "weights"])
+def test_forgetting_in_bfloat16_is_about_as_close_to_float32_as_plain_attention(how):
+    def error(*overrides):
+        model, x = plugformer.build("dim=64", "depth=2", "heads=2", *overrides).eval(), tokens(1, 8192)
+        exact = model(x).logits
+        with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+            rough = (model if how == "autocast" else model.bfloat16())(x).logits
+        return (rough - exact).norm() / exact.norm()
+
+    assert error("modifiers.forgetting=true") <= 2 * error()
+
+
+@torch.no_grad()
+def test_a_bfloat16_cache_keeps_the_forget_gates_sums_in_float32():
+    model, x = plugformer.build("dim=64", "depth=1", "modifiers.forgetting=true").eval(), tokens(1, 2048)
+    exact = model(x).logits[:, -8:]
+    with torch.autocast("cpu", torch.bfloat16):
+        cache = model.new_cache(1, 2048)
+        rough = [model(chunk, cache=cache).logits for chunk in x.split([2040, *[1] * 8], 1)]
+    assert (torch.cat(rough[1:], 1) - exact).norm() < 0.02 * exact.norm()
+    assert cache.nbytes == costs(model, 2048, torch.bfloat16).cache_bytes == 2048 * (2 * 64 * 2 + 4 * 4) + 4 * 4
+
+
+def test_sharing_shrinks_the_cache():
+    plain, shared = (small("depth=4", f"attention={name}").new_cache(2, 50).nbytes for name in ("mha", "kv_sharing"))
+    assert shared == plain / 2
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("backend", ["reference", "flash", "sparse"])
+@pytest.mark.parametrize("more", [("attention=gqa",), ("attention=kv_sharing", "block=canon")])
+def test_their_steps_are_replayed_through_a_ring(more, backend):
+    model, x = small(*TOGETHER, *more, f"backend={backend}"), tokens(2, 30)
+    cache = model.new_cache(2, 30)
+    model(x[:, :2], cache=cache)
+    step = steps_for(model, cache, 28)
+    assert_close(torch.stack([step(token) for token in x[:, 2:].split(1, 1)], 1), model(x).logits[:, 2:])
+    assert step.replay is not None
+
+
+@pytest.mark.parametrize(("backend", "length"), [("flash", 9), ("flash", 260), ("sparse", 260)])
+def test_they_compile_to_one_graph(backend, length, device):
+    torch.compiler.reset()
+    model = small(*TOGETHER, "attention=kv_sharing", "block=canon", "head=multi_token", f"backend={backend}").to(device)
+    compiled = torch.compile(model, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+    x, results = tokens(2, length).to(device), []
+    for forward in (compiled, model):
+        out = forward(x, x > 3, documents=(x > 47).cumsum(1), targets=x.masked_fill(x <= 3, plugformer.IGNORED))
+        results.append((out.loss, gradients_of(out.loss / length + out.aux_loss, model)))
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, 1e-4 if actual.ndim else 1e-5)
+
+
+@pytest.mark.parametrize("mode", ["train.activation_checkpointing=true", "compile=true", "both"])
+@pytest.mark.parametrize(
+    "idea",
+    [
+        "modifiers.value_residual=true",
+        "attention=kv_sharing",
+        "modifiers.forgetting=true modifiers.sinks=true block=hyper_connections train.length=260 loops=2 depth=2",
+    ],
+)
+def test_training_gives_the_same_losses_when_checkpointed_or_compiled(idea, mode, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    keys = ("task=copy", "train.length=8", "train.batch_size=2", "train.warmup=0", "depth=4", *idea.split())
+    modes = ("train.activation_checkpointing=true", "compile=true") if mode == "both" else (mode,)
+    plain, other = Trainer(job(*keys)), Trainer(job(*keys, *modes))
+    for step in range(3):
+        assert_close(other.step(step), plain.step(step))
+
+
+def test_each_is_about_forty_lines_on_the_public_names_alone():
+    files = [path for path in IDEAS.parent.glob("*.py") if path != IDEAS]
+    assert len(files) == 11
+    for path in files:
+        assert len([line for line in path.read_text().splitlines() if line]) <= 40
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        assert not [node for node in nodes if isinstance(node, ast.ImportFrom) and "plugformer" in node.module]
+        used = {n.attr for n in nodes if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == "plugformer"}
+        assert used <= set(plugformer.__all__)
