@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 
 import torch
 from attention import WIDTH, Bench
-from measuring import Work, machine, measure, ratio
+from measuring import Measured, Work, machine, ratio, seconds
 
 import plugformer
 from plugformer.registry.discovery import load_file
@@ -76,9 +76,10 @@ def speculative(rounds: int) -> bool:
         generate = partial(model.generate, [model.tokenizer.prompt(text)], NEW, eos=None, seed=0)
         rivals = {"plain": partial(generate, decoding=plain), "ours": partial(generate, decoding=ours)}
         assert rivals["plain"]()[0].tokens == rivals["ours"]()[0].tokens, f"{title}: the tokens differ"
-        results = measure(rivals, CPU, rounds)
-        gain, shown = ratio(*results.values())
-        speeds = " | ".join(f"{NEW / result.median:.0f}" for result in results.values())
+        times = [[seconds(work, CPU) for work in rivals.values()] for _ in range(rounds)]
+        results = [Measured(list(its), 0) for its in zip(*times, strict=True)]
+        gain, shown = ratio(*results)
+        speeds = " | ".join(f"{NEW / result.median:.0f}" for result in results)
         print(f"| {title} | {speeds} | {shown} | {f'{target:g}' + ' MISSED' * (gain < target) if target else ''} |")
         passed &= gain >= target
     return passed

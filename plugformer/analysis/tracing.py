@@ -42,7 +42,8 @@ class Listener(Backend):
 def trace(outline: Model) -> dict[str, Request | None]:
     """By attention path: its request in training, or None if it calls `scores`. This spoils the outline.
 
-    The meta device has no values, so a layer that reads any stops early. An attention that it did not reach is absent.
+    The meta device has no values, so a layer that reads any stops early, with whatever error.
+    An attention that it did not reach is absent.
     """
     listener, record = Listener(), Record()
     tokens, x = (
@@ -54,7 +55,7 @@ def trace(outline: Model) -> dict[str, Request | None]:
         for layer in stack.layers:
             layer.forward = partial(_as_far_as_it_goes, layer.forward)
         source = EncoderOutput(x, Span(tokens, tokens), tokens) if role.cross else None
-        with suppress(NotImplementedError, RuntimeError), torch.enable_grad():
+        with suppress(Exception), torch.enable_grad():
             stack(x, Inputs(tokens=tokens), record, None, source)
     return {
         path: None if name == DENSE_SCORES else listener.requests[int(name)] for path, name in record.kernels.items()
@@ -62,7 +63,7 @@ def trace(outline: Model) -> dict[str, Request | None]:
 
 
 def _as_far_as_it_goes(layer: Callable[..., Tensor], x: Tensor, context: Any) -> Tensor:
-    with suppress(NotImplementedError, RuntimeError):
+    with suppress(Exception):
         return layer(x, context)
     context.finish = lambda: None  # its modifiers may not have been reached
     return x

@@ -18,6 +18,8 @@ from plugformer.registry.options import Bounds, Count, NonNegative, Share
 
 Few = Annotated[int, Bounds(at_least=1, at_most=64)]
 NGRAM = 3
+LONGEST_PAUSE = 16
+"""The most steps that go by without a guess, after guesses that were wrong from their first token."""
 
 
 class Speculative(Decoding):
@@ -85,6 +87,7 @@ class Lookahead(Session):
         self.guesses: list[tuple[Tensor, Tensor]] = []
         """The tokens that the real session is ahead by, each with the logits after it."""
         self.count, self.hits = min(2, most), 0
+        self.pause, self.waiting = 0, 0
 
     def extend(self, tokens: Tensor) -> Tensor:
         self.ended |= self.ends(tokens)
@@ -92,10 +95,8 @@ class Lookahead(Session):
         if self.guesses and ((self.guesses[0][0] == tokens) | self.ended).all():
             self.hits, self.logits = self.hits + 1, self.guesses.pop(0)[1]
             return self.logits
-        if self.hits or self.guesses:  # guess further while guesses hold, and less far after one fails
-            self.count = min(self.most, self.hits + 1 if self.guesses else 2 * self.hits)
+        count = min(self._next_count(), self.max_new_tokens - 1 - self.generated.shape[1])
         self.drop_guesses()
-        count = min(self.count, self.max_new_tokens - 1 - self.generated.shape[1])
         guessed = self.drafter.guess(self.generated, count, self.ended.tolist()) if count else self.generated[:, :0]
         if not guessed.shape[1]:
             self.logits = self.session.extend(tokens)
@@ -103,6 +104,16 @@ class Lookahead(Session):
         self.logits, *later = self.session.extend_many(torch.cat([tokens[:, None], guessed], 1)).unbind(1)
         self.guesses = list(zip(guessed.unbind(1), later, strict=True))
         return self.logits
+
+    def _next_count(self) -> int:
+        """Checking guesses costs more than a plain step. So guess further while they hold, and rest while they fail."""
+        if self.hits or self.guesses:
+            self.count = min(self.most, self.hits + 1 if self.guesses else 2 * self.hits)
+            self.pause = self.waiting = 0 if self.hits else min(LONGEST_PAUSE, max(1, 2 * self.pause))
+        if self.waiting:
+            self.waiting -= 1
+            return 0
+        return self.count
 
     def drop_guesses(self) -> None:
         self.session.rewind(len(self.guesses))

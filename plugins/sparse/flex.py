@@ -44,8 +44,8 @@ def score_function(request: Request) -> Callable[[Tensor, Tensor, Tensor, Tensor
         return None
 
     def whole(data: Tensor) -> Tensor:
-        """FlexAttention sums a captured tensor's gradient by the indices that read it, so none may broadcast."""
-        return data.expand(request.batch, request.heads.query, -1).contiguous()
+        """Always a copy. Compiled FlexAttention silently gives no gradient to a captured tensor that is a view."""
+        return data.expand(request.batch, request.heads.query, -1).clone(memory_format=torch.contiguous_format)
 
     score_mod = None if score_mod is None else score_mod.map(whole, whole)
 
@@ -54,7 +54,8 @@ def score_function(request: Request) -> Callable[[Tensor, Tensor, Tensor, Tensor
             query_data = {name: data[row, head, query] for name, data in score_mod.query_data.items()}
             key_data = {name: data[row, head, key] for name, data in score_mod.key_data.items()}
             # The kernel's scores are float32 whatever the inputs, but they are traced in the inputs' type.
-            score = score_mod.rule(score.to(torch.float32), query_data, key_data)
+            # The copy is for a rule that works in place.
+            score = score_mod.rule(score.to(torch.float32, copy=True), query_data, key_data)
         if positional is None:
             return score
         of_query, of_key = _tokens(sight, sight.regular and sight.counted, row, query, key)

@@ -73,20 +73,21 @@ def test_every_backend_equals_the_formula(sight, name, captures, device):
         assert_close(found, wanted, 1e-10)
 
 
-@torch.no_grad()
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 @pytest.mark.parametrize("sight", SIGHTS)
-def test_flex_attention_equals_the_formula(sight, device):
+def test_flex_attention_equals_the_formula(sight, device, monkeypatch):
+    """A CPU has no kernel for its backward pass, but can trace that and run it unfused once the check is off."""
     torch.compiler.reset()
+    if device.type == "cpu":
+        monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *tensors: None)
+        monkeypatch.setattr(
+            flex, "flex_attention", torch.compile(flex.flex_attention, backend="aot_eager", fullgraph=True)
+        )
     asked, inputs = setting(sight, device, torch.float32)
-    for tensor in inputs:
-        tensor.requires_grad_(False)
     arrangement = arrange(asked.sight)
     arranged = arrangement.of(asked)
-    out, lse = arrangement.around(flex.kernel(arranged, flex.block_mask(arranged)))(*inputs[:3])
-    wanted, wanted_lse = formula(asked, *inputs)
-    assert_close(out, wanted)
-    assert_close((lse - 5).sigmoid(), (wanted_lse - 5).sigmoid())
+    actual = with_gradients(arrangement.around(flex.kernel(arranged, flex.block_mask(arranged)))(*inputs[:3]), inputs)
+    for found, wanted in zip(actual, with_gradients(formula(asked, *inputs), inputs), strict=True):
+        assert_close(found, wanted)
 
 
 def test_on_cuda_auto_takes_flex_attention_for_them():

@@ -73,6 +73,16 @@ def test_a_draft_that_is_always_right_saves_most_passes(tmp_path):
     assert len(passes) == 7  # the prompt, and then the 49 tokens that are fed back, as 3 + 5 + 9 + 11 + 11 + 10
 
 
+def test_a_draft_that_is_always_wrong_is_seldom_asked():
+    model, draft, lengths = small(), small(), []
+    with torch.no_grad():
+        draft.head.output.weight.neg_()
+    model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].shape[1]))
+    model.generate([[5]], 100, decoding=speculative(draft=draft))
+    assert len(lengths) == 100
+    assert [step for step, length in enumerate(lengths) if length > 1] == [1, 3, 6, 11, 20, 37, 54, 71, 88]
+
+
 def test_lookup_takes_the_longest_and_then_the_latest_match():
     def guess(text, count=3):
         return PromptLookup([text[:-1]], 2).guess(torch.tensor([text[-1:]]), count, [False]).tolist()
