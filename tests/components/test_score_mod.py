@@ -46,12 +46,16 @@ def setting(name, device="cpu", dtype=torch.float64):
     return asked, [*inputs, bias.table.weight]
 
 
-def formula(asked, query, key, value, gain, shift, every, table):
+def formula(asked, *inputs):
+    """In float64, whatever the inputs' type."""
+    query, key, value, gain, shift, every, table = (tensor.double() for tensor in inputs)
     key, value, shift = (t.repeat_interleave(2, 1) for t in (key, value, shift))
     sight, head = asked.sight, torch.arange(4, device=query.device)[:, None, None]
     distance = sight.queries.positions[:, None, :, None] - sight.keys.positions[:, None, None]
     scores = 2 * (query @ key.mT / math.sqrt(8) * gain[..., None]).tanh() + shift[:, :, None] * head
-    terms = (scores + every[:, :, None] * 0.01 * distance + sight.bias(4)).exp() * sight.mask()
+    terms = (
+        scores + every[:, :, None] * 0.01 * distance + table[sight.positional.bucket(-distance), head]
+    ).exp() * sight.mask()
     total = terms.sum(-1)
     safe = total.masked_fill(total == 0, 1)
     return terms @ value / safe[..., None], safe.log().masked_fill(total == 0, -math.inf)
