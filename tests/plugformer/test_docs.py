@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,3 +41,9 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(blocks("docs/architecture.md", "python")[0], names := {})
     assert len(names["results"][1].tokens) == 20
+
+
+def test_the_modifier_example_runs(registry):
+    exec(blocks("docs/layers.md", "python")[0], names := {"__name__": __name__})
+    assert [len(wiring.modifiers) for wiring in names["model"].decoder.wirings] == [0, 1, 1, 1]
+    assert names["model"](torch.ones(1, 3).long()).logits.isfinite().all()
