@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.optional import Float32, Shapes, Stateful
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.errors import ConfigError, PluginError
 
 
 class CausalConv(nn.Module, Stateful):
@@ -29,6 +29,7 @@ class CausalConv(nn.Module, Stateful):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[batch, length, width] to the same shape, with zeros at the padding."""
+        _check_shape(self, x, self.width, context)
         mask, order, length = context.mask, context.order, x.shape[1]
         if mask is not None:  # move the real tokens to the front, where they are neighbours
             real_first = (~mask).argsort(dim=1, stable=True)
@@ -63,6 +64,7 @@ class RunningSum(nn.Module, Stateful):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[batch, length, width] to the same shape."""
+        _check_shape(self, x, self.width, context)
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if context.mask is not None:
             x = x.masked_fill(~context.mask[..., None], 0)
@@ -74,6 +76,14 @@ class RunningSum(nn.Module, Stateful):
         sums = sums + carried
         context.store(self, total=sums[:, -1:])
         return sums
+
+
+def _check_shape(module: nn.Module, x: Tensor, width: int, context: Context) -> None:
+    if x.shape[1:] != (length := context.order.shape[1], width):
+        raise PluginError(
+            f"This {type(module).__name__} takes [batch, {length}, {width}], not {list(x.shape)}. "
+            "For heads, go through plugformer.merge_heads and split_heads."
+        )
 
 
 def _take(x: Tensor, columns: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from plugformer.registry.contracts.attention import STAGES
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import Declarations
 from plugformer.registry.contracts.positional import Positional
-from plugformer.registry.errors import PluginError, PluginWarning
+from plugformer.registry.errors import PluginError, PluginWarning, suggest
 from plugformer.registry.kinds import Kind
 from plugformer.registry.options import REQUIRED, Option, check_options, options_of, parameters_of
 
@@ -74,8 +75,8 @@ class Entry:
                 raise PluginError(
                     f"{label} would do nothing: {methods[0]} is never called. Define embed, rotate or bias."
                 )
-        if issubclass(component, Modifier) and not component.changes():
-            raise PluginError(f"{label} would do nothing. Define modify_query, _key, _value, _scores or _output.")
+        if issubclass(component, Modifier):
+            _check_modifier(component, label)
         options = options_of(component)
         if "name" in options:
             raise PluginError(f"{label} has an option called 'name', which is the key that chooses the component.")
@@ -97,6 +98,15 @@ class Entry:
 
     def create(self, options: Mapping[str, Any], **provided: Any) -> Any:
         return self.cls(**{name: provided[name] for name in self.needs}, **options)
+
+
+def _check_modifier(component: type[Modifier], label: str) -> None:
+    known = [f"modify_{stage}" for stage in STAGES]
+    for name in dir(component):
+        if name.startswith("modify") and name not in known:
+            raise PluginError(f"{label}: {name} is never called. {suggest(name, known)}")
+    if not component.changes():
+        raise PluginError(f"{label} would do nothing. Define one of {', '.join(known)}.")
 
 
 def _needs(kind: Kind, component: type, label: str) -> tuple[str, ...]:

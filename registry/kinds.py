@@ -58,7 +58,7 @@ KINDS = {
         Kind(
             "modifier",
             Modifier,
-            ("dim", "heads", "kv_heads", "head_dim", "value_dim", "norm", *PLACE),
+            ("dim", "heads", "kv_heads", "head_dim", "value_dim", "owns_keys", "norm", *PLACE),
             listed_as="modifiers",
         ),
         Kind("pattern", Pattern),

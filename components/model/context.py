@@ -1,8 +1,10 @@
 """The contexts of self-attention and cross-attention, which differ in where their keys come from."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import LayerCache
@@ -14,7 +16,7 @@ from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.positional import Rotation
 from plugformer.registry.contracts.sight import Sight, Span
-from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.registry.errors import ConfigError, PluginError, PluginWarning
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,18 @@ class SelfContext(LayerContext):
     def rotate(self, x: Tensor) -> Tensor:
         return x if self.rotation is None else self.rotation(x)
 
+    def check_heads(self, count: int) -> None:
+        heads = self.wiring.attention.heads
+        if self.wiring.bias is None or heads is None or torch.compiler.is_compiling():
+            return
+        if count != heads.query:
+            warnings.warn(
+                f"{type(self.wiring.attention).__name__} declares {heads.query} heads and attends with {count}, so "
+                f"each call gets the positional bias of heads 0 to {count - 1}. Attend with all of them at once.",
+                PluginWarning,
+                stacklevel=2,
+            )
+
     def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
         if self.cache is not None and self.wiring.plain_attend and self.wiring.pattern is not None:
             raise PluginError(f"{self.path} claims plain_attend, so its cached keys are in no order for `scores`.")
@@ -89,10 +103,10 @@ class SelfContext(LayerContext):
         if self.cache is None:
             return new
         if self.keys is None or any(prefix + name not in self.cache.history for name in new):
-            raise PluginError(
-                f"{self.path} recalls {[prefix + name for name in new]}, but its history() declares "
-                f"{list(self.cache.history)}. Set its `heads`, or override history()."
-            )
+            who = f"modifiers.{prefix[:-1]}" if prefix else self.path
+            declared = [name.removeprefix(prefix) for name in self.cache.history if name.startswith(prefix)]
+            fix = "Define history()" if prefix else "Set its `heads`, or override history()"
+            raise PluginError(f"{who} recalls {list(new)}, but its history() declares {declared}. {fix}.")
         if self.layout != self.cache.layout:
             raise ConfigError(self._unaligned())
         seen = {name: self.keys.join(self.cache.history, prefix + name, tensor) for name, tensor in new.items()}

@@ -53,6 +53,9 @@ class LayerContext(Context):
         """Those of the layer's modifiers."""
         return []
 
+    def check_heads(self, count: int) -> None:
+        """Called with the number of query heads in a request, which a bias takes for all of the layer's."""
+
     def attend(
         self,
         query: Tensor,
@@ -163,6 +166,7 @@ class LayerContext(Context):
         return_lse: bool = False,
     ) -> Request:
         sight = self.sight()
+        self.check_heads(query.shape[1])
         if key.shape[2] != sight.keys.length:
             raise PluginError(
                 f"{self.path} attends over {key.shape[2]} keys where {sight.keys.length} are in view. "

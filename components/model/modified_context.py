@@ -13,14 +13,14 @@ from plugformer.components.model.wiring import Attached, Wiring
 from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.positional import Rotation
 from plugformer.registry.contracts.score_mod import ScoreMod
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.errors import ConfigError, PluginError
 
 HANDED_OVER_BY = {
     "query": 'context.modify("query", query, x)',
     "key": 'context.modify("key", key, x)',
     "value": 'context.recall with a tensor named "value"',
     "scores": "context.attend or context.scores",
-    "output": "context.attend or context.weigh",
+    "output": 'context.attend, context.weigh or, with combines_outputs, context.modify("output", out, x)',
 }
 
 
@@ -47,11 +47,13 @@ class ModifiedContext(SelfContext):
                     f"{type(self.wiring.attention).__name__} never calls {call}."
                 )
 
-    def modify(self, stage: Literal["query", "key", "value"], tensor: Tensor, x: Tensor) -> Tensor:
+    def modify(self, stage: Literal["query", "key", "value", "output"], tensor: Tensor, x: Tensor) -> Tensor:
         self.x = x
+        if stage == "output":
+            return self._output(tensor)
         self.reached.append(stage)
         for attached in self._changing(stage):
-            tensor = getattr(attached.modifier, f"modify_{stage}")(tensor, x, self._for(attached)).to(tensor.dtype)
+            tensor = self._call(attached, stage, tensor)
         return tensor
 
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
@@ -63,30 +65,66 @@ class ModifiedContext(SelfContext):
     def score_mods(self) -> list[ScoreMod]:
         if self.mods is None:  # once, since a modifier may move its state on, and an attention may attend twice
             self.reached.append("scores")
-            self.mods = [
-                each.modifier.modify_scores(self._input(), self._for(each)) for each in self._changing("scores")
-            ]
+            self.mods = []
+            for attached in self._changing("scores"):
+                mod = attached.modifier.modify_scores(self._input(), self._for(attached))
+                if not isinstance(mod, ScoreMod):
+                    raise PluginError(f"modify_scores of modifiers.{attached.name} must return a plugformer.ScoreMod.")
+                self.mods.append(mod)
         return self.mods
 
+    def check_heads(self, count: int) -> None:
+        heads = self.wiring.attention.heads
+        if heads is not None and count != heads.query and self.modified & {"scores", "output"}:
+            raise ConfigError(
+                f"{self.path} attends with {count} heads, and its modifiers were made for the {heads.query} that its "
+                "`heads` declares. Declare the number in one call, or attend with all of them at once."
+            )
+        super().check_heads(count)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
-        with_lse = return_lse or any(attached.modifier.needs_lse for attached in self.wiring.modifiers)
-        result = super().attend(query, key, value, return_lse=with_lse, **options)
-        out, lse = result if with_lse else (result, None)
-        out = self._output(out, lse)
+        per_softmax = [attached for attached in self._changing("output") if attached.modifier.needs_lse]
+        result = super().attend(query, key, value, return_lse=return_lse or bool(per_softmax), **options)
+        out, lse = result if return_lse or per_softmax else (result, None)
+        for attached in per_softmax:
+            out = self._call(attached, "output", out, lse)
+        out = out if self.wiring.attention.combines_outputs else self._output(out)
         return (out, lse) if return_lse else out
 
     def weigh(self, weights: Tensor, value: Tensor, *, dropout: float = 0.0) -> Tensor:
-        return self._output(super().weigh(weights, value, dropout=dropout), None)
+        out = super().weigh(weights, value, dropout=dropout)
+        return out if self.wiring.attention.combines_outputs else self._output(out)
 
-    def _output(self, out: Tensor, lse: Tensor | None) -> Tensor:
-        self.reached.append("output")
-        for attached in self._changing("output"):
-            if lse is None and attached.modifier.needs_lse:
+    def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
+        for attached in self.wiring.modifiers:
+            if attached.modifier.needs_lse:
                 raise ConfigError(
                     f"modifiers.{attached.name} needs a softmax's denominator, and {self.path} makes its own weights."
                 )
-            out = attached.modifier.modify_output(out, lse, self._input(), self._for(attached)).to(out.dtype)
+        return super().scores(query, key, scale)
+
+    def _output(self, out: Tensor) -> Tensor:
+        """Those that read `lse` belong to each softmax. The others belong to the attention's one result."""
+        for attached in self._changing("output"):
+            if attached.modifier.needs_lse:
+                continue
+            if "output" in self.reached:
+                raise ConfigError(
+                    f"{self.path} attends more than once, so modifiers.{attached.name} would change each part and not "
+                    'the result. It must set `combines_outputs = True`, and call context.modify("output", out, x).'
+                )
+            out = self._call(attached, "output", out, None)
+        self.reached.append("output")
         return out
+
+    def _call(self, attached: Attached, stage: str, tensor: Tensor, *more: Tensor | None) -> Tensor:
+        changed = getattr(attached.modifier, f"modify_{stage}")(tensor, *more, self._input(), self._for(attached))
+        if not isinstance(changed, Tensor) or changed.shape != tensor.shape:
+            found = list(changed.shape) if isinstance(changed, Tensor) else changed
+            raise PluginError(
+                f"modify_{stage} of modifiers.{attached.name} gives {found}, and not {list(tensor.shape)}."
+            )
+        return changed.to(tensor.dtype)
 
     def _changing(self, stage: str) -> list[Attached]:
         return [attached for attached in self.wiring.modifiers if stage in attached.changes]

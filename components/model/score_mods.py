@@ -48,14 +48,18 @@ def _own(data: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 
 def _fitted(data: Tensor, shape: tuple[int, ...], heads: int, name: str, where: str) -> Tensor:
-    """As [batch or 1, query heads or 1, length]. Any axis may be given as 1, and a single number has no axes."""
+    """As [batch or 1, query heads or 1, length]. A single number may be given with no axes.
+
+    Keys' data of length 1 is not broadcast: in a cached step, it would be the new token's, given to every key.
+    """
     if name in GIVEN:
         raise PluginError(f"{where} may not hold '{name}', which the framework fills in. Choose another name.")
     batch, groups, length = shape
-    data = data.reshape(1, 1, 1) if data.ndim == 0 else data
-    allowed = ((1, batch), (1, groups, heads), (1, length))
+    per_key = where.endswith("key_data")
+    data = data.expand(1, 1, length) if data.ndim == 0 else data
+    allowed = ((1, batch), (1, groups, heads), (length,) if per_key else (1, length))
     if data.ndim != 3 or not all(size in sizes for size, sizes in zip(data.shape, allowed, strict=True)):
-        hint = " Per-key data comes through context.recall, which adds the cached keys'." * where.endswith("key_data")
+        hint = " Per-key data comes through context.recall, which adds the cached keys'." * per_key
         raise PluginError(f"{where}['{name}'] has shape {list(data.shape)}, and must fit {list(shape)}.{hint}")
     if data.shape[1] not in (1, heads):
         data = data.repeat_interleave(heads // groups, dim=1)

@@ -98,7 +98,7 @@ class StackBuilder:
                 continue  # it takes an earlier layer's, which have been modified there
             self.builder.modifiers_built.add(choice.name)
             name = _free_name(entry.name, attached)
-            sizes = {"heads": shape.query, "kv_heads": shape.key_value}
+            sizes = {"heads": shape.query, "kv_heads": shape.key_value, "owns_keys": bool(attention.history())}
             sizes |= {"head_dim": shape.key_width, "value_dim": shape.value_width}
             attached[name] = Attached(name, create(f"attention.modifiers.{name}", choice, **sizes), changes)
         if attached:

@@ -124,21 +124,30 @@ def effect(subject: Subject, length: int) -> None:
 
 @law(
     "head loss",
-    "`logit_loss` is the cross-entropy of the head's logits.",
-    "It leaves out something that `forward` does, such as a cap or a scale, or the label smoothing. A loss of "
-    "another kind belongs in `loss_for_targets`.",
+    "`logit_loss` is the cross-entropy of the head's logits, and a loss of its own is a sum over the targets.",
+    "`logit_loss` leaves out something that `forward` does, such as a cap or the label smoothing; or "
+    "`loss_for_targets` returns a mean, as F.cross_entropy does by default; or it gives `add_loss` a sum.",
     shrinks=False,
 )
 def head_loss(subject: Subject, length: int) -> None:
     model, inputs = subject.model, subject.inputs(2, length)
-    if type(model.head).logit_loss is Head.logit_loss:
+    lean, own = type(model.head).logit_loss is not Head.logit_loss, model.head.has_own_loss()
+    if not lean and not own:
         return
     subject.attempt(inputs, "with random targets, one of them ignored")
     targets = targets_for((out := model(**inputs)).logits)
     targets.view(-1)[0] = IGNORED
-    context = HeadContext(Inputs(tokens=token_ids(inputs["inputs"])), model.embedding, Record(), smoothing=0.1)
-    found = model.head.logit_loss(out.hidden, targets, context)
-    subject.same(found, cross_entropy(out.logits, targets, context.smoothing), "the loss differs")
+    if lean:
+        context = HeadContext(Inputs(tokens=token_ids(inputs["inputs"])), model.embedding, Record(), smoothing=0.1)
+        found = model.head.logit_loss(out.hidden, targets, context)
+        subject.same(found, cross_entropy(out.logits, targets, context.smoothing), "the loss differs")
+    if not own:
+        return
+    once = model(**inputs, targets=targets)
+    twice = model(**{name: torch.cat([rows, rows]) for name, rows in {**inputs, "targets": targets}.items()})
+    subject.same(twice.loss, 2 * once.loss, "with every row given twice, the loss differs from double")
+    if once.aux_loss is not None:
+        subject.same(twice.aux_loss, once.aux_loss, "with every row given twice, the auxiliary loss differs")
 
 
 @law(

@@ -18,6 +18,7 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed
 from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError, InputError, PluginError, suggest
+from plugformer.registry.kinds import LISTS
 
 TRYING_COMPANY = {
     "attention": [["pattern=local", "pattern.window=3", "positional=alibi"]],
@@ -58,6 +59,9 @@ def composition_checks(
 def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
     kind, equals, name = target.partition("=")
     if equals:
+        listed, _, item = kind.partition(".")
+        if listed in LISTS and name.lower() == "true":  # as other commands turn it on
+            kind, name = LISTS[listed], item
         registry[kind].find(name)
         return [(kind, name)]
     packages: dict[str, list[tuple[str, str]]] = {}

@@ -13,7 +13,7 @@ from plugformer.components.decoding.stepwise import Greedy, Sample
 from plugformer.composition.config import configure
 from plugformer.inference.drafts import Drafter, DraftModel, PromptLookup
 from plugformer.registry.contracts.decoding import Decoding, Generation, Session
-from plugformer.registry.errors import ConfigError, InputError
+from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.registry.options import Bounds, Count, NonNegative, Share
 
 Few = Annotated[int, Bounds(at_least=1, at_most=64)]
@@ -62,18 +62,26 @@ class Speculative(Decoding):
             yield PromptLookup(session.inputs, self.ngram)
             return
         if isinstance(self.draft, str):  # loaded on first use, since `describe` builds decoders too
-            self.draft = create_model(configure([]).using(pretrained=self.draft)).to(session.logits.device)
+            with _blamed():
+                self.draft = create_model(configure([]).using(pretrained=self.draft)).to(session.logits.device)
         if self.draft.vocab_size != (size := session.logits.shape[1]):
             raise ConfigError(
                 f"decoding.draft has vocab_size={self.draft.vocab_size}, and the model has {size}. "
                 "Choose a draft with the same tokenizer, or leave it out to look guesses up in the prompt."
             )
         with ExitStack() as stack:
-            try:
+            with _blamed():
                 its_session = stack.enter_context(self.draft.open_session(session.inputs, session.max_new_tokens))
-            except (ConfigError, InputError) as error:
-                raise type(error)(f"decoding.draft: {error}") from None
             yield DraftModel(its_session)
+
+
+@contextmanager
+def _blamed() -> Iterator[None]:
+    """So that a refusal of the draft is not read as one of the model."""
+    try:
+        yield
+    except PlugformerError as error:
+        raise type(error)(f"decoding.draft: {str(error).removeprefix('pretrained=')}") from None
 
 
 class Lookahead(Session):

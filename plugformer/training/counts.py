@@ -1,11 +1,13 @@
 """What parts count during an update, summed over its accumulated parts and its ranks."""
 
+import warnings
+
 import torch
 from torch import nn
 
 from plugformer.components.model.forward_pass import Counts
 from plugformer.registry.contracts.optional import Counting, Tensors
-from plugformer.registry.errors import PluginError
+from plugformer.registry.errors import PluginError, PluginWarning
 from plugformer.training.parallel import Ranks
 
 
@@ -13,6 +15,12 @@ class Counters:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.device = device
         self.sums: dict[Counting, Tensors] = {m: self._zeros(m) for m in model.modules() if isinstance(m, Counting)}
+        for module in model.modules():
+            if hasattr(type(module), "after_update") and not isinstance(module, Counting):
+                message = (
+                    f"{type(module).__name__}.after_update is never called without counters(), which may give {{}}."
+                )
+                warnings.warn(message, PluginWarning, stacklevel=2)
 
     def add(self, counts: Counts) -> None:
         for owner, tensors in counts:

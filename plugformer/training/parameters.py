@@ -1,7 +1,10 @@
 """Telling an optimizer what each parameter is."""
 
 import re
+import warnings
+from collections import Counter
 
+import torch
 from torch import nn
 
 from plugformer.components.architectures import Model
@@ -9,6 +12,7 @@ from plugformer.components.model.stack import Stack
 from plugformer.components.sequence_ops import CausalConv
 from plugformer.components.weights import Linear, Table
 from plugformer.registry.contracts.training import NamedParameter, ParameterRole, Parameters
+from plugformer.registry.errors import PluginWarning
 
 CONVOLUTIONS = (CausalConv, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -35,6 +39,15 @@ def sort_parameters(model: Model) -> Parameters:
             if id(parameter) in inside and role != "filter" and min(parameter.shape[-2:]) > 1:
                 groups.stacked.append(parameter)
     return groups
+
+
+def check_coverage(name: str, optimizers: list[torch.optim.Optimizer], parameters: Parameters) -> None:
+    """Warn of a parameter that is updated twice or never. Freezing some may be meant, so it is not refused."""
+    updates = Counter(id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+    if odd := [each for each in parameters.named if updates[id(each.parameter)] != 1]:
+        more = f", and {len(odd) - 1} more not exactly once" * (len(odd) > 1)
+        message = f"optimizer={name} updates {odd[0].name} {updates[id(odd[0].parameter)]} times in a step{more}."
+        warnings.warn(message, PluginWarning, stacklevel=2)
 
 
 def _role(name: str, parameter: nn.Parameter, owner: nn.Module) -> ParameterRole:

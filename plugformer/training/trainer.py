@@ -15,7 +15,7 @@ from plugformer.training.heap import keep_freed_memory
 from plugformer.training.job import Job
 from plugformer.training.memory import Footprint
 from plugformer.training.parallel import whole
-from plugformer.training.parameters import sort_parameters
+from plugformer.training.parameters import check_coverage, sort_parameters
 from plugformer.training.recompute import recompute_layers
 from plugformer.training.schedules import rate_factor
 
@@ -54,6 +54,7 @@ class Trainer:
         optimizer = self.job.config.registry["optimizer"].find(choice.name).create(choice.options)
         parameters, self.stacks = parameters if stacks else replace(parameters, stacked=[]), stacks
         self.optimizers: list[torch.optim.Optimizer] = optimizer.create(parameters, self.lr)
+        check_coverage(choice.name, self.optimizers, parameters)
         self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
 
     def factor(self, step: int) -> float:

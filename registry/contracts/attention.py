@@ -123,10 +123,11 @@ class Context(ABC):
         """Add to the sums that `owner.after_update` will be given. Leave out the padding, by `mask`."""
         raise NotImplementedError
 
-    def modify(self, stage: Literal["query", "key", "value"], tensor: Tensor, x: Tensor) -> Tensor:
+    def modify(self, stage: Literal["query", "key", "value", "output"], tensor: Tensor, x: Tensor) -> Tensor:
         """Pass queries or keys through the layer's modifiers, before rotating them. `x` is the attention's input.
 
-        `recall` does this for a tensor named "value", and `attend` for the scores and the output.
+        `recall` does this for a tensor named "value", and `attend` for the scores and, unless the attention
+        `combines_outputs`, the output.
         """
         return tensor
 
@@ -141,6 +142,8 @@ class Attention(nn.Module, Stateful, ABC):
     """None for a mixer that never calls `attend`."""
     modifiable = frozenset(STAGES)
     """What modifiers may change in it."""
+    combines_outputs = False
+    """True if it attends more than once, and passes the combined result through `Context.modify` itself."""
     plain_attend = False
     """A claim that it calls neither `scores` nor `recall_from`, and `attend` with no `score_mod` or `return_lse`.
     A ring cache then need not sort its keys, nor a pass keep them for later layers."""

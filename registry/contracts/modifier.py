@@ -18,7 +18,8 @@ class Modifier(nn.Module, Stateful):
     priority: ClassVar[float] = 0
     """A layer's modifiers run from the lowest priority to the highest, and then in the order of their names."""
     needs_lse: ClassVar[bool] = False
-    """Whether `modify_output` reads `lse`, which rules out the fused kernels."""
+    """Whether `modify_output` reads `lse`, which rules out the fused kernels. It then acts on each softmax's own
+    result, before the modifiers that do not."""
 
     def modify_query(self, query: Tensor, x: Tensor, context: Context) -> Tensor:
         """Before the rotation."""
@@ -37,7 +38,7 @@ class Modifier(nn.Module, Stateful):
         return ScoreMod(lambda score, query, key: score)
 
     def modify_output(self, out: Tensor, lse: Tensor | None, x: Tensor, context: Context) -> Tensor:
-        """Before the heads are merged. With `needs_lse`, `lse` is what `Context.attend` returned."""
+        """Before the heads are merged. With `needs_lse`, `lse` is what `Context.attend` returned; else None."""
         return out
 
     def history(self) -> Shapes:

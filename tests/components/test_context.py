@@ -109,6 +109,8 @@ def test_a_ring_gives_its_keys_oldest_first(static):
         (("layers.0.pattern=local",), "Give the two layers the same pattern"),
         ((*LOCAL, "layers.1.pattern.window=5"), "Give the two layers the same pattern"),
         (("layers.0.attention=lstm",), "layer 0, whose attention recalls none"),
+        (("layers.0.attention=mla",), "the same key heads"),
+        (("layers.0.heads=2",), "the same key heads"),
     ],
 )
 def test_borrowing_keys_that_would_not_be_there_is_refused(overrides, message, ideas):

@@ -167,3 +167,92 @@ def test_a_sweep_gives_an_option_only_to_the_arm_that_has_the_modifier_on(cli):
     arms = json.loads(Path("out/sweep.json").read_text())["arms"]
     assert [arm["settings"].get("modifiers.soft_cap.cap") for arm in arms] == [None, 3]
     assert dotted({"decoder": {"modifiers": {"sinks": {}}}}) == {"decoder.modifiers.sinks": True}
+
+
+class Twice(plugformer.SoftmaxAttention):
+    def mix_values(self, query, key, value, context):
+        return context.attend(query, key, value) - 0.5 * context.attend(-query, key, value)
+
+
+class HeadNorm(plugformer.Modifier):
+    def modify_output(self, out, lse, x, context):
+        return torch.nn.functional.normalize(out, dim=-1)
+
+
+def test_an_attention_that_attends_twice_has_its_one_result_modified_or_is_refused():
+    class Combining(Twice):
+        combines_outputs = True
+
+        def keys_and_values(self, x, context):
+            self.x = x
+            return super().keys_and_values(x, context)
+
+        def mix_values(self, query, key, value, context):
+            return context.modify("output", super().mix_values(query, key, value, context), self.x)
+
+    for kind, name, cls in (
+        ("attention", "twice", Twice),
+        ("attention", "combining", Combining),
+        ("modifier", "unit", HeadNorm),
+    ):
+        plugformer.register(kind, name, cls)
+    with pytest.raises(plugformer.ConfigError, match="attends more than once"):
+        small("attention=twice", "modifiers.unit=true")(tokens(1, 5))
+    sunk = [small(f"attention={name}", "modifiers.sinks=true")(tokens(1, 5)).logits for name in ("twice", "combining")]
+    assert_close(*sunk)
+    model, seen = small("attention=combining", "modifiers.unit=true", "modifiers.sinks=true"), []
+    model.decoder.layers[0].attention.out.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    model(tokens(1, 5))
+    assert_close(seen[0].view(5, 4, 8).norm(dim=-1), torch.ones(5, 4))
+
+
+def test_attending_with_some_of_the_heads_is_not_passed_over_in_silence():
+    class Halves(plugformer.SoftmaxAttention):
+        def mix_values(self, *arguments):
+            *tensors, context = arguments
+            return torch.cat([context.attend(*(t[:, half::2] for t in tensors)) for half in (0, 1)], 1)
+
+    plugformer.register("attention", "halves", Halves)
+    with pytest.warns(plugformer.PluginWarning, match="declares 4 heads and attends with 2"):
+        small("attention=halves", "positional=alibi")(tokens(1, 5))
+    with pytest.raises(plugformer.ConfigError, match="attends with 2 heads"):
+        small("attention=halves", "modifiers.sinks=true")(tokens(1, 5))
+
+
+def test_one_for_queries_and_keys_is_told_where_keys_are_borrowed(cli):
+    class Gains(plugformer.Modifier):
+        def __init__(self, head_dim: int, owns_keys: bool):
+            super().__init__()
+            self.gains = torch.nn.ParameterList(torch.ones(head_dim) for _ in range(1 + owns_keys))
+
+        def modify_query(self, query, x, context):
+            return query * self.gains[0]
+
+        def modify_key(self, key, x, context):
+            return key * self.gains[1]
+
+    plugformer.register("modifier", "gains", Gains)
+    company = ("attention=kv_sharing", "architecture=decoder_only", "backend=flash")
+    assert "checks passed" in cli("check", "modifiers.gains=true", *company).out
+
+
+def unrecalled(self, x, context):
+    return plugformer.ScoreMod(lambda score, query, key: score + key["b"], key_data={"b": x[..., :4].mT})
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"modify_scores": unrecalled}, "Per-key data comes through context.recall"),
+        ({"modify_scores": lambda *_: lambda score, query, key: score}, "must return a plugformer.ScoreMod"),
+        ({"modify_query": lambda *_: None}, "modify_query of modifiers.wrong gives None"),
+        ({"modify_output": lambda self, out, *_: out.flatten(1, 2)}, r"gives \[1, 8, 8\], and not \[1, 4, 2, 8\]"),
+        ({"modify_query": lambda self, query, *_: query, "modify_keys": print}, "Did you mean 'modify_key'"),
+        ({"modify_key": lambda self, key, x, c: c.recall(x, lambda _: {"k": key})}, r"wrong recalls \['k'\].*Define"),
+        ({"modify_key": lambda self, key, x, c: plugformer.CausalConv(8)(key, c)}, r"takes \[batch, 2, 8\]"),
+    ],
+)
+def test_a_newcomers_mistakes_are_named(members, message):
+    with pytest.raises(plugformer.PluginError, match=message):
+        plugformer.register("modifier", "wrong", type("Wrong", (plugformer.Modifier,), members))
+        small("modifiers.wrong=true").generate([[5, 6]], 3)

@@ -99,9 +99,10 @@ def test_lookup_takes_the_longest_and_then_the_latest_match():
         (lambda: {"top_k": 5}, "would do nothing at temperature 0"),
         (lambda: {"draft": small(), "ngram": 2}, "would do nothing beside"),
         (lambda: {"draft": small("vocab_size=60")}, "same tokenizer"),
+        (lambda: {"draft": "./no/such/run"}, "decoding.draft: ./no/such/run"),
         (lambda: {"draft": small("model=bert")}, "decoding.draft: Generation needs a causal model"),
     ],
 )
 def test_refusals(options, message):
-    with pytest.raises(plugformer.ConfigError, match=message):
+    with pytest.raises(plugformer.PlugformerError, match=message):
         small().generate(tokens(1, 3), 5, decoding=speculative(**options()))

@@ -178,3 +178,32 @@ def test_a_run_resumes_with_its_stacked_matrices_under_the_optimizer_that_had_th
         path.write_text(json.dumps({key: value for key, value in state.items() if key != "stacks"}))
     train(job(*keys, "resume=true"), tmp_path / "run")
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_the_kit_fails_a_heads_loss_that_is_a_mean():
+    class Mean(Squared):
+        def loss_for_targets(self, hidden, targets, context):
+            return F.cross_entropy(self(hidden, None).mT, targets)
+
+    plugformer.register("head", "mean", Mean)
+    with pytest.raises(LawBroken, match="differs from double"):
+        checks("head=mean")[0]()
+
+
+def test_a_hook_that_would_never_be_called_is_warned_of(monkeypatch):
+    monkeypatch.setattr(plugformer.LanguageHead, "after_update", print, raising=False)
+    with pytest.warns(plugformer.PluginWarning, match=r"LanguageHead.after_update is never called"):
+        Trainer(job(*COPY))
+
+
+@pytest.mark.parametrize(("lists", "times"), [(["hidden"], 0), (["hidden", "outer", "vectors", "stacked"], 2)])
+def test_an_optimizer_that_misses_or_repeats_a_parameter_is_warned_of(lists, times):
+    class Careless(plugformer.Optimizer):
+        default_lr = 0.1
+
+        def create(self, parameters, lr):
+            return [torch.optim.SGD(getattr(parameters, name), lr) for name in lists]
+
+    plugformer.register("optimizer", "careless", Careless)
+    with pytest.warns(plugformer.PluginWarning, match=f"{times} times in a step"):
+        Trainer(job(*COPY, "optimizer=careless", "feedforward=experts"))

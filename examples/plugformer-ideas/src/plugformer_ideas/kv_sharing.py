@@ -31,4 +31,9 @@ class CrossLayerAttention(plugformer.SoftmaxAttention):
         return super().history() if self.lender is None else {}
 
     def keys_and_values(self, x: Tensor, context: plugformer.Context) -> dict[str, Tensor]:
-        return super().keys_and_values(x, context) if self.lender is None else context.recall_from(self.lender)
+        if self.lender is None:
+            return super().keys_and_values(x, context)
+        seen = context.recall_from(self.lender)
+        if "key" not in seen or seen["key"].shape[1::2] != (self.heads.key_value, self.heads.key_width):
+            raise plugformer.ConfigError(f"attention=kv_sharing needs layer {self.lender} to have the same key heads.")
+        return seen
