@@ -1,5 +1,6 @@
 """The contexts of self-attention and cross-attention, which differ in where their keys come from."""
 
+import operator
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from torch import Tensor
 from plugformer.components.cache.kv_cache import LayerCache
 from plugformer.components.cache.layouts import Keys
 from plugformer.components.inputs import Inputs, locate
-from plugformer.components.model.forward_pass import EncoderOutput, Pass
+from plugformer.components.model.forward_pass import EncoderOutput, Pass, handed_on
 from plugformer.components.model.layer_context import LayerContext
 from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.attention import Tensors
@@ -81,7 +82,7 @@ class SelfContext(LayerContext):
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
         seen = self.with_past(project(x))
         if self.shared.keeps_recalled:
-            self.recalled = self.recalled | seen
+            self.recalled = self.recalled | {name: handed_on(tensor) for name, tensor in seen.items()}
             _leave(self, Recalled(self.recalled, self.wiring, self.keys, self.layout))
         return seen
 
@@ -144,7 +145,7 @@ class CrossContext(LayerContext):
             self.cache.keep_source(seen)
             seen = dict(self.cache.source)
         if self.shared.keeps_recalled:
-            self.recalled = self.recalled | seen
+            self.recalled = self.recalled | {name: handed_on(tensor) for name, tensor in seen.items()}
             _leave(self, Recalled(self.recalled, self.wiring))
         return seen
 
@@ -164,10 +165,11 @@ class CrossContext(LayerContext):
 
 
 def _leave(context: LayerContext, recalled: Recalled) -> None:
-    context.shared.exchange.put(f"{context.slot} {context.wiring.index}", recalled)
+    context.shared.exchange.put(f"{context.slot} {context.wiring.label}", recalled)
 
 
 def _earlier(context: LayerContext, layer: int) -> Recalled:
+    layer = operator.index(layer)  # a plain number, where the compiler may have made it a symbol
     if not 0 <= layer < context.wiring.index:
         raise PluginError(f"{context.path} calls recall_from({layer}), but that is not an earlier layer of its stack.")
     if not context.shared.keeps_recalled:

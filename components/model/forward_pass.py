@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from plugformer.registry.contracts.backend import Kernel
@@ -34,6 +35,12 @@ class EncoderOutput:
     span: Span
     """Its `documents` are the caller's own ids, by which targets meet their sources."""
     tokens: Tensor | None = None
+
+
+def handed_on(tensor: Tensor) -> Tensor:
+    """A tensor for later layers. A layer that is compiled alone returns it, and PyTorch crashes on returning a view
+    of dynamic shape. So it is copied while compiling, which costs nothing where the whole stack is one graph."""
+    return tensor.clone() if torch.compiler.is_compiling() else tensor
 
 
 class Exchange:

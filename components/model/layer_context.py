@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plugformer.components.cache.kv_cache import LayerCache, stored_dtype
 from plugformer.components.kernels.dense_attention import grouped_product, unmasked_scores
-from plugformer.components.model.forward_pass import Pass
+from plugformer.components.model.forward_pass import Pass, handed_on
 from plugformer.components.model.score_mods import combined
 from plugformer.components.model.wiring import Wiring
 from plugformer.components.precision import autocast_dtype, without_autocast
@@ -82,7 +82,8 @@ class LayerContext(Context):
                 if (reason := refusal(backend, request)) is not None:
                     raise BackendError(f"backend={self.wiring.backend_name} cannot serve {self.path}: {reason}")
                 plan = backend.kernel_name(request), backend.plan(request)
-                if not mods:
+                # Under FSDP each layer is compiled alone, and a plan could not leave its graph.
+                if not mods and not torch.compiler.is_compiling():
                     self.shared.plans[alike] = plan
             record.kernels[self.path], kernel = plan
             result = kernel(query.to(dtype), key.to(dtype), value.to(dtype))
@@ -119,7 +120,10 @@ class LayerContext(Context):
             return
         for name, value in state.items():
             if (name := prefix + name) not in self.cache.state:
-                raise PluginError(f"{self.wiring.path} stores '{name}', which its owner's state() does not declare.")
+                raise PluginError(
+                    f"{self.wiring.path} stores '{name}', which its owner's state() does not declare. A module other "
+                    "than the attention must subclass plugformer.Stateful, and call context.store(self, ...)."
+                )
             if owner is not None and name in self.stored:
                 raise PluginError(
                     f"{self.wiring.path} stores '{name}' twice in one pass, so the two uses would mix in the cache. "
@@ -129,7 +133,7 @@ class LayerContext(Context):
             self.cache.store(name, value)
 
     def publish(self, name: str, tensor: Tensor) -> None:
-        self.shared.exchange.put(f"published {name}", tensor)
+        self.shared.exchange.put(f"published {name}", handed_on(tensor))
 
     def read(self, name: str) -> Tensor | None:
         tensor: Tensor | None = self.shared.exchange.get(f"published {name}")

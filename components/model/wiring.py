@@ -43,6 +43,11 @@ class Wiring:
     plain_attend: bool
     """Whether its attention and its cross-attention both make that claim."""
 
+    @property
+    def label(self) -> str:
+        """`index` as text. It is read off the path, since the compiler may turn a number that varies into a symbol."""
+        return self.path.rpartition(".")[2].partition("#")[0]
+
     def sight(self, queries: Span, keys: Span, offset: int | None, counted: bool) -> Sight:
         return Sight(queries, keys, self.causal, self.pattern, self.bias, offset, counted)
 

@@ -46,10 +46,8 @@ def trace(outline: Model) -> dict[str, Request | None]:
     An attention that it did not reach is absent.
     """
     listener, record = Listener(), Record()
-    tokens, x = (
-        torch.zeros(1, LENGTH, dtype=torch.long, device="meta"),
-        torch.empty(1, LENGTH, outline.spec.dim, device="meta"),
-    )
+    tokens = torch.zeros(1, LENGTH, dtype=torch.long, device="meta")
+    x = torch.empty(1, LENGTH, outline.spec.dim, device="meta")
     for role, stack in zip(outline.roles, outline.train().stacks, strict=True):
         stack.visits = [replace(wiring, backend=listener) for wiring in stack.visits]
         for layer in stack.layers:

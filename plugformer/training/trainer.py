@@ -29,8 +29,8 @@ class Trainer:
             recompute_layers(self.model)
         takes_targets = self.model.takes_targets  # asked before FSDP adds hooks of its own
         ranks.shard(self.model, job.hardware)
-        unbroken = ranks.parallel is None and not run.train.activation_checkpointing
-        self.forward = ranks.replicate(torch.compile(self.model, fullgraph=unbroken) if run.compile else self.model)
+        forward = ranks.compiled(self.model, run.train.activation_checkpointing) if run.compile else self.model
+        self.forward = ranks.replicate(forward)
         self.counters = Counters(self.model, job.hardware.device)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
         if not job.hardware.cuda:

@@ -109,6 +109,17 @@ def test_they_compile_to_one_graph(backend, length, device):
         assert_close(actual, expected, 1e-4 if actual.ndim else 1e-5)
 
 
+def test_a_layer_compiles_alone_as_under_fsdp_and_hands_on_no_view():
+    torch.compiler.reset()
+    model, x, handed = small("depth=4", "attention=kv_sharing", "modifiers.value_residual=true"), tokens(2, 9), []
+    expected = model(x).logits
+    for layer in model.decoder.layers:
+        layer.forward = torch.compile(layer.forward, fullgraph=True, backend="aot_eager")
+    layer.register_forward_pre_hook(lambda _, inputs: handed.extend([inputs[1].read("first_values")]))
+    assert_close(model(x).logits, expected)
+    assert handed[0]._base is None
+
+
 @pytest.mark.parametrize("mode", ["train.activation_checkpointing=true", "compile=true", "both"])
 @pytest.mark.parametrize(
     "idea",

@@ -7,7 +7,9 @@ import json
 import os
 import signal
 import sys
+from functools import partial
 
+import torch
 import torch.distributed as dist
 
 from plugformer.cli.main import main
@@ -27,6 +29,7 @@ def stopping_at(last):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    torch.compile = partial(torch.compile, backend="aot_eager")  # generating code for a CPU would add minutes
     for command in json.loads(sys.argv[1]):
         stop = int(command.pop().removeprefix("stop=")) if command[-1].startswith("stop=") else None
         Trainer.step = stopping_at(stop)

@@ -99,6 +99,7 @@ PLUGGED = {
     "value_residual": ["modifiers.value_residual=true"],
     "kv_sharing": ["attention=kv_sharing", "train.activation_checkpointing=true"],
     "counted": ["feedforward=experts", "optimizer=muon", "train.accumulate=2", "head=multi_token"],
+    "compiled": ["modifiers.value_residual=true", "attention=kv_sharing", "compile=true"],
     "published": ["block=publisher", "loops=2"],
 }
 
@@ -109,7 +110,8 @@ def test_plugins_that_publish_count_and_loop_match_one_process(tmp_path, ideas, 
 
     def plugged(name, parallel):
         where = [f"out={tmp_path / f'{parallel}-{name}'}", *([f"parallel={parallel}"] if parallel else [])]
-        return ["train", *TINY, *RUN, "depth=3", *PLUGGED[name], *where, *plugins]
+        keys = [key for key in PLUGGED[name] if parallel or key != "compile=true"]
+        return ["train", *TINY, *RUN, "depth=3", *keys, *where, *plugins]
 
     cases = [(name, parallel) for name in PLUGGED for parallel in ("ddp", "fsdp")]
     torchrun(tmp_path, ranks.__file__, json.dumps([plugged(*case) for case in cases]))
