@@ -205,13 +205,9 @@ def _by_strips(request: Request, strips: Sequence[Strip], query: Tensor, key: Te
     for strip in strips:
         # A strip with no tiles sees no key, which any one hidden key stands for.
         keys = slice(strip.tiles[0].keys.start, strip.tiles[-1].keys.stop) if strip.tiles else slice(0, 1)
-        attend = partial(_attend_strip, request, strip.queries, keys)
+        attend = partial(dense_attention.attend, request.part(strip.queries, keys))
         parts = query[:, :, strip.queries], key[:, :, keys], value[:, :, keys]
         outs.append(checkpoint(attend, *parts, use_reentrant=False) if request.gradients else attend(*parts))
     if request.return_lse:
         return torch.cat([out for out, _ in outs], 2), torch.cat([lse for _, lse in outs], 2)
     return torch.cat(outs, 2)
-
-
-def _attend_strip(request: Request, queries: slice, keys: slice, query: Tensor, key: Tensor, value: Tensor) -> Any:
-    return dense_attention.attend(request.part(queries, keys), query, key, value)

@@ -84,8 +84,9 @@ class ModifiedContext(SelfContext):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
         per_softmax = [attached for attached in self._changing("output") if attached.modifier.needs_lse]
-        result = super().attend(query, key, value, return_lse=return_lse or bool(per_softmax), **options)
-        out, lse = result if return_lse or per_softmax else (result, None)
+        with_lse = return_lse or len(per_softmax) > 0
+        result = super().attend(query, key, value, return_lse=with_lse, **options)
+        out, lse = result if with_lse else (result, None)
         for attached in per_softmax:
             out = self._call(attached, "output", out, lse)
         out = out if self.wiring.attention.combines_outputs else self._output(out)

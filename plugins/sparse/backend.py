@@ -28,7 +28,7 @@ class Sparse(Backend):
         gains = sight.pattern is not None or sight.keys.documents is not None
         if flex.serves(request):  # which also beats tiles in eager PyTorch
             triangular = sight.regular and not sight.offset  # the only causal mask that fused kernels take
-            unfused = sight.positional is not None or bool(request.extras)
+            unfused = sight.positional is not None or len(request.extras) > 0
             gains = gains or unfused or (sight.causal and not triangular)
         return 20 if gains and sight.queries.length > SHORT else 5
 
@@ -39,7 +39,7 @@ class Sparse(Backend):
         sight = request.sight
         flexible = flex.serves(request)
         opaque = torch.compiler.is_compiling() or sight.queries.order.is_meta
-        brief = sight.queries.length == 1 or (bool(request.extras) and fits_one_tile(request))
+        brief = sight.queries.length == 1 or (len(request.extras) > 0 and fits_one_tile(request))
         if not flexible and (brief or opaque):
             return tiled(request, strips_from_shape(request))
         arrangement = arrange(sight)
