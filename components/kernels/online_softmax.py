@@ -128,12 +128,8 @@ class OnlineSoftmax(torch.autograd.Function):
                 total = so_far[0].clamp_(min=1)  # at least 1 already, unless the query sees no key
                 out[:, :, strip.queries] = scores.by_head(so_far[1].div_(total))
                 log_total[:, :, strip.queries] = scores.by_head(total.log2_().add_(top))
-        ctx.request, ctx.strips, ctx.seed, ctx.bias = (
-            request,
-            strips,
-            seed,
-            list(learned[: len(request.bias_parameters)]),
-        )
+        ctx.request, ctx.strips, ctx.seed = request, strips, seed
+        ctx.bias = list(learned[: len(request.bias_parameters)])
         # The rule's data is read from the request. It is saved too, so that autograd notices a change in place.
         ctx.save_for_backward(query, key, value, out, log_total, *learned[len(ctx.bias) :])
         return out.to(query.dtype), torch.where(log_total > floor, log_total / LOG2_E, -math.inf).squeeze(-1)

@@ -49,7 +49,7 @@ class Rotary(Positional):
     ) -> None:
         super().__init__()
         blend = {"slow_turns": slow_turns, "fast_turns": fast_turns, "whole_pairs": whole_pairs}
-        self.scaling = RopeScaling.of(
+        self.stretch = RopeScaling.of(
             scaling, factor=factor, original_length=original_length, magnitude=magnitude, **blend
         )
         self.base, self.layout = base, layout
@@ -62,20 +62,15 @@ class Rotary(Positional):
                 "or change dim or heads."
             )
 
-    @property
-    def stretch(self) -> RopeScaling | None:
-        """Another name for `scaling`, which subclasses may read."""
-        return self.scaling
-
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         return self.rotation(positions)(x)
 
     def rotation(self, positions: Tensor) -> Rotation:
         rates = frequencies(self.width, self.base, positions.device)
-        angles = positions[:, None, :, None].float() * (self.scaling(rates, self.base) if self.scaling else rates)
+        angles = positions[:, None, :, None].float() * (self.stretch(rates, self.base) if self.stretch else rates)
         cos, sin = angles.cos(), angles.sin()
-        if self.scaling is not None:
-            cos, sin = cos * self.scaling.magnitude, sin * self.scaling.magnitude
+        if self.stretch is not None:
+            cos, sin = cos * self.stretch.magnitude, sin * self.stretch.magnitude
         axis = -2 if self.layout == "half" else -1
         cos, sin = torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
         return partial(self._turn, cos=cos, sin=sin)

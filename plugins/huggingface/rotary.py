@@ -44,5 +44,5 @@ def scaling(facts: Facts) -> Tree | None:
     if not (names := OPTIONS.get(kind := facts.option("positional", "scaling"))):
         return None
     rotary = facts.model.stacks[-1].wirings[0].rotation
-    values = getattr(rotary, "scaling", None)
+    values = getattr(rotary, "stretch", None)
     return values and {"rope_type": kind, **{theirs: getattr(values, ours) for theirs, ours in names.items()}}

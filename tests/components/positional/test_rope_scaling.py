@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import plugformer
+from plugformer.components.positional.rope import Rotary
 from support import assert_close
 
 
@@ -37,3 +38,13 @@ def test_fast_pairs_are_kept_and_slow_ones_divided(scaling, magnitude):
 def test_idle_or_missing_options_are_refused(options, message):
     with pytest.raises(plugformer.ConfigError, match=message):
         turned(0, **options)
+
+
+def test_a_subclass_may_have_a_scaling_of_its_own_and_set_stretch():
+    class Older(Rotary):
+        def __init__(self, head_dim):
+            super().__init__(head_dim, scaling="linear", factor=2.0)
+            self.scaling, self.stretch = 3.0, None
+
+    x, positions = torch.randn(1, 1, 5, 8), torch.arange(5)[None]
+    assert torch.equal(Older(8).rotate(x, positions), Rotary(8).rotate(x, positions))
