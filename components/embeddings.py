@@ -3,10 +3,10 @@
 from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.components.kernels.modes import readable
-from plugformer.components.weights import Linear, Table
+from plugformer.components.weights import Linear, Table, rows_of
 from plugformer.registry.contracts.parts import Embedding, ImageFormat
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.options import Count, Index, Positive
@@ -23,7 +23,7 @@ class Token(Embedding):
         super().__init__()
         self.tokens = Table(vocab_size, dim)
         self.segments = Table(segments, dim) if segments else None
-        self.segment_count = segments
+        self.segment_count, self._vocab_size = segments, vocab_size
         self.scale = dim**0.5 if scale else None
 
     def forward(self, inputs: Tensor, segments: Tensor | None = None) -> Tensor:
@@ -35,11 +35,14 @@ class Token(Embedding):
                 raise InputError("segments were given, but embedding.segments=0. Set embedding.segments=2.")
             return x
         if segments is None:
-            return x + self.segments.weight[0]
+            return x + rows_of(self.segments, self.segment_count, x.device)[0]
         return x + _look_up(self.segments, segments, "segment", "embedding.segments")
 
     def table(self) -> Tensor:
-        return self.tokens.weight
+        """A wrapper that offers a `weight`, as peft's do, adapts the lookup alone. One that does not is called."""
+        if isinstance(weight := getattr(self.tokens, "weight", None), Tensor):
+            return weight
+        return rows_of(self.tokens, _size(self.tokens) or self._vocab_size, next(self.parameters()).device)
 
 
 class Patch(Embedding):
@@ -93,8 +96,10 @@ class Patch(Embedding):
             )
         tiles = inputs.reshape(len(inputs), -1, self.grid[0], self.patch[0], self.grid[1], self.patch[1])
         patches = tiles.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
-        x: Tensor = self.projection(patches.to(self.projection.weight.dtype))
-        return x if self.class_token is None else torch.cat([self.class_token.weight.expand(len(x), 1, -1), x], 1)
+        x: Tensor = self.projection(patches.to(next(self.projection.parameters()).dtype))
+        if self.class_token is None:
+            return x
+        return torch.cat([rows_of(self.class_token, 1, x.device).expand(len(x), 1, -1), x], 1)
 
     def example(self, rows: int) -> Tensor:
         return torch.randn(rows, self.image_format.channels, self.image_format.height, self.image_format.width)
@@ -106,8 +111,7 @@ def _look_up(table: Table, ids: Tensor, what: str, key: str) -> Tensor:
             f"{what} ids must be a non-empty [batch, length] tensor of int64 or int32, "
             f"not {list(ids.shape)} of {ids.dtype}."
         )
-    rows = table.num_embeddings
-    if readable(ids):
+    if readable(ids) and (rows := _size(table)) is not None:
         lowest, highest = torch.stack(ids.aminmax()).tolist()
         if lowest < 0 or highest >= rows:
             raise InputError(
@@ -116,3 +120,11 @@ def _look_up(table: Table, ids: Tensor, what: str, key: str) -> Tensor:
             )
     vectors: Tensor = table(ids)
     return vectors
+
+
+def _size(table: nn.Module) -> int | None:
+    """The rows of a table, or of the one inside a wrapper."""
+    for module in table.modules():
+        if isinstance(module, nn.Embedding):
+            return module.num_embeddings
+    return None

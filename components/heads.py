@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from plugformer.components.kernels.cross_entropy import linear_cross_entropy
 from plugformer.components.kernels.matmul import linear
 from plugformer.components.kernels.torch_internals import hooked
-from plugformer.components.weights import Linear
+from plugformer.components.weights import Linear, is_plain
 from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
 from plugformer.registry.contracts.parts import Embedding, Factory, Head, LossContext
 from plugformer.registry.errors import ConfigError
@@ -73,20 +73,21 @@ class LanguageHead(Head):
         self.extra_flops = 2 * dim * vocab_size if tied else 0
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
-        return linear(*self.projection(hidden))
+        if self.output is None or self._plain_output():
+            return linear(*self.projection(hidden))
+        logits: Tensor = self.output(self._features(hidden))
+        return logits if self.bias is None else logits + self.bias
 
     def projection(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The x, W and b of logits = x W^T + b."""
-        hidden = self.transform(hidden)
-        if self.scale is not None:
-            hidden = hidden * self.scale
+        """The x, W and b of logits = x W^T + b. They leave out any hook or wrapper on `output`."""
+        x = self._features(hidden)
         weight = self.table() if self.output is None else self.output.weight
         assert weight is not None
-        return hidden, weight, self.bias
+        return x, weight, self.bias
 
     def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
         """Without the whole batch's logits, unless a subclass or a hook may change them."""
-        if type(self).forward is not LanguageHead.forward or hooked(self):
+        if type(self).forward is not LanguageHead.forward or hooked(self) or not self._plain_output():
             return super().logit_loss(hidden, targets, context)
         return linear_cross_entropy(*self.projection(hidden), targets, context.smoothing)
 
@@ -97,6 +98,13 @@ class LanguageHead(Head):
             rows = self.output.out_features
             copy = Conversion("embedding.tokens.weight", "copied from the embedding", lambda table: table[:rows])
             yield f"{swap.path}.output.weight", copy
+
+    def _features(self, hidden: Tensor) -> Tensor:
+        x: Tensor = self.transform(hidden)
+        return x if self.scale is None else x * self.scale
+
+    def _plain_output(self) -> bool:
+        return self.output is None or (is_plain(self.output) and self.output.bias is None)
 
 
 class Pooled(Head):
@@ -111,7 +119,7 @@ class Pooled(Head):
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         vectors = pool(hidden, mask, self.pooling)
-        return F.normalize(vectors, dim=-1) if self.normalize else vectors
+        return F.normalize(_exact(vectors), dim=-1).to(vectors.dtype) if self.normalize else vectors
 
 
 class Classifier(Head):
@@ -181,7 +189,13 @@ def pool(hidden: Tensor, mask: Tensor | None, pooling: Pooling) -> Tensor:
     if pooling != "mean":
         rank = mask.cumsum(1)
         mask = mask & (rank == (1 if pooling == "first" else rank[:, -1:]))
-    return hidden.masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+    total = _exact(hidden).masked_fill(~mask[..., None], 0).sum(1)
+    return (total / mask.sum(1, keepdim=True).clamp(min=1)).to(hidden.dtype)
+
+
+def _exact(x: Tensor) -> Tensor:
+    """For sums, which overflow float16 long before their means do."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _sensible(pooling: Pooling, causal: bool) -> Pooling:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from plugformer.registry.contracts.pattern import Pattern, Reach
+from plugformer.registry.limits import LARGEST_COUNT, refuse_above
 from plugformer.registry.options import Count, Index
 
 
@@ -42,6 +43,9 @@ class Dilated(Pattern):
 
     window: Count = 256
     dilation: Count = 2
+
+    def __post_init__(self) -> None:
+        refuse_above(LARGEST_COUNT, self.window * self.dilation, "pattern.window times pattern.dilation")
 
     def allows(self, query: Tensor, key: Tensor) -> Tensor:
         return ((query - key).abs() < self.window * self.dilation) & (query % self.dilation == key % self.dilation)

@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from plugformer.components.kernels.matmul import linear
+from plugformer.components.kernels.torch_internals import hooked
 from plugformer.registry.contracts.parts import Role
+from plugformer.registry.limits import LARGEST_MATRIX, refuse_above
 
 _skipping = ContextVar("skip_init", default=False)
 
@@ -32,6 +36,7 @@ class Linear(nn.Linear):
     def __init__(
         self, inputs: int, outputs: int, bias: bool = False, *, role: Role = "hidden", std: float | None = None
     ) -> None:
+        refuse_above(LARGEST_MATRIX, inputs * outputs, f"A matrix of {outputs:,} x {inputs:,} weights")
         super().__init__(inputs, outputs, bias)
         self.role: Role = role
         self.std = std
@@ -53,9 +58,21 @@ class Table(nn.Embedding):
     role: Role = "embedding"
 
     def __init__(self, rows: int, dim: int, *, std: float | None = None) -> None:
+        refuse_above(LARGEST_MATRIX, rows * dim, f"A table of {rows:,} x {dim:,} weights")
         super().__init__(rows, dim)
         self.std = std
 
     def reset_parameters(self) -> None:
         if not _skipping.get():
             super().reset_parameters()
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether reading its `weight` is as good as calling it: nobody has hooked, wrapped, pruned or parametrised it."""
+    return type(layer) in (Linear, Table) and not hooked(layer)
+
+
+def rows_of(table: nn.Module, count: int, device: torch.device) -> Tensor:
+    """All `count` rows of a `Table`, or of whatever stands in its place."""
+    rows: Tensor = cast(Table, table).weight if is_plain(table) else table(torch.arange(count, device=device))
+    return rows

@@ -15,9 +15,9 @@ from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.heads import LanguageHead
 from plugformer.components.kernels.cross_entropy import linear_cross_entropy
 from plugformer.components.kernels.dense_attention import masked_softmax
-from plugformer.components.model.network import Output
+from plugformer.components.model.output import Output
 from plugformer.components.sequence_ops import CausalConv, RunningSum
-from plugformer.components.weights import Linear, Table
+from plugformer.components.weights import Linear, Table, is_plain
 from plugformer.composition.config import configure
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.catalog import Registrar
@@ -47,7 +47,15 @@ from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
-from plugformer.registry.contracts.training import Loss, NamedParameter, Optimizer, Parameters, Schedule, Task
+from plugformer.registry.contracts.training import (
+    Loss,
+    MetricIdentity,
+    NamedParameter,
+    Optimizer,
+    Parameters,
+    Schedule,
+    Task,
+)
 from plugformer.registry.discovery import installed
 from plugformer.registry.entries import Origin
 from plugformer.registry.errors import (
@@ -74,6 +82,7 @@ __all__ = [  # noqa: RUF022
     "StackRole", "Linear", "Table", "head_width", "merge_heads", "split_heads",
     "Modifier", "ScoreMod", "SoftmaxAttention", "Sublayers", "LanguageHead", "CausalConv", "RunningSum",
     "masked_softmax", "Stateful", "Float32", "Counting", "Conversion", "Swap", "NamedParameter",
+    "MetricIdentity", "is_plain",
     "Blocks", "LossContext", "IGNORED", "for_head", "linear_cross_entropy",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
     "PlugformerError", "BackendError", "CheckpointError", "ConfigError", "InputError", "PluginError", "PluginWarning",

@@ -7,8 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from plugformer.checkpoints.format import checked, tensors_of
+from plugformer.checkpoints.format import checked
 from plugformer.checkpoints.opening import open_pretrained
+from plugformer.checkpoints.tensors import tensors_of
 from plugformer.checkpoints.transfer import Transfer, brings_weights, uses_init
 from plugformer.components.architectures import Model
 from plugformer.composition.builder import assemble, initialise, outline
@@ -20,6 +21,7 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.utils.host import host_memory
 
 log = logging.getLogger("plugformer")
 
@@ -57,11 +59,13 @@ class Blueprint:
         transfer = self.transfer
         with torch.device("cpu"):
             model = assemble(self.spec, self.registry, self.seed)
+        _check_room(model, 4 if self.checkpoint is None else 2)
         if self.checkpoint is None or transfer is None:
             return _primed(initialise(model, self.registry, self.seed), tokenizer)
         initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted})
         self._fill(model, self.checkpoint, transfer)
         model.tokenizer, model.origin, model.transfer = self.checkpoint.tokenizer, self.checkpoint.origin, transfer
+        model.earlier_runs = self.checkpoint.earlier_runs
         if transfer.changes:
             log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
         if brings_weights(self.original, model):
@@ -86,6 +90,16 @@ class Blueprint:
         stored_types = {targets[name].dtype for name in kept if targets[name].is_floating_point()}
         if transfer.changes and len(stored_types) == 1:
             model.to(stored_types.pop())
+
+
+def _check_room(model: Model, bytes_per_weight: int) -> None:
+    """Undrawn weights take no memory yet. Drawing too many would get the process killed with no message."""
+    count, host = sum(parameter.numel() for parameter in model.parameters()), host_memory()
+    if host is not None and count * bytes_per_weight > host:
+        raise ConfigError(
+            f"This model of {count:,} parameters does not fit in the machine's {host / 1e9:,.1f} GB of memory. "
+            "`plugformer describe` shows a model without building it."
+        )
 
 
 def _put_rows(name: str, target: Tensor, rows: Tensor) -> None:

@@ -9,13 +9,17 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.limits import LARGEST_COUNT
 
 REQUIRED: Any = inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """The range of a numeric option, as in `Annotated[int, Bounds(at_least=1)]`."""
+    """The range of a numeric option, as in `Annotated[int, Bounds(at_least=1)]`.
+
+    A whole number that is given no upper bound may be up to `limits.LARGEST_COUNT`.
+    """
 
     at_least: float = -math.inf
     above: float = -math.inf
@@ -27,7 +31,7 @@ class Bounds:
 
     def __str__(self) -> str:
         limits = {">=": self.at_least, ">": self.above, "<=": self.at_most, "<": self.below}
-        return " and ".join(f"{sign} {limit:g}" for sign, limit in limits.items() if math.isfinite(limit))
+        return " and ".join(f"{sign} {limit:.12g}" for sign, limit in limits.items() if math.isfinite(limit))
 
 
 Count = Annotated[int, Bounds(at_least=1)]
@@ -48,8 +52,15 @@ class Option:
         """`value` as this option's type; `key` is what the user typed, for the message."""
         try:
             return _convert(value, self.annotation)
+        except OverflowError:
+            raise ConfigError(f"{key}={value!r} is past the limit of {LARGEST_COUNT:,}.") from None
         except TypeError:
-            raise ConfigError(f"{key}={value!r} is not valid: expected {type_name(self.annotation)}.") from None
+            hint = " Put it in quotes." if self.is_text and isinstance(value, int | float) else ""
+            raise ConfigError(f"{key}={value!r} is not valid: expected {type_name(self.annotation)}.{hint}") from None
+
+    @property
+    def is_text(self) -> bool:
+        return self.annotation in (str, str | None)
 
 
 def parameters_of(cls: type) -> list[inspect.Parameter]:
@@ -119,7 +130,11 @@ def _convert(value: Any, annotation: Any) -> Any:
         return value
     if origin is Annotated:
         value = _convert(value, arguments[0])
-        if value is None or all(value in bounds for bounds in arguments[1:] if isinstance(bounds, Bounds)):
+        ranges = [bounds for bounds in arguments[1:] if isinstance(bounds, Bounds)]
+        if value is None or all(value in bounds for bounds in ranges):
+            open_ended = bool(ranges) and all(min(bounds.at_most, bounds.below) == math.inf for bounds in ranges)
+            if open_ended and isinstance(value, int) and value > LARGEST_COUNT:
+                raise OverflowError
             return value
     elif origin in (Union, types.UnionType):
         for member in arguments:

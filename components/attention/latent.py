@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
-from plugformer.components.weights import Linear
+from plugformer.components.weights import Linear, is_plain
 from plugformer.registry.contracts.attention import Attention, Context, Heads, Shapes, Tensors
 from plugformer.registry.contracts.parts import Factory
 from plugformer.registry.options import Count, Positive, Rate
@@ -61,7 +61,8 @@ class LatentAttention(Attention):
         seen = context.recall(x, partial(self.project, context=context))["latent"]
         latent, rotary_key = seen.split([self.latent_dim, self.rotary_dim], -1)
         attend = partial(context.attend, scale=self.scale, dropout=self.dropout if self.training else 0.0)
-        if x.shape[1] == 1 and "output" not in context.modified:
+        foldable = "output" not in context.modified and all(map(_only_weight, (self.expand_key, self.expand_value)))
+        if x.shape[1] == 1 and foldable:
             # For one query it is cheaper to move it into the latent space than to expand the whole cache.
             content = torch.einsum("bhtw,hwc->bhtc", content, self.expand_key.weight.unflatten(0, (heads, -1)))
             mixed = attend(torch.cat([content, rotary], -1), seen, seen)[..., : self.latent_dim]
@@ -76,3 +77,7 @@ class LatentAttention(Attention):
     def project(self, x: Tensor, context: Context) -> Tensors:
         latent, rotary = self.compress(x)[:, None].split([self.latent_dim, self.rotary_dim], -1)
         return {"latent": torch.cat([self.latent_norm(latent), context.rotate(rotary)], -1)}
+
+
+def _only_weight(layer: Linear) -> bool:
+    return is_plain(layer) and layer.bias is None

@@ -27,6 +27,7 @@ class Recurrent(Attention):
     """Runs a cell along each document. A bidirectional stack runs one each way and projects the pair."""
 
     uses = frozenset()
+    extra_flops = 0  # each step's products are those with its weights, which are counted anyway
     gates: int
     carried: tuple[str, ...]
 

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from plugformer.components.generation.session import Memory, ModelSession
+from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.network import Network
 from plugformer.components.model.stack import too_long
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.errors import ConfigError, InputError
+from plugformer.registry.limits import MOST_NEW_TOKENS
 
 DEFAULT_NEW_TOKENS = 128
-MOST_NEW_TOKENS = 10_000_000
 
 
 def generate(
@@ -38,7 +38,7 @@ def generate(
     rows, starts, stops, max_new_tokens = _checked(model, prompts, max_new_tokens, processors, eos)
     if not max_new_tokens:
         return [Generation([], 0.0) for _ in rows]
-    with _evaluating(model):
+    with evaluating(model):
         session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, on_tokens, memory)
         session.start(processors, decoding.log_probabilities)
         results = decoding.decode(session)
@@ -59,22 +59,10 @@ def open_session(
     rows, starts, stops, max_new_tokens = _checked(model, prompts, max_new_tokens, processors, eos)
     if not max_new_tokens:
         raise InputError("A session needs at least one prompt, and max_new_tokens of at least 1.")
-    with _evaluating(model):
+    with evaluating(model):
         session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, None)
         session.start(processors, normalise=False)
         yield session
-
-
-@contextmanager
-def _evaluating(model: Network) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _checked(

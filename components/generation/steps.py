@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import Cache
+from plugformer.components.kernels.snapshot import WeightSnapshot
 from plugformer.components.kernels.tape import Tape
 from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.model.network import Network
@@ -50,33 +51,54 @@ class Steps:
         return logits
 
 
-class TapedSteps(Steps):
+class RecordedSteps(Steps):
+    """A recording holds the model as it was, and the caller's code may change the model between any two steps."""
+
+    snapshot: WeightSnapshot | None = None
+    possible = True
+
+    def outdated(self) -> bool:
+        """True once after each change."""
+        if self.snapshot is None or not self.snapshot.changed():
+            return False
+        self.snapshot = None
+        return True
+
+    def may_record(self) -> bool:
+        self.possible = self.possible and replayable(self.model)
+        return self.possible
+
+
+class TapedSteps(RecordedSteps):
     """Records a step, and replays it while the rows stay as many and the slots that it sees suffice."""
 
     def __init__(self, model: Network, cache: Cache) -> None:
         super().__init__(model, cache)
         self.tally: Tensor | None = None
         self.replay: Callable[[Tensor], Tensor] | None = None
-        self.horizon, self.wait, self.possible = 0, 0, True
+        self.horizon = self.wait = 0
 
     def __call__(self, tokens: Tensor) -> Tensor:
         cache = self.cache
         if self.tally is not cache.tally["count"]:  # the first step, or the cache has new tensors
             self.tally, self.replay, self.wait = cache.tally["count"], None, 0 if self.tally is None else SETTLED
+        if self.outdated():
+            self.replay, self.wait = None, SETTLED
         if self.replay is not None and cache.length < self.horizon:
             cache.count_replayed_step()
             return self.replay(tokens)
-        if self.wait or not self.possible or (steps := min(TAPE_STEPS, TAPE_TOKENS // len(tokens))) < REPLAY_FROM:
+        steps = min(TAPE_STEPS, TAPE_TOKENS // len(tokens))
+        if self.wait or steps < REPLAY_FROM or not self.may_record():
             self.wait = max(0, self.wait - 1)
             return super().__call__(tokens)
         self.horizon = cache.length + steps
         with cache.static_up_to(self.horizon):
             tape = Tape(super().__call__, tokens)
-        self.replay, self.possible = tape.program(), tape.faithful
+        self.replay, self.possible, self.snapshot = tape.program(), tape.faithful, WeightSnapshot(self.model)
         return tape.result
 
 
-class GraphedSteps(Steps):
+class GraphedSteps(RecordedSteps):
     """Runs one step to warm up, records the next, and replays that for as long as the rows stay as many."""
 
     def __init__(self, model: Network, cache: Cache) -> None:
@@ -86,6 +108,10 @@ class GraphedSteps(Steps):
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, tokens: Tensor) -> Tensor:
+        if self.outdated():
+            self.tally = self.graph = None
+        if self.graph is None and not self.may_record():
+            return super().__call__(tokens)
         self.cache.make_static()
         device, dtype = tokens.device, autocast_dtype(tokens.device)
         # Autocast's cached weight copies would be freed under the graph.
@@ -101,6 +127,7 @@ class GraphedSteps(Steps):
                 self.tokens, self.graph = tokens.clone(), torch.cuda.CUDAGraph()
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.logits = super().__call__(self.tokens)
+                self.snapshot = WeightSnapshot(self.model)
             else:
                 self.tokens.copy_(tokens)
                 self.cache.count_replayed_step()

@@ -23,11 +23,11 @@ def unreadable() -> Iterator[None]:
 
 
 def readable(tensor: Tensor) -> bool:
-    """False while compiling or recording, on the meta device, and for a one-token step on an accelerator.
+    """False while compiling, recording or under `torch.func`, on the meta device, and for one token on an accelerator.
 
     Reading there would break the graph, fail, or make every decoding step wait for the device.
     """
-    if torch.compiler.is_compiling() or tensor.is_meta or _recording.get():
+    if torch.compiler.is_compiling() or tensor.is_meta or _recording.get() or transformed():
         return False
     return tensor.is_cpu or tensor.shape[-1] > 1
 

@@ -6,6 +6,7 @@ is several times faster than exp on a CPU and has no slow path for -inf.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from plugformer.components.kernels import dense_attention
-from plugformer.components.kernels.tile_bias import tile_bias
+from plugformer.components.kernels.snapshot import Snapshot
+from plugformer.components.kernels.tile_bias import altered_bias, tile_bias
 from plugformer.components.kernels.tile_score_mod import TileScoreMod
 from plugformer.components.kernels.tiling import Strip, Tile, fits_one_tile, penalty_of
+from plugformer.components.kernels.torch_internals import transformed
 from plugformer.components.precision import without_autocast
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.errors import BackendError
@@ -32,7 +35,8 @@ def tiled(request: Request, strips: Sequence[Strip]) -> Kernel:
     """A kernel that visits only `strips`, which must cover every visible pair once."""
     if request.extras and fits_one_tile(request):  # the formula is quicker here, and a decoding step can replay it
         return partial(dense_attention.attend, request)
-    if torch.compiler.is_compiling() or (request.score_mod is not None and request.score_mod.captures_gradients):
+    captures = request.score_mod is not None and request.score_mod.captures_gradients
+    if torch.compiler.is_compiling() or transformed() or captures or (request.gradients and altered_bias(request)):
         return partial(_by_strips, request, strips)
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
@@ -130,15 +134,16 @@ class OnlineSoftmax(torch.autograd.Function):
                 log_total[:, :, strip.queries] = scores.by_head(total.log2_().add_(top))
         ctx.request, ctx.strips, ctx.seed = request, strips, seed
         ctx.bias = list(learned[: len(request.bias_parameters)])
-        # The rule's data is read from the request. It is saved too, so that autograd notices a change in place.
-        ctx.save_for_backward(query, key, value, out, log_total, *learned[len(ctx.bias) :])
+        ctx.snapshot = Snapshot(*((request.sight.positional, request.owner) if request.gradients else ()))
+        # What is learned is read from the request. It is saved too, so that autograd notices a change in place.
+        ctx.save_for_backward(query, key, value, out, log_total, *learned)
         return out.to(query.dtype), torch.where(log_total > floor, log_total / LOG2_E, -math.inf).squeeze(-1)
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, log_total, *data = ctx.saved_tensors
+        query, key, value, out, log_total, *learned = ctx.saved_tensors
         request = ctx.request
-        with without_autocast(query.device), torch.no_grad():
+        with without_autocast(query.device), torch.no_grad(), ctx.snapshot:
             scores = Scores(request, query, key, ctx.seed, ctx.bias)
             values = scores.flat(value)
             query_grad = torch.empty_like(query)
@@ -171,7 +176,7 @@ class OnlineSoftmax(torch.autograd.Function):
         grads: list[Tensor | None] = [query_grad, key_grad.view(key.shape), value_grad.view(value.shape), *bias_grads]
         grads += [] if scores.score_mod is None else scores.score_mod.totals
         if torch.is_grad_enabled():
-            sources = (out_grad, lse_grad, query, key, value, *ctx.bias, *data)
+            sources = (out_grad, lse_grad, query, key, value, *ctx.bias, *learned[len(ctx.bias) :])
             grads = FirstOnly.apply(grads, *sources)  # type: ignore[no-untyped-call]
         return None, None, *grads
 
@@ -194,16 +199,23 @@ class FirstOnly(torch.autograd.Function):
 def _by_strips(request: Request, strips: Sequence[Strip], query: Tensor, key: Tensor, value: Tensor) -> Any:
     """The formula on one strip at a time, recomputed in the backward pass, so that memory stays linear.
 
-    It serves torch.compile, which cannot trace a backward pass that calls autograd, and a rule whose gradients
-    only autograd can find, since they belong to tensors that it closes over.
+    It serves torch.compile, which cannot trace a backward pass that calls autograd, and a rule or a hook whose
+    gradients only autograd can find, since they belong to tensors that it closes over. It also serves `torch.func`,
+    which allows no recomputing, so that a gradient there keeps every strip.
     """
     outs = []
+    options: dict[str, Any] = {}
+    compiling = torch.compiler.is_compiling()
+    recomputes = request.gradients and (compiling or not transformed())
+    if recomputes and not compiling:
+        snapshot = Snapshot(request.sight.positional, request.owner)
+        options["context_fn"] = lambda: (nullcontext(), snapshot)
     for strip in strips:
         # A strip with no tiles sees no key, which any one hidden key stands for.
         keys = slice(strip.tiles[0].keys.start, strip.tiles[-1].keys.stop) if strip.tiles else slice(0, 1)
         attend = partial(dense_attention.attend, request.part(strip.queries, keys))
         parts = query[:, :, strip.queries], key[:, :, keys], value[:, :, keys]
-        outs.append(checkpoint(attend, *parts, use_reentrant=False) if request.gradients else attend(*parts))
+        outs.append(checkpoint(attend, *parts, use_reentrant=False, **options) if recomputes else attend(*parts))
     if request.return_lse:
         return torch.cat([out for out, _ in outs], 2), torch.cat([lse for _, lse in outs], 2)
     return torch.cat(outs, 2)

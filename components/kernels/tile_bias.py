@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plugformer.components.kernels.torch_internals import hooked
 from plugformer.registry.contracts.backend import Request
 
 
@@ -67,6 +68,12 @@ class TabulatedBias(PointwiseBias):
 
     def _diagonals(self, queries: slice, keys: slice) -> slice:
         return slice(self.last + keys.start - queries.stop + 1, self.last + keys.stop - queries.start)
+
+
+def altered_bias(request: Request) -> bool:
+    """Whether a hook or a wrapper takes part in the bias. It may bring in tensors that are not the positional's."""
+    positional = request.sight.positional
+    return positional is not None and (positional.calls_layers() or any(map(hooked, positional.modules())))
 
 
 def tile_bias(request: Request, parameters: list[Tensor]) -> PointwiseBias | None:

@@ -3,13 +3,16 @@
 Each is guarded. Where a name has gone, the answer is the one that turns the fast path off.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 _functorch_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
@@ -33,14 +36,37 @@ def onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def transformed() -> bool:
     """Whether a `torch.func` transform, forward-mode differentiation or TorchScript's tracer is at work."""
-    return _functorch_active() or _tracing() or getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
+    return _functorch_active() or _tracing() or forward_mode()
+
+
+def forward_mode() -> bool:
+    """Whether derivatives are being carried forwards, as by `torch.func.jvp`."""
+    return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
 def hooked(module: nn.Module) -> bool:
     """Whether calling it does more than its class's `forward`."""
-    everywhere = (getattr(nn.modules.module, f"_global_forward_{kind}", True) for kind in ("hooks", "pre_hooks"))
-    own = (getattr(module, f"_forward_{kind}", True) for kind in ("hooks", "pre_hooks"))
+    everywhere = (getattr(nn.modules.module, f"_global{name}", True) for name in HOOKS)
+    own = (getattr(module, name, True) for name in HOOKS)
     return any(everywhere) or any(own) or "forward" in vars(module)
+
+
+def registries(module: nn.Module | None) -> list[dict[Any, Any]]:
+    """The dictionaries that hold a module's tensors, children and hooks; for None, the hooks of all modules."""
+    if module is None:
+        return [getattr(nn.modules.module, f"_global{name}", {}) for name in HOOKS]
+    return [vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules", *HOOKS[:2])]
+
+
+def register_container(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
+    """Let `torch.export` and `torch.func` see the tensors in a class. `flatten` gives those, and text for the rest."""
+
+    def with_keys(value: Any) -> Any:
+        tensors, rest = flatten(value)
+        return [(pytree.SequenceKey(index), tensor) for index, tensor in enumerate(tensors)], rest
+
+    name = f"plugformer.{cls.__name__}"
+    pytree.register_pytree_node(cls, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -189,4 +189,5 @@ class LayerContext(Context):
             combined(mods, sight, query, key, self.path) if mods else None,
             return_lse,
             self.shared.scratch.setdefault(self._view(), {}),
+            (self.wiring.attention if self.slot == "attention" else self.wiring.cross_attention) if mods else None,
         )

@@ -1,43 +1,26 @@
 """The network: embedding, stacks and head."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from inspect import signature
+from dataclasses import replace
+from functools import partial
+from inspect import ismethod, signature
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate, token_ids
 from plugformer.components.kernels.torch_internals import hooked
-from plugformer.components.model.forward_pass import Counts, EncoderOutput, Record
+from plugformer.components.model.forward_pass import EncoderOutput, Record
 from plugformer.components.model.head_context import HeadContext
+from plugformer.components.model.output import Output
 from plugformer.components.model.stack import Stack
 from plugformer.components.precision import autocast_dtype
-from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.parts import Architecture, Embedding, Head
 from plugformer.registry.contracts.sight import Span
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError
-
-
-@dataclass
-class Output:
-    logits: Tensor
-    """None in a pass with `targets`, where the head need not form them."""
-    hidden: Tensor
-    """[batch, length, dim], as the head receives it."""
-    aux_loss: Tensor | None
-    """The sum of the layers' auxiliary losses, if they have any."""
-    kernels: dict[str, str]
-    """The kernel that ran, by each attention's path."""
-    attention_weights: Tensors
-    """[batch, heads, queries, keys] by the same paths, when they were asked for."""
-    loss: Tensor | None = None
-    """The head's loss, summed over the targets, in a pass that was given them."""
-    counts: Counts = field(default_factory=list)
-    """What parts counted, for their `after_update`."""
 
 
 class Network(Architecture):
@@ -51,6 +34,8 @@ class Network(Architecture):
     """What an importer noted about where the weights came from. Checkpoints keep it, for export."""
     transfer: Any = None
     """For a loaded model, which weights were kept, converted, new and dropped."""
+    earlier_runs = 0
+    """How many runs have trained it, one after another. Each draws other batches than those before."""
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
     start_token: int | None = None
@@ -61,6 +46,15 @@ class Network(Architecture):
         for role in self.roles:
             self.add_module(role.name, stacks[role.name])
         self.head = head
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A head that reads the embedding follows it when it is replaced, but not when it is merely wrapped."""
+        old = getattr(self, name, None) if name == "embedding" else None
+        super().__setattr__(name, value)
+        if old is None or not isinstance(value, nn.Module) or not hasattr(self, "head"):
+            return
+        if hasattr(value, "table") or old not in value.modules():
+            _follow(self.head, old, value)
 
     @property
     def stacks(self) -> list[Stack]:
@@ -184,6 +178,20 @@ class Network(Architecture):
             facts |= {"mask": inputs.mask, "documents": inputs.documents}
             cache.keep_source({name: t for name, t in facts.items() if t is not None})
         return EncoderOutput(hidden, Span(order, positions, inputs.mask, inputs.documents), inputs.tokens)
+
+
+def _follow(head: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    for module in list(head.modules()):
+        for name, held in [*vars(module).items(), *module.named_children()]:
+            if held is old:
+                setattr(module, name, new)
+            elif ismethod(held) and held.__self__ is old:
+                # A new embedding that lacks the method matters only if the head comes to call it.
+                setattr(module, name, getattr(new, held.__name__, None) or partial(_lacking, held.__name__))
+
+
+def _lacking(method: str, *arguments: Any) -> None:
+    raise ConfigError(f"The head calls the embedding's {method}(), and the new embedding has none. Define it.")
 
 
 def _same(given: Tensor, kept: Tensor) -> bool:

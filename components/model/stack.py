@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -37,6 +38,8 @@ class Stack(nn.Module):
         super().__init__()
         self.positionals = nn.ModuleDict(positionals)
         self.embedders = [part for part in positionals.values() if embeds and "embedding" in part.provides()]
+        self.wired = dict(positionals)
+        """The positionals that the wirings refer to."""
         self.limit = min((part.limit for part in positionals.values() if part.limit is not None), default=None)
         self.input_norm = nn.Identity() if input_norm is None else input_norm
         self.dropout = nn.Dropout(dropout)
@@ -54,6 +57,8 @@ class Stack(nn.Module):
     ) -> Tensor:
         if inputs.marks is not None and not self.reads_marks:
             raise InputError("global_mask would do nothing: no layer's pattern reads it. Use pattern=longformer.")
+        if any(self.positionals[name] is not part for name, part in self.wired.items()):
+            self._rewire()
         if cache is not None:
             inputs = cache.continued(inputs, x)
         span, tally = locate(inputs, x, None if cache is None else cache.tally)
@@ -83,6 +88,15 @@ class Stack(nn.Module):
         shared.exchange.entries.clear()  # a checkpointed layer holds on to the pass until its backward
         out: Tensor = self.final_norm(x)
         return out
+
+    def _rewire(self) -> None:
+        """Follow a positional that someone has put in the place of another."""
+        new: dict[Any, Any] = {part: self.positionals[name] for name, part in self.wired.items()}
+        for wirings in (self.wirings, self.visits):
+            wirings[:] = [replace(w, rotation=new.get(w.rotation), bias=new.get(w.bias)) for w in wirings]
+        self.embedders = [new[part] for part in self.embedders]
+        self.wired = {name: new[part] for name, part in self.wired.items()}
+        self.limit = min((part.limit for part in new.values() if part.limit is not None), default=None)
 
     def _check_handover(self, wiring: Wiring, x: Tensor) -> None:
         """Blocks of one kind may hand each other any shape, such as several residual streams."""

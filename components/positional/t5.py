@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from plugformer.components.weights import Table
+from plugformer.components.weights import Table, is_plain, rows_of
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count
@@ -33,6 +33,7 @@ class T5Bias(Positional):
             )
         self.log_range = math.log(max_distance / self.exact)
         self.table = Table(buckets, heads)
+        self._buckets = buckets
 
     def bucket(self, offset: Tensor) -> Tensor:
         distance = (-offset).clamp(min=0) if self.causal else offset.abs()
@@ -42,4 +43,7 @@ class T5Bias(Positional):
         return bucket if self.causal else bucket + (offset > 0) * self.side
 
     def bias(self, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return self.table.weight[self.bucket(key - query), head]
+        return rows_of(self.table, self._buckets, head.device)[self.bucket(key - query), head]
+
+    def calls_layers(self) -> bool:
+        return not is_plain(self.table)

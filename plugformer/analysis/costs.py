@@ -44,6 +44,11 @@ def costs(model: Model, length: int, dtype: torch.dtype = torch.float32) -> Cost
     return Costs(count_parameters(model), round(flops), per_token, total)
 
 
+def dense_flops(model: Model, length: int) -> float:
+    """Per token, if attention skips no pair that is hidden."""
+    return _flops(model, length, _attention_flops(model, length, dense=True))
+
+
 def _flops(module: nn.Module, length: int, attention: Mapping[nn.Module, float]) -> float:
     """Two per matrix weight that is not a lookup, plus attention's products, as amended by each module itself."""
     matrices = () if isinstance(module, nn.Embedding) else module.parameters(recurse=False)
@@ -56,14 +61,14 @@ def _flops(module: nn.Module, length: int, attention: Mapping[nn.Module, float])
     return module.forward_flops(usual, length) if isinstance(module, OwnFlops) else usual
 
 
-def _attention_flops(model: Model, length: int) -> dict[nn.Module, float]:
+def _attention_flops(model: Model, length: int, dense: bool = False) -> dict[nn.Module, float]:
     """Of each attention's two products, over the keys that a query sees on average."""
     visible: dict[tuple[int, bool], float] = {}
     flops: dict[nn.Module, float] = {}
     for wiring in (wiring for stack in model.modules() if isinstance(stack, Stack) for wiring in stack.wirings):
         alike = (id(wiring.pattern), wiring.causal)
         if alike not in visible:
-            visible[alike] = _mean_visible(wiring, length)
+            visible[alike] = length if dense else _mean_visible(wiring, length)
         for attention, keys in ((wiring.attention, visible[alike]), (wiring.cross_attention, length)):
             if attention is not None and (heads := attention.heads) is not None:
                 flops[attention] = 2 * heads.query * (heads.key_width + heads.value_width) * keys

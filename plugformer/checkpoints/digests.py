@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import re
 import site
 import sysconfig
 from collections.abc import Iterator
@@ -10,8 +11,10 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 
+from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.entries import Origin
 from plugformer.registry.hooks import ENTRY_POINT_GROUP
 
@@ -21,10 +24,17 @@ OWN_PACKAGES = (
 )
 """With the modules at the top of `plugformer`, all of our code that can decide a run's result."""
 SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
+LIBRARY_SIZE = 2000
+"""An imported folder with this many entries is a library's checkout or a folder of data, and no part of a plugin."""
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def tokens_digest(tokenizer: Tokenizer | None) -> str:
+    """Equal for tokenizers that give the same tokens."""
+    return "" if tokenizer is None else digest(getattr(tokenizer.choice, "name", None), tokenizer.state())
 
 
 @cache
@@ -56,14 +66,25 @@ def _files(module: str, only_local: bool = False) -> list[Path]:
         return []
     own_file = [spec.origin] if spec.origin and spec.has_location else []
     places = [Path(place) for place in spec.submodule_search_locations or own_file]
-    places = [place for place in places if not (only_local and _installed(place))]
-    found = (path for place in places for path in (place.rglob("*") if place.is_dir() else [place]))
+    found: list[Path] = []
+    for place in (place for place in places if not (only_local and _installed(place))):
+        paths = list(islice(place.rglob("*"), LIBRARY_SIZE if only_local else None)) if place.is_dir() else [place]
+        found += [] if only_local and len(paths) == LIBRARY_SIZE else paths
     return [path for path in found if path.suffix in SOURCE_SUFFIXES and path.is_file()]
 
 
-def _installed(path: Path) -> bool:
+def _installed(place: Path) -> bool:
+    """Whether a module is part of Python, or was put where it is by an installer, however Python came to find it."""
     roots = (sysconfig.get_path("stdlib"), *site.getsitepackages())
-    return "site-packages" in path.parts or any(map(path.is_relative_to, roots))
+    return any(
+        "site-packages" in path.parts or any(map(path.is_relative_to, roots)) or _in_a_wheel(path)
+        for path in (place, place.resolve())
+    )
+
+
+def _in_a_wheel(path: Path) -> bool:
+    records = (record.read_text("utf-8", "replace") for record in path.parent.glob("*.dist-info/RECORD"))
+    return any(re.search(rf"^{re.escape(path.name)}[/,]", record, re.MULTILINE) for record in records)
 
 
 def _imports(file: Path) -> Iterator[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from plugformer.checkpoints.opening import importers
+from plugformer.checkpoints.proof import prove
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import uncompiled
 from plugformer.composition.builder import outline
@@ -40,6 +41,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
             continue  # this form cannot even be built at these sizes
         misfits[draft.name] = differences(model, theirs, registry)
         if not misfits[draft.name]:
+            prove(model, registry)
             try:
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as temporary:

@@ -12,7 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Size, Tensor, nn
 
+from plugformer.checkpoints.inferred_opening import inferred_opening
+from plugformer.checkpoints.proof import prove
 from plugformer.checkpoints.provenance import plugin_code, plugins_used, with_same_plugins
+from plugformer.checkpoints.tensors import tensors_of
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import uncompiled
 from plugformer.composition.spec import Choice, Tree
@@ -21,19 +24,27 @@ from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, PlugformerError
-from plugformer.utils.storage import replacing, write_json
+from plugformer.utils.storage import flush, replacing, write_json
 
 FORMAT = 1
 DESCRIPTION, WEIGHTS = "plugformer.json", "model.safetensors"
 
 
 def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | None = None) -> None:
-    """Write the model's spec, weights and tokenizer, and a record of the plugins that it needs."""
+    """Write the model's spec, weights and tokenizer, and a record of the plugins that it needs.
+
+    A model that would load as another is refused, before anything in the folder is replaced.
+    """
     model = uncompiled(model)
     if not isinstance(model, Model) or model.spec is None:
         raise CheckpointError("Only a model from plugformer.build or plugformer.load can be saved.")
-    _refuse_surgery(model)
-    folder, registry = Path(folder), installed() if registry is None else registry
+    registry = installed() if registry is None else registry
+    prove(model, registry)
+    write_checkpoint(model, Path(folder), registry)
+
+
+def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
+    """For a model that nobody can have changed since it was built, such as the trainer's."""
     if (folder / "config.json").exists() and not (folder / DESCRIPTION).exists() and (folder / WEIGHTS).exists():
         raise CheckpointError(f"{folder} holds another library's {WEIGHTS}, which would be lost. Choose a new folder.")
     spec = replace(model.spec, start_token=model.start_token, eos=model.eos, max_new_tokens=model.max_new_tokens)
@@ -51,26 +62,19 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
         "tokenizer": tokenizer,
         "tokenizer_state": None if model.tokenizer is None else model.tokenizer.state(),
         "tokenizer_reserved": [] if model.tokenizer is None else model.tokenizer.reserved,
+        "trained_opening": None if model.tokenizer is None else model.tokenizer.trained_opening,
+        "trained_length": None if model.tokenizer is None else model.tokenizer.trained_length,
+        "earlier_runs": model.earlier_runs,
     }
     try:
         json.dumps(description)
-        with replacing(folder / WEIGHTS) as temporary:
+        with replacing(folder / WEIGHTS) as temporary:  # the old files stay until both new ones are on the disk
             save_file({name: t.detach().cpu().contiguous() for name, t in tensors_of(model).items()}, temporary)
-        write_json(folder / DESCRIPTION, description)
+            flush(temporary)
+            write_json(folder / DESCRIPTION, description)
         shutil.copymode(folder / DESCRIPTION, folder / WEIGHTS)  # safetensors ignores the umask
     except (OSError, SafetensorError, TypeError) as error:
         raise CheckpointError(f"Cannot write a checkpoint to {folder}: {error}") from error
-
-
-def _refuse_surgery(model: Model) -> None:
-    """A checkpoint is rebuilt from its spec, which knows nothing of a module that was swapped in by hand."""
-    modules = dict(model.named_modules())
-    for path in {**model.built_from, **modules}:
-        if path not in model.built_from or not isinstance(modules.get(path), model.built_from[path]):
-            raise CheckpointError(
-                f"{path} was changed after the model was built, so a checkpoint would load as another model. "
-                "Register the part with plugformer.register and choose it by an override, or save the state_dict."
-            )
 
 
 def choice_of(tokenizer: Tokenizer, registry: Registry) -> Choice:
@@ -84,12 +88,6 @@ def choice_of(tokenizer: Tokenizer, registry: Registry) -> Choice:
     raise CheckpointError(
         f"{type(tokenizer).__name__} is not a registered tokenizer, so no checkpoint could restore it."
     )
-
-
-def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """The live parameters and persistent buffers. A tensor that is tied under several names comes once."""
-    first_names = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
-    return dict(reversed(first_names.values()))
 
 
 class Checkpoint(Pretrained):
@@ -118,8 +116,10 @@ class Checkpoint(Pretrained):
             stored = {"model": description["model"], "tokenizer": description["tokenizer"]}
             code = description.get("plugin_code", {})
             stored = with_same_plugins(stored, description["plugins"], code, registry, str(folder))
-            tokenizer = _tokenizer(stored["tokenizer"], description, registry) if stored["tokenizer"] else None
-            return cls(folder, dict(stored["model"]), tokenizer, description.get("origin"))
+            tokenizer = _tokenizer(stored["tokenizer"], description, folder, registry) if stored["tokenizer"] else None
+            checkpoint = cls(folder, dict(stored["model"]), tokenizer, description.get("origin"))
+            checkpoint.earlier_runs = int(description.get("earlier_runs", 1))
+            return checkpoint
         except PlugformerError:
             raise
         except Exception as error:  # a tokenizer's `restore` may raise anything
@@ -160,11 +160,16 @@ def _copy(path: Path, name: str) -> Tensor:
         return tensor.clone()
 
 
-def _tokenizer(choice: Tree, description: Tree, registry: Registry) -> Tokenizer:
+def _tokenizer(choice: Tree, description: Tree, folder: Path, registry: Registry) -> Tokenizer:
     entry = registry["tokenizer"].find(choice["name"])
     options = entry.check({key: value for key, value in choice.items() if key != "name"}, "tokenizer")
     tokenizer: Tokenizer = entry.create(options)
     tokenizer.choice, tokenizer.restored = Choice(choice["name"], tuple(options.items())), True
     tokenizer.restore(description["tokenizer_state"])
     tokenizer.reserved = tuple(description["tokenizer_reserved"])
+    if "trained_opening" not in description:
+        tokenizer.trained_opening = inferred_opening(folder, description, tokenizer)
+    elif description["trained_opening"] is not None:
+        tokenizer.trained_opening = tuple(description["trained_opening"])
+    tokenizer.trained_length = description.get("trained_length")
     return tokenizer

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from plugformer.checkpoints.format import tensors_of
+from plugformer.checkpoints.tensors import tensors_of
 from plugformer.components.architectures import Model
 from plugformer.components.weights import Linear, Table
 from plugformer.composition.spec import Tree

@@ -3,14 +3,18 @@
 import json
 import time
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 
 from plugformer.composition.overrides import key_of
+from plugformer.composition.spec import Tree
 from plugformer.conformance import Check, LawBroken, checks
 from plugformer.conformance.selection import components_of
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.hardware import Hardware
 
 HARDWARE_KEYS = ("device", "precision", "threads")
+Skipped = list[tuple[Check, str]]
+"""Each with its reason."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,7 +35,7 @@ def run(args: Namespace) -> int:
     except PluginError as error:
         print(f"FAILED: {error}")
         return 1
-    outcomes = []
+    outcomes: list[Tree] = []
     for component in components:
         started = time.perf_counter()
         try:
@@ -39,28 +43,47 @@ def run(args: Namespace) -> int:
         except ConfigError as error:
             if "=" in (args.target or ""):
                 raise
-            outcomes.append({"component": component, "checks": 0, "broken": {}, "skipped": str(error)})
+            outcomes.append({"component": component, "checks": 0, "passed": 0, "broken": {}, "skipped": str(error)})
             report = f"not checked: {error}"
         else:
-            broken = _broken(found)
-            outcomes.append({"component": component, "checks": len(found), "broken": broken})
-            laws = ", ".join(dict.fromkeys(check.law.name for check in found))
-            passed = f"{component}: {len(found)} checks passed in {time.perf_counter() - started:.1f} s ({laws})"
-            report = "\n".join(f"FAILED {component}: {message}\n" for message in broken.values()) or passed
+            passed, skipped, broken = _run(found)
+            unrun = {"skipped_checks": {str(check): reason for check, reason in skipped}}
+            outcomes.append(
+                {"component": component, "checks": len(found), "passed": len(passed), "broken": broken} | unrun
+            )
+            report = _report(component, passed, skipped, broken, time.perf_counter() - started)
         if not args.json:
             print(report, flush=True)
     if args.json:
         print(json.dumps(outcomes, indent=2))
-    return int(any(outcome["broken"] for outcome in outcomes) or not any(outcome["checks"] for outcome in outcomes))
+    tried = [outcome for outcome in outcomes if outcome["checks"]]
+    return int(not tried or any(outcome["broken"] or not outcome["passed"] for outcome in tried))
 
 
-def _broken(found: list[Check]) -> dict[str, str]:
-    """The first failure of each law, in the laws' order."""
-    broken: dict[str, str] = {}
+def _run(found: list[Check]) -> tuple[list[Check], Skipped, dict[str, str]]:
+    """Those that passed, those that did not run in full, and the first failure of each law, in the laws' order."""
+    passed, skipped, broken = [], [], dict[str, str]()
     for check in sorted(found, key=lambda check: check.law.number or 0):
         if check.law.name not in broken:
             try:
-                check()
+                if (reason := check.run()) is None:
+                    passed.append(check)
+                else:
+                    skipped.append((check, reason))
             except LawBroken as error:
                 broken.setdefault(error.law.name, str(error))
-    return broken
+    return passed, skipped, broken
+
+
+def _report(component: str, passed: list[Check], skipped: Skipped, broken: dict[str, str], seconds: float) -> str:
+    laws = ", ".join(dict.fromkeys(check.law.name for check in passed))
+    also = f", {len(skipped)} skipped in whole or in part," if skipped else ""
+    lines = [f"FAILED {component}: {message}\n" for message in broken.values()]
+    if not passed:
+        lines += [] if broken else [f"FAILED {component}: no check ran in full."]
+    elif not broken:
+        lines.append(f"{component}: {len(passed)} checks passed{also} in {seconds:.1f} s ({laws})")
+    for name, count in Counter(check.law.name for check, _ in skipped).items():
+        reason = next(reason for check, reason in skipped if check.law.name == name)
+        lines.append(f"  skipped {name} ({count}): {reason}")
+    return "\n".join(lines)

@@ -17,10 +17,9 @@ from plugformer.composition.config import Config
 from plugformer.composition.spec import Choice, Tree, kind_of
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.kinds import LISTS
+from plugformer.registry.limits import LONGEST_SEQUENCE
 from plugformer.training.hardware import Hardware
 from plugformer.training.job import Job
-
-LONGEST = 2**24
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,8 +31,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if args.length is not None and not 1 <= args.length <= LONGEST:
-        raise ConfigError(f"--length {args.length} must be from 1 to {LONGEST:,}.")
+    if args.length is not None and not 1 <= args.length <= LONGEST_SEQUENCE:
+        raise ConfigError(f"--length {args.length} must be from 1 to {LONGEST_SEQUENCE:,}.")
     if args.prompt is not None and args.draw is None:
         raise ConfigError("--prompt would do nothing without --draw FILE.png.")
     if args.draw is not None and args.multirun:

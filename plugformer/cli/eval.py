@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from plugformer.blueprint import refuse_idle_init
 from plugformer.cli.shared import add_overrides, configs, refuse_hydra_keys
+from plugformer.training.causality import refuse_leaks
 from plugformer.training.evaluation import final_metrics
 from plugformer.training.job import create_task
 from plugformer.training.log import finite_or_null
@@ -23,6 +24,8 @@ def run(args: Namespace) -> int:
     refuse_hydra_keys(args, "eval")
     jobs = [(label, *scoring_job(config, args.input)) for label, config in configs(args)]
     refuse_idle_init(*(job.blueprint for _, job, _ in jobs))
+    for _, job, _ in jobs:
+        refuse_leaks(job, "scored")
     for note in dict.fromkeys(note for _, job, notes in jobs for note in notes if job.ranks.leads):
         print(note, file=sys.stderr)
     for label, job, notes in jobs:

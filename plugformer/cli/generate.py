@@ -5,9 +5,11 @@ from argparse import ArgumentParser, Namespace
 from plugformer.cli import using
 from plugformer.cli.shared import add_overrides
 from plugformer.components.architectures import Model
-from plugformer.inference.encoding import LONGEST, fitted, tokenizer_of
+from plugformer.inference.encoding import fitted, tokenizer_of
 from plugformer.inference.stream import TextStream
+from plugformer.registry.contracts.tokenizer import with_opening
 from plugformer.registry.errors import ConfigError, InputError
+from plugformer.registry.limits import LONGEST_INPUT
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,9 +37,9 @@ def complete(model: Model, prompts: list[str], seed: int, args: Namespace) -> No
     if model.reads_source:
         rows = [fitted(model, tokenizer.prepare(text), text, args.truncate).ids for text in texts]
     else:
-        rows = [tokenizer.prompt(text) for text in texts]
-        if (longest := max(map(len, rows))) > LONGEST:
-            raise InputError(f"A prompt has {longest:,} tokens, which is beyond the limit of {LONGEST:,}.")
+        rows = [with_opening(tokenizer.trained_opening, tokenizer.prompt(text)) for text in texts]
+        if (longest := max(map(len, rows))) > LONGEST_INPUT:
+            raise InputError(f"A prompt has {longest:,} tokens, which is beyond the limit of {LONGEST_INPUT:,}.")
     continues = not model.reads_source and model.tokenizer is not None
     if len(rows) == 1 and not args.json:
         waiting = [texts[0] if continues else ""]  # shown with the first token, once nothing can be refused

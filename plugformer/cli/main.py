@@ -1,6 +1,7 @@
 """The entry point. It imports no more than the chosen command needs, so that `--help` is instant."""
 
 import argparse
+import errno
 import gc
 import os
 import sys
@@ -14,6 +15,8 @@ from plugformer.cli.commands import COMMANDS
 from plugformer.registry.errors import PlugformerError, PluginWarning, suggest
 
 INTRODUCTION = "Compose Transformers from registered parts, and find out whether a change helps."
+NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory", "bad_alloc", "size calculation overflowed")
+"""What PyTorch says when it cannot make a tensor."""
 EXAMPLES = """examples:
   plugformer describe model=llama positional=alibi dim=256 depth=4 heads=8
   plugformer train data=text data.path=book.txt out=runs/book
@@ -45,9 +48,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except OSError as error:
-            if error.filename is None:
+            if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
-            print(f"error: {error.filename}: {error.strerror}.", file=sys.stderr)
+            print(f"error: {error.filename or 'writing failed'}: {error.strerror}.", file=sys.stderr)
+            return 2
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in NO_MEMORY):
+                raise
+            advice = "Make the model, the batch or the sequences smaller."
+            print(f"error: This needs more memory than there is. {advice}\n{error}".rstrip(), file=sys.stderr)
             return 2
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)

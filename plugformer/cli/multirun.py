@@ -9,7 +9,7 @@ from plugformer.cli.shared import console
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.errors import ConfigError, PlugformerError
-from plugformer.sweeps.designing.grid import Grid
+from plugformer.sweeps.designing.grid import Grid, refuse_varying_out
 from plugformer.sweeps.manifest import MANIFEST
 from plugformer.sweeps.outcomes import COMPLETED, Outcome
 from plugformer.sweeps.running.launch import launch
@@ -32,7 +32,8 @@ def run(args: Namespace) -> int:
     if (folder / MANIFEST).exists():
         raise ConfigError(f"out={folder} holds the results of `plugformer ablate`. Choose another folder.")
     overrides = [[*grid.fixed, *own] for own in grid.arms]
-    runs, with_init = [], []
+    refuse_varying_out(args.workspace, overrides)
+    runs, with_init, notes = [], [], []
     probed: set[ModelSpec] = set()
     for index, own in enumerate(grid.arms):
         try:
@@ -42,9 +43,12 @@ def run(args: Namespace) -> int:
         except PlugformerError as error:
             raise type(error)(f"In the job {' '.join([f'#{index}', *own])}: {error}") from None
         runs.append(job.run)
+        notes += [*job.notes, job.starting_note]
         if job.blueprint.typed_init:
             with_init.append(job.blueprint)
     refuse_idle_init(*with_init)
+    for note in filter(None, dict.fromkeys(notes)):
+        print(note, file=sys.stderr)
     if first.run.overwrite and not first.run.resume:
         clear(folder, [run.pretrained for run in runs if run.pretrained is not None])
     cells = [

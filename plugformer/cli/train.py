@@ -8,7 +8,6 @@ from plugformer.cli import multirun
 from plugformer.cli.progress import train_with_progress
 from plugformer.cli.shared import add_overrides, refuse_hydra_keys
 from plugformer.composition.run import RUN_ROOTS
-from plugformer.registry.errors import ConfigError
 from plugformer.sweeps import fingerprint
 from plugformer.training import causality
 from plugformer.training.folder import RUN, output_folder
@@ -29,12 +28,8 @@ def run(args: Namespace) -> int:
     folder = output_folder(job.run, "train")
     if not (job.run.resume and (folder / RUN).exists()):  # a sweep's job goes on with the overrides that it began with
         refuse_idle_init(job.blueprint)
-    if causality.in_doubt(job):
-        try:
-            causality.probe(job)
-        except ConfigError as error:
-            raise ConfigError(f"This model cannot be trained: {error}") from None
-    for note in job.notes if job.ranks.leads else ():
+    causality.refuse_leaks(job, "trained")
+    for note in filter(None, [*job.notes, job.starting_note]) if job.ranks.leads else ():
         print(note, file=sys.stderr)
     result = train_with_progress(job, folder, "train")
     if job.ranks.leads:

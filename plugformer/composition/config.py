@@ -14,6 +14,7 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from plugformer.composition.expansion import check_interpolations
 from plugformer.composition.files import Files
 from plugformer.composition.keys import MODEL_ROOTS
 from plugformer.composition.overrides import as_tree, merged
@@ -79,6 +80,7 @@ def configure(
     files = Files(installed() if registry is None else registry, tuple(folders))
     if odd := [text for text in overrides if not isinstance(text, str)]:
         raise ConfigError(f"Each override is one string, as in 'dim=64', not {odd[0]!r}.")
+    overrides = list(map(files.as_typed, overrides))
     selections = [text for text in overrides if files.selects(text)]
     typed = as_tree([text for text in overrides if text not in selections])
     as_tree([text for text in selections if not text.startswith("~")])  # refuses a sweep
@@ -121,6 +123,7 @@ def _interpolated(preset: Tree | None, experiment: Tree, typed: Tree) -> Any:
     """Resolve `${...}` in each layer against all of them together."""
     setup_globals()
     root = merged([preset or {}, {"model": preset or {}}, experiment, typed])
+    check_interpolations(root)
     try:
         whole: DictConfig = OmegaConf.create({**root, "_layers": [preset, experiment, typed]})
         return OmegaConf.to_container(whole["_layers"], resolve=True)

@@ -2,11 +2,13 @@
 
 import copy
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -20,7 +22,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
-from plugformer.composition.overrides import parse, quoted
+from plugformer.composition.expansion import check_yaml
+from plugformer.composition.overrides import as_text, parse, quoted
+from plugformer.composition.run import RUN_KEYS
 from plugformer.composition.spec import kind_of
 from plugformer.registry.catalog import CONFIG_GROUPS, Registry
 from plugformer.registry.errors import ConfigError, suggest
@@ -53,6 +57,17 @@ class Files:
         slot = key.removesuffix(".name").rpartition(".")[2]
         registered = self.registry[kind_of(slot)] if slot in SLOTS else self.registry.configs.get(key, ())
         return [*registered, *self.own(key)]
+
+    def as_typed(self, text: str) -> str:
+        """An override in which a key that takes only text, such as a path, is not given a number."""
+        key = parse(text).key_or_group
+        slot, _, name = key.rpartition(".")
+        if (slot := slot.rpartition(".")[2]) in SLOTS:
+            options = [entry.options[name] for entry in self.registry[kind_of(slot)].values() if name in entry.options]
+        else:
+            options = [RUN_KEYS[key]] if key in RUN_KEYS else []
+        only_text = key == "hydra.sweep.dir" or (options and all(option.is_text for option in options))
+        return as_text(text) if only_text and "=" in text else text
 
     def selects(self, text: str) -> bool:
         """Whether an override picks a file, or is Hydra's own, as opposed to setting a value."""
@@ -109,8 +124,13 @@ class Files:
             try:
                 for owner, name, value in lent:
                     setattr(owner, name, value)
-                self._fill(store)
-                yield
+                with patch.object(OmegaConf, "load", staticmethod(partial(_load_checked, OmegaConf.load))):
+                    self._fill(store)
+                    yield
+            except RecursionError:
+                raise ConfigError(
+                    "The config has no end: a file includes itself in its defaults, or ${...} is nested too deeply."
+                ) from None
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
                 raise ConfigError(str(error).partition("\nConfig search path")[0].strip() or repr(error)) from None
             finally:
@@ -126,3 +146,14 @@ class Files:
                 if ":" in name:  # a disputed name has no file of its own on the search path
                     package = "_global_" if group == "experiment" else None
                     store.store(name, OmegaConf.load(file.path), group=group, package=package)
+
+
+def _load_checked(load: Callable[[Any], Any], file: Any) -> Any:
+    """Hydra reads every YAML file through `OmegaConf.load`, which has no limits."""
+    if isinstance(file, str | Path):
+        with Path(file).open(encoding="utf-8") as opened:
+            check_yaml(opened)
+    elif file.seekable():
+        check_yaml(file)
+        file.seek(0)
+    return load(file)

@@ -9,9 +9,8 @@ from plugformer.composition.settings import Level, Setting
 from plugformer.composition.spec import STACK_NAMES, Choice, LayerSpec, ModelSpec
 from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.kinds import LISTS
+from plugformer.registry.limits import MOST_LAYERS
 from plugformer.registry.options import Bounds, Option
-
-MOST_LAYERS = 10_000
 
 Schema = dict[str, Option | None]
 """Each key's type, or None for a slot that holds a component."""

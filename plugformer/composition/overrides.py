@@ -9,11 +9,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
+from plugformer.composition.expansion import check_override
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.kinds import LISTS
-
-MOST_JOBS = 100_000
+from plugformer.registry.limits import MOST_JOBS
 
 
 def quoted(text: object) -> str:
@@ -23,6 +23,7 @@ def quoted(text: object) -> str:
 
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Override:
+    check_override(text)
     key, equals, value = text.partition("=")
     if not equals and not text.startswith("~"):
         fix = f"Did you mean pretrained={text}?" if "/" in text else "Write KEY=VALUE, with no space around the '='."
@@ -40,6 +41,15 @@ def parse(text: str) -> Override:
 
 def _odd(value: str) -> bool:
     return not value.isascii() or any(character in value for character in "()=~!&#;^<>")
+
+
+def as_text(text: str) -> str:
+    """The override with its numbers in quotes, so that `out=2024_01_15` and `data.path=007,1e3` stay as typed."""
+    key, _, values = text.partition("=")
+    if re.search(r"""[\[\]{}'"()\\]""", values):
+        return text
+    singles = [(value, parse(f"{key}={value}").value()) for value in values.split(",")]
+    return f"{key}=" + ",".join(quoted(v.strip()) if isinstance(read, int | float) else v for v, read in singles)
 
 
 def key_of(text: str) -> str:

@@ -28,7 +28,7 @@ class PartBuilder:
                 return self.registry[kind].find(choice.name).create(choice.options, **(sizes | provided))
         except PlugformerError:
             raise
-        except (ValueError, AssertionError) as error:  # how a plugin's constructor usually refuses
+        except (ValueError, AssertionError, OverflowError) as error:  # how a plugin's constructor usually refuses
             raise ConfigError(f"{KINDS[kind].choosing(choice.name)} cannot be built: {error}") from error
 
     def parts(self, layer: LayerSpec, path: str) -> dict[str, Any]:

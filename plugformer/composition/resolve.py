@@ -7,12 +7,13 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from plugformer.composition.keys import DEPTH, INPUT_NORM, LAYER_KEYS, LOOPS, MODEL_ONLY_KEYS, MOST_LAYERS, read_model
+from plugformer.composition.keys import DEPTH, INPUT_NORM, LAYER_KEYS, LOOPS, MODEL_ONLY_KEYS, read_model
 from plugformer.composition.settings import Level, Setting, Settings, Site
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec, Tree, kind_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.parts import StackRole
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.limits import MOST_LAYERS
 
 GENERATION_KEYS = ("decoding", "processors", "max_new_tokens")
 

@@ -9,9 +9,11 @@ from plugformer.composition.settings import Level, Setting, Settings
 from plugformer.composition.spec import Choice, Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.limits import LARGEST_SEED, LONGEST_SEQUENCE, MOST_THREADS
 from plugformer.registry.options import Bounds, Count, Index, Option, Positive
 
 Precision = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
+Length = Annotated[int, Bounds(at_least=1, at_most=LONGEST_SEQUENCE)]
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Train:
     steps: Index = 1000
     batch_size: Count = 16
     """Examples in one update, over all ranks and accumulated parts."""
-    length: Count = 64
+    length: Length = 64
     lr: Positive | None = None
     """The peak rate; null takes the optimizer's own, or a thirtieth of it with `pretrained`."""
     warmup: Index | None = None
@@ -37,7 +39,7 @@ class Train:
 class Eval:
     every: Count | None = None
     """Steps between validations; null validates at the end alone."""
-    lengths: tuple[Count, ...] = ()
+    lengths: tuple[Length, ...] = ()
     """Further lengths to validate the final model at."""
 
 
@@ -52,11 +54,11 @@ class RunSpec:
     train: Train = field(default_factory=Train)
     eval: Eval = field(default_factory=Eval)
     pretrained: str | None = None
-    seed: Index = 0
+    seed: Annotated[int, Bounds(at_least=0, at_most=LARGEST_SEED)] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Precision = "auto"
     compile: bool = False
-    threads: Annotated[int, Bounds(at_least=1, at_most=1024)] | None = None
+    threads: Annotated[int, Bounds(at_least=1, at_most=MOST_THREADS)] | None = None
     parallel: Literal["ddp", "fsdp"] | None = None
     """Null is ddp under torchrun."""
     out: str | None = None

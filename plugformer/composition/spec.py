@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any
 
-from plugformer.registry.options import Count, Index, Rate
+from plugformer.registry.limits import MOST_HEADS, WIDEST_MODEL
+from plugformer.registry.options import Bounds, Count, Index, Rate
 
 Tree = dict[str, Any]
 """Settings as nested plain data, the way YAML and JSON hold them."""
@@ -32,7 +33,7 @@ class Choice:
 class LayerSpec:
     """A slot is None where the layer has no use for it, such as a pattern on an LSTM."""
 
-    heads: Count
+    heads: Annotated[int, Bounds(at_least=1, at_most=MOST_HEADS)]
     dropout: Rate
     block: Choice
     attention: Choice
@@ -60,7 +61,7 @@ class StackSpec:
 @dataclass(frozen=True)
 class ModelSpec:
     architecture: Choice
-    dim: Count
+    dim: Annotated[int, Bounds(at_least=1, at_most=WIDEST_MODEL)]
     vocab_size: Count
     max_length: Count
     embedding: Choice

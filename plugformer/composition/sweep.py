@@ -6,12 +6,13 @@ from typing import Annotated, Any, Literal
 from plugformer.composition.overrides import merged
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.limits import MOST_SEEDS
 from plugformer.registry.options import Bounds, Positive, check_options, options_of
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSpec:
-    seeds: Annotated[int, Bounds(at_least=1, at_most=10_000)] | None = None
+    seeds: Annotated[int, Bounds(at_least=1, at_most=MOST_SEEDS)] | None = None
     """Each arm runs with `seed`, `seed` + 1, and so on. Null is 3, or 1 where a checkpoint is only evaluated."""
     design: Literal["grid", "one_at_a_time"] = "grid"
     arms: dict[str, Any] | None = None

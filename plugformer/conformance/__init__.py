@@ -2,10 +2,11 @@
 
 @pytest.mark.parametrize("check", plugformer.conformance.checks("norm=dyt"), ids=str)
 def test_conformance(check):
-    check()
+    if skipped := check():
+            pytest.skip(skipped)
 """
 
-from plugformer.conformance.check import Check, LawBroken
+from plugformer.conformance.check import Check, CheckSkipped, LawBroken
 from plugformer.conformance.selection import checks, composition_checks
 
-__all__ = ["Check", "LawBroken", "checks", "composition_checks"]
+__all__ = ["Check", "CheckSkipped", "LawBroken", "checks", "composition_checks"]

@@ -1,22 +1,33 @@
 """One law on one composition, and the report when it fails."""
 
 import traceback
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import torch
 
 from plugformer.components.seeds import stream
-from plugformer.conformance.comparison import Comparison, Violation, unexplained
-from plugformer.conformance.subject import SHORT, Subject
-from plugformer.registry.errors import BackendError, PlugformerError
+from plugformer.conformance.comparison import Comparison, Violation, holds_throughout, likeness_to_rounding, unexplained
+from plugformer.conformance.subject import LONGEST, SHORT, Subject
+from plugformer.registry.errors import PlugformerError
+
+IN_TRAINING = (
+    "It holds in eval mode, so look at what depends on self.training, on dropout or on gradients: statistics over the "
+    "batch or the length, a capacity that tokens compete for, or a second path that forgets the mask."
+)
 
 
 class LawBroken(PlugformerError, AssertionError):
     def __init__(self, law: "Law", message: str) -> None:
         super().__init__(message)
         self.law = law
+
+
+class CheckSkipped(UserWarning):
+    """A check that could not run, or not in full."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +42,23 @@ class Law:
     shrinks: bool = True
     sized: bool = True
     """False if it builds no model whose windows the length should fill."""
+    thorough: bool = False
+    """Whether it is also tried on long inputs, and in training mode."""
+    always_long: bool = False
+    """Whether it keeps the long inputs when it is not `thorough`."""
+    applies: Callable[[Subject], bool] = lambda subject: True
+
+    def briefly(self) -> "Law":
+        return replace(self, thorough=False)
 
     def __str__(self) -> str:
         return self.name if self.number is None else f"law {self.number} ({self.name})"
 
 
 def law(
-    name: str, statement: str, likely_cause: str, number: int | None = None, shrinks: bool = True, sized: bool = True
+    name: str, statement: str, likely_cause: str, number: int | None = None, *settings: Any, **named: Any
 ) -> Callable[[Callable[[Subject, int], None]], Law]:
-    return lambda test: Law(name, statement, likely_cause, test, number, shrinks, sized)
+    return lambda test: Law(name, statement, likely_cause, test, number, *settings, **named)
 
 
 @law(
@@ -55,7 +74,10 @@ def running(subject: Subject, length: int) -> None:
 
 @dataclass(frozen=True)
 class Check:
-    """Call it. It raises `LawBroken`, which is an AssertionError, unless the law holds."""
+    """Call it. It raises `LawBroken`, which is an AssertionError, if the law fails.
+
+    If some of it could not run, it warns and returns the reason.
+    """
 
     law: Law
     subject: Subject
@@ -63,40 +85,81 @@ class Check:
     def __str__(self) -> str:
         return f"{self.law.name}: {' '.join(self.subject.overrides)}"
 
-    def __call__(self) -> None:
+    def __call__(self) -> str | None:
         __tracebackhide__ = True
-        if (failure := self._failure(None)) is None:
-            return
-        if self.law.number is not None and not isinstance(failure[0], Violation):
-            Check(running, self.subject)()  # a model that cannot run at all says nothing about this law
+        if (reason := self.run()) is not None:
+            warnings.warn(f"Skipped {self}: {reason}", CheckSkipped, stacklevel=2)
+        return reason
+
+    def run(self) -> str | None:
+        """The same without the warning."""
+        __tracebackhide__ = True
+        skips: list[str] = []
+        for subject, length in self._trials():
+            if (failure := self._failure(subject, length)) is not None:
+                self._report(subject, length, failure)
+            skips += subject.skips
+        if self.law.thorough and self.subject.widest_window >= LONGEST:
+            skips.append(f"its window is wider than the kit's {LONGEST:,} tokens. Check it with a narrower one.")
+        return next(iter(skips), None)
+
+    def _trials(self) -> Iterator[tuple[Subject, int | None]]:
+        """The first is at the subject's own length. The others come only once that has shown that it can be built."""
+        subject = self.subject
+        yield subject, None
+        if self.law.thorough or self.law.always_long:
+            long = [subject.long] if subject.takes_tokens and subject.long > subject.length else []
+            yield from ((subject, length) for length in long)
+        if self.law.thorough:
+            yield from ((subject.in_training, length) for length in (None, *long))
+
+    def _report(self, subject: Subject, length: int | None, failure: tuple[Exception, str]) -> NoReturn:
+        __tracebackhide__ = True
+        if self.law is not running and self.law.sized and not isinstance(failure[0], Violation):
+            Check(running, subject).run()  # a model that cannot run at all says nothing about this law
         if self.law.shrinks:
             with suppress(Exception):  # a model that cannot be built has no smaller input
-                lengths = [*range(1, SHORT), *(SHORT << n for n in range(8) if SHORT << n < self.subject.length)]
-                failure = next(filter(None, map(self._failure, lengths)), failure)
+                longer = (SHORT << n for n in range(8) if SHORT << n < (length or subject.length))
+                failures = (self._failure(subject, size) for size in (*range(1, SHORT), *longer))
+                failure = next(filter(None, failures), failure)
         error, trying = failure
         raise LawBroken(
             self.law,
-            f"{self.law} is broken: {self.law.statement}\n"
-            f"  composition:    {' '.join(self.subject.overrides)}\n"
+            f"{self.law} is broken{' in training mode' * subject.training}: {self.law.statement}\n"
+            f"  composition:    {' '.join(subject.overrides)}\n"
             f"  smallest input: {trying or 'any'}\n"
             f"  found:          {_described(error)}\n"
-            f"  likely cause:   {self.law.likely_cause}",
+            f"  likely cause:   {IN_TRAINING if subject.training and self.law.number != 7 else self.law.likely_cause}",
         ) from (None if isinstance(error, Violation) else error)
 
-    def _failure(self, length: int | None) -> tuple[Exception, str] | None:
-        subject = self.subject
+    def _failure(self, subject: Subject, length: int | None) -> tuple[Exception, str] | None:
         found, error = self._run(subject, length)
-        miss = next((comparison for comparison in found if not comparison.holds), None)
+        miss, exact = next((comparison for comparison in found if not comparison.holds), None), []
         if miss is not None and error is None and subject.dtype != torch.float64:
-            miss = unexplained(found, self._run(subject.in_float64, length)[0])
+            miss = unexplained(found, exact := self._run(subject.in_float64, length)[0])
+        if miss is not None and holds_throughout(found, exact) and not self._recurs(subject, length):
+            return None
         if miss is not None:
-            return Violation(str(miss)), miss.input
+            return Violation(f"{miss}{likeness_to_rounding(miss, found, exact)}"), miss.input
         return None if error is None else (error, subject.trying)
 
-    def _run(self, subject: Subject, length: int | None) -> tuple[list[Comparison], Exception | None]:
-        subject.trying, subject.comparisons = "", []
+    def _recurs(self, subject: Subject, length: int | None) -> bool:
+        """On other tokens. On one input, rounding can tip a ReLU or a router over, which moves results by far more."""
+        twins = subject, subject.in_float64
+        for twin in twins:
+            twin.draw += 1
         try:
-            with stream("conformance"), torch.no_grad(), suppress(BackendError):  # a backend may refuse, aloud
+            found, error = self._run(subject, length)
+            missed = error is not None or not all(comparison.holds for comparison in found)
+            return missed and (error is not None or unexplained(found, self._run(twins[1], length)[0]) is not None)
+        finally:
+            for twin in twins:
+                twin.draw -= 1
+
+    def _run(self, subject: Subject, length: int | None) -> tuple[list[Comparison], Exception | None]:
+        subject.trying, subject.comparisons, subject.skips = "", [], []
+        try:
+            with stream("conformance"), torch.no_grad(), subject.may_decline():
                 self.law.test(subject, length or (subject.length if self.law.sized else SHORT))
         except Exception as error:
             return subject.comparisons, error

@@ -38,15 +38,32 @@ def gap(actual: Tensor, expected: Tensor, largest: float) -> float:
     return float((actual.detach().double() - expected.detach().double()).abs().max()) / largest
 
 
+def holds_throughout(found: Sequence[Comparison], exact: Sequence[Comparison]) -> bool:
+    """Whether the same comparisons were all made in float64, and all hold there."""
+    return len(exact) == len(found) and all(comparison.holds for comparison in exact)
+
+
 def unexplained(found: Sequence[Comparison], exact: Sequence[Comparison]) -> Comparison | None:
     """The first miss that rounding does not explain, given the same comparisons made in float64.
 
     Large random weights can amplify rounding past the tolerance. A miss is put down to that only if the law holds
     in float64, and the expected side is itself about as far from its float64 value.
     """
-    if len(exact) != len(found) or not all(comparison.holds for comparison in exact):
+    if not holds_throughout(found, exact):
         return next(comparison for comparison in found if not comparison.holds)
     for rough, fine in zip(found, exact, strict=True):
         if not rough.holds and not rough.error <= NOISE * gap(rough.expected, fine.expected, rough.largest):
             return rough
     return None
+
+
+def likeness_to_rounding(miss: Comparison, found: Sequence[Comparison], exact: Sequence[Comparison]) -> str:
+    """A remark on a miss that may be no fault of logic, or else nothing."""
+    if holds_throughout(found, exact):
+        return (
+            ". It holds in float64, so this looks like rounding, though more of it than the other side has: a step "
+            "may run in lower precision, or take the difference of large numbers"
+        )
+    if miss.error <= NOISE * miss.tolerance < 0.01:
+        return ". So little looks like rounding, if the part casts to a fixed type; float64 did not remove it"
+    return ""

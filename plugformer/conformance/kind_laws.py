@@ -2,29 +2,20 @@
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from plugformer.components.backends.reference import Reference
 from plugformer.components.generation.steps import REPLAY_FROM, steps_for
 from plugformer.components.inputs import Inputs, token_ids
 from plugformer.components.model.forward_pass import Record
 from plugformer.components.model.head_context import HeadContext
-from plugformer.composition.config import configure
+from plugformer.conformance import backend_laws
 from plugformer.conformance.check import Law, law
 from plugformer.conformance.comparison import Violation
-from plugformer.conformance.model_laws import TILED, targets_for
-from plugformer.conformance.subject import SIZES, VOCABULARY, Subject
-from plugformer.registry.contracts.attention import Heads
-from plugformer.registry.contracts.backend import Backend, Request, refusal
+from plugformer.conformance.model_laws import targets_for
+from plugformer.conformance.subject import VOCABULARY, Subject
 from plugformer.registry.contracts.parts import IGNORED, Head, cross_entropy
-from plugformer.registry.contracts.score_mod import ScoreMod
-from plugformer.registry.contracts.sight import Span
-from plugformer.training.job import Job
-from plugformer.training.runs import train
 
 NEW_TOKENS = 6
 BEYOND = 600
@@ -64,6 +55,7 @@ def bound(subject: Subject, length: int) -> None:
     "The function reads a tensor's shape, or reduces over it with max, mean or the like. Kernels call it one tile "
     "or one pair at a time.",
     shrinks=False,
+    applies=lambda subject: bool((wiring := subject.model.stacks[0].wirings[0]).pattern or wiring.bias),
 )
 def pointwise(subject: Subject, length: int) -> None:
     wiring = subject.model.stacks[0].wirings[0]
@@ -122,18 +114,21 @@ def effect(subject: Subject, length: int) -> None:
         raise Violation("the output does not change")
 
 
+def _has_lean_loss(head: Head) -> bool:
+    return type(head).logit_loss is not Head.logit_loss
+
+
 @law(
     "head loss",
     "`logit_loss` is the cross-entropy of the head's logits, and a loss of its own is a sum over the targets.",
     "`logit_loss` leaves out something that `forward` does, such as a cap or the label smoothing; or "
     "`loss_for_targets` returns a mean, as F.cross_entropy does by default; or it gives `add_loss` a sum.",
     shrinks=False,
+    applies=lambda subject: subject.model.head.has_own_loss() or _has_lean_loss(subject.model.head),
 )
 def head_loss(subject: Subject, length: int) -> None:
     model, inputs = subject.model, subject.inputs(2, length)
-    lean, own = type(model.head).logit_loss is not Head.logit_loss, model.head.has_own_loss()
-    if not lean and not own:
-        return
+    lean, own = _has_lean_loss(model.head), model.head.has_own_loss()
     subject.attempt(inputs, "with random targets, one of them ignored")
     targets = targets_for((out := model(**inputs)).logits)
     targets.view(-1)[0] = IGNORED
@@ -148,37 +143,6 @@ def head_loss(subject: Subject, length: int) -> None:
     subject.same(twice.loss, 2 * once.loss, "with every row given twice, the loss differs from double")
     if once.aux_loss is not None:
         subject.same(twice.aux_loss, once.aux_loss, "with every row given twice, the auxiliary loss differs")
-
-
-@law(
-    "extras",
-    "A backend that opts in to `score_mod` or `return_lse` equals `reference` with them, in results and gradients.",
-    "The rule is applied after the bias or the mask, its data gets no gradient, or the log-sum-exp is in base 2 or "
-    "has no gradient.",
-    shrinks=False,
-)
-def extras(subject: Subject, length: int) -> None:
-    wiring, size = subject.model.stacks[0].wirings[0], max(length, TILED)
-    shapes = [(2, 4, size, 8), (2, 2, size, 8), (2, 2, size, 8), (2, 4, size), (2, 1, size)]
-    inputs = [torch.randn(shape).to(subject.device, subject.dtype).requires_grad_() for shape in shapes]
-    order = torch.arange(size, device=subject.device)[None]
-    sight = wiring.sight(Span(order, order), Span(order, order), 0, True)
-    rule = ScoreMod(lambda score, query, key: query["a"] * score.tanh() + key["b"], {"a": inputs[3]}, {"b": inputs[4]})
-    request = Request(sight, 2, Heads(4, 2, 8, 8, 0), 0.5, subject.device, subject.dtype, gradients=True)
-    for name, change in (("score_mod", {"score_mod": rule}), ("return_lse", {"return_lse": True})):
-        subject.trying = f"{size} random queries and keys, with {name}"
-        if refusal(wiring.backend, asked := replace(request, **change)) is None:
-            sides = [_with_gradients(backend, asked, inputs) for backend in (wiring.backend, Reference())]
-            for actual, expected in zip(*sides, strict=True):
-                subject.same(actual, expected, "a result or a gradient differs")
-
-
-def _with_gradients(backend: Backend, request: Request, inputs: list[Tensor]) -> list[Tensor]:
-    with torch.enable_grad():
-        result = backend.plan(request)(*inputs[:3])
-        results = list(result) if request.return_lse else [result]
-        total = torch.stack([each.float().sin().sum() for each in results]).sum()
-        return [*results, *torch.autograd.grad(total, inputs, materialize_grads=True)]
 
 
 @law(
@@ -224,23 +188,6 @@ def replay(subject: Subject, length: int) -> None:
 
 
 @law(
-    "repeatability",
-    "A short run completes, and gives the same figures when it is repeated.",
-    "Something draws from a generator that is not seeded from the run's seed and step, or keeps state between runs.",
-    shrinks=False,
-    sized=False,
-)
-def repeatability(subject: Subject, length: int) -> None:
-    results = []
-    for _ in range(2):
-        with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
-            results.append(train(short_run(subject), Path(folder)))
-    subject.trying = "train.steps=3"
-    if results[0]["status"] != "completed" or results[0]["metrics"] != results[1]["metrics"]:
-        raise Violation("; ".join(f"one run is {result['status']} with {result['metrics']}" for result in results))
-
-
-@law(
     "declining",
     "An importer declines, with a reason, a folder that it cannot read.",
     "declines() returns None without looking, which would take every `pretrained=` away from the importers after it.",
@@ -255,18 +202,12 @@ def declining(subject: Subject, length: int) -> None:
             raise Violation("it accepts")
 
 
-def short_run(subject: Subject) -> Job:
-    sizes = [size for size in SIZES if not size.startswith("vocab_size")]
-    overrides = [*sizes, *subject.overrides, "train.steps=3", f"device={subject.device.type}"]
-    return Job.prepare(configure(overrides, registry=subject.registry))
-
-
 KIND_LAWS: dict[str, list[Law]] = {
     "pattern": [bound, pointwise],
     "positional": [pointwise],
     "attention": [declarations],
     "modifier": [effect],
     "head": [head_loss],
-    "backend": [extras],
+    "backend": [backend_laws.extras, backend_laws.dropout],
 }
 """What each kind obeys on top of the seven laws."""

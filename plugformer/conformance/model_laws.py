@@ -1,28 +1,26 @@
 """Laws 4 to 7: backends, determinism, saving, gradients and moving."""
 
+import re
 import tempfile
 from collections import defaultdict
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plugformer.blueprint import create_model
-from plugformer.checkpoints.format import save
+from plugformer.checkpoints.format import write_checkpoint
+from plugformer.checkpoints.proof import prove
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import DispatchMode
 from plugformer.composition.config import configure
 from plugformer.composition.part_builder import plain_backends
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
-from plugformer.conformance.sequence_laws import ROWS, untidied
+from plugformer.conformance.sequence_laws import RANDOM, ROWS, untidied
 from plugformer.conformance.subject import Subject
 from plugformer.registry.contracts.parts import IGNORED
-from plugformer.registry.errors import BackendError
-
-TILED = 275
-"""Past the length that backends serve as one tile, and off the tile grid."""
 
 
 @law(
@@ -31,42 +29,52 @@ TILED = 275
     "A bias or a pattern is not pointwise, or claims too much with `relative`, `unrestricted` or reach(); or a "
     "backend ignores a part of the request where it should decline.",
     number=4,
+    thorough=True,
+    always_long=True,
 )
 def backends(subject: Subject, length: int) -> None:
     chosen = subject.model.stacks[-1].wirings[0].backend_name
     plain = plain_backends(subject.registry)
     rivals = [chosen] if chosen in plain and chosen != "reference" else [name for name in plain if name != "reference"]
-    attends = any(wiring.attention.heads for stack in subject.model.stacks for wiring in stack.wirings)
-    lengths = [length, TILED] if length == subject.length < TILED and attends and subject.takes_tokens else [length]
-    for size in lengths:
-        cases = [subject.inputs(1, size)]
-        if subject.takes_tokens:
-            cases.append(untidied(subject, subject.inputs(ROWS, size)))
-        for inputs in cases:
-            subject.attempt(inputs)
-            expected, gradients = differentiate(subject.on("reference"), inputs)
-            largest = max((float(gradient.abs().max()) for gradient in gradients.values()), default=None)
-            for name in rivals:
-                with suppress(BackendError):
-                    actual, its_gradients = differentiate(subject.on(name), inputs)
-                    subject.same(actual, expected, f"backend={name} differs")
-                    for key, gradient in gradients.items():
-                        found = its_gradients.get(key, torch.zeros_like(gradient))
-                        subject.same(found, gradient, f"under backend={name} the gradient of {key} differs", largest)
+    if length > subject.length and not any(w.attention.heads for stack in subject.model.stacks for w in stack.wirings):
+        return
+    cases, reference = [subject.inputs(1, length)], subject.on("reference")
+    if subject.is_random(cases[0], reference):
+        subject.skips.append(RANDOM)
+        return
+    if subject.takes_tokens:
+        cases.append(untidied(subject, subject.inputs(ROWS, length)))
+    for inputs in cases:
+        subject.attempt(inputs)
+        expected, gradients = differentiate(subject, reference, inputs)
+        largest = max((float(gradient.abs().max()) for gradient in gradients.values()), default=None)
+        for name in rivals:
+            with subject.may_decline():
+                actual, its_gradients = differentiate(subject, subject.on(name), inputs)
+                subject.same(actual, expected, f"backend={name} differs")
+                for key, gradient in gradients.items():
+                    found = its_gradients.get(key, torch.zeros_like(gradient))
+                    subject.same(found, gradient, f"under backend={name} the gradient of {key} differs", largest)
 
 
-def differentiate(model: Model, inputs: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
-    """The logits, and the gradients of a fixed random sum of them plus the auxiliary loss and the head's own."""
+def objective(model: Model, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The logits, and a fixed random sum of them plus the auxiliary loss and the head's own."""
+    out = model(**inputs)
+    weights = torch.randn(out.logits.shape, generator=torch.Generator().manual_seed(0)).to(out.logits)
+    loss = (out.logits * weights).sum() + (0 if out.aux_loss is None else out.aux_loss)
+    if model.head.has_own_loss():  # it may have weights that serve that loss alone
+        own = model(**inputs, targets=targets_for(out.logits, inputs.get("mask")))
+        loss = loss + own.loss + (0 if own.aux_loss is None else own.aux_loss)
+    return out.logits, loss
+
+
+def differentiate(subject: Subject, model: Model, inputs: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The logits, and the gradients of the `objective`."""
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    with torch.enable_grad():
-        out = model(**inputs)
-        weights = torch.randn(out.logits.shape, generator=torch.Generator().manual_seed(0)).to(out.logits)
-        loss = (out.logits * weights).sum() + (0 if out.aux_loss is None else out.aux_loss)
-        if model.head.has_own_loss():  # it may have weights that serve that loss alone
-            own = model(**inputs, targets=targets_for(out.logits, inputs.get("mask")))
-            loss = loss + own.loss + (0 if own.aux_loss is None else own.aux_loss)
+    with subject.repeatable(model), torch.enable_grad():
+        logits, loss = objective(model, inputs)
         gradients = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
-    return out.logits, {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
+    return logits, {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
 
 
 def targets_for(logits: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -92,7 +100,7 @@ def determinism(subject: Subject, length: int) -> None:
             if name in inputs:
                 inputs[mask] = torch.ones_like(inputs[name]).index_fill(0, inputs[name].new_zeros(1), 0)
         subject.attempt(inputs)
-        logits, gradients = differentiate(subject.model, inputs)
+        logits, gradients = differentiate(subject, subject.model, inputs)
         for name, tensor in {"the output": logits, **{f"the gradient of {k}": g for k, g in gradients.items()}}.items():
             if not tensor.isfinite().all():
                 raise Violation(f"{name} is not finite")
@@ -107,12 +115,14 @@ def determinism(subject: Subject, length: int) -> None:
 def saving(subject: Subject, length: int) -> None:
     inputs = subject.inputs(1, length)
     subject.attempt(inputs)
+    expected = subject.model(**inputs).logits
     with tempfile.TemporaryDirectory() as folder:
-        save(subject.model, folder, subject.registry)
+        write_checkpoint(subject.model, Path(folder), subject.registry)
         # Another seed, so that anything drawn at construction and not saved comes out different.
         loaded = create_model(configure(["seed=1"], registry=subject.registry).using(pretrained=folder))
         loaded.to(subject.device, subject.dtype)
-        subject.same(loaded(**inputs).logits, subject.model(**inputs).logits, "the loaded model differs")
+        subject.same(loaded(**inputs).logits, expected, "the loaded model differs")
+    prove(subject.model, subject.registry)
     if _ties(loaded) != _ties(subject.model):
         raise Violation(f"{_ties(subject.model)} were tied, and after loading {_ties(loaded)} are")
 
@@ -135,7 +145,7 @@ def _ties(model: Model) -> list[list[str]]:
 def gradients(subject: Subject, length: int) -> None:
     inputs = subject.inputs(8, min(length, 64))
     subject.attempt(inputs)
-    found = differentiate(subject.model, inputs)[1]
+    found = differentiate(subject, subject.model, inputs)[1]
     for name, parameter in subject.model.named_parameters():
         if parameter.requires_grad and (name not in found or not found[name].any()):
             raise Violation(f"{name} gets no gradient")
@@ -161,17 +171,22 @@ def moving(subject: Subject, length: int) -> None:
     for case in (inputs, untidy):
         subject.attempt(case, "after .to('meta'), which stands for a GPU")
         given = {name: tensor.to("meta") for name, tensor in case.items()}
-        # The meta device has no values, so a part that branches on them ends this trial without a verdict.
-        with suppress(NotImplementedError, RuntimeError), OneDevice():  # type: ignore[no-untyped-call]
-            cached = model.causal and subject.takes_tokens and not subject.pools and case is untidy
-            model(**given, cache=model.new_cache(ROWS, length) if cached else None)
+        cached = model.causal and subject.takes_tokens and not subject.pools and case is untidy
+        try:
+            with OneDevice():  # type: ignore[no-untyped-call]
+                model(**given, cache=model.new_cache(ROWS, length) if cached else None)
+        except RuntimeError as error:  # usually a part that reads values, of which the meta device has none
+            if re.search("expected (all tensors|.*device)", message := str(error).partition("\n")[0], re.IGNORECASE):
+                raise
+            subject.skips.append(f"the meta device cannot run it, so stray CPU tensors may go unseen ({message}).")
 
 
 class OneDevice(DispatchMode):
     """Fails where a GPU would: at an operation that mixes devices."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        flat = [item for argument in args for item in (argument if isinstance(argument, list | tuple) else [argument])]
+        given = [*args, *(kwargs or {}).values()]
+        flat = [item for argument in given for item in (argument if isinstance(argument, list | tuple) else [argument])]
         tensors = [item for item in flat if isinstance(item, Tensor) and item.ndim]
         if func is torch.ops.aten.index.Tensor and tensors[0].is_meta:
             tensors = tensors[:1]  # CPU indices into a GPU tensor are allowed

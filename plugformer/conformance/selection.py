@@ -11,7 +11,7 @@ import torch
 from plugformer.composition.overrides import key_of, quoted
 from plugformer.composition.part_builder import plain_backends
 from plugformer.composition.run import RUN_ROOTS
-from plugformer.conformance import kind_laws, model_laws, sequence_laws
+from plugformer.conformance import backend_laws, kind_laws, model_laws, numerical_laws, run_laws, sequence_laws
 from plugformer.conformance.check import Check, Law
 from plugformer.conformance.subject import Subject
 from plugformer.registry.catalog import Registry
@@ -20,6 +20,13 @@ from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError, InputError, PluginError, suggest
 from plugformer.registry.kinds import LISTS
 
+TOKENWISE = ("norm", "activation", "feedforward", "embedding", "head", "init")
+"""The kinds that have no say in what a backend is asked."""
+SEVEN_LAWS = (
+    *(sequence_laws.causality, sequence_laws.cache, sequence_laws.padding),
+    *(model_laws.backends, model_laws.determinism, model_laws.saving),
+    *(model_laws.gradients, numerical_laws.derivatives, model_laws.moving),
+)
 TRYING_COMPANY = {
     "attention": [["pattern=local", "pattern.window=3", "positional=alibi"]],
     "modifier": [["attention=gqa", "pattern=local", "pattern.window=3", "positional=alibi"], ["attention=mla"]],
@@ -50,10 +57,14 @@ def composition_checks(
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
     registry: Registry | None = None,
+    thorough: bool = True,
 ) -> list[Check]:
-    """The seven laws, as far as they apply, for exactly one composition. Sizes default to those of a tiny model."""
+    """The seven laws, as far as they apply, for exactly one composition. Sizes default to those of a tiny model.
+
+    Without `thorough` it is several times quicker: there is no training mode, and only the backends get long inputs.
+    """
     subject = Subject(overrides, installed() if registry is None else registry, torch.device(device), dtype)
-    return [Check(law, subject) for law in _laws(subject)]
+    return [Check(law if thorough else law.briefly(), subject) for law in _laws(subject)]
 
 
 def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
@@ -114,17 +125,32 @@ def _checks(
             except (ConfigError, InputError) as refusal:  # a refused combination breaks no law
                 refusals.append(refusal)
                 continue
+            whole = index == 0 and model_laws.backends in laws
+            if whole:
+                laws += [law for law in [run_laws.training] if law.applies(subject)]
+                laws += [backend_laws.serving] if kind == "backend" and not fitting else []
             fitting += bool(laws)
-            yield from (Check(law, subject) for law in laws)
+            if _tried_thoroughly(kind, architecture, variant, first=index == 0):
+                yield from (Check(x.briefly() if x.number == 4 and kind in TOKENWISE else x, subject) for x in laws)
+            else:
+                yield from (Check(law.briefly(), subject) for law in laws if law is not numerical_laws.precision)
             # The backend law compares one full pass. The cache and padding are tried on each backend too.
-            if index == 0 and "backend" not in {kind, *given} and model_laws.backends in laws:
-                for backend in plain_backends(registry):
-                    twin = make([*subject.overrides, f"backend={backend}"])
-                    yield from (Check(law, twin) for law in laws if law.number in (1, 2, 3, 5))
+            for backend in plain_backends(registry) if whole and "backend" not in {kind, *given} else ():
+                twin = make([*subject.overrides, f"backend={backend}"])
+                yield from (Check(law.briefly(), twin) for law in laws if law.number in (1, 2, 3, 5))
             if laws and kind in RUN_ROOTS:
                 return
     if not fitting and refusals:
         raise ConfigError(f"{variants[0][0]} fits no composition to check it in: {refusals[0]}")
+
+
+def _tried_thoroughly(kind: str, architecture: list[str], variant: list[str], first: bool) -> bool:
+    """Long inputs and training mode take most of the time, so a variant gets them only where they can show more."""
+    if architecture == ["architecture=encoder_only"]:
+        return first
+    if architecture == ["architecture=encoder_decoder"]:
+        return variant[0].startswith("cross_") or (first and kind in ("backend", "block"))
+    return True
 
 
 def _variants(kind: str, name: str, entry: Entry, given: set[str]) -> list[list[str]]:
@@ -142,32 +168,27 @@ def _variants(kind: str, name: str, entry: Entry, given: set[str]) -> list[list[
 
 def _laws_for_kind(kind: str, subject: Subject) -> list[Law]:
     if kind in RUN_ROOTS:
-        kind_laws.short_run(subject)
-        return [kind_laws.repeatability]
+        run_laws.short_run(subject)
+        return [run_laws.repeatability]
     laws = _laws(subject)
     if kind in ("decoding", "processor"):
         return [kind_laws.rows] if sequence_laws.cache in laws else []
     own = kind_laws.KIND_LAWS.get(kind, [])
     in_cross = any(text.startswith(f"cross_{kind}=") for text in subject.overrides)
     chosen = not in_cross or any(text.startswith(f"{kind}=") for text in subject.overrides)
-    return [*(own if chosen else ()), *laws]
+    if model_laws.backends not in laws:  # it cannot be built
+        return laws
+    return [law for law in (*(own if chosen else ()), *laws, numerical_laws.precision) if law.applies(subject)]
 
 
 def _laws(subject: Subject) -> list[Law]:
     subject.blueprint()
     try:
-        tokens, causal = subject.takes_tokens, subject.model.causal
+        return [law for law in SEVEN_LAWS if law.applies(subject)]
     except ConfigError:
         raise
     except Exception:  # the first law to build it will report this
         return [model_laws.determinism]
-    applies = {
-        sequence_laws.causality: tokens and causal,
-        sequence_laws.cache: tokens and causal and not subject.pools,
-        sequence_laws.padding: tokens,
-    }
-    always = [model_laws.backends, model_laws.determinism, model_laws.saving, model_laws.gradients, model_laws.moving]
-    return [law for law, wanted in applies.items() if wanted] + always
 
 
 def _literal(value: Any) -> str:

@@ -10,6 +10,7 @@ from plugformer.conformance.check import law
 from plugformer.conformance.subject import VOCABULARY, Subject, per_token
 
 ROWS = 3
+RANDOM = "it draws noise in training mode, so two ways of running it cannot be compared there."
 PER_TOKEN = ("inputs", "mask", "documents", "global_mask")
 
 
@@ -19,15 +20,17 @@ PER_TOKEN = ("inputs", "mask", "documents", "global_mask")
     "Something mixes along the length axis unmasked, such as a mean over dimension 1. Norms, activations and "
     "feed-forward layers must treat each token alone.",
     number=1,
+    thorough=True,
+    applies=lambda subject: subject.takes_tokens and subject.model.causal,
 )
 def causality(subject: Subject, length: int) -> None:
-    inputs = subject.inputs(1, length)
-    expected = per_token(subject.model(**inputs))
+    inputs = subject.inputs(ROWS, length)
+    expected = per_token(subject.run(inputs))
     for cut in sorted({1, length // 2, length - 1} - {0, length}):
         subject.attempt(inputs, f"then with the tokens from column {cut} on changed")
         changed = inputs["inputs"].clone()
         changed[:, cut:] = (changed[:, cut:] + 1) % VOCABULARY
-        actual = per_token(subject.model(**{**inputs, "inputs": changed}))
+        actual = per_token(subject.run({**inputs, "inputs": changed}))
         subject.same(actual[:, :cut], expected[:, :cut], f"the outputs before column {cut} move")
 
 
@@ -37,16 +40,23 @@ def causality(subject: Subject, length: int) -> None:
     "A position is taken from a tensor's shape, which ignores the cache offset, or state is kept outside "
     "context.recall and context.store, or a pattern's reach() is too small.",
     number=2,
+    thorough=True,
+    applies=lambda subject: causality.applies(subject) and not subject.pools,
 )
 def cache(subject: Subject, length: int) -> None:
     plain = subject.inputs(ROWS, length)
+    if subject.is_random(plain):
+        subject.skips.append(RANDOM)
+        return
     few = min(length, 4)
     steps = [1] * length if length <= 16 else [1, 1, length - 2 - few, *[1] * few]
     chunks = [length // 3, 1, length // 2, length]
     _in_chunks(subject, {name: value[:1] for name, value in plain.items()}, steps)
-    _in_chunks(subject, plain, chunks)
     untidy = untidied(subject, plain)
     _in_chunks(subject, untidy, chunks, parents=[2, 0, 0])
+    if length > subject.length:  # the rest differ from these in ways that length has no bearing on
+        return
+    _in_chunks(subject, plain, chunks)
     _in_chunks(subject, untidy, [length - few, *[1] * few], parents=[1, 2, 1, 0], static=True)
     if "global_mask" in untidy:  # without marks, such a pattern gets a ring
         _in_chunks(subject, {name: value for name, value in untidy.items() if name != "global_mask"}, steps)
@@ -60,11 +70,12 @@ def _in_chunks(
     edges = sorted({0, *(min(edge, length) for edge in accumulate(sizes))})
     how = f"fed in chunks of {'+'.join(str(b - a) for a, b in pairwise(edges))} to a {'static ' * static}cache"
     subject.attempt(inputs, how + (f" that is reordered as {parents} after the first" if parents else ""))
-    expected, state = per_token(model(**inputs)), model.new_cache(rows, length, static=static)
+    expected, state = per_token(subject.run(inputs)).detach(), model.new_cache(rows, length, static=static)
     largest = float(expected.abs().max())
     for start, stop in pairwise(edges):
         chunk = {name: value[:, start:stop] for name, value in inputs.items() if name in PER_TOKEN}
-        out = per_token(model(**(chunk if start else {**inputs, **chunk}), cache=state))
+        with subject.repeatable(model), torch.no_grad():
+            out = per_token(model(**(chunk if start else {**inputs, **chunk}), cache=state))
         real = chunk.get("mask", slice(None))
         subject.same(out[real], expected[:, start:stop][real], f"the chunk at column {start} differs", largest)
         if parents and not start:
@@ -78,10 +89,17 @@ def _in_chunks(
     "Padding or another document leaks in. A mixer that does not call context.attend must honour context.mask and "
     "context.starts, a head must honour its mask, and nothing may mix rows or count positions by column.",
     number=3,
+    thorough=True,
+    applies=lambda subject: subject.takes_tokens,
 )
 def padding(subject: Subject, length: int) -> None:
-    model, alone = subject.model, subject.inputs(1, length)
-    expected = model(**alone)
+    if subject.is_random(alone := subject.inputs(1, length)):
+        _with_the_rest_changed(subject, untidied(subject, subject.inputs(ROWS, length)))
+        return
+    expected = subject.run(alone)
+    subject.attempt(rows := subject.inputs(ROWS, length), "together, and the last row alone")
+    last = subject.run({name: tokens[-1:] for name, tokens in rows.items()})
+    subject.same(per_token(subject.run(rows))[-1:], per_token(last), "a row differs in a batch")
     padded: dict[str, Tensor] = {}
     for name, row in alone.items():
         columns, size = torch.arange(row.shape[1] + 2, device=row.device), row.shape[1]
@@ -89,7 +107,7 @@ def padding(subject: Subject, length: int) -> None:
         filler = (columns % VOCABULARY).repeat(ROWS, 1)
         padded |= {name: filler.masked_scatter(mask, row.repeat(ROWS, 1)), _about(name, "mask"): mask}
     subject.attempt(padded)
-    out = model(**padded)
+    out = subject.run(padded)
     for row, side in enumerate(("on the left", "on the right", "within")):
         subject.same(per_token(out)[row, padded["mask"][row]], per_token(expected)[0], f"a row padded {side} differs")
         if out.logits.ndim == 2:
@@ -103,8 +121,19 @@ def padding(subject: Subject, length: int) -> None:
         ids = [torch.full_like(other[name], 7), torch.full_like(alone[name], 3)]
         packed[_about(name, "documents")] = torch.cat(ids, 1)
     subject.attempt(packed)
-    apart = torch.cat([per_token(model(**other)), per_token(expected)], 1)
-    subject.same(per_token(model(**packed)), apart, "packed documents differ from the same documents alone")
+    apart = torch.cat([per_token(subject.run(other)), per_token(expected)], 1)
+    subject.same(per_token(subject.run(packed)), apart, "packed documents differ from the same documents alone")
+
+
+def _with_the_rest_changed(subject: Subject, inputs: dict[str, Any]) -> None:
+    """For a model that draws noise: with the shapes and so the noise kept, change all but one document's tokens."""
+    watched = inputs["mask"] & (torch.arange(ROWS, device=subject.device) == ROWS - 1)[:, None]
+    if "documents" in inputs:
+        watched &= inputs["documents"] == inputs["documents"][:, -1:]
+    subject.attempt(inputs, "then with every token changed but those of the last document")
+    changed = inputs | {"inputs": torch.where(watched, inputs["inputs"], (inputs["inputs"] + 1) % VOCABULARY)}
+    actual, expected = (per_token(subject.run(each))[watched] for each in (changed, inputs))
+    subject.same(actual, expected, "the last document's outputs move")
 
 
 def untidied(subject: Subject, inputs: dict[str, Any]) -> dict[str, Any]:

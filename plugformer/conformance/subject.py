@@ -1,25 +1,30 @@
 """A small model to try the laws on, with inputs for it and a way to compare its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.components.architectures import Model
-from plugformer.components.model.network import Output
+from plugformer.components.model.output import Output
 from plugformer.components.seeds import stream
 from plugformer.composition.config import configure
 from plugformer.conformance.comparison import TOLERANCES, Comparison, Violation, gap
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import GivesExamples
+from plugformer.registry.errors import BackendError
 
 VOCABULARY = 23
 SIZES = ("dim=32", "heads=4", "depth=2", f"vocab_size={VOCABULARY}", "max_length=2048", "init=normal")
-SHORT, LONGEST = 12, 1200
+SHORT, LONG, LONGEST = 12, 300, 1200
+"""`LONG` is past the length that backends serve as one tile, and off the tile grid."""
+DROPOUT = 1e-9
+"""In training mode. It takes the code that dropout takes, and yet drops nothing, so results can be compared."""
 SPREAD = 0.3
 """Of the noise added to every parameter. Near-zero weights make attention uniform, which hides positional faults."""
 
@@ -30,17 +35,25 @@ class Subject:
     registry: Registry
     device: torch.device
     dtype: torch.dtype
+    training: bool = False
+    draw: int = 0
+    """Which random inputs it gives."""
     trying: str = ""
     """The input in use, for the report if it fails."""
     comparisons: list[Comparison] = field(default_factory=list)
+    skips: list[str] = field(default_factory=list)
+    """Why parts of the current check could not run."""
     _twins: dict[str, Model] = field(default_factory=dict)
 
     def blueprint(self, *changes: str) -> Blueprint:
         return plan_model(configure([*SIZES, *self.overrides, *changes], registry=self.registry), None)
 
     def create(self, *changes: str) -> Model:
-        """A new model in eval mode. Parameters of the same name and shape are the same in all of them."""
-        model = self.blueprint(*changes).create().eval()
+        """A new model. Parameters of the same name and shape are the same in all of them."""
+        model = self.blueprint(*self._dropouts, *changes).create().train(self.training)
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = DROPOUT
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 with stream("conformance", name):
@@ -53,7 +66,50 @@ class Subject:
 
     @cached_property
     def in_float64(self) -> "Subject":
-        return Subject(self.overrides, self.registry, self.device, torch.float64)
+        return Subject(self.overrides, self.registry, self.device, torch.float64, self.training)
+
+    @cached_property
+    def in_training(self) -> "Subject":
+        return Subject(self.overrides, self.registry, self.device, self.dtype, training=True)
+
+    @cached_property
+    def _dropouts(self) -> list[str]:
+        layers = [layer for stack in self.blueprint().spec.stacks for layer in stack.layers] if self.training else []
+        slots = ("attention", "cross_attention", "feedforward")
+        options = [(slot, choice.options) for x in layers for slot in slots if (choice := getattr(x, slot))]
+        return sorted({f"{slot}.dropout={DROPOUT}" for slot, its in options if isinstance(its.get("dropout"), float)})
+
+    @contextmanager
+    def repeatable(self, model: Model, seed: int = 0) -> Iterator[None]:
+        """Passes under this draw the same noise, and leave no trace in the buffers. In training they keep gradients."""
+        buffers = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer.clone())
+        try:
+            with stream("noise", seed), torch.set_grad_enabled(self.training):
+                if self.device.type == "cuda":
+                    torch.cuda.manual_seed(seed)
+                yield
+        finally:
+            for module, name, buffer in buffers:
+                setattr(module, name, buffer)
+
+    def run(self, inputs: dict[str, Any], seed: int = 0, model: Model | None = None) -> Output:
+        with self.repeatable(model := model or self.model, seed):
+            out: Output = model(**inputs)
+        return out
+
+    def is_random(self, inputs: dict[str, Any], model: Model | None = None) -> bool:
+        """Whether it draws noise in training, so that passes of different shapes cannot be compared."""
+        return self.training and not torch.equal(*(per_token(self.run(inputs, seed, model)) for seed in (0, 1)))
+
+    @contextmanager
+    def may_decline(self) -> Iterator[None]:
+        """A backend may refuse a request, aloud. That breaks no law, and shows nothing either."""
+        try:
+            yield
+        except BackendError as refusal:
+            self.skips.append(str(refusal))
 
     def on(self, backend: str) -> Model:
         if backend not in self._twins:
@@ -72,13 +128,24 @@ class Subject:
     @property
     def length(self) -> int:
         """Long enough for the widest window to fill and wrap."""
+        return min(LONGEST, max(SHORT, 2 * self.widest_window + 4))
+
+    @property
+    def widest_window(self) -> int:
         patterns = [w.pattern for stack in self.model.stacks for w in stack.wirings if w.pattern is not None]
-        reaches = [pattern.reach() for pattern in patterns]
-        return min(LONGEST, max([SHORT, *(2 * (r.distance + r.leading) + 4 for r in reaches if r is not None)]))
+        return max((r.distance + r.leading for pattern in patterns if (r := pattern.reach()) is not None), default=0)
+
+    @property
+    def long(self) -> int:
+        """Past the tiles, the windows, and any whole-number option, which may be the size of a chunk."""
+        options = (value for _, choice in self.model.spec.choices() for _, value in choice.pairs)
+        sizes = [value + SHORT for value in options if isinstance(value, int) and value + SHORT <= LONGEST]
+        room = [stack.limit * 2 // 3 - 2 for stack in self.model.stacks if stack.limit]  # packing adds a half
+        return min([max(LONG, self.length, *sizes), *room])
 
     def inputs(self, rows: int, length: int, seed: int = 0) -> dict[str, Any]:
         """The model's arguments: tokens (or the embedding's own `example(rows)`), and a source if it reads one."""
-        with stream("conformance", seed):
+        with stream("conformance", seed + 2 * self.draw):
             if isinstance(embedding := self.model.embedding, GivesExamples):
                 drawn = [embedding.example(rows) for _ in range(2)]
             else:
@@ -97,7 +164,9 @@ class Subject:
         if expected.numel():
             largest = max(largest or float(expected.detach().abs().max()), 1e-12)
             error = gap(actual, expected, largest)
-            self.comparisons.append(Comparison(what, self.trying, expected, largest, error, TOLERANCES[self.dtype]))
+            self.comparisons.append(
+                Comparison(what, self.trying, expected.detach(), largest, error, TOLERANCES[self.dtype])
+            )
 
 
 def per_token(out: Output) -> Tensor:

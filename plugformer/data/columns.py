@@ -16,9 +16,9 @@ from plugformer.registry.errors import InputError, suggest
 Column = int | str
 
 NAMES = {
-    "text": "text sentence sentence1 text1 texta sentencea premise question1 review content document",
-    "pair": "pair sentence2 text2 textb sentenceb textpair hypothesis question2",
-    "label": "label labels class category goldlabel sentiment target",
+    "text": "text sentence sentence1 text1 texta sentencea premise question1 #1string review content document",
+    "pair": "pair sentence2 text2 textb sentenceb textpair hypothesis question2 #2string",
+    "label": "label labels class category goldlabel sentiment target quality",
     "score": "score similarity label",
     "source": "source src input article document text",
     "target": "target tgt trg output summary highlights translation",
@@ -27,6 +27,17 @@ NAMES = {
     "image": "image file filename path",
 }
 """The usual names of each field, best first, as `plain` writes them."""
+ABOUT_THE_ROW = re.compile(
+    r"(.*[\W_])?(id|ids|idx|index|uid|uuid|guid|url|date|time|timestamp|split|fold)|.*(?-i:[a-z]I[dD])"
+    r"|#|no\.?|row|unnamed: ?\d+|lang|language|user|username",
+    re.IGNORECASE,
+)
+"""Names of columns that number or describe a row, and are not its content."""
+UNLIKE = {
+    **dict.fromkeys(("text", "pair", "source", "words", "image"), ("label", "score", "tags")),
+    **dict.fromkeys(("label", "score", "tags"), ("text", "pair", "words")),
+}
+"""For each field, those whose usual names cannot stand for it."""
 
 
 def plain(name: str) -> str:
@@ -58,8 +69,20 @@ def choose_columns(
             f"{where} has {held}, and the task needs: {', '.join(fields)}. Say which they are with "
             f"data.columns=[...], by name or by position from 0."
         )
-    found |= zip(missing, spare, strict=False)
+    for field, index in zip(missing, spare, strict=False):
+        if names is not None and _says_otherwise(names[index], field):
+            raise InputError(
+                f"{where} has no {field} column: it has {', '.join(map(repr, names))}, and the name {names[index]!r} "
+                f"says that it is something else. If it does hold the {field}, say so with data.columns=[...]."
+            )
+        found[field] = index
     return [found[field] for field in fields]
+
+
+def _says_otherwise(name: str, field: str) -> bool:
+    other_fields = usual_names(UNLIKE.get(field, ())) - usual_names(["target"])  # a target may be a text or a label
+    numbers_classes = field in ("label", "tags") and plain(name).startswith(tuple(usual_names([field])))  # label_id
+    return plain(name) in other_fields or (bool(ABOUT_THE_ROW.fullmatch(name.strip())) and not numbers_classes)
 
 
 def _find(column: Column, names: Sequence[str] | None, width: int, where: str) -> int:

@@ -9,8 +9,9 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from plugformer.data.files import LARGEST_FILE, read_text
+from plugformer.data.files import read_text
 from plugformer.registry.errors import InputError
+from plugformer.registry.limits import LARGEST_FILE
 
 DELIMITERS = "\t;|,"
 """Where several fit, the first wins: prose has commas on every line more often than it has semicolons."""

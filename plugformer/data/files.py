@@ -1,6 +1,7 @@
 """Opening users' files, and what the sources that read them have in common."""
 
 import hashlib
+import io
 import random
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,10 +11,8 @@ from typing import Annotated, TextIO
 
 from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.errors import InputError
+from plugformer.registry.limits import LARGEST_FILE
 from plugformer.registry.options import Bounds
-
-LARGEST_FILE = 512 * 2**20
-"""Of those that are read whole."""
 
 HELD_OUT = 0.1
 """The share that validates, unless another or a file is given."""
@@ -21,12 +20,30 @@ HELD_OUT = 0.1
 Part = Annotated[float, Bounds(above=0, at_most=1)]
 
 
+class _WithoutNul(io.BufferedReader):
+    """NUL is valid UTF-8, so UTF-16 and files of token ids would otherwise pass for text."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._checked(super().read(size))
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._checked(super().read1(size))
+
+    def _checked(self, chunk: bytes) -> bytes:
+        if b"\0" in chunk:
+            raise InputError(
+                f"{self.name} holds NUL characters, so it is not UTF-8 text. If it is text in another encoding, such "
+                "as UTF-16, save it as UTF-8."
+            )
+        return chunk
+
+
 @contextmanager
 def open_text(path: str | Path, key: str = "") -> Iterator[TextIO]:
     """A UTF-8 file, with any line ends as newlines and without a byte-order mark. `key` names it in messages."""
     path = Path(path).expanduser()
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(_WithoutNul(io.FileIO(path)), encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError as error:
         raise InputError(

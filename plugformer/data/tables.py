@@ -12,7 +12,7 @@ from plugformer.data.delimited import Row, read_rows
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
 
-NAME = re.compile(r"(?!(nan?|n/a|null|inf|infinity)$)[^\W\d][\w./-]*( [\w()]+){0,2}", re.IGNORECASE)
+NAME = re.compile(r"(?!(nan?|n/a|null|inf|infinity)$)(#\d* ?)?[^\W\d][\w./-]*( [\w()]+){0,2}", re.IGNORECASE)
 TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
@@ -78,8 +78,9 @@ class Csv(Records):
             return False
         if spelt & usual_names(fields):
             return True
-        if any(below and all(as_number(value) is not None for value in below) for _, below in columns):
-            return all(NAME.fullmatch(cell) for cell, _ in columns)  # otherwise it is a row with a bad number
+        above_numbers = [cell for cell, below in columns if below and None not in map(as_number, below)]
+        if above_numbers:  # one word above numbers may be a row with a bad number, unless the other cells are names too
+            return all(map(NAME.fullmatch, above_numbers if len(above_numbers) > 1 else (cell for cell, _ in columns)))
         categories = any(len(set(below)) * 2 <= len(below) > 0 for _, below in columns)
         prose = any(sum(" " in value for value in below) * 2 > len(below) for _, below in columns)
         if categories or (prose and not any(" " in cell for cell in first.cells)):

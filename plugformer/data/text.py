@@ -14,6 +14,12 @@ from plugformer.registry.errors import InputError
 
 PASSAGE = 1 << 18
 """Characters."""
+NOT_PROSE = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".conll", ".conllu"), "conll"),
+}
+"""The reader that a suffix asks for."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,12 @@ class TextFiles(FileData, TextData):
         for path, found in zip(self.paths, files, strict=True):
             if not found:
                 raise InputError(f"data.path={path} holds no files.")
+            if odd := [file for file in found if file.suffix.lower() in NOT_PROSE]:
+                more = f" and {len(odd) - 1:,} more such files" * (len(odd) > 1)
+                self.notes.append(
+                    f"Warning: data=text reads {odd[0]}{more} as prose, with all the markup. "
+                    f"data={NOT_PROSE[odd[0].suffix.lower()]} reads the records in such a file."
+                )
         unit: str | None = self.documents
         if unit == "auto":
             unit = "file" if max(map(len, files)) > 1 else None

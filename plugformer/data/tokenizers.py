@@ -12,9 +12,11 @@ import tokenizers
 from plugformer.registry.contracts.tokenizer import Offsets, Tokenizer
 from plugformer.registry.errors import InputError
 from plugformer.registry.options import Bounds
+from plugformer.utils.scripts import marks
 
 PIECE = 1 << 16
 WORD = re.compile(r"\w+(?:['-]\w+)*|\S")
+"""Cuts words at their combining marks. It serves the vocabularies that were stored as bare lists, and learnt so."""
 WORD_START = re.compile(r"(?<=\S)\s\S")
 
 
@@ -126,18 +128,20 @@ class Words(Tokenizer):
     """The `size` - 1 commonest words and marks of the training split, and one token for all others."""
 
     UNKNOWN = "<unk>"
+    unknown_id = 0
 
     def __init__(self, *, size: Annotated[int, Bounds(at_least=2)] = 30_000, lowercase: bool = False) -> None:
         self.size, self.lowercase = size, lowercase
-        self.restore([self.UNKNOWN])
+        Words.restore(self, {"words": [self.UNKNOWN]})
 
     @property
     def vocab_size(self) -> int:
         return len(self.words)
 
     def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
+        self._word = _word_with_marks()
         counts = Counter(word for text in training for word in self._split(text))
-        self.restore([self.UNKNOWN, *(word for word, _ in counts.most_common(self.size - 1))])
+        Words.restore(self, {"words": [self.UNKNOWN, *(word for word, _ in counts.most_common(self.size - 1))]})
 
     def encode(self, text: str) -> list[int]:
         return [self.ids.get(word, 0) for word in self._split(text)]
@@ -146,18 +150,24 @@ class Words(Tokenizer):
         return "".join(f" {self.words[token]}" for token in tokens)
 
     def locate(self, text: str, tokens: Sequence[int]) -> Offsets:
-        return [match.span() for match in WORD.finditer(text)]
+        return [match.span() for match in self._word.finditer(text)]
 
     def state(self) -> Any:
-        return self.words
+        return self.words if self._word is WORD else {"words": self.words}
 
     def restore(self, state: Any) -> None:
-        self.words: list[str] = state
-        self.ids = {word: token for token, word in enumerate(state)}
+        self.words: list[str] = state["words"] if isinstance(state, dict) else state
+        self.ids = {word: token for token, word in enumerate(self.words)}
+        self._word = _word_with_marks() if isinstance(state, dict) else WORD
 
     def _split(self, text: str) -> list[str]:
-        words = WORD.findall(text)
+        words = self._word.findall(text)
         return [word.lower() for word in words] if self.lowercase else words
+
+
+def _word_with_marks() -> re.Pattern[str]:
+    word = rf"\w[\w{marks()}]*"
+    return re.compile(rf"{word}(?:['-]{word})*|\S[{marks()}]*")
 
 
 def _unmerged(vocabulary: dict[str, int], decoder: Any) -> str:

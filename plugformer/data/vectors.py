@@ -37,7 +37,7 @@ class Word2Vec(Token):
         return x if self.projection is None else self.projection(x)
 
     def table(self) -> Tensor:
-        return self.tokens.weight if self.projection is None else self.projection(self.tokens.weight)
+        return super().table() if self.projection is None else self.projection(super().table())
 
     def prime(self, tokenizer: Tokenizer | None) -> list[str]:
         """A token takes the vector of its text, or else of its lower case. With no tokenizer, id n is word n."""

@@ -9,7 +9,7 @@ from plugformer.components.generation.session import Memory
 from plugformer.components.seeds import derive
 from plugformer.inference.encoding import tokenizer_of
 from plugformer.inference.stream import TextStream
-from plugformer.registry.contracts.tokenizer import Message
+from plugformer.registry.contracts.tokenizer import Message, with_opening
 from plugformer.registry.errors import ConfigError, InputError
 
 REPLY_TOKENS = 512
@@ -36,7 +36,8 @@ class Conversation:
     def reply(self, text: str, write: Callable[[str], None] | None = None) -> Reply:
         """Answer one turn. `write` hears the answer piece by piece."""
         model, asked = self.model, [*self.messages, {"role": "user", "content": text}]
-        prompt, stream = self.tokenizer.chat(asked), TextStream(self.tokenizer, write=write)
+        prompt = with_opening(self.tokenizer.trained_opening, self.tokenizer.chat(asked))
+        stream = TextStream(self.tokenizer, write=write)
         if (room := model.spec.max_length - len(prompt)) < 1:
             raise InputError(
                 f"The conversation has {len(prompt):,} tokens, which fills max_length={model.spec.max_length}. "

@@ -8,9 +8,8 @@ from typing import Any
 from plugformer.components.architectures import Model
 from plugformer.registry.contracts.tokenizer import Encoding, Offsets, Tokenizer
 from plugformer.registry.errors import InputError
+from plugformer.registry.limits import LONGEST_INPUT
 
-LONGEST = 1 << 17
-"""Tokens in one input, for a model whose positions have no limit of their own."""
 NUMBER = re.compile(r"[^\s,]+")
 
 log = logging.getLogger("plugformer")
@@ -59,14 +58,22 @@ def tokenizer_of(model: Model) -> Tokenizer:
 
 
 def fitted(model: Model, encoding: Encoding, text: str, truncate: bool) -> Encoding:
-    """An encoding that the model's first stack can read. A longer one is refused, or cut with a warning."""
-    limit, length = model.stacks[0].limit or LONGEST, len(encoding.ids)
+    """An encoding that the model's first stack can read. A longer one is refused, or cut with a warning.
+
+    One that is only longer than the model was trained on gets a warning, and is cut only on request.
+    """
+    limit, length = model.stacks[0].limit or LONGEST_INPUT, len(encoding.ids)
+    usual = min(limit, tokenizer_of(model).trained_length or limit)
     if not length:
         raise InputError(f"The input {text!r} gives no tokens.")
-    if length <= limit:
+    if length <= usual:
         return encoding
-    problem = f"The input that starts {text[:30]!r} has {length:,} tokens, and this model reads at most {limit:,}."
-    if not truncate:
+    reads = f"reads at most {limit:,}" if usual == limit else f"was trained on at most {usual:,}"
+    problem = f"The input that starts {text[:30]!r} has {length:,} tokens, and this model {reads}."
+    if truncate:
+        log.warning("%s Its end is left out.", problem)
+        return encoding.cut(usual)
+    if length > limit:
         raise InputError(f"{problem} Shorten it, or add --truncate.")
-    log.warning("%s Its end is left out.", problem)
-    return encoding.cut(limit)
+    log.warning("%s The result may be poor. --truncate cuts it there.", problem)
+    return encoding

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from plugformer.blueprint import Blueprint
-from plugformer.checkpoints.digests import code_digest, digest
+from plugformer.checkpoints.digests import code_digest, digest, tokens_digest
 from plugformer.checkpoints.format import checked
 from plugformer.composition.spec import Choice, Tree
 from plugformer.registry.entries import Entry
@@ -31,12 +31,8 @@ def fingerprint(job: Job) -> str:
     # Options may name files, such as word vectors. The data has a hash of its own.
     texts = [value for kind, choice in choices if kind != "data" for _, value in choice.pairs if isinstance(value, str)]
     stamps = [stamp for text in texts if (stamp := _stamp(text))]
-    return digest(settings(job), code, _weights_digest(job.blueprint), tokenizer_digest(job), stamps)
-
-
-def tokenizer_digest(job: Job) -> str:
-    tokenizer = job.task.tokenizer
-    return "" if tokenizer is None else digest(tokenizer.choice.name, tokenizer.state())
+    start = _weights_digest(job.blueprint), job.earlier_runs, job.task.document_opening
+    return digest(settings(job), code, start, tokens_digest(job.task.tokenizer), stamps)
 
 
 def forget() -> None:

@@ -1,16 +1,16 @@
-"""Which arms may be compared with each other, and by what metric."""
+"""Which arms may be compared with each other, and by what metric: those in which it has one identity."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from plugformer.composition.spec import Tree
+from plugformer.registry.contracts.training import MetricIdentity
 from plugformer.registry.errors import ConfigError, suggest
-from plugformer.sweeps.manifest import DATA_HASH, Arm
+from plugformer.sweeps.identities import identities_of
+from plugformer.sweeps.manifest import DATA_HASH, PROBLEM_ROOTS, Arm, problem_of
 
-PROBLEM_ROOTS = ("task", "data")
-"""These keys say what is measured. Arms that differ in them are never compared."""
-PER_TOKEN, PER_BYTE = ("val_loss", "perplexity"), "bits_per_byte"
+Identities = Sequence[dict[str, MetricIdentity]]
 
 
 @dataclass(frozen=True)
@@ -24,58 +24,101 @@ class Group:
 
 
 def group_arms(arms: Sequence[Arm], wanted: str | None) -> list[Group]:
-    """A task that lacks the `wanted` metric keeps its headline."""
+    """An arm that lacks the `wanted` metric keeps its headline. Named tasks are always kept apart."""
+    _check_reported(arms, wanted)
+    identities = identities_of(arms)
+    groups = [
+        group
+        for members in _split(range(len(arms)), lambda i: arms[i].task)
+        for group in _comparable(members, arms, identities, wanted)
+    ]
+    return _named(sorted(groups, key=lambda group: group.members[0]), arms, identities)
+
+
+def _check_reported(arms: Sequence[Arm], wanted: str | None) -> None:
+    if wanted is None:
+        return
     known = {metric for arm in arms for metric in arm.metrics}
-    if wanted is not None and wanted not in known:
+    if wanted not in known:
         hint = " Add its length to eval.lengths=[...]." if "@" in wanted else ""
         raise ConfigError(f"metric={wanted}: no arm reports that. {suggest(wanted, known)}{hint}")
-    problems = _split(range(len(arms)), lambda i: json.dumps([arms[i].task, _problem(arms[i])], sort_keys=True))
-    names = _names([arms[members[0]] for members in problems])
-    return [
-        group
-        for name, members in zip(names, problems, strict=True)
-        for group in _comparable(name, members, arms, wanted)
-    ]
+    reporting = [(arm.task, problem_of(arm)) for arm in arms if wanted in arm.metrics]
+    for arm in (arm for arm in arms if wanted not in arm.metrics and wanted.partition("@")[0] in arm.metrics):
+        if (arm.task, problem_of(arm)) in reporting:
+            raise ConfigError(f"metric={wanted}: the arm {arm.name} does not report that. Choose one that all arms do.")
 
 
-def _comparable(name: str, members: list[int], arms: Sequence[Arm], wanted: str | None) -> Iterator[Group]:
-    directions = arms[members[0]].metrics
-    asked = any(wanted in arms[i].metrics for i in members)
-    metric = wanted if wanted and asked else next(iter(directions))
-    if lacking := [arms[i].name for i in members if metric not in arms[i].metrics]:
-        raise ConfigError(f"metric={metric}: the arm {lacking[0]} does not report that. Choose one that all arms do.")
-    base, at, length = metric.partition("@")
-    by_tokenizer = _split(members, lambda i: arms[i].tokenizer)
-    if len(by_tokenizer) == 1 or base not in PER_TOKEN:
-        yield Group(name, members, metric, directions[metric])
-    elif (per_byte := PER_BYTE + at + length) in directions:
-        yield Group(name, members, per_byte, False, f"The tokenizers differ, so {per_byte} stands in for {metric}.")
-    else:
-        note = f"{metric} cannot be compared across tokenizers, so each has its own baseline."
-        for alike in by_tokenizer:
-            yield Group(f"{name}, tokens of {arms[alike[0]].name}", alike, metric, directions[metric], note)
+def _comparable(members: list[int], arms: Sequence[Arm], identities: Identities, wanted: str | None) -> Iterator[Group]:
+    """Split by the metric's identity, and then join the parts that another metric of its quantity can compare."""
+
+    def metric_of(i: int) -> str:
+        return wanted if wanted is not None and wanted in arms[i].metrics else next(iter(arms[i].metrics))
+
+    def shared(part: list[int], metric: str) -> MetricIdentity | None:
+        found = {identities[i].get(metric) for i in part}
+        return found.pop() if len(found) == 1 else None
+
+    parts = _split(members, lambda i: (metric_of(i), identities[i][metric_of(i)]))
+    while parts:
+        first = parts[0][0]
+        metric, own = metric_of(first), identities[first]
+        best, joined = metric, parts[:1]
+        for other in (name for name in own if own[name].quantity == own[metric].quantity):
+            alike = [part for part in parts if metric_of(part[0]) == metric and shared(part, other) == own[other]]
+            if len(alike) > len(joined) and parts[0] in alike:
+                best, joined = other, alike
+        parts = [part for part in parts if part not in joined]
+        note = f"The tokenizers differ, so {best} stands in for {metric}." if best != metric else ""
+        yield Group("", sorted(i for part in joined for i in part), best, arms[first].metrics[best], note)
 
 
-def _problem(arm: Arm) -> Tree:
-    return {key: value for key, value in arm.settings.items() if key.partition(".")[0] in PROBLEM_ROOTS}
+def _named(groups: list[Group], arms: Sequence[Arm], identities: Identities) -> list[Group]:
+    """By task and data. Groups that share those are told apart by their baselines, and say why they are apart."""
+    problems = [_common([problem_of(arms[i]) for i in group.members]) for group in groups]
+    keys = [(arms[g.members[0]].task, json.dumps(p, sort_keys=True)) for g, p in zip(groups, problems, strict=True)]
+    siblings = _split(range(len(groups)), keys.__getitem__)
+    names = _names([keys[alike[0]][0] for alike in siblings], [problems[alike[0]] for alike in siblings])
+    named = list(groups)
+    for name, alike in zip(names, siblings, strict=True):
+        for index in alike:
+            group, rival = groups[index], groups[alike[-1] if index == alike[0] else alike[0]]
+            if group is rival:
+                named[index] = replace(group, name=name)
+                continue
+            what, reason = _difference(group, rival, arms, identities)
+            note = f"{group.note} {reason}, so each has its own baseline.".strip()
+            named[index] = replace(group, name=f"{name}, {what} of {arms[group.members[0]].name}", note=note)
+    return named
 
 
-def _names(firsts: list[Arm]) -> list[str]:
-    """Each group's task and data, with the options that tell it from others of the same task."""
-    problems, names = [_problem(arm) for arm in firsts], []
-    for arm, own in zip(firsts, problems, strict=True):
+def _difference(group: Group, rival: Group, arms: Sequence[Arm], identities: Identities) -> tuple[str, str]:
+    here, there = group.members[0], rival.members[0]
+    if arms[here].tokenizer != arms[there].tokenizer:
+        metric = group.metric if group.metric in identities[there] else rival.metric
+        return "tokens", f"{metric} cannot be compared across tokenizers"
+    return "targets", f"{group.metric} is not scored on the same targets in {arms[here].name} and {arms[there].name}"
+
+
+def _common(trees: list[Tree]) -> Tree:
+    return {key: value for key, value in trees[0].items() if all(tree.get(key) == value for tree in trees)}
+
+
+def _names(tasks: list[str], problems: list[Tree]) -> list[str]:
+    """Each problem's task and data, with the options that tell it from others of the same task."""
+    names = []
+    for task, own in zip(tasks, problems, strict=True):
         rivals = [other for other in problems if other.get("task") == own.get("task")]
         keys = [key for key in PROBLEM_ROOTS if own.get(key)]
         keys += [k for k, v in own.items() if "." in k and k != DATA_HASH and any(r.get(k, v) != v for r in rivals)]
-        names.append(arm.task or " ".join(f"{key}={own[key]}" for key in keys))
+        names.append(task or " ".join(f"{key}={own[key]}" for key in keys))
     return [
         name if names.count(name) == 1 else f"{name} (data {own.get(DATA_HASH, '')[:8]})".strip()
         for name, own in zip(names, problems, strict=True)
     ]
 
 
-def _split(members: Sequence[int], key: Callable[[int], str]) -> list[list[int]]:
-    parts: dict[str, list[int]] = {}
+def _split(members: Sequence[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+    parts: dict[Hashable, list[int]] = {}
     for member in members:
         parts.setdefault(key(member), []).append(member)
     return list(parts.values())

@@ -15,6 +15,8 @@ MANIFEST, FORMAT = "sweep.json", 1
 BOOKKEEPING = ("seed", "out", "overwrite", "resume", "threads", "train.save_every", "train.tensorboard")
 """Run keys that are no part of what an arm is."""
 DATA_HASH = "data.hash"
+PROBLEM_ROOTS = ("task", "data")
+"""The keys that say what is learnt. A report's sections are named after them."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Arm:
     """Whether higher is better, for each metric of its task. The headline comes first."""
     tokenizer: str = ""
     """Equal in arms whose tokens are the same."""
+    identities: dict[str, list[str]] = field(default_factory=dict)
+    """Each metric's quantity, targets and unit. Older folders have none."""
+    notes: list[str] = field(default_factory=list)
+    """What the plan said about its data and its model."""
     costs: dict[str, int] = field(default_factory=dict)
     matched: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
@@ -66,7 +72,7 @@ class Sweep:
                 raise InputError(f"{path} has format {version}, and this release reads {FORMAT}. Upgrade plugformer.")
             arms = [Arm(**arm | {"runs": [Run(**run) for run in arm["runs"]]}) for arm in data["arms"]]
             return cls(**data | {"arms": arms})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is damaged ({error!r}). Delete it, and run the sweep's command again.") from None
 
 
@@ -86,6 +92,10 @@ def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
 def settings_of(model: Tree, run: Tree, data_hash: str) -> Tree:
     stored = json.loads(json.dumps({**model, **run}, default=repr))
     return {key: value for key, value in dotted(stored).items() if key not in BOOKKEEPING} | {DATA_HASH: data_hash}
+
+
+def problem_of(arm: Arm) -> Tree:
+    return {key: value for key, value in arm.settings.items() if key.partition(".")[0] in PROBLEM_ROOTS}
 
 
 def metrics_of(directions: Mapping[str, str], lengths: Sequence[int]) -> dict[str, bool]:

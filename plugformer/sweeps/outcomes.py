@@ -1,12 +1,11 @@
 """What became of a run, as its folder tells it."""
 
-import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from plugformer.composition.spec import Tree
-from plugformer.training.folder import RESULT
+from plugformer.training.folder import RESULT, parse_record
 
 MEASURED = ("parameters", "seconds", "tokens_per_second", "peak_memory_bytes")
 COMPLETED, DIVERGED, FAILED, UNFINISHED = "completed", "diverged", "failed", "unfinished"
@@ -25,7 +24,7 @@ class Outcome:
     @classmethod
     def read(cls, folder: Path) -> "Outcome":
         try:
-            result = json.loads((folder / RESULT).read_text("utf-8-sig"))
+            result = parse_record(folder / RESULT)
             if result["status"] not in (COMPLETED, DIVERGED, FAILED):
                 return cls(UNFINISHED, result=result)
             reported = result["metrics"] if result["status"] == COMPLETED else {}
@@ -33,8 +32,8 @@ class Outcome:
             return cls(result["status"], result.get("error"), metrics, result)
         except FileNotFoundError:
             return cls(UNFINISHED)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            return cls(FAILED, f"{RESULT} is damaged: {error!r}")
+        except (ValueError, KeyError, OSError) as error:
+            return cls(FAILED, f"{RESULT} is damaged: {'it lacks ' * isinstance(error, KeyError)}{error}")
 
     @property
     def settled(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.contracts.training import Batch, Forward, Loss
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.tasks.examples import Rows, TextExampleTask, texts_of
 from plugformer.tasks.labels import class_labels
 from plugformer.tasks.tokens import for_head, token_loss
@@ -41,6 +41,9 @@ class Classification(TextExampleTask):
     def check(self, model: Any) -> None:
         self.check_input(model, "classify")
         self.labels.check(model, pools=True, usual="classifier")
+
+    def metric_identity(self, metric: str) -> MetricIdentity:
+        return MetricIdentity(metric, self.held_out_hash)
 
     def collate(self, indices: Tensor) -> Batch:
         (inputs, mask), (segments, _) = self.inputs.padded(indices), self.segments.padded(indices)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from plugformer.components.seeds import derive
 from plugformer.data.columns import as_text
+from plugformer.data.corpus import unknown_share
 from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Task
@@ -58,6 +59,7 @@ class ExampleTask(Task):
         self.training_size = len(training)
         values = [[example.values for example in split] for split in (training, held_out)]
         self.content_hash = hashlib.sha256(ascii(values).encode()).hexdigest()
+        self.held_out_hash = hashlib.sha256(ascii(values[1]).encode()).hexdigest()[:16]
         self.notes: list[str] = [f"{len(training):,} training and {len(held_out):,} validation examples."]
         return [*training, *held_out]
 
@@ -104,7 +106,12 @@ class TextExampleTask(ExampleTask):
                 f"Truncated {len(cut):,} of {len(whole):,} {what} ({sum(i >= self.training_size for i in cut):,} in "
                 f"validation) to train.length={self.length}. The longest has {max(sizes):,} tokens."
             )
+        self.note_unknown([encoding.ids for encoding in whole], what)
         return [encoding.cut(self.length) for encoding in whole]
+
+    def note_unknown(self, rows: Sequence[list[int]], what: str) -> None:
+        if (token := self.tokenizer.unknown_id) is not None and (unknown := sum(row.count(token) for row in rows)):
+            self.notes.append(unknown_share(unknown, sum(map(len, rows)), f"tokens in the {what}"))
 
     def prepare(self, example: Example, text: str, pair: str | None = None, *, offsets: bool = False) -> Encoding:
         try:

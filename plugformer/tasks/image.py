@@ -15,7 +15,7 @@ from plugformer.data.pixels import read_image
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.optional import FixedLength
 from plugformer.registry.contracts.parts import ImageFormat
-from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Index
 from plugformer.tasks.examples import ExampleTask
@@ -30,6 +30,7 @@ class ImageClassification(ExampleTask):
     """Choose an image's label. Training moves each image by up to `shift` pixels, and mirrors half if `flip`."""
 
     file_data = "images"
+    comparable_options = ("shift", "flip")
     metric_names = {"accuracy": "higher", "val_loss": "lower"}
     pixels: Callable[[int], Tensor]
     patches = 1
@@ -62,6 +63,9 @@ class ImageClassification(ExampleTask):
             self.readers[wanted] = _reader(self.paths, wanted)
         suited.pixels, suited.patches = self.readers[wanted], _length(model.embedding)
         return suited
+
+    def metric_identity(self, metric: str) -> MetricIdentity:
+        return MetricIdentity(metric, self.held_out_hash)
 
     def collate(self, indices: Tensor) -> Batch:
         return {"inputs": torch.stack([self.pixels(i) for i in indices.tolist()]), "targets": self.targets[indices]}

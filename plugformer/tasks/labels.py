@@ -76,7 +76,10 @@ def class_labels(
         )
     wordy = [(name, where) for name, where in named if as_number(name) is None]
     if wordy and len(wordy) <= max(1, len(named) // 100) < len(named) // 4:
-        raise InputError(f"{wordy[0][1]}: the label {wordy[0][0][:40]!r} is not a number, as the others are. Mend it.")
+        raise InputError(
+            f"{wordy[0][1]}: the label {wordy[0][0][:40]!r} is not a number, as the others are. Mend it, or set "
+            "data.header=true if that line is a header."
+        )
     labels = Labels.of(named, training_size, base)
     if len(labels.names) < 2:
         raise InputError(f"Every example has the label {labels.names[0]!r}, so there is nothing to tell apart.")

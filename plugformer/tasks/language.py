@@ -3,18 +3,21 @@
 import copy
 import math
 from collections.abc import Iterator
-from typing import Any
+from itertools import islice
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.components.seeds import derive
 from plugformer.data.corpus import tokenise
+from plugformer.data.framing import Stream
 from plugformer.registry.contracts.data import Data, TextData
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.options import Share
 from plugformer.tasks.tokens import check_decoder, check_fits, check_one_stack, for_head, token_loss
@@ -23,19 +26,22 @@ from plugformer.tasks.tokens import check_decoder, check_fits, check_one_stack, 
 class TextTask(Task):
     """Training draws windows at random offsets, and validation reads consecutive ones.
 
-    Documents are packed end to end, with the end-of-text token between them. With `isolate`, each sees only itself.
+    Documents are framed and packed end to end. With `isolate`, each sees only itself.
     """
 
     default_data = "pydoc"
     decodes = False
+    comparable_options: ClassVar[tuple[str, ...]] = ("isolate",)
+    adds_bos = True
     tokenizer: Tokenizer
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, isolate: bool = True) -> None:
         if not isinstance(data, TextData):
             raise ConfigError("This task reads running text. Use data=text data.path=FILE, or data=jsonl or csv.")
-        self.corpus, self.tokenizer, self.length, self.isolate = tokenise(data, tokenizer), tokenizer, length, isolate
+        self.corpus = tokenise(data, tokenizer, self.adds_bos)
+        self.tokenizer, self.length, self.isolate = tokenizer, length, isolate
         self.notes: list[str] = list(self.corpus.notes)
-        if len(self.corpus.held_out) < 2:
+        if self.corpus.held_out.targets < 1:
             raise InputError(f"The data gives {len(self.corpus.held_out)} validation tokens. Use more text.")
         if not isolate and self.corpus.boundary is None:
             raise ConfigError("task.isolate=false would do nothing: the data is one stream. Set data.documents.")
@@ -55,36 +61,50 @@ class TextTask(Task):
         out = model(batch["inputs"], **packing, **for_head(model, batch["targets"]))
         return token_loss(out, batch, accuracy="accuracy" in self.metric_names)
 
-    def _random_windows(self, generator: torch.Generator, size: int, width: int) -> Tensor:
-        stream = self.corpus.training
-        if len(stream) < width:
+    def _random_starts(self, generator: torch.Generator, size: int, width: int) -> Tensor:
+        if (tokens := len(self.corpus.training)) < width:
             raise InputError(
-                f"The data gives {len(stream)} training tokens, and train.length={self.length} needs at least "
+                f"The data gives {tokens} training tokens, and train.length={self.length} needs at least "
                 f"{width}. Use more text or a smaller train.length."
             )
-        return stream.windows(torch.randint(len(stream) - width + 1, (size, 1), generator=generator), width)
+        return torch.randint(tokens - width + 1, (size, 1), generator=generator)
 
-    def _consecutive_windows(self, size: int, width: int, overlap: int) -> Iterator[Tensor]:
-        stream, stride = self.corpus.held_out, width - overlap
-        whole = (len(stream) - overlap) // stride
+    def _consecutive_starts(self, size: int, width: int, overlap: int) -> Iterator[tuple[Tensor, int]]:
+        """Batches of the validation windows' starts, each with its width."""
+        tokens, stride = len(self.corpus.held_out), width - overlap
+        whole = (tokens - overlap) // stride
         for first in range(0, whole, size):
-            yield stream.windows(torch.arange(first, min(first + size, whole)) * stride, width)
-        if (rest := len(stream) - whole * stride) > overlap:
-            yield stream.windows(torch.tensor(whole * stride), rest)
+            yield torch.arange(first, min(first + size, whole)) * stride, width
+        if (rest := tokens - whole * stride) > overlap:
+            yield torch.tensor(whole * stride), rest
 
-    def _documents(self, inputs: Tensor) -> Batch:
-        boundary = self.corpus.boundary
-        return {"documents": (inputs == boundary).cumsum(1)} if self.isolate and boundary is not None else {}
+    def _documents(self, opens: Tensor) -> Batch:
+        return {"documents": opens.cumsum(1)} if self.isolate and self.corpus.boundary is not None else {}
 
 
 class LanguageModelling(TextTask):
-    """Predict each next token of running text. Validation scores every token but the first once."""
+    """Predict each next token of running text. Validation scores every token once, bar those that open a text.
+
+    With `whole_documents`, a validation window ends early rather than cut a document that the next could hold, so
+    each isolated document is scored as it would be alone.
+    """
 
     metric_names = {"val_loss": "lower", "bits_per_byte": "lower", "perplexity": "lower"}
 
+    def __init__(
+        self, data: Data, tokenizer: Tokenizer, length: int, *, whole_documents: bool = True, **text: Any
+    ) -> None:
+        super().__init__(data, tokenizer, length, **text)
+        self.whole_documents = whole_documents
+        self.document_opening, self.document_closing = self.corpus.opening, self.corpus.boundary
+        if not self.corpus.lossless:
+            self.metric_names = {name: way for name, way in self.metric_names.items() if name != "bits_per_byte"}
+            self.notes.append("The tokenizer loses some of the validation text, so there is no bits_per_byte.")
+
     def model_settings(self) -> dict[str, Any]:
-        boundary = None if self.tokenizer.restored else self.corpus.boundary
-        return super().model_settings() | ({} if boundary is None else {"start_token": boundary, "eos": boundary})
+        if self.tokenizer.restored or self.corpus.boundary is None:
+            return super().model_settings()
+        return super().model_settings() | {"start_token": self.corpus.opening[0], "eos": self.corpus.boundary}
 
     def model_defaults(self) -> dict[str, Any]:
         return {"head": "lm"}
@@ -95,20 +115,53 @@ class LanguageModelling(TextTask):
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
         generator = torch.Generator().manual_seed(derive(seed, "data", step))
-        return self._shifted(self._random_windows(generator, size, self.length + 1))
+        width, opening = self.length + 1, self.corpus.opening[: self.length]
+        batch = self._shifted(self.corpus.training, self._random_starts(generator, size, width), width)
+        if opening and self.corpus.boundary is None:  # a stream has one BOS, which windows would hardly ever meet
+            batch["inputs"][0, : len(opening)] = torch.tensor(opening)
+            batch["targets"][0, : len(opening) - 1] = IGNORED
+        return batch
 
     def validation(self, size: int) -> Iterator[Batch]:
-        return map(self._shifted, self._consecutive_windows(size, self.length + 1, 1))
+        stream = self.corpus.held_out
+        if not (self.whole_documents and self.isolate and self.corpus.boundary is not None):
+            yield from (self._shifted(stream, *window) for window in self._consecutive_starts(size, self.length + 1, 1))
+            return
+        windows = self._whole_windows(stream)
+        while rows := list(islice(windows, size)):
+            starts, lengths = torch.tensor(rows).unbind(1)
+            batch = self._shifted(stream, starts.contiguous(), int(lengths.max()) + 1)
+            batch["targets"][torch.arange(int(lengths.max())) >= lengths[:, None]] = IGNORED
+            yield batch
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        stream = self.corpus.held_out
-        scored_bytes = self.corpus.held_out_bytes - len(self.tokenizer.text(stream.ids[:1].tolist()).encode())
-        bits = val_loss * (len(stream) - 1) / math.log(2)
-        return {"bits_per_byte": bits / max(1, scored_bytes), "perplexity": math.exp(min(val_loss, 700))}
+        corpus, perplexity = self.corpus, {"perplexity": math.exp(min(val_loss, 700))}
+        if not corpus.lossless:
+            return perplexity
+        unscored = "" if corpus.opening else self.tokenizer.text(corpus.held_out.ids[:1].tolist())
+        bits = val_loss * corpus.held_out.targets / math.log(2)
+        return {"bits_per_byte": bits / max(1, corpus.held_out_bytes - len(unscored.encode())), **perplexity}
 
-    def _shifted(self, windows: Tensor) -> Batch:
-        inputs = windows[:, :-1].contiguous()
-        return {"inputs": inputs, "targets": windows[:, 1:].contiguous(), **self._documents(inputs)}
+    def metric_identity(self, metric: str) -> MetricIdentity | None:
+        if metric not in LanguageModelling.metric_names:
+            return None
+        unit = "byte" if metric == "bits_per_byte" else f"token of {tokens_digest(self.tokenizer)}"
+        return MetricIdentity("cross-entropy", self.corpus.held_out_hash, unit)
+
+    def _whole_windows(self, stream: Stream) -> Iterator[tuple[int, int]]:
+        """Each window's start and number of inputs."""
+        start, last = 0, len(stream) - 1
+        while start < last:
+            stop = min(start + self.length, last)
+            if stop < last and (opening := stream.last_start(stop)) > start:
+                stop = opening
+            yield start, stop - start
+            start = stop
+
+    def _shifted(self, stream: Stream, starts: Tensor, width: int) -> Batch:
+        windows, offsets = stream.windows(starts, width), stream.offsets(starts, width)
+        targets = windows[:, 1:].masked_fill(offsets[:, 1:] < stream.unscored, IGNORED)
+        return {"inputs": windows[:, :-1].contiguous(), "targets": targets, **self._documents(offsets[:, :-1] == 0)}
 
 
 class MaskedModelling(TextTask):
@@ -119,6 +172,7 @@ class MaskedModelling(TextTask):
     """
 
     metric_names = {"val_loss": "lower", "accuracy": "higher"}
+    adds_bos = False  # each window gets the tokenizer's frame instead
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, rate: Share = 0.15, **text: Any) -> None:
         super().__init__(data, tokenizer, length, **text)
@@ -150,13 +204,20 @@ class MaskedModelling(TextTask):
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
         generator = torch.Generator().manual_seed(derive(seed, "data", step))
-        return self._hidden(self._random_windows(generator, size, self.width), generator, masked=0.8)
+        starts = self._random_starts(generator, size, self.width)
+        return self._hidden(self.corpus.training, starts, self.width, generator, masked=0.8)
 
     def validation(self, size: int) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(derive("validation"))
-        return (self._hidden(rows, generator, masked=1.0) for rows in self._consecutive_windows(size, self.width, 0))
+        windows = self._consecutive_starts(size, self.width, 0)
+        return (self._hidden(self.corpus.held_out, *window, generator, masked=1.0) for window in windows)
 
-    def _hidden(self, windows: Tensor, generator: torch.Generator, masked: float) -> Batch:
+    def metric_identity(self, metric: str) -> MetricIdentity:
+        """Which tokens are masked depends on the windows' width."""
+        return MetricIdentity(metric, digest(self.corpus.held_out_hash, self.width), tokens_digest(self.tokenizer))
+
+    def _hidden(self, stream: Stream, starts: Tensor, width: int, generator: torch.Generator, masked: float) -> Batch:
+        windows = stream.windows(starts, width)
         before, after = (torch.tensor(ids, dtype=torch.long).expand(len(windows), -1) for ids in self.frame)
         rows = torch.cat([before, windows, after], 1)
         draws = torch.rand(*rows.shape, 3, generator=generator, dtype=torch.float64)
@@ -167,7 +228,7 @@ class MaskedModelling(TextTask):
         random_ids = (random_token * self.tokenizer.vocab_size).long()
         unmasked = torch.where(replacement < (1 + masked) / 2, random_ids, rows)
         shown = torch.where(replacement < masked, self.mask, unmasked)
-        documents = self._documents(torch.cat([before * 0 - 1, windows, after * 0 - 1], 1))
+        documents = self._documents(torch.cat([before < 0, stream.offsets(starts, width) == 0, after < 0], 1))
         return {"inputs": torch.where(chosen, shown, rows), "targets": rows.masked_fill(~chosen, IGNORED), **documents}
 
 

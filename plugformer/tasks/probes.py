@@ -10,8 +10,9 @@ from torch import Tensor
 
 from plugformer.components.seeds import derive
 from plugformer.registry.contracts.parts import IGNORED
-from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.limits import MOST_DRAWN_TOKENS, refuse_above
 from plugformer.registry.options import Count
 from plugformer.tasks.tokens import check_decoder, check_fits, for_head, token_loss
 
@@ -51,6 +52,9 @@ class Probe(Task):
     def loss(self, model: Forward, batch: Batch) -> Loss:
         return token_loss(model(batch["inputs"], **for_head(model, batch["targets"])), batch, accuracy=True)
 
+    def metric_identity(self, metric: str) -> MetricIdentity:
+        return MetricIdentity(metric, f"rows of {self.length}")
+
     def at_length(self, length: int) -> Task:
         other = copy.copy(self)
         other.length = self._possible(length)
@@ -59,6 +63,7 @@ class Probe(Task):
     def _possible(self, length: int) -> int:
         if length < self.shortest:
             raise ConfigError(f"train.length={length}: task={self.name} needs a length of at least {self.shortest}.")
+        refuse_above(MOST_DRAWN_TOKENS, self.examples * length, f"task.examples={self.examples} x {length:,} tokens")
         return length
 
 
@@ -90,6 +95,7 @@ class Recall(Probe):
     def __init__(self, length: int, *, pairs: Count = 8, symbols: Count = 32, examples: Count = 500) -> None:
         if pairs > symbols:
             raise ConfigError(f"task.pairs={pairs} needs as many distinct keys, but task.symbols={symbols}. Raise it.")
+        refuse_above(MOST_DRAWN_TOKENS, examples * symbols, f"task.examples={examples} x task.symbols={symbols}")
         super().__init__(length, 3 * pairs, 1 + 2 * symbols, examples)
         self.pairs, self.symbols = pairs, symbols
 

@@ -11,6 +11,7 @@ from plugformer.components.seeds import derive
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.limits import MOST_DRAWN_TOKENS, refuse_above
 from plugformer.registry.options import Count
 from plugformer.tasks.tokens import check_fits, check_translator, for_head, token_loss
 
@@ -31,6 +32,7 @@ class Reversal(Task):
     ) -> None:
         if shortest > longest:
             raise ConfigError(f"task.shortest={shortest} is above task.longest={longest}. Lower it.")
+        refuse_above(MOST_DRAWN_TOKENS, examples * longest, f"task.examples={examples} x {longest:,} tokens")
         self.symbols, self.shortest, self.longest = symbols, shortest, longest
         self.held_out = self._draw(derive("validation"), examples)
 

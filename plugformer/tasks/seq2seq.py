@@ -1,39 +1,44 @@
 """From a source text to a target text: translation and summaries."""
 
 import copy
-import re
-from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.options import Rate
 from plugformer.tasks.examples import METRIC_BATCH, Rows, TextExampleTask, texts_of
+from plugformer.tasks.overlap import BleuTokenizer, bleu_tokenizer_for, overlap_scores
 from plugformer.tasks.tokens import check_fits, check_translator, for_head, token_loss
 from plugformer.utils.extras import require
-
-ROUGES = ("rouge1", "rouge2", "rougeL")
 
 
 class SequenceToSequence(TextExampleTask):
     """Write the target of each source, which `prefix` is put before. Both share one tokenizer.
 
-    Validation decodes with the model's own settings. BLEU is sacreBLEU's default, and ROUGE is rouge-score's F1
-    without stemming; both run from 0 to 100, against whole references.
+    Validation decodes with the model's own settings. BLEU is sacreBLEU's, whose tokenizer by default suits the
+    references' script. ROUGE is rouge-score's F1 without stemming. Both run from 0 to 100, against whole references.
     """
 
     metric_names = {"bleu": "higher", "rouge1": "higher", "rouge2": "higher", "rougeL": "higher", "val_loss": "lower"}
     decodes = True
+    comparable_options = ("prefix", "smoothing", "bleu_tokenizer")
     start = 0
 
     def __init__(
-        self, data: Data, tokenizer: Tokenizer, length: int, *, prefix: str = "", smoothing: Rate = 0.0
+        self,
+        data: Data,
+        tokenizer: Tokenizer,
+        length: int,
+        *,
+        prefix: str = "",
+        smoothing: Rate = 0.0,
+        bleu_tokenizer: BleuTokenizer = "auto",
     ) -> None:
         examples = self.read(data, "source", "target")
         texts = [(prefix + source, target) for source, target in texts_of(examples, 2)]
@@ -44,6 +49,8 @@ class SequenceToSequence(TextExampleTask):
             for side, what in enumerate(("sources", "targets"))
         )
         self.references = [target for _, target in texts[self.training_size :]]
+        self.bleu_tokenizer = bleu_tokenizer_for(self.references) if bleu_tokenizer == "auto" else bleu_tokenizer
+        self.notes.append(f"BLEU uses sacreBLEU's tokenizer {self.bleu_tokenizer} (task.bleu_tokenizer).")
         self.lengths = self.targets.lengths * (length + 1) + self.sources.lengths  # a target token costs more
 
     def model_settings(self) -> dict[str, Any]:
@@ -83,13 +90,10 @@ class SequenceToSequence(TextExampleTask):
             sources = [row[real].tolist() for row, real in zip(*self.sources.padded(indices), strict=True)]
             for index, result in zip(indices.tolist(), model.generate(sources, most, seed=0), strict=True):
                 guesses[index - self.training_size] = self.tokenizer.text(result.tokens).strip()
-        return overlap_scores(guesses, self.references)
+        return overlap_scores(guesses, self.references, self.bleu_tokenizer)
 
-
-def overlap_scores(guesses: list[str], references: list[str]) -> dict[str, float]:
-    bleu = require("sacrebleu", "metrics", "task=seq2seq").corpus_bleu(guesses, [references], force=True).score
-    # rouge-score's own splitter agrees with this one on ASCII, and drops every other letter.
-    words = SimpleNamespace(tokenize=lambda text: re.findall(r"[^\W_]+", text.lower()))
-    scorer = require("rouge_score.rouge_scorer", "metrics", "task=seq2seq").RougeScorer(ROUGES, tokenizer=words)
-    scores = [scorer.score(reference, guess) for reference, guess in zip(references, guesses, strict=True)]
-    return {"bleu": bleu, **{name: 100 * fmean(score[name].fmeasure for score in scores) for name in ROUGES}}
+    def metric_identity(self, metric: str) -> MetricIdentity:
+        if metric != "val_loss":
+            return MetricIdentity(metric, self.held_out_hash, self.bleu_tokenizer * (metric == "bleu"))
+        kept = self.targets.lengths[self.training_size :].tolist()  # a target that is cut is scored in part
+        return MetricIdentity(metric, digest(self.held_out_hash, kept), tokens_digest(self.tokenizer))

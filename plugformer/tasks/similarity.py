@@ -10,7 +10,7 @@ from torch import Tensor
 from plugformer.data.columns import as_number
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.contracts.training import Batch, Forward, Loss
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.options import Positive
 from plugformer.tasks.examples import Rows, TextExampleTask, texts_of
@@ -23,15 +23,20 @@ class Similarity(TextExampleTask):
     """
 
     metric_names = {"spearman": "higher", "pearson": "higher", "val_loss": "lower"}
+    comparable_options = ("scale",)
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, scale: Positive | None = None) -> None:
         examples = self.read(data, "text", "pair", "score")
         scores = []
         for example in examples:
             if (score := as_number(example.values[2])) is None:
-                raise InputError(f"{example.where}: the score {str(example.values[2])[:40]!r} is not a number.")
+                raise InputError(
+                    f"{example.where}: the score {str(example.values[2])[:40]!r} is not a number. Mend it, or set "
+                    "data.header=true if that line is a header."
+                )
             scores.append(score)
-        self.targets = torch.tensor(scores) / (scale or max(map(abs, scores)) or 1.0)
+        self._divisor = scale or max(map(abs, scores)) or 1.0
+        self.targets = torch.tensor(scores) / self._divisor
         self.fit(tokenizer, length, texts := texts_of(examples, 2))
         self.sides = [
             Rows([encoding.ids for encoding in self.encode(examples, [[pair[side]] for pair in texts], what)])
@@ -46,6 +51,9 @@ class Similarity(TextExampleTask):
         self.check_input(model, "similarity")
         if not model.head.pools or model.head.labels:
             raise ConfigError(f"head={model.spec.head.name} does not give one vector for a text. Use head=pooled.")
+
+    def metric_identity(self, metric: str) -> MetricIdentity:
+        return MetricIdentity(metric, self.held_out_hash, f"scores over {self._divisor}" * (metric == "val_loss"))
 
     def collate(self, indices: Tensor) -> Batch:
         """Inputs and mask are [examples, 2, length]."""

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from plugformer.checkpoints.digests import digest
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.data import Data, Example
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
-from plugformer.registry.contracts.training import Batch, Forward, Loss
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.registry.errors import InputError
 from plugformer.tasks.examples import Rows, TextExampleTask
 from plugformer.tasks.labels import Labels, label_text
@@ -65,6 +66,7 @@ class Tagging(TextExampleTask):
         self.origins = [(row.sentence, row.words) for row in rows]
         self.inputs, self.targets = Rows([row.ids for row in rows]), Rows([row.targets for row in rows])
         self.lengths = self.inputs.lengths
+        self.note_unknown([row.ids for row in rows], "sentences")
         if split := sum(parts > 1 for parts in Counter(row.sentence for row in rows).values()):
             self.notes.append(f"{split:,} sentence(s) are beyond train.length={length}, and are read in parts.")
         if lost := len(flat) - sum(len(row.words) for row in rows):
@@ -81,6 +83,13 @@ class Tagging(TextExampleTask):
         self.labels.check(model, pools=False, usual="tagger")
         if self.entities:
             require("seqeval", "metrics", "task=tag")
+
+    def metric_identity(self, metric: str) -> MetricIdentity:
+        """Entities are scored over all words, and the loss and the accuracy over those that have a token."""
+        if metric not in ("val_loss", "accuracy"):
+            return MetricIdentity(metric, self.held_out_hash)
+        words = [(sentence, word) for sentence, held in self.origins[self.training_size :] for word in held]
+        return MetricIdentity(metric, digest(self.held_out_hash, words))
 
     def collate(self, indices: Tensor) -> Batch:
         inputs, mask = self.inputs.padded(indices)

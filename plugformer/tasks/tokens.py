@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.architectures import Model
-from plugformer.components.model.network import Output
+from plugformer.components.model.output import Output
 from plugformer.components.model.stack import too_long
 from plugformer.registry.contracts.parts import IGNORED, cross_entropy
 from plugformer.registry.contracts.training import Batch, Forward, Loss, TakesTargets

@@ -1,5 +1,6 @@
 """Probing a model for leaks from the future, which would look like a win."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -13,9 +14,10 @@ from plugformer.composition.spec import ModelSpec
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.training.job import Job
 
-LONGEST = 512
+ROWS, LONGEST = 2, 512
 TOLERANCE = 1e-4
 """Of the largest logit. A causal model usually gives exactly 0, but a mixture of experts regroups its tokens."""
+ROUNDING = " So little may be rounding: see whether the part works in less than float32."
 
 
 def _shallow(job: Job) -> ModelSpec:
@@ -47,9 +49,18 @@ def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
     return None
 
 
+def refuse_leaks(job: Job, action: str) -> None:
+    """Probe a single model, if it is in doubt, before it is trained or scored."""
+    try:
+        if in_doubt(job):
+            probe(job)
+    except ConfigError as error:
+        raise ConfigError(f"This model cannot be {action}: {error}") from None
+
+
 @torch.no_grad()
 def probe(job: Job) -> None:
-    """Refuse a model whose predictions move when later tokens are changed, in evaluation or in training."""
+    """Refuse a model whose predictions move with later tokens or with other rows, in evaluation or in training."""
     outline = job.blueprint.outline()
     if not (outline.causal and outline.head.predicts_tokens):
         return
@@ -58,8 +69,8 @@ def probe(job: Job) -> None:
     length = min(LONGEST, *limits, max((job.run.train.length, *job.run.eval.lengths)))
     with stream("causality"):
         model = _unsettled(Blueprint(spec, job.blueprint.registry).create()).to(device)
-        tokens = torch.randint(spec.vocab_size, (1, length)).to(device)
-        others = (tokens + torch.randint(1, max(2, spec.vocab_size), (1, length)).to(device)) % spec.vocab_size
+        tokens = torch.randint(spec.vocab_size, (ROWS, length)).to(device)
+        others = (tokens + torch.randint(1, max(2, spec.vocab_size), (ROWS, length)).to(device)) % spec.vocab_size
     half = job.hardware.cuda and job.hardware.dtype != torch.float32  # some GPU kernels run in nothing else
 
     def logits(inputs: Tensor) -> Tensor:
@@ -73,14 +84,24 @@ def probe(job: Job) -> None:
         _set_mode(model, training)
         original = logits(tokens)
         allowed = tolerance * original.abs().max() + 10 * (logits(tokens) - original).abs().max()
-        for cut in sorted({1, length // 3, length // 2 + 1, length - 1} & {*range(1, length)}):
-            moved = (logits(torch.cat([tokens[:, :cut], others[:, cut:]], 1)) - original)[:, :cut].abs().max()
+        for changed, fault, change in _trials(length):
+            changed = changed.to(device)
+            moved = (logits(torch.where(changed, others, tokens)) - original)[~changed].abs().max()
             if moved > allowed:
+                hint = ROUNDING if moved < 10 * tolerance * original.abs().max() else ""
                 raise ConfigError(
-                    f"it leaks the future{' in training mode' if training else ''}. Changing the tokens from "
-                    f"position {cut} on moved the logits before it by {float(moved):.2g}, so its loss would mean "
-                    "nothing. `plugformer check KIND=NAME` tests a component's causality."
+                    f"it {fault}{' in training mode' if training else ''}. Changing {change} by {float(moved):.2g}, "
+                    f"so its loss would mean nothing.{hint} `plugformer check KIND=NAME` tests a component further."
                 )
+
+
+def _trials(length: int) -> Iterator[tuple[Tensor, str, str]]:
+    """Which tokens to change, and what it shows if any other's logits move."""
+    row, column = torch.meshgrid(torch.arange(ROWS), torch.arange(length), indexing="ij")
+    for cut in sorted({1, length // 3, length // 2 + 1, length - 1} & {*range(1, length)}):
+        yield column >= cut, "leaks the future", f"the tokens from position {cut} on moved the logits before it"
+    for changed in (0, ROWS - 1):
+        yield row == changed, "leaks between the rows of a batch", "one row's tokens moved another's logits"
 
 
 def _unsettled(model: Model) -> Model:

@@ -29,6 +29,7 @@ from plugformer.training.folder import (
     read_record,
     refuse_if_taken,
 )
+from plugformer.training.identities import metric_identities
 from plugformer.training.job import Job
 from plugformer.utils.storage import remove, write_json
 
@@ -59,7 +60,10 @@ def describe(job: Job) -> Tree:
         "lr": job.lr,
         "headline": job.task.headline,
         "metric_names": dict(job.task.metric_names),
+        "metric_identities": metric_identities(job),
         "notes": job.notes,
+        "earlier_runs": job.earlier_runs,
+        **({"migrated": True} if job.migrated else {}),
         "costs": asdict(costs(job.blueprint.outline(), run.train.length, job.hardware.dtype)),
         "transfer": None if job.blueprint.transfer is None else job.blueprint.transfer.to_data(),
         "run": run.to_data(),
@@ -79,7 +83,7 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
     with lock:
         run, description = job.run, describe(job)
         refuse_if_taken(folder, run, OWNED)
-        obstacle = _obstacle(folder, description) if run.resume else "it is to be overwritten"
+        obstacle = obstacle_to(folder, description) if run.resume else "it is to be overwritten"
         if obstacle and run.resume and not run.overwrite:
             stored = read_record(folder / RUN)
             command = "" if stored is None else f"\nIt was started with: {shlex.join(stored['overrides'])}"
@@ -97,7 +101,7 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
         yield
 
 
-def _obstacle(folder: Path, description: Tree) -> str | None:
+def obstacle_to(folder: Path, description: Tree) -> str | None:
     """Why what is in the folder is not this job's own work."""
     if (stored := read_record(folder / RUN)) is None:
         foreign = any((folder / name).exists() for name in OWNED if name != RESULT) or finished_result(folder)

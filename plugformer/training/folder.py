@@ -3,6 +3,7 @@
 import json
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Tree
@@ -11,6 +12,27 @@ from plugformer.registry.errors import CheckpointError, ConfigError
 RUN, RESULT, RESULT_FORMAT = "run.json", "result.json", 1
 CHECKPOINT, BEST, STATE, METRICS, TENSORBOARD = "checkpoint", "best", "state", "metrics.jsonl", "tensorboard"
 OWNED = (RESULT, STATE, CHECKPOINT, BEST, METRICS, TENSORBOARD, RUN)
+Number = int | float
+SHAPES: dict[str, Any] = {
+    **dict.fromkeys(("status", "data_hash", "device", "precision"), str),
+    **dict.fromkeys(("seed", "steps", "tokens", "parameters", "seconds"), Number),
+    **dict.fromkeys(("tokens_per_second", "peak_memory_bytes"), Number | None),
+    **dict.fromkeys(("metrics", "metric_names", "metric_identities", "costs", "versions", "plugin_code"), dict),
+    "overrides": [str],
+    "notes": [str],
+    "error": str | None,
+    "curve": [(Number, Number)],
+    "validations": [{"step": Number, "val_loss": Number}],
+    "model": {"vocab_size": int},
+    "run": {
+        "task": {"name": str},
+        "data": dict | None,
+        "tokenizer": {"name": str},
+        "pretrained": str | None,
+        "train": {"length": int},
+        "eval": {"lengths": [int]},
+    },
+}
 
 
 def output_folder(run: RunSpec, command: str) -> Path:
@@ -33,13 +55,38 @@ def finished_result(folder: Path) -> Tree | None:
 
 def read_record(path: Path) -> Tree | None:
     try:
-        return dict(json.loads(path.read_text("utf-8-sig")))
+        return parse_record(path)
     except FileNotFoundError:
         return None
-    except (ValueError, TypeError) as error:
+    except ValueError as error:
         raise CheckpointError(
             f"{path} is damaged: {error}. Use overwrite=true without resume to start again."
         ) from None
+
+
+def parse_record(path: Path) -> Tree:
+    """One of a run's JSON files. Raises ValueError if a field is not of the shape that its readers expect."""
+    try:
+        record = json.loads(path.read_text("utf-8-sig"))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(record, dict):
+        raise ValueError("it does not hold an object")
+    for key, shape in SHAPES.items():
+        if key in record and not _fits(record[key], shape):
+            raise ValueError(f"its '{key}' is {json.dumps(record[key])[:40]}")
+    return record
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    """A shape is a type, [the shape of every item], a tuple with that of each item, or a dict of required keys."""
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(key in value and _fits(value[key], its) for key, its in shape.items())
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
+    if isinstance(shape, tuple):
+        return isinstance(value, list) and len(value) == len(shape) and all(map(_fits, value, shape))
+    return isinstance(value, shape)
 
 
 def refuse_if_taken(folder: Path, run: RunSpec, names: tuple[str, ...]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from plugformer.components.model.network import Output
+from plugformer.components.model.output import Output
 from plugformer.training.counts import Counters
 
 

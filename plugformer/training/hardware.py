@@ -1,15 +1,14 @@
 """The device and precision of a run."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from plugformer.composition.run import RunSpec
 from plugformer.registry.contracts.training import Batch
 from plugformer.registry.errors import ConfigError
+from plugformer.utils.host import host_memory
 
 SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -66,13 +65,3 @@ class Hardware:
         torch.default_generator.manual_seed(seed)
         if self.cuda:
             torch.cuda.manual_seed(seed)
-
-
-def host_memory() -> int | None:
-    """The machine's memory in bytes, or its container's limit; None where the system does not say."""
-    limits = []
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits, default=None)

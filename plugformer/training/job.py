@@ -11,6 +11,7 @@ from typing import Any
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
+from plugformer.components.seeds import derive
 from plugformer.composition.config import Config
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice, Tree
@@ -21,7 +22,7 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
 from plugformer.training.hardware import Hardware
-from plugformer.training.inherited_config import inherited
+from plugformer.training.inherited_config import earlier_run, inherited
 from plugformer.training.memory import check_memory
 from plugformer.training.parallel import Ranks
 from plugformer.utils.extras import require
@@ -41,20 +42,25 @@ class Job:
     data_hash: str
     """Of the data's content and split, whatever the file's name or the tokenizer."""
     blueprint: Blueprint
+    earlier_runs: int = 0
+    """Those that trained the model that it starts from."""
+    migrated: bool = False
+    """Whether it continues a run as an earlier release began it."""
 
     @classmethod
-    def prepare(cls, config: Config) -> "Job":
-        """Find every mistake that can be found without allocating a weight."""
+    def prepare(cls, config: Config, tokenizer: Tokenizer | None = None) -> "Job":
+        """Find every mistake that can be found without allocating a weight. `tokenizer` replaces the run's own."""
         config = inherited(config)
         run = config.run
         hardware, ranks = Hardware.choose(run), Ranks.find(run)
         _check_keys(config, run, ranks)
         checkpoint = open_pretrained(config)
-        task, data_hash = _task(config, run, checkpoint)
+        task, data_hash = _task(config, run, checkpoint, tokenizer)
         blueprint, outline = _plan(config, checkpoint, task)
         task = task.suited_to(outline)
         at_lengths = {length: _at_length(task, length, outline, run) for length in run.eval.lengths}
-        job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint)
+        earlier_runs = 0 if checkpoint is None else checkpoint.earlier_runs
+        job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint, earlier_runs)
         job._check_fits(outline)
         return job
 
@@ -62,6 +68,27 @@ class Job:
     def notes(self) -> list[str]:
         """What the user should know about the data, such as how much of it was truncated."""
         return list(self.task.notes)
+
+    @property
+    def data_seed(self) -> int:
+        """For batches and dropout. A run from an earlier run's model must not be shown that run's batches again."""
+        return derive(self.run.seed, "continued", self.earlier_runs) % 2**31 if self.earlier_runs else self.run.seed
+
+    @property
+    def starting_note(self) -> str | None:
+        """A run from a trained model takes over its task and data, and one might expect the same of these."""
+        if self.run.pretrained is None or not (train := self.run.train).steps:
+            return None
+        sizes = {"length": train.length} if "length" in self.config.registry["task"][self.run.task.name].needs else {}
+        now = {"steps": train.steps, "batch_size": train.batch_size, **sizes, "lr": self.lr}
+        record = earlier_run(self.config)
+        before = {} if record is None else {**record["run"]["train"], "lr": record.get("lr")}
+        shown = [
+            f"train.{key}={value:.9g}"
+            + (f" (it had {before[key]:.9g})" if before.get(key) not in (None, value) else "")
+            for key, value in now.items()
+        ]
+        return f"Training {self.run.pretrained} further, with {', '.join(shown)}."
 
     @property
     def lr(self) -> float:
@@ -105,14 +132,14 @@ def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
         raise ConfigError("Under torchrun, add out=FOLDER, which every rank must be able to reach.")
 
 
-def _task(config: Config, run: RunSpec, checkpoint: Pretrained | None) -> tuple[Task, str]:
+def _task(config: Config, run: RunSpec, checkpoint: Pretrained | None, given: Tokenizer | None) -> tuple[Task, str]:
     tokenizer: Choice | Tokenizer = run.tokenizer
     if checkpoint is not None and checkpoint.tokenizer is not None:
         if config.given("tokenizer") and run.tokenizer != checkpoint.tokenizer.choice:
             raise ConfigError(f"tokenizer={run.tokenizer.name}: a pretrained model keeps its own. Leave it out.")
         tokenizer = checkpoint.tokenizer
     base = None if checkpoint is None else _Base(checkpoint.base)
-    return create_task(config.registry, run.task, run.data, tokenizer, run.train.length, base)
+    return create_task(config.registry, run.task, run.data, given or tokenizer, run.train.length, base)
 
 
 class _Base(dict[str, Any]):

@@ -9,7 +9,7 @@ from typing import Any
 from plugformer.composition.spec import Tree
 from plugformer.training.folder import METRICS, TENSORBOARD
 from plugformer.utils.extras import require
-from plugformer.utils.storage import write_text
+from plugformer.utils.storage import naming, write_text
 
 
 class MetricsLog:
@@ -23,7 +23,7 @@ class MetricsLog:
             self.board = writer(str(folder / TENSORBOARD), purge_step=step + 1)
 
     def write(self, record: Tree) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with naming(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(_line(record))
         if self.board is None:
             return

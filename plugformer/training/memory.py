@@ -9,8 +9,9 @@ from torch import Tensor
 from plugformer.components.architectures import Model
 from plugformer.composition.run import Train
 from plugformer.registry.errors import ConfigError
-from plugformer.training.hardware import Hardware, host_memory
+from plugformer.training.hardware import Hardware
 from plugformer.training.parallel import Ranks
+from plugformer.utils.host import host_memory
 
 FLOAT, GB = 4, 1e9
 KEPT_PER_LAYER = 8

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import recompile_limit
-from plugformer.components.model.network import Output
+from plugformer.components.model.output import Output
 from plugformer.composition.run import RunSpec
 from plugformer.registry.errors import ConfigError
 from plugformer.training.hardware import Hardware

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from plugformer.analysis.costs import count_parameters
-from plugformer.checkpoints.format import save
+from plugformer.checkpoints.format import write_checkpoint
 from plugformer.composition.spec import Tree
 from plugformer.training.claim import claimed, describe
 from plugformer.training.evaluation import evaluate, final_metrics
@@ -28,6 +28,7 @@ from plugformer.training.folder import (
 )
 from plugformer.training.job import Job
 from plugformer.training.log import MetricsLog, finite_or_null
+from plugformer.training.migration import as_begun
 from plugformer.training.parallel import whole
 from plugformer.training.signals import Signals, Stop
 from plugformer.training.state import History, latest_state, load_state, save_state
@@ -51,6 +52,7 @@ def train(job: Job, folder: Path, watch: Watcher | None = None) -> Tree:
 
     SIGINT and SIGTERM save the run first, and then raise KeyboardInterrupt and SystemExit.
     """
+    job = as_begun(job, folder)
     with ExitStack() as stack:
         stack.enter_context(job.ranks.joined(job.hardware))
         # The model is built first, so that failing to build it costs nothing that the folder holds.
@@ -206,9 +208,10 @@ class TrainingLoop:
             if ranks.leads:
                 model = self.job.blueprint.outline()
                 model.load_state_dict(weights, assign=True)
-                model.tokenizer, model.origin = self.trainer.model.tokenizer, self.trainer.model.origin
+                for fact in ("tokenizer", "origin", "eos", "earlier_runs"):
+                    setattr(model, fact, getattr(self.trainer.model, fact))
         if ranks.leads:
-            save(model, self.folder / name, self.job.config.registry)
+            write_checkpoint(model, self.folder / name, self.job.config.registry)
 
     def result(self, status: str, metrics: dict[str, float]) -> Tree:
         trainer, history = self.trainer, self.history

@@ -12,6 +12,7 @@ from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.training.inherited_config import earlier_run, given_name, given_options
 from plugformer.training.job import Job
+from plugformer.training.migration import task_of
 
 KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "threads")
 SECTIONS = {"train": ("length", "batch_size"), "eval": ("lengths",)}
@@ -29,6 +30,8 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     original = plan_model(_only(config), checkpoint).outline()
     record = earlier_run(config)
     past = {} if record is None else record["run"]
+    if record is not None and file is None and not config.given("data"):  # so that the run's own figures repeat
+        past = past | {"task": task_of(record)}
     defaults: Tree = {"task": past.get("task") or {"name": given_name(config, "task") or _task_for(original)}}
     task = config.registry["task"].find(defaults["task"]["name"])
     if not task.cls.decodes and (idle := config.typed.keys() & set(DECODING)):
@@ -36,7 +39,8 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     if "tokenizer" in task.needs and checkpoint.tokenizer is None:
         raise ConfigError(f"{checkpoint.source} has no tokenizer, so it cannot be scored on text.")
     if "length" in task.needs:
-        length = past["train"]["length"] if past else min(LONGEST, original.spec.max_length)
+        trained = checkpoint.tokenizer and checkpoint.tokenizer.trained_length
+        length = past["train"]["length"] if past else min(trained or LONGEST, LONGEST, original.spec.max_length)
         defaults["train"] = {"length": length, "batch_size": max(1, TOKENS_PER_PASS // length)}
     if file is not None:
         if "data" not in task.needs or "path" in given_options(config, "data"):

@@ -20,7 +20,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from plugformer.checkpoints.format import tensors_of
+from plugformer.checkpoints.tensors import tensors_of
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import CheckpointError
 from plugformer.training.trainer import Trainer

@@ -1,11 +1,13 @@
 """Optimising a model on a task, one step at a time."""
 
+import copy
 from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
@@ -25,6 +27,8 @@ class Trainer:
         self.job, run, registry, ranks = job, job.run, job.config.registry, job.ranks
         self.model = job.blueprint.create(job.task.tokenizer).float().train()
         self.model.tokenizer = job.task.tokenizer or self.model.tokenizer
+        if run.train.steps:
+            _note_training(self.model, job)
         if run.train.activation_checkpointing:
             recompute_layers(self.model)
         takes_targets = self.model.takes_targets  # asked before FSDP adds hooks of its own
@@ -65,7 +69,7 @@ class Trainer:
         run, task, factor = self.job.run, self.job.task, self.factor(step)
         for group, peak in self.peaks:
             group["lr"] = peak * factor
-        batch = task.batch(run.seed, step, run.train.batch_size)
+        batch = task.batch(self.job.data_seed, step, run.train.batch_size)
         self.tokens += task.tokens(batch)
         footprint = None if self.tensor_bytes else Footprint()
         try:
@@ -92,7 +96,7 @@ class Trainer:
         """Leave the gradients of the mean loss over all the batch's targets, however the batch is cut up."""
         ranks, accumulate = self.job.ranks, self.job.run.train.accumulate
         if ranks.size * accumulate == 1:
-            loss = self._loss(batch, derive(self.job.run.seed, "dropout", step), footprint)
+            loss = self._loss(batch, derive(self.job.data_seed, "dropout", step), footprint)
             mean = loss.total / _at_least_one(loss.count)
             self.scaler.scale(mean if loss.auxiliary is None else mean + loss.auxiliary).backward()
             return mean.detach()
@@ -104,7 +108,7 @@ class Trainer:
             quiet = ranks.parallel == "ddp" and index < first + accumulate - 1
             with self.forward.no_sync() if quiet else nullcontext():
                 part = _part(batch, index, ranks.size * accumulate)
-                seed = derive(self.job.run.seed, "dropout", step, index)
+                seed = derive(self.job.data_seed, "dropout", step, index)
                 loss = self._loss(part, seed, footprint if index == first else None)
                 total = loss.total if loss.auxiliary is None else loss.total + loss.count * loss.auxiliary
                 self.scaler.scale(total / stand_in).backward()
@@ -142,6 +146,19 @@ class Trainer:
         rest.add(parameter.grad for parameter in self.trainable)
         rest.add(value for each in self.optimizers for state in each.state.values() for value in state.values())
         self.tensor_bytes = activations.nbytes + rest.nbytes
+
+
+def _note_training(model: Model, job: Job) -> None:
+    """What its checkpoints must know in order to use the model as it was trained."""
+    task, model.earlier_runs = job.task, job.earlier_runs + 1
+    if model.eos is None:
+        model.eos = task.document_closing
+    if model.tokenizer is not None:
+        model.tokenizer = tokenizer = copy.copy(model.tokenizer)  # a sweep's runs share the task's
+        if task.document_opening is not None:
+            tokenizer.trained_opening = task.document_opening
+        if tokenizer.trained_length is not None:
+            tokenizer.trained_length = max(tokenizer.trained_length, job.run.train.length)
 
 
 def _at_least_one(count: int | Tensor) -> int | Tensor:

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from plugformer.components.kernels.tile_bias import altered_bias
 from plugformer.components.kernels.tiling import FEW_QUERIES, fits_one_tile
+from plugformer.components.kernels.torch_internals import forward_mode
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.contracts.sight import Sight
 
@@ -39,8 +41,10 @@ def obstacle(request: Request) -> str | None:
         return "dropout"
     if on_cuda and request.dtype == torch.float64:
         return "float64"
-    if request.bias_parameters:
+    if request.bias_parameters or (request.gradients and altered_bias(request)):
         return "a learned bias"
+    if not torch.compiler.is_compiling() and forward_mode():
+        return "forward-mode derivatives"
     if form_of(sight) == "masked" and not fits_one_tile(request):
         return "a bias" if sight.positional is not None else "a mask"
     return None

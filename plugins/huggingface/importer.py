@@ -72,6 +72,8 @@ class HubModel(Pretrained):
         if repository.hub_id and not self.family.form.names and repository.document("modules.json") is None:
             log.warning("%s has no head and no modules.json here, so head=pooled takes its defaults.", self.source)
         self.tokenizer = tokenizer.HubTokenizer.of(repository)
+        if self.tokenizer is not None:
+            self.tokenizer.trained_length = sentences.trained_length(repository.document)
         self.origin = {"huggingface": {key: self.family.config.get(key) for key in ("model_type", "pad_token_id")}}
         heads = [self.family.head(form) for form in reversed([*self.family.forms.values()])]
         self.heads = {
@@ -126,7 +128,8 @@ def _documents(kind: type[Family], config: Tree, facts: Facts) -> Tree:
         common["problem_type"] = problems.get(head.options.get("scores"))
     documents: Tree = {"config.json": common | {k: v for k, v in config.items() if k[0] != "_"}}
     if fitting and "normalize" in head.options:
-        documents |= sentences.documents(head.options, facts.spec.dim)
+        length = None if model.tokenizer is None else model.tokenizer.trained_length
+        documents |= sentences.documents(head.options, facts.spec.dim, length)
     if model.causal and model.head.predicts_tokens:
         documents["generation_config.json"] = generation.document(model)[0]
     return documents | kind.documents(facts)

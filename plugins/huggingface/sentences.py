@@ -2,6 +2,7 @@
 
 from plugformer.plugins.huggingface.family import Documents, Tree
 from plugformer.registry.errors import CheckpointError
+from plugformer.registry.limits import LONGEST_INPUT
 
 MODES = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
 FLAGS = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
@@ -30,7 +31,16 @@ def head(documents: Documents, source: str) -> Tree | None:
     return {"name": "pooled", "pooling": MODES[mode], "normalize": len(kinds) == 3}
 
 
-def documents(options: Tree, dim: int) -> Tree:
+def trained_length(documents: Documents) -> int | None:
+    """Where sentence-transformers cuts this model's inputs. Its later versions keep that with the tokenizer."""
+    if not documents("modules.json"):
+        return None
+    stored = (documents("sentence_bert_config.json") or {}).get("max_seq_length")
+    length = stored or (documents("tokenizer_config.json") or {}).get("model_max_length")
+    return length if isinstance(length, int) and 0 < length <= LONGEST_INPUT else None
+
+
+def documents(options: Tree, dim: int, length: int | None = None) -> Tree:
     """Those files for a `pooled` head with these options."""
     paths = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if options["normalize"] else {})
     flags = {f"pooling_mode_{FLAGS[mode]}": ours == options["pooling"] for mode, ours in MODES.items()}
@@ -40,4 +50,5 @@ def documents(options: Tree, dim: int) -> Tree:
             for index, (kind, path) in enumerate(paths.items())
         ],
         "1_Pooling/config.json": {"word_embedding_dimension": dim, **flags},
+        **({"sentence_bert_config.json": {"max_seq_length": length}} if length else {}),
     }

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import tokenizers
 
 from plugformer.components.architectures import Model
 from plugformer.plugins.huggingface.hub import TOKENIZER_FILES, Repository, library
-from plugformer.registry.contracts.tokenizer import Encoding, Message, Offsets, Special, Tokenizer
+from plugformer.registry.contracts.tokenizer import Encoding, Message, Offsets, Special, Tokenizer, with_opening
 from plugformer.registry.errors import CheckpointError, InputError
 
 ROLES: dict[Special, tuple[str, ...]] = {
@@ -79,12 +80,17 @@ class HubTokenizer(Tokenizer):
         ]
         return Encoding(found.ids, found.type_ids, parts, found.offsets if offsets else [])
 
-    def prompt(self, text: str) -> list[int]:
-        return self.prepare(text).ids
+    def bos_ids(self) -> list[int]:
+        sample = self.prepare("a")
+        return sample.ids[: len(list(takewhile(lambda part: part is None, sample.parts)))]
 
     def chat(self, messages: Sequence[Message]) -> list[int]:
         if not self.settings.get("chat_template"):
             return super().chat(messages)
+        return with_opening(self.trained_opening, self.rendered(messages))
+
+    def rendered(self, messages: Sequence[Message]) -> list[int]:
+        """Just what the template gives."""
         if self._renderer is None:
             self._renderer = library().PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
         try:
@@ -126,6 +132,10 @@ class HubTokenizer(Tokenizer):
         backend.no_truncation()  # a stored limit would cut text silently
         backend.no_padding()
         self.backend, self._size, self._renderer = backend, int(backend.get_vocab_size()), None
+        unknown = self.settings.get("unk_token")  # GPT-2 has no need of one, and names its EOS
+        self.unknown_id = (
+            backend.token_to_id(unknown) if unknown not in (None, self.settings.get("eos_token")) else None
+        )
         self.mask_text = self.settings.get("mask_token") or Tokenizer.mask_text
 
     def _run(self, text: str, pair: str | None, framed: bool) -> Any:
@@ -141,11 +151,32 @@ def write(tokenizer: Tokenizer, model: Model, folder: Path) -> bool:
         return False
     backend = tokenizers.Tokenizer.from_str(pipeline)
     settings = tokenizer.settings if isinstance(tokenizer, HubTokenizer) else _add_reserved(tokenizer, model, backend)
+    if model.causal and model.head.predicts_tokens and not model.reads_source:
+        settings = settings | _frame_prompts(tokenizer, backend)
     backend.save(str(folder / "tokenizer.json"))
     # The one class name that versions 4 and 5 of transformers both know.
     config = {"tokenizer_class": "PreTrainedTokenizerFast", **{k: v for k, v in settings.items() if v is not None}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     return True
+
+
+def _frame_prompts(tokenizer: Tokenizer, backend: Any) -> dict[str, Any]:
+    """Make `backend` frame a text as `Tokenizer.prompt` does. Returns a chat template that does too, if one is due."""
+    opening = tokenizer.prompt("")
+    names = [backend.id_to_token(token) for token in opening]
+    if not isinstance(tokenizer, HubTokenizer) or tokenizer.prepare("a").ids != tokenizer.prompt("a"):
+        lead = ["opening"] if opening else []
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*lead, "$A"],
+            pair=[*lead, "$A", "$B:1"],
+            special_tokens=[{"id": name, "ids": opening, "tokens": names} for name in lead],
+        )
+    if not (isinstance(tokenizer, HubTokenizer) and tokenizer.trained_opening):
+        return {}
+    template, turn = tokenizer.settings.get("chat_template"), [{"role": "user", "content": "a"}]
+    if not isinstance(template, str) or tokenizer.chat(turn) == tokenizer.rendered(turn):
+        return {}
+    return {"chat_template": f"{{{{- {json.dumps(''.join(names))} }}}}{template}"}
 
 
 def _add_reserved(tokenizer: Tokenizer, model: Model, backend: Any) -> dict[str, Any]:
@@ -154,10 +185,9 @@ def _add_reserved(tokenizer: Tokenizer, model: Model, backend: Any) -> dict[str,
     for role, text in texts.items():
         backend.add_special_tokens([tokenizers.AddedToken(text, lstrip=role == "mask" and tokenizer.joins_spaces)])
     start, separator, eos = (texts.get(role) for role in ("start", "separator", "eos"))
-    last = None if model.causal and model.head.predicts_tokens and not model.reads_source else eos  # a prompt goes on
     backend.post_processor = tokenizers.processors.TemplateProcessing(
-        single=[piece for piece in (start, "$A", last) if piece],
-        pair=[piece for piece in (start, "$A", separator, "$B:1", last and f"{last}:1") if piece],
+        single=[piece for piece in (start, "$A", eos) if piece],
+        pair=[piece for piece in (start, "$A", separator, "$B:1", eos and f"{eos}:1") if piece],
         special_tokens=[(text, tokenizer.special(role)) for role, text in texts.items()],
     )
     names = ["input_ids", "attention_mask", *(["token_type_ids"] if model.embedding.segment_count > 1 else [])]

@@ -1,9 +1,13 @@
 """Choosing between FlexAttention and the block path."""
 
+from functools import partial
+
 import torch
 
+from plugformer.components.kernels import dense_attention
 from plugformer.components.kernels.online_softmax import tiled
 from plugformer.components.kernels.tiling import NO_WEIGHTS, fits_one_tile, strips_from_shape
+from plugformer.components.kernels.torch_internals import transformed
 from plugformer.plugins.sparse import flex, narrow
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.block_layout import occupied_strips
@@ -38,8 +42,10 @@ class Sparse(Backend):
     def plan(self, request: Request) -> Kernel:
         sight = request.sight
         flexible = flex.serves(request)
-        opaque = torch.compiler.is_compiling() or sight.queries.order.is_meta
-        brief = sight.queries.length == 1 or (len(request.extras) > 0 and fits_one_tile(request))
+        opaque = torch.compiler.is_compiling() or sight.queries.order.is_meta or transformed()
+        if sight.queries.length == 1:  # one row of scores, and a step that can be replayed
+            return partial(dense_attention.attend, request)
+        brief = len(request.extras) > 0 and fits_one_tile(request)
         if not flexible and (brief or opaque):
             return tiled(request, strips_from_shape(request))
         arrangement = arrange(sight)

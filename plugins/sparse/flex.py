@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
-from plugformer.components.kernels.torch_internals import recompile_limit
+from plugformer.components.kernels.tile_bias import altered_bias
+from plugformer.components.kernels.torch_internals import recompile_limit, transformed
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.contracts.sight import Sight, Span
 
@@ -27,7 +28,8 @@ def serves(request: Request) -> bool:
     plain = not request.dropout and request.dtype != torch.float64
     # A rule's captured gradients would need one atomic addition per score, into tensors of any shape.
     plain = plain and not (request.score_mod is not None and request.score_mod.captures_gradients)
-    return request.device.type == "cuda" and plain and narrow and request.sight.queries.length >= FEWEST_QUERIES
+    suits = request.device.type == "cuda" and plain and narrow and request.sight.queries.length >= FEWEST_QUERIES
+    return suits and not altered_bias(request) and (torch.compiler.is_compiling() or not transformed())
 
 
 def mask_function(sight: Sight) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.registry.contracts.attention import Heads
 from plugformer.registry.contracts.optional import claim
@@ -38,6 +38,8 @@ class Request:
     return_lse: bool = False
     scratch: dict[str, Any] = field(default_factory=dict, compare=False)
     """Shared by one pass's requests that have the same sight, for work such as a block mask. Keep no gradient here."""
+    owner: nn.Module | None = field(default=None, compare=False)
+    """The attention, if there is a `score_mod`, which may read its weights or its modifiers'."""
 
     @property
     def extras(self) -> list[str]:

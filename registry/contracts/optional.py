@@ -85,6 +85,12 @@ class OwnFlops(Protocol):
 
 
 @runtime_checkable
+class SurrogateGradients(Protocol):
+    surrogate_gradients: bool
+    """True if its gradients are meant not to be its derivatives, as with a straight-through estimator."""
+
+
+@runtime_checkable
 class FixedLength(Protocol):
     """An embedding that makes the same number of tokens of every input."""
 

@@ -32,6 +32,10 @@ class Positional(nn.Module):
         """What to add to a scaled score. Pointwise over integer tensors that broadcast."""
         return query.new_zeros(()).float()
 
+    def calls_layers(self) -> bool:
+        """Whether `bias` would now call a layer that is not plain, which a compiled GPU kernel cannot do."""
+        return False
+
     @classmethod
     def provides(cls) -> frozenset[str]:
         """Which of "embedding", "rotation" and "bias" this class defines."""

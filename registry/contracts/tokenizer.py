@@ -45,6 +45,12 @@ class Encoding:
         return Encoding(*([column[index] for index in kept] if column else [] for column in columns))
 
 
+def with_opening(opening: Sequence[int] | None, ids: list[int]) -> list[int]:
+    """`ids` after `opening`, which is not repeated if the text spells it out, as a chat template may."""
+    opening = list(opening or ())
+    return ids if ids[: len(opening)] == opening else opening + ids
+
+
 class Tokenizer(ABC):
     """Define the abstract methods. Special tokens, pairs and offsets then work without more code."""
 
@@ -58,6 +64,12 @@ class Tokenizer(ABC):
     """What stands for the mask token in a text given to `prepare`."""
     joins_spaces = False
     """True if a word's token holds the space before it, so that a mask hides that space too."""
+    unknown_id: int | None = None
+    """The token that stands for whatever is not in the vocabulary, if there is one."""
+    trained_opening: tuple[int, ...] | None = None
+    """The tokens that opened each text when its model was trained here. The framework sets and saves this."""
+    trained_length: int | None = None
+    """The most tokens that its model was trained to read, where that is known. The framework saves this too."""
 
     @property
     @abstractmethod
@@ -117,9 +129,13 @@ class Tokenizer(ABC):
             whole.offsets.extend(spans if offsets else ())
         return whole
 
+    def bos_ids(self) -> list[int]:
+        """What this tokenizer itself puts before every text."""
+        return [] if (start := self.special("start")) is None else [start]
+
     def prompt(self, text: str) -> list[int]:
-        """The ids that a decoder continues from."""
-        return ([] if (start := self.special("start")) is None else [start]) + self.encode(text)
+        """The ids that a decoder continues from: the start of a document, opened as in training and not closed."""
+        return with_opening(self.bos_ids() if self.trained_opening is None else self.trained_opening, self.encode(text))
 
     def chat(self, messages: Sequence[Message]) -> list[int]:
         """A conversation in the model's own template, up to where the reply begins."""

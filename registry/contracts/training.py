@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,16 @@ class Loss:
     """Other sums over the targets. Validation reports their means: a count of right answers gives accuracy."""
 
 
+class MetricIdentity(NamedTuple):
+    """What a metric's value means. Two runs are compared by a metric only if all three fields are equal."""
+
+    quantity: str
+    """What is scored. A metric may stand in for another of the same quantity, as bits per byte do for a loss."""
+    targets: str
+    """What it is scored on, usually as a hash."""
+    unit: str = ""
+
+
 class Task(ABC):
     """What a model is trained to do. Batches depend on the seed and the step alone, so that runs repeat."""
 
@@ -53,6 +63,12 @@ class Task(ABC):
     """Of what it has read, for a source that gives no fingerprint. With None, a run hashes some batches."""
     notes: Sequence[str] = ()
     """Lines for the run's log, such as how many examples were truncated."""
+    comparable_options: ClassVar[tuple[str, ...]] = ()
+    """Its options that leave the meaning of its metrics alone, such as label smoothing. Arms may differ in these."""
+    document_opening: tuple[int, ...] | None = None
+    """The tokens that it puts before each text. Prompts to the trained model then start with them too."""
+    document_closing: int | None = None
+    """The token that it puts after each text, at which the trained model then stops."""
 
     @property
     def headline(self) -> str:
@@ -92,6 +108,13 @@ class Task(ABC):
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         """Figures to report beside `val_loss`."""
         return {}
+
+    def metric_identity(self, metric: str) -> MetricIdentity | None:
+        """With None, the metric is taken to be over the data as a whole, whatever the tokenizer and the length.
+
+        `val_loss`, `perplexity` and `accuracy` are then also tied to the `targets` of the validation batches.
+        """
+        return None
 
     def tokens(self, batch: Batch) -> int:
         """The real tokens that the model reads in a batch, for `tokens_per_second`."""

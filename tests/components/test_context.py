@@ -177,7 +177,7 @@ def test_state_in_any_module_obeys_the_laws_in_cross_attention_too(device):
         total=plugformer.RunningSum(32),
     )
     overrides = ("architecture=encoder_decoder", "attention=convolved", "cross_attention=convolved", probe)
-    for check in composition_checks(*overrides, device=device):
+    for check in composition_checks(*overrides, device=device, thorough=False):
         check()
 
 
@@ -234,7 +234,7 @@ def test_loops_equal_a_deeper_stack_with_repeated_weights():
     "overrides", [("loops=2", *LOCAL), ("model=t5", "decoder.loops=2"), ("model=t5", "encoder.loops=3")]
 )
 def test_loops_obey_the_laws(overrides, device):
-    for check in composition_checks(*overrides, device=device):
+    for check in composition_checks(*overrides, device=device, thorough=False):
         check()
 
 

@@ -43,3 +43,12 @@ def test_scores_follow_the_kind_of_problem(options, logits, expected):
 def test_useless_classifiers_are_refused(override, message):
     with pytest.raises(plugformer.ConfigError, match=message):
         small("head=classifier", override)
+
+
+def test_pooling_in_float16_does_not_overflow():
+    hidden = torch.full((2, 1000, 4), 69.4, dtype=torch.float16)
+    mask = torch.tensor([[True], [False]]).expand(2, 1000)
+    for normalize, expected in ((False, 69.4), (True, 0.5)):
+        pooled = plugformer.component("head", "pooled", causal=False, normalize=normalize)(hidden, mask)
+        assert pooled.dtype == torch.float16
+        assert pooled[:, 0].tolist() == pytest.approx([expected, 0], rel=1e-3)

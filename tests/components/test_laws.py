@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from plugformer.composition.overrides import quoted
-from plugformer.conformance import checks, composition_checks
+from plugformer.conformance import Check, checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.registry.discovery import installed
 from support.grid import ARCHITECTURES, SLOTS, flat, pairwise, valid_pairs
@@ -31,15 +31,15 @@ def test_the_grid_covers_every_valid_pair(architecture):
 @pytest.mark.gpu_sample(3)
 @pytest.mark.parametrize("overrides", GRID, ids=" ".join)
 def test_laws(overrides, device):
-    found = composition_checks(*overrides, device=device)
+    found = composition_checks(*overrides, device=device, thorough=GRID.index(overrides) % 10 == 0)
     assert {check.law.number for check in found} == set(range(3 if "encoder_only" in overrides[0] else 1, 8))
     for check in found:
-        check()
+        assert check() is None
 
 
 @pytest.mark.parametrize("overrides", GRID[::20], ids=" ".join)
 def test_laws_in_bfloat16(overrides, device):
-    for check in composition_checks(*overrides, device=device, dtype=torch.bfloat16):
+    for check in composition_checks(*overrides, device=device, dtype=torch.bfloat16, thorough=False):
         check()
 
 
@@ -58,4 +58,4 @@ def test_every_bundled_part_passes_the_kit(part, device, tmp_path):
     for index, by_architecture in enumerate(by_options.values()):
         for check in by_architecture.get("architecture=decoder_only") or next(iter(by_architecture.values())):
             if index or check.law.number is None or part.partition("=")[0] not in SLOTS:
-                check()
+                Check(check.law.briefly() if index else check.law, check.subject)()

@@ -32,7 +32,7 @@ TOGETHER = (*POINTWISE, "modifiers.value_residual=true", "pattern=local", "patte
     ids=["gqa", "looped", "cope"],
 )
 def test_they_obey_the_laws_together(overrides, backend, device):
-    for check in composition_checks(*overrides, f"backend={backend}", device=device):
+    for check in composition_checks(*overrides, f"backend={backend}", device=device, thorough=False):
         check()
 
 

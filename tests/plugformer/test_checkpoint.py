@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.utils import prune
 
 import plugformer
 from support import small, tokens
@@ -115,3 +116,42 @@ def test_another_library_s_weights_are_not_overwritten(tmp_path):
     with pytest.raises(plugformer.CheckpointError, match="would be lost"):
         plugformer.save(small(), tmp_path)
     assert (tmp_path / "model.safetensors").read_text() == "theirs"
+
+
+def _tie(model):
+    model.decoder.layers[1].attention.query.weight = model.decoder.layers[0].attention.query.weight
+
+
+CHANGES = {
+    "pruned": lambda model: prune.l1_unstructured(model.head.output, "weight", 0.5),
+    "tied to another": _tie,
+    r"is \[60, 32\]": lambda model: setattr(model.embedding, "tokens", plugformer.Table(60, 32)),
+    "eps is 1e-06": lambda model: setattr(model.decoder.final_norm, "eps", 1e-6),
+    "such as a hook": lambda model: model.decoder.layers[0].register_forward_hook(lambda m, x, out: out + 0.01),
+    "layers.1 was changed": lambda model: model.decoder.layers.pop(1),
+}
+
+
+@pytest.mark.parametrize("cause", CHANGES)
+def test_a_model_that_would_load_as_another_replaces_nothing(cause, tmp_path):
+    model = small()
+    plugformer.save(model, tmp_path / "saved")
+    before = {path: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
+    CHANGES[cause](model)
+    with pytest.raises(plugformer.CheckpointError, match=cause):
+        plugformer.save(model, tmp_path / "saved")
+    with pytest.raises(plugformer.PlugformerError):
+        plugformer.export(model, tmp_path / "exported")
+    assert {path: path.read_bytes() for path in (tmp_path / "saved").iterdir()} == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_proof_leaves_the_model_and_the_generator_as_they_were(dtype, tmp_path):
+    model = small("dropout=0.5").to(dtype).train()
+    model.head.register_forward_hook(lambda *_: None)
+    model.decoder.layers[0].requires_grad_(False)
+    before = torch.get_rng_state(), [(id(p), p.requires_grad, p.dtype) for p in model.parameters()]
+    with pytest.warns(plugformer.PluginWarning, match="hook on head is not saved"):
+        plugformer.save(model, tmp_path)
+    assert torch.equal(torch.get_rng_state(), before[0]) and all(module.training for module in model.modules())
+    assert [(id(p), p.requires_grad, p.dtype) for p in model.parameters()] == before[1]

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import plugformer
+
 STORED = Path(__file__).parents[1] / "stored"
 
 
@@ -46,3 +48,48 @@ def test_an_interrupted_run_resumes_to_the_loss_of_an_unbroken_one(cli):
     resumed = read("interrupted/result.json")
     assert resumed["curve"][:10] == stopped["curve"]
     assert resumed["metrics"]["val_loss"] == pytest.approx(unbroken["metrics"]["val_loss"], rel=1e-4)
+
+
+@pytest.fixture
+def documents(cli, monkeypatch):
+    """Runs on text, from before checkpoints stored their framing."""
+    monkeypatch.chdir("documents")
+
+
+@pytest.mark.parametrize("source", ["letters", "letters/checkpoint", "moved"])
+def test_an_older_checkpoint_is_prompted_as_it_was_trained(cli, documents, source):
+    shutil.copytree("letters/checkpoint", "moved")
+    prompts = [word for letter in "abcdefgh" for word in ("--prompt", letter)]
+    printed = cli("generate", f"pretrained={source}", *prompts).out
+    assert printed.splitlines() == [f"{a} gives {b}." for a, b in zip("abcdefgh", "STUVWXYZ", strict=True)]
+
+
+def test_an_older_checkpoint_of_a_stream_gets_no_opening(documents):
+    tokenizer = plugformer.load("stream").tokenizer
+    assert tokenizer.prompt("मोर") == tokenizer.encode("मोर")
+
+
+def test_an_older_run_on_documents_scores_what_it_stored(cli, documents):
+    scored = json.loads(cli("eval", "pretrained=letters", "device=cpu", "--json").out)
+    for name, value in read("letters/result.json")["metrics"].items():
+        assert scored[name] == pytest.approx(value, rel=1e-5)
+    assert "val_loss" in cli("train", *read("letters/run.json")["overrides"], "resume=true").out
+
+
+@pytest.mark.parametrize("name", ["words", "further"])
+def test_an_older_run_goes_on_with_its_own_tokens_and_batches(cli, documents, name):
+    """One has a vocabulary that cuts words at their marks, and the other repeats the batches of the run before it."""
+    keys = read(f"{name}-interrupted/run.json")["overrides"]
+    assert "train.steps was 20" in cli("train", *keys, "train.steps=30", "resume=true", status=2).err
+    for _ in range(2):  # the second finds the record that the first wrote
+        cli("train", *keys, "resume=true")
+    resumed, unbroken = (read(f"{name}-{how}/result.json") for how in ("interrupted", "unbroken"))
+    assert resumed["metrics"]["val_loss"] == pytest.approx(unbroken["metrics"]["val_loss"], rel=1e-4)
+
+
+def test_old_and_new_runs_in_one_folder_are_compared(cli, documents):
+    shutil.copytree("stream", "mixed/0")
+    keys = [text for text in read("stream/run.json")["overrides"] if not text.startswith("out=")]
+    cli("train", *keys, "activation=relu", "out=mixed/1")
+    cli("report", "mixed")
+    assert [group["arms"] for group in read("mixed/report.json")["groups"]] == [[0, 1]]

@@ -45,8 +45,11 @@ def tiny(architecture, folder, **settings):
     return model
 
 
-def byte_tokenizer(folder, framed=False):
-    """One token for each byte after four special ones, saved in `folder`. It needs vocab_size=260."""
+def byte_tokenizer(folder, framed=False, layout=None):
+    """One token for each byte after four special ones, saved in `folder`. It needs vocab_size=260.
+
+    `layout` is another framing, such as "<s> $A".
+    """
     names = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<mask>"}
     pieces = [*names.values(), *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
@@ -54,6 +57,10 @@ def byte_tokenizer(folder, framed=False):
     backend.decoder = tokenizers.decoders.ByteLevel()
     if framed:
         backend.post_processor = tokenizers.processors.BertProcessing(("</s>", 2), ("<s>", 0))
+    if layout:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=layout, special_tokens=[("<s>", 0), ("</s>", 2)]
+        )
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **names)
     tokenizer.chat_template = "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}<s>a:"
     tokenizer.save_pretrained(folder)

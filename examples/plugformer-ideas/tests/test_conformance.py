@@ -5,4 +5,5 @@ from plugformer.conformance import checks
 
 @pytest.mark.parametrize("check", checks("plugformer-ideas"), ids=str)
 def test_conformance(check):
-    check()
+    if skipped := check():
+        pytest.skip(skipped)

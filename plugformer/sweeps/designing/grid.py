@@ -1,13 +1,14 @@
 """The runs that a command line with several values stands for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from plugformer.composition.overrides import MOST_JOBS, choices, key_of, parse
+from plugformer.composition.overrides import choices, key_of, merged, parse
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.limits import MOST_JOBS
 
 
 def sweep_axes(overrides: Sequence[str], workspace: Workspace) -> dict[str, list[str]]:
@@ -19,11 +20,27 @@ def sweep_axes(overrides: Sequence[str], workspace: Workspace) -> dict[str, list
     selections = [text for text in overrides if files.selects(text) and not parse(text).is_sweep_override()]
     stored = (workspace.compose(selections)["hydra"]["sweeper"].get("params") if selections else None) or {}
     texts = [*(f"{key}={values}" for key, values in stored.items()), *overrides]
-    axes = {key_of(text): choices(text, files.names) for text in texts}
+    axes = {key_of(text): choices(files.as_typed(text), files.names) for text in texts}
     for key, values in axes.items():
         if len(set(values)) < len(values):
             raise ConfigError(f"{key} is given the same value twice. List each once.")
     return axes
+
+
+def refuse_varying_out(workspace: Workspace, jobs: Iterable[Sequence[str]]) -> None:
+    """`out` is the folder of a whole sweep, so it cannot follow a job's keys, as in out=runs/${seed}."""
+
+    def out_of(overrides: Sequence[str]) -> object:
+        return merged(workspace.configure(overrides).layers).get("out")
+
+    first, *others = jobs
+    out = out_of(first)
+    for other in map(out_of, others):
+        if other != out and out_of(first) == out:  # otherwise it follows the clock
+            raise ConfigError(
+                f"out would be {out} for one run and {other} for another. It is the folder of the whole sweep, in "
+                "which each run gets its own. Take the ${...} out of it."
+            )
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,36 @@
 """An ablation, checked in full before anything trains."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from plugformer.analysis.costs import costs
+from plugformer.analysis.flop_check import doubts_about_flops
 from plugformer.blueprint import refuse_idle_init
-from plugformer.checkpoints.digests import digest
+from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.composition.config import Config
-from plugformer.composition.overrides import MOST_JOBS, key_of, parse, root_of
-from plugformer.composition.spec import ModelSpec
+from plugformer.composition.overrides import key_of, parse, root_of
+from plugformer.composition.run import RUN_KEYS
+from plugformer.composition.spec import Choice, ModelSpec
 from plugformer.composition.sweep import SweepSpec, resolve_sweep
 from plugformer.composition.workspace import Workspace
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.errors import ConfigError, PluginWarning
+from plugformer.registry.limits import MOST_JOBS
 from plugformer.sweeps.designing import matching
-from plugformer.sweeps.designing.grid import sweep_axes
+from plugformer.sweeps.designing.grid import refuse_varying_out, sweep_axes
 from plugformer.sweeps.designing.idle_patterns import idle_at
-from plugformer.sweeps.designing.variants import Variant, refuse_swept_settings, variants
-from plugformer.sweeps.fingerprint import fingerprint, settings, tokenizer_digest
+from plugformer.sweeps.designing.variants import Variant, refuse_swept_settings, told_apart, variants
+from plugformer.sweeps.fingerprint import fingerprint, settings
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep, metrics_of
 from plugformer.sweeps.running.launcher import Launcher
 from plugformer.sweeps.running.worker import Cell, reason_for
 from plugformer.training import causality
+from plugformer.training.identities import metric_identities
 from plugformer.training.job import Job
 
 DEFAULT_SEEDS = 3
@@ -66,9 +72,17 @@ class Planner:
         self._refuse_idle_keys()
 
     def plan(self) -> Plan:
+        with _warnings_also_in(self.notes):
+            return self._plan()
+
+    def _plan(self) -> Plan:
         jobs = [self._check(variant, variant.overrides) for variant in self.variants]
+        self._refuse_varying_out()
         arms = [self._arm(variant, variant.overrides, job) for variant, job in zip(self.variants, jobs, strict=True)]
         groups = group_arms(arms, self.spec.metric)
+        for group in groups:
+            for i, variant in zip(group.members, told_apart([self.variants[i] for i in group.members]), strict=True):
+                self.variants[i], arms[i] = variant, replace(arms[i], name=variant.name)
         baselines = {i: arms[group.members[0]] for group in groups for i in group.members}
         for i, baseline in baselines.items():
             with _blamed(self.variants[i]):
@@ -82,7 +96,7 @@ class Planner:
         command = ["plugformer", "ablate", *self.flags, *self.overrides]
         sweep = Sweep(arms=arms, command=command, metric=self.spec.metric, notes=self.notes)
         cells = [cell for _, cell in sorted(self.cells.values(), key=lambda item: item[0])]
-        remarks = list(dict.fromkeys(note for job in jobs for note in job.notes))
+        remarks = list(dict.fromkeys(note for arm in arms for note in arm.notes))
         return Plan(sweep, groups, cells, self.folder, self.launcher, self.first.run.overwrite, remarks)
 
     def _seeds(self) -> list[int]:
@@ -113,6 +127,12 @@ class Planner:
                 if key_of(text) == "train.lr":
                     raise ConfigError(f"{text} would do nothing beside lr_grid. Leave it out, or add lr_grid=[].")
 
+    def _refuse_varying_out(self) -> None:
+        if self.first.given("out"):
+            out, seeds = self.axes.get("out", []), (self.seeds[0], self.seeds[-1])
+            runs = ([*variant.overrides, *out, f"seed={seed}"] for variant in self.variants for seed in seeds)
+            refuse_varying_out(self.workspace, runs)
+
     def _configure(self, overrides: Sequence[str], seed: int | None = None) -> Config:
         return self.workspace.configure([*overrides, f"seed={self.seeds[0] if seed is None else seed}"])
 
@@ -135,7 +155,9 @@ class Planner:
             task=variant.levels.get("tasks", ""),
             settings=settings(job),
             metrics=metrics_of(job.task.metric_names, job.run.eval.lengths),
-            tokenizer=tokenizer_digest(job),
+            tokenizer=tokens_digest(job.task.tokenizer),
+            identities=metric_identities(job),
+            notes=_notes(job),
             costs=_costs(job),
             command=[*self.flags, *overrides],
         )
@@ -175,6 +197,9 @@ class Planner:
     def _probe(self, arm: Arm, job: Job) -> None:
         if crash := causality.probe_once(job, self.probed):
             self.notes.append(f"The causality of {arm.name} could not be probed: {reason_for(crash)}")
+        if self.spec.match == "flops" and causality.in_doubt(job):
+            doubts = doubts_about_flops(job.blueprint, job.run.train.length)
+            self.notes += [f"Warning: match=flops may miscount {arm.name}. {doubt}" for doubt in doubts]
         if length := idle_at(job):
             self.notes.append(f"The pattern of {arm.name} hides nothing within {length:,} tokens.")
 
@@ -201,11 +226,15 @@ class Planner:
 
 
 def _first_config(axes: Mapping[str, list[str]], workspace: Workspace) -> Config:
+    """For the keys of the whole sweep. A run's components are left out, since an option may be for another arm's."""
     overrides = [texts[0] for texts in axes.values()]
     try:
-        return workspace.configure(overrides)
+        config = workspace.configure(overrides)
     except ConfigError:  # `${seed}` needs a seed; any other mistake is found again
-        return workspace.configure(["seed=0", *overrides])
+        config = workspace.configure(["seed=0", *overrides])
+    slots = {key for key, option in RUN_KEYS.items() if option.annotation is Choice}
+    experiment, typed = ({key: value for key, value in layer.items() if key not in slots} for layer in config.layers)
+    return replace(config, experiment=experiment, typed=typed)
 
 
 @contextmanager
@@ -215,6 +244,27 @@ def _blamed(variant: Variant) -> Iterator[None]:
     except Exception as error:
         where = " ".join(variant.levels.values())
         raise ConfigError(f"In the arm {where}: {reason_for(error)}" if where else reason_for(error)) from None
+
+
+@contextmanager
+def _warnings_also_in(notes: list[str]) -> Iterator[None]:
+    """Plugins' warnings are shown as usual, and kept for the report."""
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def keep(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+            if issubclass(category, PluginWarning) and f"Warning: {message}" not in notes:
+                notes.append(f"Warning: {message}")
+            show(message, category, *rest, **named)
+
+        warnings.showwarning = keep
+        yield
+
+
+def _notes(job: Job) -> list[str]:
+    transfer = job.blueprint.transfer
+    changed = [] if transfer is None or not transfer.changes else str(transfer).split("\n  ")
+    return [*job.notes, *([f"Pretrained weights: {'; '.join(changed)}."] if changed else [])]
 
 
 def _sweeps(config: Config) -> bool:

@@ -10,14 +10,14 @@ from itertools import product
 from typing import Any
 
 from plugformer.composition.files import SLOTS
-from plugformer.composition.overrides import MOST_JOBS, key_of, parse, quoted, root_of
+from plugformer.composition.overrides import key_of, parse, quoted, root_of
 from plugformer.composition.spec import kind_of
 from plugformer.composition.sweep import SWEEP_ROOTS, SweepSpec
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.kinds import LISTS
-from plugformer.sweeps.groups import PROBLEM_ROOTS
-from plugformer.sweeps.manifest import dotted
+from plugformer.registry.limits import MOST_JOBS
+from plugformer.sweeps.manifest import PROBLEM_ROOTS, dotted
 
 WHOLE_SWEEP = ("seed", "out", "overwrite", "resume", "hydra", *SWEEP_ROOTS)
 """Keys that no arm may set for itself."""
@@ -73,6 +73,12 @@ def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry)
         own = [text for key, label in levels.items() for text in factors[key][label]]
         found.append(Variant(levels, own, shared, problems, unnamed))
     return _where_options_fit(found, registry)
+
+
+def told_apart(compared: list[Variant]) -> list[Variant]:
+    """Arms that are compared although their task or data differs need that difference in their names."""
+    varying = {key for key in compared[0].problems if len({variant.levels.get(key) for variant in compared}) > 1}
+    return [replace(variant, unnamed=variant.unnamed - varying) for variant in compared]
 
 
 def _first_levels(factors: dict[str, Factor]) -> dict[str, str]:

@@ -7,6 +7,8 @@ from plugformer.sweeps.reporting.statistics import Contrast
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
 
 NAMED = 3
+EQUAL_TOKENS = 0.02
+"""Batches of examples hold a few tokens more or fewer by chance."""
 
 
 def caveats(each: GroupSummary) -> Iterator[str]:
@@ -15,6 +17,7 @@ def caveats(each: GroupSummary) -> Iterator[str]:
         yield each.group.note
     if others and all(arm.difference.n < 2 for arm in others):
         yield "A verdict needs at least two seeds that completed in both the arm and its baseline."
+    yield from _budgets(arms)
     if lossy := [arm for arm in arms if 0 < len(arm.completed) < len(arm.counted)]:
         yield f"Only the seeds that completed are counted, which may flatter {_names(lossy)}."
     if blank := [arm for arm in arms if len(arm.scores) < len(arm.completed)]:
@@ -31,6 +34,28 @@ def caveats(each: GroupSummary) -> Iterator[str]:
         used = {o.result.get(key) for arm in arms for _, o in arm.counted if o.status == COMPLETED}
         if len(used) > 1 and not any(key in arm.changes for arm in arms):
             yield f"The runs differ in {key} ({', '.join(sorted(map(str, used)))}), which may move the figures."
+
+
+def remarks(each: GroupSummary) -> Iterator[str]:
+    """The arms' notes, each once, with the arms that it is about unless that is all of them."""
+    about: dict[str, list[ArmSummary]] = {}
+    for arm in each.arms:
+        for note in arm.notes:
+            about.setdefault(note, []).append(arm)
+    for note, arms in about.items():
+        yield note if len(arms) == len(each.arms) else f"{_names(arms)}: {note}"
+
+
+def _budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    if (usual := arms[0].budget) is None:
+        return
+    unequal: dict[tuple[float, float], list[ArmSummary]] = {}
+    for arm in arms[1:]:
+        if arm.budget and (arm.budget[0] != usual[0] or abs(arm.budget[1] - usual[1]) > EQUAL_TOKENS * usual[1]):
+            unequal.setdefault(arm.budget, []).append(arm)
+    spent = "{:,.0f} steps and {:,.0f} tokens".format
+    for budget, those in unequal.items():
+        yield f"Unequal budgets: {_names(those)} trained for {spent(*budget)}, and the baseline for {spent(*usual)}."
 
 
 def _equal(arm: ArmSummary, baseline: ArmSummary) -> bool:

@@ -23,7 +23,11 @@ ESCAPES = str.maketrans(
 
 
 def latex(summary: Summary) -> str:
-    tables = [_table(table, each.group.name) for each in summary.groups for table in Tables(each)]
+    tables = [
+        _table(table, each.group.name, [] if index else summary.sweep.notes)
+        for each in summary.groups
+        for index, table in enumerate(Tables(each))
+    ]
     return "\n\n".join([r"% Needs \usepackage{booktabs}.", *tables]) + "\n"
 
 
@@ -37,13 +41,15 @@ def _cell(text: str, words: bool) -> str:
     return re.sub(r"^\{-\}", "$-$", _escape(text))
 
 
-def _table(table: Table, group: str) -> str:
+def _table(table: Table, group: str, more_notes: list[str]) -> str:
+    """Notes go beneath it, since LaTeX cannot measure a caption of more than a few thousand characters."""
     header, *rows = (
         " & ".join(_cell(cell, i in table.words) for i, cell in enumerate(row)) + r" \\"
         for row in (table.columns, *table.rows)
     )
     alignment = "".join("l" if i in table.words else "r" for i in range(len(table.columns)))
-    caption = _escape(" ".join([f"{table.title} ({group}).", *table.notes]))
+    caption, notes = _escape(f"{table.title} ({group})."), _escape(" ".join([*more_notes, *table.notes]))
+    beneath = [rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {notes}}}"] if notes else []
     tabular = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     opening = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}"]
-    return "\n".join([*opening, *tabular, r"\end{tabular}", r"\end{table}"])
+    return "\n".join([*opening, *tabular, r"\end{tabular}", *beneath, r"\end{table}"])

@@ -15,7 +15,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
-from plugformer.sweeps.groups import PER_BYTE
 from plugformer.sweeps.outcomes import Curve, Outcome
 from plugformer.sweeps.reporting.statistics import Estimate, estimate
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
@@ -118,7 +117,7 @@ class Plots:
         """Losses under different tokenizers are drawn in bits per byte, or not at all."""
         if self.each.same_tokens:
             return curve
-        per_byte, per_token = outcome.metrics.get(PER_BYTE), outcome.metrics.get("val_loss")
+        per_byte, per_token = outcome.metrics.get("bits_per_byte"), outcome.metrics.get("val_loss")
         return [(step, loss * per_byte / per_token) for step, loss in curve] if per_byte and per_token else []
 
     def _costs(self) -> Iterator[Plot]:

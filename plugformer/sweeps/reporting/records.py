@@ -38,7 +38,11 @@ def as_json(summary: Summary) -> str:
 
 def as_csv(summary: Summary) -> str:
     """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
-    rows = [_row(arm, run) for arm in summary.arms for run in _runs(arm)]
+    notes: dict[ArmSummary, str] = {}
+    for each in summary.groups:
+        common = [*summary.sweep.notes, *caveats(each)]
+        notes |= {arm: " ".join([*common, *arm.notes]) for arm in each.arms}
+    rows = [_row(arm, run) | {"notes": notes[arm]} for arm in summary.arms for run in _runs(arm)]
     writer = csv.DictWriter(text := io.StringIO(), list({key: None for row in rows for key in row}))
     writer.writeheader()
     for row in rows:
@@ -70,6 +74,7 @@ def _arm(arm: ArmSummary) -> Tree:
         **arm.costs,
         "matched": arm.arm.matched,
         "changes": arm.changes,
+        "notes": arm.notes,
         "command": arm.command,
         "runs": _runs(arm),
     }

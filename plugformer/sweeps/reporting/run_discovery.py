@@ -10,6 +10,7 @@ from plugformer.composition.spec import Tree
 from plugformer.registry.errors import CheckpointError, InputError
 from plugformer.sweeps.manifest import BOOKKEEPING, Arm, Run, Sweep, metrics_of, settings_of
 from plugformer.training.folder import RESULT, RUN, read_record
+from plugformer.training.migration import task_of
 
 
 def gather(folder: Path) -> Sweep:
@@ -49,7 +50,7 @@ def _record(folder: Path) -> Tree | None:
 
 
 def _arm(record: Tree) -> Arm:
-    run = record["run"]
+    run = record["run"] | {"task": task_of(record)}
     return Arm(
         name="",
         overrides=[],
@@ -57,6 +58,7 @@ def _arm(record: Tree) -> Arm:
         settings=settings_of(record["model"], run, record["data_hash"]),
         metrics=metrics_of(record["metric_names"], run["eval"]["lengths"]),
         tokenizer=json.dumps([run["tokenizer"], run["pretrained"], record["model"]["vocab_size"]]),
+        identities=record.get("metric_identities", {}),
         costs=record.get("costs", {}),
         command=[text for text in record["overrides"] if key_of(text) not in BOOKKEEPING and root_of(text) != "hydra"],
     )

@@ -9,6 +9,7 @@ from statistics import fmean, median
 
 from plugformer.composition.spec import Tree
 from plugformer.sweeps.groups import Group, group_arms
+from plugformer.sweeps.identities import identities_of
 from plugformer.sweeps.manifest import Arm, Run, Sweep
 from plugformer.sweeps.outcomes import COMPLETED, DIVERGED, Outcome
 from plugformer.sweeps.reporting.factorial import effects
@@ -63,6 +64,18 @@ class ArmSummary:
                     found.setdefault(key, []).append(value)
         return {key: median(values) for key, values in found.items()} | self.arm.costs
 
+    @cached_property
+    def notes(self) -> list[str]:
+        """What the plan and the runs said about its data and its model."""
+        told = (note for _, outcome in self.runs for note in outcome.result.get("notes", ()))
+        return list(dict.fromkeys([*self.arm.notes, *told]))
+
+    @cached_property
+    def budget(self) -> tuple[float, float] | None:
+        """The steps and the tokens that its completed runs trained for."""
+        spent = [(o.result["steps"], o.result["tokens"]) for o in self.completed if {"steps", "tokens"} <= {*o.result}]
+        return (median(steps for steps, _ in spent), median(tokens for _, tokens in spent)) if spent else None
+
     @property
     def verdict(self) -> str | None:
         return BASELINE if self.arm is self.baseline else self.difference.verdict
@@ -108,7 +121,8 @@ class GroupSummary:
 
     @property
     def same_tokens(self) -> bool:
-        return len({arm.arm.tokenizer for arm in self.arms}) == 1
+        """Whether their losses compare."""
+        return len({found.get("val_loss") for found in identities_of([arm.arm for arm in self.arms])}) == 1
 
 
 @dataclass

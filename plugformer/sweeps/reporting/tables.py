@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from plugformer.sweeps.outcomes import COMPLETED, DIVERGED
-from plugformer.sweeps.reporting.caveats import caveats
+from plugformer.sweeps.reporting.caveats import caveats, remarks
 from plugformer.sweeps.reporting.statistics import Estimate, Finding
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
 
@@ -79,7 +79,7 @@ class Tables:
         ]
         title = f"{self.metric}, {'higher' if self.each.group.higher_is_better else 'lower'} is better"
         columns = ("n", "mean", "difference", "detectable", "verdict")
-        return self._by_arm(title, columns, rows, [*caveats(self.each), METHOD], words=(0, 5))
+        return self._by_arm(title, columns, rows, [*caveats(self.each), *remarks(self.each), METHOD], words=(0, 5))
 
     def lengths(self) -> Table:
         lengths = self.each.lengths

@@ -17,6 +17,8 @@ STYLES = {BETTER: "bold green", WORSE: "bold red"}
 
 def show(summary: Summary, console: Console) -> None:
     """Each group's verdicts come last, where they stay on the screen."""
+    for note in summary.sweep.notes:
+        console.print(Text(printable(note)), soft_wrap=True)
     for each in summary.groups:
         console.print(Text(f"\n{printable(each.group.name)}", "bold underline"))
         verdicts, *others = Tables(each)

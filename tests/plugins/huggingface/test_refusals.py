@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 import plugformer
 from support import assert_close
 from support.peers import both, byte_tokenizer, inputs, tiny
+from support.runs import write
 
 
 def refusal(cli, source):
@@ -147,3 +148,25 @@ def test_old_buffers_are_ignored_and_a_tied_copy_is_checked(tmp_path):
     rewrite(tmp_path, lambda stored: stored | {"lm_head.weight": torch.ones(50, 32)})
     with pytest.raises(plugformer.CheckpointError, match=r"lm_head\.weight differs"):
         plugformer.load(tmp_path)
+
+
+def test_a_sentence_model_warns_past_its_own_length_and_truncates_there(cli, caplog):
+    tiny("BertModel", "model", vocab_size=260)
+    byte_tokenizer("model", framed=True)
+    modules = [{"path": path, "type": f"models.{kind}"} for kind, path in (("Transformer", ""), ("Pooling", "pool"))]
+    write("model/modules.json", json.dumps(modules))
+    write("model/pool/config.json", '{"pooling_mode_mean_tokens": true}')
+    write("model/sentence_bert_config.json", '{"max_seq_length": 12}')
+    plugformer.save(plugformer.load("model"), "saved")
+    cli("export", "pretrained=saved", "out=exported")
+
+    def vector(source, text, *flags):
+        caplog.clear()
+        return json.loads(cli("predict", f"pretrained={source}", "--json", "--prompt", text, *flags).out)["vector"]
+
+    text = "ten tokens, and many more"
+    for source in ("model", "saved", "exported"):
+        usual = vector(source, text[:10])
+        assert not caplog.text
+        assert vector(source, text) != usual and "trained on at most 12" in caplog.text
+        assert vector(source, text, "--truncate") == usual

@@ -1,0 +1,56 @@
+"""Holding the FLOPs that a model's parts declare against those that PyTorch counts in a pass."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from plugformer.analysis.costs import dense_flops
+from plugformer.blueprint import Blueprint
+from plugformer.components.architectures import Model
+from plugformer.components.model.trial import trial_inputs
+from plugformer.components.seeds import stream
+from plugformer.composition.spec import Choice, ModelSpec
+from plugformer.registry.contracts.optional import ExtraFlops, OwnFlops
+
+LONGEST = 256
+TOLERANCE = 0.02
+ADVICE = "A part declares its own count with `extra_flops` or `forward_flops`."
+
+
+def doubts_about_flops(blueprint: Blueprint, length: int) -> Iterator[str]:
+    """The counter sees matrix products alone, so a mixer that declares nothing is in doubt whatever it finds."""
+    model = Blueprint(_on_reference(blueprint.spec), blueprint.registry).create().eval()
+    yield from dict.fromkeys(_undeclared(model))
+    with stream("flops"):
+        inputs = trial_inputs(model, 1, min(length, LONGEST))
+    try:
+        with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
+            tokens = model(**inputs).hidden.shape[1]
+    except Exception as error:  # the run itself will meet it
+        yield f"Its FLOPs could not be measured: {error}"
+        return
+    measured, declared = counter.get_total_flops() / tokens, dense_flops(model, tokens)
+    if abs(measured - declared) > TOLERANCE * declared:
+        yield (
+            f"torch.utils.flop_counter measures {measured:,.0f} FLOPs per token at a length of {tokens}, where the "
+            f"parts' own counts give {declared:,.0f}. {ADVICE}"
+        )
+
+
+def _undeclared(model: Model) -> Iterator[str]:
+    for stack, spec in zip(model.stacks, model.spec.stacks, strict=True):
+        for wiring, layer in zip(stack.wirings, spec.layers, strict=True):
+            if wiring.attention.heads is None and not isinstance(wiring.attention, ExtraFlops | OwnFlops):
+                yield f"attention={layer.attention.name} declares no FLOPs, so only its weights are counted. {ADVICE}"
+
+
+def _on_reference(spec: ModelSpec) -> ModelSpec:
+    """That backend multiplies every pair of tokens, with products that the counter knows."""
+    backend = Choice("reference")
+    stacks = (
+        replace(s, own=replace(s.own, backend=backend), layers=tuple(replace(x, backend=backend) for x in s.layers))
+        for s in spec.stacks
+    )
+    return replace(spec, stacks=tuple(stacks))

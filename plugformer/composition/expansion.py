@@ -1,0 +1,70 @@
+"""Refusing a config that nests too deeply, or that is short and yet expands into millions of values."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any, TextIO
+
+import yaml
+
+from plugformer.composition.spec import Tree
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.limits import DEEPEST_NESTING, MOST_CONFIG_VALUES, refuse_above
+
+REFERENCE = re.compile(r"\$\{[^${}]*?(\w+)\]?\s*\}")
+"""An interpolation, with the last part of the key that it names."""
+
+
+def check_override(text: str) -> None:
+    key, _, value = text.partition("=")
+    grammar = value if "${" in value else re.sub(r"""'[^']*'|"[^"]*\"""", "", value)
+    depth = max(accumulate(((c in "[{(") - (c in "]})") for c in grammar), initial=0)) + key.count(".")
+    refuse_above(DEEPEST_NESTING, depth, f"The nesting of {text[:40]}..., {depth:,} deep,")
+
+
+def check_yaml(file: TextIO) -> None:
+    """Goes by the parser's events, which come without recursion and leave aliases unexpanded."""
+    sizes: dict[str | None, int] = {}
+    unclosed: list[tuple[str | None, int]] = []
+    count, name = 0, getattr(file, "name", "the YAML")
+    for event in yaml.parse(file):
+        if isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in unclosed):
+                raise ConfigError(f"{name}: the alias *{event.anchor} stands inside what it names.")
+            count += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            sizes[anchor] = count - before
+        elif isinstance(event, yaml.NodeEvent):
+            if isinstance(event, yaml.CollectionStartEvent):
+                unclosed.append((event.anchor, count))
+            count += 1
+        refuse_above(DEEPEST_NESTING, len(unclosed), f"The nesting in {name}")
+        refuse_above(MOST_CONFIG_VALUES, count, f"The number of values in {name}, with its aliases written out,")
+
+
+def check_interpolations(tree: Tree) -> None:
+    """A reference is taken for the largest value under a key of that name, wherever it lies."""
+    named: dict[str, list[Any]] = defaultdict(list)
+    for key, value in _entries(tree):
+        named[key].append(value)
+    sizes: dict[str, int] = {}
+
+    def size_of(value: Any) -> int:
+        if isinstance(value, dict | list):
+            return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+        names = REFERENCE.findall(str(value))
+        for name in names:
+            if name not in sizes:
+                sizes[name] = 1  # a circle is for OmegaConf to report
+                sizes[name] = max(map(size_of, named[name]), default=1)
+        return 1 + sum(sizes[name] for name in names)
+
+    refuse_above(MOST_CONFIG_VALUES, size_of(tree), "The number of values, with each ${...} written out,")
+
+
+def _entries(value: Any) -> Iterator[tuple[str, Any]]:
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield str(key), item
+        yield from _entries(item)

@@ -1,0 +1,71 @@
+"""Laws that are tried by a short run, as `plugformer train` would make it."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from plugformer.composition.config import configure
+from plugformer.conformance.check import law
+from plugformer.conformance.comparison import Violation
+from plugformer.conformance.subject import SIZES, Subject
+from plugformer.registry.errors import ConfigError
+from plugformer.training import causality
+from plugformer.training.job import Job
+from plugformer.training.runs import train
+
+
+@law(
+    "repeatability",
+    "A short run completes, and gives the same figures when it is repeated.",
+    "Something draws from a generator that is not seeded from the run's seed and step, or keeps state between runs.",
+    shrinks=False,
+    sized=False,
+)
+def repeatability(subject: Subject, length: int) -> None:
+    results = []
+    for _ in range(2):
+        with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+            results.append(train(short_run(subject), Path(folder)))
+    subject.trying = "train.steps=3"
+    if results[0]["status"] != "completed" or results[0]["metrics"] != results[1]["metrics"]:
+        raise Violation("; ".join(f"one run is {result['status']} with {result['metrics']}" for result in results))
+
+
+def short_run(subject: Subject) -> Job:
+    sizes = [size for size in SIZES if not size.startswith("vocab_size")]
+    overrides = [*sizes, *subject.overrides, "train.steps=3", f"device={subject.device.type}"]
+    return Job.prepare(configure(overrides, registry=subject.registry))
+
+
+def _is_language_model(subject: Subject) -> bool:
+    model = subject.model
+    return subject.takes_tokens and model.causal and model.head.predicts_tokens and not model.reads_source
+
+
+@law(
+    "training",
+    "`plugformer train` accepts it, at the default sizes and the longest length that it probes.",
+    "The other laws use a narrower model of two layers, so a fault that they miss depends on the size, or on something "
+    "that only the trainer calls.",
+    shrinks=False,
+    applies=_is_language_model,
+)
+def training(subject: Subject, length: int) -> None:
+    length = min(causality.LONGEST, subject.model.stacks[0].limit or causality.LONGEST)
+    run = ["train.steps=2", "train.batch_size=2", f"train.length={length}", "data.validation=0.005"]
+    subject.trying = " ".join(run)
+    try:
+        overrides = [f"max_length={length}", *subject.overrides, *run, f"device={subject.device.type}"]
+        job = Job.prepare(configure(overrides, registry=subject.registry))
+        job.blueprint.create(job.task.tokenizer)  # an embedding may need words, where this has characters
+    except ConfigError as error:
+        subject.skips.append(f"these options do not suit task=lm: {error}")
+        return
+    try:
+        causality.probe(job)
+    except ConfigError as error:
+        raise Violation(str(error).partition(" `plugformer check")[0]) from None
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+        if (status := train(job, Path(folder))["status"]) != "completed":
+            raise Violation(f"the run has {status}")

@@ -1,0 +1,102 @@
+"""The one definition of a document's tokens, for training, scoring and prompting.
+
+A document opens with what its tokenizer puts before a prompt (a BOS), or else with EOS, and closes with EOS. Where
+EOS does both, one token closes a document and opens the next. A single stream gets the BOS alone.
+"""
+
+import hashlib
+import unicodedata
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plugformer.composition.spec import Tree
+from plugformer.registry.contracts.data import Passage
+from plugformer.registry.contracts.tokenizer import Tokenizer, with_opening
+
+POSITION = "q"
+"""64 bits, to both NumPy and `array`."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One split's tokens. The arrays are NumPy's, perhaps mapped from files."""
+
+    ids: Any
+    starts: Any
+    """Where each opening begins. They are stored since a text may hold any token, as chat turns hold EOS."""
+    unscored: int
+    """How many tokens from each start on are never targets. 0 where the opening also closes the document before."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def targets(self) -> int:
+        """How many tokens are scored. The very first never is."""
+        return len(self) - max(1, self.unscored * len(self.starts))
+
+    def windows(self, starts: Tensor, length: int) -> Tensor:
+        """[rows, length] ids. Past the end, the last token repeats."""
+        return torch.from_numpy(self.ids[np.minimum(_positions(starts, length), len(self) - 1)].astype(np.int64))
+
+    def offsets(self, starts: Tensor, length: int) -> Tensor:
+        """For the same windows, how far each token is from the latest opening; a large number if there is none."""
+        positions = _positions(starts, length)
+        if not len(self.starts):
+            return torch.full(positions.shape, len(self))
+        latest = np.searchsorted(self.starts, positions, "right") - 1
+        return torch.from_numpy(np.where(latest < 0, len(self), positions - self.starts[latest]))
+
+    def last_start(self, position: int) -> int:
+        """The latest opening at or before `position`, or 0."""
+        index = int(np.searchsorted(self.starts, position, "right"))
+        return int(self.starts[index - 1]) if index else 0
+
+
+def write_split(
+    text: Iterable[Passage], tokenizer: Tokenizer, bos: list[int], dtype: str, files: Sequence[IO[bytes]], scored: bool
+) -> Tree:
+    """Write the framed tokens and the openings' positions to two files, and return what was counted on the way.
+
+    Only a `scored` split is decoded again, to see whether its tokens keep all of its text.
+    """
+    (ids, starts), digest = files, hashlib.sha256()
+    facts: Tree = {"size": 0, "starts": 0, "documents": 0, "bytes": 0, "unknown": 0, "lossless": scored}
+
+    def write(tokens: list[int], opens: bool = False) -> None:
+        if opens:
+            starts.write(array(POSITION, [facts["size"]]))
+        ids.write(array(dtype, tokens))
+        facts["size"], facts["starts"] = facts["size"] + len(tokens), facts["starts"] + opens
+
+    for passage in text:
+        tokens, opening = tokenizer.encode(passage.text), [] if facts["size"] else bos
+        if passage.opens:
+            closing = [tokenizer.reserve("eos")]
+            opening = bos or closing
+            if facts["size"] and opening != closing:
+                write(closing)
+        write(with_opening(opening, tokens), opens=bool(opening))
+        facts["documents"] += passage.opens
+        facts["bytes"] += len(raw := passage.text.encode())
+        facts["lossless"] = facts["lossless"] and _plain(tokenizer.decode(tokens)) == _plain(passage.text)
+        digest.update(b"\xfe" * passage.opens + raw)
+        facts["unknown"] += 0 if tokenizer.unknown_id is None else tokens.count(tokenizer.unknown_id)
+    if facts["documents"]:
+        write(closing, opens=(bos or closing) == closing)
+    return facts | {"text_hash": digest.hexdigest()[:16]}
+
+
+def _plain(text: str) -> str:
+    """Without what sound tokenizers also drop: a leading space, and the choice among Unicode's equal spellings."""
+    return unicodedata.normalize("NFC", text).lstrip(" ")
+
+
+def _positions(starts: Tensor, length: int) -> Any:
+    return (starts.view(-1, 1) + torch.arange(length)).numpy()

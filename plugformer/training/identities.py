@@ -1,0 +1,41 @@
+"""What each of a run's metrics means, so that a report compares like with like."""
+
+from collections import Counter
+
+from plugformer.checkpoints.digests import digest
+from plugformer.components.seeds import stream
+from plugformer.registry.contracts.parts import IGNORED
+from plugformer.registry.contracts.training import MetricIdentity, Task
+from plugformer.training.job import Job
+
+PER_TARGET = ("val_loss", "perplexity", "accuracy")
+
+
+def metric_identities(job: Job) -> dict[str, list[str]]:
+    """Each metric's quantity, targets and unit, also at each of `eval.lengths`. The task is part of the quantity."""
+    choice = job.run.task
+    options = {key: value for key, value in choice.pairs if key not in job.task.comparable_options}
+    found = {}
+    for suffix, task in [("", job.task), *((f"@{length}", task) for length, task in job.at_lengths.items())]:
+        for name in task.metric_names:
+            quantity, targets, unit = task.metric_identity(name) or _assumed(name, task, job.data_hash)
+            found[name + suffix] = [f"{quantity}{suffix} of {choice.name} {digest(options)}", targets, unit]
+    return found
+
+
+def _assumed(metric: str, task: Task, data_hash: str) -> MetricIdentity:
+    """For a task that does not say."""
+    quantity = "cross-entropy" if metric in ("val_loss", "perplexity", "bits_per_byte") else metric
+    return MetricIdentity(quantity, digest(data_hash, _targets_hash(task) if metric in PER_TARGET else None))
+
+
+def _targets_hash(task: Task) -> str:
+    """Of how often each target occurs, since their order and rows follow the lengths; or else of every input."""
+    counts: Counter[float] = Counter()
+    with stream("validation"):
+        for batch in task.validation(64):
+            for tensor in [batch["targets"]] if "targets" in batch else batch.values():
+                values, times = tensor.double().unique(return_counts=True)
+                counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+    del counts[IGNORED]
+    return digest(sorted(counts.items()))

@@ -1,0 +1,40 @@
+"""The limits on sizes, counts and nesting. Each is far beyond any real use, and is there to stop a slip at once.
+
+docs/configuration.md lists them.
+"""
+
+from plugformer.registry.errors import ConfigError
+
+LARGEST_COUNT = 10**12
+"""Any whole-number option with no upper bound of its own."""
+LARGEST_SEED = 2**128
+
+WIDEST_MODEL = 2**20
+MOST_HEADS = 2**14
+MOST_LAYERS = 10_000
+LARGEST_MATRIX = 2**40
+"""Numbers in one `Linear` or `Table`."""
+
+LONGEST_SEQUENCE = 2**24
+MOST_DRAWN_TOKENS = 2**28
+"""That a generated task draws at once."""
+LONGEST_INPUT = 2**17
+"""Tokens in a prompt, for a model whose positions have no limit of their own."""
+MOST_NEW_TOKENS = 10_000_000
+MOST_BEAMS = 4096
+
+MOST_THREADS = 1024
+MOST_SEEDS = 10_000
+MOST_JOBS = 100_000
+
+LARGEST_FILE = 512 * 2**20
+"""Bytes, in a file that is read whole."""
+DEEPEST_NESTING = 32
+"""Of brackets, dotted keys and YAML."""
+MOST_CONFIG_VALUES = 100_000
+"""In a config, once its aliases and interpolations are written out."""
+
+
+def refuse_above(limit: int, size: float, what: str) -> None:
+    if size > limit:
+        raise ConfigError(f"{what} is past the limit of {limit:,}.")

@@ -1,0 +1,69 @@
+"""Words, BLEU and ROUGE beyond the Latin script, and tokenizers that cannot spell a text."""
+
+import json
+import unicodedata
+
+import pytest
+import sacrebleu
+
+import plugformer
+from plugformer.tasks.overlap import bleu_tokenizer_for, overlap_scores, rouge_words
+from support.runs import job, table, write
+
+HINDI = "काला मोर नाचता"
+TEXTS = {
+    "zh": ["今天的天气很好。", "我们明天去北京看朋友。"],
+    "char": ["今日はとても良い天気です。", "明日は友達に会いに行きます。"],
+    "13a": ["काला मोर बाग में नाचता है", "A plain English sentence, with 你 in it."],
+}
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(("tokenizer", "texts"), [*TEXTS.items(), ("char", ["วันนี้อากาศดีมาก"])])
+def test_an_exact_translation_scores_100_in_any_script(tokenizer, texts):
+    assert bleu_tokenizer_for(texts) == tokenizer
+    assert overlap_scores(texts, texts) == pytest.approx(dict.fromkeys(("bleu", "rouge1", "rouge2", "rougeL"), 100))
+
+
+def test_bleus_tokenizer_is_an_option_and_is_printed():
+    guesses, references = ["今天的天气不好。", "我们明天去上海看朋友。"], TEXTS["zh"]
+    expected = sacrebleu.corpus_bleu(guesses, [references], tokenize="zh").score
+    assert 0 < overlap_scores(guesses, references)["bleu"] == pytest.approx(expected)
+    keys = ("task=seq2seq", "data=tsv", "data.header=false", f"data.path={table('zh.tsv', [['a', references[0]]] * 9)}")
+    assert "tokenizer zh" in " ".join(job(*keys).notes)
+    assert "tokenizer char" in " ".join(job(*keys, "task.bleu_tokenizer=char").notes)
+
+
+def test_combining_marks_belong_to_their_word():
+    assert overlap_scores(["काला मोर"], ["केले मारो"])["rouge1"] == 0
+    assert rouge_words(unicodedata.normalize("NFD", "Crème_brûlée, 12!")) == ["crème", "brûlée", "12"]
+    for text in (HINDI, "می\u200cروم كَتَبَ தமிழ்"):
+        words = plugformer.component("tokenizer", "word")
+        words.fit([text], [])
+        restored = plugformer.component("tokenizer", "word")
+        restored.restore(json.loads(json.dumps(words.state())))
+        assert restored.encode(text) == words.encode(text) == [1, 2, 3]
+        assert [text[start:end] for start, end in words.locate(text, [1, 2, 3])] == text.split()
+
+
+def test_a_tokenizer_that_loses_text_has_no_bits_per_byte(cli):
+    write("book.txt", "a b\nc d " * 100)
+    keys = ("dim=16", "depth=1", "heads=2", "train.steps=0", "data=text", "data.path=book.txt", "tokenizer=word")
+    whole, cut = cli("train", *keys), cli("train", *keys, "tokenizer.size=3")
+    assert "bits_per_byte" not in whole.out + cut.out and "no bits_per_byte" in whole.err
+    assert "unknown" not in whole.err and "50.0% of the validation tokens (20) are the tokenizer's unknown" in cut.err
+
+
+@pytest.mark.hub
+def test_the_share_of_unknown_tokens_is_reported():
+    keys = ("tokenizer=huggingface", "tokenizer.source=google/flan-t5-small")
+    prepared = job(*keys, "data=text", f"data.path={write('hindi.txt', f'{HINDI} ' * 200)}")
+    assert "bits_per_byte" not in prepared.task.metric_names
+    (note,) = (note for note in prepared.notes if "validation tokens (" in note)
+    assert float(note.partition("%")[0]) == pytest.approx(50, abs=1)
+    rows = table("hindi.tsv", [["text", "label"], *([HINDI, n % 2] for n in range(10))])
+    assert "unknown token" in " ".join(job(*keys, "task=classify", "data=tsv", f"data.path={rows}").notes)
