@@ -1,6 +1,7 @@
 """What some modules held at one moment, for work that is done again later: a replayed step, or a recomputed tile."""
 
 from itertools import chain
+from operator import is_not
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,11 +16,14 @@ class Snapshot:
         modules = [module for root in roots if root is not None for module in root.modules()]
         self.live = [held for module in modules for held in (vars(module), *registries(module))]
         self.kept = [dict(held) for held in self.live]
-        self.views = [held.values() for held in self.live]
-        self.identities = self._identities()
+        self.sizes = list(map(len, self.live))
+        self.views = [held.values() for held in self.live if held]
+        self.values = list(chain.from_iterable(self.views))
 
     def changed(self) -> bool:
-        return self._identities() != self.identities
+        """It runs before each replayed step, so its loops are all in C."""
+        resized = list(map(len, self.live)) != self.sizes
+        return resized or any(map(is_not, chain.from_iterable(self.views), self.values))
 
     def __enter__(self) -> None:
         """The modules as they were. `functional_call` has taken its tensors away again before the backward pass."""
@@ -28,9 +32,6 @@ class Snapshot:
 
     def __exit__(self, *error: object) -> None:
         self._fill(self.displaced)
-
-    def _identities(self) -> list[int]:
-        return list(map(id, chain.from_iterable(self.views)))
 
     def _fill(self, contents: list[dict[Any, Any]]) -> None:
         for held, content in zip(self.live, contents, strict=False):
@@ -43,9 +44,9 @@ class WeightSnapshot(Snapshot):
     """Also notices a tensor that is given other memory, as by `weight.data = ...` or `.to()`, and global hooks."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
-        self.global_hooks = registries(None)
         super().__init__(model)
+        self.tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
 
-    def _identities(self) -> list[int]:
-        return [*super()._identities(), *map(Tensor.data_ptr, self.tensors), *map(len, self.global_hooks)]
+    def changed(self) -> bool:
+        return super().changed() or any(registries(None)) or list(map(Tensor.data_ptr, self.tensors)) != self.addresses

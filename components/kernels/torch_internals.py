@@ -59,7 +59,7 @@ def registries(module: nn.Module | None) -> list[dict[Any, Any]]:
 
 
 def register_container(cls: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
-    """Let `torch.export` and `torch.func` see the tensors in a class. `flatten` gives those, and text for the rest."""
+    """Let `torch.export` and `torch.func` see the tensors in a class. `flatten` gives those, and the rest apart."""
 
     def with_keys(value: Any) -> Any:
         tensors, rest = flatten(value)

@@ -10,6 +10,8 @@ from plugformer.components.kernels.torch_internals import register_container
 from plugformer.components.model.forward_pass import Counts
 from plugformer.registry.contracts.optional import Tensors
 
+TENSORS = ("logits", "hidden", "aux_loss", "loss", "attention_weights")
+
 
 @dataclass
 class Output:
@@ -29,17 +31,18 @@ class Output:
     """What parts counted, for their `after_update`."""
 
 
-def _flatten(out: Output) -> tuple[list[Any], str]:
-    """`counts` are for the trainer alone, and are left out."""
-    fields = {name: getattr(out, name) for name in ("logits", "hidden", "aux_loss", "loss", "attention_weights")}
-    present = {name: value for name, value in fields.items() if value is not None}
-    return list(present.values()), json.dumps([list(present), out.kernels])
+def _flatten(out: Output) -> tuple[list[Any], Any]:
+    """The rest is text, which `torch.export` can store, unless there are counts, whose owners are modules."""
+    present = {name: value for name in TENSORS if (value := getattr(out, name)) is not None}
+    rest, owners = json.dumps([list(present), out.kernels]), tuple(owner for owner, _ in out.counts)
+    return [*present.values(), *(counts for _, counts in out.counts)], (rest, owners) if owners else rest
 
 
-def _unflatten(values: Any, rest: str) -> Output:
+def _unflatten(values: Any, context: Any) -> Output:
+    (rest, owners), values = (context, ()) if isinstance(context, str) else context, list(values)
     names, kernels = json.loads(rest)
-    fields: dict[str, Any] = {"logits": None, "aux_loss": None, **dict(zip(names, values, strict=True))}
-    return Output(**fields, kernels=kernels)
+    fields: dict[str, Any] = dict.fromkeys(TENSORS) | dict(zip(names, values, strict=False))
+    return Output(**fields, kernels=kernels, counts=list(zip(owners, values[len(names) :], strict=True)))
 
 
 register_container(Output, _flatten, _unflatten)

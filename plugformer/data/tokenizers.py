@@ -16,7 +16,7 @@ from plugformer.utils.scripts import marks
 
 PIECE = 1 << 16
 WORD = re.compile(r"\w+(?:['-]\w+)*|\S")
-"""Cuts words at their combining marks. It serves the vocabularies that were stored as bare lists, and learnt so."""
+"""Cuts words at their combining marks. It serves the stored vocabularies that were learnt so."""
 WORD_START = re.compile(r"(?<=\S)\s\S")
 
 
@@ -132,7 +132,7 @@ class Words(Tokenizer):
 
     def __init__(self, *, size: Annotated[int, Bounds(at_least=2)] = 30_000, lowercase: bool = False) -> None:
         self.size, self.lowercase = size, lowercase
-        Words.restore(self, {"words": [self.UNKNOWN]})
+        self.restore([self.UNKNOWN])
 
     @property
     def vocab_size(self) -> int:
@@ -141,7 +141,7 @@ class Words(Tokenizer):
     def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
         self._word = _word_with_marks()
         counts = Counter(word for text in training for word in self._split(text))
-        Words.restore(self, {"words": [self.UNKNOWN, *(word for word, _ in counts.most_common(self.size - 1))]})
+        self.restore([self.UNKNOWN, *(word for word, _ in counts.most_common(self.size - 1))])
 
     def encode(self, text: str) -> list[int]:
         return [self.ids.get(word, 0) for word in self._split(text)]
@@ -153,12 +153,12 @@ class Words(Tokenizer):
         return [match.span() for match in self._word.finditer(text)]
 
     def state(self) -> Any:
-        return self.words if self._word is WORD else {"words": self.words}
+        return self.words
 
     def restore(self, state: Any) -> None:
-        self.words: list[str] = state["words"] if isinstance(state, dict) else state
+        self.words: list[str] = state
         self.ids = {word: token for token, word in enumerate(self.words)}
-        self._word = _word_with_marks() if isinstance(state, dict) else WORD
+        self._word = WORD if _cut_at_marks(state) else _word_with_marks()
 
     def _split(self, text: str) -> list[str]:
         words = self._word.findall(text)
@@ -168,6 +168,12 @@ class Words(Tokenizer):
 def _word_with_marks() -> re.Pattern[str]:
     word = rf"\w[\w{marks()}]*"
     return re.compile(rf"{word}(?:['-]{word})*|\S[{marks()}]*")
+
+
+def _cut_at_marks(words: list[str]) -> bool:
+    """Whether a vocabulary has marks as words of their own, and none inside a word but the dot that lower() adds."""
+    marked = [word for word in filter(re.compile(f"[{marks()}]").search, words) if "i\u0307" not in word]
+    return bool(marked) and all(len(word) == 1 for word in marked)
 
 
 def _unmerged(vocabulary: dict[str, int], decoder: Any) -> str:

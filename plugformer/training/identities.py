@@ -1,5 +1,6 @@
 """What each of a run's metrics means, so that a report compares like with like."""
 
+import hashlib
 from collections import Counter
 
 from plugformer.checkpoints.digests import digest
@@ -30,12 +31,13 @@ def _assumed(metric: str, task: Task, data_hash: str) -> MetricIdentity:
 
 
 def _targets_hash(task: Task) -> str:
-    """Of how often each target occurs, since their order and rows follow the lengths; or else of every input."""
-    counts: Counter[float] = Counter()
+    """Of how often each class or token is a target, since their order follows the lengths; or else of the bytes."""
+    counts, others = Counter[int](), hashlib.sha256()
     with stream("validation"):
         for batch in task.validation(64):
-            for tensor in [batch["targets"]] if "targets" in batch else batch.values():
-                values, times = tensor.double().unique(return_counts=True)
-                counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
-    del counts[IGNORED]
-    return digest(sorted(counts.items()))
+            if (targets := batch.get("targets")) is not None and not targets.is_floating_point():
+                counts.update(targets[targets != IGNORED].tolist())
+            else:
+                for tensor in batch.values() if targets is None else [targets]:
+                    others.update(tensor.double().numpy().tobytes())
+    return digest(sorted(counts.items()), others.hexdigest())

@@ -16,6 +16,7 @@ from plugformer.components.generation import steps
 from plugformer.components.model.trial import trial_inputs
 from support import assert_close, gradients_of, small, tokens
 from support.grid import flat, pairwise
+from support.parts import Experts
 from support.surgery import SURGERY, every_part, greedy_by_full_passes, layers_with_weights, wrap
 
 TILED = 280
@@ -253,3 +254,12 @@ def test_after_random_surgery_generation_equals_full_passes_and_saving_refuses_o
     else:
         expected = model(**inputs).logits
     assert_close(plugformer.load(tmp_path).to(device)(**inputs).logits, expected)
+
+
+def test_an_output_that_is_taken_apart_and_rebuilt_keeps_its_counts(registry):
+    """DDP and `torch.func` do that."""
+    plugformer.register("feedforward", "experts", Experts)
+    model = small("feedforward=experts")
+    out = torch.vmap(model)(tokens(3, 1, 5))
+    assert [owner for owner, _ in out.counts] == [layer.feedforward for layer in model.decoder.layers]
+    assert out.counts[0][1]["load"].sum(1).tolist() == [5, 5, 5]
