@@ -39,9 +39,9 @@ class Token(Embedding):
         return x + _look_up(self.segments, segments, "segment", "embedding.segments")
 
     def table(self) -> Tensor:
-        """A wrapper that offers a `weight`, as peft's do, adapts the lookup alone. One that does not is called."""
-        if isinstance(weight := getattr(self.tokens, "weight", None), Tensor):
-            return weight
+        """A wrapper is called on every id, so that merging a LoRA changes nothing. peft's `weight` leaves it out."""
+        if isinstance(self.tokens, nn.Embedding):
+            return self.tokens.weight
         return rows_of(self.tokens, _size(self.tokens) or self._vocab_size, next(self.parameters()).device)
 
 

@@ -17,7 +17,15 @@ from plugformer.components.model.trial import trial_inputs
 from support import assert_close, gradients_of, small, tokens
 from support.grid import flat, pairwise
 from support.parts import Experts
-from support.surgery import SURGERY, every_part, greedy_by_full_passes, layers_with_weights, wrap
+from support.surgery import (
+    SURGERY,
+    Adapter,
+    AdapterWithWeight,
+    every_part,
+    greedy_by_full_passes,
+    layers_with_weights,
+    wrap,
+)
 
 TILED = 280
 PROMPT = [5, 6, 7]
@@ -55,13 +63,14 @@ def test_a_hook_on_any_layer_with_weights_fires_in_every_path(ideas, tmp_path):
     assert {"head.output", "decoder.positionals.t5.table", "decoder.layers.0.attention.expand_key"} <= tried
 
 
-def test_an_adapter_on_any_matrix_equals_its_merged_weights(ideas, tmp_path):
+@pytest.mark.parametrize("cls", [Adapter, AdapterWithWeight])
+def test_an_adapter_on_any_matrix_equals_its_merged_weights(ideas, tmp_path, cls):
     for overrides in every_part(tmp_path):
         model = small(*overrides)
         merged, inputs = copy.deepcopy(model), trial_inputs(model, 2, 6)
         for path, layer in layers_with_weights(model).items():
             if isinstance(layer, nn.Linear | nn.Embedding):
-                merged.get_submodule(path).weight.data = wrap(model, path).merged().detach()
+                merged.get_submodule(path).weight.data = wrap(model, path, cls).merged().detach()
         assert_close(model(**inputs).logits, merged(**inputs).logits, 1e-4)
         if model.causal and model.head.predicts_tokens:
             ours, theirs = (each.generate([PROMPT], 20)[0] for each in (model, merged))

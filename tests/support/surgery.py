@@ -39,7 +39,7 @@ def layers_with_weights(model):
 
 
 class Adapter(nn.Module):
-    """A low-rank addition to a layer, as people write LoRA by hand. It has no `weight`."""
+    """A low-rank addition to a layer, as people write LoRA by hand."""
 
     def __init__(self, base):
         super().__init__()
@@ -57,13 +57,21 @@ class Adapter(nn.Module):
         return self.base.weight + (self.up.weight @ self.down.weight if change is None else change)
 
 
+class AdapterWithWeight(Adapter):
+    """As peft's, it shows the weight of its base, which leaves the addition out."""
+
+    @property
+    def weight(self):
+        return self.base.weight
+
+
 class Tanh(nn.Module):
     def forward(self, weight):
         return weight.tanh()
 
 
-def wrap(model, path):
-    model.set_submodule(path, adapter := Adapter(model.get_submodule(path)))
+def wrap(model, path, cls=Adapter):
+    model.set_submodule(path, adapter := cls(model.get_submodule(path)))
     return adapter
 
 
