@@ -51,6 +51,11 @@ def hooked(module: nn.Module) -> bool:
     return any(everywhere) or any(own) or "forward" in vars(module)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Of its own."""
+    return any(getattr(module, name, None) for name in HOOKS[:2])
+
+
 def registries(module: nn.Module | None) -> list[dict[Any, Any]]:
     """The dictionaries that hold a module's tensors, children and hooks; for None, the hooks of all modules."""
     if module is None:

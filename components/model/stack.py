@@ -1,14 +1,17 @@
 """A stack of layers: an encoder or a decoder."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate
 from plugformer.components.kernels.modes import readable
+from plugformer.components.kernels.torch_internals import has_forward_hooks
 from plugformer.components.model.context import CrossContext, SelfContext
 from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
 from plugformer.components.model.modified_context import ModifiedContext
@@ -16,7 +19,7 @@ from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.parts import Block
 from plugformer.registry.contracts.positional import Positional, Rotation
 from plugformer.registry.contracts.sight import Span
-from plugformer.registry.errors import ConfigError, InputError
+from plugformer.registry.errors import ConfigError, InputError, PluginWarning
 
 
 class Stack(nn.Module):
@@ -59,6 +62,8 @@ class Stack(nn.Module):
             raise InputError("global_mask would do nothing: no layer's pattern reads it. Use pattern=longformer.")
         if any(self.positionals[name] is not part for name, part in self.wired.items()):
             self._rewire()
+        if not torch.compiler.is_compiling() and (cache is None or not cache.started):
+            self._warn_of_idle_hooks()
         if cache is not None:
             inputs = cache.continued(inputs, x)
         span, tally = locate(inputs, x, None if cache is None else cache.tally)
@@ -88,6 +93,15 @@ class Stack(nn.Module):
         shared.exchange.entries.clear()  # a checkpointed layer holds on to the pass until its backward
         out: Tensor = self.final_norm(x)
         return out
+
+    def _warn_of_idle_hooks(self) -> None:
+        for part in (*self.wired.values(), *(each.modifier for wiring in self.wirings for each in wiring.modifiers)):
+            if has_forward_hooks(part) and next(part.parameters(recurse=False), None) is not None:
+                message = (
+                    f"The hook on {type(part).__name__} never fires, and so pruning does not work there either: a "
+                    "positional or a modifier is used through its methods. torch.nn.utils.parametrize does work."
+                )
+                warnings.warn(message, PluginWarning, stacklevel=2)
 
     def _rewire(self) -> None:
         """Follow a positional that someone has put in the place of another."""

@@ -12,11 +12,14 @@ from plugformer.conformance.check import law
 from plugformer.conformance.comparison import NOISE, Violation
 from plugformer.conformance.model_laws import differentiate, objective
 from plugformer.conformance.subject import Subject
+from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import SurrogateGradients
+from plugformer.registry.contracts.positional import Positional
 
 STEPS = (1e-7, 1e-5, 1e-3)
 """The larger ones are for a part that always works in float32, whose rounding would drown the smallest."""
 SLOPE_TOLERANCE = 0.01
+NOT_HOOKED = (ScriptModule, Positional, Modifier)
 DRIFT_LENGTH, DRIFT_TOLERANCE = 2048, 0.03
 
 
@@ -115,7 +118,7 @@ def _late_outputs(model: Model, inputs: dict[str, Any]) -> dict[str, Tensor]:
         if isinstance(out, Tensor) and out.is_floating_point() and out.shape[:2] == (1, length):
             found.setdefault(paths[module], out[:, -length // 4 :].to(torch.float32, copy=True))
 
-    hooks = [module.register_forward_hook(keep) for module in paths if not isinstance(module, ScriptModule)]
+    hooks = [module.register_forward_hook(keep) for module in paths if not isinstance(module, NOT_HOOKED)]
     model(**inputs)
     for hook in hooks:
         hook.remove()

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
+from torch.nn.utils import prune
 
 import plugformer
 from plugformer.components.generation import steps
@@ -272,3 +273,10 @@ def test_an_output_that_is_taken_apart_and_rebuilt_keeps_its_counts(registry):
     out = torch.vmap(model)(tokens(3, 1, 5))
     assert [owner for owner, _ in out.counts] == [layer.feedforward for layer in model.decoder.layers]
     assert out.counts[0][1]["load"].sum(1).tolist() == [5, 5, 5]
+
+
+def test_a_hook_that_cannot_fire_is_warned_of(ideas):
+    model = small("modifiers.sinks=true")
+    prune.l1_unstructured(model.decoder.layers[1].attention.modifiers.sinks, "logits", 0.5)
+    with pytest.warns(plugformer.PluginWarning, match="hook on Sinks never fires"):
+        model(tokens(1, 3))
