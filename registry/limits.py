@@ -22,6 +22,7 @@ LONGEST_INPUT = 2**17
 """Tokens in a prompt, for a model whose positions have no limit of their own."""
 MOST_NEW_TOKENS = 10_000_000
 MOST_BEAMS = 4096
+LARGEST_LENGTH_PENALTY = 32
 
 MOST_THREADS = 1024
 MOST_SEEDS = 10_000

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from plugformer.registry.contracts.decoding import Decoding, Generation, Session
 from plugformer.registry.errors import ConfigError
-from plugformer.registry.limits import MOST_BEAMS, refuse_above
+from plugformer.registry.limits import LARGEST_LENGTH_PENALTY, MOST_BEAMS, refuse_above
 from plugformer.registry.options import Count
 
 BLOCK = 128
@@ -27,6 +27,7 @@ class Beam(Decoding):
         self, *, beams: Count = 4, length_penalty: float = 1.0, early_stopping: bool | Literal["never"] = False
     ) -> None:
         refuse_above(MOST_BEAMS, beams, f"decoding.beams={beams}")
+        refuse_above(LARGEST_LENGTH_PENALTY, abs(length_penalty), f"decoding.length_penalty={length_penalty}")
         self.beams, self.length_penalty, self.early_stopping = beams, length_penalty, early_stopping
 
     def decode(self, session: Session) -> list[Generation]:

@@ -9,6 +9,8 @@ from plugformer.registry.contracts.backend import Request
 
 NO_WEIGHTS = "it never forms the attention weights. Use backend=reference or backend=auto to get them."
 """Why a backend that works in tiles declines a request for weights."""
+OPEN_LENGTH = "its tiles need a fixed length, and this export leaves it dynamic. Use backend=reference or backend=auto."
+
 FEW_QUERIES = 16
 ONE_TILE = 256 * 256
 
@@ -33,6 +35,12 @@ class Strip:
 def penalty_of(visible: Tensor) -> Tensor:
     """0 where visible and inf elsewhere, to subtract from scores. As 1 / x - 1 it is far cheaper than masked_fill."""
     return visible.view(torch.uint8).float().reciprocal_().sub_(1)
+
+
+def open_length(request: Request) -> bool:
+    """Whether `torch.export` is tracing it for any length."""
+    spans = (request.sight.queries, request.sight.keys)
+    return torch.compiler.is_exporting() and any(isinstance(span.length, torch.SymInt) for span in spans)
 
 
 def fits_one_tile(request: Request) -> bool:

@@ -76,14 +76,15 @@ class LayerContext(Context):
         dtype = value.dtype if value.dtype == torch.float64 else autocast_dtype(value.device) or query.dtype
         shapes = (*query.shape[1::2], *key.shape[1:3], value.shape[3])
         alike = (*self._view(), *shapes, scale, dropout, dtype, return_lse, torch.is_grad_enabled())
+        # Under FSDP each layer is compiled alone, and a plan could not leave its graph.
+        shareable = not mods and not torch.compiler.is_compiling()
         with without_autocast(query.device):
-            if mods or (plan := self.shared.plans.get(alike)) is None:
+            if not shareable or (plan := self.shared.plans.get(alike)) is None:
                 request = self._request(query, key, value.shape[3], scale, dtype, mods, dropout, return_lse)
                 if (reason := refusal(backend, request)) is not None:
                     raise BackendError(f"backend={self.wiring.backend_name} cannot serve {self.path}: {reason}")
                 plan = backend.kernel_name(request), backend.plan(request)
-                # Under FSDP each layer is compiled alone, and a plan could not leave its graph.
-                if not mods and not torch.compiler.is_compiling():
+                if shareable:
                     self.shared.plans[alike] = plan
             record.kernels[self.path], kernel = plan
             result = kernel(query.to(dtype), key.to(dtype), value.to(dtype))
@@ -178,7 +179,7 @@ class LayerContext(Context):
             )
         return Request(
             sight,
-            len(query),
+            query.shape[0],
             Heads(query.shape[1], key.shape[1], key.shape[3], value_width, 0),
             query.shape[3] ** -0.5 if scale is None else scale,
             query.device,

@@ -128,7 +128,7 @@ class Network(Architecture):
         x = self.embedding(inputs) if segments is None else self.embedding(inputs, segments=segments)
         given = Inputs(mask, documents, positions, global_mask, token_ids(inputs)).checked(x)
         about_source = Inputs(source_mask, source_documents, source_positions, source_global_mask)
-        memory = self._read(source, about_source, len(x), record, cache)
+        memory = self._read(source, about_source, x.shape[0], record, cache)
         hidden = self.stacks[-1](x, given, record, cache, memory)
         for_head = (hidden[:, -1:], None) if last_only else (hidden, given.mask)
         logits, loss = None, None
@@ -167,7 +167,7 @@ class Network(Architecture):
         if source is None:
             raise InputError("An encoder-decoder needs source=..., with a cache on the first call only.")
         x = self.embedding(source)
-        if len(x) != batch:
+        if x.shape[0] != batch:
             raise InputError(f"source has {len(x)} rows, but the target has {batch}.")
         inputs = replace(inputs, tokens=token_ids(source)).checked(x, "source_")
         positions = locate(inputs, x, None)[0].positions.expand(batch, -1)

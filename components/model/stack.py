@@ -60,6 +60,11 @@ class Stack(nn.Module):
     ) -> Tensor:
         if inputs.marks is not None and not self.reads_marks:
             raise InputError("global_mask would do nothing: no layer's pattern reads it. Use pattern=longformer.")
+        if len(self.layers) != len(self.wirings):
+            raise ConfigError(
+                f"This stack was built with {len(self.wirings)} layers, and now has {len(self.layers)}. Build or load "
+                "it with another depth=, or skip a layer with a hook that returns its input."
+            )
         if any(self.positionals[name] is not part for name, part in self.wired.items()):
             self._rewire()
         if not torch.compiler.is_compiling() and (cache is None or not cache.started):

@@ -1,7 +1,9 @@
 """Checkpoints: safetensors plus JSON. Loading one never unpickles, imports by name or resolves `${...}`."""
 
 import json
+import operator
 import shutil
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from os import PathLike
@@ -69,12 +71,19 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
     try:
         json.dumps(description)
         with replacing(folder / WEIGHTS) as temporary:  # the old files stay until both new ones are on the disk
-            save_file({name: t.detach().cpu().contiguous() for name, t in tensors_of(model).items()}, temporary)
+            save_file(_apart(tensors_of(model)), temporary)
             flush(temporary)
             write_json(folder / DESCRIPTION, description)
         shutil.copymode(folder / DESCRIPTION, folder / WEIGHTS)  # safetensors ignores the umask
     except (OSError, SafetensorError, TypeError) as error:
         raise CheckpointError(f"Cannot write a checkpoint to {folder}: {error}") from error
+
+
+def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """On the CPU, each in memory of its own, as safetensors requires."""
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    return {name: t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t for name, t in tensors.items()}
 
 
 def choice_of(tokenizer: Tokenizer, registry: Registry) -> Choice:
@@ -170,6 +179,7 @@ def _tokenizer(choice: Tree, description: Tree, folder: Path, registry: Registry
     if "trained_opening" not in description:
         tokenizer.trained_opening = inferred_opening(folder, description, tokenizer)
     elif description["trained_opening"] is not None:
-        tokenizer.trained_opening = tuple(description["trained_opening"])
-    tokenizer.trained_length = description.get("trained_length")
+        tokenizer.trained_opening = tuple(map(operator.index, description["trained_opening"]))
+    if description.get("trained_length") is not None:
+        tokenizer.trained_length = operator.index(description["trained_length"])
     return tokenizer

@@ -4,6 +4,8 @@ Such a model saw EOS before each packed document, and nothing before a single st
 """
 
 import json
+import logging
+from functools import cache
 from pathlib import Path
 
 from plugformer.composition.spec import Tree
@@ -22,11 +24,23 @@ def inferred_opening(folder: Path, description: Tree, tokenizer: Tokenizer) -> t
     trained = record is not None and record["run"]["train"]["steps"] > 0
     if record is not None and trained and eos is not None and packed_documents(record):
         return (eos,)
+    if record is None and eos is not None and description.get("origin") is not None:
+        _admit_guess(folder, eos)
     if description.get("origin") is not None or (record is not None and record["run"]["task"]["name"] != "lm"):
         return None
     if eos is not None and model["start_token"] == eos:  # as a model that was new when it met documents has
         return (eos,)
     return () if trained else None
+
+
+@cache
+def _admit_guess(folder: Path, eos: int) -> None:
+    logging.getLogger("plugformer").warning(
+        "%s does not say how its texts were opened, so they are opened as its tokenizer does. If it was trained on "
+        'documents, add "trained_opening": [%d] to its plugformer.json. If not, "trained_opening": null says so.',
+        folder,
+        eos,
+    )
 
 
 def _record(folder: Path) -> Tree | None:

@@ -23,6 +23,7 @@ ROWS, LENGTH = 2, 8
 ROUNDING = 1e-5
 TRAINING_ONLY = ("training", "dropout", "p", "std", "init_gain", "role", "notes")
 """Attributes that do not change what a model computes in evaluation."""
+UNSAVED = "The outputs depend on something that is not saved, such as a hook, an attribute or a non-persistent buffer"
 ADVICE = (
     "Undo the change or make it permanent (as prune.remove and merging a LoRA do), register it as a part and choose "
     "that by an override, or save the state_dict."
@@ -30,18 +31,27 @@ ADVICE = (
 
 
 def prove(model: Model, registry: Registry) -> None:
-    """Build it again from its spec, around the same tensors, and compare the two part by part and on a trial input."""
-    with torch.device("cpu"):
-        rebuilt = assemble(model.spec, registry)
-    fault = next(_structural_faults(model, rebuilt), None) or _behavioural_fault(model, rebuilt)
-    if fault is not None:
+    """Refuse a model that would load as another, and warn of what a checkpoint leaves out without harm."""
+    if (fault := saving_fault(model, rebuilt := rebuild(model, registry))) is not None:
         raise CheckpointError(f"{fault}, so a checkpoint would load as another model. {ADVICE}")
     if with_hooks := [path or "the model" for path, module in model.named_modules() if hooked(module)]:
         message = f"The hook on {with_hooks[0]} is not saved. On a trial input, the model is the same without it."
         warnings.warn(message, PluginWarning, stacklevel=3)
-    if [*map(type, (model.decoding, *model.processors))] != [*map(type, (rebuilt.decoding, *rebuilt.processors))]:
+    ours, theirs = ([(type(p), _settings(p)) for p in (m.decoding, *m.processors)] for m in (model, rebuilt))
+    if ours != theirs:
         message = "The decoding and the processors are saved as the model was built, without the changes since."
         warnings.warn(message, PluginWarning, stacklevel=3)
+
+
+def rebuild(model: Model, registry: Registry) -> Model:
+    """The model as its spec gives it, with no weight drawn."""
+    with torch.device("cpu"):
+        return assemble(model.spec, registry)
+
+
+def saving_fault(model: Model, rebuilt: Model) -> str | None:
+    """Compare the two part by part, and then, with the model's tensors in both, on a trial input."""
+    return next(_structural_faults(model, rebuilt), None) or _behavioural_fault(model, rebuilt)
 
 
 def _structural_faults(model: Model, rebuilt: Model) -> Iterator[str]:
@@ -68,8 +78,8 @@ def _same_class(model: Model, path: str, module: nn.Module, its: nn.Module) -> b
     return isinstance(module, type(its) | model.built_from.get(path, type(its)))
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
-    plain = {key: value for key, value in vars(module).items() if _is_plain_data(value)}
+def _settings(part: object) -> dict[str, Any]:
+    plain = {key: value for key, value in getattr(part, "__dict__", {}).items() if _is_plain_data(value)}
     return {key: value for key, value in plain.items() if key[0] != "_" and key not in TRAINING_ONLY}
 
 
@@ -88,11 +98,11 @@ def _behavioural_fault(model: Model, rebuilt: Model) -> str | None:
         # An architecture of the user's own may need other arguments, and then both fail alike.
         errors = [each for each in (actual, expected) if isinstance(each, Exception)]
         return None if len(errors) == 2 else f"Of the model and its spec's, one fails on a trial input ({errors[0]})"
-    rounding = max(ROUNDING, *(8 * torch.finfo(dtype).eps for dtype in dtypes))
+    rounding = max(ROUNDING, *(2 * torch.finfo(dtype).eps for dtype in dtypes))
     for ours, theirs in zip(actual, expected, strict=True):
         allowed = rounding * float(theirs.nan_to_num(0, 0, 0).abs().max())
         if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, allowed, equal_nan=True):
-            return "The model's outputs depend on something that is not saved, such as a hook or a plain attribute"
+            return UNSAVED
     return None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.blueprint import create_model
 from plugformer.checkpoints.format import write_checkpoint
@@ -39,7 +39,7 @@ def backends(subject: Subject, length: int) -> None:
     if length > subject.length and not any(w.attention.heads for stack in subject.model.stacks for w in stack.wirings):
         return
     cases, reference = [subject.inputs(1, length)], subject.on("reference")
-    if subject.is_random(cases[0], reference):
+    if subject.is_random:
         subject.skips.append(RANDOM)
         return
     if subject.takes_tokens:
@@ -138,7 +138,7 @@ def _ties(model: Model) -> list[list[str]]:
     "gradients",
     "Every trainable parameter can get a gradient.",
     "A parameter is unused, or is read through .data, .detach() or .item(). If it is meant to be fixed, make it a "
-    "buffer.",
+    "buffer. One in a plain list or dict is never trained or saved: use nn.ParameterList or nn.ModuleList.",
     number=7,
     shrinks=False,
 )
@@ -149,6 +149,21 @@ def gradients(subject: Subject, length: int) -> None:
     for name, parameter in subject.model.named_parameters():
         if parameter.requires_grad and (name not in found or not found[name].any()):
             raise Violation(f"{name} gets no gradient")
+    with torch.enable_grad():
+        used = _leaves(objective(subject.model, inputs)[1])
+    for stray in used - set(subject.model.parameters()):
+        if isinstance(stray, nn.Parameter):
+            raise Violation(f"a parameter of shape {list(stray.shape)} is used, and is not among the model's")
+
+
+def _leaves(total: Tensor) -> set[Tensor]:
+    """The tensors that would get its gradient."""
+    waiting, seen = [total.grad_fn], set[Any]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 @law(

@@ -11,7 +11,7 @@ from plugformer.components.architectures import Model
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import NOISE, Violation
 from plugformer.conformance.model_laws import differentiate, objective
-from plugformer.conformance.subject import Subject
+from plugformer.conformance.subject import SHORT, Subject
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import SurrogateGradients
 from plugformer.registry.contracts.positional import Positional
@@ -37,10 +37,13 @@ def derivatives(subject: Subject, length: int) -> None:
     if any(isinstance(m, SurrogateGradients) and m.surrogate_gradients for m in subject.model.modules()):
         subject.skips.append("it declares surrogate gradients.")
         return
+    if subject.training and _moves_buffers(subject):
+        subject.skips.append("its buffers change in training, as in a power iteration, so it is judged in eval mode.")
+        return
     exact, short = subject.in_float64, length <= subject.length
     # A part may have a backward pass for float32 alone. That cannot be judged on long inputs, where rounding may
     # grow large, or with noise, which is drawn differently for each type.
-    in_float32 = short and subject.dtype == torch.float32 and not subject.is_random(subject.inputs(2, length))
+    in_float32 = short and subject.dtype == torch.float32 and not subject.is_random
     judged = subject if in_float32 else exact
     subject.attempt(inputs := judged.inputs(2 if short else 1, length))
     found = differentiate(judged, judged.model, inputs)[1]
@@ -48,7 +51,7 @@ def derivatives(subject: Subject, length: int) -> None:
     gradients = {name: found.get(name, torch.zeros_like(p)).double() for name, p in trainable.items()}
     largest = max(float(gradient.norm()) for gradient in gradients.values())
     inputs = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
-    for names in [[name] for name in gradients] if short and subject.training else [list(gradients)]:
+    for names in [[name] for name in gradients] if short else [list(gradients)]:
         # Noise shows a gradient that points astray, and the gradient itself one of the wrong size.
         moves = [torch.randn_like(g) + g / g.norm().clamp(min=1e-30) for g in map(gradients.__getitem__, names)]
         claimed = sum(float((gradients[name] * move).sum()) for name, move in zip(names, moves, strict=True))
@@ -64,6 +67,13 @@ def derivatives(subject: Subject, length: int) -> None:
                 if abs(slope - other) <= SLOPE_TOLERANCE * max(size, abs(slope)) / 2:
                     raise Violation(f"moving {what} gives a slope of {slope:.4g}, and the gradient says {claimed:.4g}")
             subject.skips.append(f"finite differences do not settle for {what}, at {length} tokens.")
+
+
+def _moves_buffers(subject: Subject) -> bool:
+    before = [buffer.clone() for buffer in subject.model.buffers()]
+    with subject.repeatable(subject.model):
+        subject.model(**subject.inputs(2, SHORT))
+        return not all(map(torch.equal, before, subject.model.buffers()))
 
 
 def _slope(subject: Subject, inputs: dict[str, Any], weights: list[Any], moves: list[Tensor], step: float) -> float:

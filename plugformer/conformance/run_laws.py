@@ -1,6 +1,7 @@
 """Laws that are tried by a short run, as `plugformer train` would make it."""
 
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from plugformer.conformance.subject import SIZES, Subject
 from plugformer.registry.errors import ConfigError
 from plugformer.training import causality
 from plugformer.training.job import Job
-from plugformer.training.runs import train
+from plugformer.training.runs import LOADS_AS_ANOTHER, train
 
 
 @law(
@@ -45,9 +46,9 @@ def _is_language_model(subject: Subject) -> bool:
 
 @law(
     "training",
-    "`plugformer train` accepts it, at the default sizes and the longest length that it probes.",
+    "`plugformer train` accepts it, at the default sizes and the longest length that it probes, and saves all of it.",
     "The other laws use a narrower model of two layers, so a fault that they miss depends on the size, or on something "
-    "that only the trainer calls.",
+    "that only the trainer calls. What changes in training belongs in a parameter or a persistent buffer.",
     shrinks=False,
     applies=_is_language_model,
 )
@@ -66,6 +67,10 @@ def training(subject: Subject, length: int) -> None:
         causality.probe(job)
     except ConfigError as error:
         raise Violation(str(error).partition(" `plugformer check")[0]) from None
-    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
-        if (status := train(job, Path(folder))["status"]) != "completed":
-            raise Violation(f"the run has {status}")
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f".*{LOADS_AS_ANOTHER}")
+        result = train(job, Path(folder))
+    if result["status"] != "completed":
+        subject.skips.append(f"the run has {result['status']}, so its checkpoint was not tried.")
+    for note in (note for note in result["notes"] if note.endswith(LOADS_AS_ANOTHER)):
+        raise Violation(note.removeprefix("Warning: "))

@@ -1,12 +1,15 @@
 """Laws 1 to 3: what a token's output may depend on."""
 
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from plugformer.components.model.output import Output
+from plugformer.components.model.trial import gradient_reaches
 from plugformer.conformance.check import law
+from plugformer.conformance.comparison import Violation
 from plugformer.conformance.subject import VOCABULARY, Subject, per_token
 
 ROWS = 3
@@ -25,13 +28,22 @@ PER_TOKEN = ("inputs", "mask", "documents", "global_mask")
 )
 def causality(subject: Subject, length: int) -> None:
     inputs = subject.inputs(ROWS, length)
-    expected = per_token(subject.run(inputs))
+    expected, columns = subject.run(inputs), torch.arange(length, device=subject.device).expand(ROWS, -1)
     for cut in sorted({1, length // 2, length - 1} - {0, length}):
         subject.attempt(inputs, f"then with the tokens from column {cut} on changed")
-        changed = inputs["inputs"].clone()
-        changed[:, cut:] = (changed[:, cut:] + 1) % VOCABULARY
-        actual = per_token(subject.run({**inputs, "inputs": changed}))
-        subject.same(actual[:, :cut], expected[:, :cut], f"the outputs before column {cut} move")
+        _unmoved_by(subject, inputs, expected, columns >= cut, f"the outputs before column {cut} move")
+
+
+def _unmoved_by(subject: Subject, inputs: dict[str, Any], expected: Output, changed: Tensor, what: str) -> None:
+    """Change some tokens, with the shapes and so the noise kept. The outputs at the others must stay."""
+    actual = subject.run(inputs | {"inputs": (inputs["inputs"] + changed) % VOCABULARY})
+    subject.same(per_token(actual)[~changed], per_token(expected)[~changed], what)
+    if subject.is_random and not subject.comparisons[-1].holds:  # unless it draws for some inputs alone, as RReLU does
+        with subject.repeatable(subject.model):
+            if gradient_reaches(subject.model, inputs, changed):
+                raise Violation(str(subject.comparisons[-1]))
+        subject.comparisons.pop()
+        subject.skips.append("its noise depends on its inputs, so in training only leaks with a gradient could show.")
 
 
 @law(
@@ -45,7 +57,7 @@ def causality(subject: Subject, length: int) -> None:
 )
 def cache(subject: Subject, length: int) -> None:
     plain = subject.inputs(ROWS, length)
-    if subject.is_random(plain):
+    if subject.is_random:
         subject.skips.append(RANDOM)
         return
     few = min(length, 4)
@@ -87,16 +99,17 @@ def _in_chunks(
     "padding",
     "A padded row, left or right, equals that row alone; so does a packed document.",
     "Padding or another document leaks in. A mixer that does not call context.attend must honour context.mask and "
-    "context.starts, a head must honour its mask, and nothing may mix rows or count positions by column.",
+    "context.starts, a head and an auxiliary loss must honour the mask, and nothing may mix rows or count positions "
+    "by column.",
     number=3,
     thorough=True,
     applies=lambda subject: subject.takes_tokens,
 )
 def padding(subject: Subject, length: int) -> None:
-    if subject.is_random(alone := subject.inputs(1, length)):
+    if subject.is_random:
         _with_the_rest_changed(subject, untidied(subject, subject.inputs(ROWS, length)))
         return
-    expected = subject.run(alone)
+    expected = subject.run(alone := subject.inputs(1, length))
     subject.attempt(rows := subject.inputs(ROWS, length), "together, and the last row alone")
     last = subject.run({name: tokens[-1:] for name, tokens in rows.items()})
     subject.same(per_token(subject.run(rows))[-1:], per_token(last), "a row differs in a batch")
@@ -113,6 +126,9 @@ def padding(subject: Subject, length: int) -> None:
         if out.logits.ndim == 2:
             subject.same(out.logits[row], expected.logits[0], f"the logits of a row padded {side} differ")
 
+    if out.aux_loss is not None:
+        refilled = subject.run(padded | {"inputs": (padded["inputs"] + ~padded["mask"]) % VOCABULARY})
+        subject.same(cast(Tensor, refilled.aux_loss), out.aux_loss, "with other tokens as padding, aux_loss differs")
     if subject.pools:
         return
     other, packed = subject.inputs(1, length // 2 + 1, seed=1), {}
@@ -126,14 +142,13 @@ def padding(subject: Subject, length: int) -> None:
 
 
 def _with_the_rest_changed(subject: Subject, inputs: dict[str, Any]) -> None:
-    """For a model that draws noise: with the shapes and so the noise kept, change all but one document's tokens."""
+    """For a model that draws noise, which would differ if the shapes did."""
     watched = inputs["mask"] & (torch.arange(ROWS, device=subject.device) == ROWS - 1)[:, None]
     if "documents" in inputs:
         watched &= inputs["documents"] == inputs["documents"][:, -1:]
     subject.attempt(inputs, "then with every token changed but those of the last document")
-    changed = inputs | {"inputs": torch.where(watched, inputs["inputs"], (inputs["inputs"] + 1) % VOCABULARY)}
-    actual, expected = (per_token(subject.run(each))[watched] for each in (changed, inputs))
-    subject.same(actual, expected, "the last document's outputs move")
+    if watched.any():
+        _unmoved_by(subject, inputs, subject.run(inputs), ~watched, "the last document's outputs move")
 
 
 def untidied(subject: Subject, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A small model to try the laws on, with inputs for it and a way to compare its outputs."""
 
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -80,28 +81,49 @@ class Subject:
         return sorted({f"{slot}.dropout={DROPOUT}" for slot, its in options if isinstance(its.get("dropout"), float)})
 
     @contextmanager
-    def repeatable(self, model: Model, seed: int = 0) -> Iterator[None]:
+    def repeatable(self, model: Model) -> Iterator[None]:
         """Passes under this draw the same noise, and leave no trace in the buffers. In training they keep gradients."""
         buffers = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
         for module, name, buffer in buffers:
             setattr(module, name, buffer.clone())
+        pythons = random.getstate()
+        random.seed(0)
         try:
-            with stream("noise", seed), torch.set_grad_enabled(self.training):
+            with stream("noise"), torch.set_grad_enabled(self.training):
                 if self.device.type == "cuda":
-                    torch.cuda.manual_seed(seed)
+                    torch.cuda.manual_seed(0)
                 yield
         finally:
+            random.setstate(pythons)
             for module, name, buffer in buffers:
                 setattr(module, name, buffer)
 
-    def run(self, inputs: dict[str, Any], seed: int = 0, model: Model | None = None) -> Output:
-        with self.repeatable(model := model or self.model, seed):
-            out: Output = model(**inputs)
+    def run(self, inputs: dict[str, Any]) -> Output:
+        with self.repeatable(self.model):
+            out: Output = self.model(**inputs)
         return out
 
-    def is_random(self, inputs: dict[str, Any], model: Model | None = None) -> bool:
-        """Whether it draws noise in training, so that passes of different shapes cannot be compared."""
-        return self.training and not torch.equal(*(per_token(self.run(inputs, seed, model)) for seed in (0, 1)))
+    @cached_property
+    def is_random(self) -> bool:
+        """Whether it draws noise in training, so that passes of different shapes cannot be compared.
+
+        This goes by the generators and not the outputs, since a part may drop a whole layer only now and then.
+        """
+        if not self.training:
+            return False
+        undropped = [text.replace(str(DROPOUT), "0") for text in self._dropouts]
+        model, inputs = self.create(*undropped, "backend=reference"), self.inputs(2, SHORT)
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+        with self.repeatable(model):
+            before = self._generators()
+            model(**inputs)
+            return self._generators() != before
+
+    def _generators(self) -> list[object]:
+        on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
+        return [random.getstate(), *(state.tolist() for state in (torch.get_rng_state(), *on_gpu))]
 
     @contextmanager
     def may_decline(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Which column of a table, or key of a record, holds each field that a task asks for."""
 
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -123,16 +124,22 @@ class Records(FileExamples, TextData):
         skipped = 0
         for row in self.rows(path, fields):
             empty = [field for field, value in zip(fields, row.values, strict=True) if _blank(value)]
-            if empty and not self.skip_incomplete:
-                raise InputError(
-                    f"{row.where}: the {empty[0]} is empty. Fill it in, or set data.skip_incomplete=true to leave "
-                    "such rows out."
-                )
-            skipped += bool(empty)
-            if not empty:
+            faults = [f"the {field} is empty. Fill it in" for field in empty]
+            if any(isinstance(value, str) and "\0" in value for value in row.values):
+                faults.append("it holds NUL, which is not text. Remove that")
+            if faults and not self.skip_incomplete:
+                raise InputError(f"{row.where}: {faults[0]}, or set data.skip_incomplete=true to leave such rows out.")
+            skipped += bool(faults)
+            if not faults:
                 yield row
         if skipped:
             self.notes.append(f"{path}: skipped {skipped:,} incomplete row(s).")
+
+
+def left_out(names: Sequence[str], chosen: Sequence[int]) -> str:
+    """The end of a note on what was read."""
+    unused = [name for index, name in enumerate(names) if name and index not in chosen]
+    return f" Not read: {', '.join(unused[:8])}{', ...' * (len(unused) > 8)}." if unused else ""
 
 
 def as_text(example: Example, index: int) -> str:
@@ -149,4 +156,5 @@ def as_number(value: object) -> float | None:
 
 
 def _blank(value: object) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    missing = value is None or (isinstance(value, float) and math.isnan(value))  # as pandas writes it
+    return missing or value == [] or (isinstance(value, str) and not value.strip())

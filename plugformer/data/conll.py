@@ -58,7 +58,10 @@ class Conll(FileExamples):
         ]
         word, tag = (f"column {column % width}" + (f" ({names[column]})" if names else "") for column in columns)
         if self.columns == OUTERMOST and _numbered([example.values[0] for example in examples]):
-            raise InputError(f"{path}: {word} numbers the words. Say where words and tags are: data.columns=[1,-1].")
+            raise InputError(
+                f"{path}: {word} numbers the words, or names their document. Say where words and tags are, as in "
+                "data.columns=[1,-1]."
+            )
         if names and examples and all(set(example.values[1]) == {"_"} for example in examples):
             raise InputError(f"{path}: {tag} is empty throughout. Choose another, as with data.columns=[1,4].")
         self.notes.append(f"{path}: words from {word}, tags from {tag}.")
@@ -102,10 +105,10 @@ def _conllu_names(lines: list[str], rows: Rows) -> Sequence[str]:
 
 
 def _numbered(sentences: list[list[str]]) -> bool:
-    """Whether nearly every word is a number that is one above the word before it."""
+    """Whether nearly every word is one above the word before it, or all are the same, as in CoNLL-2012."""
     pairs = [pair for words in sentences[:100] for pair in pairwise(words)]
     rising = sum(a.isdecimal() and len(a) < 16 and b == str(int(a) + 1) for a, b in pairs)
-    return rising > 0.8 * len(pairs)
+    return rising > 0.8 * len(pairs) or (len(pairs) > 3 and all(a == b for a, b in pairs))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

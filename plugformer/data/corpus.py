@@ -143,6 +143,11 @@ def _remarks(training: Tree, held_out: Tree, data: TextData) -> Iterator[str]:
     for name, split in (("training", training), ("validation", held_out)):
         if split["unknown"]:
             yield unknown_share(split["unknown"], split["size"], f"{name} tokens")
+    if closed := training["closed"] + held_out["closed"]:
+        yield (
+            f"Warning: {closed:,} document(s) end in EOS already. Each is closed with another, which is scored too. "
+            "Take it out of the text, unless it ends a turn there."
+        )
     if isinstance(data, FileData) and len(data.paths) == 1:
         share = held_out["bytes"] / max(1, training["bytes"] + held_out["bytes"])
         if not data.validation / 2 <= share <= 2 * data.validation:

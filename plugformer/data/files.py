@@ -3,6 +3,7 @@
 import hashlib
 import io
 import random
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -102,6 +103,11 @@ class FileData(Data):
         self.notes: list[str] = []
         if len(self.paths) == 2 and self.paths[0].resolve() == self.paths[1].resolve():
             self.notes.append(f"{path} is both the training and the validation data.")
+        if splits := _other_splits(self.paths[0]):
+            self.notes.append(
+                f"Warning: {path} is read whole, with {', '.join(splits)}. To keep the splits apart, name the training "
+                "one in data.path and the held-out one in data.validation_path."
+            )
 
     def fingerprint(self) -> str:
         settings = {name: value for name, value in vars(self).items() if name not in ("paths", "notes")}
@@ -118,6 +124,14 @@ class FileExamples(FileData, ExampleData):
             if not part:
                 raise InputError(f"{path} holds no examples.")
         return hold_out(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
+
+
+def _other_splits(folder: Path) -> list[str]:
+    """What is named as held out, in a folder that also holds something named as training data."""
+    names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
+    words = {name: set(re.split(r"[\W_]+", name.lower())) for name in names}
+    held_out = [name for name in names if words[name] & {"dev", "val", "valid", "validation", "test"}]
+    return held_out[:3] if any(each & {"train", "training"} for each in words.values()) else []
 
 
 def _bad_line(path: Path) -> str:

@@ -67,7 +67,7 @@ def write_split(
     Only a `scored` split is decoded again, to see whether its tokens keep all of its text.
     """
     (ids, starts), digest = files, hashlib.sha256()
-    facts: Tree = {"size": 0, "starts": 0, "documents": 0, "bytes": 0, "unknown": 0, "lossless": scored}
+    facts: Tree = {"size": 0, "starts": 0, "documents": 0, "bytes": 0, "unknown": 0, "closed": 0, "lossless": scored}
 
     def write(tokens: list[int], opens: bool = False) -> None:
         if opens:
@@ -82,6 +82,7 @@ def write_split(
             opening = bos or closing
             if facts["size"] and opening != closing:
                 write(closing)
+            facts["closed"] += tokens[-1:] == closing
         write(with_opening(opening, tokens), opens=bool(opening))
         facts["documents"] += passage.opens
         facts["bytes"] += len(raw := passage.text.encode())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from plugformer.data.columns import Records, choose_columns
+from plugformer.data.columns import Records, choose_columns, left_out
 from plugformer.data.files import files_under, open_text
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import InputError
@@ -23,9 +23,10 @@ class JsonLines(Records):
                 continue
             if keys is None:  # the first record decides, so that the order of keys in later ones does not matter
                 names = list(record)
-                keys = [names[index] for index in choose_columns(names, len(names), fields, self.columns, where)]
+                chosen = choose_columns(names, len(names), fields, self.columns, where)
+                keys = [names[index] for index in chosen]
                 roles = (f"{field} from the key {key}" for field, key in zip(fields, keys, strict=True))
-                self.notes.append(f"{path}: {', '.join(roles)}.")
+                self.notes.append(f"{path}: {', '.join(roles)}.{left_out(names, chosen)}")
             folded = {name.casefold(): value for name, value in record.items()}
             yield Example(tuple(record.get(key, folded.get(key.casefold())) for key in keys), where)
 

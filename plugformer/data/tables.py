@@ -3,11 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
-from plugformer.data.columns import Records, as_number, choose_columns, plain, usual_names
+from plugformer.data.columns import Records, as_number, choose_columns, left_out, plain, usual_names
 from plugformer.data.delimited import Row, read_rows
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
@@ -34,7 +34,14 @@ class Csv(Records):
         names = None if header is None else header.cells
         chosen = self._choose(names, body if header is None else [header, *body], fields, path)
         roles = (f"{f} from column {names[i] if names else i}" for f, i in zip(fields, chosen, strict=True))
-        self.notes.append(f"{path}: {len(body):,} rows{'' if names else ' and no header'}; {', '.join(roles)}.")
+        summary = f"{path}: {len(body):,} rows{'' if names else ' and no header'}; {', '.join(roles)}."
+        self.notes.append(summary + left_out(names or (), chosen))
+        guessed = self.columns is None and names is None and "text" in fields
+        if guessed and _are_ids([row.cells[chosen[fields.index("text")]] for row in body]):
+            raise InputError(
+                f"{path} has no text column: the one in its place holds rising numbers, as ids are. If they are the "
+                "text, say so with data.columns=[...]."
+            )
         for row in body:
             yield Example(tuple(row.cells[index] for index in chosen), f"{path}, line {row.line}")
 
@@ -93,6 +100,12 @@ class Csv(Records):
 
 class Tsv(Csv):
     """The same reader as `csv`, which finds tabs by itself."""
+
+
+def _are_ids(cells: list[str]) -> bool:
+    filled = list(filter(None, cells))
+    rising = all((len(a), a) < (len(b), b) for a, b in pairwise(filled))
+    return len(filled) > 2 and all(map(str.isdecimal, filled)) and rising
 
 
 def _is_total(last: Row, above: list[Row]) -> bool:

@@ -47,6 +47,8 @@ class Labels:
             raise InputError(f"{where}: no validation label, such as {name!r}, is among the training labels.")
         unseen = [name for name in names if name not in trained and training_size]
         notes = [f"{len(unseen)} label(s) occur in validation alone, such as {unseen[0]!r}."] if unseen else []
+        if "-1" in names and "0" in names:
+            notes.append("The label -1 is a class like any other here. If it means unlabelled, remove those rows.")
         return cls(names, {name: index for index, name in enumerate(names)}, notes)
 
     def check(self, model: Any, pools: bool, usual: str) -> None:

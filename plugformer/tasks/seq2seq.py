@@ -51,6 +51,8 @@ class SequenceToSequence(TextExampleTask):
         self.references = [target for _, target in texts[self.training_size :]]
         self.bleu_tokenizer = bleu_tokenizer_for(self.references) if bleu_tokenizer == "auto" else bleu_tokenizer
         self.notes.append(f"BLEU uses sacreBLEU's tokenizer {self.bleu_tokenizer} (task.bleu_tokenizer).")
+        if self.bleu_tokenizer == "13a" and all(len(text.split()) < 4 for text in self.references):
+            self.notes.append("No reference has four words, so BLEU may be 0 even for exact outputs. Go by rouge1.")
         self.lengths = self.targets.lengths * (length + 1) + self.sources.lengths  # a target token costs more
 
     def model_settings(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Probing a model for leaks from the future, which would look like a win."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 from plugformer.blueprint import Blueprint
 from plugformer.checkpoints.provenance import plugins_used
 from plugformer.components.architectures import Model
+from plugformer.components.model.trial import gradient_reaches
 from plugformer.components.seeds import stream
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.training.job import Job
 
 ROWS, LONGEST = 2, 512
+HALVINGS, LARGEST_LOGIT = 8, 1e4
 TOLERANCE = 1e-4
 """Of the largest logit. A causal model usually gives exactly 0, but a mixture of experts regroups its tokens."""
 ROUNDING = " So little may be rounding: see whether the part works in less than float32."
@@ -73,21 +76,41 @@ def probe(job: Job) -> None:
         others = (tokens + torch.randint(1, max(2, spec.vocab_size), (ROWS, length)).to(device)) % spec.vocab_size
     half = job.hardware.cuda and job.hardware.dtype != torch.float32  # some GPU kernels run in nothing else
 
-    def logits(inputs: Tensor) -> Tensor:
+    source = {"source": tokens} if model.reads_source else {}
+
+    @contextmanager
+    def seeded(seed: int) -> Iterator[None]:
         with stream("causality", "dropout"), torch.autocast(device.type, job.hardware.dtype, enabled=half):
-            job.hardware.seed(0)
-            out: Tensor = model(inputs, source=tokens if model.reads_source else None).logits.float()
+            job.hardware.seed(seed)
+            yield
+
+    def logits(inputs: Tensor, seed: int = 0) -> Tensor:
+        with seeded(seed):
+            out: Tensor = model(inputs, **source).logits.float()
         return out
+
+    def is_noise(moved: Tensor, original: Tensor, changed: Tensor) -> bool:
+        """A part such as RReLU draws only for some inputs, so that other tokens give every token other noise."""
+        if moved > 2 * (logits(tokens, seed=1) - original).abs().max():
+            return False
+        with seeded(0):
+            return not gradient_reaches(model, {"inputs": tokens, **source}, changed)
 
     tolerance = max(TOLERANCE, 2 * torch.finfo(job.hardware.dtype).eps) if half else TOLERANCE
     for training in (False, True) if job.run.train.steps else (False,):
         _set_mode(model, training)
         original = logits(tokens)
+        for _ in range(HALVINGS):  # without a real norm, such large weights overflow, and NaN would hide any leak
+            if original.abs().max() < LARGEST_LOGIT:
+                break
+            for parameter in model.parameters():
+                parameter.mul_(0.5)
+            original = logits(tokens)
         allowed = tolerance * original.abs().max() + 10 * (logits(tokens) - original).abs().max()
         for changed, fault, change in _trials(length):
             changed = changed.to(device)
             moved = (logits(torch.where(changed, others, tokens)) - original)[~changed].abs().max()
-            if moved > allowed:
+            if moved > allowed and not is_noise(moved, original, changed):
                 hint = ROUNDING if moved < 10 * tolerance * original.abs().max() else ""
                 raise ConfigError(
                     f"it {fault}{' in training mode' if training else ''}. Changing {change} by {float(moved):.2g}, "

@@ -67,7 +67,14 @@ class Job:
     @property
     def notes(self) -> list[str]:
         """What the user should know about the data, such as how much of it was truncated."""
-        return list(self.task.notes)
+        notes, checkpoint = list(self.task.notes), self.blueprint.checkpoint
+        added = 0 if checkpoint is None else self.blueprint.spec.vocab_size - self.blueprint.original.spec.vocab_size
+        if added > 0 and not self.run.train.steps:
+            notes.append(
+                f"Warning: this scores {added:,} token(s) that the model was never trained on, such as the EOS between "
+                "documents, so the figures are too poor. A model of a single stream is scored on one, with data=text."
+            )
+        return notes
 
     @property
     def data_seed(self) -> int:

@@ -4,6 +4,7 @@ import math
 import shutil
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +15,10 @@ from torch import Tensor
 
 from plugformer.analysis.costs import count_parameters
 from plugformer.checkpoints.format import write_checkpoint
+from plugformer.checkpoints.proof import rebuild, saving_fault
 from plugformer.composition.spec import Tree
+from plugformer.registry.errors import PluginWarning
+from plugformer.training.causality import in_doubt
 from plugformer.training.claim import claimed, describe
 from plugformer.training.evaluation import evaluate, final_metrics
 from plugformer.training.folder import (
@@ -38,6 +42,7 @@ from plugformer.utils.storage import write_json
 CURVE_POINTS = 100
 SECONDS_BETWEEN_SAVES = 600
 BEST_METRICS = "metrics.json"
+LOADS_AS_ANOTHER = "so the checkpoint loads as another model than the one that was scored."
 
 Watcher = Callable[[int, float], None]
 """Hears the number of steps done and the recent training loss."""
@@ -79,6 +84,7 @@ class TrainingLoop:
         self.pending: list[Tensor] = []
         """Losses that are still on the device, where waiting for each would stall it."""
         self.started = 0.0
+        self.notes: list[str] = []
         self.log: MetricsLog | None = None
         if self.job.ranks.leads:
             self.log = MetricsLog(folder, self.history.records, self.history.step, self.job.run.train.tensorboard)
@@ -93,6 +99,7 @@ class TrainingLoop:
                 self.advance()
             metrics = self.validate(final=True)
             self.save_model(CHECKPOINT)
+            self.prove_checkpoint()
         except Diverged:
             status = "diverged"
         except Stop:
@@ -213,6 +220,14 @@ class TrainingLoop:
         if ranks.leads:
             write_checkpoint(model, self.folder / name, self.job.config.registry)
 
+    def prove_checkpoint(self) -> None:
+        """A plugin may have learnt something that is not in the state_dict. The run's figures stand all the same."""
+        job, model = self.job, self.trainer.model
+        doubtful = job.ranks.leads and not job.ranks.sharded and in_doubt(job)
+        if doubtful and (fault := saving_fault(model, rebuild(model, job.config.registry))):
+            self.notes.append(f"Warning: {fault}, {LOADS_AS_ANOTHER}")
+            warnings.warn(f"{fault}, {LOADS_AS_ANOTHER}", PluginWarning, stacklevel=2)
+
     def result(self, status: str, metrics: dict[str, float]) -> Tree:
         trainer, history = self.trainer, self.history
         peak = torch.cuda.max_memory_allocated() if self.job.hardware.cuda else trainer.tensor_bytes
@@ -230,7 +245,7 @@ class TrainingLoop:
             "peak_memory_bytes": peak or None,
             "kernels": trainer.kernels,
             **describe(self.job),
-            "notes": [*self.job.notes, *trainer.model.embedding.notes],
+            "notes": [*self.job.notes, *trainer.model.embedding.notes, *self.notes],
             "curve": [[record["step"], record["loss"]] for record in history.records if "loss" in record],
             "validations": [record for record in history.records if "val_loss" in record],
         }

@@ -1,7 +1,7 @@
 """Choosing between a fused kernel and tiles."""
 
 from plugformer.components.kernels.online_softmax import tiled
-from plugformer.components.kernels.tiling import NO_WEIGHTS, strips_from_shape
+from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, open_length, strips_from_shape
 from plugformer.plugins.flash import fused
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 
@@ -13,6 +13,8 @@ class Flash(Backend):
     graph_safe = True
 
     def declines(self, request: Request) -> str | None:
+        if open_length(request) and (request.extras or fused.form_of(request.sight) == "masked"):
+            return OPEN_LENGTH
         return None if request.weights is None else NO_WEIGHTS
 
     def preference(self, request: Request) -> float:

@@ -6,7 +6,7 @@ import torch
 
 from plugformer.components.kernels import dense_attention
 from plugformer.components.kernels.online_softmax import tiled
-from plugformer.components.kernels.tiling import NO_WEIGHTS, fits_one_tile, strips_from_shape
+from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, fits_one_tile, open_length, strips_from_shape
 from plugformer.components.kernels.torch_internals import transformed
 from plugformer.plugins.sparse import flex, narrow
 from plugformer.plugins.sparse.arrangement import arrange
@@ -25,6 +25,8 @@ class Sparse(Backend):
     graph_safe = True
 
     def declines(self, request: Request) -> str | None:
+        if open_length(request):
+            return OPEN_LENGTH
         return None if request.weights is None else NO_WEIGHTS
 
     def preference(self, request: Request) -> float:

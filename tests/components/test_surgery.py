@@ -280,3 +280,18 @@ def test_a_hook_that_cannot_fire_is_warned_of(ideas):
     prune.l1_unstructured(model.decoder.layers[1].attention.modifiers.sinks, "logits", 0.5)
     with pytest.warns(plugformer.PluginWarning, match="hook on Sinks never fires"):
         model(tokens(1, 3))
+
+
+@pytest.mark.parametrize("overrides", [(), ("model=gpt2",), ("positional=t5",), ("pattern=local", "pattern.window=3")])
+def test_torch_export_takes_dynamic_shapes(overrides):
+    model, x = small(*overrides), tokens(3, 11, seed=1)
+    shapes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=64)},)
+    exported = torch.export.export(model, (tokens(2, 6),), dynamic_shapes=shapes)
+    assert_close(exported.module()(x).logits, model(x).logits)
+
+
+def test_a_stack_that_has_lost_a_layer_says_so():
+    model = small()
+    del model.decoder.layers[1]
+    with pytest.raises(plugformer.ConfigError, match="another depth="):
+        model(tokens(1, 3))

@@ -155,3 +155,11 @@ def test_the_proof_leaves_the_model_and_the_generator_as_they_were(dtype, tmp_pa
         plugformer.save(model, tmp_path)
     assert torch.equal(torch.get_rng_state(), before[0]) and all(module.training for module in model.modules())
     assert [(id(p), p.requires_grad, p.dtype) for p in model.parameters()] == before[1]
+
+
+def test_weights_that_share_memory_are_saved_and_a_changed_decoder_is_warned_of(tmp_path):
+    model = small("decoding=sample")
+    model.head.output.weight.data, model.decoding.temperature = model.embedding.tokens.weight.data, 0.2
+    with pytest.warns(plugformer.PluginWarning, match="decoding and the processors are saved as the model was built"):
+        plugformer.save(model, tmp_path)
+    assert torch.equal(plugformer.load(tmp_path).head.output.weight, model.embedding.tokens.weight)

@@ -1,6 +1,7 @@
 """Faults that show only at length, in training mode, in gradients or in half precision; and checks that cannot run."""
 
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ import plugformer
 from plugformer.components.attention.softmax import MultiHead
 from plugformer.components.backends import reference
 from plugformer.conformance import CheckSkipped, LawBroken, checks
-from support.runs import TINY
+from support.runs import TINY, result
 
 BRIEF = ("architecture=decoder_only", "backend=flash")
 
@@ -124,6 +125,58 @@ class Cancels(plugformer.Backend):
         return lambda query, key, value: reference.attend(request, query, key, value + 1e4 - 1e4)
 
 
+class WarmsUp(nn.Module):
+    steps = 0
+
+    def counters(self):
+        return {}
+
+    def after_update(self, counts):
+        self.steps += 1
+
+    def forward(self, x):
+        return x.tanh() * (1 + self.steps)
+
+
+class InAList(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.gains = [nn.Parameter(torch.ones(dim))]
+
+    def forward(self, x):
+        return x * self.gains[0].to(x)
+
+
+class CountsPadding(plugformer.FeedForward):
+    def forward(self, x, context):
+        context.add_loss(x.square().mean())
+        return x
+
+
+class RReLU(nn.Module):
+    def forward(self, x):
+        return F.rrelu(x, training=self.training)
+
+
+class DropsRows(plugformer.FeedForward):
+    def forward(self, x, context):
+        return x * (torch.rand(len(x), 1, 1, device=x.device) > 0.05) if self.training else x
+
+
+class DropsTheLayer(plugformer.FeedForward):
+    def forward(self, x, context):
+        return x * 0 if self.training and random.random() < 0.05 else x
+
+
+class Spectral(plugformer.FeedForward):
+    def __init__(self, dim):
+        super().__init__()
+        self.layer = nn.utils.parametrizations.spectral_norm(nn.Linear(dim, dim))
+
+    def forward(self, x, context):
+        return self.layer(x)
+
+
 def run(kind, cls, law, *options):
     plugformer.register(kind, "part", cls)
     company = BRIEF[: 1 if kind == "backend" else 2] + ("positional=none",) * (kind == "attention")
@@ -150,6 +203,11 @@ def run(kind, cls, law, *options):
         ("activation", HandWritten, [], "derivatives", "slope"),
         ("activation", HandWritten, ["activation.factor=1.05"], "derivatives", "slope"),
         ("attention", RunningMean, [], "precision", "attention is"),
+        ("norm", WarmsUp, [], "training", "loads as another model"),
+        ("norm", InAList, [], "gradients", "not among the model's"),
+        ("feedforward", CountsPadding, [], "padding", "aux_loss differs"),
+        ("norm", BatchMean, ["norm.noise=3"], "causality", "in training mode"),
+        ("norm", BatchMean, ["norm.noise=3"], "training", "leaks the future"),
     ],
 )
 def test_each_fault_fails_its_law(registry, kind, cls, options, law, said):
@@ -198,9 +256,27 @@ def test_the_probe_keeps_every_layer_of_a_plugin(cli, registry):
     assert "leaks the future" in cli("ablate", *TINY, "depth=4", "feedforward=part", "train.steps=1", status=2).err
 
 
-def test_eval_refuses_a_leak_as_train_does(cli, registry):
+@pytest.mark.parametrize("depth", [1, 12])
+def test_eval_refuses_a_leak_as_train_does(cli, registry, depth):
+    """The deep one overflows under the probe's first weights."""
     plugformer.register("norm", "part", NextPosition)
-    model = plugformer.build(*TINY[:3], "norm=part", "vocab_size=256")
+    model = plugformer.build(*TINY[:3], f"depth={depth}", "norm=part", "vocab_size=256")
     model.tokenizer = plugformer.component("tokenizer", "byte")
     plugformer.save(model, "elsewhere")
     assert "cannot be scored: it leaks the future" in cli("eval", "pretrained=elsewhere", "data=pydoc", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("kind", "cls"),
+    [("activation", RReLU), ("feedforward", DropsRows), ("feedforward", DropsTheLayer), ("feedforward", Spectral)],
+)
+def test_noise_and_moving_buffers_break_no_law(cli, registry, kind, cls):
+    plugformer.register(kind, "part", cls)
+    printed = cli("check", f"{kind}=part", *BRIEF).out
+    assert "skipped" in printed and "training" in printed.partition("\n")[0]
+
+
+def test_a_run_warns_if_its_checkpoint_leaves_out_what_was_learnt(cli, registry):
+    plugformer.register("norm", "part", WarmsUp)
+    assert "checkpoint loads as another model" in cli("train", *TINY, "norm=part", "train.steps=2", "out=run").err
+    assert "loads as another model" in result("run")["notes"][-1]

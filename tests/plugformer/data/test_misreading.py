@@ -104,3 +104,32 @@ def test_nor_in_json_lines_nor_for_the_label():
         read("jsonl", write("rows", '{"id": 1, "text": "fine"}\n'), "text", "label")
     for text, label in (("body", "label_id"), ("valid", "stars"), ("text", "score")):
         assert read("jsonl", write("rows", f'{{"{text}": "a", "{label}": 1}}\n'), "text", "label")[0] == [["a", 1]]
+
+
+def test_ids_with_no_header_are_not_the_text():
+    path = table("rows.csv", [[8 + n, label] for n, (_, label) in enumerate(reviews(8))], ",")
+    with pytest.raises(plugformer.InputError, match="has no text column"):
+        read("csv", path, "text", "label", header=False)
+    assert read("csv", path, "text", "label", header=False, columns=(0, 1))[0][0] == ["8", "pos"]
+
+
+def test_a_documents_name_is_not_the_word():
+    lines = "".join(f"bc/cnn_01 0 {n} {word} NN -\n" for n, word in enumerate("abcdef"))
+    with pytest.raises(plugformer.InputError, match="names their document"):
+        read("conll", write("onto", lines), "words", "tags")
+
+
+@pytest.mark.parametrize(("value", "cause"), [("NaN", "is empty"), (r'"a\u0000b"', "holds NUL")])
+def test_a_json_value_that_is_no_text(value, cause):
+    path = write("rows", f'{{"text": "fine"}}\n{{"text": {value}}}\n')
+    with pytest.raises(plugformer.InputError, match=f"line 2: .*{cause}"):
+        read("jsonl", path, "text")
+    assert read("jsonl", path, "text", skip_incomplete=True)[0] == [["fine"]]
+
+
+def test_the_log_names_what_is_not_read_and_splits_that_are_mixed():
+    for split in ("train", "test"):
+        rows = (f'{{"premise": "a", "hypothesis": "b", "label": {n}}}\n' for n in (-1, 0, 1) * 9)
+        write(f"snli/{split}.jsonl", "".join(rows))
+    notes = " ".join(job("task=classify", "data=jsonl", "data.path=snli").notes)
+    assert "Not read: hypothesis." in notes and "read whole, with test.jsonl" in notes and "The label -1" in notes

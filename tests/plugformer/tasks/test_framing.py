@@ -175,3 +175,22 @@ def test_training_further_draws_new_batches_and_prints_its_settings(cli):
     cli("train", "pretrained=a", "train.steps=2", "train.lr=1e-12", "device=cpu", "out=b")
     cli("train", "pretrained=b/checkpoint", "train.steps=2", "train.lr=1e-12", "device=cpu", "out=c")
     assert len({round(result(name)["curve"][0][1], 4) for name in "abc"}) == 3
+
+
+def test_a_second_eos_and_an_untrained_one_are_warned_of(cli):
+    llama()
+    assert "2 document(s) end in EOS already" in " ".join(scored(cli, "llama", "--input", rows(["a</s>"] * 2))["notes"])
+    cli("train", *T, "data=text", f"data.path={write('book.txt', 'ab ' * 200)}", "train.steps=1", "out=run")
+    assert "1 token(s) that the model was never" in " ".join(scored(cli, "run", "--input", rows(["ab"]))["notes"])
+    assert "Warning" not in " ".join(scored(cli, "run")["notes"])
+
+
+def test_an_older_checkpoint_of_a_hub_model_goes_by_its_run_or_admits_a_guess(cli, caplog):
+    llama("<s> $A")
+    cli("train", "pretrained=llama", "data=jsonl", f"data.path={rows(CHATS)}", "train.steps=1", "out=run")
+    description = json.loads((path := Path("run/checkpoint/plugformer.json")).read_text())
+    assert description.pop("trained_opening") == [BOS]
+    path.write_text(json.dumps(description))
+    assert plugformer.load("run").tokenizer.prompt("") == [EOS] and "trained_opening" not in caplog.text
+    moved = Path("run/checkpoint").rename("moved").resolve()
+    assert plugformer.load(moved).tokenizer.prompt("") == [BOS] and '"trained_opening": [2]' in caplog.text
