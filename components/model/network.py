@@ -149,6 +149,7 @@ class Network(Architecture):
         if batch_size < 1 or max_length < 1:
             raise InputError(f"batch_size={batch_size} and max_length={max_length} must both be at least 1.")
         dtype = autocast_dtype(self.device) or next(self.parameters()).dtype
+        self.stacks[-1].rewire()
         return Cache(self.stacks[-1].visits, batch_size, max_length, self.device, dtype, static)
 
     def _read(

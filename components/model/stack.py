@@ -15,6 +15,7 @@ from plugformer.components.kernels.torch_internals import has_forward_hooks
 from plugformer.components.model.context import CrossContext, SelfContext
 from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
 from plugformer.components.model.modified_context import ModifiedContext
+from plugformer.components.model.rewiring import rewired
 from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.parts import Block
 from plugformer.registry.contracts.positional import Positional, Rotation
@@ -60,13 +61,7 @@ class Stack(nn.Module):
     ) -> Tensor:
         if inputs.marks is not None and not self.reads_marks:
             raise InputError("global_mask would do nothing: no layer's pattern reads it. Use pattern=longformer.")
-        if len(self.layers) != len(self.wirings):
-            raise ConfigError(
-                f"This stack was built with {len(self.wirings)} layers, and now has {len(self.layers)}. Build or load "
-                "it with another depth=, or skip a layer with a hook that returns its input."
-            )
-        if any(self.positionals[name] is not part for name, part in self.wired.items()):
-            self._rewire()
+        self.rewire()
         if not torch.compiler.is_compiling() and (cache is None or not cache.started):
             self._warn_of_idle_hooks()
         if cache is not None:
@@ -99,6 +94,20 @@ class Stack(nn.Module):
         out: Tensor = self.final_norm(x)
         return out
 
+    def rewire(self) -> None:
+        """Follow the parts that someone has put in the place of others."""
+        if len(self.layers) != len(self.wirings):
+            raise ConfigError(
+                f"This stack was built with {len(self.wirings)} layers, and now has {len(self.layers)}. Build or load "
+                "it with another depth=, or skip a layer with a hook that returns its input."
+            )
+        if any(self.positionals[name] is not part for name, part in self.wired.items()):
+            self._follow_positionals()
+        if any(rewired(wiring, layer) is not wiring for wiring, layer in zip(self.wirings, self.layers, strict=True)):
+            for wirings in (self.wirings, self.visits):
+                wirings[:] = [rewired(wiring, self.layers[wiring.index]) for wiring in wirings]
+            self.keeps_recalled = not all(wiring.plain_attend for wiring in self.wirings)
+
     def _warn_of_idle_hooks(self) -> None:
         for part in (*self.wired.values(), *(each.modifier for wiring in self.wirings for each in wiring.modifiers)):
             if has_forward_hooks(part) and next(part.parameters(recurse=False), None) is not None:
@@ -108,8 +117,7 @@ class Stack(nn.Module):
                 )
                 warnings.warn(message, PluginWarning, stacklevel=2)
 
-    def _rewire(self) -> None:
-        """Follow a positional that someone has put in the place of another."""
+    def _follow_positionals(self) -> None:
         new: dict[Any, Any] = {part: self.positionals[name] for name, part in self.wired.items()}
         for wirings in (self.wirings, self.visits):
             wirings[:] = [replace(w, rotation=new.get(w.rotation), bias=new.get(w.bias)) for w in wirings]

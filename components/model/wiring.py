@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import nn
+
 from plugformer.components.cache.layouts import Ring
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
@@ -76,3 +78,9 @@ class Wiring:
             return False
         marks = self.pattern.reads_marks or not other.pattern.reads_marks
         return marks and theirs.distance <= ours.distance and theirs.leading <= ours.leading
+
+
+def stateful_modules(layer: nn.Module, attention: Attention) -> tuple[tuple[str, Stateful], ...]:
+    """For `Wiring.stateful`."""
+    others = ((f"{name}.", m) for name, m in layer.named_modules() if isinstance(m, Stateful) and m is not attention)
+    return ("", attention), *others

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -119,14 +118,14 @@ class Files:
                 (runtime, "conf", OmegaConf.create()),
                 (VersionBase.instance(), "version_base", None),
                 (BaseContainer, "_resolvers", dict(BaseContainer._resolvers)),  # Hydra replaces `now` and others
+                (OmegaConf, "load", partial(_load_checked, OmegaConf.load)),
             ]
             theirs = [getattr(owner, name) for owner, name, _ in lent]
             try:
                 for owner, name, value in lent:
                     setattr(owner, name, value)
-                with patch.object(OmegaConf, "load", staticmethod(partial(_load_checked, OmegaConf.load))):
-                    self._fill(store)
-                    yield
+                self._fill(store)
+                yield
             except RecursionError:
                 raise ConfigError(
                     "The config has no end: a file includes itself in its defaults, or ${...} is nested too deeply."

@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from plugformer.components.model.stack import Stack
-from plugformer.components.model.wiring import Attached, Wiring
+from plugformer.components.model.wiring import Attached, Wiring, stateful_modules
 from plugformer.composition.part_builder import PartBuilder
 from plugformer.composition.spec import Choice, LayerSpec, StackSpec
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.modifier import Modifier
-from plugformer.registry.contracts.optional import Stateful, claim
+from plugformer.registry.contracts.optional import claim
 from plugformer.registry.contracts.parts import Block, StackRole
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.errors import ConfigError
@@ -62,9 +62,6 @@ class StackBuilder:
         rotation, bias = (positional if use in used else None for use in ("rotation", "bias"))
         pattern = builder.pattern(spec.pattern) if spec.pattern else None
         group = self.groups.setdefault((id(pattern), id(rotation), id(bias), spec.backend), len(self.groups))
-        others = [
-            (f"{name}.", m) for name, m in block.named_modules() if isinstance(m, Stateful) and m is not attention
-        ]
         return block, Wiring(
             path=path,
             attention=attention,
@@ -79,7 +76,7 @@ class StackBuilder:
             index=index,
             block_name=spec.block.name,
             modifiers=modifiers,
-            stateful=(("", attention), *others),
+            stateful=stateful_modules(block, attention),
             plain_attend=all(claim(each, "plain_attend", False) for each in (attention, cross) if each is not None),
         )
 

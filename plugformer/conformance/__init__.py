@@ -3,7 +3,7 @@
 @pytest.mark.parametrize("check", plugformer.conformance.checks("norm=dyt"), ids=str)
 def test_conformance(check):
     if skipped := check():
-            pytest.skip(skipped)
+        pytest.skip(skipped)
 """
 
 from plugformer.conformance.check import Check, CheckSkipped, LawBroken

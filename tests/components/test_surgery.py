@@ -185,6 +185,40 @@ def test_a_tied_head_and_the_wirings_follow_what_is_swapped_in(tmp_path):
         assert_close(each(x).logits, expected(x).logits)
 
 
+@pytest.mark.parametrize("path", ["", ".attention", ".attention.modifiers", ".attention.modifiers.forgetting"])
+@pytest.mark.parametrize("overrides", [("loops=2",), ("architecture=encoder_decoder", "block=canon")])
+def test_a_layer_an_attention_or_a_modifier_that_is_swapped_in_is_the_one_that_runs(ideas, path, overrides, tmp_path):
+    keys, path = ("decoder.modifiers.forgetting=true", *overrides), f"decoder.layers.1{path}"
+    model, other, expected = small(*keys), small(*keys, "seed=1"), small(*keys)
+    expected.get_submodule(path).load_state_dict(other.get_submodule(path).state_dict())
+    model.set_submodule(path, other.get_submodule(path))
+    assert model.generate([PROMPT], 20)[0].tokens == greedy_by_full_passes(expected, PROMPT, 20)
+    inputs = trial_inputs(model, 2, 6)
+    assert_close(*(gradients_of(each(**inputs).logits.sin().sum(), each) for each in (model, expected)))
+    plugformer.save(model, tmp_path)
+    assert_close(plugformer.load(tmp_path)(**inputs).logits, expected(**inputs).logits)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_modifiers_can_be_added_and_deleted_by_hand(ideas, compiled):
+    plain, modified = small(), small("modifiers.forgetting=true")
+    plain.load_state_dict(modified.state_dict(), strict=False)
+    gaining, losing, x = copy.deepcopy(plain), copy.deepcopy(modified), tokens(2, 6)
+    for gainer, loser in zip(gaining.decoder.layers, losing.decoder.layers, strict=True):
+        gainer.attention.modifiers = nn.ModuleDict({"forgetting": loser.attention.modifiers.pop("forgetting")})
+    for model, expected in ((gaining, modified), (losing, plain)):
+        torch.compiler.reset()
+        assert_close((torch.compile(model, backend="eager") if compiled else model)(x).logits, expected(x).logits)
+        assert model.generate([PROMPT], 20)[0].tokens == greedy_by_full_passes(expected, PROMPT, 20)
+
+
+def test_a_module_in_a_modifiers_place_that_could_not_act_is_refused(ideas):
+    model = small("modifiers.forgetting=true")
+    model.decoder.layers[0].attention.modifiers["forgetting"] = nn.Identity()
+    with pytest.raises(plugformer.ConfigError, match="replaced by Identity, which would never be called"):
+        model(tokens(1, 3))
+
+
 def test_two_threads_generate_from_a_model_in_training_mode():
     """The first to start finishes while the second is half way."""
     model = small("dropout=0.5")
