@@ -1,9 +1,11 @@
 """Independent random streams from one seed, so that changing one thing leaves the others' draws alone."""
 
 import hashlib
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
@@ -20,3 +22,22 @@ def stream(*labels: object) -> Iterator[None]:
         yield
     finally:
         torch.set_rng_state(state)
+
+
+@contextmanager
+def same_noise(*labels: object) -> Iterator[None]:
+    """`stream` for passes that will be compared. It holds Python's and NumPy's generators too, which a part may use."""
+    pythons, numpys = random.getstate(), np.random.get_state()
+    random.seed(seed := derive(*labels))
+    np.random.seed(seed % 2**32)
+    try:
+        with stream(*labels):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
+def generator_states() -> list[object]:
+    """Of the generators that `same_noise` holds. Two results are equal if nothing was drawn between them."""
+    return [random.getstate(), [np.asarray(x).tolist() for x in np.random.get_state()], torch.get_rng_state().tolist()]

@@ -51,8 +51,8 @@ def hooked(module: nn.Module) -> bool:
     return any(everywhere) or any(own) or "forward" in vars(module)
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Of its own."""
+def hooks_own_call(module: nn.Module) -> bool:
+    """Whether it has a forward hook or pre-hook, whatever its children have."""
     return any(getattr(module, name, None) for name in HOOKS[:2])
 
 

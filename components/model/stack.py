@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate
 from plugformer.components.kernels.modes import readable
-from plugformer.components.kernels.torch_internals import has_forward_hooks
+from plugformer.components.kernels.torch_internals import hooks_own_call
 from plugformer.components.model.context import CrossContext, SelfContext
 from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
 from plugformer.components.model.modified_context import ModifiedContext
@@ -110,7 +110,7 @@ class Stack(nn.Module):
 
     def _warn_of_idle_hooks(self) -> None:
         for part in (*self.wired.values(), *(each.modifier for wiring in self.wirings for each in wiring.modifiers)):
-            if has_forward_hooks(part) and next(part.parameters(recurse=False), None) is not None:
+            if hooks_own_call(part) and next(part.parameters(recurse=False), None) is not None:
                 message = (
                     f"The hook on {type(part).__name__} never fires, and so pruning does not work there either: a "
                     "positional or a modifier is used through its methods. torch.nn.utils.parametrize does work."

@@ -13,7 +13,7 @@ from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.trial import trial_inputs
 from plugformer.components.precision import without_autocast
-from plugformer.components.seeds import stream
+from plugformer.components.seeds import same_noise
 from plugformer.composition.builder import assemble
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import claim
@@ -109,7 +109,7 @@ def _behavioural_fault(model: Model, rebuilt: Model) -> str | None:
 def _outputs(model: Model, rebuilt: Model) -> list[Tensor] | Exception:
     devices = [model.device] if model.device.type == "cuda" else []
     try:
-        with evaluating(model), stream("proof"), torch.random.fork_rng(devices), without_autocast(model.device):
+        with evaluating(model), same_noise("proof"), torch.random.fork_rng(devices), without_autocast(model.device):
             out = model(**trial_inputs(rebuilt, ROWS, LENGTH))
         return [out.logits.float(), out.hidden.float()]
     except Exception as error:

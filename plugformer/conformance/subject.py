@@ -1,6 +1,5 @@
 """A small model to try the laws on, with inputs for it and a way to compare its outputs."""
 
-import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
-from plugformer.components.seeds import stream
+from plugformer.components.seeds import generator_states, same_noise, stream
 from plugformer.composition.config import configure
 from plugformer.conformance.comparison import TOLERANCES, Comparison, Violation, gap
 from plugformer.registry.catalog import Registry
@@ -86,15 +85,12 @@ class Subject:
         buffers = [(m, name, b) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
         for module, name, buffer in buffers:
             setattr(module, name, buffer.clone())
-        pythons = random.getstate()
-        random.seed(0)
         try:
-            with stream("noise"), torch.set_grad_enabled(self.training):
+            with same_noise("noise"), torch.set_grad_enabled(self.training):
                 if self.device.type == "cuda":
                     torch.cuda.manual_seed(0)
                 yield
         finally:
-            random.setstate(pythons)
             for module, name, buffer in buffers:
                 setattr(module, name, buffer)
 
@@ -122,8 +118,8 @@ class Subject:
             return self._generators() != before
 
     def _generators(self) -> list[object]:
-        on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
-        return [random.getstate(), *(state.tolist() for state in (torch.get_rng_state(), *on_gpu))]
+        on_gpu = [torch.cuda.get_rng_state(self.device).tolist()] if self.device.type == "cuda" else []
+        return generator_states() + on_gpu
 
     @contextmanager
     def may_decline(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from plugformer.blueprint import Blueprint
 from plugformer.checkpoints.provenance import plugins_used
 from plugformer.components.architectures import Model
 from plugformer.components.model.trial import gradient_reaches
-from plugformer.components.seeds import stream
+from plugformer.components.seeds import same_noise, stream
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.training.job import Job
@@ -80,7 +80,7 @@ def probe(job: Job) -> None:
 
     @contextmanager
     def seeded(seed: int) -> Iterator[None]:
-        with stream("causality", "dropout"), torch.autocast(device.type, job.hardware.dtype, enabled=half):
+        with same_noise("causality", seed), torch.autocast(device.type, job.hardware.dtype, enabled=half):
             job.hardware.seed(seed)
             yield
 

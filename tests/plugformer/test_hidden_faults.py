@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,11 @@ from torch import nn
 import plugformer
 from plugformer.components.attention.softmax import MultiHead
 from plugformer.components.backends import reference
+from plugformer.components.seeds import generator_states
+from plugformer.composition.config import configure
 from plugformer.conformance import CheckSkipped, LawBroken, checks
+from plugformer.training.causality import probe
+from plugformer.training.job import Job
 from support.runs import TINY, result
 
 BRIEF = ("architecture=decoder_only", "backend=flash")
@@ -274,6 +279,23 @@ def test_noise_and_moving_buffers_break_no_law(cli, registry, kind, cls):
     plugformer.register(kind, "part", cls)
     printed = cli("check", f"{kind}=part", *BRIEF).out
     assert "skipped" in printed and "training" in printed.partition("\n")[0]
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand(())])
+def test_noise_from_any_global_generator_is_not_taken_for_a_leak(cli, registry, draw):
+    """Sixteen layers, each dropped now and then. Were the draws left free, the probe's passes would differ."""
+
+    class Drops(plugformer.FeedForward):
+        def forward(self, x, context):
+            return x * 0 if self.training and draw() < 0.02 else x
+
+    plugformer.register("feedforward", "part", Drops)
+    job = Job.prepare(configure([*TINY, "depth=16", "feedforward=part"]))
+    for seed in range(8):
+        random.seed(seed), np.random.seed(seed)
+        before = generator_states()
+        probe(job)
+        assert generator_states() == before
 
 
 def test_a_run_warns_if_its_checkpoint_leaves_out_what_was_learnt(cli, registry):
