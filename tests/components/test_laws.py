@@ -11,6 +11,7 @@ from plugformer.conformance import Check, checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.registry.discovery import installed
 from support.grid import ARCHITECTURES, SLOTS, flat, pairwise, valid_pairs
+from support.kit import quickly
 
 GRID = [(f"architecture={a}", *flat(row)) for a in ARCHITECTURES for row in pairwise(a)]
 MODEL_PARTS = [
@@ -31,8 +32,11 @@ def test_the_grid_covers_every_valid_pair(architecture):
 @pytest.mark.gpu_sample(3)
 @pytest.mark.parametrize("overrides", GRID, ids=" ".join)
 def test_laws(overrides, device):
-    found = composition_checks(*overrides, device=device, thorough=GRID.index(overrides) % 10 == 0)
+    row = GRID.index(overrides)
+    found = composition_checks(*overrides, device=device, thorough=row % 10 == 0)
     assert {check.law.number for check in found} == set(range(3 if "encoder_only" in overrides[0] else 1, 8))
+    if "encoder_decoder" in overrides[0] and row % 5:  # the slowest checks, which each pair has had in a single stack
+        found = [quickly(check) for check in found if check.law.name != "derivatives"]
     for check in found:
         assert check() is None
 

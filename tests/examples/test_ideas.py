@@ -10,9 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import plugformer
 from plugformer.analysis.costs import costs
 from plugformer.components.generation.steps import steps_for
-from plugformer.conformance import composition_checks
+from plugformer.conformance import checks, composition_checks
+from plugformer.conformance.selection import components_of
 from plugformer.training.trainer import Trainer
 from support import IDEAS, assert_close, gradients_of, small, tokens
+from support.kit import quickly
 from support.runs import job
 
 pytestmark = pytest.mark.usefixtures("ideas")
@@ -34,6 +36,18 @@ TOGETHER = (*POINTWISE, "modifiers.value_residual=true", "pattern=local", "patte
 def test_they_obey_the_laws_together(overrides, backend, device):
     for check in composition_checks(*overrides, f"backend={backend}", device=device, thorough=False):
         check()
+
+
+@pytest.mark.parametrize("architecture", ["encoder_only", "encoder_decoder"])
+def test_each_passes_the_kit_with_an_encoder(architecture, registry):
+    """test_installed.py runs the whole kit on decoder-only models."""
+    parts = components_of("plugformer_ideas", registry)
+    assert len(parts) == 11
+    for kind, name in parts:
+        found = checks(f"{kind}={name}", f"architecture={architecture}", "backend=flash")
+        for check in found:
+            if check.subject is found[0].subject:
+                quickly(check)()
 
 
 class Largest(TorchDispatchMode):

@@ -3,6 +3,7 @@ import pytest
 from plugformer.conformance import checks
 from plugformer.registry.discovery import load_file
 from plugformer.scaffold.writer import kinds
+from support.kit import quickly
 
 MODEL_KINDS = "architecture attention pattern backend positional norm activation feedforward block embedding head init"
 
@@ -18,7 +19,8 @@ def test_a_new_plugin_passes_the_kit(cli, registry, tmp_path, kind):
     found = checks(f"{kind}=my_part")
     assert found
     for check in found:
-        check()
+        in_full = kind == "architecture" or "architecture=decoder_only" in check.subject.overrides
+        (check if in_full else quickly(check))()
 
 
 @pytest.mark.parametrize(
