@@ -11,7 +11,7 @@ demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal $(OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

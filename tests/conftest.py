@@ -11,6 +11,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so d
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="run the slow cases of which CI takes only a sample")
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("--thorough")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

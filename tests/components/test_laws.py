@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from plugformer.composition.overrides import quoted
-from plugformer.conformance import Check, checks, composition_checks
+from plugformer.conformance import checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.registry.discovery import installed
 from support.grid import ARCHITECTURES, SLOTS, flat, pairwise, valid_pairs
@@ -31,12 +31,12 @@ def test_the_grid_covers_every_valid_pair(architecture):
 
 @pytest.mark.gpu_sample(3)
 @pytest.mark.parametrize("overrides", GRID, ids=" ".join)
-def test_laws(overrides, device):
+def test_laws(overrides, device, thorough):
     row = GRID.index(overrides)
-    found = composition_checks(*overrides, device=device, thorough=row % 10 == 0)
+    found = composition_checks(*overrides, device=device, thorough=thorough or row % 20 == 0)
     assert {check.law.number for check in found} == set(range(3 if "encoder_only" in overrides[0] else 1, 8))
-    if "encoder_decoder" in overrides[0] and row % 5:  # the slowest checks, which each pair has had in a single stack
-        found = [quickly(check) for check in found if check.law.name != "derivatives"]
+    if row % 5 and not thorough:  # finite differences are slowest with two stacks, and each pair has had them in one
+        found = quickly(c for c in found if c.law.name != "derivatives" or "encoder_decoder" not in overrides[0])
     for check in found:
         assert check() is None
 
@@ -49,7 +49,7 @@ def test_laws_in_bfloat16(overrides, device):
 
 @pytest.mark.gpu_sample(4)
 @pytest.mark.parametrize("part", MODEL_PARTS)
-def test_every_bundled_part_passes_the_kit(part, device, tmp_path):
+def test_every_bundled_part_passes_the_kit(part, device, tmp_path, thorough):
     """The grid has tried every architecture and backend, so each set of options is tried in one of them here."""
     (vectors := tmp_path / "vectors.txt").write_text("1 3\nthe 1 2 3\n")
     needed = {"embedding=word2vec": [f"embedding.path={quoted(vectors)}", "embedding.width=3"]}
@@ -60,6 +60,8 @@ def test_every_bundled_part_passes_the_kit(part, device, tmp_path):
             by_options[tuple(rest)][first].append(check)
     assert by_options
     for index, by_architecture in enumerate(by_options.values()):
-        for check in by_architecture.get("architecture=decoder_only") or next(iter(by_architecture.values())):
-            if index or check.law.number is None or part.partition("=")[0] not in SLOTS:
-                Check(check.law.briefly() if index else check.law, check.subject)()
+        found = by_architecture.get("architecture=decoder_only") or next(iter(by_architecture.values()))
+        if not index and part.partition("=")[0] in SLOTS:
+            found = [check for check in found if check.law.number is None]
+        for check in quickly(found) if index and not thorough else found:
+            check()

@@ -10,6 +10,7 @@ import plugformer
 from plugformer.conformance import LawBroken, checks
 from plugformer.sweeps.manifest import dotted
 from support import SMALL, assert_close, small, tokens
+from support.kit import quickly
 
 pytestmark = pytest.mark.usefixtures("ideas")
 
@@ -44,9 +45,10 @@ def test_each_stage_equals_the_same_change_to_the_weights(stage):
 
 
 @pytest.mark.parametrize("stage", ["query", "scores", "output"])
-def test_latent_attention_takes_those_that_leave_its_cache_alone(stage):
+def test_latent_attention_takes_those_that_leave_its_cache_alone(stage, thorough):
     doubling(stage)
-    for check in checks("modifier=double", "attention=mla", "architecture=decoder_only", "backend=flash"):
+    found = checks("modifier=double", "attention=mla", "architecture=decoder_only", "backend=flash")
+    for check in found if thorough else quickly(found):
         check()
 
 

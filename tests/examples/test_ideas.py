@@ -14,7 +14,7 @@ from plugformer.conformance import checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.training.trainer import Trainer
 from support import IDEAS, assert_close, gradients_of, small, tokens
-from support.kit import quickly
+from support.kit import first_of_each_architecture, quickly
 from support.runs import job
 
 pytestmark = pytest.mark.usefixtures("ideas")
@@ -38,16 +38,14 @@ def test_they_obey_the_laws_together(overrides, backend, device):
         check()
 
 
-@pytest.mark.parametrize("architecture", ["encoder_only", "encoder_decoder"])
-def test_each_passes_the_kit_with_an_encoder(architecture, registry):
-    """test_installed.py runs the whole kit on decoder-only models."""
+def test_each_passes_the_kit(registry, thorough):
     parts = components_of("plugformer_ideas", registry)
     assert len(parts) == 11
     for kind, name in parts:
-        found = checks(f"{kind}={name}", f"architecture={architecture}", "backend=flash")
-        for check in found:
-            if check.subject is found[0].subject:
-                quickly(check)()
+        found = checks(f"{kind}={name}")
+        assert found
+        for check in found if thorough else quickly(first_of_each_architecture(found)):
+            check()
 
 
 class Largest(TorchDispatchMode):

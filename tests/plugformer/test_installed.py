@@ -95,7 +95,7 @@ def test_the_tutorial_runs_as_typed(environment):
     assert [(arm["overrides"], arm["n"]) for arm in arms] == [(["norm=rms"], 3), (["norm=dyt"], 3)]
 
 
-def test_the_example_and_a_generated_package_work_through_the_command_line(environment):
+def test_the_example_and_a_generated_package_work_through_the_command_line(environment, thorough):
     install_wheel(environment)
     shutil.copytree(EXAMPLE, environment.work / "extras", ignore=LEFTOVERS)
     environment.run("plugformer new-plugin quick --kind activation; pip install -q --no-deps ./extras ./quick")
@@ -109,7 +109,7 @@ def test_the_example_and_a_generated_package_work_through_the_command_line(envir
         "encoder_decoder": "task=reverse task.examples=16",
     }
     trained = [f"train {parts} architecture={name} {task} out={name}" for name, task in tasks.items()]
-    check = "check plugformer-extras architecture=decoder_only"  # the other two are trained and compared below
+    check = "check plugformer-extras" + ("" if thorough else " architecture=decoder_only")
     listing = environment.commands(check, "train --help", "train experiment=extras_dyt --cfg job", *trained)
     assert listing.count("checks passed") == 6
     assert "extras_moe" in listing
@@ -135,8 +135,8 @@ def test_the_ideas_package_passes_the_kit_and_runs_its_experiment(environment):
     shutil.copytree(ROOT / "examples/plugformer-ideas", environment.work / "ideas", ignore=LEFTOVERS)
     environment.run("pip install -q --no-deps ./ideas")
     short = "train.steps=2 seeds=1 data.validation=0.01 out=out"
-    check = "check plugformer-ideas architecture=decoder_only"  # test_ideas.py tries the other two, more quickly
-    assert environment.commands(check, f"ablate experiment=ideas {short}").count("checks passed") == 11
+    check = "check block=canon architecture=decoder_only"  # test_ideas.py checks them all
+    assert environment.commands(check, f"ablate experiment=ideas {short}").count("checks passed") == 1
     arms = json.loads((environment.work / "out/sweep.json").read_text())["arms"]
     assert [arm["name"] for arm in arms] == ["baseline", "value_residual", "canon", "forgetting"]
     assert [arm["costs"]["parameters"] for arm in arms] == pytest.approx([arms[0]["costs"]["parameters"]] * 4, rel=0.01)

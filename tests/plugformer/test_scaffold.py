@@ -3,7 +3,7 @@ import pytest
 from plugformer.conformance import checks
 from plugformer.registry.discovery import load_file
 from plugformer.scaffold.writer import kinds
-from support.kit import quickly
+from support.kit import first_of_each_architecture, quickly
 
 MODEL_KINDS = "architecture attention pattern backend positional norm activation feedforward block embedding head init"
 
@@ -13,14 +13,13 @@ def test_there_is_a_template_for_every_model_kind_and_for_decoding():
 
 
 @pytest.mark.parametrize("kind", kinds())
-def test_a_new_plugin_passes_the_kit(cli, registry, tmp_path, kind):
+def test_a_new_plugin_passes_the_kit(cli, registry, tmp_path, kind, thorough):
     assert f"plugformer check {kind}=my_part" in cli("new-plugin", "my-part", "--kind", kind).out
     load_file(tmp_path / "my-part/src/my_part/__init__.py")
     found = checks(f"{kind}=my_part")
     assert found
-    for check in found:
-        in_full = kind == "architecture" or "architecture=decoder_only" in check.subject.overrides
-        (check if in_full else quickly(check))()
+    for check in found if thorough else quickly(first_of_each_architecture(found)):
+        check()
 
 
 @pytest.mark.parametrize(
