@@ -61,7 +61,8 @@ def test_every_bundled_part_passes_the_kit(part, device, tmp_path, thorough):
     assert by_options
     for index, by_architecture in enumerate(by_options.values()):
         found = by_architecture.get("architecture=decoder_only") or next(iter(by_architecture.values()))
-        if not index and part.partition("=")[0] in SLOTS:
+        if not index and part.partition("=")[0] in SLOTS:  # the grid has tried the seven laws with default options
             found = [check for check in found if check.law.number is None]
-        for check in quickly(found) if index and not thorough else found:
+        in_full = thorough or (part.startswith(("positional=", "backend=", "head=")) and not index)
+        for check in found if in_full else quickly(found):
             check()

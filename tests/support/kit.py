@@ -4,10 +4,13 @@ from dataclasses import replace
 
 from plugformer.conformance import Check
 
+ALWAYS_LONG = ("precision", "training")
+
 
 def quickly(found):
-    """The same laws on short inputs and in eval mode alone. Long inputs take most of the kit's time."""
-    return [Check(replace(check.law, thorough=False, always_long=False), check.subject) for check in found]
+    """The laws on short inputs and in eval mode alone. Long inputs take most of the kit's time."""
+    short = [check for check in found if check.law.name not in ALWAYS_LONG]
+    return [Check(replace(check.law, thorough=False, always_long=False), check.subject) for check in short]
 
 
 def first_of_each_architecture(found):

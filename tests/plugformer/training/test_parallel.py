@@ -104,7 +104,7 @@ PLUGGED = {
 }
 
 
-def test_plugins_that_publish_count_and_loop_match_one_process(tmp_path, ideas, monkeypatch):
+def test_plugins_that_publish_count_and_loop_match_one_process(tmp_path, ideas, monkeypatch, thorough):
     monkeypatch.setenv("PYTHONPATH", str(IDEAS.parents[1]), prepend=os.pathsep)
     plugins = ["--plugin", str(IDEAS), "--plugin", parts.__file__]
 
@@ -114,6 +114,8 @@ def test_plugins_that_publish_count_and_loop_match_one_process(tmp_path, ideas, 
         return ["train", *TINY, *RUN, "depth=3", *keys, *where, *plugins]
 
     cases = [(name, parallel) for name in PLUGGED for parallel in ("ddp", "fsdp")]
+    if not thorough:
+        cases.remove(("compiled", "ddp"))
     torchrun(tmp_path, ranks.__file__, json.dumps([plugged(*case) for case in cases]))
     for name in PLUGGED:
         assert main(plugged(name, None)) == 0
