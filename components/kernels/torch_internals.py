@@ -44,6 +44,11 @@ def forward_mode() -> bool:
     return getattr(torch.autograd.forward_ad, "_current_level", 0) >= 0
 
 
+def version(tensor: Tensor) -> int | None:
+    """How often it has been changed in place. None if that is not counted, as in inference mode."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
+
+
 def hooked(module: nn.Module) -> bool:
     """Whether calling it does more than its class's `forward`."""
     everywhere = (getattr(nn.modules.module, f"_global{name}", True) for name in HOOKS)

@@ -72,8 +72,8 @@ def trained(config: Config, command: str, *keys: str) -> Model:
 def running(config: Config, command: str) -> Iterator[Model]:
     """The model on its device, with its precision in force."""
     hardware = Hardware.choose(config.run)
-    model = trained(config, command, "device", "precision", "threads").to(hardware.device)
-    with hardware.autocast():
+    model = trained(config, command, "device", "precision", "threads", "deterministic").to(hardware.device)
+    with hardware.in_force(), hardware.autocast():
         yield model
 
 

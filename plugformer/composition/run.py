@@ -12,7 +12,7 @@ from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.limits import LARGEST_SEED, LONGEST_SEQUENCE, MOST_THREADS
 from plugformer.registry.options import Bounds, Count, Index, Option, Positive
 
-Precision = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "float32", "tf32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
 Length = Annotated[int, Bounds(at_least=1, at_most=LONGEST_SEQUENCE)]
 
 
@@ -64,6 +64,8 @@ class RunSpec:
     out: str | None = None
     overwrite: bool = False
     resume: bool = False
+    deterministic: bool = False
+    """Use only kernels that add in a fixed order, so that a run on a GPU repeats bit for bit."""
 
     def to_data(self) -> Tree:
         data: Tree = _data(self)

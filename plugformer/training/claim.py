@@ -35,7 +35,7 @@ from plugformer.utils.storage import remove, write_json
 
 FREE_ON_RESUME = (
     *("data", "device", "precision", "compile", "threads", "parallel", "out", "overwrite", "resume", "eval.every"),
-    *("train.accumulate", "train.activation_checkpointing", "train.save_every", "train.tensorboard"),
+    *("train.accumulate", "train.activation_checkpointing", "train.save_every", "train.tensorboard", "deterministic"),
 )
 """Keys that say how or where a run is carried out. The data may move, since its hash stands for it."""
 

@@ -26,7 +26,7 @@ def evaluate(model: Model, task: Task, hardware: Hardware, batch_size: int, rank
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=hardware.device))
     batches = iter(task.validation(batch_size))
     try:
-        with hardware.autocast():
+        with hardware.in_force(), hardware.autocast():
             while group := list(islice(batches, ranks.size)):
                 loss = task.loss(model, hardware.move(group[ranks.rank % len(group)]))
                 for name, value in {"count": loss.count, "val_loss": loss.total, **loss.sums}.items():

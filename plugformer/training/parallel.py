@@ -1,7 +1,7 @@
 """The ranks of a run under torchrun, and spreading a model over them. One process is the case of one rank."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -12,14 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
-from plugformer.components.kernels.torch_internals import recompile_limit
 from plugformer.components.model.output import Output
 from plugformer.composition.run import RunSpec
 from plugformer.registry.errors import ConfigError
 from plugformer.training.hardware import Hardware
-
-RECOMPILES = 8
-"""PyTorch's usual limit for one function. Layers share their code, so under FSDP each is allowed that many."""
 
 
 @dataclass(frozen=True)
@@ -89,20 +85,6 @@ class Ranks:
                 fully_shard(layer, mesh=mesh)
             fully_shard(model, mesh=mesh, reshard_after_forward=True)
         model.to(hardware.device)
-
-    def compiled(self, model: Model, checkpointed: bool) -> Callable[..., Output]:
-        """One graph where that is possible. Under FSDP, each layer is a graph, whose published tensors are outputs."""
-        forward = torch.compile(model, fullgraph=self.parallel is None and not checkpointed)
-        if not self.sharded:
-            return forward
-        graphs = RECOMPILES * sum(len(stack.visits) for stack in model.stacks)
-
-        def layer_by_layer(*inputs: Any, **named: Any) -> Output:
-            with recompile_limit(graphs):
-                out: Output = forward(*inputs, **named)
-            return out
-
-        return layer_by_layer
 
     def replicate(self, forward: Any) -> Any:
         if self.parallel != "ddp":

@@ -59,6 +59,7 @@ def train(job: Job, folder: Path, watch: Watcher | None = None) -> Tree:
     """
     job = as_begun(job, folder)
     with ExitStack() as stack:
+        stack.enter_context(job.hardware.in_force())
         stack.enter_context(job.ranks.joined(job.hardware))
         # The model is built first, so that failing to build it costs nothing that the folder holds.
         trainer = None if job.run.resume and finished_result(folder) else Trainer(job)

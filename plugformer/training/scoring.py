@@ -14,7 +14,7 @@ from plugformer.training.inherited_config import earlier_run, given_name, given_
 from plugformer.training.job import Job
 from plugformer.training.migration import task_of
 
-KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "threads")
+KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "threads", "deterministic")
 SECTIONS = {"train": ("length", "batch_size"), "eval": ("lengths",)}
 FILES = ("path", "source")
 DECODING = ("decoding", "processors", "max_new_tokens", "eos")

@@ -11,6 +11,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.training.compiling import compiled
 from plugformer.training.counts import Counters
 from plugformer.training.forward import TrainingForward
 from plugformer.training.heap import keep_freed_memory
@@ -33,7 +34,7 @@ class Trainer:
             recompute_layers(self.model)
         takes_targets = self.model.takes_targets  # asked before FSDP adds hooks of its own
         ranks.shard(self.model, job.hardware)
-        forward = ranks.compiled(self.model, run.train.activation_checkpointing) if run.compile else self.model
+        forward = compiled(self.model, ranks, run.train.activation_checkpointing) if run.compile else self.model
         self.forward = ranks.replicate(forward)
         self.counters = Counters(self.model, job.hardware.device)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
