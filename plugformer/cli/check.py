@@ -1,37 +1,79 @@
 """plugformer check"""
 
 import json
+import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from contextlib import closing
 
 from plugformer.composition.overrides import key_of
 from plugformer.composition.spec import Tree
 from plugformer.conformance import Check, LawBroken, checks
+from plugformer.conformance.device.plan import Plan
+from plugformer.conformance.device.report import Report
+from plugformer.conformance.device.worker import supervised
 from plugformer.conformance.selection import components_of
+from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.hardware import Hardware
 
-HARDWARE_KEYS = ("device", "precision", "threads")
+HARDWARE_KEYS = ("device", "precision", "threads", "deterministic")
 Skipped = list[tuple[Check, str]]
 """Each with its reason."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("target", nargs="?", metavar="KIND=NAME | PACKAGE", help="default: all in the --plugin files")
+    default = "default: all in the --plugin files; or with device=cuda alone, plugformer itself on this machine"
+    parser.add_argument("target", nargs="?", metavar="KIND=NAME | PACKAGE", help=default)
     parser.add_argument("options", nargs="*", metavar="KEY=VALUE", help="options or other parts to check it with")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--only", default="", metavar="TEXT", help="of a device's cases, those with this in their name")
 
 
 def run(args: Namespace) -> int:
-    targets = [args.target] if args.target else [plugin.stem for plugin in args.workspace.plugins]
-    if not targets:
-        raise ConfigError("Say what to check: KIND=NAME, as in norm=rms, or an installed plugin's name.")
-    machine = [text for text in args.options if key_of(text) in HARDWARE_KEYS]
+    words = [args.target, *args.options] if args.target else []
+    machine = [text for text in words if "=" in text and key_of(text) in HARDWARE_KEYS]
+    target, *options = [text for text in words if text not in machine] or [""]
+    if args.workspace.plugins and args.target in machine and "=" in target:  # an option for the files' parts
+        target, options = "", [target, *options]
+    targets = [target] if target else [plugin.stem for plugin in args.workspace.plugins]
+    if not targets and not machine:
+        raise ConfigError(
+            "Say what to check: KIND=NAME, as in norm=rms, or an installed plugin's name. "
+            "device=cuda or device=cpu alone checks plugformer itself on this machine."
+        )
+    if targets and args.only:
+        raise ConfigError("--only chooses among the cases of a device's check, which names no part. Leave it out.")
     config = args.workspace.configure(["precision=float32", *machine])
-    hardware, options = Hardware.choose(config.run), [text for text in args.options if text not in machine]
+    hardware = Hardware.choose(config.run)
+    if not targets:
+        narrowed = "precision" in map(key_of, machine)
+        return _check_device(Plan.of(hardware, narrowed, args.only), args.json)
+    with hardware.in_force():
+        return _check_parts(targets, options, hardware, config.registry, args.json)
+
+
+def _check_device(plan: Plan, as_json: bool) -> int:
+    """Progress goes to stderr, so that stdout is the report alone."""
+    if not (cases := plan.cases()):
+        raise ConfigError(f"--only '{plan.only}': no case has that in its name. A report's failures give such names.")
+    found = Report(plan, cases)
+    print(f"{len(cases):,} cases. Ctrl-C stops early, and still prints the report.", file=sys.stderr)
     try:
-        components = [f"{kind}={name}" for target in targets for kind, name in components_of(target, config.registry)]
+        with closing(supervised(plan)) as outcomes:
+            for outcome in outcomes:
+                for line in found.add(outcome):
+                    print(line, file=sys.stderr, flush=True)
+    except KeyboardInterrupt:
+        found.interrupted = True
+    print(json.dumps(found.to_data(), indent=2) if as_json else found.markdown())
+    return 1 if found.failures else 130 if found.interrupted else int(not found.passed)
+
+
+def _check_parts(targets: list[str], options: list[str], hardware: Hardware, registry: Registry, as_json: bool) -> int:
+    try:
+        components = [f"{kind}={name}" for target in targets for kind, name in components_of(target, registry)]
     except PluginError as error:
         print(f"FAILED: {error}")
         return 1
@@ -39,9 +81,9 @@ def run(args: Namespace) -> int:
     for component in components:
         started = time.perf_counter()
         try:
-            found = checks(component, *options, device=hardware.device, dtype=hardware.dtype)
+            found = checks(component, *options, device=hardware.device, dtype=hardware.dtype, tf32=hardware.tf32)
         except ConfigError as error:
-            if "=" in (args.target or ""):
+            if "=" in targets[0]:
                 raise
             outcomes.append({"component": component, "checks": 0, "passed": 0, "broken": {}, "skipped": str(error)})
             report = f"not checked: {error}"
@@ -52,9 +94,9 @@ def run(args: Namespace) -> int:
                 {"component": component, "checks": len(found), "passed": len(passed), "broken": broken} | unrun
             )
             report = _report(component, passed, skipped, broken, time.perf_counter() - started)
-        if not args.json:
+        if not as_json:
             print(report, flush=True)
-    if args.json:
+    if as_json:
         print(json.dumps(outcomes, indent=2))
     tried = [outcome for outcome in outcomes if outcome["checks"]]
     return int(not tried or any(outcome["broken"] or not outcome["passed"] for outcome in tried))

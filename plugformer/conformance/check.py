@@ -159,7 +159,7 @@ class Check:
     def _run(self, subject: Subject, length: int | None) -> tuple[list[Comparison], Exception | None]:
         subject.trying, subject.comparisons, subject.skips = "", [], []
         try:
-            with stream("conformance"), torch.no_grad(), subject.may_decline():
+            with stream("conformance"), torch.no_grad(), subject.casting(), subject.may_decline():
                 self.law.test(subject, length or (subject.length if self.law.sized else SHORT))
         except Exception as error:
             return subject.comparisons, error

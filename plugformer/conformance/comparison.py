@@ -8,6 +8,8 @@ from torch import Tensor
 
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-5, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 """Of the largest output or gradient. Half precision can show only gross faults."""
+TF32_TOLERANCE = TOLERANCES[torch.float16]
+"""TF32 keeps 10 bits of each factor, as float16 does."""
 NOISE = 10
 """How many times the expected side's own rounding error a difference may be, and still count as rounding."""
 
@@ -36,6 +38,14 @@ class Comparison:
 
 def gap(actual: Tensor, expected: Tensor, largest: float) -> float:
     return float((actual.detach().double() - expected.detach().double()).abs().max()) / largest
+
+
+def vector_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Each last-axis vector's error, over its own size or a typical one's if that is more. NaN counts as infinite."""
+    actual, expected = actual.detach().double(), expected.detach().double()
+    sizes = expected.norm(dim=-1)
+    errors: Tensor = (actual - expected).norm(dim=-1) / sizes.maximum(sizes.square().mean().sqrt()).clamp(min=1e-12)
+    return errors.masked_fill(errors.isnan(), torch.inf)
 
 
 def holds_throughout(found: Sequence[Comparison], exact: Sequence[Comparison]) -> bool:

@@ -14,6 +14,7 @@ from plugformer.checkpoints.format import write_checkpoint
 from plugformer.checkpoints.proof import prove
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import DispatchMode
+from plugformer.components.precision import without_autocast
 from plugformer.composition.config import configure
 from plugformer.composition.part_builder import plain_backends
 from plugformer.conformance.check import law
@@ -73,7 +74,8 @@ def differentiate(subject: Subject, model: Model, inputs: dict[str, Any]) -> tup
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     with subject.repeatable(model), torch.enable_grad():
         logits, loss = objective(model, inputs)
-        gradients = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
+        with without_autocast(subject.device):  # as in training, where autocast covers the forward pass alone
+            gradients = torch.autograd.grad(loss, list(trainable.values()), allow_unused=True)
     return logits, {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
 
 

@@ -42,8 +42,8 @@ def derivatives(subject: Subject, length: int) -> None:
         return
     exact, short = subject.in_float64, length <= subject.length
     # A part may have a backward pass for float32 alone. That cannot be judged on long inputs, where rounding may
-    # grow large, or with noise, which is drawn differently for each type.
-    in_float32 = short and subject.dtype == torch.float32 and not subject.is_random
+    # grow large, under TF32, or with noise, which is drawn differently for each type.
+    in_float32 = short and subject.dtype == torch.float32 and not (subject.tf32 or subject.is_random)
     judged = subject if in_float32 else exact
     subject.attempt(inputs := judged.inputs(2 if short else 1, length))
     found = differentiate(judged, judged.model, inputs)[1]

@@ -44,10 +44,14 @@ def checks(
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
     registry: Registry | None = None,
+    tf32: bool = False,
 ) -> list[Check]:
-    """Every check for `KIND=NAME`, or for all that a package registers. `overrides` may give options."""
+    """Every check for `KIND=NAME`, or for all that a package registers. `overrides` may give options.
+
+    `tf32` gives the tolerance for TF32, which the caller turns on.
+    """
     registry = installed() if registry is None else registry
-    make = partial(Subject, registry=registry, device=torch.device(device), dtype=dtype)
+    make = partial(Subject, registry=registry, device=torch.device(device), dtype=dtype, tf32=tf32)
     parts = components_of(target, registry)
     return [check for kind, name in parts for check in _checks(kind, name, overrides, registry, make)]
 

@@ -1,8 +1,8 @@
 """A small model to try the laws on, with inputs for it and a way to compare its outputs."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
 from plugformer.components.seeds import generator_states, same_noise, stream
 from plugformer.composition.config import configure
-from plugformer.conformance.comparison import TOLERANCES, Comparison, Violation, gap
+from plugformer.conformance.comparison import TF32_TOLERANCE, TOLERANCES, Comparison, Violation, gap
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import GivesExamples
 from plugformer.registry.errors import BackendError
@@ -36,14 +36,19 @@ class Subject:
     device: torch.device
     dtype: torch.dtype
     training: bool = False
+    tf32: bool = False
+    """Whether the caller has turned TF32 on."""
+    autocast: torch.dtype | None = None
+    shortest: int = SHORT
+    """The least `length`."""
     draw: int = 0
     """Which random inputs it gives."""
-    trying: str = ""
+    trying: str = field(default="", init=False)
     """The input in use, for the report if it fails."""
-    comparisons: list[Comparison] = field(default_factory=list)
-    skips: list[str] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list, init=False)
+    skips: list[str] = field(default_factory=list, init=False)
     """Why parts of the current check could not run."""
-    _twins: dict[str, Model] = field(default_factory=dict)
+    _twins: dict[str, Model] = field(default_factory=dict, init=False)
 
     def blueprint(self, *changes: str) -> Blueprint:
         return plan_model(configure([*SIZES, *self.overrides, *changes], registry=self.registry), None)
@@ -66,11 +71,19 @@ class Subject:
 
     @cached_property
     def in_float64(self) -> "Subject":
-        return Subject(self.overrides, self.registry, self.device, torch.float64, self.training)
+        return replace(self, dtype=torch.float64, tf32=False, autocast=None, draw=0)
 
     @cached_property
     def in_training(self) -> "Subject":
-        return Subject(self.overrides, self.registry, self.device, self.dtype, training=True)
+        return replace(self, training=True, draw=0)
+
+    @property
+    def tolerance(self) -> float:
+        return TF32_TOLERANCE if self.tf32 else TOLERANCES[self.autocast or self.dtype]
+
+    def casting(self) -> AbstractContextManager[object]:
+        """Autocast, if it has any. A cached copy of a weight made without gradients would later get none."""
+        return torch.autocast(self.device.type, self.autocast, cache_enabled=False) if self.autocast else nullcontext()
 
     @cached_property
     def _dropouts(self) -> list[str]:
@@ -146,7 +159,7 @@ class Subject:
     @property
     def length(self) -> int:
         """Long enough for the widest window to fill and wrap."""
-        return min(LONGEST, max(SHORT, 2 * self.widest_window + 4))
+        return min(LONGEST, max(self.shortest, 2 * self.widest_window + 4))
 
     @property
     def widest_window(self) -> int:
@@ -182,9 +195,7 @@ class Subject:
         if expected.numel():
             largest = max(largest or float(expected.detach().abs().max()), 1e-12)
             error = gap(actual, expected, largest)
-            self.comparisons.append(
-                Comparison(what, self.trying, expected.detach(), largest, error, TOLERANCES[self.dtype])
-            )
+            self.comparisons.append(Comparison(what, self.trying, expected.detach(), largest, error, self.tolerance))
 
 
 def per_token(out: Output) -> Tensor:

@@ -1,0 +1,108 @@
+"""Replayed generation against full passes. Logits are compared, since rounding may decide between two tokens."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from plugformer.components.architectures import Model
+from plugformer.components.decoding.beam import Beam
+from plugformer.components.decoding.stepwise import Greedy
+from plugformer.conformance.comparison import Violation, vector_errors
+from plugformer.conformance.device.case import Mode, Outcome
+from plugformer.conformance.device.kernels import TOLERANCES
+from plugformer.conformance.subject import VOCABULARY
+from plugformer.registry.contracts.backend import Request
+from plugformer.registry.contracts.decoding import Processor, Session
+
+NOISE = 4
+"""A step may be this many times as far from float64 as the worst of `reference` in the same precision."""
+Tokens = tuple[int, ...]
+Prefix = tuple[Tokens, Tokens]
+"""A source, which may be empty, and what the decoder has read."""
+
+
+@dataclass(frozen=True)
+class Decode:
+    overrides: str
+    prompts: tuple[int, ...]
+    """Their lengths."""
+    beams: int = 1
+    new: int = 20
+
+    def __str__(self) -> str:
+        return f"{self.overrides} prompts={'+'.join(map(str, self.prompts))} new={self.new} beams={self.beams}"
+
+
+class Recorder(Processor):
+    """Keeps each row's logits, with the tokens that led to them."""
+
+    def __init__(self, reads_source: bool) -> None:
+        self.reads_source = reads_source
+        self.prefixes: list[Prefix] = []
+        self.steps: list[int] = []
+        self.logits: list[Tensor] = []
+
+    def __call__(self, logits: Tensor, session: Session) -> Tensor:
+        for source, row in zip(
+            session.inputs, torch.cat([session.prompts, session.generated], 1).tolist(), strict=True
+        ):
+            self.prefixes.append((tuple(source) * self.reads_source, tuple(token for token in row if token >= 0)))
+            self.steps.append(session.generated.shape[1])
+        self.logits.append(logits.clone())
+        return logits
+
+
+@torch.no_grad()
+def compare(decode: Decode, mode: Mode, outcome: Outcome) -> None:
+    subject = mode.subject(decode.overrides.split(), max(decode.prompts))
+    model, plain, planned = subject.model, subject.on("reference"), list[int]()
+    exact = subject.create("backend=reference").double()  # from the same rounded weights
+    for backend in {id(w.backend): w.backend for stack in model.stacks for w in stack.wirings}.values():
+        backend.kernel_name = partial(_noting, backend.kernel_name, outcome, planned)  # type: ignore[method-assign]
+    for call in ("first", "second"):  # with new prompts of the same shape, so that a recording that is kept must serve
+        prompts = [torch.randint(VOCABULARY, (length,)).tolist() for length in decode.prompts]
+        seen, decoding = Recorder(model.reads_source), Beam(beams=decode.beams) if decode.beams > 1 else Greedy()
+        planned.clear()
+        with mode.hardware.autocast() if mode.autocast else nullcontext():
+            model.generate(prompts, decode.new, decoding=decoding, processors=[seen], eos=None)
+            usual = _full_passes(plain, seen.prefixes)
+        outcome.kernels.add(f"decoding steps: {'replayed' if planned.count(1) < decode.new - 1 else 'not replayed'}")
+        expected = _full_passes(exact, seen.prefixes)
+        errors = vector_errors(_centred(torch.cat(seen.logits)), expected)
+        allowed = max(TOLERANCES[mode.hardware.precision], NOISE * float(vector_errors(usual, expected).max()))
+        if not allowed < 1:
+            raise Violation(f"a full pass of backend=reference is itself off by {allowed / NOISE:.1e} of its size")
+        outcome.margin = max(outcome.margin, float(errors.max()) / allowed)
+        if wrong := (errors > allowed).nonzero()[:, 0].tolist():
+            step, (_, read), error = seen.steps[wrong[0]], seen.prefixes[wrong[0]], float(errors[wrong[0]])
+            raise Violation(
+                f"in the {call} call, the logits for new token {step + 1}, after {len(read)} tokens, differ from a "
+                f"full pass by {error:.1e} of their size; {allowed:.1e} is allowed. {len(wrong)} of {len(errors)} do"
+            )
+
+
+def _noting(kernel_name: Callable[[Request], str], outcome: Outcome, planned: list[int], request: Request) -> str:
+    """A hook on the model would show the kernels too, but would stop the replay."""
+    outcome.kernels.add(name := kernel_name(request))
+    planned.append(request.sight.queries.length)
+    return name
+
+
+def _full_passes(model: Model, prefixes: list[Prefix]) -> Tensor:
+    """The logits after each prefix, with no cache and no padding. A pass over a later one serves its own prefixes."""
+    known: dict[Prefix, Tensor] = {}
+    for source, read in reversed(prefixes):
+        if (source, read) not in known:
+            given = {"source": torch.tensor([source], device=model.device)} if source else {}
+            logits = model(torch.tensor([read], device=model.device), **given).logits[0]
+            known |= {(source, read[: column + 1]): row for column, row in enumerate(logits)}
+    return _centred(torch.stack([known[prefix] for prefix in prefixes]))
+
+
+def _centred(logits: Tensor) -> Tensor:
+    """A search gets log-probabilities, which differ from logits by a constant."""
+    return logits.double() - logits.double().mean(-1, keepdim=True)

@@ -1,0 +1,140 @@
+"""The outcomes of a device's check, as progress, as data, and as Markdown to paste into a bug report."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from plugformer.composition.spec import Tree
+from plugformer.conformance.device.case import Case, Outcome
+from plugformer.conformance.device.machine import anonymous, facts
+from plugformer.conformance.device.plan import Plan
+
+SHOWN_ALIKE, SHOWN, LONGEST_TEXT = 2, 20, 1200
+"""Of failures in one kernel and precision, and in all; and characters of each. A report must fit in one comment."""
+VERDICTS = ("passed", "failed", "skipped", "not run")
+
+
+class Report:
+    def __init__(self, plan: Plan, cases: list[Case]) -> None:
+        self.cases, self.machine, self.started = cases, facts(plan.precisions[0]), time.perf_counter()
+        self.deterministic, self.only = plan.precisions[0].deterministic, plan.only
+        self.outcomes: list[Outcome] = []
+        self.failures: list[Tree] = []
+        self.interrupted = False
+        self._groups: dict[str, Counter[str]] = defaultdict(Counter)
+
+    @property
+    def passed(self) -> int:
+        return sum(_verdict(outcome) == "passed" for outcome in self.outcomes)
+
+    def add(self, outcome: Outcome) -> list[str]:
+        """Returns what to show now: a group's first failures, and its counts when it ends."""
+        case, lines = self.cases[outcome.index], []
+        self.outcomes.append(outcome)
+        (counts := self._groups[case.group])[_verdict(outcome)] += 1
+        if outcome.failure is not None:
+            self.failures.append(failure := self._failure(case, outcome, outcome.failure))
+            lines += [f"FAILED in {case.mode}: {case.name}: {failure['found']}"] * (counts["failed"] <= SHOWN_ALIKE)
+        following = self.cases[outcome.index + 1 : outcome.index + 2]
+        if outcome.fatal or case.compiles or not following or following[0].group != case.group:
+            shown = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+            lines.append(f"{time.perf_counter() - self.started:4.0f} s  {case.group}: {shown}")
+        return lines
+
+    def to_data(self) -> Tree:
+        precisions = {str(case.mode): dict.fromkeys(VERDICTS, 0) | {"margin": 0.0} for case in self.cases}
+        kernels: dict[str, Counter[str]] = defaultdict(Counter)
+        for case in self.cases:
+            precisions[str(case.mode)]["not run"] += 1
+        for outcome in self.outcomes:
+            row = precisions[mode := str(self.cases[outcome.index].mode)]
+            row["not run"] -= 1
+            row[verdict := _verdict(outcome)] += 1
+            row["margin"] = max(row["margin"], outcome.margin if verdict == "passed" else 0)
+            for kernel in outcome.kernels:
+                kernels[_short(kernel)][mode] += 1
+        return {
+            "machine": self.machine,
+            "deterministic": self.deterministic,
+            "only": self.only,
+            "seconds": round(time.perf_counter() - self.started, 1),
+            "interrupted": self.interrupted,
+            "precisions": precisions,
+            "kernels": dict(sorted(kernels.items())),
+            "warnings": Counter(_short(text) for outcome in self.outcomes for text in outcome.warnings),
+            "skipped": Counter(_short(outcome.skipped) for outcome in self.outcomes if outcome.skipped),
+            "failures": self.failures,
+        }
+
+    def markdown(self) -> str:
+        data = self.to_data()
+        modes, unrun = list(data["precisions"]), len(self.cases) - len(self.outcomes)
+        verdict = "FAILED" if self.failures else "incomplete" if unrun or not self.passed else "passed"
+        summary = f"{self.passed:,} of {len(self.cases):,} cases passed in {data['seconds']:.0f} s"
+        summary += " with deterministic=true" * self.deterministic + "."
+        summary += f" Only cases with `{self.only}` in their name were chosen." * bool(self.only)
+        cause = "it was interrupted" if self.interrupted else "a fault ended the process or spoilt the device"
+        summary += f" {unrun:,} did not run, since {cause}." * bool(unrun)
+        by_precision = [
+            [mode, *(row[verdict] for verdict in VERDICTS), f"{row['margin']:.0%}"]
+            for mode, row in data["precisions"].items()
+        ]
+        by_kernel = [[kernel, *(counts[mode] or "" for mode in modes)] for kernel, counts in data["kernels"].items()]
+        parts = [
+            f"## plugformer check: {verdict}",
+            summary,
+            _table(["Machine", ""], self.machine.items()),
+            _table(["Precision", *map(str.capitalize, VERDICTS), "Most of a tolerance used"], by_precision),
+            _table(["Cases by the kernel that ran", *modes], by_kernel),
+            *_listed("Warnings and fallbacks", data["warnings"]),
+            *_listed("Skipped", data["skipped"]),
+            *self._failures(),
+        ]
+        return "\n\n".join(parts)
+
+    def _failure(self, case: Case, outcome: Outcome, found: str) -> Tree:
+        hardware = case.mode.hardware
+        keys = (
+            f"device={hardware.device.type} precision={hardware.precision}" + " deterministic=true" * self.deterministic
+        )
+        return {
+            "case": case.name,
+            "precision": str(case.mode),
+            "kernels": sorted(map(_short, outcome.kernels)),
+            "found": _short(found),
+            "reproduce": f'plugformer check {keys} --only "{case.name}"',
+        }
+
+    def _failures(self) -> Iterator[str]:
+        alike: dict[str, list[Tree]] = defaultdict(list)
+        for failure in self.failures:
+            alike[f"{'; '.join(failure['kernels']) or 'no kernel recorded'}, in {failure['precision']}"].append(failure)
+        yield from ["### Failures"] * bool(alike)
+        for title, failures in list(alike.items())[: SHOWN // SHOWN_ALIKE]:
+            yield f"**{title}**: {len(failures)} failed"
+            yield _fenced(f"{each['case']}\n{each['found']}\n$ {each['reproduce']}" for each in failures[:SHOWN_ALIKE])
+        if len(self.failures) > sum(min(SHOWN_ALIKE, len(its)) for its in list(alike.values())[: SHOWN // SHOWN_ALIKE]):
+            yield f"`--json` lists all {len(self.failures)} failures."
+
+
+def _verdict(outcome: Outcome) -> str:
+    return "failed" if outcome.failure is not None else "skipped" if outcome.skipped else "passed"
+
+
+def _short(text: str) -> str:
+    """A compiler's error has its cause at either end, and pages of source between."""
+    text, half = anonymous(text.strip()).replace("```", "'''"), LONGEST_TEXT // 2
+    return text if len(text) <= LONGEST_TEXT else f"{text[:half]} [...] {text[-half:]}"
+
+
+def _table(header: list[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _listed(title: str, counts: Counter[str]) -> list[str]:
+    texts = [f"{count} x {text}" for text, count in counts.most_common(SHOWN)]
+    return [f"### {title}", _fenced(texts)] if texts else [f"{title}: none."]
+
+
+def _fenced(texts: Iterable[str]) -> str:
+    return "```text\n" + "\n\n".join(texts) + "\n```"
