@@ -27,10 +27,12 @@ class Call:
 
 
 @contextmanager
-def on_card(card):
+def on_card(card, fresh=False):
     """Yields the list of calls to scaled_dot_product_attention. Takes a Card or its name.
 
     Enter `sdpa_kernel(..., set_priority=True)` inside this, since entering sets the card's default priority.
+    `fresh` stands for a process that has made no call yet. Where cuDNN is preferred, its first call puts cuDNN first,
+    over whatever priority the caller has set (priority_order in sdp_utils.cpp).
     Under CPU autocast the inputs are cast as CUDA autocast would cast them.
     """
     card, calls = CARDS.get(card, card), []
@@ -44,6 +46,8 @@ def on_card(card):
         if not all(t.numel() for t in (query, key, value)):
             return query.new_zeros(*query.shape[:-1], value.shape[-1]) + 0 * (query.sum() + key.sum() + value.sum())
         call = torch.backends.cuda.SDPAParams(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+        if fresh and not calls and rules.prefers_cudnn(card):
+            torch._C._set_sdp_priority_order(rules.CUDNN_FIRST)
         kernel = rules.KERNELS[rules.choose(card, call)][0]
         shapes, strides = zip(*((tuple(t.shape), t.stride()) for t in (query, key, value)), strict=True)
         mask_shape = None if attn_mask is None else tuple(attn_mask.shape)
@@ -73,7 +77,9 @@ def on_card(card):
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(f"torch.{name}", stand_in))
         stack.callback(torch._C._set_sdp_priority_order, torch._C._get_sdp_priority_order())
-        torch._C._set_sdp_priority_order(rules.default_order(card))
+        torch._C._set_sdp_priority_order(
+            rules.CUDNN_FIRST if rules.prefers_cudnn(card) and not fresh else rules.FLASH_FIRST
+        )
         stack.enter_context(_CudaAsCpu())
         yield calls
 

@@ -2,9 +2,7 @@
 
 import torch
 
-from .cards_rules import HALVES, tensors, trains
-
-GRID_LIMIT = 65_535  # CUDA's limit on the second and third dimensions of a launch
+from .cards_rules import GRID_LIMIT, HALVES, tensors, trains
 
 
 class Fault(AssertionError):

@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 HALVES = (torch.float16, torch.bfloat16)
+GRID_LIMIT = 65_535  # CUDA's limit on the second and third dimensions of a launch
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ def can_use_cudnn(card, call):
         and not strict
         and query.dtype in HALVES
         and all(t.shape[3] <= widest and t.shape[3] % 8 == 0 for t in (query, value))
+        and max(query.shape[:2]) <= GRID_LIMIT
         and key.shape[2] > 1
         and (call.dropout * 16).is_integer()
         and not (call.dropout and (query.shape[2] == 1 or 91100 < card.cudnn < 91400))
@@ -95,14 +97,12 @@ KERNELS = {
     SDPBackend.MATH: ("math", lambda card, call: torch.backends.cuda.math_sdp_enabled()),
     SDPBackend.CUDNN_ATTENTION: ("cudnn", can_use_cudnn),
 }
+FLASH_FIRST = [*map(int, KERNELS), int(SDPBackend.OVERRIDEABLE)]  # cuDNN comes after even math
+CUDNN_FIRST = sorted(FLASH_FIRST, key=lambda backend: backend != int(SDPBackend.CUDNN_ATTENTION))
 
 
-def default_order(card):
-    """cuDNN comes first where check_prefer_cudnn_attention says so. Elsewhere it comes last, after even math."""
-    flash, efficient, math, cudnn = map(int, KERNELS)
-    preferred = card.capability[0] in (9, 10) and card.cudnn > 91500
-    order = [cudnn, flash, efficient, math] if preferred else [flash, efficient, math, cudnn]
-    return [*order, int(SDPBackend.OVERRIDEABLE)]
+def prefers_cudnn(card):
+    return card.capability[0] in (9, 10) and card.cudnn > 91500
 
 
 def choose(card, call):
