@@ -34,7 +34,7 @@ bench-ideas: $(READY)
 	$(BIN)/python benchmarks/ideas.py
 
 gpu-check: $(PEERS)
-	$(BIN)/python benchmarks/gpu_check.py --data "$(DATA)"
+	$(BIN)/python benchmarks/gpu_check.py --data "$(DATA)" $(STEPS)
 
 $(PEERS): $(READY)
 	$(BIN)/python -m pip install --quiet --editable ".[dev,bench]"

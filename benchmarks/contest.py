@@ -26,6 +26,15 @@ class Setting:
     threads: int
     data: Path
     scratch: Path
+    autocast: bool = False
+    """Whether decoding keeps float32 weights, and reaches `dtype` by autocast."""
+
+    @property
+    def weights(self) -> torch.dtype:
+        return torch.float32 if self.autocast else self.dtype
+
+    def casting(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype if self.autocast else None, enabled=self.autocast)
 
 
 @dataclass(frozen=True)

@@ -1,54 +1,98 @@
-"""The laws on CUDA in float32 and bfloat16, then the GPU benchmarks, into one Markdown report."""
+"""Correctness on CUDA, then the GPU benchmarks, into one Markdown report. Exits 1 if a step fails or none runs."""
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
+from gpu_steps import Step, steps
 from measuring import machine
 
 ROOT = Path(__file__).resolve().parents[1]
-WORKERS = 8
-"""The tests' models are tiny, and most of their time goes to compiling, so several share the GPU."""
-TESTS = ["-m", "pytest", "-q", "-k", "cuda", "-m", "not hub and not install", "--dist", "worksteal", "--tb=short"]
-SPEED = ["benchmarks/speed.py", "--device", "cuda"]
-STEPS = {
-    "Laws and tests": [*TESTS, "-n", str(min(WORKERS, os.cpu_count() or 1))],
-    "Attention": ["benchmarks/attention.py", "--suite", "cuda"],
-    "Decoding": [*SPEED, "gpt2"],
-    "Training": [*SPEED, "step", "step-compiled"],
-}
+GRACE = 20
+"""Seconds for a step to print what it found, once it is told to stop."""
+TAIL = 20_000
+INTERRUPTED = "interrupted"
 
 
-def main() -> int:
+def check(chosen: Sequence[Step], report: Path, about: str, gpus: int) -> int:
+    """The report is written before and after each step, so that a run cut short leaves what it found."""
+    verdicts, sections = {step.name: "not run" for step in chosen}, []
+    (logs := report.with_name(f"{report.stem}-logs")).mkdir(parents=True, exist_ok=True)
+
+    def write() -> str:
+        rows = "".join(f"| {name} | {verdict} |\n" for name, verdict in verdicts.items())
+        summary = f"# GPU check\n\n{about}\n\n| Step | Result |\n|---|---|\n{rows}"
+        report.write_text("\n".join([summary, *sections]), encoding="utf-8")
+        return summary
+
+    for step in chosen:
+        if (obstacle := step.obstacle(gpus)) is not None:
+            verdicts[step.name] = f"skipped: {obstacle}"
+            continue
+        print(f"{step.name}: for up to {step.minutes:g} minutes, printing to {logs / step.name}.* ...", flush=True)
+        verdicts[step.name] = f"started, and did not finish; its output is in {logs.name}/"
+        write()
+        started, out, err = time.perf_counter(), logs / f"{step.name}.out", logs / f"{step.name}.err"
+        verdict = run(step, out, err)
+        verdicts[step.name] = f"{verdict} after {time.perf_counter() - started:.0f} s"
+        printed, errors = (log.read_text("utf-8", "replace") for log in (out, err))
+        body = printed if step.markdown else _fenced(printed)
+        sections.append(f"# {step.name}: {verdicts[step.name]}\n\n{body}{_fenced(errors) * (verdict != 'passed')}")
+        print(sections[-1], flush=True)
+        if verdict == INTERRUPTED:
+            break
+    print(write(), f"The report is in {report}", sep="\n")
+    ran = [verdict for verdict in verdicts.values() if not verdict.startswith("skipped")]
+    return int(not ran or not all(verdict.startswith("passed") for verdict in ran))
+
+
+def run(step: Step, out: Path, err: Path) -> str:
+    """In a process group of its own, so that its workers can be stopped with it and free the GPU."""
+    with out.open("wb") as stdout, err.open("wb") as stderr:
+        command = [sys.executable, "-u", *step.arguments]
+        process = subprocess.Popen(command, cwd=ROOT, stdout=stdout, stderr=stderr, start_new_session=True)
+    try:
+        return "FAILED" if process.wait(60 * step.minutes) else "passed"
+    except (subprocess.TimeoutExpired, KeyboardInterrupt) as cause:
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired, KeyboardInterrupt):
+            os.killpg(process.pid, signal.SIGINT)
+            process.wait(GRACE)
+        return INTERRUPTED if isinstance(cause, KeyboardInterrupt) else "TIMED OUT"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _fenced(text: str) -> str:
+    return f"\n````text\n{text[-TAIL:].rstrip()}\n````\n" if text.strip() else ""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    names = [step.name for step in steps(Path())]
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("steps", nargs="*", metavar="STEP", help=f"default: all, which are {', '.join(names)}")
     parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.md"))
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of public data")
-    args = parser.parse_args()
-    report, steps = args.report, dict(STEPS)
+    args = parser.parse_args(arguments)
+    if unknown := set(args.steps) - set(names):
+        parser.error(f"{min(unknown)} is not one of {', '.join(names)}")
     if not torch.cuda.is_available():
         print("gpu-check needs a GPU, and PyTorch finds none here. Nothing was checked.", file=sys.stderr)
         return 1
-    report.parent.mkdir(parents=True, exist_ok=True)
-    text, failed = f"# GPU check\n\n{machine(torch.device('cuda'))}\n", False
-    if args.data.is_dir():
-        steps["Published models"] = [*SPEED, "--data", str(args.data.resolve()), "t5", "minilm"]
-    else:
-        text += f"\nt5-small and MiniLM did not run, since there is no folder {args.data}.\n"
-    for title, arguments in steps.items():
-        print(f"{title} ...", flush=True)
-        started = time.perf_counter()
-        done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
-        failed = failed or bool(done.returncode)
-        verdict = f"{'FAILED' if done.returncode else 'passed'} in {time.perf_counter() - started:.0f} s"
-        text += f"\n## {title}: {verdict}\n\n```\n{done.stdout}{done.stderr if done.returncode else ''}```\n"
-        report.write_text(text, encoding="utf-8")  # after each step, so that a run cut short leaves what it found
-    print(text, f"The report is in {report}", sep="\n")
-    return int(failed)
+    known, gpus = {step.name: step for step in steps(args.data.resolve())}, torch.cuda.device_count()
+    chosen = [known[name] for name in dict.fromkeys(args.steps or names)]
+    return check(chosen, args.report, f"{gpus} x {machine(torch.device('cuda'))}", gpus)
 
 
 if __name__ == "__main__":
+    for stop in (signal.SIGINT, signal.SIGTERM):  # a scheduler's warning ends the run as Ctrl-C does
+        signal.signal(stop, signal.default_int_handler)
     raise SystemExit(main())

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import EllipsisType
+from typing import Self
 
 from torch import Tensor
 
 from plugformer.components.decoding.stepwise import Greedy
 from plugformer.components.generation.generate import generate, open_session
+from plugformer.components.generation.graphed_steps import release
+from plugformer.components.kernels.torch_internals import NoticesMoves
 from plugformer.components.model.network import Network
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.contracts.parts import StackRole
 
 
-class Model(Network):
+class Model(Network, NoticesMoves):
     """An architecture is a subclass that lists its stacks in `roles`. The last stack feeds the head."""
 
     graph_safe = True
@@ -60,6 +63,18 @@ class Model(Network):
     ) -> AbstractContextManager[Session]:
         """What a decoder would be given, to drive by hand in a `with` block, as a decoder does a second model's."""
         return open_session(self, prompts, max_new_tokens, processors, eos, seed)
+
+    def release_graphs(self) -> None:
+        """Free what `generate` keeps on a GPU between calls: graphs, their cache, and weights cast for autocast."""
+        release(self)
+
+    def before_move(self) -> None:
+        self.release_graphs()
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self.release_graphs()
+        return super().train(mode)
 
 
 class EncoderOnly(Model):

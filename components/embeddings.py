@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from plugformer.components.kernels.host_copies import on_host
 from plugformer.components.kernels.modes import readable
 from plugformer.components.weights import Linear, Table, rows_of
 from plugformer.registry.contracts.parts import Embedding, ImageFormat
@@ -111,8 +112,9 @@ def _look_up(table: Table, ids: Tensor, what: str, key: str) -> Tensor:
             f"{what} ids must be a non-empty [batch, length] tensor of int64 or int32, "
             f"not {list(ids.shape)} of {ids.dtype}."
         )
-    if readable(ids) and (rows := _size(table)) is not None:
-        lowest, highest = torch.stack(ids.aminmax()).tolist()
+    # Ids that cannot be read are checked by the lookup itself, with PyTorch's own message.
+    if readable(known := on_host(ids)) and (rows := _size(table)) is not None:
+        lowest, highest = torch.stack(known.aminmax()).tolist()
         if lowest < 0 or highest >= rows:
             raise InputError(
                 f"{what} id {lowest if lowest < 0 else highest} is out of range for {key}={rows}. "

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from plugformer.components.kernels.modes import readable
+from plugformer.components.kernels.host_copies import on_host
+from plugformer.components.kernels.modes import left_to_device, readable
+from plugformer.components.kernels.torch_internals import assert_on_device
 from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.sight import Span
 from plugformer.registry.errors import InputError
@@ -27,7 +29,7 @@ class Inputs:
     def checked(self, x: Tensor, prefix: str = "") -> "Inputs":
         """These inputs on the device and in the shape of the vectors `x`, with masks as booleans."""
         mask = _flags(self.mask, x, f"{prefix}mask")
-        if mask is not None and mask.is_cpu and readable(mask) and mask.all():
+        if mask is not None and _hides_nothing(self.mask if isinstance(self.mask, Tensor) else mask):
             mask = None
         positions = _integers(self.positions, x, f"{prefix}positions")
         if positions is not None and mask is not None:
@@ -82,9 +84,19 @@ def _flags(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:
     if given is None:
         return None
     given = _shaped(given, x, name)
-    if given.dtype != torch.bool and readable(given) and ((given != 0) & (given != 1)).any():
-        raise InputError(f"{name} may hold only True and False, or 1 and 0. An additive mask is not accepted.")
+    if given.dtype == torch.bool:
+        return given
+    message = f"{name} may hold only True and False, or 1 and 0. An additive mask is not accepted."
+    if left_to_device(given) and not given.is_floating_point():
+        assert_on_device(((given == 0) | (given == 1)).all(), message)
+    elif (readable(given) or left_to_device(given)) and ((given != 0) & (given != 1)).any():
+        raise InputError(message)
     return given.bool()
+
+
+def _hides_nothing(mask: Tensor) -> bool:
+    """Such a mask is dropped wherever that shows without a wait, since the fastest kernels take none."""
+    return readable(known := on_host(mask)) and bool(known.all())
 
 
 def _integers(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Generating with published models: GPT-2 from prompts, and t5-small from English captions."""
 
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pydoc_data.topics import topics
@@ -30,9 +31,11 @@ def gpt2(setting: Setting) -> list[Contest]:
         torch.manual_seed(0)
         GPT2LMHeadModel(GPT2Config()).save_pretrained(source)
     converted = _converted(GPT2, setting) if on_cpu else None
-    contests = []
-    for title, rows, beams in (("batch 1", 1, 1), ("batch 8", 8, 1), ("4 beams", 1, 4)):
-        job = (setting, [[ids[row * PROMPT : (row + 1) * PROMPT] for row in range(rows)]], beams, NEW)
+    contests, cases = [], [("batch 1", 1, 1, setting), ("batch 8", 8, 1, setting), ("4 beams", 1, 4, setting)]
+    if not on_cpu:  # casting the weights first hides what autocast costs at each token
+        cases.append(("batch 1, float32 weights under autocast", 1, 1, replace(setting, autocast=True)))
+    for title, rows, beams, its_setting in cases:
+        job = (its_setting, [[ids[row * PROMPT : (row + 1) * PROMPT] for row in range(rows)]], beams, NEW)
         rivals = {
             OURS: partial(_ours, source, *job, eos=None),
             "transformers": partial(_transformers, GPT2LMHeadModel, source, *job, eos_token_id=None),
@@ -67,9 +70,10 @@ def t5(setting: Setting) -> list[Contest]:
 
 
 def _ours(source, setting, batches, beams, new, **options) -> Entry:
-    model = plugformer.load(source).to(setting.device, setting.dtype)
+    model = plugformer.load(source).to(setting.device, setting.weights)
     decoding = plugformer.component("decoding", "beam", beams=beams) if beams > 1 else None
 
+    @setting.casting()
     def turn():
         return [result.tokens for rows in batches for result in model.generate(rows, new, decoding=decoding, **options)]
 
@@ -77,11 +81,12 @@ def _ours(source, setting, batches, beams, new, **options) -> Entry:
 
 
 def _transformers(cls, source, setting, batches, beams, new, **options) -> Entry:
-    model = cls.from_pretrained(source, dtype=setting.dtype, attn_implementation="sdpa").to(setting.device)
+    model = cls.from_pretrained(source, dtype=setting.weights, attn_implementation="sdpa").to(setting.device)
     model.generation_config.update(do_sample=False, num_beams=beams, max_new_tokens=new, pad_token_id=0, **options)
     eos = model.generation_config.eos_token_id
 
-    @torch.inference_mode()
+    @setting.casting()
+    @(torch.no_grad if setting.autocast else torch.inference_mode)()  # autocast keeps no casts in inference mode
     def turn():
         results = []
         for rows in batches:

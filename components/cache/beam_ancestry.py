@@ -33,7 +33,7 @@ class Move:
         batch, heads, slots, width = tensor.shape
         if (heads, slots) not in self.places:
             each = (self.rows[..., None] * heads + torch.arange(heads, device="cpu")) * slots + self.columns[:, None]
-            self.places[heads, slots] = each.flatten(1).unbind()
+            self.places[heads, slots] = each.flatten(1).to(tensor.device).unbind()
         sources, targets = self.places[heads, slots]
         moved = tensor.view(-1, width).index_select(0, sources)
         tensor = tensor.new_zeros(self.count, heads, slots, width) if self.count > batch else tensor

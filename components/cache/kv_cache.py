@@ -93,9 +93,11 @@ class Cache:
     def reorder(self, parents: Tensor | Sequence[int]) -> None:
         """Make row i a copy of row `parents[i]`, in place if there are as many rows as before."""
         parents = torch.as_tensor(parents, device=self.device)
-        on_host = parents.is_cpu and not torch.compiler.is_compiling()
+        # On a GPU, one wait for these numbers saves copying the whole cache. A static one must not wait.
+        on_host = not (torch.compiler.is_compiling() or parents.is_meta) and (parents.is_cpu or not self.static)
+        known = parents.cpu() if on_host else parents
         valid = parents.ndim == 1 and len(parents) and not parents.is_floating_point() and parents.dtype != torch.bool
-        if not valid or (on_host and not 0 <= int(parents.min()) <= int(parents.max()) < self.batch_size):
+        if not valid or (on_host and not 0 <= int(known.min()) <= int(known.max()) < self.batch_size):
             raise InputError(f"parents must be a list of row numbers from 0 to {self.batch_size - 1}.")
         per_row = [self.tally, *(layer.state for layer in self.layers)]
         # The beams of one source trade places without changing which source each row reads.
@@ -105,7 +107,7 @@ class Cache:
         whole: Callable[[Tensor], Tensor] = partial(_select_rows, parents)
         move = whole
         if on_host and not self.static and not torch.is_grad_enabled():  # a static cache may not know its length
-            move = Move(parents, *self.ancestry.reorder(parents.long(), self.length))
+            move = Move(known, *self.ancestry.reorder(known.long(), self.length))
         else:
             self.ancestry = Ancestry(len(parents))
         work = [(store, whole) for store in per_row]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import Cache
-from plugformer.components.generation.steps import steps_for
+from plugformer.components.generation.replay import cache_for, steps_for
 from plugformer.components.model.network import Network
 from plugformer.components.seeds import derive
 from plugformer.registry.contracts.decoding import Processor, Session
@@ -34,7 +34,8 @@ class Memory:
             self.reused = known
             return cache
         self.reused = 0
-        return model.new_cache(1, 2 * length)
+        del cache
+        return cache_for(model, 1, 2 * length, length, self)
 
     def keep(self, session: "ModelSession") -> None:
         if session.cache.batch_size == 1:  # a search ends with several rows, and none need be its result
@@ -64,7 +65,8 @@ class ModelSession(Session):
         self.recent: deque[Tensor] = deque(maxlen=0)
         """The logits of the latest steps. Only a decoder that takes several tokens at once has them kept."""
         length = self.prompts.shape[1] + max_new_tokens - 1
-        self.cache = model.new_cache(len(rows), length) if memory is None else memory.lend(model, starts[0], length)
+        self.memory = memory
+        self.cache = self._empty_cache(length) if memory is None else memory.lend(model, starts[0], length)
         self.steps = steps_for(model, self.cache, max_new_tokens)
 
     @property
@@ -90,9 +92,7 @@ class ModelSession(Session):
         self.cache.save_point()
         self.recent = deque([self.logits], maxlen=1 + tokens.shape[1] + RECENT)
         processed = []
-        for token, logits in zip(
-            tokens.split(1, 1), self.model(tokens, cache=self.cache).logits.unbind(1), strict=True
-        ):
+        for token, logits in zip(tokens.split(1, 1), self.steps.read(tokens).unbind(1), strict=True):
             self.generated = torch.cat([self.generated, token], 1)  # processors see each prefix in turn
             processed.append(self._process(logits))
         return torch.stack(processed, 1)
@@ -110,7 +110,7 @@ class ModelSession(Session):
         length = self.prompts.shape[1] + self.generated.shape[1]
         # Where the logits are no longer at hand, the last token is read again to get them.
         if not self.cache.rewind(length if known else length - 1) or self.cache.length < self.prompts.shape[1]:
-            self.cache = self.model.new_cache(len(self.prompts), self.cache.max_length)
+            self.cache = self._empty_cache(self.cache.max_length)
             self.steps = steps_for(self.model, self.cache, self.max_new_tokens)
         if not known:
             return self._process(self._catch_up())
@@ -142,15 +142,17 @@ class ModelSession(Session):
         if self.on_tokens is not None:
             self.on_tokens(tokens.tolist())
 
+    def _empty_cache(self, length: int) -> Cache:
+        return cache_for(self.model, len(self.prompts), length, self.max_new_tokens, self.memory or self)
+
     def _catch_up(self) -> Tensor:
         """Read the tokens that the cache lacks, and return the unprocessed logits after the last."""
         unread, source = torch.cat([self.prompts, self.generated], 1)[:, self.cache.length :], {}
         if self.model.reads_source and not self.cache.started:
-            tokens, mask = _pad(self.inputs, self.model.device)
+            tokens, mask = _pad(self.inputs, self.model.device, self.steps.source_multiple)
             source = {"source": tokens.clamp(min=0), "source_mask": mask}
         mask = unread >= 0 if self.padded else None
-        logits: Tensor = self.model(unread.clamp(min=0), mask, cache=self.cache, last_only=True, **source).logits
-        return logits[:, -1]
+        return self.steps.read(unread.clamp(min=0), mask, last_only=True, **source)[:, -1]
 
     def _process(self, logits: Tensor) -> Tensor:
         logits = logits.float().log_softmax(-1) if self.normalise else logits.float()
@@ -161,8 +163,8 @@ class ModelSession(Session):
         return logits
 
 
-def _pad(rows: list[list[int]], device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """Rows padded on the left with -1, and their mask unless they are all one length."""
-    length = max(map(len, rows))
+def _pad(rows: list[list[int]], device: torch.device, multiple: int = 1) -> tuple[Tensor, Tensor | None]:
+    """Rows padded on the left with -1, and their mask if any needed it."""
+    length = -(-max(map(len, rows)) // multiple) * multiple
     tokens = torch.tensor([[-1] * (length - len(row)) + row for row in rows], device=device)
     return tokens, None if min(map(len, rows)) == length else tokens >= 0

@@ -1,8 +1,9 @@
-"""One-token steps of a cached model: called directly, or replayed from a CUDA graph or a CPU's tape."""
+"""One-token steps of a cached model: called directly, or replayed from a CPU's tape."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import Cache
@@ -10,7 +11,6 @@ from plugformer.components.kernels.snapshot import WeightSnapshot
 from plugformer.components.kernels.tape import Tape
 from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.model.network import Network
-from plugformer.components.precision import autocast_dtype
 from plugformer.registry.contracts.optional import claim
 
 REPLAY_FROM = 16
@@ -19,15 +19,6 @@ TAPE_STEPS, TAPE_TOKENS = 64, 1024
 """A tape attends over every slot that it will fill, so it lasts this many steps, or tokens in all rows, at most."""
 SETTLED = 6
 """Once a search starts dropping rows, it is recorded again only after this many steps without a drop."""
-
-
-def steps_for(model: Network, cache: Cache, count: int) -> "Steps":
-    if count < REPLAY_FROM or not replayable(model):
-        return Steps(model, cache)
-    if model.device.type == "cuda":
-        return GraphedSteps(model, cache)
-    on_cpu = model.device.type == "cpu" and autocast_dtype(model.device) is None  # a tape would miss its switching
-    return (TapedSteps if on_cpu else Steps)(model, cache)
 
 
 def replayable(model: Network) -> bool:
@@ -42,13 +33,24 @@ def _is_pytorchs(part: object) -> bool:
 
 
 class Steps:
+    source_multiple = 1
+    """Sources are padded to a multiple of this length, so that those of about the same length share a recording."""
+
     def __init__(self, model: Network, cache: Cache) -> None:
         self.model, self.cache = model, cache
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """[rows, 1] tokens to [rows, vocabulary] logits."""
-        logits: Tensor = self.model(tokens, cache=self.cache).logits[:, -1]
-        return logits
+        return self.read(tokens)[:, -1]
+
+    def read(self, tokens: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+        """A chunk of any length to its logits. Any rows that the cache has to spare read zeros."""
+        rows = len(tokens)
+        if spare := self.cache.batch_size - rows:
+            tokens = F.pad(tokens, (0, 0, 0, spare))
+            mask = None if mask is None else F.pad(mask, (0, 0, 0, spare))
+        logits: Tensor = self.model(tokens, mask, cache=self.cache, **options).logits
+        return logits[:rows] if spare else logits
 
 
 class RecordedSteps(Steps):
@@ -96,40 +98,3 @@ class TapedSteps(RecordedSteps):
             tape = Tape(super().__call__, tokens)
         self.replay, self.possible, self.snapshot = tape.program(), tape.faithful, WeightSnapshot(self.model)
         return tape.result
-
-
-class GraphedSteps(RecordedSteps):
-    """Runs one step to warm up, records the next, and replays that for as long as the rows stay as many."""
-
-    def __init__(self, model: Network, cache: Cache) -> None:
-        super().__init__(model, cache)
-        self.stream = torch.cuda.Stream(model.device)
-        self.tally: Tensor | None = None
-        self.graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        if self.outdated():
-            self.tally = self.graph = None
-        if self.graph is None and not self.may_record():
-            return super().__call__(tokens)
-        self.cache.make_static()
-        device, dtype = tokens.device, autocast_dtype(tokens.device)
-        # Autocast's cached weight copies would be freed under the graph.
-        with torch.cuda.device(device), torch.autocast("cuda", dtype, dtype is not None, cache_enabled=False):
-            if self.tally is not self.cache.tally["count"]:  # the first step, or the cache has new tensors
-                self.tally, self.graph = self.cache.tally["count"], None
-                self.stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(self.stream):
-                    logits = super().__call__(tokens)
-                torch.cuda.current_stream().wait_stream(self.stream)
-                return logits.clone()
-            if self.graph is None:
-                self.tokens, self.graph = tokens.clone(), torch.cuda.CUDAGraph()
-                with torch.cuda.graph(self.graph, stream=self.stream):
-                    self.logits = super().__call__(self.tokens)
-                self.snapshot = WeightSnapshot(self.model)
-            else:
-                self.tokens.copy_(tokens)
-                self.cache.count_replayed_step()
-            self.graph.replay()
-            return self.logits.clone()

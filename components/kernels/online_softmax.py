@@ -6,20 +6,26 @@ is several times faster than exp on a CPU and has no slow path for -inf.
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from plugformer.components.kernels import dense_attention
 from plugformer.components.kernels.snapshot import Snapshot
+from plugformer.components.kernels.strips import by_strips
 from plugformer.components.kernels.tile_bias import altered_bias, tile_bias
 from plugformer.components.kernels.tile_score_mod import TileScoreMod
-from plugformer.components.kernels.tiling import Strip, Tile, fits_one_tile, penalty_of
+from plugformer.components.kernels.tiling import (
+    Strip,
+    Tile,
+    bounds_from_shape,
+    fits_one_tile,
+    penalty_of,
+    strips_from_shape,
+)
 from plugformer.components.kernels.torch_internals import transformed
 from plugformer.components.precision import without_autocast
 from plugformer.registry.contracts.backend import Kernel, Request
@@ -31,13 +37,17 @@ NEGLIGIBLE = -60.0
 them would be subnormal numbers, which processors handle very slowly."""
 
 
-def tiled(request: Request, strips: Sequence[Strip]) -> Kernel:
-    """A kernel that visits only `strips`, which must cover every visible pair once."""
+def tiled(request: Request, strips: Sequence[Strip] | None = None) -> Kernel:
+    """A kernel that visits only `strips`, which must cover every visible pair once. None goes by the shape."""
     if request.extras and fits_one_tile(request):  # the formula is quicker here, and a decoding step can replay it
-        return partial(dense_attention.attend, request)
+        return _formula(request)
     captures = request.score_mod is not None and request.score_mod.captures_gradients
+    # The backward pass below calls autograd, which neither torch.compile nor torch.func can follow. Nor does it know
+    # the tensors that a rule or a hook closes over.
     if torch.compiler.is_compiling() or transformed() or captures or (request.gradients and altered_bias(request)):
-        return partial(_by_strips, request, strips)
+        bounds = bounds_from_shape(request) if strips is None else [strip.bounds for strip in strips]
+        return partial(by_strips, _formula, request, bounds)
+    strips = strips_from_shape(request) if strips is None else strips
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
         learned = [*request.bias_parameters, *(() if request.score_mod is None else request.score_mod.tensors())]
@@ -45,6 +55,10 @@ def tiled(request: Request, strips: Sequence[Strip]) -> Kernel:
         return (out, lse) if request.return_lse else out
 
     return attend
+
+
+def _formula(request: Request) -> Kernel:
+    return partial(dense_attention.attend, request)
 
 
 class Scores:
@@ -194,28 +208,3 @@ class FirstOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> None:
         raise BackendError("Tiled attention has no second derivative. Use backend=reference.")
-
-
-def _by_strips(request: Request, strips: Sequence[Strip], query: Tensor, key: Tensor, value: Tensor) -> Any:
-    """The formula on one strip at a time, recomputed in the backward pass, so that memory stays linear.
-
-    It serves torch.compile, which cannot trace a backward pass that calls autograd, and a rule or a hook whose
-    gradients only autograd can find, since they belong to tensors that it closes over. It also serves `torch.func`,
-    which allows no recomputing, so that a gradient there keeps every strip.
-    """
-    outs = []
-    options: dict[str, Any] = {}
-    compiling = torch.compiler.is_compiling()
-    recomputes = request.gradients and (compiling or not transformed())
-    if recomputes and not compiling:
-        snapshot = Snapshot(request.sight.positional, request.owner)
-        options["context_fn"] = lambda: (nullcontext(), snapshot)
-    for strip in strips:
-        # A strip with no tiles sees no key, which any one hidden key stands for.
-        keys = slice(strip.tiles[0].keys.start, strip.tiles[-1].keys.stop) if strip.tiles else slice(0, 1)
-        attend = partial(dense_attention.attend, request.part(strip.queries, keys))
-        parts = query[:, :, strip.queries], key[:, :, keys], value[:, :, keys]
-        outs.append(checkpoint(attend, *parts, use_reentrant=False, **options) if recomputes else attend(*parts))
-    if request.return_lse:
-        return torch.cat([out for out, _ in outs], 2), torch.cat([lse for _, lse in outs], 2)
-    return torch.cat(outs, 2)

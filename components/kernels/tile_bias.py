@@ -6,6 +6,7 @@ from torch import Tensor
 
 from plugformer.components.kernels.torch_internals import hooked
 from plugformer.registry.contracts.backend import Request
+from plugformer.registry.contracts.positional import Positional
 
 
 class PointwiseBias:
@@ -47,9 +48,8 @@ class TabulatedBias(PointwiseBias):
         self.last = sight.queries.length - 1
         # Diagonal d holds the pairs with key - query = d - last, in columns.
         distance = torch.arange(self.last + sight.keys.length, device=request.device) - self.last - sight.offset
-        head = torch.arange(self.heads, device=request.device)[:, None]
         with torch.set_grad_enabled(bool(parameters)):
-            self.table = sight.positional.bias(head, (-distance).clamp(min=0)[None], distance.clamp(min=0)[None])
+            self.table = bias_by_distance(sight.positional, self.heads, distance)
         self.values = self.table.detach().expand(self.heads, len(distance))
         self.by_diagonal = torch.zeros_like(self.values, dtype=torch.promote_types(self.table.dtype, torch.float32))
 
@@ -68,6 +68,12 @@ class TabulatedBias(PointwiseBias):
 
     def _diagonals(self, queries: slice, keys: slice) -> slice:
         return slice(self.last + keys.start - queries.stop + 1, self.last + keys.stop - queries.start)
+
+
+def bias_by_distance(positional: Positional, heads: int, distances: Tensor) -> Tensor:
+    """A relative bias at each key - query, broadcastable to [heads, distances]."""
+    head = torch.arange(heads, device=distances.device)[:, None]
+    return positional.bias(head, (-distances).clamp(min=0)[None], distances.clamp(min=0)[None])
 
 
 def altered_bias(request: Request) -> bool:

@@ -14,6 +14,9 @@ OPEN_LENGTH = "its tiles need a fixed length, and this export leaves it dynamic.
 FEW_QUERIES = 16
 ONE_TILE = 256 * 256
 
+Bounds = tuple[int, int, int, int]
+"""Where a strip's queries start and stop, and then its keys. A stored slice would fix a compiled length."""
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -30,6 +33,12 @@ class Strip:
 
     queries: slice
     tiles: tuple[Tile, ...]
+
+    @property
+    def bounds(self) -> Bounds:
+        """A strip with no tiles sees no key, which any one hidden key stands for."""
+        keys = (self.tiles[0].keys.start, self.tiles[-1].keys.stop) if self.tiles else (0, 1)
+        return self.queries.start, self.queries.stop, *keys
 
 
 def penalty_of(visible: Tensor) -> Tensor:
@@ -51,32 +60,54 @@ def fits_one_tile(request: Request) -> bool:
 
 def tile_shape(request: Request) -> tuple[int, int]:
     """Queries and keys per tile: sized for a CPU's cache, or to keep a GPU busy between launches."""
-    queries, keys = request.sight.queries.length, request.sight.keys.length
-    height = 512 if request.device.type == "cuda" and queries > 2048 else 128
+    queries, keys, height = request.sight.queries.length, request.sight.keys.length, _tile_height(request)
     width = height * min(4, max(1, keys // (4 * height)))
     return height, width * max(1, height // queries)
+
+
+def _tile_height(request: Request) -> int:
+    return 512 if request.device.type == "cuda" and request.sight.queries.length > 2048 else 128
 
 
 def cut(start: int, stop: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
-def strips_from_shape(request: Request) -> list[Strip]:
+def bounds_from_shape(request: Request, height: int | None = None) -> list[Bounds]:
     """Skip what causality and the pattern's reach exclude, as far as that shows without reading any tensor."""
-    sight = request.sight
-    height, width = tile_shape(request)
+    sight, edges = request.sight, _edges(request.sight.queries.length, height or _tile_height(request))
     reach = sight.pattern.reach() if sight.pattern is not None and sight.regular else None
-    plain = sight.regular and sight.pattern is None
-    strips = []
-    for queries in cut(0, sight.queries.length, height):
-        start, stop, open_until = 0, sight.keys.length, 0
+    bounds = []
+    for index in range(len(edges) - 1):
+        start, stop = 0, sight.keys.length
         if sight.offset is not None:
-            first, last = sight.offset + queries.start, sight.offset + queries.stop
+            first, last = sight.offset + edges[index], sight.offset + edges[index + 1]
             if reach is not None and not reach.leading:
                 start, stop = max(0, first - reach.distance), min(stop, last + reach.distance)
             if sight.causal:
                 stop = last
-            if plain:
-                open_until = first + 1 if sight.causal else stop
-        strips.append(Strip(queries, tuple(Tile(keys, keys.stop > open_until) for keys in cut(start, stop, width))))
+        bounds.append((edges[index], edges[index + 1], start, stop))
+    return bounds
+
+
+def strips_from_shape(request: Request) -> list[Strip]:
+    """The same, cut into tiles."""
+    sight, width, strips = request.sight, tile_shape(request)[1], []
+    for first, last, start, stop in bounds_from_shape(request):
+        open_until = 0
+        if sight.offset is not None and sight.regular and sight.pattern is None:
+            open_until = sight.offset + first + 1 if sight.causal else stop
+        tiles = tuple(Tile(keys, keys.stop > open_until) for keys in cut(start, stop, width))
+        strips.append(Strip(slice(first, last), tiles))
     return strips
+
+
+def _edges(length: int, height: int) -> list[int]:
+    """Under torch.compile, a loop over the length would need a graph for every length. There the strips are
+    equal and their count is a power of two, so that one graph serves until the length doubles."""
+    if not torch.compiler.is_compiling():
+        return [*range(0, length, height), length]
+    count = 1
+    while count * height < length:
+        count *= 2
+    return [*(index * (length // count) for index in range(count)), length]

@@ -49,6 +49,20 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Stop the GPU's later work unless `condition` holds, without waiting to hear."""
+    torch._assert_async(condition, message)
+
+
+class NoticesMoves(nn.Module):
+    def before_move(self) -> None:
+        """Called by `.to()`, `.cpu()`, `.half()` and their like."""
+
+    def _apply(self, *arguments: Any, **named: Any) -> Any:
+        self.before_move()
+        return super()._apply(*arguments, **named)
+
+
 def hooked(module: nn.Module) -> bool:
     """Whether calling it does more than its class's `forward`."""
     everywhere = (getattr(nn.modules.module, f"_global{name}", True) for name in HOOKS)
@@ -89,3 +103,16 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
     config, limits = torch._dynamo.config, {"recompile_limit": limit, "accumulated_recompile_limit": 4 * limit}
     patched: AbstractContextManager[Any] = config.patch({k: v for k, v in limits.items() if hasattr(config, k)})
     return patched
+
+
+def backward_compiled_at_once() -> AbstractContextManager[Any]:
+    """Compile a backward pass with its forward pass, so that a failure comes while another way can still be taken."""
+    config, name = torch._functorch.config, "force_non_lazy_backward_lowering"
+    patched: AbstractContextManager[Any] = config.patch({name: True} if hasattr(config, name) else {})  # type: ignore[attr-defined]
+    return patched
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """What a compiled function raises if it cannot be traced, or its kernels cannot be built."""
+    names = ("TorchDynamoException", "FailOnRecompileLimitHit")
+    return tuple(getattr(torch._dynamo.exc, name, RuntimeError) for name in names)

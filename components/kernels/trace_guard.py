@@ -19,9 +19,12 @@ class TraceGuard(DispatchMode):
     """Whether an operator ran outside any such call, or let values decide a shape or a Python number."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.index.Tensor:  # it is tagged for the sake of masks alone
-            self.violated |= any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-        else:
-            self.violated |= not BY_VALUES.isdisjoint(func.tags)
-        self.violated |= not self.expecting
+        self.violated |= reads_values(func, args) or not self.expecting
         return func(*args, **(kwargs or {}))
+
+
+def reads_values(func: Any, args: Sequence[Any]) -> bool:
+    """Whether an operator lets values decide a shape or a Python number."""
+    if func is torch.ops.aten.index.Tensor:  # it is tagged for the sake of masks alone
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return not BY_VALUES.isdisjoint(func.tags)

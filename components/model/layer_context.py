@@ -79,15 +79,19 @@ class LayerContext(Context):
         # Under FSDP each layer is compiled alone, and a plan could not leave its graph.
         shareable = not mods and not torch.compiler.is_compiling()
         with without_autocast(query.device):
-            if not shareable or (plan := self.shared.plans.get(alike)) is None:
+            tensors = query.to(dtype), key.to(dtype), value.to(dtype)
+            if shareable and alike in self.shared.plans:
+                name, kernel = self.shared.plans[alike]
+                result = kernel(*tensors)
+            else:
                 request = self._request(query, key, value.shape[3], scale, dtype, mods, dropout, return_lse)
                 if (reason := refusal(backend, request)) is not None:
                     raise BackendError(f"backend={self.wiring.backend_name} cannot serve {self.path}: {reason}")
-                plan = backend.kernel_name(request), backend.plan(request)
+                result = (kernel := backend.plan(request))(*tensors)
+                name = backend.kernel_name(request)  # asked last, since a kernel that fails to compile gives way
                 if shareable:
-                    self.shared.plans[alike] = plan
-            record.kernels[self.path], kernel = plan
-            result = kernel(query.to(dtype), key.to(dtype), value.to(dtype))
+                    self.shared.plans[alike] = name, kernel
+        record.kernels[self.path] = name
         if record.weights:
             record.named_weights[self.path] = record.weights.pop()
         return result

@@ -73,6 +73,10 @@ class Network(Architecture):
         return next(self.parameters()).device
 
     @property
+    def cache_dtype(self) -> torch.dtype:
+        return autocast_dtype(self.device) or next(self.parameters()).dtype
+
+    @property
     def takes_targets(self) -> bool:
         """Whether training should pass `targets` and leave the loss to the head.
 
@@ -148,9 +152,8 @@ class Network(Architecture):
             )
         if batch_size < 1 or max_length < 1:
             raise InputError(f"batch_size={batch_size} and max_length={max_length} must both be at least 1.")
-        dtype = autocast_dtype(self.device) or next(self.parameters()).dtype
         self.stacks[-1].rewire()
-        return Cache(self.stacks[-1].visits, batch_size, max_length, self.device, dtype, static)
+        return Cache(self.stacks[-1].visits, batch_size, max_length, self.device, self.cache_dtype, static)
 
     def _read(
         self, source: Tensor | None, inputs: Inputs, batch: int, record: Record, cache: Cache | None

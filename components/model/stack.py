@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate
-from plugformer.components.kernels.modes import readable
-from plugformer.components.kernels.torch_internals import hooks_own_call
+from plugformer.components.kernels.modes import left_to_device, readable
+from plugformer.components.kernels.torch_internals import assert_on_device, hooks_own_call
 from plugformer.components.model.context import CrossContext, SelfContext
 from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
 from plugformer.components.model.modified_context import ModifiedContext
@@ -145,6 +145,9 @@ class Stack(nn.Module):
         elif inputs.positions is None and span.mask is None and span.documents is None and not (cache and cache.padded):
             lowest, highest = 0, columns - 1
         else:
+            if left_to_device(span.positions):
+                inside = (span.positions >= 0) & (span.positions < self.limit)
+                assert_on_device(inside.all(), f"A position is outside the {self.limit} that are learned.")
             return
         if lowest < 0:
             raise InputError(f"positions holds {lowest}, but learned positions start at 0.")

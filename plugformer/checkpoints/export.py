@@ -47,6 +47,8 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
                 with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as temporary:
                     (written := Path(temporary, "export")).mkdir()
                     draft.write(written)
+                    if folder.exists():  # it is empty, but Windows renames nothing onto a folder
+                        folder.rmdir()
                     written.replace(folder)
             except OSError as error:
                 raise CheckpointError(f"Cannot write to {folder}: {error}") from error

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from plugformer.cli.commands import COMMANDS
+from plugformer.cli.streams import use_utf8
 from plugformer.registry.errors import PlugformerError, PluginWarning, suggest
 
 INTRODUCTION = "Compose Transformers from registered parts, and find out whether a change helps."
@@ -27,6 +28,7 @@ EXAMPLES = """examples:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Status 0 is success, 1 a failed run or check, and 2 a mistake in what was asked."""
+    use_utf8()
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
         rows = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())

@@ -40,11 +40,12 @@ def gap(actual: Tensor, expected: Tensor, largest: float) -> float:
     return float((actual.detach().double() - expected.detach().double()).abs().max()) / largest
 
 
-def vector_errors(actual: Tensor, expected: Tensor) -> Tensor:
-    """Each last-axis vector's error, over its own size or a typical one's if that is more. NaN counts as infinite."""
+def vector_errors(actual: Tensor, expected: Tensor, least: Tensor | None = None) -> Tensor:
+    """Each last-axis vector's error, over the most of its own size, a typical one's and `least`. NaN is infinite."""
     actual, expected = actual.detach().double(), expected.detach().double()
     sizes = expected.norm(dim=-1)
-    errors: Tensor = (actual - expected).norm(dim=-1) / sizes.maximum(sizes.square().mean().sqrt()).clamp(min=1e-12)
+    sizes = sizes.maximum(sizes.square().mean().sqrt()).clamp(min=1e-12)
+    errors: Tensor = (actual - expected).norm(dim=-1) / (sizes if least is None else sizes.maximum(least))
     return errors.masked_fill(errors.isnan(), torch.inf)
 
 

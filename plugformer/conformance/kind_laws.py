@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from plugformer.components.generation.steps import REPLAY_FROM, steps_for
+from plugformer.components.generation.steps import REPLAY_FROM
 from plugformer.components.inputs import Inputs, token_ids
 from plugformer.components.model.forward_pass import Record
 from plugformer.components.model.head_context import HeadContext
@@ -175,16 +175,16 @@ def rows(subject: Subject, length: int) -> None:
     "A Python value changes from step to step, such as a count or a tensor's length, and the replay keeps the first. "
     "Keep it in a tensor, or leave graph_safe out.",
     shrinks=False,
+    applies=lambda subject: subject.model.head.predicts_tokens,
 )
 def replay(subject: Subject, length: int) -> None:
     model, inputs = subject.model, subject.inputs(2, max(length, REPLAY_FROM))
-    subject.attempt(inputs, "fed one token at a time, as in generation")
-    tokens, expected = inputs["inputs"], model(**inputs).logits
-    cache = model.new_cache(*tokens.shape)
-    model(**{**inputs, "inputs": tokens[:, :1]}, cache=cache)
-    step = steps_for(model, cache, tokens.shape[1])
-    actual = torch.stack([step(column) for column in tokens[:, 1:].split(1, 1)], 1)
-    subject.same(actual, expected[:, 1:], "the replayed logits differ")
+    tokens = inputs["inputs"]
+    with model.open_session(inputs.get("source", tokens[:, :1]), tokens.shape[1]) as session:
+        tokens[:, :1] = session.prompts  # after a source, that is the start token
+        subject.attempt(inputs, "fed one token at a time, as in generation")
+        actual = torch.stack([session.extend(column) for column in tokens[:, 1:].unbind(1)], 1)
+    subject.same(actual, model(**inputs).logits[:, 1:], "the replayed logits differ")
 
 
 @law(

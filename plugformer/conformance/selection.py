@@ -124,7 +124,7 @@ def _checks(
             subject = make([*architecture, *variant, *overrides])
             try:
                 laws = _laws_for_kind(kind, subject)
-                if sequence_laws.cache in laws and entry.declares.graph_safe:
+                if sequence_laws.cache in laws and entry.declares.graph_safe and kind_laws.replay.applies(subject):
                     laws.append(kind_laws.replay)
             except (ConfigError, InputError) as refusal:  # a refused combination breaks no law
                 refusals.append(refusal)

@@ -90,7 +90,7 @@ def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
 
 
 def settings_of(model: Tree, run: Tree, data_hash: str) -> Tree:
-    stored = json.loads(json.dumps({**model, **run}, default=repr))
+    stored = json.loads(json.dumps({**model, "deterministic": False, **run}, default=repr))  # older runs lack it
     return {key: value for key, value in dotted(stored).items() if key not in BOOKKEEPING} | {DATA_HASH: data_hash}
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
+from plugformer.components.weights import is_plain
 from plugformer.composition.run import RunSpec
 from plugformer.registry.errors import ConfigError
 from plugformer.training.hardware import Hardware
@@ -45,12 +46,20 @@ class Ranks:
     def sharded(self) -> bool:
         return self.parallel == "fsdp"
 
+    def backend(self, hardware: Hardware) -> str:
+        """PyTorch for Windows has no NCCL. Gloo does all that DDP asks of it there, through the host's memory."""
+        if hardware.cuda and dist.is_nccl_available():
+            return "cpu:gloo,cuda:nccl"
+        if hardware.cuda and self.sharded:
+            raise ConfigError("parallel=fsdp on GPUs needs NCCL, which this PyTorch lacks. Use parallel=ddp.")
+        return "gloo"
+
     @contextmanager
     def joined(self, hardware: Hardware) -> Iterator[None]:
         if self.parallel is None or dist.is_initialized():
             yield
             return
-        dist.init_process_group("cpu:gloo,cuda:nccl" if hardware.cuda else "gloo")
+        dist.init_process_group(self.backend(hardware))
         self.wait()
         try:
             yield
@@ -73,17 +82,25 @@ class Ranks:
         self.agree(0)
 
     def shard(self, model: Model, hardware: Hardware) -> None:
-        """Move the weights to the device. Under FSDP each rank keeps a slice, and gathers one layer at a time."""
+        """Move the weights to the device. Under FSDP each rank keeps a slice, and gathers one layer at a time.
+
+        A layer's matrices are gathered in the type that autocast would cast them to. FSDP has one type for all that
+        it gathers together, so the layers' vectors (gains, biases, decay rates) go in float32 with the tables and
+        the head. Inputs keep their types, and gradients are reduced in float32.
+        """
         if self.sharded:
             from torch.distributed.device_mesh import init_device_mesh
-            from torch.distributed.fsdp import fully_shard
+            from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
             _open_outputs()
             mesh = init_device_mesh(hardware.device.type, (self.size,))
-            for layer in (layer for stack in model.stacks for layer in stack.layers):
+            layers = {layer: _matrices(layer) for stack in model.stacks for layer in stack.layers}
+            fully_shard(model, mesh=mesh, reshard_after_forward=True, ignored_params=set().union(*layers.values()))
+            for layer, matrices in layers.items():
+                dtype = hardware.dtype if matrices <= _autocast_weights(layer) else torch.float32
+                policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
                 layer.register_forward_hook(torch.compiler.disable(_outlive_weights))  # before FSDP's own hook
-                fully_shard(layer, mesh=mesh)
-            fully_shard(model, mesh=mesh, reshard_after_forward=True)
+                fully_shard(layer, mesh=mesh, mp_policy=policy, ignored_params=set(layer.parameters()) - matrices)
         model.to(hardware.device)
 
     def replicate(self, forward: Any) -> Any:
@@ -94,6 +111,20 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def _matrices(layer: nn.Module) -> set[nn.Parameter]:
+    return {parameter for parameter in layer.parameters() if sum(size > 1 for size in parameter.shape) > 1}
+
+
+def _autocast_weights(layer: nn.Module) -> set[Tensor]:
+    """The weights that are sure to be used only through autocast: those of the built-in parts' linear layers.
+
+    A plugin may need its own in float32, as a router or a matrix of decay rates does.
+    """
+    parts = (part for part in layer.modules() if type(part).__module__.startswith("plugformer.components."))
+    children = (child for part in parts for child in part.children())
+    return {child.weight for child in children if isinstance(child, nn.Linear) and is_plain(child)}
 
 
 def _outlive_weights(layer: nn.Module, inputs: tuple[Any, ...], out: Tensor) -> Tensor | None:

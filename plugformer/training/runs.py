@@ -52,10 +52,11 @@ class Diverged(Exception):
     """The loss or the weights are no longer finite."""
 
 
-def train(job: Job, folder: Path, watch: Watcher | None = None) -> Tree:
+def train(job: Job, folder: Path, watch: Watcher | None = None, on_claim: Callable[[], None] | None = None) -> Tree:
     """Train, evaluate and save. With `resume`, continue what the folder holds, or return its finished result.
 
-    SIGINT and SIGTERM save the run first, and then raise KeyboardInterrupt and SystemExit.
+    SIGINT saves the run and then raises KeyboardInterrupt. SIGTERM and SIGUSR2 save it and raise SystemExit.
+    `on_claim` is called once the folder holds nothing but this run's own work.
     """
     job = as_begun(job, folder)
     with ExitStack() as stack:
@@ -66,6 +67,8 @@ def train(job: Job, folder: Path, watch: Watcher | None = None) -> Tree:
         job.ranks.wait()
         if job.ranks.leads:
             stack.enter_context(claimed(folder, job))
+            if on_claim is not None:
+                on_claim()
         job.ranks.wait()
         result = finished_result(folder)
         if result is None:
@@ -130,8 +133,9 @@ class TrainingLoop:
             self.record_loss()
         self.validate_if_due()
         overdue = run.train.save_every is None and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
-        signal, overdue_anywhere = self.job.ranks.agree(self.signals.received, overdue)
-        if signal or overdue_anywhere or _due(history.step, run.train.save_every):
+        signal, wanted = self.job.ranks.agree(self.signals.received, overdue or self.signals.save_wanted)
+        if signal or wanted or _due(history.step, run.train.save_every):
+            self.signals.save_wanted = False
             self.save()
         if signal:
             self.signals.received = signal

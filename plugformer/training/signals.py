@@ -1,5 +1,6 @@
-"""Holding SIGINT and SIGTERM back until a run has been saved."""
+"""Holding back the signals that end a process until its run has been saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -16,12 +17,18 @@ class Stop(BaseException):
 class Signals:
     def __init__(self) -> None:
         self.received = 0
+        """The first signal that asks the run to stop."""
+        self.save_wanted = False
+        """Whether one has asked it to save and go on."""
         self._prompt = False
         self._previous: dict[int, Any] = {}
+        self._warnings = _scheduler_warnings()
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._hear) for number in SIGNALS}
+            self._previous = {number: signal.getsignal(number) for number in (*SIGNALS, *self._warnings)}
+            for number in self._previous:
+                signal.signal(number, self._hear)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
@@ -29,6 +36,8 @@ class Signals:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self.received and kind is None:
+            if self.received in self._warnings and callable(self._previous.get(self.received)):
+                signal.raise_signal(self.received)  # submitit's handler requeues the job, and exits
             raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + self.received)
 
     @contextmanager
@@ -41,7 +50,21 @@ class Signals:
             self._prompt = False
 
     def _hear(self, number: int, frame: object) -> None:
+        if self._bypassed(number):
+            self.save_wanted = True
+            return
         self.received = self.received or number
         if self._prompt:
             self._prompt = False
             raise Stop
+
+    def _bypassed(self, number: int) -> bool:
+        """Slurm may send SIGTERM ahead of its warning. Submitit ignores it, since a job that exits is not requeued."""
+        submitit = os.environ.get("SUBMITIT_EXECUTOR") == "slurm" and callable(self._previous[number])
+        return submitit and number == signal.SIGTERM and number not in self._warnings
+
+
+def _scheduler_warnings() -> set[int]:
+    """The signals that say a job is about to lose its machine. Windows has none of them."""
+    names = {"SIGUSR2", f"SIG{os.environ.get('SUBMITIT_PREEMPT_SIGNAL', 'USR2')}"}
+    return {getattr(signal, name) for name in names if hasattr(signal, name)}

@@ -19,6 +19,7 @@ from plugformer.training.job import Job
 from plugformer.training.memory import Footprint
 from plugformer.training.parallel import whole
 from plugformer.training.parameters import check_coverage, sort_parameters
+from plugformer.training.preflight import compare_with_reference
 from plugformer.training.recompute import recompute_layers
 from plugformer.training.schedules import rate_factor
 
@@ -52,6 +53,15 @@ class Trainer:
         """Read so far, on all ranks."""
         self.tensor_bytes = 0
         """Weights, gradients, optimizer state, and what the first forward pass kept for the backward pass."""
+        if job.hardware.cuda and run.train.steps:
+            self.preflight()
+
+    def preflight(self) -> None:
+        """Compare the attention kernels with `reference`, on what this rank's first pass will read."""
+        job, accumulate = self.job, self.job.run.train.accumulate
+        batch, parts = job.task.batch(job.data_seed, 0, job.run.train.batch_size), job.ranks.size * accumulate
+        first = batch if parts == 1 else _part(batch, job.ranks.rank * accumulate, parts)
+        compare_with_reference(self.model, job.task, first, job.hardware)
 
     def create_optimizers(self, stacks: bool) -> None:
         """Without `stacks`, the optimizer is not told which parameters are stacked matrices."""

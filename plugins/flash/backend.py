@@ -1,8 +1,9 @@
 """Choosing between a fused kernel and tiles."""
 
 from plugformer.components.kernels.online_softmax import tiled
-from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, open_length, strips_from_shape
+from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, open_length
 from plugformer.plugins.flash import fused
+from plugformer.plugins.flash.masks import form_of
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 
 
@@ -13,7 +14,7 @@ class Flash(Backend):
     graph_safe = True
 
     def declines(self, request: Request) -> str | None:
-        if open_length(request) and (request.extras or fused.form_of(request.sight) == "masked"):
+        if open_length(request) and (request.extras or form_of(request.sight) == "masked"):
             return OPEN_LENGTH
         return None if request.weights is None else NO_WEIGHTS
 
@@ -25,4 +26,4 @@ class Flash(Backend):
         return f"flash: {fused.name(request)}" if obstacle is None else f"flash: tiles, for {obstacle}"
 
     def plan(self, request: Request) -> Kernel:
-        return fused.plan(request) if fused.obstacle(request) is None else tiled(request, strips_from_shape(request))
+        return fused.plan(request) if fused.obstacle(request) is None else tiled(request)

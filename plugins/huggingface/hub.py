@@ -1,6 +1,8 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import errno
 import json
+import logging
 import re
 from importlib import import_module
 from pathlib import Path
@@ -16,6 +18,11 @@ SMALL_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.jinja"),
     *("modules.json", "sentence_bert_config.json", "*Pooling/config.json"),
 )
+CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+NO_ROOM = re.compile("No space left on device|quota exceeded|not enough space on the disk", re.IGNORECASE)
+"""The Xet client, which fetches large files, gives the system's words without its error number."""
+
+log = logging.getLogger("plugformer")
 
 
 def library(name: str = "transformers") -> Any:
@@ -72,10 +79,30 @@ class Repository:
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
                 problem = "was not found. Check the spelling; for a private model, run `hf auth login`."
-            else:
-                reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            elif getattr(error, "errno", None) in CANNOT_WRITE or NO_ROOM.search(str(error)):
                 problem = (
-                    f"is not in the cache, and the hub cannot be reached ({reason}). "
+                    f"cannot be stored in {library('huggingface_hub.constants').HF_HUB_CACHE} ({_first_line(error)}). "
+                    "Set HF_HUB_CACHE to a folder that you can write to, and that has room."
+                )
+            elif function == "snapshot_download" and (folder := self._partial_snapshot(arguments["revision"])):
+                log.warning(
+                    "The cache lacks some files of %s, so any settings in them take their defaults. %s",
+                    self.source,
+                    _first_line(error),
+                )
+                return folder
+            else:
+                problem = (
+                    f"is not in the cache, and the hub cannot be reached ({_first_line(error.__cause__ or error)}). "
                     "Check the network and HF_HUB_OFFLINE, or name a folder that holds the model."
                 )
         raise CheckpointError(f"there is no folder {self.source}, and the hub model {self.hub_id} {problem}")
+
+    def _partial_snapshot(self, revision: str | None) -> Path | None:
+        """Offline, the client refuses a snapshot that lacks a listed file. transformers fetches only those it reads."""
+        config = library("huggingface_hub").try_to_load_from_cache(self.hub_id, "config.json", revision=revision)
+        return Path(config).parent if isinstance(config, str) else None
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

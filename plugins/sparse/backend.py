@@ -1,14 +1,16 @@
 """Choosing between FlexAttention and the block path."""
 
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from plugformer.components.kernels import dense_attention
 from plugformer.components.kernels.online_softmax import tiled
-from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, fits_one_tile, open_length, strips_from_shape
+from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, fits_one_tile, open_length
 from plugformer.components.kernels.torch_internals import transformed
-from plugformer.plugins.sparse import flex, narrow
+from plugformer.plugins.sparse import flex, flex_support, narrow
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.block_layout import occupied_strips
 from plugformer.plugins.sparse.mask_cache import cached_mask
@@ -16,6 +18,8 @@ from plugformer.registry.contracts.backend import Backend, Kernel, Request
 
 SHORT = 256
 """With no more queries than this there is too little to skip to pay for looking."""
+SHORT_FOR_BLOCKS_ON_CUDA = 4096
+"""Finding the blocks waits for the device, and each tile takes several launches, where `flash` takes one a strip."""
 
 
 class Sparse(Backend):
@@ -30,30 +34,62 @@ class Sparse(Backend):
         return None if request.weights is None else NO_WEIGHTS
 
     def preference(self, request: Request) -> float:
-        sight = request.sight
+        sight, shortest = request.sight, SHORT
         gains = sight.pattern is not None or sight.keys.documents is not None
-        if flex.serves(request):  # which also beats tiles in eager PyTorch
+        if flex.suits(request) and flex_support.ruled_out(request) is None:
             triangular = sight.regular and not sight.offset  # the only causal mask that fused kernels take
-            unfused = sight.positional is not None or len(request.extras) > 0
-            gains = gains or unfused or (sight.causal and not triangular)
-        return 20 if gains and sight.queries.length > SHORT else 5
+            unfused = sight.positional is not None or (sight.causal and not triangular)
+            # The gradient of a learned bias costs FlexAttention one atomic addition for each score.
+            gains = gains or len(request.extras) > 0 or (unfused and len(request.bias_parameters) == 0)
+        elif request.device.type == "cuda":
+            shortest = SHORT_FOR_BLOCKS_ON_CUDA
+        return 20 if gains and sight.queries.length > shortest else 5
 
     def kernel_name(self, request: Request) -> str:
-        return "sparse: FlexAttention" if flex.serves(request) else "sparse: blocks"
+        if not flex.suits(request):
+            return "sparse: blocks"
+        obstacle = flex_support.obstacle(request)
+        return "sparse: FlexAttention" if obstacle is None else f"sparse: blocks, since FlexAttention {obstacle}"
 
     def plan(self, request: Request) -> Kernel:
-        sight = request.sight
-        flexible = flex.serves(request)
-        opaque = torch.compiler.is_compiling() or sight.queries.order.is_meta or transformed()
-        if sight.queries.length == 1:  # one row of scores, and a step that can be replayed
+        if request.sight.queries.length == 1:  # one row of scores, and a step that can be replayed
             return partial(dense_attention.attend, request)
-        brief = len(request.extras) > 0 and fits_one_tile(request)
-        if not flexible and (brief or opaque):
-            return tiled(request, strips_from_shape(request))
-        arrangement = arrange(sight)
-        arranged = arrangement.of(request)
-        if flexible:
-            blocks = cached_mask(request, "flex", lambda: flex.block_mask(arranged))
-            return arrangement.around(flex.kernel(arranged, blocks))
-        strips = cached_mask(request, "blocks", lambda: occupied_strips(arranged))
-        return arrangement.around((narrow.kernel if narrow.serves(arranged, strips) else tiled)(arranged, strips))
+        if not flex.suits(request):
+            return _in_blocks(request)
+        if torch.compiler.is_compiling():
+            return _flex(request) if flex_support.obstacle(request) is None else _in_blocks(request)
+        return FlexOrBlocks(request)
+
+
+class FlexOrBlocks:
+    """Whether a kernel fits a card shows only when it is first called. From a failure on, blocks take over."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.obstacle = request, flex_support.obstacle(request)
+        self.kernel: Kernel | None = None
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Any:
+        if self.obstacle is None:
+            with flex_support.trying(self.request):
+                self.kernel = self.kernel or _flex(self.request)
+                return self.kernel(query, key, value)
+            self.obstacle, self.kernel = flex_support.obstacle(self.request), None
+        flex_support.tell_once(str(self.obstacle))
+        self.kernel = self.kernel or _in_blocks(self.request)
+        return self.kernel(query, key, value)
+
+
+def _flex(request: Request) -> Kernel:
+    arrangement = arrange(request.sight)
+    arranged = arrangement.of(request)
+    return arrangement.around(flex.kernel(arranged, cached_mask(request, "flex", lambda: flex.block_mask(arranged))))
+
+
+def _in_blocks(request: Request) -> Kernel:
+    opaque = torch.compiler.is_compiling() or request.sight.queries.order.is_meta or transformed()
+    if opaque or (len(request.extras) > 0 and fits_one_tile(request)):
+        return tiled(request)
+    arrangement = arrange(request.sight)
+    arranged = arrangement.of(request)
+    strips = cached_mask(request, "blocks", lambda: occupied_strips(arranged))
+    return arrangement.around((narrow.kernel if narrow.serves(arranged, strips) else tiled)(arranged, strips))

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 from plugformer.components.kernels.tile_bias import altered_bias
-from plugformer.components.kernels.torch_internals import recompile_limit, transformed
+from plugformer.components.kernels.torch_internals import backward_compiled_at_once, recompile_limit, transformed
+from plugformer.plugins.sparse.flex_support import NotCompiled
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.contracts.sight import Sight, Span
 
@@ -18,18 +19,23 @@ FEWEST_QUERIES = 128
 """Below one block of queries, compiling a kernel costs more than it saves."""
 NARROWEST, WIDEST = 16, 256
 RECOMPILES = 256
-"""Each pattern and bias compiles anew, and again when lengths first vary. Past the limit
-compilation fails aloud; it never turns dense."""
+"""Each pattern and bias compiles anew, and again when lengths first vary. Past the limit, tiles take over."""
 
 
-def serves(request: Request) -> bool:
+def suits(request: Request) -> bool:
     """FlexAttention has no dropout and no float64, and no backward pass on a CPU."""
     narrow = max(request.heads.key_width, request.heads.value_width) <= WIDEST
     plain = not request.dropout and request.dtype != torch.float64
+    if request.device.type != "cuda" or not (plain and narrow) or request.sight.queries.length < FEWEST_QUERIES:
+        return False
     # A rule's captured gradients would need one atomic addition per score, into tensors of any shape.
-    plain = plain and not (request.score_mod is not None and request.score_mod.captures_gradients)
-    suits = request.device.type == "cuda" and plain and narrow and request.sight.queries.length >= FEWEST_QUERIES
-    return suits and not altered_bias(request) and (torch.compiler.is_compiling() or not transformed())
+    if altered_bias(request) or (request.score_mod is not None and request.score_mod.captures_gradients):
+        return False
+    # Those of a bias or of a rule's data are added that way too, in no fixed order.
+    learned = [*request.bias_parameters, *(() if request.score_mod is None else request.score_mod.tensors())]
+    if torch.are_deterministic_algorithms_enabled() and any(tensor.requires_grad for tensor in learned):
+        return False
+    return torch.compiler.is_compiling() or not transformed()
 
 
 def mask_function(sight: Sight) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
@@ -107,10 +113,15 @@ def _run(function: Callable[..., Any], request: Request, *arguments: Any, **name
     """Both of FlexAttention's functions are quadratic unless compiled. On a CPU only tests call them."""
     if torch.compiler.is_compiling() or request.device.type != "cuda":
         return function(*arguments, **named)
-    with recompile_limit(RECOMPILES):
+    with recompile_limit(RECOMPILES), backward_compiled_at_once():
         return _compiled(function)(*arguments, **named)
 
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True)
+    def never_eager(*arguments: Any, **named: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            raise NotCompiled("torch.compile is turned off")
+        return function(*arguments, **named)
+
+    return torch.compile(never_eager, fullgraph=True)

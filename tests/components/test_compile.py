@@ -103,15 +103,6 @@ def test_only_parts_known_to_be_safe_are_captured():
     assert replayable(model)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-@pytest.mark.parametrize("decoding", ["greedy", "beam"])
-@pytest.mark.parametrize("overrides", DECODERS)
-def test_cuda_graph_replay_gives_the_tokens_of_the_cpu(overrides, decoding):
-    model, decoder, prompts = small(*overrides).double(), plugformer.component("decoding", decoding), [[5, 6, 7], [8]]
-    expected = [result.tokens for result in model.generate(prompts, 24, decoding=decoder)]
-    assert [result.tokens for result in model.cuda().generate(prompts, 24, decoding=decoder)] == expected
-
-
 def test_a_claim_to_be_safe_is_not_inherited_by_code_that_was_not_seen():
     class Renamed(plugformer.Linear):
         def __init__(self):

@@ -78,11 +78,13 @@ class Dense(plugformer.SoftmaxAttention):
         return context.weigh(plugformer.masked_softmax(self.seen[0]), value)
 
 
-def test_scores_have_the_bias_and_minus_infinity_where_hidden():
+def test_scores_have_the_bias_and_minus_infinity_where_hidden(device):
     plugformer.register("attention", "dense", Dense)
-    model, real = small("attention=dense", "positional=alibi", *LOCAL), torch.arange(9) > 0
-    assert_close(model(tokens(1, 9), real).logits, small("positional=alibi", *LOCAL)(tokens(1, 9), real).logits)
-    (scores, query, key), distance = model.decoder.layers[0].attention.seen, torch.arange(9)[:, None] - torch.arange(9)
+    model, real = small("attention=dense", "positional=alibi", *LOCAL).to(device), torch.arange(9) > 0
+    found = model(tokens(1, 9).to(device), real.to(device)).logits
+    assert_close(found, small("positional=alibi", *LOCAL)(tokens(1, 9), real).logits)
+    scores, query, key = (tensor.cpu() for tensor in model.decoder.layers[0].attention.seen)
+    distance = torch.arange(9)[:, None] - torch.arange(9)
     expected = query @ key.mT / 8**0.5 - torch.tensor([1 / 4, 1 / 16, 1 / 64, 1 / 256])[:, None, None] * distance
     visible = (distance >= 0) & (distance < 4) & real & real[:, None]
     torch.testing.assert_close(scores, expected.masked_fill(~visible, -torch.inf))
@@ -90,9 +92,9 @@ def test_scores_have_the_bias_and_minus_infinity_where_hidden():
 
 @torch.no_grad()
 @pytest.mark.parametrize("static", [False, True])
-def test_a_ring_gives_its_keys_oldest_first(static):
+def test_a_ring_gives_its_keys_oldest_first(static, device):
     plugformer.register("attention", "dense", Dense)
-    model, x = small("attention=dense", "pattern=longformer", "pattern.window=4"), tokens(1, 30)
+    model, x = small("attention=dense", "pattern=longformer", "pattern.window=4").to(device), tokens(1, 30).to(device)
     attention, cache, first = model.decoder.layers[0].attention, model.new_cache(1, 30, static=static), 0
     model(x)
     whole = attention.seen[0][0]
@@ -126,8 +128,8 @@ def test_borrowing_keys_that_would_not_be_there_is_refused(overrides, message, i
         (*LOCAL, "layers.0.attention=mha"),
     ],
 )
-def test_borrowing_from_a_layer_that_sees_as_much_or_more(overrides, ideas):
-    for check in composition_checks("attention=kv_sharing", *overrides)[:3]:
+def test_borrowing_from_a_layer_that_sees_as_much_or_more(overrides, ideas, device):
+    for check in composition_checks("attention=kv_sharing", *overrides, device=device)[:3]:
         check()
 
 
@@ -144,14 +146,14 @@ def test_a_causal_conv_is_conv1d_on_each_documents_real_tokens(size, device):
             assert_close(out[row, columns], expected)
 
 
-def test_a_running_sum_restarts_with_each_document_and_skips_padding():
+def test_a_running_sum_restarts_with_each_document_and_skips_padding(device):
     seen = []
     probe = feedforward(
         lambda self, x, context: seen.append(self.total(context.tokens[..., None], context)) or x,
         total=plugformer.RunningSum(1),
     )
-    x = torch.tensor([[1, 2, 9, 3, 4, 5]])
-    small(probe, "depth=1")(x, x != 9, documents=torch.tensor([0, 0, 0, 0, 1, 1]))
+    x = torch.tensor([[1, 2, 9, 3, 4, 5]], device=device)
+    small(probe, "depth=1").to(device)(x, x != 9, documents=x.new_tensor([0, 0, 0, 0, 1, 1]))
     assert seen[0][x != 9].flatten().tolist() == [1, 3, 6, 4, 9]
 
 

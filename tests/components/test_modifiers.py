@@ -35,19 +35,20 @@ def doubling(stage):
 
 @torch.no_grad()
 @pytest.mark.parametrize("stage", ["query", "key", "value", "scores", "output"])
-def test_each_stage_equals_the_same_change_to_the_weights(stage):
+def test_each_stage_equals_the_same_change_to_the_weights(stage, device):
     """With RoPE, this also shows that queries and keys are modified before they turn."""
-    modified, plain = small("attention=gqa", doubling(stage)), small("attention=gqa")
+    modified, plain = small("attention=gqa", doubling(stage)).to(device), small("attention=gqa").to(device)
     for attention in (layer.attention for layer in plain.decoder.layers):
         rows = {"scores": attention.query.weight, "output": attention.out.weight[:, ::8]}
         (rows[stage] if stage in rows else getattr(attention, stage).weight[::8]).mul_(2)
-    assert_close(modified(tokens(2, 9)).logits, plain(tokens(2, 9)).logits)
+    x = tokens(2, 9).to(device)
+    assert_close(modified(x).logits, plain(x).logits)
 
 
 @pytest.mark.parametrize("stage", ["query", "scores", "output"])
-def test_latent_attention_takes_those_that_leave_its_cache_alone(stage, thorough):
+def test_latent_attention_takes_those_that_leave_its_cache_alone(stage, thorough, device):
     doubling(stage)
-    found = checks("modifier=double", "attention=mla", "architecture=decoder_only", "backend=flash")
+    found = checks("modifier=double", "attention=mla", "architecture=decoder_only", "backend=flash", device=device)
     for check in found if thorough else quickly(found):
         check()
 

@@ -94,13 +94,6 @@ def test_flex_attention_equals_the_formula(sight, device, monkeypatch):
         assert_close(found, wanted)
 
 
-def test_on_cuda_auto_takes_flex_attention_for_them():
-    asked = replace(setting("causal", dtype=torch.float32)[0], device=torch.device("cuda"))
-    asked = replace(asked, sight=replace(asked.sight, positional=None))
-    for each in (replace(asked, score_mod=None), replace(asked, return_lse=False)):
-        assert backend("auto").kernel_name(each) == "sparse: FlexAttention"
-
-
 def model_with(mix, *overrides):
     """`mix(self, attend)` is given a function of attend's keyword arguments."""
 

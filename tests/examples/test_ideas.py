@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import plugformer
 from plugformer.analysis.costs import costs
-from plugformer.components.generation.steps import steps_for
 from plugformer.conformance import checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.training.trainer import Trainer
@@ -38,11 +37,11 @@ def test_they_obey_the_laws_together(overrides, backend, device):
         check()
 
 
-def test_each_passes_the_kit(registry, thorough):
+def test_each_passes_the_kit(registry, thorough, device):
     parts = components_of("plugformer_ideas", registry)
     assert len(parts) == 11
     for kind, name in parts:
-        found = checks(f"{kind}={name}")
+        found = checks(f"{kind}={name}", device=device)
         assert found
         for check in found if thorough else quickly(first_of_each_architecture(found)):
             check()
@@ -69,11 +68,12 @@ def test_no_tensor_comes_near_the_square_of_the_length(modifier, backend):
 
 @torch.no_grad()
 @pytest.mark.parametrize("how", ["autocast", "weights"])
-def test_forgetting_in_bfloat16_is_about_as_close_to_float32_as_plain_attention(how):
+def test_forgetting_in_bfloat16_is_about_as_close_to_float32_as_plain_attention(how, device):
     def error(*overrides):
         model, x = plugformer.build("dim=64", "depth=2", "heads=2", *overrides).eval(), tokens(1, 8192)
+        model, x = model.to(device), x.to(device)
         exact = model(x).logits
-        with torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=how == "autocast"):
             rough = (model if how == "autocast" else model.bfloat16())(x).logits
         return (rough - exact).norm() / exact.norm()
 
@@ -81,10 +81,11 @@ def test_forgetting_in_bfloat16_is_about_as_close_to_float32_as_plain_attention(
 
 
 @torch.no_grad()
-def test_a_bfloat16_cache_keeps_the_forget_gates_sums_in_float32():
+def test_a_bfloat16_cache_keeps_the_forget_gates_sums_in_float32(device):
     model, x = plugformer.build("dim=64", "depth=1", "modifiers.forgetting=true").eval(), tokens(1, 2048)
+    model, x = model.to(device), x.to(device)
     exact = model(x).logits[:, -8:]
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         cache = model.new_cache(1, 2048)
         rough = [model(chunk, cache=cache).logits for chunk in x.split([2040, *[1] * 8], 1)]
     assert (torch.cat(rough[1:], 1) - exact).norm() < 0.02 * exact.norm()
@@ -99,13 +100,16 @@ def test_sharing_shrinks_the_cache():
 @torch.no_grad()
 @pytest.mark.parametrize("backend", ["reference", "flash", "sparse"])
 @pytest.mark.parametrize("more", [("attention=gqa",), ("attention=kv_sharing", "block=canon")])
-def test_their_steps_are_replayed_through_a_ring(more, backend):
-    model, x = small(*TOGETHER, *more, f"backend={backend}"), tokens(2, 30)
-    cache = model.new_cache(2, 30)
-    model(x[:, :2], cache=cache)
-    step = steps_for(model, cache, 28)
-    assert_close(torch.stack([step(token) for token in x[:, 2:].split(1, 1)], 1), model(x).logits[:, 2:])
-    assert step.replay is not None
+def test_their_steps_are_replayed_through_a_ring(more, backend, device, monkeypatch):
+    model, x = small(*TOGETHER, *more, f"backend={backend}").to(device), tokens(2, 30).to(device)
+    expected, chosen, planned = model(x).logits[:, 2:], model.decoder.wirings[0].backend, []
+    monkeypatch.setattr(chosen, "kernel_name", lambda request: planned.append(request) or "counted")
+    with model.open_session(x[:, :2], 29) as session:
+        logits = [session.extend(token) for token in x[:, 2:20].unbind(1)]
+        recorded = len(planned)
+        logits += [session.extend(token) for token in x[:, 20:].unbind(1)]
+    assert_close(torch.stack(logits, 1), expected)
+    assert 0 < recorded == len(planned)  # the later steps ran none of the model's Python
 
 
 @pytest.mark.parametrize(("backend", "length"), [("flash", 9), ("flash", 260), ("sparse", 260)])
@@ -141,10 +145,11 @@ def test_a_layer_compiles_alone_as_under_fsdp_and_hands_on_no_view():
         "modifiers.forgetting=true modifiers.sinks=true block=hyper_connections train.length=260 loops=2 depth=2",
     ],
 )
-def test_training_gives_the_same_losses_when_checkpointed_or_compiled(idea, mode, monkeypatch):
+def test_training_gives_the_same_losses_when_checkpointed_or_compiled(idea, mode, device, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     keys = ("task=copy", "train.length=8", "train.batch_size=2", "train.warmup=0", "depth=4", *idea.split())
+    keys += (f"device={device.type}", "precision=float32")
     modes = ("train.activation_checkpointing=true", "compile=true") if mode == "both" else (mode,)
     plain, other = Trainer(job(*keys)), Trainer(job(*keys, *modes))
     for step in range(3):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -33,6 +35,17 @@ def test_a_composition_built_here_exports_if_it_fits(overrides, architecture, tm
         assert_close(model(ids[:, :4], source=ids).logits, theirs(ids, decoder_input_ids=ids[:, :4]).logits, 1e-4)
     else:
         assert_close(model(ids).logits, theirs(ids).logits, 1e-4)
+
+
+def test_an_empty_folder_is_filled_though_nothing_can_be_renamed_onto_it(tmp_path, monkeypatch):
+    def replace_as_on_windows(source, target):
+        if Path(target).is_dir():
+            raise PermissionError("Access is denied")
+        return source.rename(target)
+
+    monkeypatch.setattr(Path, "replace", replace_as_on_windows)
+    plugformer.export(small(), tmp_path)
+    assert (tmp_path / "model.safetensors").is_file()
 
 
 def test_an_image_model_takes_its_preprocessing_along(tmp_path):

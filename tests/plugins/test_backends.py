@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import plugformer
 from plugformer import component
 from plugformer.components.kernels.tiling import strips_from_shape
+from plugformer.conformance.comparison import vector_errors
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.block_layout import occupied_strips
 from support import assert_close, small, tokens
@@ -108,6 +109,26 @@ def test_kernels_equal_reference_with_groups_widths_chunks_padding_and_documents
             actual = with_gradients(attend(backend, *inputs, **described), inputs + learned)
             for found, wanted in zip(actual, expected, strict=True):
                 assert_close(found, wanted)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("masked_by", ["padding", "window", "alibi"])
+def test_each_query_equals_reference_at_odd_lengths_without_gradients(masked_by, dtype, device):
+    """Inference takes other paths through the fused kernels, one of them for a last block of a single query."""
+    for length, groups in product((33, 65, 129, 193), (1, 2)):
+        columns = torch.arange(length, device=device)
+        described = {
+            "padding": {"mask": torch.stack([columns >= 0, columns >= length - 9])},
+            "window": {"pattern": component("pattern", "local", window=11)},
+            "alibi": {"positional": biases("alibi", True)},
+        }[masked_by]
+        inputs = [torch.randn(2, heads, length, 64).to(device, dtype) for heads in (4, groups, groups)]
+        expected = attend("reference", *(tensor.double() for tensor in inputs), **described)
+        for backend in PLUGINS if length < 193 or groups == 2 else ["flash"]:  # each shape may compile FlexAttention
+            errors = vector_errors(attend(backend, *inputs, **described), expected).amax((0, 1))
+            wrong = (errors > (1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps)).nonzero()
+            assert wrong.tolist() == [], f"{backend}, {length} queries, {groups} key heads"
 
 
 @pytest.mark.parametrize("backend", PLUGINS)

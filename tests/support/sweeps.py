@@ -36,6 +36,12 @@ class Gain(torch.nn.Module):
             if self.after:
                 open("killed", "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
+        if self.fault == "preempt" and torch.is_grad_enabled() and "SUBMITIT_EXECUTOR" in os.environ:
+            with open("calls", "a") as calls:
+                print(os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], file=calls)
+            if self.steps > self.after and not os.path.exists("warned"):
+                open("warned", "w").close()
+                os.kill(os.getpid(), signal.SIGUSR2)
         if self.fault == "diverge" and self.steps:
             return x * torch.nan
         if self.fault == "mean" or (self.fault == "training" and self.training):

@@ -63,7 +63,8 @@ class Call:
 
 def compare(backend: Backend, call: Call, mode: Mode, outcome: Outcome) -> None:
     hardware = mode.hardware
-    drawn = {name: tensor.to(hardware.dtype) for name, tensor in _draw(call).items()}
+    rounding = torch.float16 if hardware.tf32 else hardware.dtype  # which has TF32's 10 bits
+    drawn = {name: tensor.to(rounding).to(hardware.dtype) for name, tensor in _draw(call).items()}
     given = {name: t.to(hardware.device, copy=True).requires_grad_(call.gradients) for name, t in drawn.items()}
     exact = {name: t.to(hardware.device, torch.float64).requires_grad_(call.gradients) for name, t in drawn.items()}
     request = _request(call, given)
@@ -84,11 +85,14 @@ def compare(backend: Backend, call: Call, mode: Mode, outcome: Outcome) -> None:
         if actual["result"].dtype != hardware.dtype:
             raise Violation(f"the result is {actual['result'].dtype}")
         tolerance = TOLERANCES[hardware.precision]
-        _judge(actual, expected, tolerance, outcome)
+        _judge(actual, expected, tolerance, outcome, {})
         if call.gradients:
             upstream = [torch.randn(result.shape).to(hardware.device, hardware.dtype) for result in expected.values()]
             found, wanted = _gradients(actual, upstream, request, given), _gradients(expected, upstream, formula, exact)
-            _judge(found, wanted, 2 * tolerance, outcome)
+            # Where one key takes nearly all the weight, these two are small differences of terms of this size.
+            terms = {"query": upstream[0].double(), "key": SHARPNESS * wanted["gradient of the value"]}
+            least = {f"gradient of the {name}": term.norm(dim=-1) for name, term in terms.items()}
+            _judge(found, wanted, 2 * tolerance, outcome, least)
 
 
 def _draw(call: Call) -> dict[str, Tensor]:
@@ -175,14 +179,16 @@ def _gradients(
     return {f"gradient of the {name}": gradient for name, gradient in zip(inputs, found, strict=True)}
 
 
-def _judge(actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float, outcome: Outcome) -> None:
+def _judge(
+    actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float, outcome: Outcome, least: dict[str, Tensor]
+) -> None:
     """A tensor with a vector for each token is judged by token. The others are sums of such, and are judged whole."""
     for name, wanted in expected.items():
         if (found := actual[name]).shape != wanted.shape:
             raise Violation(f"the {name} has shape {list(found.shape)}, and not {list(wanted.shape)}")
         by_token = wanted.ndim == 4 or name == "log-sum-exp"
         shape = (*wanted.shape[:3], -1) if by_token else (1, 1, 1, -1)
-        errors = vector_errors(found.reshape(shape), wanted.reshape(shape)).amax((0, 1))
+        errors = vector_errors(found.reshape(shape), wanted.reshape(shape), least.get(name)).amax((0, 1))
         outcome.margin = max(outcome.margin, (worst := float(errors.max())) / tolerance)
         if worst > tolerance:
             wrong = (errors > tolerance).nonzero()[:, 0].tolist()

@@ -1,5 +1,6 @@
 """Hydra's part of a sweep's command line: which launcher runs it, and how many runs at once."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,13 +8,14 @@ from pathlib import Path
 import torch
 
 from plugformer.composition.config import Config
-from plugformer.composition.overrides import parse
+from plugformer.composition.overrides import parse, quoted
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.running.sharing import natural_workers
 from plugformer.training.parallel import Ranks
 
 DIRECTORY = "hydra.sweep.dir"
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 REFUSED = {
     "hydra.sweep.subdir": "plugformer names the runs' folders",
     "hydra.job.chdir": "runs stay in the current folder, where their relative paths lead",
@@ -67,7 +69,12 @@ class Launcher:
         if self._target != "LocalLauncher":
             return []
         gpus = torch.cuda.device_count() if (given := self._options.get("gpus_per_node")) is None else given
-        return [f"hydra.sweeper.max_batch_size={self.workers}", f"hydra.launcher.gpus_per_node={gpus}"]
+        limits = [f"hydra.sweeper.max_batch_size={self.workers}", f"hydra.launcher.gpus_per_node={gpus}"]
+        if VISIBLE in os.environ and VISIBLE not in self.settings["job"]["env_set"]:
+            # Submitit sets the variable to 0, 1, ..., whichever GPUs were chosen. Hydra puts them back in each job.
+            chosen = ",".join(os.environ[VISIBLE].split(",")[:gpus])
+            limits.append(f"+hydra.job.env_set.{VISIBLE}={quoted(chosen)}")
+        return limits
 
     @property
     def in_turn(self) -> bool:

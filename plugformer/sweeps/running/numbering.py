@@ -8,6 +8,7 @@ from pathlib import Path
 from plugformer.composition.overrides import key_of, root_of
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.manifest import BOOKKEEPING
+from plugformer.sweeps.running.worker import LAUNCH
 from plugformer.training.folder import OWNED, RESULT, RUN, read_record
 from plugformer.utils.storage import remove
 
@@ -35,7 +36,7 @@ def clear(folder: Path, needed: Sequence[str]) -> None:
         if any(Path(source).expanduser().resolve().is_relative_to(place.resolve()) for place in places):
             raise ConfigError(f"out={folder} holds pretrained={source}, which would be lost. Choose another folder.")
     for place in places:
-        for name in (*OWNED, ".lock", ".turn"):
+        for name in (*OWNED, ".lock", ".turn", LAUNCH):
             remove(place / name)
         with suppress(OSError):  # it also holds files of the user's
             place.rmdir()

@@ -13,7 +13,7 @@ class ProgressFiles:
 
     def post(self, index: int, fraction: float) -> None:
         with suppress(OSError):  # the sweep that was watching may be gone
-            (self.folder / f"{index}.running").write_text(str(fraction))
+            (self.folder / f"{index}.running").write_text(str(fraction), "utf-8")
 
     def finish(self, index: int, error: str = "") -> None:
         with suppress(OSError):
@@ -24,8 +24,8 @@ class ProgressFiles:
     def running(self) -> dict[int, float]:
         fractions = {}
         for path in self.folder.glob("*.running"):
-            with suppress(FileNotFoundError):
-                fractions[int(path.stem)] = float(path.read_text() or 0)
+            with suppress(FileNotFoundError, PermissionError):  # the second is Windows's, for one being deleted
+                fractions[int(path.stem)] = float(path.read_text("utf-8") or 0)
         return fractions
 
     def finished(self) -> set[int]:

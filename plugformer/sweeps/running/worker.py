@@ -3,8 +3,9 @@
 import shutil
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from uuid import uuid4
 
 from filelock import FileLock
 
@@ -19,9 +20,11 @@ from plugformer.training.claim import describe
 from plugformer.training.folder import CHECKPOINT, RESULT, RESULT_FORMAT
 from plugformer.training.job import Job
 from plugformer.training.runs import train
-from plugformer.utils.storage import write_json
+from plugformer.utils.storage import write_json, write_text
 
 SECONDS_BETWEEN_POSTS = 1.0
+LAUNCH = ".launch"
+"""The file in a run's folder that names the launch which last took the folder."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Cell:
         """Held while it runs. A sweep that is restarted so waits for any worker that outlived the last one."""
         self.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / ".turn")
+
+    def begun_by(self, launch: str) -> bool:
+        return (path := self.folder / LAUNCH).exists() and path.read_text("utf-8") == launch
 
 
 def reason_for(error: BaseException) -> str:
@@ -59,6 +65,8 @@ class Worker:
     resources: Resources
     keys: Tree
     """Run keys laid over every cell's own, such as `resume`."""
+    launch: str = field(default_factory=lambda: uuid4().hex)
+    """A requeued job gets the same arguments as before. By this it tells its own progress from an earlier run."""
 
     def run(self, index: int, cell: Cell) -> None:
         about: Tree = {}
@@ -67,7 +75,8 @@ class Worker:
             self.progress_files.post(index, 0.0)
             try:
                 with self.resources.claimed(self.progress_files.folder):
-                    job = Job.prepare(self.workspace.configure(cell.overrides).using(**self.keys))
+                    requeued = {"resume": True, "overwrite": False} if cell.begun_by(self.launch) else {}
+                    job = Job.prepare(self.workspace.configure(cell.overrides).using(**self.keys | requeued))
                     about = describe(job)
                     self._train(index, cell, job)
             except Exception as raised:
@@ -87,6 +96,6 @@ class Worker:
                 self.progress_files.post(index, done / job.run.train.steps)
                 posted = time.monotonic()
 
-        train(job, cell.folder, watch)
+        train(job, cell.folder, watch, on_claim=lambda: write_text(cell.folder / LAUNCH, self.launch))
         if cell.fingerprint is not None and not cell.steps:  # each arm's would be a copy of the same weights
             shutil.rmtree(cell.folder / CHECKPOINT, ignore_errors=True)

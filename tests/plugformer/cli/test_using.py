@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 import plugformer
+from plugformer.cli.main import main
 from support import small
 from support.peers import byte_tokenizer, tiny
 
@@ -72,6 +73,20 @@ def test_chat_reads_turns_from_standard_input(cli, model, monkeypatch):
     expected = results(cli, "chat", "max_new_tokens=4", "--prompt", "hi", "--prompt", "ёж")
     monkeypatch.setattr("sys.stdin", io.StringIO("hi\r\n\nёж\n"))
     assert cli("chat", "pretrained=model", "max_new_tokens=4").out == "".join(f"{r['text']}\n" for r in expected)
+
+
+def test_redirected_text_is_utf8_whatever_the_code_page(cli, model, monkeypatch):
+    """As on Windows, where pipes and files get cp1252."""
+    model("LlamaForCausalLM")
+    arguments, out, err = ["chat", "pretrained=model", "max_new_tokens=2", "--json"], io.BytesIO(), io.BytesIO()
+    streams = {"stdin": io.BytesIO("\ufeffПривет 世界\n".encode()), "stdout": out, "stderr": err}
+    streams = {name: io.TextIOWrapper(raw, "cp1252", write_through=True) for name, raw in streams.items()}
+    with monkeypatch.context() as patch:
+        for name, stream in streams.items():
+            patch.setattr(f"sys.{name}", stream)
+        assert (main(arguments), main(["世界"])) == (0, 2)
+    assert json.loads(out.getvalue().decode())["prompt"] == "Привет 世界"
+    assert "'世界' is not a command" in err.getvalue().decode()
 
 
 def test_masks(cli, model):

@@ -9,8 +9,12 @@ import sys
 from contextlib import chdir
 
 import pytest
+import torch
 
 from plugformer.cli.main import main
+from plugformer.registry.errors import ConfigError
+from plugformer.training.hardware import Hardware
+from plugformer.training.parallel import Ranks
 from plugformer.training.runs import train
 from support import IDEAS, assert_close, parts, ranks
 from support.runs import TINY, job, result, weights
@@ -22,10 +26,15 @@ RECIPES = {
     "muon": ["optimizer=muon", "train.accumulate=2", "train.activation_checkpointing=true"],
 }
 CASES = [(parallel, recipe) for parallel in ("ddp", "fsdp") for recipe in RECIPES]
+HALVES = {"bfloat16": ["positional=t5", "block=post_norm", "norm=layer"], "float16": ["attention.qk_norm=true"]}
 
 
 def command(recipe, *overrides):
     return ["train", *TINY, *RUN, *RECIPES[recipe], *overrides]
+
+
+def in_half(precision, *overrides):
+    return ["train", *TINY, *RUN, f"precision={precision}", *HALVES[precision], *overrides]
 
 
 def torchrun(folder, *arguments):
@@ -62,6 +71,7 @@ def runs(tmp_path_factory):
         command("adamw", "parallel=fsdp", "out=switched", "stop=2"),
         command("adamw", "parallel=fsdp", "out=switched", "resume=true", "stop=4"),
         command("adamw", "parallel=ddp", "out=switched", "resume=true"),
+        *(in_half(half, "parallel=fsdp", f"out=fsdp-{half}", f"gathered={half}.json") for half in HALVES),
     ]
     torchrun(folder, ranks.__file__, json.dumps(commands))
     return folder
@@ -80,6 +90,26 @@ def assert_same_run(folder, expected):
 def test_two_ranks_match_one_process(runs, parallel, recipe):
     assert result(runs / f"{parallel}-{recipe}")["ranks"] == 2
     assert_same_run(runs / f"{parallel}-{recipe}", runs / f"alone-{recipe}")
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_fsdp_gathers_in_half_precision_and_matches_autocast_even_if_one_rank_overflows(runs, half, monkeypatch):
+    monkeypatch.setattr(torch.amp.GradScaler, "unscale_", ranks.overflowing)
+    # Half precision rounds each part's gradients, so one process must cut the batch as the ranks do.
+    assert main(in_half(half, "train.accumulate=2", f"out={runs / f'alone-{half}'}")) == 0
+    assert_same_run(runs / f"fsdp-{half}", runs / f"alone-{half}")
+    assert json.loads((runs / f"{half}.json").read_text()) == [f"hidden torch.{half}", f"residual torch.{half}"]
+    assert {tensor.dtype for tensor in weights(runs / f"fsdp-{half}").values()} == {torch.float32}
+
+
+def test_without_nccl_ddp_takes_gloo_and_fsdp_is_refused(monkeypatch):
+    gpu = Hardware(torch.device("cuda"), torch.float32)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    assert Ranks(0, 2, "fsdp").backend(gpu) == "cpu:gloo,cuda:nccl"
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
+    assert Ranks(0, 2, "ddp").backend(gpu) == "gloo"
+    with pytest.raises(ConfigError, match="needs NCCL"):
+        Ranks(0, 2, "fsdp").backend(gpu)
 
 
 def test_saved_state_loads_at_any_world_size(runs):
@@ -101,6 +131,7 @@ PLUGGED = {
     "counted": ["feedforward=experts", "optimizer=muon", "train.accumulate=2", "head=multi_token"],
     "compiled": ["modifiers.value_residual=true", "attention=kv_sharing", "compile=true"],
     "published": ["block=publisher", "loops=2"],
+    "rounded": ["block=publisher", "modifiers.value_residual=true", "precision=bfloat16"],
 }
 
 
@@ -111,11 +142,13 @@ def test_plugins_that_publish_count_and_loop_match_one_process(tmp_path, ideas, 
     def plugged(name, parallel):
         where = [f"out={tmp_path / f'{parallel}-{name}'}", *([f"parallel={parallel}"] if parallel else [])]
         keys = [key for key in PLUGGED[name] if parallel or key != "compile=true"]
+        keys += ["train.accumulate=2"] if name == "rounded" and not parallel else []
         return ["train", *TINY, *RUN, "depth=3", *keys, *where, *plugins]
 
     cases = [(name, parallel) for name in PLUGGED for parallel in ("ddp", "fsdp")]
     if not thorough:
         cases.remove(("compiled", "ddp"))
+        cases.remove(("rounded", "ddp"))
     torchrun(tmp_path, ranks.__file__, json.dumps([plugged(*case) for case in cases]))
     for name in PLUGGED:
         assert main(plugged(name, None)) == 0

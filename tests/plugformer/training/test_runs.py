@@ -86,7 +86,10 @@ def test_a_crashed_run_resumes_exactly(keys):
     assert all(resumed[key] == unbroken[key] for key in ("metrics", "curve", "best", "tokens", "kernels"))
 
 
-@pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+@pytest.mark.parametrize(
+    ("number", "ending"),
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGUSR2, SystemExit)],
+)
 def test_a_signal_saves_before_exit(number, ending):
     run("unbroken")
     handler = signal.getsignal(number)
@@ -97,6 +100,36 @@ def test_a_signal_saves_before_exit(number, ending):
     assert plugformer.load("run").head.labels == ("neg", "pos")
     run("run", "resume=true")
     assert_same_weights("unbroken", "run")
+
+
+@pytest.mark.parametrize("warning", ["USR2", "USR1"])
+def test_under_slurm_sigterm_only_saves_and_submitit_hears_its_warning_after_the_save(warning, monkeypatch):
+    monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
+    monkeypatch.setenv("SUBMITIT_PREEMPT_SIGNAL", warning)
+    sent, saved = {3: signal.SIGTERM, 7: getattr(signal, f"SIG{warning}")}, []
+
+    def note_saves(*arguments):
+        saved.append([path.name for path in Path("run/state").glob("step-*")])
+
+    def watch(done, loss):
+        if done == 7:
+            note_saves()
+        if done in sent:
+            os.kill(os.getpid(), sent[done])
+
+    before = {number: signal.signal(number, note_saves) for number in sent.values()}
+    try:
+        with pytest.raises(SystemExit):
+            run("run", watch=watch)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    assert saved == [["step-3"], ["step-7"]]
+
+
+def test_a_run_needs_no_sigusr2_as_on_windows(monkeypatch):
+    monkeypatch.delattr(signal, "SIGUSR2")
+    assert run("run")["status"] == "completed"
 
 
 def test_an_interrupted_validation_is_made_up(monkeypatch):

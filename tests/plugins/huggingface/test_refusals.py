@@ -1,5 +1,6 @@
 """What a user sees when a model cannot be loaded."""
 
+import errno
 import json
 import socket
 import sys
@@ -15,6 +16,8 @@ import plugformer
 from support import assert_close
 from support.peers import both, byte_tokenizer, inputs, tiny
 from support.runs import write
+
+COMMIT = "a" * 40
 
 
 def refusal(cli, source):
@@ -67,6 +70,41 @@ def test_no_network(cli, hub_at):
         deaf.bind(("127.0.0.1", 0))
         hub_at(deaf.getsockname()[1])
         assert "the hub cannot be reached" in refusal(cli, "someone/model")
+
+
+@pytest.mark.parametrize("revision", ["", f"@{COMMIT}"])
+def test_a_cache_that_lacks_a_listed_file_serves_offline(cli, tmp_path, monkeypatch, caplog, revision):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    entry = tmp_path / "models--someone--model"
+    tiny("GPT2LMHeadModel", snapshot := entry / "snapshots" / COMMIT)
+    names = [*(path.name for path in snapshot.iterdir()), "merges.txt"]
+    listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": "b" * 40} for name in names}}
+    write(entry / "trees" / f"{COMMIT}.json", json.dumps(listing))
+    write(entry / "refs/main", COMMIT)
+    ids = torch.tensor([[5, 6, 7]])
+    assert torch.equal(plugformer.load(f"someone/model{revision}")(ids).logits, plugformer.load(snapshot)(ids).logits)
+    assert "The cache lacks some files of someone/model" in caplog.text
+    assert "is not in the cache" in refusal(cli, "someone/model@v2")
+    (snapshot / "model.safetensors").unlink()
+    assert "is not in the cache" in refusal(cli, f"someone/model{revision}")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError(errno.ENOSPC, "No space left on device"),
+        PermissionError(errno.EACCES, "Permission denied"),
+        RuntimeError("Data processing error: IO Error: No space left on device (os error 28)"),
+    ],
+)
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(cli, monkeypatch, error):
+    def download(*arguments, **named):
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    printed = refusal(cli, "someone/model")
+    assert f"cannot be stored in {huggingface_hub.constants.HF_HUB_CACHE} ({error})" in printed
 
 
 def test_paths_that_hold_no_model(cli, tmp_path):

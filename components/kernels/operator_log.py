@@ -1,0 +1,44 @@
+"""A record of all that a CUDA graph would fix, to tell whether one made earlier still does what the code does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugformer.components.kernels.torch_internals import DispatchMode
+from plugformer.components.kernels.trace_guard import reads_values
+
+
+class OperatorLog(DispatchMode):
+    """Each operator with its arguments. A tensor is known by the operator that made it, or else by its address."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.entries: list[object] = [torch.backends.cuda.matmul.fp32_precision]
+        self.capturable = True
+        """False once an operator has needed the host, which a graph cannot wait for."""
+        self.made: dict[int, tuple[int, Tensor]] = {}
+        """By id. The tensor is held so that no later one takes that id."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        self.capturable &= not reads_values(func, args)
+        self.entries.append((func, self._described(args), self._described([*(kwargs or {}).items()])))
+        for result in out if isinstance(out, tuple | list) else [out]:
+            if isinstance(result, Tensor) and result.device == self.device:
+                self.made.setdefault(id(result), (len(self.made), result))
+        return out
+
+    def _described(self, value: Any) -> object:
+        if isinstance(value, tuple | list):
+            return [self._described(each) for each in value]
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) in self.made:
+            return self.made[id(value)][0]
+        if value.device != self.device:  # a number on the host is fixed in the graph, and more cannot be copied there
+            self.capturable &= value.numel() <= 1
+            return value.tolist() if value.numel() <= 1 else None
+        return value.data_ptr(), value.shape, value.stride(), value.dtype

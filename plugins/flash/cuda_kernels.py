@@ -1,0 +1,64 @@
+"""Asking PyTorch which of its fused kernels can serve a request on this card and in this build."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch.nn.attention import SDPBackend
+
+from plugformer.registry.contracts.backend import Request
+
+ALIGNMENT = 8
+"""The kernels load this many channels at a time, so widths, strides and offsets must be multiples of it."""
+CUDNN_LENGTHS = 128
+"""cuDNN takes tens of milliseconds to plan each new shape, so it is offered only the round lengths of training."""
+NAMES = {"FLASH_ATTENTION": "FlashAttention", "CUDNN_ATTENTION": "cuDNN", "EFFICIENT_ATTENTION": "efficient"}
+
+
+@dataclass(frozen=True)
+class CudaKernels:
+    allowed: list[SDPBackend]
+    """PyTorch takes the one that it prefers on this card. Its quadratic kernel is never among them."""
+    dtype: torch.dtype
+    """The request's, or float32 where the card has no kernel for that, as with bfloat16 before Ampere."""
+    width: int
+    grouped: bool
+    """Whether they take fewer key heads than query heads."""
+
+    @property
+    def name(self) -> str:
+        return " or ".join([NAMES[kernel.name] for kernel in self.allowed])
+
+
+def cuda_kernels(request: Request, masked: bool) -> CudaKernels | None:
+    """None if there is none, as for float64, or if the user has turned them off."""
+    heads, sight = request.heads, request.sight
+    # operator.index gives a plain number where the compiler has made it a symbol.
+    width = -(-operator.index(max(heads.key_width, heads.value_width)) // ALIGNMENT) * ALIGNMENT
+    dropout = 0.5 if request.dropout else 0.0
+    for dtype in (request.dtype, torch.promote_types(request.dtype, torch.float32)):
+        flash, cudnn, efficient = _can_use(request.device, dtype, width, request.gradients, dropout)
+        if flash and not masked:
+            cudnn = cudnn and request.gradients and not dropout
+            cudnn = cudnn and sight.queries.length % CUDNN_LENGTHS == 0 and sight.keys.length % CUDNN_LENGTHS == 0
+            allowed = [SDPBackend.FLASH_ATTENTION, *([SDPBackend.CUDNN_ATTENTION] if cudnn else [])]
+            return CudaKernels(allowed, dtype, width, grouped=True)
+        if efficient:
+            return CudaKernels([SDPBackend.EFFICIENT_ATTENTION], dtype, width, grouped=False)
+    return None
+
+
+@torch.compiler.assume_constant_result
+def _can_use(
+    device: torch.device, dtype: torch.dtype, width: int, gradients: bool, dropout: float
+) -> tuple[bool, bool, bool]:
+    """FlashAttention, cuDNN and the efficient kernel. A plan comes before its tensors, so a small one stands in."""
+    cuda = torch.backends.cuda
+    with torch.set_grad_enabled(gradients):
+        x = torch.empty(1, 1, CUDNN_LENGTHS, width, device=device, dtype=dtype, requires_grad=gradients)
+        call = cuda.SDPAParams(x, x, x, None, dropout, False, False)
+        return (
+            cuda.can_use_flash_attention(call),
+            cuda.can_use_cudnn_attention(call),
+            cuda.can_use_efficient_attention(call),
+        )

@@ -1,0 +1,60 @@
+"""A request's mask and bias, in the forms that PyTorch's fused kernels take."""
+
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plugformer.components.kernels.tile_bias import bias_by_distance
+from plugformer.registry.contracts.backend import Request
+from plugformer.registry.contracts.sight import Sight
+
+Form = Literal["open", "causal", "masked"]
+
+
+def form_of(sight: Sight) -> Form:
+    """`open` needs at most a mask over the keys, `causal` the kernels' own triangle, and `masked` one per pair."""
+    packed = sight.queries.documents is not None and sight.keys.documents is not None
+    if sight.pattern is not None or sight.positional is not None or packed:
+        return "masked"
+    if not sight.causal or (sight.queries.length == 1 and sight.offset == sight.keys.length - 1):
+        return "open"
+    # The kernels' triangle starts at the top left, which is right only when nothing is cached.
+    return "causal" if sight.regular and sight.offset == 0 else "masked"
+
+
+def needs_mask(sight: Sight) -> bool:
+    return form_of(sight) == "masked" or sight.keys.mask is not None
+
+
+def additive_mask(request: Request, dtype: torch.dtype, farthest: int | None) -> tuple[Tensor | None, Tensor | None]:
+    """What to add to the scores, and which queries see a key. Positions differ by at most `farthest`, if known."""
+    sight, form = request.sight, form_of(request.sight)
+    visible = sight.mask() if form == "masked" else None if sight.keys.mask is None else sight.keys.mask[:, None, None]
+    mask, seeing = _bias(request, farthest), None
+    if visible is not None:
+        # Kernels disagree about a query that sees no key, so it is left open here and zeroed after.
+        seeing = visible.any(-1, keepdim=True)
+        mask = torch.where(visible | ~seeing, 0.0 if mask is None else mask, -torch.inf)
+    if form == "open" and sight.queries.mask is not None:
+        real = sight.queries.mask[:, None, :, None]
+        seeing = real if seeing is None else seeing & real
+    if mask is None:
+        return None, seeing
+    if sight.positional is not None and dtype.itemsize < 4:
+        # Softmax ignores a shift. This one puts the biases that count most near 0, where half precision is finest.
+        mask = mask.float() - mask.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
+    return mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, sight.keys.length).to(dtype).contiguous(), seeing
+
+
+def _bias(request: Request, farthest: int | None) -> Tensor | None:
+    """A learned relative bias is looked up by distance. On a GPU, the gradient of an embedding copes with many
+    pairs that share an entry, where that of plain indexing adds them one after another."""
+    sight, positional = request.sight, request.sight.positional
+    if farthest is None or positional is None or not positional.relative or len(request.bias_parameters) == 0:
+        return sight.bias(request.heads.query)
+    distances = torch.arange(-farthest, farthest + 1, device=request.device)
+    table = bias_by_distance(positional, request.heads.query, distances).expand(request.heads.query, len(distances))
+    pairs = sight.keys.positions[:, None] - sight.queries.positions[:, :, None] + farthest
+    return F.embedding(pairs, table.T.contiguous()).movedim(-1, 1)

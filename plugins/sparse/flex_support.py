@@ -1,0 +1,78 @@
+"""Whether FlexAttention can be compiled for this card. What cannot be known ahead is learnt by trying."""
+
+import operator
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import torch
+
+from plugformer.components.kernels.torch_internals import compiler_errors
+from plugformer.registry.contracts.backend import Request
+from plugformer.registry.errors import PluginWarning
+
+ROOMY = 160 * 1024
+"""The shared memory of an A100, for which PyTorch's kernels are sized. On a card with less, some do not fit."""
+
+_outcomes: dict[tuple[object, ...], str | None] = {}
+"""For each kind of kernel that has been tried: why it failed, or None."""
+_told: set[str] = set()
+
+
+class NotCompiled(Exception):
+    """The compiler is turned off, or gave up in silence."""
+
+
+def ruled_out(request: Request) -> str | None:
+    """Why it is not worth trying, in words that follow "FlexAttention"."""
+    return _ruled_out(request.device, request.dtype, torch.compiler.is_compiling(), *_kind(request))
+
+
+def obstacle(request: Request) -> str | None:
+    """The same, or else how an earlier try failed."""
+    return ruled_out(request) or _failure(*_kind(request))
+
+
+@contextmanager
+def trying(request: Request) -> Iterator[None]:
+    """Notes whether the kernel compiled. A failure to compile is not raised."""
+    try:
+        yield
+    except (NotCompiled, *compiler_errors()) as error:
+        cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:200]
+        _outcomes[_kind(request)] = f"could not be compiled here ({cause})"
+    else:
+        _outcomes[_kind(request)] = None
+
+
+def tell_once(reason: str) -> None:
+    if reason not in _told:
+        _told.add(reason)
+        message = f"FlexAttention {reason}. Tiles take its place: the results are the same, but slower."
+        warnings.warn(message, PluginWarning, stacklevel=2)
+
+
+def _kind(request: Request) -> tuple[object, ...]:
+    """What decides how much shared memory a kernel needs, and whether it can be traced."""
+    widths = operator.index(request.heads.key_width), operator.index(request.heads.value_width)
+    parts = type(request.sight.pattern).__name__, type(request.sight.positional).__name__
+    return request.device, request.dtype, *widths, *parts, request.gradients, *request.extras
+
+
+@torch.compiler.assume_constant_result
+def _failure(*kind: object) -> str | None:
+    return _outcomes.get(kind)
+
+
+@torch.compiler.assume_constant_result
+def _ruled_out(device: torch.device, dtype: torch.dtype, in_larger_graph: bool, *kind: object) -> str | None:
+    card = torch.cuda.get_device_properties(device)
+    if find_spec("triton") is None:
+        return "needs Triton, which is not installed"
+    if card.major < (8 if dtype == torch.bfloat16 else 7):
+        return f"needs a newer card for {str(dtype).removeprefix('torch.')}"
+    # A failure there would take the whole graph with it.
+    if in_larger_graph and kind not in _outcomes and card.shared_memory_per_block_optin < ROOMY:
+        return "is untried on this card, which one uncompiled pass would mend"
+    return None

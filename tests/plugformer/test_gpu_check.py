@@ -1,0 +1,58 @@
+"""The runner behind `make gpu-check`, with small programs for its steps."""
+
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def runner(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return import_module("gpu_check")
+
+
+def test_correctness_comes_first_and_any_step_runs_alone(runner, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert runner.main([]) == 1 and "Nothing was checked" in capsys.readouterr().err
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(runner, "machine", str)
+    monkeypatch.setattr(runner, "check", lambda chosen, *rest: [step.name for step in chosen])
+    assert runner.main([])[:7] == ["check", "tests", "contract", "ranks", "sweep", "grid", "decoding"]
+    assert runner.main(["ideas", "check", "ideas"]) == ["ideas", "check"]
+    with pytest.raises(SystemExit):
+        runner.main(["cheque"])
+    assert "cheque is not one of check, tests" in capsys.readouterr().err
+
+
+def test_the_steps_name_files_that_exist_and_leave_no_test_out(runner):
+    steps = {step.name: step.arguments for step in runner.steps(Path("data"))}
+    paths = {name: {text for text in its if text.startswith(("tests/", "benchmarks/"))} for name, its in steps.items()}
+    assert [path for its in paths.values() for path in its if not (ROOT / path).exists()] == []
+    ignored = {text.removeprefix("--ignore=") for text in steps["tests"] if text.startswith("--ignore=")}
+    assert ignored == paths["contract"] | paths["grid"]
+
+
+def test_a_step_that_fails_hangs_or_lacks_something_does_not_stop_the_rest(runner, tmp_path):
+    report, step = tmp_path / "report.md", runner.Step
+    hangs = "import time\ntry: time.sleep(600)\nfinally: print('found so far')"
+    chosen = [
+        step("fails", ("-c", "raise SystemExit('the reason')"), 1),
+        step("hangs", ("-c", hangs), 2 / 60),
+        step("pair", (), 1, gpus=2),
+        step("peer", (), 1, modules=("no_such.peer",)),
+        step("data", (), 1, files=(tmp_path / "val.en",)),
+        step("reads", ("-c", f"print(open({str(report)!r}).read().count('TIMED ' + 'OUT'), 'mentions')"), 1),
+    ]
+    assert runner.check(chosen, report, "a card", gpus=1) == 1
+    text = report.read_text()
+    for expected in (
+        *("| fails | FAILED", "the reason", "| hangs | TIMED OUT", "found so far", "| reads | passed", "2 mentions"),
+        *("skipped: it needs 2 GPUs", "skipped: no_such.peer is not installed", "skipped: val.en is not in"),
+    ):
+        assert expected in text
+    assert runner.check(chosen[2:], report, "a card", gpus=1) == 0
+    assert runner.check(chosen[2:5], report, "a card", gpus=1) == 1

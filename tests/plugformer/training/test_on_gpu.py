@@ -1,0 +1,171 @@
+"""What a run does for a GPU's sake: the first-batch comparison, no waiting, TF32, determinism and many lengths."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import plugformer
+from plugformer.components.kernels import modes
+from plugformer.components.kernels.host_copies import moved
+from plugformer.training.hardware import Hardware
+from plugformer.training.runs import train
+from plugformer.training.trainer import Trainer
+from support import assert_close, faulty_backends, small, tokens
+from support.runs import assert_same_weights, job, result, reviews, table
+
+COPY = ("task=copy", "train.batch_size=2", "train.steps=3")
+META = torch.device("meta")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@pytest.fixture
+def classify(tmp_path):
+    return "task=classify", "data=tsv", f"data.path={table(tmp_path / 'a.tsv', [('text', 'label'), *reviews()])}"
+
+
+@pytest.mark.parametrize(
+    ("fault", "overrides", "what"),
+    [
+        ("InBfloat16", ("precision=bf16",), "the output is off by 6"),
+        ("LastQuery", ("attention=gqa", "attention.kv_heads=1", "train.length=66"), "65 queries.* the output"),
+        ("KeyGradient", ("train.length=8",), "the gradient of the keys"),
+        ("BiasGradient", ("positional=t5",), None),
+    ],
+)
+def test_a_kernel_that_differs_from_reference_stops_the_run(fault, overrides, what, registry, monkeypatch, tmp_path):
+    plugformer.register("backend", "faulty", getattr(faulty_backends, fault))
+    its_job = job(*COPY, "backend=faulty", *overrides)
+    monkeypatch.setattr(Hardware, "cuda", True)
+    monkeypatch.setattr(Hardware, "move", lambda self, batch: batch)
+    with pytest.raises(plugformer.BackendError, match=f"(?s)planted: {fault}.*decoder.layers.0.*{what}"):
+        train(its_job, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("task=reverse", "model=t5", "backend=rounding"),
+        ("task=copy", "train.length=300", "modifiers.soft_cap=true", "pattern=local", "attention=mla"),
+        ("task=copy", "train.length=2", "positional=t5", "backend=rounding", "train.accumulate=2"),
+    ],
+    ids=" ".join,
+)
+def test_rounding_does_not_and_the_comparison_leaves_no_trace(overrides, precision, ideas, device):
+    plugformer.register("backend", "rounding", faulty_backends.Rounding)
+    its_job = job("train.batch_size=2", f"precision={precision}", *overrides)
+    tf32 = precision == "fp32" and "backend=rounding" in overrides
+    trainer = Trainer(replace(its_job, hardware=replace(its_job.hardware, device=device, tf32=tf32)))
+    before, noise = list(trainer.model.stacks[-1].visits), torch.get_rng_state()
+    for scale in (1, 30):  # as new, and with scores far larger than training gives
+        for weight in trainer.model.parameters():
+            weight.data.mul_(scale if weight.ndim > 1 else 1)
+        trainer.preflight()
+    assert all(now is then for now, then in zip(trainer.model.stacks[-1].visits, before, strict=True))
+    assert trainer.model.training
+    assert torch.equal(torch.get_rng_state(), noise)
+    assert all(weight.grad is None for weight in trainer.model.parameters())
+
+
+@pytest.fixture
+def meta_as_gpu(monkeypatch):
+    """Meta tensors are then asked for their values wherever a GPU's would be, which fails."""
+    monkeypatch.setattr(modes, "_opaque", lambda tensor: False)
+
+
+class Uploads(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._to_copy.default and args[0].is_cpu and kwargs.get("device") == META:
+            assert kwargs.get("non_blocking"), "a blocking copy waits for the device"
+        return func(*args, **(kwargs or {}))
+
+
+TASKS = [("task=copy",), ("task=reverse", "model=t5"), ("task=reverse", "positional=learned", "train.accumulate=2"), ()]
+
+
+@pytest.mark.parametrize("overrides", TASKS, ids=" ".join)
+def test_a_training_pass_reads_nothing_from_the_device(overrides, classify, meta_as_gpu):
+    trainer = Trainer(job(*(overrides or classify)))
+    trainer.model.to(META)
+    trainer.trainable = list(trainer.model.parameters())
+    trainer.job = replace(trainer.job, hardware=Hardware(META, torch.float32))
+    with pytest.MonkeyPatch.context() as patch, Uploads():
+        patch.setattr(Hardware, "autocast", lambda self: torch.enable_grad())
+        assert trainer.backward(trainer.job.task.batch(0, 0, 4), 0).is_meta
+
+
+@needs_gpu
+@pytest.mark.parametrize("overrides", TASKS, ids=" ".join)
+def test_on_cuda_a_whole_step_never_waits(overrides, classify):
+    its_job = job(*(overrides or classify))
+    trainer = Trainer(replace(its_job, hardware=Hardware(torch.device("cuda"), torch.float32)))
+    trainer.step(0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = trainer.step(1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+def test_nor_does_a_users_own_pass(meta_as_gpu):
+    model, x = small("model=gpt2").to(META), tokens(2, 9).to(META)
+    assert model(x, torch.ones_like(x), positions=x).logits.shape == (2, 9, 50)
+
+
+def test_the_hosts_copy_still_gives_a_clear_error_and_drops_a_mask_that_hides_nothing(meta_as_gpu):
+    model, x = small("depth=1").to(META), tokens(2, 9)
+    with pytest.raises(plugformer.InputError, match="token id 50 is out of range"):
+        model(moved(x.clamp(min=50), META))
+    masks = [moved(x >= 0, META), moved(x > 9, META), moved(x >= 0, META).logical_not_()]
+    kernels = [model(moved(x, META), mask).kernels["decoder.layers.0.attention"] for mask in masks]
+    assert ["mask" in kernel for kernel in kernels] == [False, True, True]
+
+
+def test_tf32_is_refused_where_it_would_do_nothing():
+    with pytest.raises(plugformer.ConfigError, match="precision=tf32 would do nothing"):
+        job(*COPY, "precision=tf32")
+
+
+def test_the_switches_hold_for_a_run_and_no_longer(tmp_path):
+    def switches():
+        return torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()
+
+    its_job, seen = job(*COPY, "deterministic=true"), set()
+    its_job = replace(its_job, hardware=replace(its_job.hardware, tf32=True))
+    train(its_job, tmp_path, lambda step, loss: seen.add(switches()))
+    assert (seen, switches()) == ({("high", True)}, ("highest", False))
+    assert (result(tmp_path)["precision"], result(tmp_path)["run"]["deterministic"]) == ("tf32", True)
+
+
+def test_an_operator_that_cannot_repeat_is_named():
+    hardware = Hardware(torch.device("cpu"), torch.float32, deterministic=True)
+    with pytest.raises(plugformer.ConfigError, match="no repeatable put_"), hardware.in_force():
+        torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+
+
+@needs_gpu
+@pytest.mark.parametrize("overrides", [(), ("positional=t5", "pattern=local", "attention.dropout=0.1", "dropout=0.1")])
+def test_on_cuda_a_deterministic_run_repeats_bit_for_bit(overrides, tmp_path, cli):
+    for folder in "ab":
+        cli("train", *COPY, "dim=64", "train.length=1024", "deterministic=true", *overrides, f"out={folder}")
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_compiled_run_with_a_learned_bias_takes_thirty_lengths_in_a_few_graphs(device, monkeypatch, thorough):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("inductor" if thorough or device.type == "cuda" else "eager")
+    monkeypatch.setattr(torch, "compile", lambda model, plain=torch.compile, **rest: plain(model, backend=counter, **rest))
+    jobs = [job(*COPY, "positional=t5", f"compile={on}") for on in ("true", "false")]
+    trainers = [Trainer(replace(each, hardware=Hardware(device, torch.float32))) for each in jobs]
+    for length in random.Random(0).sample(range(4, 250, 2), 30):
+        batch = jobs[0].task.at_length(length).batch(0, 0, 2)
+        assert_close(*(trainer.backward(batch, 0) for trainer in trainers))
+    assert_close(*(torch.cat([weight.grad.flatten() for weight in each.trainable]) for each in trainers), 1e-4)
+    assert counter.frame_count <= 3
