@@ -152,7 +152,9 @@ def test_t5_trains_with_dropout_in_strips_that_drop_the_same_weights_in_both_pas
     query, key, _ = inputs_of(300, 8, torch.float32)
     value = torch.eye(300).repeat(2, 2, 1, 1).requires_grad_()
     with on_card("A100") as calls:
-        weights = backend("auto").plan(as_if_on_cuda(query, key, value, positional=t5(), dropout=0.25))(query, key, value)
+        weights = backend("auto").plan(as_if_on_cuda(query, key, value, positional=t5(), dropout=0.25))(
+            query, key, value
+        )
         weights.backward(upstream := torch.randn_like(weights))
     assert {call.kernel for call in calls} == {"efficient"}
     assert_close(value.grad, (weights.mT @ upstream).unflatten(1, (2, 2)).sum(2))

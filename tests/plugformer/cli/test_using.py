@@ -79,13 +79,13 @@ def test_redirected_text_is_utf8_whatever_the_code_page(cli, model, monkeypatch)
     """As on Windows, where pipes and files get cp1252."""
     model("LlamaForCausalLM")
     arguments, out, err = ["chat", "pretrained=model", "max_new_tokens=2", "--json"], io.BytesIO(), io.BytesIO()
-    streams = {"stdin": io.BytesIO("\ufeffПривет 世界\n".encode()), "stdout": out, "stderr": err}
+    streams = {"stdin": io.BytesIO("\ufeff你好 世界\n".encode()), "stdout": out, "stderr": err}
     streams = {name: io.TextIOWrapper(raw, "cp1252", write_through=True) for name, raw in streams.items()}
     with monkeypatch.context() as patch:
         for name, stream in streams.items():
             patch.setattr(f"sys.{name}", stream)
         assert (main(arguments), main(["世界"])) == (0, 2)
-    assert json.loads(out.getvalue().decode())["prompt"] == "Привет 世界"
+    assert json.loads(out.getvalue().decode())["prompt"] == "你好 世界"
     assert "'世界' is not a command" in err.getvalue().decode()
 
 

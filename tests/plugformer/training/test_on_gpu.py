@@ -161,7 +161,9 @@ def test_a_compiled_run_with_a_learned_bias_takes_thirty_lengths_in_a_few_graphs
 
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor" if thorough or device.type == "cuda" else "eager")
-    monkeypatch.setattr(torch, "compile", lambda model, plain=torch.compile, **rest: plain(model, backend=counter, **rest))
+    monkeypatch.setattr(
+        torch, "compile", lambda model, plain=torch.compile, **rest: plain(model, backend=counter, **rest)
+    )
     jobs = [job(*COPY, "positional=t5", f"compile={on}") for on in ("true", "false")]
     trainers = [Trainer(replace(each, hardware=Hardware(device, torch.float32))) for each in jobs]
     for length in random.Random(0).sample(range(4, 250, 2), 30):
