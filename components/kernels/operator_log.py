@@ -14,7 +14,7 @@ class OperatorLog(DispatchMode):
     """Each operator with its arguments. A tensor is known by the operator that made it, or else by its address."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device = device
         self.entries: list[object] = [torch.backends.cuda.matmul.fp32_precision]
         self.capturable = True

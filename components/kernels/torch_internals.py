@@ -60,7 +60,7 @@ class NoticesMoves(nn.Module):
 
     def _apply(self, *arguments: Any, **named: Any) -> Any:
         self.before_move()
-        return super()._apply(*arguments, **named)
+        return super()._apply(*arguments, **named)  # type: ignore[no-untyped-call]
 
 
 def hooked(module: nn.Module) -> bool:
@@ -108,7 +108,7 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
 def backward_compiled_at_once() -> AbstractContextManager[Any]:
     """Compile a backward pass with its forward pass, so that a failure comes while another way can still be taken."""
     config, name = torch._functorch.config, "force_non_lazy_backward_lowering"
-    patched: AbstractContextManager[Any] = config.patch({name: True} if hasattr(config, name) else {})  # type: ignore[attr-defined]
+    patched: AbstractContextManager[Any] = config.patch({name: True} if hasattr(config, name) else {})
     return patched
 
 

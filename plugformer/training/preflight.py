@@ -126,4 +126,4 @@ def _output(result: Tensor | tuple[Tensor, Tensor]) -> Tensor:
 def _gap(actual: Tensor, expected: Tensor, floor: Tensor) -> Tensor:
     """The largest error of a vector along the last axis, as a share of its norm or of `floor`."""
     actual, expected = actual.detach().float(), expected.detach().float()
-    return ((actual - expected).norm(dim=-1) / torch.maximum(expected.norm(dim=-1), floor.detach() + 1e-30)).max()
+    return torch.max((actual - expected).norm(dim=-1) / torch.maximum(expected.norm(dim=-1), floor.detach() + 1e-30))

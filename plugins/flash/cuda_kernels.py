@@ -48,7 +48,7 @@ def cuda_kernels(request: Request, masked: bool) -> CudaKernels | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _can_use(
     device: torch.device, dtype: torch.dtype, width: int, gradients: bool, dropout: float
 ) -> tuple[bool, bool, bool]:

@@ -26,7 +26,8 @@ class NotCompiled(Exception):
 
 def ruled_out(request: Request) -> str | None:
     """Why it is not worth trying, in words that follow "FlexAttention"."""
-    return _ruled_out(request.device, request.dtype, torch.compiler.is_compiling(), *_kind(request))
+    reason: str | None = _ruled_out(request.device, request.dtype, torch.compiler.is_compiling(), *_kind(request))
+    return reason
 
 
 def obstacle(request: Request) -> str | None:
@@ -37,9 +38,10 @@ def obstacle(request: Request) -> str | None:
 @contextmanager
 def trying(request: Request) -> Iterator[None]:
     """Notes whether the kernel compiled. A failure to compile is not raised."""
+    failures: tuple[type[Exception], ...] = (NotCompiled, *compiler_errors())
     try:
         yield
-    except (NotCompiled, *compiler_errors()) as error:
+    except failures as error:
         cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:200]
         _outcomes[_kind(request)] = f"could not be compiled here ({cause})"
     else:
@@ -60,12 +62,12 @@ def _kind(request: Request) -> tuple[object, ...]:
     return request.device, request.dtype, *widths, *parts, request.gradients, *request.extras
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _failure(*kind: object) -> str | None:
     return _outcomes.get(kind)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _ruled_out(device: torch.device, dtype: torch.dtype, in_larger_graph: bool, *kind: object) -> str | None:
     card = torch.cuda.get_device_properties(device)
     if find_spec("triton") is None:
@@ -73,6 +75,6 @@ def _ruled_out(device: torch.device, dtype: torch.dtype, in_larger_graph: bool, 
     if card.major < (8 if dtype == torch.bfloat16 else 7):
         return f"needs a newer card for {str(dtype).removeprefix('torch.')}"
     # A failure there would take the whole graph with it.
-    if in_larger_graph and kind not in _outcomes and card.shared_memory_per_block_optin < ROOMY:
+    if in_larger_graph and kind not in _outcomes and getattr(card, "shared_memory_per_block_optin", 0) < ROOMY:
         return "is untried on this card, which one uncompiled pass would mend"
     return None

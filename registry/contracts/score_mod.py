@@ -36,7 +36,8 @@ class ScoreMod:
 
     def part(self, queries: slice, keys: slice) -> "ScoreMod":
         """The same rule over a range of the queries and a range of the keys."""
-        return self.map(lambda data: data[:, :, queries], lambda data: data[:, :, keys])
+        query_data = {name: data[:, :, queries] for name, data in self.query_data.items()}
+        return replace(self, query_data=query_data, key_data={name: t[:, :, keys] for name, t in self.key_data.items()})
 
     def tensors(self) -> list[Tensor]:
         return [*self.query_data.values(), *self.key_data.values()]

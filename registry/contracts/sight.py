@@ -31,6 +31,11 @@ class Span:
         mask, documents, marks = [None if t is None else change(t) for t in (self.mask, self.documents, self.marks)]
         return Span(change(self.order), change(self.positions), mask, documents, marks)
 
+    def part(self, columns: slice) -> "Span":
+        """A function that closed over the slice would make torch.compile fix its ends, and so the length."""
+        start, stop, step = columns.start, columns.stop, columns.step
+        return self.map(lambda tensor: tensor[:, start:stop:step])
+
 
 @dataclass(frozen=True)
 class Sight:
@@ -91,7 +96,7 @@ class Sight:
         """The same rules over a range of the queries and a range of the keys."""
         return replace(
             self,
-            queries=self.queries.map(lambda t: t[:, queries]),
-            keys=self.keys.map(lambda t: t[:, keys]),
+            queries=self.queries.part(queries),
+            keys=self.keys.part(keys),
             offset=None if self.offset is None else self.offset + queries.start - keys.start,
         )

@@ -156,7 +156,8 @@ def test_on_cuda_a_deterministic_run_repeats_bit_for_bit(overrides, tmp_path, cl
     assert_same_weights(tmp_path / "a", tmp_path / "b")
 
 
-def test_a_compiled_run_with_a_learned_bias_takes_thirty_lengths_in_a_few_graphs(device, monkeypatch, thorough):
+@pytest.mark.parametrize("overrides", [("positional=t5",), ("modifiers.soft_cap=true",)], ids=" ".join)
+def test_a_compiled_run_takes_thirty_lengths_in_a_few_graphs(overrides, ideas, device, monkeypatch, thorough):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     torch.compiler.reset()
@@ -164,7 +165,7 @@ def test_a_compiled_run_with_a_learned_bias_takes_thirty_lengths_in_a_few_graphs
     monkeypatch.setattr(
         torch, "compile", lambda model, plain=torch.compile, **rest: plain(model, backend=counter, **rest)
     )
-    jobs = [job(*COPY, "positional=t5", f"compile={on}") for on in ("true", "false")]
+    jobs = [job(*COPY, *overrides, f"compile={on}") for on in ("true", "false")]
     trainers = [Trainer(replace(each, hardware=Hardware(device, torch.float32))) for each in jobs]
     for length in random.Random(0).sample(range(4, 250, 2), 30):
         batch = jobs[0].task.at_length(length).batch(0, 0, 2)
