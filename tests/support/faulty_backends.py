@@ -48,9 +48,13 @@ class KeyGradient(Planted):
 
 class BiasGradient(Planted):
     def attend(self, request, exact, *inputs):
-        for table in request.bias_parameters:
-            table.register_hook(lambda gradient: gradient / 2)
-        return exact(*inputs)
+        tables = request.bias_parameters
+        for table in tables:
+            table.requires_grad_(False)
+        frozen = Reference().plan(request)(*inputs)
+        for table in tables:
+            table.requires_grad_()
+        return (exact(*inputs) + frozen) / 2
 
 
 class Raises(Planted):

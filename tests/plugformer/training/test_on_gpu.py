@@ -30,9 +30,9 @@ def classify(tmp_path):
     ("fault", "overrides", "what"),
     [
         ("InBfloat16", ("precision=bf16",), "the output is off by 6"),
-        ("LastQuery", ("attention=gqa", "attention.kv_heads=1", "train.length=66"), "65 queries.* the output"),
+        ("LastQuery", ("attention=gqa", "attention.kv_heads=1", "train.length=65"), "65 queries.* the output"),
         ("KeyGradient", ("train.length=8",), "the gradient of the keys"),
-        ("BiasGradient", ("positional=t5",), None),
+        ("BiasGradient", ("positional=t5",), "the gradient of the bias's weight 0"),
     ],
 )
 def test_a_kernel_that_differs_from_reference_stops_the_run(fault, overrides, what, registry, monkeypatch, tmp_path):
