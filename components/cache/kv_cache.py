@@ -92,10 +92,11 @@ class Cache:
 
     def reorder(self, parents: Tensor | Sequence[int]) -> None:
         """Make row i a copy of row `parents[i]`, in place if there are as many rows as before."""
-        parents = torch.as_tensor(parents, device=self.device)
+        given = torch.as_tensor(parents)
+        parents = given.to(self.device, non_blocking=self.device.type == "cuda")
         # On a GPU, one wait for these numbers saves copying the whole cache. A static one must not wait.
         on_host = not (torch.compiler.is_compiling() or parents.is_meta) and (parents.is_cpu or not self.static)
-        known = parents.cpu() if on_host else parents
+        known = given.cpu() if on_host else parents
         valid = parents.ndim == 1 and len(parents) and not parents.is_floating_point() and parents.dtype != torch.bool
         if not valid or (on_host and not 0 <= int(known.min()) <= int(known.max()) < self.batch_size):
             raise InputError(f"parents must be a list of row numbers from 0 to {self.batch_size - 1}.")

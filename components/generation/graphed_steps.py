@@ -101,7 +101,7 @@ class GraphedSteps(RecordedSteps):
         cache, horizon = self.cache, min(self.cache.max_length, max(SLOTS, 1 << self.cache.length.bit_length()))
         sources = tuple((name, fact.shape) for name, fact in cache.source.items())
         shape = (cache.batch_size, horizon, sources, autocast_dtype(tokens.device))
-        if torch.is_grad_enabled() or not (shape in self.compared or self.may_record()):
+        if torch.is_grad_enabled() or self.exhausted() or not (shape in self.compared or self.may_record()):
             self.compared.clear()
             return super().__call__(tokens)
         recording = self._recording(shape, tokens)

@@ -66,6 +66,10 @@ class RecordedSteps(Steps):
         self.snapshot = None
         return True
 
+    def exhausted(self) -> bool:
+        """Whether the cache or the learned positions may have run out. A replay would skip the checks that say so."""
+        return self.cache.length >= min(self.cache.max_length, self.model.stacks[-1].limit or self.cache.max_length)
+
     def may_record(self) -> bool:
         self.possible = self.possible and replayable(self.model)
         return self.possible
@@ -82,6 +86,8 @@ class TapedSteps(RecordedSteps):
 
     def __call__(self, tokens: Tensor) -> Tensor:
         cache = self.cache
+        if self.exhausted():
+            return super().__call__(tokens)
         if self.tally is not cache.tally["count"]:  # the first step, or the cache has new tensors
             self.tally, self.replay, self.wait = cache.tally["count"], None, 0 if self.tally is None else SETTLED
         if self.outdated():

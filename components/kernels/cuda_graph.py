@@ -2,11 +2,15 @@
 
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
 from torch import Tensor
+
+from plugformer.components.kernels.torch_internals import clear_cublas_workspaces
+from plugformer.registry.errors import BackendError
 
 Step = Callable[[Tensor], Tensor]
 _lock = threading.Lock()
@@ -14,7 +18,7 @@ _lock = threading.Lock()
 
 
 def warm_up(step: Step, given: Tensor) -> Tensor:
-    """Run it on the stream that captures, so that cuBLAS sets up its workspace there beforehand."""
+    """Run it on the stream that captures, so that libraries have set themselves up beforehand."""
     with _lock, torch.cuda.device(given.device):
         side, main = _side_stream(given.device), torch.cuda.current_stream()
         side.wait_stream(main)
@@ -29,21 +33,40 @@ class CudaGraph:
 
     def __init__(self, step: Step, given: Tensor, beside: "CudaGraph | None") -> None:
         self.given, self.graph = given, torch.cuda.CUDAGraph()
-        pool, collecting = None if beside is None else beside.graph.pool(), gc.isenabled()
-        with _lock, torch.cuda.device(given.device):
-            gc.disable()  # freeing an old graph now would spoil this one
-            try:
-                with torch.cuda.graph(self.graph, pool, _side_stream(given.device), capture_error_mode="thread_local"):
-                    self.result = step(given)
-            finally:
-                if collecting:
-                    gc.enable()
+        pool, side = None if beside is None else beside.graph.pool(), _side_stream(given.device)
+        with _capturing(given.device), torch.cuda.graph(self.graph, pool, side, capture_error_mode="thread_local"):
+            self.result = step(given)
 
     def replay(self) -> Tensor:
         """On what `given` now holds. The result is a copy, since the next replay of any graph may overwrite it."""
         with torch.cuda.device(self.given.device):
             self.graph.replay()
         return self.result.clone()
+
+
+@contextmanager
+def _capturing(device: torch.device) -> Iterator[None]:
+    """Destroying any graph frees the cuBLAS workspace of its stream, which the surviving graphs would go on using.
+    So, as in Inductor, each is made to allocate one in its own pool."""
+    # The caller's stream is entered only to be restored: a capture that fails does not do that.
+    with _lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
+        collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph now would spoil this one
+        clear_cublas_workspaces()
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise BackendError(
+                f"A decoding step could not be captured as a CUDA graph: {error}\n"
+                "If a plugin's part needs the host in its step, it must not set graph_safe = True. "
+                "To generate without graphs, set graph_safe = False on the model."
+            ) from error
+        finally:
+            clear_cublas_workspaces()
+            if collecting:
+                gc.enable()
 
 
 @cache

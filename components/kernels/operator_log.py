@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from plugformer.components.kernels.torch_internals import DispatchMode
-from plugformer.components.kernels.trace_guard import reads_values
+from plugformer.components.kernels.trace_guard import by_mask, reads_values
+
+aten = torch.ops.aten
+COPIES = {aten.to, aten._to_copy, aten.copy_, aten.type_as}
 
 
 class OperatorLog(DispatchMode):
@@ -24,12 +27,20 @@ class OperatorLog(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
-        self.capturable &= not reads_values(func, args)
+        self.capturable &= not (reads_values(func, args) or self._needs_host(func, args, out))
         self.entries.append((func, self._described(args), self._described([*(kwargs or {}).items()])))
         for result in out if isinstance(out, tuple | list) else [out]:
             if isinstance(result, Tensor) and result.device == self.device:
                 self.made.setdefault(id(result), (len(self.made), result))
         return out
+
+    def _needs_host(self, func: Any, args: Sequence[Any], out: Any) -> bool:
+        if func.overloadpacket in COPIES:
+            return len({each.device for each in (*args, out) if isinstance(each, Tensor)}) > 1
+        if func.overloadpacket in (aten.index_put, aten.index_put_):
+            return by_mask(args[1])
+        # torch.tensor(...), or a list used as an index, has been copied from the host by the time that it shows here.
+        return func.overloadpacket is aten.lift_fresh and out.device == self.device
 
     def _described(self, value: Any) -> object:
         if isinstance(value, tuple | list):

@@ -103,11 +103,14 @@ def strips_from_shape(request: Request) -> list[Strip]:
 
 
 def _edges(length: int, height: int) -> list[int]:
-    """Under torch.compile, a loop over the length would need a graph for every length. There the strips are
-    equal and their count is a power of two, so that one graph serves until the length doubles."""
+    """Under torch.compile, a loop over the length would need a graph for every length. There the count of strips
+    is a power of two, so that one graph serves until the length doubles. Each is a little taller than the last,
+    since Inductor would compute the masks of equal strips together, and so hold the whole matrix."""
     if not torch.compiler.is_compiling():
         return [*range(0, length, height), length]
     count = 1
     while count * height < length:
         count *= 2
-    return [*(index * (length // count) for index in range(count)), length]
+    cycle = min(count, height // 4)
+    shifts = [index % cycle * (index % cycle - cycle) for index in range(count)]
+    return [*(index * (length // count) + shifts[index] for index in range(count)), length]

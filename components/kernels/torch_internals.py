@@ -3,8 +3,9 @@
 Each is guarded. Where a name has gone, the answer is the one that turns the fast path off.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 _functorch_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_patching = threading.RLock()
 _tracing = getattr(torch._C, "_is_tracing", lambda: True)
 
 
@@ -52,6 +54,11 @@ def version(tensor: Tensor) -> int | None:
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Stop the GPU's later work unless `condition` holds, without waiting to hear."""
     torch._assert_async(condition, message)
+
+
+def clear_cublas_workspaces() -> None:
+    """Each stream's next matrix product then allocates its scratch memory anew."""
+    getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
 
 
 class NoticesMoves(nn.Module):
@@ -105,11 +112,27 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
     return patched
 
 
-def backward_compiled_at_once() -> AbstractContextManager[Any]:
-    """Compile a backward pass with its forward pass, so that a failure comes while another way can still be taken."""
-    config, name = torch._functorch.config, "force_non_lazy_backward_lowering"
-    patched: AbstractContextManager[Any] = config.patch({name: True} if hasattr(config, name) else {})
-    return patched
+@contextmanager
+def backward_compiled_at_once() -> Iterator[None]:
+    """Compile a backward pass with its forward pass, so that a failure comes while another way can still be taken.
+
+    It is not known by then whether `retain_graph` will be asked for, so the pass may overwrite no saved tensor.
+    """
+    from torch._functorch import config
+    from torch._functorch._aot_autograd import graph_compile
+
+    at_once, donor = "force_non_lazy_backward_lowering", "collect_bw_donated_buffer_idxs"
+    if not (hasattr(config, at_once) and hasattr(graph_compile, donor)):
+        yield
+        return
+    with _patching:
+        usual = getattr(graph_compile, donor)
+        setattr(graph_compile, donor, lambda *arguments, **named: [])
+        try:
+            with config.patch({at_once: True}):
+                yield
+        finally:
+            setattr(graph_compile, donor, usual)
 
 
 def compiler_errors() -> tuple[type[Exception], ...]:

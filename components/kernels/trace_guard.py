@@ -8,6 +8,11 @@ import torch
 from plugformer.components.kernels.torch_internals import DispatchMode
 
 BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+UNTAGGED = {
+    f"aten::{name}"
+    for name in ("is_nonzero", "item", "where", "nonzero_numpy", "argwhere", "repeat_interleave.self_Tensor")
+}
+"""In inference mode these arrive whole, and not as the tagged operators that they are made of."""
 
 
 class TraceGuard(DispatchMode):
@@ -26,5 +31,9 @@ class TraceGuard(DispatchMode):
 def reads_values(func: Any, args: Sequence[Any]) -> bool:
     """Whether an operator lets values decide a shape or a Python number."""
     if func is torch.ops.aten.index.Tensor:  # it is tagged for the sake of masks alone
-        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    return not BY_VALUES.isdisjoint(func.tags)
+        return by_mask(args[1])
+    return not BY_VALUES.isdisjoint(func.tags) or func.name() in UNTAGGED
+
+
+def by_mask(indices: Sequence[torch.Tensor | None]) -> bool:
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)

@@ -72,8 +72,11 @@ class Hardware:
     def in_force(self) -> Iterator[None]:
         """PyTorch's process-wide switches, which are put back so that a sweep's next run does not inherit them."""
         with ExitStack() as stack:
-            if self.tf32:
-                stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            if self.tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
+                # PyTorch has an older and a newer switch. Setting the older sets both, and reading it may raise.
+                for newer in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+                    stack.callback(setattr, newer, "fp32_precision", newer.fp32_precision)
+                stack.callback(torch.set_float32_matmul_precision, "highest")
                 torch.set_float32_matmul_precision("high")
             if self.deterministic:
                 stack.enter_context(_deterministic())

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from plugformer.components.architectures import Model
+from plugformer.components.backends.auto import Auto
 from plugformer.components.backends.reference import Reference
 from plugformer.components.model.evaluation_mode import evaluating
+from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.backend import Backend, Kernel, Request, refusal
 from plugformer.registry.contracts.training import Batch, Task
 from plugformer.registry.errors import BackendError
@@ -30,7 +32,7 @@ def compare_with_reference(model: Model, task: Task, batch: Batch, hardware: Har
     originals = [list(stack.visits) for stack in model.stacks]
     try:
         for stack in model.stacks:
-            stack.visits[:] = [replace(w, backend=Compared(w.backend, w.path, hardware)) for w in stack.visits]
+            stack.visits[:] = [replace(wiring, backend=Compared(wiring, hardware)) for wiring in stack.visits]
         with evaluating(model), hardware.autocast():
             task.loss(model, hardware.move(batch))
     finally:
@@ -43,8 +45,9 @@ class Compared(Backend):
 
     opts_in = frozenset({"score_mod", "return_lse"})
 
-    def __init__(self, backend: Backend, path: str, hardware: Hardware) -> None:
-        self.backend, self.path, self.precision = backend, path, hardware.precision
+    def __init__(self, wiring: Wiring, hardware: Hardware) -> None:
+        self.backend, self.path, self.precision = wiring.backend, wiring.path, hardware.precision
+        self.drops = bool(getattr(wiring.attention, "dropout", 0))
 
     def declines(self, request: Request) -> str | None:
         return refusal(self.backend, request)
@@ -71,13 +74,13 @@ class Compared(Backend):
         for queries, expected in _by_reference(request, tensors):
             if expected.isfinite().all():  # else the fault is the model's, and the run will report it
                 actual = _output(result)[:, :, queries]
-                self._judge(request, "the output", _gap(actual, expected, value.mean()) / slack)
+                self._judge(self.backend, request, "the output", _gap(actual, expected, value.mean()) / slack)
 
     @torch.enable_grad()
     def _check_training(self, request: Request, like: tuple[Tensor, ...]) -> None:
         """With gradients, and on random tensors of the same layout. Those of a new model attend almost evenly,
         which would hide most faults, and those of a trained one may be too large to tell a fault from rounding."""
-        if refusal(self.backend, request) is not None:
+        if refusal(backend := self._in_training(request), request) is not None:
             return
         generator = torch.Generator(like[0].device).manual_seed(0)
         spreads = (1 / (abs(request.scale or 1) * like[0].shape[-1] ** 0.5), 1.0, 1.0)
@@ -87,23 +90,29 @@ class Compared(Backend):
         )
         inputs = dict(zip(("the queries", "the keys", "the values"), tensors, strict=True))
         inputs |= {f"the bias's weight {index}": weight for index, weight in enumerate(request.bias_parameters)}
-        whole = _output(self.backend.plan(request)(*tensors))
+        whole = _output(backend.plan(request)(*tensors))
         totals: list[Any] = [0, 0]
         for queries, wanted in _by_reference(request, tensors):
             actual = whole[:, :, queries].float()
-            self._judge(request, "the output", _gap(actual, wanted, wanted.norm(dim=-1).mean()))
+            self._judge(backend, request, "the output", _gap(actual, wanted, wanted.norm(dim=-1).mean()))
             upstream = torch.empty_like(wanted).normal_(generator=generator)
             totals = [total + (side * upstream).sum() for total, side in zip(totals, (actual, wanted), strict=True)]
         sides = [torch.autograd.grad(total, list(inputs.values()), materialize_grads=True) for total in totals]
         for name, found, wanted in zip(inputs, *sides, strict=True):
             gap = _gap(found.flatten(), wanted.flatten(), 0.1 * upstream.norm())
-            self._judge(request, f"the gradient of {name}", gap)
+            self._judge(backend, request, f"the gradient of {name}", gap)
 
-    def _judge(self, request: Request, what: str, gap: Tensor) -> None:
+    def _in_training(self, request: Request) -> Backend:
+        """Dropout cannot be compared, but `auto` may choose another backend for its sake."""
+        if self.drops and isinstance(self.backend, Auto):
+            return self.backend.backends[self.backend.choose(replace(request, dropout=0.5))]
+        return self.backend
+
+    def _judge(self, backend: Backend, request: Request, what: str, gap: Tensor) -> None:
         tolerance, sight = TOLERANCES[self.precision], request.sight
         if not gap <= tolerance:
             raise BackendError(
-                f"Nothing was trained, since `{self.kernel_name(request)}` differs from backend=reference on this "
+                f"Nothing was trained, since `{backend.kernel_name(request)}` differs from backend=reference on this "
                 f"run's first batch. In {self.path}, with {sight.queries.length} queries and {sight.keys.length} keys "
                 f"in {self.precision}, {what} is off by {float(gap):.1%}, where {tolerance:.1%} is allowed. Use "
                 "another backend or precision. `plugformer check device=cuda` prints a report to paste into a bug."

@@ -1,6 +1,7 @@
 """Asking PyTorch which of its fused kernels can serve a request on this card and in this build."""
 
 import operator
+import threading
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,12 @@ ALIGNMENT = 8
 CUDNN_LENGTHS = 128
 """cuDNN takes tens of milliseconds to plan each new shape, so it is offered only the round lengths of training."""
 NAMES = {"FLASH_ATTENTION": "FlashAttention", "CUDNN_ATTENTION": "cuDNN", "EFFICIENT_ATTENTION": "efficient"}
+SWITCHES = threading.RLock()
+"""`sdpa_kernel` sets flags for the whole process. Threads that overlapped in it would leave each other's behind."""
+MOST_ROWS = 65_535
+"""A launch has room for a batch of this size."""
+MOST_DROPPED = 2**31
+"""From this many scores in one call, the efficient kernel's two passes overflow differently and drop other weights."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,15 @@ class CudaKernels:
     width: int
     grouped: bool
     """Whether they take fewer key heads than query heads."""
+
+    def too_large(self, request: Request, queries: int) -> str | None:
+        """The limits that `can_use_*` leaves out, for calls with this many queries."""
+        if request.batch > MOST_ROWS:
+            return f"more than {MOST_ROWS:,} rows"
+        redrawn = request.dropout and request.gradients and SDPBackend.EFFICIENT_ATTENTION in self.allowed
+        if redrawn and request.batch * request.heads.query * queries * request.sight.keys.length >= MOST_DROPPED:
+            return "dropout on 2^31 scores or more"
+        return None
 
     @property
     def name(self) -> str:
@@ -54,7 +70,7 @@ def _can_use(
 ) -> tuple[bool, bool, bool]:
     """FlashAttention, cuDNN and the efficient kernel. A plan comes before its tensors, so a small one stands in."""
     cuda = torch.backends.cuda
-    with torch.set_grad_enabled(gradients):
+    with SWITCHES, torch.set_grad_enabled(gradients):
         x = torch.empty(1, 1, CUDNN_LENGTHS, width, device=device, dtype=dtype, requires_grad=gradients)
         call = cuda.SDPAParams(x, x, x, None, dropout, False, False)
         return (

@@ -1,5 +1,6 @@
 """PyTorch's fused attention kernels, for the requests that they serve in linear memory."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +13,7 @@ from plugformer.components.kernels.strips import by_strips
 from plugformer.components.kernels.tile_bias import altered_bias
 from plugformer.components.kernels.tiling import bounds_from_shape, fits_one_tile
 from plugformer.components.kernels.torch_internals import forward_mode, transformed
-from plugformer.plugins.flash.cuda_kernels import ALIGNMENT, CudaKernels, cuda_kernels
+from plugformer.plugins.flash.cuda_kernels import ALIGNMENT, SWITCHES, CudaKernels, cuda_kernels
 from plugformer.plugins.flash.masks import additive_mask, form_of, needs_mask
 from plugformer.registry.contracts.backend import Kernel, Request
 
@@ -34,9 +35,11 @@ def obstacle(request: Request) -> str | None:
         return "a learned bias"
     if not torch.compiler.is_compiling() and forward_mode():
         return "forward-mode derivatives"
-    if on_cuda and _kernels(request) is None:
+    if (cuda := _kernels(request)) is not None:
+        return cuda.too_large(request, STRIP if _in_strips(request) else request.sight.queries.length)
+    if on_cuda:
         return "float64" if request.dtype == torch.float64 else "want of a kernel that PyTorch allows here"
-    if _in_strips(request) and not on_cuda:
+    if _in_strips(request):
         return "a bias" if request.sight.positional is not None else "a mask"
     return None
 
@@ -90,7 +93,7 @@ class Call:
             if self.mask is not None and self.mask.requires_grad and not any(x.requires_grad for x in tensors):
                 # PyTorch keeps what the backward pass needs only if one of the three asks for a gradient.
                 tensors[0] = tensors[0] + 0 * self.mask.amax()
-            with sdpa_kernel(self.cuda.allowed):
+            with nullcontext() if torch.compiler.is_compiling() else SWITCHES, sdpa_kernel(self.cuda.allowed):
                 out = self._grouped(*tensors).to(query.dtype)
         if value.shape[-1] < self.width:
             out = out[..., : value.shape[-1]]

@@ -45,7 +45,9 @@ def additive_mask(request: Request, dtype: torch.dtype, farthest: int | None) ->
     if sight.positional is not None and dtype.itemsize < 4:
         # Softmax ignores a shift. This one puts the biases that count most near 0, where half precision is finest.
         mask = mask.float() - mask.detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
-    return mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, sight.keys.length).to(dtype).contiguous(), seeing
+    mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, -1, sight.keys.length).to(dtype).contiguous()
+    # With one key, a tensor counts as contiguous at any stride, but the kernels insist on 1.
+    return (mask if mask.stride(-1) == 1 else mask.clone(memory_format=torch.contiguous_format)), seeing
 
 
 def _bias(request: Request, farthest: int | None) -> Tensor | None:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -14,6 +15,8 @@ from plugformer.registry.errors import PluginWarning
 
 ROOMY = 160 * 1024
 """The shared memory of an A100, for which PyTorch's kernels are sized. On a card with less, some do not fit."""
+USUAL_WIDTH = 128
+"""Nor do all wider heads, on any card."""
 
 _outcomes: dict[tuple[object, ...], str | None] = {}
 """For each kind of kernel that has been tried: why it failed, or None."""
@@ -26,7 +29,7 @@ class NotCompiled(Exception):
 
 def ruled_out(request: Request) -> str | None:
     """Why it is not worth trying, in words that follow "FlexAttention"."""
-    reason: str | None = _ruled_out(request.device, request.dtype, torch.compiler.is_compiling(), *_kind(request))
+    reason: str | None = _ruled_out(torch.compiler.is_compiling(), *_kind(request))
     return reason
 
 
@@ -68,13 +71,14 @@ def _failure(*kind: object) -> str | None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _ruled_out(device: torch.device, dtype: torch.dtype, in_larger_graph: bool, *kind: object) -> str | None:
+def _ruled_out(in_larger_graph: bool, *kind: Any) -> str | None:
+    device, dtype, *widths = kind[:4]
     card = torch.cuda.get_device_properties(device)
     if find_spec("triton") is None:
         return "needs Triton, which is not installed"
     if card.major < (8 if dtype == torch.bfloat16 else 7):
         return f"needs a newer card for {str(dtype).removeprefix('torch.')}"
-    # A failure there would take the whole graph with it.
-    if in_larger_graph and kind not in _outcomes and getattr(card, "shared_memory_per_block_optin", 0) < ROOMY:
+    fits = getattr(card, "shared_memory_per_block_optin", 0) >= ROOMY and max(widths) <= USUAL_WIDTH
+    if in_larger_graph and kind not in _outcomes and not fits:  # a failure there would take the whole graph with it
         return "is untried on this card, which one uncompiled pass would mend"
     return None

@@ -11,6 +11,7 @@ import plugformer
 from plugformer.components.generation import graphed_steps, steps
 from plugformer.components.generation.generate import generate
 from plugformer.components.generation.session import Memory
+from plugformer.components.kernels.operator_log import OperatorLog
 from plugformer.plugins.flash import fused
 from support import assert_close, small, tokens
 from support.graphs import imitate_graphs, watch_graphs
@@ -125,12 +126,69 @@ def test_nor_one_between_steps(change, graphs, device, monkeypatch):
         drive(model, tolerance=0.05, between=lambda step: step == 3 and CHANGES[change](model, monkeypatch))
 
 
-def test_a_step_that_reads_a_value_is_never_captured(graphs, device, monkeypatch):
+NEEDS_HOST = {
+    "item": lambda x: x.max().item(),
+    "bool": lambda x: bool(x.any()),
+    "where": lambda x: torch.where(x > 0)[0].sum(),
+    "a new tensor": lambda x: x.new_tensor(2.0),
+    "a list as index": lambda x: x[..., [0, 2]].sum(),
+    "writing by a mask": lambda x: x.clone().index_put_((x > 0,), x.max()).sum(),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("use", NEEDS_HOST)
+def test_a_step_that_needs_the_host_is_never_captured(use, inference, graphs, device, monkeypatch):
     model = small("depth=1").to(device)
     model.decoder.final_norm = Scaled()
-    monkeypatch.setattr(Scaled, "forward", lambda self, x: x * (1 + 0 * x.max().item()))
-    drive(model)
+    monkeypatch.setattr(Scaled, "forward", lambda self, x: x * (1 + 0 * NEEDS_HOST[use](x)))
+    with torch.inference_mode(inference):
+        drive(model)
     assert not graphs
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_nor_one_that_copies_a_number_to_the_device(inference):
+    number, x = torch.tensor(2.0), torch.ones(3, device="meta")
+    with torch.inference_mode(inference), OperatorLog(x.device) as log:
+        x * number
+        assert log.capturable
+        number.to(x.device)
+    assert not log.capturable
+
+
+def test_a_capture_that_fails_says_how_to_go_without(graphs, device, monkeypatch):
+    def step(self, tokens, horizon, calls=[], plain=graphed_steps.GraphedSteps._static_step):  # noqa: B006
+        calls.append(logits := plain(self, tokens, horizon))
+        if len(calls) == 2:
+            raise RuntimeError("not permitted when stream is capturing")
+        return logits
+
+    model = small("depth=1").to(device)
+    monkeypatch.setattr(graphed_steps.GraphedSteps, "_static_step", step)
+    with pytest.raises(plugformer.BackendError, match=r"(?s)not permitted.*graph_safe = False on the model"):
+        drive(model)
+    model.graph_safe = False
+    drive(model)
+    assert (graphs, gc.isenabled()) == ([], True)
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+@pytest.mark.parametrize("overrides", [(), ("model=gpt2", "max_length=22")], ids=" ".join)
+def test_steps_past_the_end_get_the_plain_error(overrides, graphed, device, request):
+    if graphed:
+        request.getfixturevalue("graphs")
+    model = small("depth=1", *overrides).to(device)
+    with model.open_session([[1, 2, 3]], 20) as session, pytest.raises(plugformer.InputError, match="max_length="):
+        [session.extend(tokens(1, seed=step).to(device)) for step in range(130)]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_on_cuda_a_graph_survives_the_end_of_another():
+    """Only wide products use cuBLAS's workspace."""
+    model = small("dim=2048", "heads=16", "depth=1").to("cuda", torch.bfloat16)
+    results = [model.generate([[5, 6]] * rows, 24, eos=None)[0].tokens for rows in (1, 4, 1, 4, 1)]
+    assert results[2:] == [results[0], results[1], results[0]]
 
 
 def test_a_session_that_is_still_held_keeps_its_cache(graphs, device):

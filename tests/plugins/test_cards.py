@@ -1,5 +1,6 @@
 """Which kernel each card gets, judged on a CPU by PyTorch's own rules, as support/cards.py has them."""
 
+import threading
 from dataclasses import replace
 from itertools import product
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plugformer import component
+from plugformer.components.kernels.tiling import bounds_from_shape
 from support import assert_close, small
 from support.attention import attend, backend, request
 from support.cards import CARDS, on_card
@@ -127,6 +129,66 @@ def test_a_kernel_that_the_user_turned_off_stays_off_and_tiles_are_the_last_reso
 @pytest.mark.parametrize("card", ["T4", "A100"])
 def test_slices_of_a_wider_projection_are_aligned_first(card):
     served(card, [x[..., 3:11] for x in inputs_of(width=13, dtype=torch.float16)])
+
+
+def test_threads_leave_pytorchs_switches_as_they_were(monkeypatch):
+    """The second thread would enter while the first is inside, and leave after it."""
+    inputs, entered, left = inputs_of(), threading.Event(), threading.Event()
+    with on_card("A100"):
+        kernel = backend("flash").plan(as_if_on_cuda(*inputs))
+    second = threading.Thread(target=kernel, args=inputs)
+
+    def overlapping(query, *rest, **options):
+        if threading.current_thread() is second:
+            entered.set()
+            left.wait()
+        else:
+            second.start()
+            entered.wait(0.2)
+        return query
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", overlapping)
+    kernel(*inputs)
+    left.set()
+    second.join()
+    assert torch.backends.cuda.math_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("card", "rows", "mask", "kernel"),
+    [
+        ("T4", 31, "causal", "fused efficient"),
+        ("T4", 32, "causal", "tiles, for dropout on 2^31"),
+        ("A100", 32, "causal", "fused FlashAttention"),
+        ("A100", 32, "alibi", "fused efficient"),
+        ("A100", 512, "alibi", "tiles, for dropout on 2^31"),
+        ("A100", 65_536, "causal", "tiles, for more than 65,535 rows"),
+    ],
+)
+def test_calls_that_would_overflow_a_kernels_counters_go_to_tiles(card, rows, mask, kernel):
+    """4 heads of 4,096 x 4,096 scores are 2^26, and a strip of them is 2^22."""
+    asked = as_if_on_cuda(*inputs_of(4096, 8, torch.float16), dropout=0.1, **MASKS[mask](4096))
+    with on_card(card):
+        assert backend("flash").kernel_name(replace(asked, batch=rows)).startswith(f"flash: {kernel}")
+
+
+@pytest.mark.parametrize("mask", ["causal", "alibi", "t5"])
+def test_one_token_has_a_kernel(mask):
+    described = {"positional": t5()} if mask == "t5" else MASKS[mask](1)
+    inputs = inputs_of(1, 8, torch.float32)
+    with on_card("A100"):
+        out = backend("auto").plan(as_if_on_cuda(*inputs, **described))(*inputs)
+    assert_close(out, inputs[2].repeat_interleave(2, 1))
+
+
+@pytest.mark.parametrize("length", [257, 512, 4096, 8191])
+def test_no_two_compiled_strips_are_equally_tall(length, monkeypatch):
+    """Inductor would make the masks of all such strips at once."""
+    asked = request(*inputs_of(length, 8))
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    heights = [last - first for first, last, _, _ in bounds_from_shape(asked, 256)]
+    assert (sum(heights), len(set(heights))) == (length, len(heights))
+    assert 100 < min(heights) < max(heights) < 320
 
 
 def test_a_bias_can_be_trained_alone():

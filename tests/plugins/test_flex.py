@@ -103,9 +103,14 @@ def test_in_deterministic_mode_it_is_given_no_learned_bias(monkeypatch):
     assert names == ["sparse: FlexAttention", "sparse: blocks"]
 
 
-@pytest.mark.parametrize(("card", "tried"), [("A100", True), ("RTX 3090", False)])
-def test_a_small_card_gets_it_inside_a_larger_graph_only_once_it_has_compiled_alone(card, tried, monkeypatch):
+@pytest.mark.parametrize(
+    ("card", "width", "tried"), [("A100", 128, True), ("A100", 192, False), ("RTX 3090", 64, False)]
+)
+def test_a_kernel_that_may_not_fit_joins_a_larger_graph_only_once_it_has_compiled_alone(
+    card, width, tried, monkeypatch
+):
     asked, sparse = as_if_on_cuda(**LOCAL), backend("sparse")
+    asked = replace(asked, heads=replace(asked.heads, key_width=width))
     with model_on(card, monkeypatch):
         monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
         assert (sparse.kernel_name(asked) == "sparse: FlexAttention") == tried
@@ -152,6 +157,15 @@ def test_a_backward_kernel_that_does_not_fit_fails_with_the_forward_pass(monkeyp
         with flex_support.trying(asked):
             flex._run(lambda x: x.sin(), asked, torch.ones(3, requires_grad=True))
         assert "shared memory" in flex_support.obstacle(asked)
+
+
+def test_it_can_be_differentiated_twice_over_with_retain_graph(monkeypatch):
+    monkeypatch.setattr(flex, "_compiled", lambda function: torch.compile(function, backend="aot_eager"))
+    x = torch.ones(3, requires_grad=True)
+    total = flex._run(lambda x: (x @ torch.eye(3)).sin(), as_if_on_cuda(), x).sum()
+    total.backward(retain_graph=True)
+    total.backward()
+    assert_close(x.grad, 2 * x.detach().cos())
 
 
 def test_checkpointed_layers_share_one_block_mask(monkeypatch):

@@ -51,10 +51,16 @@ class Frozen:
 
 def imitate_graphs(monkeypatch):
     """Returns the list of graphs captured."""
-    captured, stream = [], SimpleNamespace(wait_stream=lambda other: None)
+    captured, stream = [], SimpleNamespace(wait_stream=lambda other: None, workspace=False)
+
+    @contextmanager
+    def on_stream(entered):
+        yield
+        stream.workspace = True
 
     @contextmanager
     def capture(graph, *arguments, **options):
+        assert not stream.workspace, "cuBLAS's workspace is outside the pool, and would be freed with any other graph"
         with graph:
             yield
         for tensor, value in reversed(graph.before):
@@ -63,8 +69,9 @@ def imitate_graphs(monkeypatch):
 
     for name, stand_in in {"CUDAGraph": Graph, "graph": capture, "current_stream": lambda: stream}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    for name in ("device", "stream"):
-        monkeypatch.setattr(torch.cuda, name, nullcontext)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    monkeypatch.setattr(cuda_graph, "clear_cublas_workspaces", lambda: setattr(stream, "workspace", False))
     monkeypatch.setattr(cuda_graph, "_side_stream", lambda device: stream)
     monkeypatch.setattr(graphed_steps, "can_graph", steps.replayable)
     for kernels in (matmul, elementwise):

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -43,6 +44,17 @@ def test_a_kernel_that_differs_from_reference_stops_the_run(fault, overrides, wh
     with pytest.raises(plugformer.BackendError, match=f"(?s)planted: {fault}.*decoder.layers.0.*{what}"):
         train(its_job, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_with_attention_dropout_it_is_the_kernel_of_training_that_is_compared(registry):
+    class ForDropout(faulty_backends.KeyGradient):
+        def preference(self, request):
+            return 99 if request.dropout else -1
+
+    plugformer.register("backend", "for_dropout", ForDropout)
+    Trainer(job(*COPY, "train.length=8")).preflight()
+    with pytest.raises(plugformer.BackendError, match="planted: ForDropout"):
+        Trainer(job(*COPY, "train.length=8", "attention.dropout=0.1")).preflight()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
@@ -140,6 +152,16 @@ def test_the_switches_hold_for_a_run_and_no_longer(tmp_path):
     train(its_job, tmp_path, lambda step, loss: seen.add(switches()))
     assert (seen, switches()) == ({("high", True)}, ("highest", False))
     assert (result(tmp_path)["precision"], result(tmp_path)["run"]["deterministic"]) == ("tf32", True)
+
+
+@pytest.mark.parametrize("before", ["none", "ieee", "tf32"])
+def test_tf32_goes_with_pytorchs_newer_switch(before, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = before
+    with Hardware(torch.device("cpu"), torch.float32, tf32=True).in_force():
+        assert matmul.fp32_precision == "tf32"
+    assert matmul.fp32_precision == before
 
 
 def test_an_operator_that_cannot_repeat_is_named():
