@@ -74,7 +74,7 @@ class Hardware:
         with ExitStack() as stack:
             if self.tf32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
                 # PyTorch has an older and a newer switch. Setting the older sets both, and reading it may raise.
-                for newer in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+                for newer in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
                     stack.callback(setattr, newer, "fp32_precision", newer.fp32_precision)
                 stack.callback(torch.set_float32_matmul_precision, "highest")
                 torch.set_float32_matmul_precision("high")
