@@ -62,8 +62,8 @@ def test_a_changed_plugin_or_helper_reruns_its_own_arms(ablate, monkeypatch):
 
 
 def test_data_that_changes_during_a_sweep_is_not_filed_under_the_old_name(ablate, monkeypatch):
-    def train_then_edit(*arguments, train=worker.train):
-        train(*arguments)
+    def train_then_edit(*arguments, train=worker.train, **options):
+        train(*arguments, **options)
         Path("text.txt").write_text(TEXT.replace("cat", "act"))
         create_task.cache_clear()  # as in a new worker
 
@@ -115,7 +115,7 @@ def test_a_killed_sweep_carries_on_to_the_same_figures(ablate, command):
 def test_an_interrupt_stops_the_whole_sweep_and_leaves_no_stale_report(ablate, command, monkeypatch):
     ablate("seeds=1")
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(worker, "train", interrupted)
