@@ -2,6 +2,7 @@
 
 import ast
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -102,14 +103,14 @@ def test_sharing_shrinks_the_cache():
 @pytest.mark.parametrize("more", [("attention=gqa",), ("attention=kv_sharing", "block=canon")])
 def test_their_steps_are_replayed_through_a_ring(more, backend, device, monkeypatch):
     model, x = small(*TOGETHER, *more, f"backend={backend}").to(device), tokens(2, 30).to(device)
-    expected, chosen, planned = model(x).logits[:, 2:], model.decoder.wirings[0].backend, []
-    monkeypatch.setattr(chosen, "kernel_name", lambda request: planned.append(request) or "counted")
+    expected, planned = model(x).logits[:, 2:], Mock(return_value="counted")  # a function would void `graph_safe`
+    monkeypatch.setattr(model.decoder.wirings[0].backend, "kernel_name", planned)
     with model.open_session(x[:, :2], 29) as session:
         logits = [session.extend(token) for token in x[:, 2:20].unbind(1)]
-        recorded = len(planned)
+        recorded = planned.call_count
         logits += [session.extend(token) for token in x[:, 20:].unbind(1)]
     assert_close(torch.stack(logits, 1), expected)
-    assert 0 < recorded == len(planned)  # the later steps ran none of the model's Python
+    assert 0 < recorded == planned.call_count  # the later steps ran none of the model's Python
 
 
 @pytest.mark.parametrize(("backend", "length"), [("flash", 9), ("flash", 260), ("sparse", 260)])

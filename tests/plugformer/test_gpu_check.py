@@ -1,5 +1,6 @@
 """The runner behind `make gpu-check`, with small programs for its steps."""
 
+import signal
 from importlib import import_module
 from pathlib import Path
 
@@ -12,7 +13,10 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def runner(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return import_module("gpu_check")
+    # As the script does when it starts. A shell's background job ignores SIGINT, and the steps would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield import_module("gpu_check")
+    signal.signal(signal.SIGINT, before)
 
 
 def test_correctness_comes_first_and_any_step_runs_alone(runner, monkeypatch, capsys):
