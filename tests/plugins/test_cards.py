@@ -230,6 +230,7 @@ def test_the_choice_is_made_inside_one_compiled_graph(mask, monkeypatch):
     asked, asks = replace(asked, device=torch.device("cuda")), []
     monkeypatch.setattr(torch.backends.cuda, "can_use_flash_attention", lambda call: asks.append(call) or True)
     monkeypatch.setattr(torch.backends.cuda, "can_use_efficient_attention", lambda call: True)
+    monkeypatch.setattr(torch.backends.cuda, "can_use_cudnn_attention", lambda call: False)
     monkeypatch.setattr(torch, "empty", lambda *shape, device=None, empty=torch.empty, **rest: empty(*shape, **rest))
     flash = backend("flash")
     name = torch.compile(lambda x: (x + 1, flash.kernel_name(asked)), fullgraph=True, backend="eager")(inputs[0])[1]

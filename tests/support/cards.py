@@ -76,6 +76,8 @@ def on_card(card, fresh=False):
     with ExitStack() as stack:
         for name, stand_in in stand_ins.items():
             stack.enter_context(patch(f"torch.{name}", stand_in))
+        # The card decides whether there is Triton, not the build of PyTorch that runs the tests.
+        stack.enter_context(patch("plugformer.plugins.sparse.flex_support.find_spec", lambda name: card.triton or None))
         stack.callback(torch._C._set_sdp_priority_order, torch._C._get_sdp_priority_order())
         torch._C._set_sdp_priority_order(
             rules.CUDNN_FIRST if rules.prefers_cudnn(card) and not fresh else rules.FLASH_FIRST

@@ -7,7 +7,7 @@ import torch
 
 from plugformer.components.model.layer_context import LayerContext
 from plugformer.plugins.sparse import flex_support
-from support.cards import CARDS, on_card
+from support.cards import on_card
 
 
 @contextmanager
@@ -19,7 +19,6 @@ def model_on(card, monkeypatch):
 
     with monkeypatch.context() as patch, on_card(card) as calls:
         patch.setattr(LayerContext, "_request", request)
-        patch.setattr(flex_support, "find_spec", lambda name: CARDS[card].triton or None)
         patch.setattr(flex_support, "_outcomes", {})
         patch.setattr(flex_support, "_told", set())
         yield calls
