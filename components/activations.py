@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plugformer.components.kernels.elementwise import gated_silu, worth_fusing
+from plugformer.registry.options import Positive
 
 
 class ReLU(nn.Module):
@@ -73,3 +74,18 @@ class GeGLU(nn.Module):
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
         return F.gelu(gate, approximate=self.approximate) * value
+
+
+class ClampedSwiGLU(nn.Module):
+    """g sigmoid(alpha g) (v + 1), with the gate g kept below `limit` and the value v within it (gpt-oss, 2025)."""
+
+    graph_safe = True
+    gated = True
+
+    def __init__(self, *, alpha: Positive = 1.702, limit: Positive = 7.0) -> None:
+        super().__init__()
+        self.alpha, self.limit = alpha, limit
+
+    def forward(self, gate: Tensor, value: Tensor) -> Tensor:
+        gate = gate.clamp(max=self.limit)
+        return gate * (self.alpha * gate).sigmoid() * (value.clamp(-self.limit, self.limit) + 1)

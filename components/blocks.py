@@ -7,7 +7,10 @@ from plugformer.registry.contracts.parts import Block, Factory, FeedForward
 
 
 class Sublayers(Block):
-    """Holds attention, cross-attention if there is any, and the feed-forward layer, each with a norm."""
+    """Holds attention, cross-attention if there is any, and the feed-forward layer, each with a norm.
+
+    A feed-forward layer that is `absent` gets no norm and no step.
+    """
 
     def __init__(
         self,
@@ -20,7 +23,8 @@ class Sublayers(Block):
     ) -> None:
         super().__init__()
         self.attention, self.cross_attention, self.feedforward = attention, cross_attention, feedforward
-        present = {"attention": attention, "cross_attention": cross_attention, "feedforward": feedforward}
+        present: dict[str, nn.Module | None] = {"attention": attention, "cross_attention": cross_attention}
+        present["feedforward"] = None if _absent(feedforward) else feedforward
         self.norms = nn.ModuleDict({name: norm(dim) for name, sublayer in present.items() if sublayer is not None})
         self.dropout = nn.Dropout(dropout)
 
@@ -29,7 +33,11 @@ class Sublayers(Block):
         steps: list[tuple[str, nn.Module, Context]] = [("attention", self.attention, context)]
         if self.cross_attention is not None and context.cross is not None:
             steps.append(("cross_attention", self.cross_attention, context.cross))
-        return [*steps, ("feedforward", self.feedforward, context)]
+        return steps if _absent(self.feedforward) else [*steps, ("feedforward", self.feedforward, context)]
+
+
+def _absent(feedforward: nn.Module) -> bool:
+    return isinstance(feedforward, FeedForward) and feedforward.absent
 
 
 class PreNorm(Sublayers):
@@ -53,6 +61,58 @@ class PostNorm(Sublayers):
         for name, sublayer, its_context in self.steps(context):
             x = self.norms[name](x + self.dropout(sublayer(x, its_context)))
         return x
+
+
+class OutputNorm(Sublayers):
+    """x + norm(f(x)) for each sublayer f, with one final norm on the stack (OLMo 2, 2025)."""
+
+    graph_safe = True
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        for name, sublayer, its_context in self.steps(context):
+            x = x + self.dropout(self.norms[name](sublayer(x, its_context)))
+        return x
+
+
+class Sandwich(Sublayers):
+    """x + norm(f(norm(x))) for each sublayer f, with one final norm on the stack (Ding et al. 2021; Gemma 2)."""
+
+    graph_safe = True
+
+    def __init__(
+        self,
+        dim: int,
+        attention: Attention,
+        cross_attention: Attention | None,
+        feedforward: FeedForward,
+        norm: Factory,
+        dropout: float,
+    ) -> None:
+        super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
+        self.output_norms = nn.ModuleDict({name: norm(dim) for name in self.norms})
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        for name, sublayer, its_context in self.steps(context):
+            x = x + self.dropout(self.output_norms[name](sublayer(self.norms[name](x), its_context)))
+        return x
+
+
+class SkipFirstNorm(PreNorm):
+    """`pre_norm` without the norm before the first layer's attention, for a stack with `input_norm` (ModernBERT)."""
+
+    def __init__(
+        self,
+        dim: int,
+        attention: Attention,
+        cross_attention: Attention | None,
+        feedforward: FeedForward,
+        norm: Factory,
+        dropout: float,
+        layer: int,
+    ) -> None:
+        super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
+        if layer == 0:
+            self.norms["attention"] = nn.Identity()
 
 
 class Parallel(Sublayers):

@@ -2,12 +2,17 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.parts import Factory, FeedForward
 from plugformer.registry.options import Count, Positive, Rate
+
+
+def hidden_width(dim: int, ratio: float, gated: bool) -> int:
+    return 8 * math.ceil(round(ratio * dim / 12, 6)) if gated else max(1, round(ratio * dim))
 
 
 class MLP(FeedForward):
@@ -32,8 +37,7 @@ class MLP(FeedForward):
         dropout: Rate = 0.0,
     ) -> None:
         super().__init__()
-        if hidden is None:
-            hidden = 8 * math.ceil(round(ratio * dim / 12, 6)) if gated else max(1, round(ratio * dim))
+        hidden = hidden or hidden_width(dim, ratio, gated)
         self.gate = Linear(dim, hidden, bias) if gated else None
         self.up = Linear(dim, hidden, bias)
         self.activation = activation(hidden)
@@ -44,3 +48,12 @@ class MLP(FeedForward):
         hidden = self.activation(self.up(x)) if self.gate is None else self.activation(self.gate(x), self.up(x))
         out: Tensor = self.down(self.dropout(hidden))
         return out
+
+
+class NoFeedForward(FeedForward):
+    """Nothing, so that each layer is its mixer alone, as in Mamba."""
+
+    graph_safe = absent = True
+
+    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
+        return torch.zeros_like(x)

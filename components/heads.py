@@ -11,9 +11,9 @@ from plugformer.components.kernels.matmul import linear
 from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.weights import Linear, is_plain
 from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
-from plugformer.registry.contracts.parts import Embedding, Factory, Head, LossContext
+from plugformer.registry.contracts.parts import IGNORED, Embedding, Factory, Head, LossContext, cross_entropy
 from plugformer.registry.errors import ConfigError
-from plugformer.registry.options import Rate
+from plugformer.registry.options import NonNegative, Positive, Rate
 
 Pooling = Literal["mean", "first", "last", "max"]
 Labels = tuple[str | int, ...]
@@ -24,10 +24,10 @@ class Transform(nn.Module):
 
     graph_safe = True
 
-    def __init__(self, dim: int, norm: Factory, activation: Factory, gated: bool) -> None:
+    def __init__(self, dim: int, norm: Factory, activation: Factory, gated: bool, bias: bool = True) -> None:
         super().__init__()
-        self.gate = Linear(dim, dim, bias=True) if gated else None
-        self.dense = Linear(dim, dim, bias=True)
+        self.gate = Linear(dim, dim, bias) if gated else None
+        self.dense = Linear(dim, dim, bias)
         self.activation = activation(dim)
         self.norm = norm(dim)
 
@@ -41,6 +41,8 @@ class LanguageHead(Head):
     """Logits over the vocabulary, from the embedding table (`tied`) or from a matrix of its own.
 
     `scale` first multiplies by dim^-0.5, as T5 and PaLM do, and `transform` adds BERT's dense layer and norm.
+    `cap` turns each logit into cap tanh(logit / cap) (Gemma 2). `z_loss` adds that many times the square of
+    log sum exp(logits) to what training minimises (PaLM); the reported loss leaves it out.
     """
 
     graph_safe = True
@@ -59,35 +61,51 @@ class LanguageHead(Head):
         bias: bool = False,
         scale: bool = False,
         transform: bool = False,
+        transform_bias: bool = True,
+        cap: Positive | None = None,
+        z_loss: NonNegative = 0.0,
     ) -> None:
         super().__init__()
         if tied and embedding.table() is None:
             raise ConfigError("head.tied=true needs an embedding with a token table. Set head.tied=false.")
+        if not (transform or transform_bias):
+            raise ConfigError("head.transform_bias=false would do nothing without head.transform=true.")
         # A tied head borrows the table at each call. With no second reference to it, no copy, move or load can
         # untie the two.
         self.table = embedding.table
-        self.transform = Transform(dim, norm, activation, gated) if transform else nn.Identity()
+        self.transform = Transform(dim, norm, activation, gated, transform_bias) if transform else nn.Identity()
         self.output = None if tied else Linear(dim, vocab_size, role="head")
         self.bias = nn.Parameter(torch.zeros(vocab_size)) if bias else None
         self.scale = dim**-0.5 if scale else None
         self.extra_flops = 2 * dim * vocab_size if tied else 0
+        self.tanh_cap, self._z_loss = cap, z_loss
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.output is None or self._plain_output():
-            return linear(*self.projection(hidden))
-        logits: Tensor = self.output(self._features(hidden))
-        return logits if self.bias is None else logits + self.bias
+            logits = linear(*self.projection(hidden))
+        else:
+            logits = self.output(self._features(hidden))
+            logits = logits if self.bias is None else logits + self.bias
+        return logits if self.tanh_cap is None else self.tanh_cap * (logits / self.tanh_cap).tanh()
 
     def projection(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The x, W and b of logits = x W^T + b. They leave out any hook or wrapper on `output`."""
+        """The x, W and b of logits = x W^T + b. They leave out the cap, and any hook or wrapper on `output`."""
         x = self._features(hidden)
         weight = self.table() if self.output is None else self.output.weight
         assert weight is not None
         return x, weight, self.bias
 
+    def has_own_loss(self) -> bool:
+        return self._z_loss > 0 or super().has_own_loss()
+
     def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
-        """Without the whole batch's logits, unless a subclass or a hook may change them."""
-        if type(self).forward is not LanguageHead.forward or hooked(self) or not self._plain_output():
+        """Without the whole batch's logits, unless the z-loss reads them, or a cap, a subclass or a hook changes them."""
+        if self._z_loss:
+            logits, scored = _exact(self(hidden, context.mask)), targets != IGNORED
+            context.add_loss(self._z_loss * (logits.logsumexp(-1).square() * scored).sum() / scored.sum().clamp(min=1))
+            return cross_entropy(logits, targets, context.smoothing)
+        changed = self.tanh_cap is not None or type(self).forward is not LanguageHead.forward or hooked(self)
+        if changed or not self._plain_output():
             return super().logit_loss(hidden, targets, context)
         return linear_cross_entropy(*self.projection(hidden), targets, context.smoothing)
 

@@ -8,12 +8,15 @@ from plugformer.components import (
     feedforward,
     heads,
     inits,
+    modifiers,
     norms,
     patterns,
+    scans,
 )
-from plugformer.components.attention import latent, recurrent, softmax
+from plugformer.components.attention import differential, gated_delta, latent, mamba2, recurrent, short_conv, softmax
 from plugformer.components.backends import auto, reference
 from plugformer.components.decoding import beam, processors, stepwise
+from plugformer.components.experts import moe
 from plugformer.components.positional import absolute, alibi, rope, t5
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.hooks import hookimpl
@@ -29,14 +32,24 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("attention", "mqa", softmax.MultiQuery)
     registry.add("attention", "gqa", softmax.GroupedQuery)
     registry.add("attention", "mla", latent.LatentAttention)
+    registry.add("attention", "differential", differential.DifferentialAttention)
+    registry.add("attention", "gated_delta", gated_delta.GatedDelta)
+    registry.add("attention", "mamba2", mamba2.Mamba2)
+    registry.add("attention", "short_conv", short_conv.ShortConv)
     registry.add("attention", "rnn", recurrent.RNN)
     registry.add("attention", "lstm", recurrent.LSTM)
+    registry.add("modifier", "output_gate", modifiers.OutputGate)
+    registry.add("modifier", "sinks", modifiers.Sinks)
+    registry.add("modifier", "soft_cap", modifiers.SoftCap)
+    registry.add("modifier", "qk_norm_across_heads", modifiers.QKNormAcrossHeads)
     registry.add("pattern", "full", patterns.Full)
     registry.add("pattern", "local", patterns.Local)
     registry.add("pattern", "dilated", patterns.Dilated)
     registry.add("pattern", "longformer", patterns.Longformer)
     registry.add("backend", "auto", auto.Auto)
     registry.add("backend", "reference", reference.Reference)
+    registry.add("scan", "recurrent", scans.Recurrent)
+    registry.add("scan", "chunked", scans.Chunked)
     registry.add("positional", "none", absolute.NoPositions)
     registry.add("positional", "learned", absolute.Learned)
     registry.add("positional", "sinusoidal", absolute.Sinusoidal)
@@ -52,10 +65,16 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("activation", "relu2", activations.SquaredReLU)
     registry.add("activation", "swiglu", activations.SwiGLU)
     registry.add("activation", "geglu", activations.GeGLU)
+    registry.add("activation", "clamped_swiglu", activations.ClampedSwiGLU)
     registry.add("feedforward", "mlp", feedforward.MLP)
+    registry.add("feedforward", "moe", moe.MixtureOfExperts)
+    registry.add("feedforward", "none", feedforward.NoFeedForward)
     registry.add("block", "pre_norm", blocks.PreNorm)
     registry.add("block", "post_norm", blocks.PostNorm)
     registry.add("block", "parallel", blocks.Parallel)
+    registry.add("block", "sandwich", blocks.Sandwich)
+    registry.add("block", "output_norm", blocks.OutputNorm)
+    registry.add("block", "skip_first_norm", blocks.SkipFirstNorm)
     registry.add("embedding", "token", embeddings.Token)
     registry.add("embedding", "patch", embeddings.Patch)
     registry.add("head", "lm", heads.LanguageHead)

@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from plugformer.components.kernels.grouped_matmul import grouped_linear
 from plugformer.components.kernels.matmul import linear
 from plugformer.components.kernels.torch_internals import hooked
 from plugformer.registry.contracts.parts import Role
@@ -51,6 +52,31 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
+class GroupedLinear(nn.Module):
+    """One `Linear` for each of `groups` experts, held as one [groups, outputs, inputs] weight."""
+
+    init_gain = 1.0
+    std: float | None = None
+
+    def __init__(self, groups: int, inputs: int, outputs: int, bias: bool = False, *, role: Role = "hidden") -> None:
+        refuse_above(LARGEST_MATRIX, groups * inputs * outputs, f"{groups:,} matrices of {outputs:,} x {inputs:,}")
+        super().__init__()
+        self.role: Role = role
+        self.weight = nn.Parameter(torch.empty(groups, outputs, inputs))
+        # Flat, since an optimizer takes a parameter with two axes for a matrix.
+        self.bias = nn.Parameter(torch.zeros(groups * outputs)) if bias else None
+        if not _skipping.get():
+            nn.init.uniform_(self.weight, -(inputs**-0.5), inputs**-0.5)
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """[rows, inputs] to [rows, outputs]. The rows are sorted by group, and `counts` has how many each has."""
+        out = grouped_linear(rows, self.weight, counts)
+        if self.bias is None:
+            return out
+        biases = self.bias.view(len(counts), -1).repeat_interleave(counts, 0, output_size=rows.shape[0])
+        return out + biases.to(out.dtype)
+
+
 class Table(nn.Embedding):
     """`nn.Embedding` under the model's `init`. `std` overrides the init."""
 
@@ -65,6 +91,10 @@ class Table(nn.Embedding):
     def reset_parameters(self) -> None:
         if not _skipping.get():
             super().reset_parameters()
+
+
+Drawn = Linear | GroupedLinear | Table
+"""The layers that the model's `init` fills."""
 
 
 def is_plain(layer: nn.Module) -> bool:

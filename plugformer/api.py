@@ -12,12 +12,13 @@ from plugformer.components.attention.heads import head_width, merge_heads, split
 from plugformer.components.attention.softmax import SoftmaxAttention
 from plugformer.components.blocks import Sublayers
 from plugformer.components.cache.kv_cache import Cache
+from plugformer.components.experts.moe import MixtureOfExperts
 from plugformer.components.heads import LanguageHead
 from plugformer.components.kernels.cross_entropy import linear_cross_entropy
 from plugformer.components.kernels.dense_attention import masked_softmax
 from plugformer.components.model.output import Output
 from plugformer.components.sequence_ops import CausalConv, RunningSum
-from plugformer.components.weights import Linear, Table, is_plain
+from plugformer.components.weights import GroupedLinear, Linear, Table, is_plain
 from plugformer.composition.config import configure
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.catalog import Registrar
@@ -44,6 +45,7 @@ from plugformer.registry.contracts.parts import (
 )
 from plugformer.registry.contracts.pattern import Pattern, Reach
 from plugformer.registry.contracts.positional import Positional
+from plugformer.registry.contracts.scan import Recurrence, Scan
 from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
@@ -82,7 +84,7 @@ __all__ = [  # noqa: RUF022
     "StackRole", "Linear", "Table", "head_width", "merge_heads", "split_heads",
     "Modifier", "ScoreMod", "SoftmaxAttention", "Sublayers", "LanguageHead", "CausalConv", "RunningSum",
     "masked_softmax", "Stateful", "Float32", "Counting", "Conversion", "Swap", "NamedParameter",
-    "MetricIdentity", "is_plain",
+    "MetricIdentity", "is_plain", "GroupedLinear", "MixtureOfExperts", "Recurrence", "Scan",
     "Blocks", "LossContext", "IGNORED", "for_head", "linear_cross_entropy",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
     "PlugformerError", "BackendError", "CheckpointError", "ConfigError", "InputError", "PluginError", "PluginWarning",

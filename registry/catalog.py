@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from plugformer.registry.entries import ConfigFile, Entry, Origin
 from plugformer.registry.errors import ConfigError, PluginError, PluginWarning, suggest
 from plugformer.registry.kinds import KINDS, kind_named
+from plugformer.registry.reserved import is_reserved
 
 CONFIG_GROUPS = ("model", "experiment")
 
@@ -18,7 +19,8 @@ Item = TypeVar("Item", Entry, ConfigFile)
 class Shelf(Mapping[str, Item], Generic[Item]):
     """The items of one group. Each answers to `package:name`, and to its bare name unless that is disputed.
 
-    A bundled item keeps its bare name, so that installing a package never changes an existing experiment.
+    A bundled item keeps a reserved name, so that installing a package never changes an existing experiment. Any
+    other name goes to the plugin, so that upgrading plugformer does not either.
     """
 
     def __init__(self, group: str) -> None:
@@ -29,7 +31,7 @@ class Shelf(Mapping[str, Item], Generic[Item]):
         claims = self._claims.setdefault(item.name, {})
         contested = bool(claims) and item.origin.package not in claims
         claims[item.origin.package] = item
-        if contested:
+        if contested and self.displaced(item.name) is None:
             owner = self._owner(item.name)
             meaning = "is refused" if owner is None else f"means the one from {owner.origin.package}"
             message = f"{self._dispute(item.name)} The bare name {meaning}."
@@ -45,6 +47,18 @@ class Shelf(Mapping[str, Item], Generic[Item]):
         if problem.endswith("."):  # nothing is near
             problem += " One of your own needs its package installed, or --plugin FILE.py."
         raise ConfigError(f"{key or self.group}={name}: {self._dispute(bare) if len(claims) > 1 else problem}")
+
+    def displaced(self, name: str) -> str | None:
+        """If a plugin has taken `name` from a bundled item, the name to which that one answers."""
+        claims, owner = self._claims.get(name, {}).values(), self._owner(name)
+        others = (item for item in claims if item.origin.bundled and owner not in (None, item))
+        return next((f"{item.origin.package}:{name}" for item in others), None)
+
+    def warn_if_displaced(self, name: str) -> None:
+        if (bundled := self.displaced(name)) is not None:
+            package = self.find(name).origin.package
+            message = f"{self.group}={name} means the one from {package}. The bundled one is {self.group}={bundled}."
+            warnings.warn(message, PluginWarning, stacklevel=1)
 
     def __getitem__(self, name: str) -> Item:
         try:
@@ -62,7 +76,9 @@ class Shelf(Mapping[str, Item], Generic[Item]):
 
     def _owner(self, name: str) -> Item | None:
         claims = list(self._claims.get(name, {}).values())
-        return claims[0] if len(claims) == 1 else next((item for item in claims if item.origin.bundled), None)
+        if len(claims) > 1:
+            claims = [item for item in claims if item.origin.bundled == is_reserved(self.group, name)]
+        return claims[0] if len(claims) == 1 else None
 
     def _dispute(self, name: str) -> str:
         packages = list(self._claims[name])

@@ -8,11 +8,12 @@ from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.decoding import Decoding, Processor
-from plugformer.registry.contracts.importer import Importer
+from plugformer.registry.contracts.importer import Importer, ModelFamily
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.parts import Architecture, Block, Embedding, FeedForward, Head, Init
 from plugformer.registry.contracts.pattern import Pattern
 from plugformer.registry.contracts.positional import Positional
+from plugformer.registry.contracts.scan import Scan
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Optimizer, Schedule, Task
 from plugformer.registry.errors import ConfigError, suggest
@@ -63,6 +64,7 @@ KINDS = {
         ),
         Kind("pattern", Pattern),
         Kind("backend", Backend, ("backends",)),
+        Kind("scan", Scan),
         Kind("positional", Positional, ("dim", "heads", "head_dim", "max_length", "causal")),
         Kind("norm", nn.Module, ("dim",), shared=("eps",)),
         Kind("activation", nn.Module, ("dim",)),
@@ -86,10 +88,13 @@ KINDS = {
         Kind("optimizer", Optimizer),
         Kind("schedule", Schedule),
         Kind("importer", Importer),
+        Kind("family", ModelFamily, ("config", "architecture", "source")),
     )
 }
 LISTS = {kind.listed_as: kind.name for kind in KINDS.values() if kind.listed_as}
 """The kind under each key that holds a list, as in `modifiers.NAME=true`."""
+UNCHOSEN = ("importer", "family", "scan")
+"""The kinds that have no key. Each registered one is asked in turn, or is named by something else."""
 
 
 def kind_named(name: str) -> Kind:

@@ -1,1 +1,1 @@
-"""Token mixers: softmax attention, latent attention and the recurrent baselines."""
+"""Token mixers: kinds of softmax attention, linear-time mixers and the recurrent baselines."""

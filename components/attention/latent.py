@@ -3,9 +3,10 @@
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
+from plugformer.components.norms import RMSNorm
 from plugformer.components.weights import Linear, is_plain
 from plugformer.registry.contracts.attention import Attention, Context, Heads, Shapes, Tensors
 from plugformer.registry.contracts.parts import Factory
@@ -17,11 +18,14 @@ class LatentAttention(Attention):
 
     c = norm(W_c x); a head's key is [W_k c, rotate(W_r x)] and its value W_v c. The rotated part is shared by
     all heads. `latent_dim` defaults to dim / 4, and `rotary_dim` to half of `head_dim`, rounded up to even.
+    Values are `value_dim` wide, or else `head_dim`. With `query_latent_dim`, queries too come from a normed latent.
+    With `latent_eps`, the latents get RMS norms with that eps in place of the layer's norm.
     """
 
     heads: Heads
     graph_safe = plain_attend = True
     modifiable = frozenset({"query", "scores", "output"})  # it caches no keys or values that could be changed
+    check_with = ({}, {"query_latent_dim": 12, "value_dim": 6, "latent_eps": 0.01})
 
     def __init__(
         self,
@@ -32,6 +36,9 @@ class LatentAttention(Attention):
         latent_dim: Count | None = None,
         rotary_dim: Count | None = None,
         head_dim: Count | None = None,
+        value_dim: Count | None = None,
+        query_latent_dim: Count | None = None,
+        latent_eps: Positive | None = None,
         bias: bool = False,
         out_bias: bool | None = None,
         scale: Positive | None = None,
@@ -41,21 +48,25 @@ class LatentAttention(Attention):
         self.width = head_dim or head_width(dim, heads)
         self.latent_dim = latent_dim or max(4, dim // 4)
         self.rotary_dim = rotary_dim or 2 * -(-self.width // 4)
-        self.heads = Heads(heads, heads, self.width + self.rotary_dim, self.width, self.rotary_dim)
+        self.heads = Heads(heads, heads, self.width + self.rotary_dim, value_dim or self.width, self.rotary_dim)
         self.scale, self.dropout = scale or self.heads.key_width**-0.5, dropout
-        self.query = Linear(dim, heads * self.heads.key_width, bias)
+        norm = norm if latent_eps is None else partial(RMSNorm, eps=latent_eps)
+        self.compress_query = Linear(dim, query_latent_dim, bias) if query_latent_dim else nn.Identity()
+        self.query_latent_norm = norm(query_latent_dim) if query_latent_dim else nn.Identity()
+        self.query = Linear(query_latent_dim or dim, heads * self.heads.key_width, bias and not query_latent_dim)
         self.compress = Linear(dim, self.latent_dim + self.rotary_dim, bias)
         self.latent_norm = norm(self.latent_dim)
         self.expand_key = Linear(self.latent_dim, heads * self.width)
-        self.expand_value = Linear(self.latent_dim, heads * self.width)
-        self.out = Linear(heads * self.width, dim, bias if out_bias is None else out_bias, role="residual")
+        self.expand_value = Linear(self.latent_dim, values := heads * self.heads.value_width)
+        self.out = Linear(values, dim, bias if out_bias is None else out_bias, role="residual")
 
     def history(self) -> Shapes:
         return {"latent": (1, self.latent_dim + self.rotary_dim)}
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         heads = self.heads.query
-        query = context.modify("query", split_heads(self.query(x), heads), x)
+        query = self.query(self.query_latent_norm(self.compress_query(x)))
+        query = context.modify("query", split_heads(query, heads), x)
         content, rotary = query.split([self.width, self.rotary_dim], -1)
         rotary = context.rotate(rotary)
         seen = context.recall(x, partial(self.project, context=context))["latent"]

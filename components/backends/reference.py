@@ -11,6 +11,7 @@ class Reference(Backend):
 
     opts_in = frozenset({"score_mod", "return_lse"})
     graph_safe = True
+    scan = "recurrent"
 
     def preference(self, request: Request) -> float:
         return 0

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plugformer.registry.contracts.backend import Kernel
 from plugformer.registry.contracts.optional import Counting, Tensors
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.sight import Span
 
 Counts = list[tuple[Counting, Tensors]]
@@ -22,6 +23,17 @@ class Record:
     kernels: dict[str, str] = field(default_factory=dict)
     named_weights: Tensors = field(default_factory=dict)
     counts: Counts = field(default_factory=list)
+    row_losses: list[Tensor] = field(default_factory=list)
+
+    def aux_loss(self, mask: Tensor | None, targets: Tensor | None) -> Tensor | None:
+        """The sum of all losses. A row counts by its targets or, in a pass that has none, by its real tokens."""
+        losses = list(self.losses)
+        if self.row_losses:
+            rows = torch.stack(self.row_losses).sum(0)
+            counted = mask if targets is None else (targets != IGNORED).reshape(len(rows), -1)
+            weights = torch.ones_like(rows) if counted is None else counted.sum(1)
+            losses.append((rows * weights).sum() / weights.sum().clamp(min=1))
+        return torch.stack(losses).sum() if losses else None
 
     def count(self, owner: Counting, counts: Tensors) -> None:
         self.counts.append((owner, {name: tensor.detach().clone() for name, tensor in counts.items()}))

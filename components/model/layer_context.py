@@ -11,12 +11,14 @@ from torch import Tensor
 from plugformer.components.cache.kv_cache import LayerCache, stored_dtype
 from plugformer.components.kernels.dense_attention import grouped_product, unmasked_scores
 from plugformer.components.model.forward_pass import Pass, handed_on
+from plugformer.components.model.scanning import choose_scan, prepared
 from plugformer.components.model.score_mods import combined
 from plugformer.components.model.wiring import Wiring
 from plugformer.components.precision import autocast_dtype, without_autocast
 from plugformer.registry.contracts.attention import Context, Heads
 from plugformer.registry.contracts.backend import Request, refusal
 from plugformer.registry.contracts.optional import Counting, Stateful, Tensors
+from plugformer.registry.contracts.scan import Recurrence
 from plugformer.registry.contracts.score_mod import Rule, ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
 from plugformer.registry.errors import BackendError, PluginError
@@ -106,6 +108,25 @@ class LayerContext(Context):
         self.shared.record.kernels[self.path] = DENSE_SCORES
         return scores if mixed else scores.to(query.dtype)  # without autocast, they must be able to meet the values
 
+    def scan(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        state: Tensor,
+        *,
+        beta: Tensor | None = None,
+        kernel: str = "auto",
+    ) -> tuple[Tensor, Tensor]:
+        scans, asked = self.wiring.scans, self.wiring.backend.scan if kernel == "auto" else kernel
+        recurrence = prepared(Recurrence(query, key, value, log_decay, beta, state), self.mask, self.starts, self.path)
+        name = choose_scan(scans, asked, recurrence, self.path)
+        with without_autocast(value.device):
+            out, state = scans[name](recurrence)
+        self.shared.record.kernels[self.path] = f"scan: {name}"
+        return out.to(value.dtype), state
+
     def weigh(self, weights: Tensor, value: Tensor, *, dropout: float = 0.0) -> Tensor:
         if self.shared.record.weights is not None:
             self.shared.record.named_weights[self.path] = weights
@@ -146,6 +167,13 @@ class LayerContext(Context):
 
     def add_loss(self, loss: Tensor) -> None:
         self.shared.record.losses.append(loss)
+
+    def add_row_losses(self, losses: Tensor) -> None:
+        if losses.shape != self.shared.x.shape[:1]:
+            raise PluginError(
+                f"{self.wiring.path} gives add_row_losses {list(losses.shape)}, and not one for each row."
+            )
+        self.shared.record.row_losses.append(losses)
 
     def count(self, owner: Counting, /, **counts: Tensor) -> None:
         self.shared.record.count(owner, counts)

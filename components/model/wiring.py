@@ -1,5 +1,6 @@
 """What each layer's attention is connected to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import nn
@@ -11,6 +12,7 @@ from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import Float32, Shapes, Stateful
 from plugformer.registry.contracts.pattern import Pattern, Reach
 from plugformer.registry.contracts.positional import Positional
+from plugformer.registry.contracts.scan import Scan
 from plugformer.registry.contracts.sight import Sight, Span
 
 
@@ -44,6 +46,8 @@ class Wiring:
     """Each module of the layer that may keep state, with the prefix of its names in the cache."""
     plain_attend: bool
     """Whether its attention and its cross-attention both make that claim."""
+    scans: Mapping[str, Scan]
+    """The kernels for linear recurrences, by name."""
 
     @property
     def label(self) -> str:

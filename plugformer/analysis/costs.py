@@ -12,7 +12,8 @@ from plugformer.components.cache.kv_cache import stored_dtype
 from plugformer.components.cache.layouts import Ring
 from plugformer.components.model.stack import Stack
 from plugformer.components.model.wiring import Wiring
-from plugformer.registry.contracts.optional import ExtraFlops, OwnFlops, Shapes
+from plugformer.components.sequence_ops import CausalConv
+from plugformer.registry.contracts.optional import ExtraFlops, IdleParameters, OwnFlops, Shapes
 from plugformer.registry.contracts.sight import Sight, Span
 
 SAMPLED_QUERIES = 512
@@ -27,6 +28,8 @@ class Costs:
     """What each new token adds, until windows are full."""
     cache_bytes: int
     """For one whole sequence: windows, recurrent state and the source's keys and values included."""
+    active_parameters: int = 0
+    """All but those of the experts that a token is not sent to. Tables count in full."""
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -41,12 +44,14 @@ def costs(model: Model, length: int, dtype: torch.dtype = torch.float32) -> Cost
         total += size * (length if reach is None else Ring.size(reach)) + _bytes(wiring.state(), dtype)
         total += 0 if wiring.cross_attention is None else _bytes(wiring.cross_attention.history(), dtype) * length
     flops = _flops(model, length, _attention_flops(model, length))
-    return Costs(count_parameters(model), round(flops), per_token, total)
+    parameters, idle = count_parameters(model), (m for m in model.modules() if isinstance(m, IdleParameters))
+    return Costs(parameters, round(flops), per_token, total, parameters - sum(m.idle_parameters for m in idle))
 
 
 def dense_flops(model: Model, length: int) -> float:
-    """Per token, if attention skips no pair that is hidden."""
-    return _flops(model, length, _attention_flops(model, length, dense=True))
+    """Per token, of matrix products alone, if attention skips no pair that is hidden."""
+    taps: dict[nn.Module, float] = {m: -2 * m.weight.numel() for m in model.modules() if isinstance(m, CausalConv)}
+    return _flops(model, length, _attention_flops(model, length, dense=True) | taps)
 
 
 def _flops(module: nn.Module, length: int, attention: Mapping[nn.Module, float]) -> float:

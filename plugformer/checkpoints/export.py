@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from plugformer.checkpoints.opening import importers
+from plugformer.checkpoints.opening import as_meant, importers
 from plugformer.checkpoints.proof import prove
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import uncompiled
@@ -36,7 +36,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     misfits: dict[str, list[str]] = {}
     for draft in importers(registry)[format].drafts(model):
         try:
-            theirs = outline(resolve(draft.base, [], registry), registry)
+            theirs = outline(resolve(as_meant(draft.base, format, registry), [], registry), registry)
         except ConfigError:
             continue  # this form cannot even be built at these sizes
         misfits[draft.name] = differences(model, theirs, registry)

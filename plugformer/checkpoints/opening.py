@@ -2,6 +2,8 @@
 
 from plugformer.checkpoints.format import Checkpoint, choice_of
 from plugformer.composition.config import Config
+from plugformer.composition.spec import Tree
+from plugformer.composition.stored import with_bundled_names
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Importer, Pretrained
 from plugformer.registry.errors import CheckpointError, ConfigError
@@ -18,7 +20,10 @@ def open_pretrained(config: Config) -> Pretrained | None:
     reasons = []
     for name, importer in importers(config.registry).items():
         if (reason := importer.declines(source)) is None:
-            return _adopted(importer.open(source), config.registry)
+            imported = _adopted(importer.open(source), config.registry)
+            if (base := as_meant(imported.base, name, config.registry)) != imported.base:
+                imported.base = base
+            return imported
         reasons.append(f"\n  {name}: {reason}")
     raise CheckpointError(
         f"pretrained={source}: there is no plugformer.json there, and no importer can read it.{''.join(reasons)}"
@@ -30,6 +35,11 @@ def _adopted(imported: Pretrained, registry: Registry) -> Pretrained:
     if (tokenizer := imported.tokenizer) is not None:
         tokenizer.choice, tokenizer.restored = choice_of(tokenizer, registry), True
     return imported
+
+
+def as_meant(base: Tree, importer: str, registry: Registry) -> Tree:
+    """A bundled importer names bundled parts, even where a plugin has taken their names."""
+    return with_bundled_names(base, registry) if registry["importer"][importer].origin.bundled else base
 
 
 def importers(registry: Registry) -> dict[str, Importer]:

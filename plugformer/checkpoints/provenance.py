@@ -7,6 +7,7 @@ from typing import Any
 
 from plugformer.checkpoints.digests import code_digest
 from plugformer.composition.spec import Choice, Tree, kind_of
+from plugformer.composition.stored import with_bundled_names
 from plugformer.registry.catalog import Registry
 from plugformer.registry.entries import Origin
 from plugformer.registry.errors import CheckpointError, PluginWarning
@@ -47,7 +48,7 @@ def with_same_plugins(data: Tree, records: list[Tree], code: dict[str, str], reg
             return {**value, "name": names.get((kind_of(key), value["name"]), value["name"])}
         return {name: renamed(name, item) for name, item in value.items()}
 
-    return {key: renamed(key, value) for key, value in data.items()}
+    return {key: renamed(key, value) for key, value in with_bundled_names(data, registry, but=names).items()}
 
 
 def _name_now(record: Tree, code: dict[str, str], registry: Registry, owner: str) -> str:

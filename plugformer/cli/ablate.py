@@ -13,7 +13,7 @@ from plugformer.sweeps.fingerprint import forget
 from plugformer.sweeps.manifest import MANIFEST, Sweep
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.reporting.files import FILES
-from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, printable
+from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, costs_shown, printable
 from plugformer.sweeps.reporting.terminal import show_table
 from plugformer.sweeps.running.launch import launch
 from plugformer.sweeps.running.worker import Cell
@@ -68,16 +68,18 @@ def _retire_report(plan: Plan) -> None:
 
 
 def _announce(plan: Plan, waiting: Sequence[Cell]) -> None:
-    screen, keys = console(), ("parameters", "flops_per_token")
+    screen = console()
     for group in plan.groups:
         arms = [plan.sweep.arms[i] for i in group.members]
+        keys = costs_shown([arm.costs for arm in arms], ("parameters", "active_parameters", "flops_per_token"))
         rows = [[arm.name, *cost_cells(arm.costs, keys), str(len(arm.runs)), " ".join(arm.matched)] for arm in arms]
         columns = ["arm", *(COSTS[key][0] for key in keys), "runs"]
         if any(arm.matched for arm in arms):
             columns.append("matched by")
         title = f"Plan for {group.name}: {group.metric} against {arms[0].name}"
         notes = [group.note] if group.note else []
-        show_table(Table(title, columns, [row[: len(columns)] for row in rows], notes, words=(0, 4)), screen)
+        rows = [row[: len(columns)] for row in rows]
+        show_table(Table(title, columns, rows, notes, words=(0, len(keys) + 2)), screen)
     lines = [*plan.remarks, *plan.sweep.notes]
     if unused := {*plan.folder.glob(f"{RUNS}/*/seed-*")} - {cell.folder for cell in plan.cells}:
         lines.append(

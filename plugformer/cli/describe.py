@@ -107,6 +107,8 @@ def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
                 table.add_row(f"  {slot} level", _by_layer([kernel["level"] if kernel else "none" for kernel in found]))
                 table.add_row(f"  {slot} kernel", _by_layer([_kernel(kernel) for kernel in found]))
     table.add_row("parameters", f"{facts['parameters']:,}")
+    if facts["active_parameters"] != facts["parameters"]:
+        table.add_row("active parameters", f"{facts['active_parameters']:,} for each token")
     table.add_row("FLOPs per token", f"{facts['flops_per_token']:,} forward, at length {facts['length']:,}")
     cache = f"{facts['cache_bytes_per_token']:,} per token; {facts['cache_bytes']:,} at that length"
     table.add_row("cache bytes", f"{cache}, in {facts['precision']}")

@@ -8,7 +8,7 @@ import torch
 from plugformer.components.architectures import Model
 from plugformer.components.model.stack import Stack
 from plugformer.components.seeds import stream
-from plugformer.components.weights import Linear, Table, skip_init
+from plugformer.components.weights import Drawn, GroupedLinear, Table, skip_init
 from plugformer.composition.part_builder import PartBuilder
 from plugformer.composition.spec import LayerSpec, ModelSpec, StackSpec
 from plugformer.composition.stack_builder import StackBuilder
@@ -35,14 +35,15 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
     depths = {stack.name: len(stack.layers) for stack in spec.stacks}
     entry = registry["init"].find(spec.init.name)
     for path, module in model.named_modules():
-        if isinstance(module, Linear | Table) and (only is None or f"{path}.weight" in only):
+        if isinstance(module, Drawn) and (only is None or f"{path}.weight" in only):
             init = entry.create(spec.init.options, dim=spec.dim, depth=depths.get(path.split(".")[0], 1))
             with stream(seed, "weights", path), torch.no_grad():
                 if module.std is None:
-                    init.fill(module.weight, module.role)
+                    for matrix in module.weight.detach() if isinstance(module, GroupedLinear) else [module.weight]:
+                        init.fill(matrix, module.role)
                 else:
                     module.weight.normal_(std=module.std)
-                if isinstance(module, Linear) and module.init_gain != 1:
+                if not isinstance(module, Table) and module.init_gain != 1:
                     module.weight.mul_(module.init_gain)
     return model
 

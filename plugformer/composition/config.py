@@ -20,6 +20,7 @@ from plugformer.composition.keys import MODEL_ROOTS
 from plugformer.composition.overrides import as_tree, merged
 from plugformer.composition.run import RUN_KEYS, RUN_ROOTS, RunSpec, resolve_run
 from plugformer.composition.spec import Tree
+from plugformer.composition.stored import with_bundled_names
 from plugformer.composition.sweep import SWEEP_ROOTS
 from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed
@@ -102,6 +103,8 @@ def configure(
         raise ConfigError(
             f"model: {preset} in the YAML loads no preset. Put `- override /model: {preset}` in its defaults list."
         )
+    if preset is not None and files.is_bundled("model", str(hydra["runtime"]["choices"].get("model"))):
+        preset = with_bundled_names(preset, files.registry)
     if "${" in repr((preset, experiment, typed)):
         with files.own_hydra():
             preset, experiment, typed = _interpolated(preset, experiment, typed)

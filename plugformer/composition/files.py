@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -26,12 +26,14 @@ from plugformer.composition.overrides import as_text, parse, quoted
 from plugformer.composition.run import RUN_KEYS
 from plugformer.composition.spec import kind_of
 from plugformer.registry.catalog import CONFIG_GROUPS, Registry
+from plugformer.registry.entries import ConfigFile, Entry
 from plugformer.registry.errors import ConfigError, suggest
-from plugformer.registry.kinds import KINDS, LISTS
+from plugformer.registry.kinds import KINDS, LISTS, UNCHOSEN
+from plugformer.registry.reserved import is_reserved
 from plugformer.utils.extras import require
 
 CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
-SLOTS = (*(kind for kind in KINDS if kind not in (*LISTS.values(), "importer")), "cross_attention")
+SLOTS = (*(kind for kind in KINDS if kind not in (*LISTS.values(), *UNCHOSEN)), "cross_attention")
 """The config groups that the registry fills."""
 LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 """Those of the `launchers` extra."""
@@ -53,9 +55,7 @@ class Files:
 
     def names(self, key: str) -> list[str]:
         """What `key` may be set to by name."""
-        slot = key.removesuffix(".name").rpartition(".")[2]
-        registered = self.registry[kind_of(slot)] if slot in SLOTS else self.registry.configs.get(key, ())
-        return [*registered, *self.own(key)]
+        return [*self._shelf(key), *self.own(key)]
 
     def as_typed(self, text: str) -> str:
         """An override in which a key that takes only text, such as a path, is not given a number."""
@@ -84,7 +84,7 @@ class Files:
             require(f"hydra_plugins.hydra_{str(name).partition('_')[0]}_launcher", "launchers", text)
         if override.is_hydra_override() or override.is_sweep_override() or name is None:
             return text
-        if (known := self.names(group).count(str(name))) > 1:
+        if (known := self.names(group).count(str(name))) > 1 and not self._gives_way(group, str(name)):
             raise ConfigError(f"{text} names both a file of yours and a registered {group}. Rename the file.")
         if not known:
             if Path("conf", group, f"{name}.yaml").is_file():
@@ -92,8 +92,15 @@ class Files:
             if group in CONFIG_GROUPS and not self.own(group):
                 self.registry.configs[group].find(str(name))
             raise ConfigError(f"{text}: no {group} has that name. {suggest(name, self.names(group))}")
+        if group in CONFIG_GROUPS:
+            self.registry.configs[group].warn_if_displaced(str(name))
         listed = group in SLOTS or group in CONFIG_GROUPS
         return f"{'' if listed else '+'}{group}={override.get_value_element_as_str()}"
+
+    def is_bundled(self, group: str, name: str) -> bool:
+        """Whether `group=name` means a preset or a component that comes with plugformer."""
+        item = self._shelf(group).get(name)
+        return item is not None and item.origin.bundled and name not in self.own(group)
 
     def compose(self, selections: Sequence[str]) -> DictConfig:
         with self.own_hydra():
@@ -102,8 +109,9 @@ class Files:
             return compose(PRIMARY, overrides, return_hydra_config=True)
 
     def search_path(self) -> str:
-        plugins = [file for shelf in self.registry.configs.values() for file in shelf.values()]
-        folders = [*self.folders, *(file.path.parent.parent for file in plugins if not file.origin.bundled)]
+        """Hydra takes the first file of a name, so bundled presets outside `CONFIG_MODULE` give way to all others."""
+        files = [file for shelf in self.registry.configs.values() for file in shelf.values()]
+        folders = [*self.folders, *(file.path.parent.parent for file in sorted(files, key=lambda f: f.origin.bundled))]
         return f"hydra.searchpath=[{','.join(quoted(f'file://{folder}') for folder in dict.fromkeys(folders))}]"
 
     @contextmanager
@@ -135,6 +143,14 @@ class Files:
             finally:
                 for (owner, name, _), value in zip(lent, theirs, strict=True):
                     setattr(owner, name, value)
+
+    def _shelf(self, key: str) -> Mapping[str, Entry | ConfigFile]:
+        slot = key.removesuffix(".name").rpartition(".")[2]
+        return self.registry[kind_of(slot)] if slot in SLOTS else self.registry.configs.get(key, {})
+
+    def _gives_way(self, group: str, name: str) -> bool:
+        """Whether a registered name leaves room for a user's file of that name."""
+        return self._shelf(group)[name].origin.bundled and not is_reserved(kind_of(group.rpartition(".")[2]), name)
 
     def _fill(self, store: ConfigStore) -> None:
         for slot in SLOTS:

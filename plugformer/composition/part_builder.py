@@ -9,6 +9,7 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.backend import Backend
 from plugformer.registry.contracts.parts import Factory
 from plugformer.registry.contracts.pattern import Pattern
+from plugformer.registry.contracts.scan import Scan
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.registry.kinds import KINDS
 
@@ -19,6 +20,7 @@ class PartBuilder:
         self.patterns: dict[Choice, Pattern] = {}
         self.backends: dict[Choice, Backend] = {}
         self.modifiers_built: set[str] = set()
+        self.scans = plain_scans(registry)
 
     def create(self, kind: str, choice: Choice, path: str, **provided: Any) -> Any:
         """Whatever the constructor draws is seeded by `path`, and the caller's random state is left alone."""
@@ -63,3 +65,8 @@ def plain_backends(registry: Registry) -> dict[str, Backend]:
     """Each backend that computes attention itself and needs no option, by name."""
     entries = registry["backend"].items()
     return {name: e.create(e.check({}, "backend")) for name, e in entries if not e.needs and not e.required}
+
+
+def plain_scans(registry: Registry) -> dict[str, Scan]:
+    """Each kernel for linear recurrences that needs no option, by name."""
+    return {name: e.create(e.check({}, "scan")) for name, e in registry["scan"].items() if not e.required}

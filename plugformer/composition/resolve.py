@@ -102,11 +102,17 @@ class Resolver:
             idle["positional"] = f"attention={mixer} uses no positional {min(ignored)}. Use positional=none."
             if ignored == provides:
                 values["positional"] = None
-        for key in ("pattern", "positional"):
+        if self._class("feedforward", values["feedforward"]).absent and not self._head_has_activation():
+            idle["activation"] = f"feedforward={values['feedforward'].name} has no activation."
+        for key in ("pattern", "positional", "activation"):
             if key in idle:
                 self.idle |= dict.fromkeys(deciders[key], idle[key])
             else:
                 self.effective.update(deciders[key])
+
+    def _head_has_activation(self) -> bool:
+        head = self.settings.choice("head", self.registry["head"])[0]
+        return "activation" in self.registry["head"].find(head.name).needs and head.options.get("transform", True)
 
     def _modifiers(self, site: Site, attention: Choice) -> tuple[Choice, ...]:
         """By priority and then by name. The order in which plugins load must not change what a checkpoint computes."""

@@ -119,6 +119,7 @@ class Settings:
             if naming is not None and not naming.turns_off:
                 old, chosen = entry, naming
                 entry = shelf.find(Option("name", str).check(naming.value, naming.path), naming.path)
+                shelf.warn_if_displaced(naming.value)
                 if old is not None and old is not entry:
                     # A swap drops the old component's own options. An option that it did not have is kept,
                     # since it may be meant for the new one.

@@ -78,6 +78,7 @@ class StackBuilder:
             modifiers=modifiers,
             stateful=stateful_modules(block, attention),
             plain_attend=all(claim(each, "plain_attend", False) for each in (attention, cross) if each is not None),
+            scans=builder.scans,
         )
 
     def modifiers(self, spec: LayerSpec, attention: Attention, create: Callable[..., Modifier]) -> tuple[Attached, ...]:

@@ -19,7 +19,7 @@ class SweepSpec:
     """Overrides by the name of their arm. The first is the baseline."""
     tasks: dict[str, Any] | None = None
     """Overrides by the name of a task that every arm is to run on."""
-    match: Literal["parameters", "flops"] | None = None
+    match: Literal["parameters", "active_parameters", "flops"] | None = None
     """The cost to bring level with the baseline's, through the MLP's width."""
     lr_grid: tuple[Positive, ...] = ()
     """Every arm runs at each of these rates, and is reported at its best."""

@@ -202,6 +202,20 @@ def declining(subject: Subject, length: int) -> None:
             raise Violation("it accepts")
 
 
+@law(
+    "naming",
+    "A family is registered under its `model_type`, by which the importer looks it up.",
+    "The class inherits another family's `model_type`. Whether its outputs are right is for a test of your own, "
+    "against the model that it imports.",
+    shrinks=False,
+    sized=False,
+)
+def naming(subject: Subject, length: int) -> None:
+    entry = subject.registry["family"].find(subject.overrides[0].partition("=")[2])
+    if (declared := getattr(entry.cls, "model_type", None)) != entry.name:
+        raise Violation(f"its model_type is {declared!r}")
+
+
 KIND_LAWS: dict[str, list[Law]] = {
     "pattern": [bound, pointwise],
     "positional": [pointwise],

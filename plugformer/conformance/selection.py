@@ -11,7 +11,15 @@ import torch
 from plugformer.composition.overrides import key_of, quoted
 from plugformer.composition.part_builder import plain_backends
 from plugformer.composition.run import RUN_ROOTS
-from plugformer.conformance import backend_laws, kind_laws, model_laws, numerical_laws, run_laws, sequence_laws
+from plugformer.conformance import (
+    backend_laws,
+    kind_laws,
+    model_laws,
+    numerical_laws,
+    run_laws,
+    scan_laws,
+    sequence_laws,
+)
 from plugformer.conformance.check import Check, Law
 from plugformer.conformance.subject import Subject
 from plugformer.registry.catalog import Registry
@@ -36,6 +44,7 @@ TRYING_COMPANY = {
     ],
 }
 """Parts that ask more of a kind than the default model does."""
+LAWS_WITHOUT_A_MODEL = {"importer": kind_laws.declining, "family": kind_laws.naming, "scan": scan_laws.recurrence}
 
 
 def checks(
@@ -110,8 +119,8 @@ def option_sets(key: str, entry: Entry) -> list[list[str]]:
 def _checks(
     kind: str, name: str, overrides: Sequence[str], registry: Registry, make: Callable[[list[str]], Subject]
 ) -> Iterator[Check]:
-    if kind == "importer":
-        yield Check(kind_laws.declining, make([f"importer={name}"]))
+    if kind in LAWS_WITHOUT_A_MODEL:
+        yield Check(LAWS_WITHOUT_A_MODEL[kind], make([f"{kind}={name}"]))
         return
     given = {key_of(text) for text in overrides}
     entry = registry[kind].find(name)

@@ -17,6 +17,8 @@ from plugformer.analysis.costs import costs
 from plugformer.checkpoints.provenance import plugin_code, plugins_used
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice, Tree
+from plugformer.composition.stored import with_added_options
+from plugformer.registry.discovery import installed
 from plugformer.registry.errors import ConfigError, PluginWarning
 from plugformer.training.folder import (
     BEST,
@@ -108,6 +110,7 @@ def obstacle_to(folder: Path, description: Tree) -> str | None:
         return f"it has no {RUN}" if foreign else None
     if stored.get("data_hash") != description["data_hash"]:
         return "the data has changed"
+    stored = stored | {"model": with_added_options(stored["model"], installed())}
     before, now = ({**_flat(record["run"]), **_flat(record["model"])} for record in (stored, description))
     changes = [
         f"{key.removesuffix('.name')} was {before[key]} and is now {value}"

@@ -1,6 +1,7 @@
 """What parts count during an update, summed over its accumulated parts and its ranks."""
 
 import warnings
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -15,6 +16,9 @@ class Counters:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.device = device
         self.sums: dict[Counting, Tensors] = {m: self._zeros(m) for m in model.modules() if isinstance(m, Counting)}
+        self.paths: dict[object, str] = {module: path for path, module in model.named_modules()}
+        self.reported: Tensors = {}
+        """What the parts returned after the latest update, as PATH/NAME. It stays on the device until it is logged."""
         for module in model.modules():
             if hasattr(type(module), "after_update") and not isinstance(module, Counting):
                 message = (
@@ -42,8 +46,13 @@ class Counters:
             for total, summed in zip(totals, joined.split([total.numel() for total in totals]), strict=True):
                 total.copy_(summed.view_as(total))
         for owner, sums in self.sums.items():
-            owner.after_update(sums)
+            figures = owner.after_update(sums)
+            for name, figure in figures.items() if isinstance(figures, Mapping) else ():
+                self.reported[f"{self.paths[owner]}/{name}"] = figure
             self.sums[owner] = self._zeros(owner)
+
+    def figures(self) -> dict[str, float]:
+        return {name: float(figure) for name, figure in self.reported.items()}
 
     def _zeros(self, owner: Counting) -> Tensors:
         shapes = owner.counters()

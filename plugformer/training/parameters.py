@@ -10,7 +10,7 @@ from torch import nn
 from plugformer.components.architectures import Model
 from plugformer.components.model.stack import Stack
 from plugformer.components.sequence_ops import CausalConv
-from plugformer.components.weights import Linear, Table
+from plugformer.components.weights import Drawn
 from plugformer.registry.contracts.training import NamedParameter, ParameterRole, Parameters
 from plugformer.registry.errors import PluginWarning
 
@@ -53,7 +53,7 @@ def check_coverage(name: str, optimizers: list[torch.optim.Optimizer], parameter
 def _role(name: str, parameter: nn.Parameter, owner: nn.Module) -> ParameterRole:
     if sum(size > 1 for size in parameter.shape) < 2:
         return "vector"
-    if isinstance(owner, Linear | Table):
+    if isinstance(owner, Drawn):
         return owner.role
     if isinstance(owner, CONVOLUTIONS):
         return "filter"

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plugformer.analysis.scan_trial import opening, outputs_and_gradients
 from plugformer.components.architectures import Model
 from plugformer.components.backends.auto import Auto
 from plugformer.components.backends.reference import Reference
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.wiring import Wiring
+from plugformer.components.scans import Recurrent
 from plugformer.registry.contracts.backend import Backend, Kernel, Request, refusal
+from plugformer.registry.contracts.scan import Recurrence, Scan
 from plugformer.registry.contracts.training import Batch, Task
 from plugformer.registry.errors import BackendError
 from plugformer.training.hardware import Hardware
@@ -21,6 +24,8 @@ QUERIES = 32
 """The kernel runs on the whole batch, and `reference` on this many queries at each end, which keeps memory linear."""
 TOLERANCES = {"float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 """Of a result's norm: several times each precision's rounding, and far less than a wrong mask makes."""
+SCANNED_TOKENS = 150
+"""Of a linear recurrence's first row: two chunks and a part of a third."""
 ORDINARY_SCORE = 10
 """Rounding grows with the scores, so beyond this size the tolerance does too."""
 
@@ -32,12 +37,46 @@ def compare_with_reference(model: Model, task: Task, batch: Batch, hardware: Har
     originals = [list(stack.visits) for stack in model.stacks]
     try:
         for stack in model.stacks:
-            stack.visits[:] = [replace(wiring, backend=Compared(wiring, hardware)) for wiring in stack.visits]
+            stack.visits[:] = [_compared(wiring, hardware) for wiring in stack.visits]
         with evaluating(model), hardware.autocast():
             task.loss(model, hardware.move(batch))
     finally:
         for stack, visits in zip(model.stacks, originals, strict=True):
             stack.visits[:] = visits
+
+
+def _compared(wiring: Wiring, hardware: Hardware) -> Wiring:
+    scans = {
+        name: scan if name == "recurrent" else ComparedScan(scan, f"kernel={name}", wiring.path, hardware.precision)
+        for name, scan in wiring.scans.items()
+    }
+    return replace(wiring, backend=Compared(wiring, hardware), scans=scans)
+
+
+class ComparedScan(Scan):
+    """Another scan, checked against the formula on the first tokens that it is given."""
+
+    def __init__(self, scan: Scan, name: str, path: str, precision: str) -> None:
+        self.scan, self.name, self.path, self.precision = scan, name, path, precision
+
+    def declines(self, recurrence: Recurrence) -> str | None:
+        return self.scan.declines(recurrence)
+
+    def preference(self, recurrence: Recurrence) -> float:
+        return self.scan.preference(recurrence)
+
+    def __call__(self, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
+        tolerance, sample = TOLERANCES[self.precision], opening(recurrence, SCANNED_TOKENS)
+        expected = outputs_and_gradients(Recurrent(), sample)
+        for what, actual in outputs_and_gradients(self.scan, sample).items():
+            gap = _gap(actual.flatten(), expected[what].flatten(), actual.new_zeros(()))
+            if expected[what].isfinite().all() and not gap <= tolerance:
+                raise BackendError(
+                    f"Nothing was trained, since {self.name} differs from kernel=recurrent on this run's first batch. "
+                    f"In {self.path}, in {self.precision}, {what} is off by {float(gap):.1%}, where {tolerance:.1%} "
+                    "is allowed. Set attention.kernel to another scan, or use another precision."
+                )
+        return self.scan(recurrence)
 
 
 class Compared(Backend):
@@ -47,6 +86,7 @@ class Compared(Backend):
 
     def __init__(self, wiring: Wiring, hardware: Hardware) -> None:
         self.backend, self.path, self.precision = wiring.backend, wiring.path, hardware.precision
+        self.scan = wiring.backend.scan
         self.drops = bool(getattr(wiring.attention, "dropout", 0))
 
     def declines(self, request: Request) -> str | None:

@@ -156,7 +156,8 @@ class TrainingLoop:
         trainer, history = self.trainer, self.history
         loss, history.losses = fmean(history.losses), []
         lr = trainer.lr * trainer.factor(history.step - 1)
-        self.record({"loss": loss, "lr": lr, "tokens": trainer.tokens, "seconds": history.seconds})
+        progress = {"loss": loss, "lr": lr, "tokens": trainer.tokens, "seconds": history.seconds}
+        self.record(progress | trainer.counters.figures())
         if self.watch is not None:
             self.watch(history.step, loss)
 
@@ -252,8 +253,15 @@ class TrainingLoop:
             **describe(self.job),
             "notes": [*self.job.notes, *trainer.model.embedding.notes, *self.notes],
             "curve": [[record["step"], record["loss"]] for record in history.records if "loss" in record],
+            **({"part_figures": figures} if (figures := _part_figures(history)) else {}),
             "validations": [record for record in history.records if "val_loss" in record],
         }
+
+
+def _part_figures(history: History) -> Tree:
+    """The last that the parts reported, such as the load on each layer's experts."""
+    last = next((record for record in reversed(history.records) if "loss" in record), {})
+    return {name: value for name, value in last.items() if "/" in name}
 
 
 def _due(step: int, every: int | None) -> bool:

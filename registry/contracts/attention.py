@@ -103,6 +103,28 @@ class Context(ABC):
         """
         raise NotImplementedError
 
+    def scan(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        state: Tensor,
+        *,
+        beta: Tensor | None = None,
+        kernel: str = "auto",
+    ) -> tuple[Tensor, Tensor]:
+        """A causal linear recurrence, as `Recurrence` defines it: its outputs, and its state after this chunk.
+
+        It skips padding and restarts at each document. `kernel` names a registered `scan`.
+        """
+        raise NotImplementedError
+
+    def add_row_losses(self, losses: Tensor) -> None:
+        """`add_loss` for one loss in each row, [batch]. Rows count by their targets, as in the task's own loss, so the
+        total is the same however a batch is cut up among ranks or accumulated passes."""
+        self.add_loss(losses.mean())
+
     def weigh(self, weights: Tensor, value: Tensor, *, dropout: float = 0.0) -> Tensor:
         """weights @ value, for weights made from `scores` and for any number of value heads."""
         raise NotImplementedError

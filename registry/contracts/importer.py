@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Size, Tensor
 
@@ -58,3 +58,16 @@ class Importer(ABC):
     def drafts(self, model: Any) -> Iterator[Draft]:
         """The forms that might hold `model`, likeliest first. An importer that only reads has none."""
         return iter(())
+
+
+class ModelFamily(ABC):
+    """One architecture of another library, registered under that library's name for it. An importer looks it up.
+
+    For transformers, subclass `plugformer.plugins.huggingface.Family`.
+    """
+
+    model_type: ClassVar[str]
+
+    @abstractmethod
+    def body(self, documents: Callable[[str], Any]) -> dict[str, Any]:
+        """The composition that its config describes, apart from the head. `documents` reads a JSON file by name."""

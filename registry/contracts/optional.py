@@ -68,14 +68,29 @@ class Counting(Protocol):
     def counters(self) -> Shapes:
         """The shape of each thing that it counts."""
 
-    def after_update(self, counts: Tensors) -> None:
-        """Called on every rank after each update, without gradients, with the float64 sums over the whole batch."""
+    def after_update(self, counts: Tensors) -> Tensors | None:
+        """Called on every rank after each update, without gradients, with the float64 sums over the whole batch.
+
+        Any single numbers that it returns go in the run's log.
+        """
 
 
 @runtime_checkable
 class ExtraFlops(Protocol):
     extra_flops: int
     """Added to the usual count of two FLOPs per token for each matrix weight; negative for idle experts."""
+
+
+@runtime_checkable
+class IdleParameters(Protocol):
+    idle_parameters: int
+    """How many of its parameters a token does not use, such as those of the experts that it is not sent to."""
+
+
+@runtime_checkable
+class TrainingOnly(Protocol):
+    training_only: tuple[str, ...]
+    """Its attributes that do not change what it computes in evaluation, and so do not stand in an export's way."""
 
 
 @runtime_checkable

@@ -29,6 +29,9 @@ IGNORED = -100
 class FeedForward(nn.Module, ABC):
     """Transforms each token alone. An activation whose class sets `gated = True` is called as f(gate, value)."""
 
+    absent: ClassVar[bool] = False
+    """True if it gives only zeros, so that a block may leave it out, and its norm with it."""
+
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[batch, length, dim] to the same shape. The context has the padding mask and takes auxiliary losses."""
@@ -140,9 +143,8 @@ class Head(nn.Module, ABC):
         """The summed cross-entropy of `forward`'s logits. Override it only to get the same number more cheaply."""
         return cross_entropy(self(hidden, context.mask), targets, context.smoothing)
 
-    @classmethod
-    def has_own_loss(cls) -> bool:
-        return cls.loss_for_targets is not Head.loss_for_targets
+    def has_own_loss(self) -> bool:
+        return type(self).loss_for_targets is not Head.loss_for_targets
 
     def weight_conversions(self, swap: Swap) -> Conversions:
         """`output` and `bias` keep their rows in a resized vocabulary, and reordered labels keep theirs."""

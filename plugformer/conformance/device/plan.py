@@ -59,6 +59,7 @@ DECODES = (
     Decode("attention=gqa", (120, 33), beams=3),
     Decode(WINDOWED, (129, 5)),
     Decode("attention=mla backend=sparse", (120, 17)),
+    Decode("attention=gated_delta layers.1.attention=mamba2", (65, 9)),
     Decode(TRANSLATOR, (65, 9), new=132),
     Decode(TRANSLATOR, (129, 33), beams=3),
 )
@@ -68,6 +69,8 @@ COMPOSITIONS = {
     f"{TRANSLATOR} backend=flash": 33,
     "architecture=encoder_only attention=mla pattern=longformer pattern.window=11": 63,
     "attention=lstm": 17,
+    "attention=gated_delta attention.head_dim=32 feedforward=moe feedforward.hidden=32": 70,
+    "attention=mamba2 attention.head_dim=32 layers.1.attention=short_conv": 70,
 }
 """With their lengths. Packing adds a half, which must stay under `COMPILES_FROM` unless the backend is `flash`."""
 LAWS = (

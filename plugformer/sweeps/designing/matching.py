@@ -9,7 +9,7 @@ from plugformer.registry.errors import ConfigError
 TOLERANCE = 0.01
 CLOSE_ENOUGH = 0.002
 """A width that is a multiple of 8 runs faster, and is taken if it comes this near."""
-COSTS = {"parameters": "parameters", "flops": "flops_per_token"}
+COSTS = {"parameters": "parameters", "active_parameters": "active_parameters", "flops": "flops_per_token"}
 WIDTH_KEYS = ("feedforward.hidden", "feedforward.ratio")
 WIDE = 1025
 

@@ -173,6 +173,13 @@ class Planner:
             if key_of(text) in matching.WIDTH_KEYS and text not in baseline.overrides:
                 raise ConfigError(f"match={self.spec.match} would undo {text}. Leave one of them out.")
 
+        layers = [layer for stack in job.blueprint.spec.stacks for layer in stack.layers]
+        if not any("hidden" in layer.feedforward.options for layer in layers):
+            raise ConfigError(
+                f"match={self.spec.match} sets feedforward.hidden, which feedforward={layers[0].feedforward.name} "
+                "lacks. Make this arm the baseline, so that the others are matched to it, or leave match out."
+            )
+
         def job_at(hidden: int) -> Job:
             return Job.prepare(self._configure(matching.with_width(variant.overrides, hidden)))
 

@@ -18,7 +18,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 from plugformer.sweeps.outcomes import Curve, Outcome
 from plugformer.sweeps.reporting.statistics import Estimate, estimate
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
-from plugformer.sweeps.reporting.tables import COSTS, printable
+from plugformer.sweeps.reporting.tables import COSTS, costs_shown, printable
 
 PALETTE = ("#4d4d4d", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c564b", "#999900")
 GREY = "#bbbbbb"
@@ -121,7 +121,8 @@ class Plots:
         return [(step, loss * per_byte / per_token) for step, loss in curve] if per_byte and per_token else []
 
     def _costs(self) -> Iterator[Plot]:
-        for key, (label, _) in COSTS.items():
+        for key in costs_shown([arm.costs for arm in self.each.arms]):
+            label = COSTS[key][0]
             arms = [arm for arm in self.each.arms if arm.scores and key in arm.costs]
             if not any(arm.costs[key] for arm in arms):
                 continue

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from plugformer.composition.overrides import key_of, root_of
 from plugformer.composition.spec import Tree
+from plugformer.composition.stored import with_added_options
+from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, InputError
 from plugformer.sweeps.manifest import BOOKKEEPING, Arm, Run, Sweep, metrics_of, settings_of
 from plugformer.training.folder import RESULT, RUN, read_record
@@ -55,7 +57,7 @@ def _arm(record: Tree) -> Arm:
         name="",
         overrides=[],
         runs=[],
-        settings=settings_of(record["model"], run, record["data_hash"]),
+        settings=settings_of(with_added_options(record["model"], installed()), run, record["data_hash"]),
         metrics=metrics_of(record["metric_names"], run["eval"]["lengths"]),
         tokenizer=json.dumps([run["tokenizer"], run["pretrained"], record["model"]["vocab_size"]]),
         identities=record.get("metric_identities", {}),

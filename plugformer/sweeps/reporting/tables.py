@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
@@ -42,11 +42,18 @@ def _size(value: float) -> str:
 
 COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
     "parameters": ("parameters", "{:,.0f}".format),
+    "active_parameters": ("active parameters", "{:,.0f}".format),
     "flops_per_token": ("FLOPs/token", "{:,.0f}".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "peak_memory_bytes": ("peak memory", _size),
     "cache_bytes": ("cache", _size),
 }
+
+
+def costs_shown(arms: Sequence[Mapping[str, float]], keys: Iterable[str] = COSTS) -> list[str]:
+    """Those that some arm has. Active parameters are left out where they only repeat the total."""
+    sparse = any(costs.get("active_parameters") not in (None, costs.get("parameters")) for costs in arms)
+    return [key for key in keys if any(costs.get(key) for costs in arms) and (sparse or key != "active_parameters")]
 
 
 def cost_cells(costs: Mapping[str, float], keys: Sequence[str]) -> list[str]:
@@ -107,7 +114,7 @@ class Tables:
         return self._by_arm(f"{self.metric} by learning rate", [f"{rate:g}" for rate in rates], rows, [note])
 
     def costs(self) -> Table:
-        keys = [key for key in COSTS if any(arm.costs.get(key) for arm in self.arms)]
+        keys = costs_shown([arm.costs for arm in self.arms])
         return self._by_arm("Costs", [COSTS[key][0] for key in keys], [cost_cells(a.costs, keys) for a in self.arms])
 
     def lost(self) -> Table:

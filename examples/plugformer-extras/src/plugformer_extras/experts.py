@@ -1,5 +1,4 @@
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import plugformer
@@ -16,12 +15,15 @@ class Expert(nn.Module):
         return self.down(self.activation(*(projection(x) for projection in self.inputs)))
 
 
-class MixtureOfExperts(plugformer.FeedForward):
-    """Sends each token to its `active` likeliest experts, weighted by the router's probabilities.
+class SeparateExperts(nn.ModuleList):
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        return torch.cat([expert(its) for expert, its in zip(self, rows.split(counts.tolist()), strict=True)])
 
-    The auxiliary loss, balance x experts x sum(share of tokens x mean probability), is least when the load is even
-    (Fedus et al. 2022). No token is dropped for capacity, since that would let later tokens change earlier outputs.
-    """
+
+class MixtureOfExperts(plugformer.MixtureOfExperts):
+    """The bundled layer with a module for each expert, and the weights and loss of Switch (Fedus et al. 2022)."""
+
+    alternatives, check_with = (), ({},)
 
     def __init__(
         self,
@@ -34,24 +36,8 @@ class MixtureOfExperts(plugformer.FeedForward):
         hidden: plugformer.Count | None = None,
         balance: plugformer.NonNegative = 0.01,
     ) -> None:
-        super().__init__()
-        if active > experts:
-            raise plugformer.ConfigError(f"feedforward.active={active} is above feedforward.experts={experts}.")
-        self.active, self.balance = active, balance
         hidden = hidden or 4 * dim // active
-        self.router = plugformer.Linear(dim, experts)
-        self.experts = nn.ModuleList(Expert(dim, hidden, activation, gated) for _ in range(experts))
-        self.extra_flops = -2 * (experts - active) * (3 if gated else 2) * dim * hidden  # idle experts cost nothing
-
-    def forward(self, x: Tensor, context: plugformer.Context) -> Tensor:
-        tokens = x.flatten(0, 1)
-        probabilities = self.router(tokens).softmax(-1)
-        chosen = F.one_hot(probabilities.topk(self.active).indices, len(self.experts)).sum(1)
-        out = torch.zeros_like(tokens)
-        for index, expert in enumerate(self.experts):
-            (rows,) = chosen[:, index].nonzero(as_tuple=True)
-            out = out.index_add(0, rows, (probabilities[rows, index, None] * expert(tokens[rows])).to(out.dtype))
-        real = torch.ones_like(tokens[:, :1]) if context.mask is None else context.mask.reshape(-1, 1).to(x.dtype)
-        share, mean = ((real * t).sum(0) / real.sum().clamp(min=1) for t in (chosen / self.active, probabilities))
-        context.add_loss(self.balance * len(self.experts) * (share * mean).sum())
-        return out.view_as(x)
+        modules = SeparateExperts(Expert(dim, hidden, activation, gated) for _ in range(experts))
+        options = {"experts": experts, "active": active, "hidden": hidden, "balance": balance}
+        super().__init__(dim, activation, gated, **options, renormalize=False, balance_over="batch")
+        self.experts = modules

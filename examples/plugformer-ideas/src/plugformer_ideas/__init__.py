@@ -11,8 +11,6 @@ from plugformer_ideas.hyper_connections import HyperConnections
 from plugformer_ideas.kv_sharing import CrossLayerAttention
 from plugformer_ideas.multi_token import MultiToken
 from plugformer_ideas.sigmoid_attention import SigmoidAttention
-from plugformer_ideas.sinks import Sinks
-from plugformer_ideas.soft_cap import SoftCap
 from plugformer_ideas.value_residual import ValueResidual
 
 PLUGFORMER_CONTRACT = 2
@@ -20,8 +18,6 @@ PLUGFORMER_CONTRACT = 2
 
 @plugformer.hookimpl
 def plugformer_register(registry: plugformer.Registrar) -> None:
-    registry.add("modifier", "soft_cap", SoftCap)
-    registry.add("modifier", "sinks", Sinks)
     registry.add("modifier", "forgetting", ForgetGate)
     registry.add("modifier", "value_residual", ValueResidual)
     registry.add("attention", "kv_sharing", CrossLayerAttention)

@@ -28,7 +28,7 @@ class DeepNorm(plugformer.Sublayers):
         self.alpha = sublayers**0.25
         for name, module in self.named_modules():
             scaled = name.startswith("feedforward") or name.endswith(("value", "out"))
-            if scaled and isinstance(module, plugformer.Linear):
+            if scaled and isinstance(module, plugformer.Linear | plugformer.GroupedLinear):
                 module.init_gain = (4 * sublayers) ** -0.25
 
     def forward(self, x: Tensor, context: plugformer.Context) -> Tensor:

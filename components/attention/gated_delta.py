@@ -1,0 +1,82 @@
+"""Gated DeltaNet."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plugformer.components.attention.gates import Decay, require_causal
+from plugformer.components.attention.heads import head_width, split_heads
+from plugformer.components.sequence_ops import CausalConv
+from plugformer.components.weights import Linear
+from plugformer.registry.contracts.attention import Attention, Context, Shapes
+from plugformer.registry.contracts.optional import Float32
+from plugformer.registry.contracts.parts import Factory
+from plugformer.registry.options import Count
+
+
+class GatedDelta(Attention):
+    """A linear-time mixer whose state S forgets by a gate, and is corrected by the delta rule (Yang et al. 2025).
+
+    q, k and v pass a convolution over `conv_size` tokens and SiLU, and q and k get unit length. For each token,
+    S = decay S, then S = S + beta k (v - S^T k)^T, and the output is out(norm(S^T q / sqrt(head_dim)) silu(gate(x))).
+    beta is a sigmoid, which `negative_eigenvalues` doubles (Grazzi et al. 2024). Each of the `heads` queries and keys
+    serves `group_size` value heads of `value_dim`. `kernel` names a `scan`.
+    """
+
+    uses = frozenset()
+    graph_safe = plain_attend = True
+    training_only = ("kernel",)
+    check_with = ({}, {"group_size": 2, "value_dim": 6, "conv_size": 2})
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        causal: bool,
+        norm: Factory,
+        *,
+        head_dim: Count | None = None,
+        value_dim: Count | None = None,
+        group_size: Count = 1,
+        conv_size: Count = 4,
+        negative_eigenvalues: bool = False,
+        kernel: str = "auto",
+    ) -> None:
+        super().__init__()
+        require_causal("gated_delta", causal)
+        self.key_heads, self.value_heads = heads, heads * group_size
+        self.key_width = head_dim or head_width(dim, heads)
+        self.value_width = value_dim or self.key_width
+        self.negative_eigenvalues, self.kernel = negative_eigenvalues, kernel
+        keys, values = heads * self.key_width, self.value_heads * self.value_width
+        self.query, self.key, self.value = Linear(dim, keys), Linear(dim, keys), Linear(dim, values)
+        widths = {"query": keys, "key": keys, "value": values}
+        self.convs = nn.ModuleDict({name: CausalConv(width, conv_size) for name, width in widths.items()})
+        self.decay = Decay(dim, self.value_heads)
+        self.beta = Linear(dim, self.value_heads)
+        self.gate = Linear(dim, values)
+        self.norm = norm(self.value_width)
+        self.out = Linear(values, dim, role="residual")
+        self.extra_flops = 6 * self.key_width * values  # S^T k, the write and S^T q
+
+    def state(self) -> Shapes:
+        return {"matrix": Float32([self.value_heads, self.key_width, self.value_width])}
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        query = _unit(F.silu(self.convs["query"](self.query(x), context)), self.key_heads, self.key_width**-0.5)
+        key = _unit(F.silu(self.convs["key"](self.key(x), context)), self.key_heads, 1.0)
+        value = split_heads(F.silu(self.convs["value"](self.value(x), context)), self.value_heads)
+        step, rate = self.decay(x)
+        beta = self.beta(x).to(step.dtype).sigmoid().mT * (2 if self.negative_eigenvalues else 1)
+        state = context.load()["matrix"]
+        mixed, state = context.scan(query, key, value, -rate * step, state, beta=beta, kernel=self.kernel)
+        context.store(matrix=state)
+        out: Tensor = self.out(self.norm(mixed.transpose(1, 2)).flatten(2) * F.silu(self.gate(x)))
+        return out
+
+
+def _unit(x: Tensor, heads: int, length: float) -> Tensor:
+    """Split into heads of that length. They stay in float32, since a key rounded to above 1 could make S grow."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (heads, -1))
+    squares = (x * x).sum(-1, keepdim=True)
+    return (x * (length * (squares + 1e-6).rsqrt())).transpose(1, 2)

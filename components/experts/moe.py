@@ -1,0 +1,152 @@
+"""The mixture-of-experts layer."""
+
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from plugformer.components.experts.routing import Routing, imbalance
+from plugformer.components.feedforward import MLP, hidden_width
+from plugformer.components.precision import without_autocast
+from plugformer.components.weights import GroupedLinear, Linear
+from plugformer.registry.contracts.attention import Context, Shapes, Tensors
+from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
+from plugformer.registry.contracts.parts import Factory, FeedForward
+from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import Count, Index, NonNegative, Positive, Rate
+
+
+class Experts(nn.Module):
+    """One MLP for each expert. They share the activation, and so any weights that it has."""
+
+    def __init__(
+        self, count: int, dim: int, hidden: int, activation: Factory, gated: bool, bias: bool, dropout: float
+    ) -> None:
+        super().__init__()
+        self.gate = GroupedLinear(count, dim, hidden, bias) if gated else None
+        self.up = GroupedLinear(count, dim, hidden, bias)
+        self.activation = activation(hidden)
+        self.dropout = nn.Dropout(dropout)
+        self.down = GroupedLinear(count, hidden, dim, bias, role="residual")
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """[rows, dim], sorted by expert, to the same shape. `counts` has how many rows each expert takes."""
+        inputs = [layer(rows, counts) for layer in (self.gate, self.up) if layer is not None]
+        out: Tensor = self.down(self.dropout(self.activation(*inputs)), counts)
+        return out
+
+
+class MixtureOfExperts(FeedForward):
+    """Sends each token to the `active` best of `experts` MLPs, and drops none (Shazeer et al. 2017).
+
+    The output is the sum of weight x expert(x), plus `shared` experts that every token passes. The weights are the
+    router's softmax or sigmoid, scaled to sum to 1 if `renormalize` (by default, when several are active), times `scale`.
+    The experts that a token passes are together as wide as an `mlp` of that `ratio`, unless `hidden` gives the width of
+    each. `balance` weighs the balancing loss, and `bias_rate` turns on a bias that steers the choice alone
+    (DeepSeek-V3). docs/models.md explains each option.
+    """
+
+    alternatives = ("ratio", "hidden")
+    training_only = ("balance", "balance_over", "bias_rate")
+    check_with = (
+        {"experts": 4},
+        {"experts": 6, "routing": "sigmoid", "groups": 3, "active_groups": 2, "bias_rate": 0.01, "scale": 2.5},
+        {"experts": 3, "active": 1, "shared": 1, "shared_gate": True, "bias": True, "router_bias": True},
+    )
+
+    def __init__(
+        self,
+        dim: int,
+        activation: Factory,
+        gated: bool,
+        *,
+        experts: Count = 8,
+        active: Count = 2,
+        ratio: Positive = 4.0,
+        hidden: Count | None = None,
+        shared: Index = 0,
+        shared_hidden: Count | None = None,
+        shared_gate: bool = False,
+        routing: Literal["softmax", "sigmoid"] = "softmax",
+        renormalize: bool | None = None,
+        scale: Positive = 1.0,
+        groups: Count = 1,
+        active_groups: Count = 1,
+        balance: NonNegative = 0.01,
+        balance_over: Literal["row", "batch"] = "row",
+        bias_rate: NonNegative | None = None,
+        router_bias: bool = False,
+        bias: bool = False,
+        dropout: Rate = 0.0,
+    ) -> None:
+        super().__init__()
+        if not shared and (shared_gate or shared_hidden):
+            idle = "shared_gate=true" if shared_gate else f"shared_hidden={shared_hidden}"
+            raise ConfigError(f"feedforward.{idle} would do nothing without feedforward.shared=1 or more.")
+        # One weight that is scaled to 1 would leave the router without a gradient.
+        renormalize = active > 1 if renormalize is None else renormalize
+        self.rule = Routing(experts, active, routing, renormalize, scale, groups, active_groups)
+        self.balance, self.balance_over, self.bias_rate = balance, balance_over, bias_rate
+        hidden = hidden or max(1, round(hidden_width(dim, ratio, gated) / (active + shared)))
+        self.router = Linear(dim, experts, router_bias)
+        self.choice_bias: Tensor | None
+        self.register_buffer("choice_bias", None if bias_rate is None else torch.zeros(experts))
+        self.experts: nn.Module = Experts(experts, dim, hidden, activation, gated, bias, dropout)
+        width = shared * (shared_hidden or hidden)
+        self.shared = MLP(dim, activation, gated, hidden=width, bias=bias, dropout=dropout) if shared else None
+        self.shared_gate = Linear(dim, 1) if shared_gate else None
+        matrices, biases = (3 if gated else 2) * dim * hidden, bias * ((2 if gated else 1) * hidden + dim)
+        self.idle_parameters = (experts - active) * (matrices + biases)
+        self.extra_flops = -2 * (experts - active) * matrices
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        with without_autocast(x.device):  # rounding would change which experts are chosen
+            logits = self.router(x.to(next(self.router.parameters()).dtype))
+        scores = self.rule.scores(logits.to(torch.promote_types(logits.dtype, torch.float32)))
+        chosen = self.rule.choose(scores.detach() if self.choice_bias is None else scores.detach() + self.choice_bias)
+        taken = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, chosen, True)
+        self._report_load(scores, taken, context)
+
+        order = chosen.flatten().argsort(stable=True)
+        rows = self.experts(x.flatten(0, 1).index_select(0, order // self.rule.active), taken.sum((0, 1)))
+        outputs = rows.index_select(0, order.argsort()).unflatten(0, chosen.shape)
+        out: Tensor = (outputs * self.rule.weights(scores, chosen)[..., None]).sum(2).to(rows.dtype)
+        if self.shared is not None:
+            shared = self.shared(x)
+            out = out + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
+        return out
+
+    def counters(self) -> Shapes:
+        return {"load": (self.rule.experts,)}
+
+    def after_update(self, counts: Tensors) -> Tensors:
+        """Move the bias towards an even load, and log the busiest and the idlest expert's load over an even one."""
+        load = counts["load"]
+        if self.choice_bias is not None and self.bias_rate:
+            self.choice_bias += self.bias_rate * (load.mean() - load).sign()
+        return {"max_load": load.max() / load.mean(), "min_load": load.min() / load.mean()}
+
+    def weight_conversions(self, swap: Swap) -> Conversions:
+        """Experts as wide as the MLP that they replace each start as a copy of it (Komatsuzaki et al. 2023)."""
+        if not isinstance(swap.old, MLP) or not isinstance(self.experts, Experts):
+            return
+        for name, tensor in self.experts.named_parameters():
+            source, copies = f"{swap.path}.{name}", partial(_copies, self.rule.experts)
+            if source in swap.before and copies(swap.before[source]).shape == tensor.shape:
+                yield f"{swap.path}.experts.{name}", Conversion(source, "copied to each expert", copies)
+
+    def _report_load(self, scores: Tensor, taken: Tensor, context: Context) -> None:
+        real = torch.ones_like(taken[..., :1]) if context.mask is None else context.mask[..., None]
+        load = (taken & real).sum(1).to(scores.dtype)
+        if self.training:
+            context.count(self, load=load.sum(0))
+        if self.balance and self.balance_over == "row":
+            context.add_row_losses(self.balance * imbalance(scores, load, real))
+        elif self.balance:
+            whole = imbalance(scores.flatten(0, 1)[None], load.sum(0, keepdim=True), real.flatten(0, 1)[None])
+            context.add_loss(self.balance * whole[0])
+
+
+def _copies(count: int, tensor: Tensor) -> Tensor:
+    return tensor.repeat(count) if tensor.ndim == 1 else tensor.expand(count, *tensor.shape)

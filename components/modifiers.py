@@ -1,0 +1,77 @@
+"""Changes to softmax attention that go with any head layout, and with each other."""
+
+import torch
+from torch import Tensor, nn
+
+from plugformer.components.attention.heads import merge_heads, split_heads
+from plugformer.components.weights import Linear
+from plugformer.registry.contracts.attention import Context
+from plugformer.registry.contracts.modifier import Modifier
+from plugformer.registry.contracts.parts import Factory
+from plugformer.registry.contracts.score_mod import ScoreMod
+from plugformer.registry.options import Positive
+
+
+class OutputGate(Modifier):
+    """Multiplies each channel of the heads' outputs by sigmoid(W x) (Qiu et al. 2025)."""
+
+    graph_safe = True
+
+    def __init__(self, dim: int, heads: int, value_dim: int, *, bias: bool = False) -> None:
+        super().__init__()
+        self.gate = Linear(dim, heads * value_dim, bias)
+
+    def modify_output(self, out: Tensor, lse: Tensor | None, x: Tensor, context: Context) -> Tensor:
+        return out * split_heads(self.gate(x), out.shape[1]).sigmoid()
+
+
+class Sinks(Modifier):
+    """Each head has a learned logit s that joins the softmax and has no value (gpt-oss, 2025).
+
+    The weights exp(score) / (Z + exp(s)) are the usual ones times Z / (Z + exp(s)), which is sigmoid(log Z - s).
+    """
+
+    graph_safe = needs_lse = True
+
+    def __init__(self, heads: int) -> None:
+        super().__init__()
+        self.logits = nn.Parameter(torch.zeros(heads))
+
+    def modify_output(self, out: Tensor, lse: Tensor | None, x: Tensor, context: Context) -> Tensor:
+        assert lse is not None
+        return out * (lse - self.logits[:, None]).sigmoid()[..., None]
+
+
+class SoftCap(Modifier):
+    """cap tanh(score / cap), which keeps every score within `cap` of zero (Gemma 2, 2024)."""
+
+    graph_safe = True
+    priority = -1  # it caps q k^T itself, before another modifier adds to that
+    check_with = ({"cap": 2.0},)
+
+    def __init__(self, *, cap: Positive = 50.0) -> None:
+        super().__init__()
+        self.cap = cap
+
+    def modify_scores(self, x: Tensor, context: Context) -> ScoreMod:
+        return ScoreMod(lambda score, query, key: self.cap * (score / self.cap).tanh())
+
+
+class QKNormAcrossHeads(Modifier):
+    """The layer's norm on all of a token's queries together, and on all its keys (OLMo 2, 2025).
+
+    For a norm on each head, set `attention.qk_norm`.
+    """
+
+    graph_safe = True
+
+    def __init__(self, heads: int, kv_heads: int, head_dim: int, owns_keys: bool, norm: Factory) -> None:
+        super().__init__()
+        self.query_norm = norm(heads * head_dim)
+        self.key_norm = norm(kv_heads * head_dim) if owns_keys else nn.Identity()
+
+    def modify_query(self, query: Tensor, x: Tensor, context: Context) -> Tensor:
+        return split_heads(self.query_norm(merge_heads(query)), query.shape[1])
+
+    def modify_key(self, key: Tensor, x: Tensor, context: Context) -> Tensor:
+        return split_heads(self.key_norm(merge_heads(key)), key.shape[1])
