@@ -45,3 +45,5 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("schedule", "constant", schedules.Constant)
     registry.add("schedule", "inverse_sqrt", schedules.InverseSqrt)
     registry.add_configs(Path(conf.__file__).parent)
+    # Hydra searches this folder last, so a user's or a plugin's preset of the same name keeps its meaning.
+    registry.add_configs(Path(conf.__file__).parent / "families")

@@ -1,5 +1,6 @@
 """Writing a model in another library's format, once it is certain that the format holds the same function."""
 
+import math
 import re
 import tempfile
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from plugformer.components.kernels.torch_internals import uncompiled
 from plugformer.composition.builder import outline
 from plugformer.composition.resolve import resolve
 from plugformer.registry.catalog import Registry
+from plugformer.registry.contracts.optional import TrainingOnly
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, ConfigError
 
@@ -76,13 +78,14 @@ def differences(ours: Model, theirs: Model, registry: Registry) -> list[str]:
     for stack, other in zip(ours.spec.stacks, theirs.spec.stacks, strict=True):
         # A positional that the whole stack shares has been compared as a module. That does not show who uses it.
         mixed = any(layer.positional != stack.own.positional for layer in stack.layers)
+        mixed |= any(layer.positional != other.own.positional for layer in other.layers)
         for index, (layer, its) in enumerate(zip(stack.layers, other.layers, strict=False)):
             here, there = (getattr(model, stack.name).wirings[index] for model in (ours, theirs))
             path = f"{stack.name}.layers.{index}"
             if here.pattern != there.pattern:
                 found.append((path, f"has pattern={_shown(layer.pattern)}, where the family has {_shown(its.pattern)}"))
-            same_uses = all(type(getattr(here, use)) is type(getattr(there, use)) for use in ("rotation", "bias"))
-            if mixed and not same_uses:
+            uses = ((getattr(here, use), getattr(there, use)) for use in ("rotation", "bias"))
+            if mixed and any(pair != (None, None) and any(_compare(path, *pair, names)) for pair in uses):
                 found.append((path, f"has positional={_shown(layer.positional)}, unlike the other layers"))
     causes = {cause: path for path, cause in reversed(found)}
     return [f"{path} {cause}" for cause, path in reversed(causes.items())]
@@ -96,13 +99,19 @@ def _compare(path: str, ours: Any, theirs: Any, names: dict[type, str]) -> Itera
         yield path, f"is {called(ours)}, where the family has {called(theirs)}"
         return
     here, there = (_settings(ours), _settings(theirs)) if path else ({}, {})
-    for key in (key for key in {**here, **there} if here.get(key) != there.get(key)):
+    for key in (key for key in {**here, **there} if not _same(here.get(key), there.get(key))):
         owner = f"({names[type(ours)]}) " if type(ours) in names else ""
         yield path, f"{owner}has {key}={here.get(key)}, where the family has {there.get(key)}"
         break
     children = [{k: m for k, m in part.named_children() if not isinstance(m, nn.Dropout)} for part in (ours, theirs)]
     for name in {**children[0], **children[1]}:
         yield from _compare(f"{path}.{name}".lstrip("."), children[0].get(name), children[1].get(name), names)
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    """A config may hold a number in another form, such as a scale as its inverse square, and so round it."""
+    floats = isinstance(ours, float) and isinstance(theirs, float)
+    return math.isclose(ours, theirs, rel_tol=1e-9) if floats else bool(ours == theirs)
 
 
 def _behaviour(part: Any) -> type:
@@ -115,14 +124,16 @@ def _behaviour(part: Any) -> type:
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     """Its plain attributes, and the shapes of its own weights."""
+    unimportant = (*UNIMPORTANT, *(module.training_only if isinstance(module, TrainingOnly) else ()))
     plain = {
         key: value
         for key, value in vars(module).items()
         if key[0] != "_"
-        and key not in UNIMPORTANT
+        and key not in unimportant
         and (isinstance(value, int | float | str | tuple) or is_dataclass(value))
     }
-    return {key: list(weight.shape) for key, weight in module.named_parameters(recurse=False)} | plain
+    weights = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return {key: list(weight.shape) for key, weight in weights} | plain
 
 
 def _shown(choice: Any) -> str:

@@ -1,5 +1,7 @@
 """What a family needs to know about a model of ours in order to write its config."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from plugformer.components.architectures import Model
@@ -7,26 +9,37 @@ from plugformer.registry.contracts.attention import Heads
 
 
 class Facts:
-    """Read from a stack's first layer, with a guess wherever the model has no such thing.
+    """Read from one layer of a stack, by default the first, with a guess wherever the model has no such thing.
 
     Guesses are safe: the framework rebuilds a model from the config, and refuses the export if the two differ.
     """
 
-    def __init__(self, model: Model, stack: int = -1) -> None:
+    def __init__(self, model: Model, stack: int = -1, index: int = 0) -> None:
         self.model, self.spec, self.stack = model, model.spec, model.spec.stacks[stack]
-        self.layer, self.depth = self.stack.layers[0], len(self.stack.layers)
-        block, width = model.stacks[stack].layers[0], max(1, self.spec.dim // self.layer.heads)
-        plain = Heads(self.layer.heads, self.layer.heads, width, width, width)
-        self.heads = model.stacks[stack].wirings[0].attention.heads or plain
-        up = getattr(getattr(block, "feedforward", None), "up", None)
-        self.hidden: int = getattr(up, "out_features", 4 * self.spec.dim)
+        self.layer, self.depth = self.stack.layers[index], len(self.stack.layers)
+        self._stack, self.index, self.wiring = stack, index, model.stacks[stack].wirings[index]
+        self.attention: Any = self.wiring.attention
+        self.feedforward: Any = getattr(model.stacks[stack].layers[index], "feedforward", None)
+        width = max(1, self.spec.dim // self.layer.heads)
+        self.heads = self.wiring.attention.heads or Heads(self.layer.heads, self.layer.heads, width, width, width)
+        self.hidden: int = getattr(getattr(self.feedforward, "up", None), "out_features", 4 * self.spec.dim)
         self.eps: float = self.option("norm", "eps", 1e-5)
         self.attention_dropout: float = self.option("attention", "dropout", 0.0)
+        self.window: int | None = self.option("pattern", "window")
         self.tied: bool = self.spec.head.options.get("tied", True)
         self.origin: dict[str, Any] = model.origin.get("huggingface", {}) if isinstance(model.origin, dict) else {}
 
-    def option(self, slot: str, name: str, default: Any = None, layer: int = 0) -> Any:
-        choice = getattr(self.stack.layers[layer], slot)
+    @cached_property
+    def layers(self) -> list["Facts"]:
+        """Those of each layer of the stack."""
+        return [Facts(self.model, self._stack, index) for index in range(self.depth)]
+
+    def first(self, test: Callable[["Facts"], object]) -> "Facts":
+        """Those of the first layer that passes the test or, if none does, these."""
+        return next(filter(test, self.layers), self)
+
+    def option(self, slot: str, name: str, default: Any = None, layer: int | None = None) -> Any:
+        choice = getattr(self.stack.layers[self.index if layer is None else layer], slot)
         return default if choice is None else choice.options.get(name, default)
 
     def padding(self, default: int) -> int:

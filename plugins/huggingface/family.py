@@ -1,8 +1,8 @@
 """A family: the mapping between one transformers architecture and the ordinary components."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NoReturn
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.layouts import Layout, Place
+from plugformer.registry.contracts.importer import ModelFamily
 from plugformer.registry.errors import CheckpointError
 
 Tree = dict[str, Any]
@@ -43,10 +44,9 @@ class Form:
     """The config keys that may give the head's dropout. The first that is not null counts."""
 
 
-class Family(ABC):
+class Family(ModelFamily):
     """An instance stands for one config. Subclasses hold only names and arithmetic, and no modelling code."""
 
-    model_type: ClassVar[str]
     topology: ClassVar[str]
     prefix: ClassVar[str]
     """What comes before the body's tensors in a model that has a head."""
@@ -56,16 +56,19 @@ class Family(ABC):
     """By the keys of `names`: those that are not stored as we hold them, and which part of the tensor they are."""
     forms: ClassVar[Mapping[str, Form]]
     """By class name. The first is assumed when a config names none."""
-    ignored: ClassVar[tuple[str, ...]] = ()
+    ignored: tuple[str, ...] = ()
     """Patterns for the stored tensors that are knowingly left unread."""
     renamed: ClassVar[Mapping[str, str]] = {}
     """Other spellings of stored names, as substitutions."""
     fixed: ClassVar[Mapping[str, Any]] = {}
     """Settings that are supported at one value only."""
+    refuses_remote_code: ClassVar[bool] = True
+    """False where the published configs still name the code that transformers has since taken over."""
 
     def __init__(self, config: Tree, architecture: str, source: str) -> None:
         self.config, self.architecture, self.source = config, architecture, source
-        fixed: Tree = {"quantization_config": None, "auto_map": {}, "pruned_heads": {}, "add_cross_attention": False}
+        fixed: Tree = {"quantization_config": None, "pruned_heads": {}, "add_cross_attention": False}
+        fixed |= {"auto_map": {}} if self.refuses_remote_code else {}
         for key, value in {**fixed, **self.fixed}.items():
             if config.get(key) not in (None, value):
                 self.refuse(key, config[key])
@@ -112,13 +115,22 @@ class Family(ABC):
         """Where one of our tensors is stored."""
         layer = re.search(r"(?<=\.layers\.)\d+", ours)
         general = ours if layer is None else f"{ours[: layer.start()]}#{ours[layer.end() :]}"
-        names = {**self.names, **self.form.names}
+        index = None if layer is None else int(layer[0])
+        names = {**self.names_at(index), **self.form.names}
         module, _, leaf = general.rpartition(".")
         key, theirs = (general, names[general]) if general in names else (module, f"{names[module]}.{leaf}")
         found = [theirs.replace("#", layer[0] if layer else "")]
         if ours == TABLE and self.tied and "head.output" in names:
             found.append(f"{names['head.output']}.weight")
-        return Place(tuple(found), *self.layouts.get(key, (Layout(), 0)))
+        return Place(tuple(found), *self.layouts_at(index).get(key, (Layout(), 0)))
+
+    def names_at(self, layer: int | None) -> Mapping[str, str]:
+        """`names`, for a family in which they depend on the config or on the layer. None is outside the layers."""
+        return self.names
+
+    def layouts_at(self, layer: int | None) -> Mapping[str, tuple[Layout, int]]:
+        """The same for `layouts`."""
+        return self.layouts
 
     @classmethod
     def canonical(cls, stored: str) -> str:
@@ -161,6 +173,23 @@ def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:
 def projections(ours: str, theirs: str, *names: str) -> dict[str, str]:
     """An attention's query, key, value and output projections."""
     return {f"{ours}.{a}": f"{theirs}.{b}" for a, b in zip(("query", "key", "value", "out"), names, strict=True)}
+
+
+def parts_of(layout: Layout, ours: str, *names: str) -> dict[str, tuple[Layout, int]]:
+    """For `layouts`: modules inside each layer of our stack `ours`, which one stored tensor holds in this order."""
+    return {f"{ours}.layers.#.{name}": (layout, part) for part, name in enumerate(names)}
+
+
+def by_layer(layers: Sequence[Tree]) -> Tree:
+    """The commonest value of each key, and under `layers` the exceptions.
+
+    An exception inherits the options that it leaves out, so it must state those in which it differs.
+    """
+    values = {key: [layer[key] for layer in layers] for key in layers[0]}
+    common = {key: max(found, key=found.count) for key, found in values.items()}
+    changes = {str(i): {k: v for k, v in layer.items() if v != common[k]} for i, layer in enumerate(layers)}
+    changes = {index: its for index, its in changes.items() if its}
+    return common | ({"layers": changes} if changes else {})
 
 
 def dropouts(inputs: float, layers: float) -> Tree:

@@ -1,6 +1,5 @@
 """Opening a transformers model, and drafting the export of one of ours."""
 
-import copy
 import json
 import logging
 import shutil
@@ -14,13 +13,19 @@ from torch import Size, Tensor
 from plugformer.components.architectures import Model
 from plugformer.plugins.huggingface import generation, sentences, tokenizer, weights
 from plugformer.plugins.huggingface.facts import Facts
-from plugformer.plugins.huggingface.families import FAMILIES
 from plugformer.plugins.huggingface.family import SCORES, Documents, Family, Tree
 from plugformer.plugins.huggingface.hub import Repository, library
 from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
+from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError
 
 log = logging.getLogger("plugformer")
+
+
+def families() -> dict[str, type[Family]]:
+    """The registered ones, by their `model_type`. Those of other libraries' importers are left out."""
+    shelf = installed()["family"].items()
+    return {name: entry.cls for name, entry in shelf if issubclass(entry.cls, Family) and entry.cls.model_type == name}
 
 
 class HuggingFace(Importer):
@@ -36,8 +41,8 @@ class HuggingFace(Importer):
             return str(error)
         if not isinstance(config, dict):
             return "there is no config.json there either. Name a checkpoint's folder, or a hub id."
-        if str(config.get("model_type")) not in FAMILIES:
-            return f"model_type={config.get('model_type')!r} is not supported. Supported: {', '.join(FAMILIES)}."
+        if str(config.get("model_type")) not in (known := families()):
+            return f"model_type={config.get('model_type')!r} is not supported. Supported: {', '.join(known)}."
         return None
 
     def open(self, source: str) -> Pretrained:
@@ -46,7 +51,7 @@ class HuggingFace(Importer):
     def drafts(self, model: Model) -> Iterator[Draft]:
         facts = Facts(model)
         library()
-        for kind in sorted(FAMILIES.values(), key=lambda kind: kind.model_type != facts.origin.get("model_type")):
+        for kind in sorted(families().values(), key=lambda kind: kind.model_type != facts.origin.get("model_type")):
             if kind.topology != model.spec.architecture.name:
                 continue
             config = kind.describe(facts)
@@ -66,7 +71,7 @@ class HuggingFace(Importer):
 class HubModel(Pretrained):
     def __init__(self, repository: Repository) -> None:
         self.source, self.repository = repository.source, repository
-        self.stored = weights.Stored(repository, FAMILIES[repository.document("config.json")["model_type"]])
+        self.stored = weights.Stored(repository, families()[repository.document("config.json")["model_type"]])
         self.family, self.base = interpret(repository.document, self.source, self.stored)
         # Offline, a cache that transformers filled lacks the file even if the hub has it.
         if repository.hub_id and not self.family.form.names and repository.document("modules.json") is None:
@@ -89,10 +94,11 @@ class HubModel(Pretrained):
 def interpret(documents: Documents, source: str, stored: weights.Stored | Tree) -> tuple[Family, Tree]:
     """The family and composition that a folder's JSON files describe. `stored` is its tensors, or what they show."""
     raw = documents("config.json")
-    kind, auto = FAMILIES[raw["model_type"]], library().AutoConfig
+    kind, config = families()[raw["model_type"]], json.loads(json.dumps(raw), object_hook=_untagged)
     try:
-        # transformers fills in its defaults, and brings the keys of version 4 up to date.
-        config = auto.for_model(**copy.deepcopy(raw)).to_dict()
+        if raw["model_type"] in library().CONFIG_MAPPING:
+            # transformers fills in its defaults, and brings the keys of version 4 up to date.
+            config = library().AutoConfig.for_model(**config).to_dict()
     except Exception as error:  # its validators have no common base
         raise CheckpointError(f"{source}: config.json is not valid: {' '.join(str(error).split())}") from None
     try:
@@ -105,9 +111,14 @@ def interpret(documents: Documents, source: str, stored: weights.Stored | Tree) 
             ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
             settings = documents("generation_config.json") or raw | ids
             base |= generation.settings(settings, family, base["vocab_size"], kind.topology == "encoder_decoder")
-    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise CheckpointError(f"{source}: a setting in its JSON files is missing or invalid: {error!r}") from error
     return family, base
+
+
+def _untagged(value: Tree) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _documents(kind: type[Family], config: Tree, facts: Facts) -> Tree:

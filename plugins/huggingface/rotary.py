@@ -26,9 +26,12 @@ OPTIONS: dict[str, dict[str, str]] = {
 }
 
 
-def positional(family: Family) -> Tree:
-    """transformers has already gathered the spellings of its versions 4 and 5 into `rope_parameters`."""
-    stored: dict[str, Any] = family.config["rope_parameters"]
+def positional(family: Family, layer_type: str | None = None) -> Tree:
+    """transformers has already gathered the spellings of its versions 4 and 5 into `rope_parameters`.
+
+    Some families have a set of them for each `layer_type`.
+    """
+    stored = parameters_of(family, layer_type)
     names = family.choose("rope_type", kind := stored["rope_type"], OPTIONS)
     options = {ours: stored[theirs] for theirs, ours in names.items() if stored.get(theirs) is not None}
     if "magnitude" in names.values():
@@ -36,13 +39,35 @@ def positional(family: Family) -> Tree:
         if stored.get("mscale") and stored.get("mscale_all_dim"):
             above, below = (1 + 0.1 * stored[key] * math.log(max(factor, 1)) for key in ("mscale", "mscale_all_dim"))
             options.setdefault("magnitude", above / below)
-    return {"name": "rope", "base": stored["rope_theta"], "scaling": kind if names else None, **options}
+    unset = {ours: None for each in OPTIONS.values() for ours in each.values()}  # so that no layer inherits another's
+    return {"name": "rope", "base": stored["rope_theta"], "scaling": kind if names else None, **unset, **options}
+
+
+def parameters_of(family: Family, layer_type: str | None = None) -> dict[str, Any]:
+    stored: dict[str, Any] = family.config["rope_parameters"]
+    return stored if layer_type is None else stored[layer_type]
+
+
+def parameters(facts: Facts) -> Tree:
+    """`rope_parameters`, which only version 5 reads."""
+    return {"rope_type": "default", "rope_theta": facts.option("positional", "base", 10000.0), **(scaling(facts) or {})}
+
+
+def by_layer_type(facts: Facts) -> Tree:
+    """`rope_parameters` for a family with a set for its windowed layers, and one for the others."""
+    local, whole = facts.first(lambda layer: layer.window), facts.first(lambda layer: not layer.window)
+    return {"sliding_attention": parameters(local), "full_attention": parameters(whole)}
+
+
+def fraction(facts: Facts) -> float:
+    """`partial_rotary_factor`."""
+    width = facts.option("positional", "width")
+    return float(width / facts.heads.key_width if width else facts.option("positional", "fraction", 1.0))
 
 
 def scaling(facts: Facts) -> Tree | None:
     """`rope_scaling`, which both versions read."""
     if not (names := OPTIONS.get(kind := facts.option("positional", "scaling"))):
         return None
-    rotary = facts.model.stacks[-1].wirings[0].rotation
-    values = getattr(rotary, "stretch", None)
+    values = getattr(facts.wiring.rotation, "stretch", None)
     return values and {"rope_type": kind, **{theirs: getattr(values, ours) for theirs, ours in names.items()}}

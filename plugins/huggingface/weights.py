@@ -12,6 +12,7 @@ from torch import Size, Tensor
 
 from plugformer.plugins.huggingface.family import Family
 from plugformer.plugins.huggingface.hub import Repository
+from plugformer.plugins.huggingface.layouts import Place
 from plugformer.registry.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
@@ -73,50 +74,65 @@ class Stored(Mapping[str, Tensor]):
 
 def read(stored: Stored, family: Family, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
     """Our tensors in float32. The largest come first, while there is most room for a mapping beside its copy."""
-    source, places = stored.repository.source, {name: family.place(name) for name in wanted}
-    missing = {place.names[0]: None for place in places.values() if not any(n in stored for n in place.names)}
-    known = {name for place in places.values() for name in place.names}
+    places = {name: _found(family.place(name), stored) for name in wanted}
+    pieces = [piece for place in places.values() for piece in place.pieces()]
+    missing = {piece.names[0]: None for piece in pieces if not _present(piece, stored)}
+    known = {name for piece in pieces for name in piece.names}
     ignored = re.compile("|".join(family.ignored))
     leftover = [stored.index[name][1] for name in stored if name not in known and not ignored.fullmatch(name)]
     faults = {"missing": [family.stored_name(name) for name in missing], "left over": leftover}
     if missing or leftover:
         listed = "; ".join(f"{what}: {_some(names)}" for what, names in faults.items() if names)
+        source = stored.repository.source
         raise CheckpointError(f"The tensors of {source} do not fit its config.json ({family.architecture}); {listed}.")
     for name in sorted(wanted, key=lambda name: -wanted[name].numel()):
-        place = places[name]
-        first, *others = (its for its in place.names if its in stored)
-        for other in others if place.twins else ():
-            if not torch.equal(stored[first], stored[other]):
-                raise CheckpointError(
-                    f"{source}: {stored.index[other][1]} differs from {stored.index[first][1]}, and the two should "
-                    "be tied. For a separate output matrix, set tie_word_embeddings to false in config.json."
-                )
-        yield name, _converted(stored, first, family, name, wanted[name])
+        place, tensor = places[name], torch.empty(wanted[name], dtype=torch.float32, device="cpu")
+        for piece, target in zip(place.pieces(), tensor.unbind() if place.stacked else [tensor], strict=True):
+            _fill(target, name, stored, piece)
+        yield name, tensor
 
 
-def _converted(stored: Stored, theirs: str, family: Family, ours: str, shape: Size) -> Tensor:
-    raw, place = stored[theirs], family.place(ours)
+def _present(piece: Place, stored: Stored) -> list[str]:
+    return [name for name in piece.names if name in stored]
+
+
+def _found(place: Place, stored: Stored) -> Place:
+    return place.otherwise if place.otherwise is not None and _present(place.otherwise, stored) else place
+
+
+def _fill(target: Tensor, ours: str, stored: Stored, piece: Place) -> None:
+    source, (theirs, *others) = stored.repository.source, _present(piece, stored)
+    for other in others if piece.twins else ():
+        if not torch.equal(stored[theirs], stored[other]):
+            raise CheckpointError(
+                f"{source}: {stored.index[other][1]} differs from {stored.index[theirs][1]}, and the two should "
+                "be tied. For a separate output matrix, set tie_word_embeddings to false in config.json."
+            )
+    raw = stored[theirs]
     try:
-        tensor = place.layout.read(raw, place.part)
+        tensor = piece.layout.read(raw, piece.part)
     except (RuntimeError, IndexError):
         tensor = None
-    if tensor is None or tensor.shape != shape or not raw.is_floating_point():
+    if tensor is None or tensor.shape != target.shape or not raw.is_floating_point():
         raise CheckpointError(
-            f"{stored.repository.source}: {stored.index[theirs][1]} is {list(raw.shape)} of {raw.dtype}, which "
-            f"does not give the {list(shape)} floats that config.json implies for {ours}."
+            f"{source}: {stored.index[theirs][1]} is {list(raw.shape)} of {raw.dtype}, which "
+            f"does not give the {list(target.shape)} floats that config.json implies for {ours}."
         )
-    return torch.empty(shape, dtype=torch.float32, device="cpu").copy_(tensor)
+    target.copy_(tensor)
 
 
 def write(tensors: Mapping[str, Tensor], family: Family, folder: Path) -> None:
-    places = {name: family.place(name) for name in tensors}
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for name in sorted(places, key=lambda name: places[name].part):
-        groups.setdefault(places[name].names, []).append(name)
+    groups: dict[tuple[str, ...], list[tuple[Place, Tensor]]] = {}
+    for name, tensor in tensors.items():
+        place, tensor = family.place(name), tensor.detach().cpu()
+        for piece, its in zip(place.pieces(), tensor.unbind() if place.stacked else [tensor], strict=True):
+            groups.setdefault(piece.names, []).append((piece, its))
     written = {}
     for names, members in groups.items():
-        tensor = places[members[0]].layout.write([tensors[name].detach().cpu() for name in members]).contiguous()
-        written[family.stored_name(names[0])] = tensor
+        members.sort(key=lambda member: member[0].part)
+        written[family.stored_name(names[0])] = tensor = (
+            members[0][0].layout.write([t for _, t in members]).contiguous()
+        )
         # transformers ties nothing in an untied model, so each name needs its own copy.
         written |= {} if family.tied else {family.stored_name(name): tensor.clone() for name in names[1:]}
     try:

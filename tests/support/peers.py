@@ -1,5 +1,7 @@
 """Tiny transformers models with large random weights, and running ours and theirs on the same inputs."""
 
+import copy
+
 import tokenizers
 import torch
 import transformers
@@ -7,7 +9,75 @@ import transformers
 IDS = {"vocab_size": 50, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
 TEXT = {**IDS, **SIZES, "max_position_embeddings": 64}
+GROUPED = {**TEXT, "num_key_value_heads": 2, "rms_norm_eps": 0.1}
+ALTERNATING = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+TWO_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+    "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 300.0},
+}
+GEMMA = {**GROUPED, **ALTERNATING, "head_dim": 12, "query_pre_attn_scalar": 5, "final_logit_softcapping": 3.0}
+EXPERTS = {**GROUPED, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
 CONFIGS = {
+    "qwen2": GROUPED,
+    "qwen3": {**GROUPED, "head_dim": 12},
+    "smollm3": {**GROUPED, "no_rope_layer_interval": 2},
+    "phi3": {**GROUPED, "sliding_window": 4},
+    "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5},
+    "gemma3_text": {**GEMMA, "rope_parameters": TWO_ROPES},
+    "olmo2": GROUPED,
+    "olmo3": {**GROUPED, **ALTERNATING, "rope_parameters": TWO_ROPES},
+    "mixtral": {**GROUPED, "num_local_experts": 4, "sliding_window": 5},
+    "qwen3_moe": {**EXPERTS, "head_dim": 12},
+    "deepseek_v3": {
+        **GROUPED,
+        **{"num_key_value_heads": 4, "kv_lora_rank": 10, "q_lora_rank": 14},
+        **{"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5},
+        **{"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "n_shared_experts": 2},
+        **{"moe_intermediate_size": 12, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5},
+    },
+    "gpt_oss": {
+        **GROUPED,
+        **ALTERNATING,
+        "head_dim": 12,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+    },
+    "qwen3_next": {
+        **EXPERTS,
+        **{
+            "layer_types": ["linear_attention", "full_attention"],
+            "head_dim": 16,
+            "shared_expert_intermediate_size": 20,
+        },
+        **{
+            "linear_num_key_heads": 3,
+            "linear_num_value_heads": 6,
+            "linear_key_head_dim": 5,
+            "linear_value_head_dim": 7,
+        },
+    },
+    "mamba2": {
+        **IDS,
+        **{"hidden_size": 32, "num_hidden_layers": 2, "layer_norm_epsilon": 0.1},
+        **{"num_heads": 8, "head_dim": 8, "state_size": 6, "n_groups": 2, "chunk_size": 8},
+    },
+    "lfm2": {
+        **TEXT,
+        "num_key_value_heads": 2,
+        "norm_eps": 0.1,
+        "layer_types": ["conv", "full_attention"],
+        "block_multiple_of": 8,
+    },
+    "modernbert": {
+        **TEXT,
+        "num_hidden_layers": 3,
+        "local_attention": 4,
+        "norm_eps": 0.1,
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+    },
+    "xlm-roberta": TEXT,
     "gpt2": {**IDS, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64},
     "llama": {**TEXT, "num_key_value_heads": 2},
     "mistral": {**TEXT, "num_key_value_heads": 1, "sliding_window": 3},
@@ -36,10 +106,11 @@ transformers.utils.logging.disable_progress_bar()
 def tiny(architecture, folder, **settings):
     """Saves the model in `folder`, and returns it."""
     cls = getattr(transformers, architecture)
-    model = cls(cls.config_class(**(CONFIGS[cls.config_class.model_type] | settings))).eval()
+    config = cls.config_class(**copy.deepcopy(CONFIGS[cls.config_class.model_type] | settings))
+    model = cls._from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for tensor in [*model.parameters(), *(b for name, b in model.named_buffers() if "logits_bias" in name)]:
+        for tensor in [*model.parameters(), *(b for name, b in model.named_buffers() if name.endswith("_bias"))]:
             tensor.add_(0.3 * torch.randn(tensor.shape, generator=generator))
     model.save_pretrained(folder)
     return model
@@ -75,13 +146,14 @@ def inputs(config):
         return {"pixel_values": torch.randn(3, config.num_channels, *size, generator=generator)}
     mask = torch.ones(3, 20, dtype=torch.long)
     mask[1, 13:] = 0
-    if config.model_type != "bart":  # it takes no positions, so its padding can only go on the right
+    # BART takes no positions, and a bias before a convolution lets their padding in. There it goes on the right.
+    if not (config.model_type == "bart" or getattr(config, "use_bias", False) or getattr(config, "conv_bias", False)):
         mask[2, :6] = 0
     ids = torch.randint(3, 50, (3, 20), generator=generator).masked_fill(mask == 0, 1)
     given = {"input_ids": ids, "attention_mask": mask}
     if config.is_encoder_decoder:
         return given | {"decoder_input_ids": torch.randint(3, 50, (3, 9), generator=generator)}
-    first = config.pad_token_id + 1 if config.model_type == "roberta" else 0
+    first = config.pad_token_id + 1 if config.model_type.endswith("roberta") else 0
     given["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0) + first
     if getattr(config, "type_vocab_size", 0) > 1:
         given["token_type_ids"] = (torch.arange(20) > 9).long().expand(3, -1)

@@ -150,6 +150,13 @@ class Roberta(Bert):
         return super().describe(facts) | {"pad_token_id": padding, "max_position_embeddings": length}
 
 
+class XlmRoberta(Roberta):
+    """RoBERTa with another tokenizer."""
+
+    model_type = "xlm-roberta"
+    forms = {f"XLM{name}": form for name, form in Roberta.forms.items()}
+
+
 class DistilBert(Bert):
     model_type, prefix = "distilbert", "distilbert"
     names = {

@@ -62,7 +62,6 @@ class NeoX(Family):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        width = facts.option("positional", "width")
         return {
             "hidden_size": facts.spec.dim,
             "num_hidden_layers": facts.depth,
@@ -74,7 +73,7 @@ class NeoX(Family):
             "hidden_act": activation_name(facts),
             "use_parallel_residual": facts.option("block", "shared_norm") is not None,
             "rotary_emb_base": facts.option("positional", "base", 10000.0),
-            "rotary_pct": width / facts.heads.key_width if width else facts.option("positional", "fraction", 1.0),
+            "rotary_pct": rotary.fraction(facts),
             "rope_scaling": rotary.scaling(facts),
             "attention_bias": facts.option("attention", "bias", True),
             "attention_dropout": facts.attention_dropout,

@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import plugformer
-from support import assert_close
+from support import assert_close, tokens
 from support.peers import both, inputs, tiny
 
 LABELS = {"id2label": {0: "a", 1: "b", 2: "c"}}
@@ -59,11 +60,70 @@ CASES = [
     ("ViTForImageClassification", {"image_size": [4, 6], "patch_size": [2, 3], "num_channels": 1, "qkv_bias": False}),
     ("ViTModel", {}),
 ]
+WINDOWS = {"use_sliding_window": True, "sliding_window": 3}
+DECODERS = [
+    ("Qwen2ForCausalLM", {}),
+    ("Qwen2ForCausalLM", {**WINDOWS, "max_window_layers": 1, "tie_word_embeddings": True, **rope("yarn")}),
+    ("Qwen3ForCausalLM", {}),
+    ("Qwen3ForCausalLM", {**WINDOWS, "max_window_layers": 1, "attention_bias": True, "num_key_value_heads": 4}),
+    ("SmolLM3ForCausalLM", {}),
+    ("SmolLM3ForCausalLM", {**WINDOWS, "no_rope_layers": [0, 1], "mlp_bias": True, "attention_bias": True}),
+    ("Phi3ForCausalLM", {}),
+    ("Phi3ForCausalLM", {"partial_rotary_factor": 0.5, "sliding_window": None, "resid_pdrop": 0.1}),
+    ("Gemma2ForCausalLM", {}),
+    ("Gemma2ForCausalLM", {"attn_logit_softcapping": None, "query_pre_attn_scalar": 12, "attention_bias": True}),
+    ("Gemma3ForCausalLM", {}),
+    ("Gemma3ForCausalLM", {"layer_types": ["full_attention", "sliding_attention"], "attn_logit_softcapping": 1.0}),
+    ("Olmo2ForCausalLM", {}),
+    ("Olmo2ForCausalLM", {"attention_bias": True, "head_dim": 12, "num_key_value_heads": 1}),
+    ("Olmo3ForCausalLM", {}),
+    ("Olmo3ForCausalLM", {"rope_parameters": None, "rope_scaling": rope("yarn")["rope_parameters"]}),
+    ("MixtralForCausalLM", {}),
+    ("MixtralForCausalLM", {"num_experts_per_tok": 1, "head_dim": 12, "hidden_act": "gelu"}),
+    ("Qwen3MoeForCausalLM", {}),
+    ("Qwen3MoeForCausalLM", {**WINDOWS, "norm_topk_prob": True, "decoder_sparse_step": 2}),
+    ("DeepseekV3ForCausalLM", {}),
+    ("DeepseekV3ForCausalLM", {"attention_bias": True, **rope("yarn", mscale=0.7, mscale_all_dim=1.3)}),
+    (
+        "DeepseekV3ForCausalLM",
+        {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "first_k_dense_replace": 0},
+    ),
+    ("GptOssForCausalLM", {}),
+    ("GptOssForCausalLM", {"attention_bias": False, "swiglu_alpha": 1.1, "rope_parameters": {"rope_type": "default"}}),
+    ("Qwen3NextForCausalLM", {}),
+    (
+        "Qwen3NextForCausalLM",
+        {"attention_bias": True, "mlp_only_layers": [0], "linear_conv_kernel_dim": 2, "norm_topk_prob": False},
+    ),
+    ("Mamba2ForCausalLM", {}),
+    (
+        "Mamba2ForCausalLM",
+        {"n_groups": 1, "use_bias": True, "use_conv_bias": False, "conv_kernel": 3, "time_step_limit": [0.02, 0.2]},
+    ),
+    ("Lfm2ForCausalLM", {}),
+    ("Lfm2ForCausalLM", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+]
+CASES += [
+    *DECODERS,
+    *((f"{stem}ForSequenceClassification", LABELS) for stem in ("Qwen3", "Gemma3Text", "Mixtral")),
+    *((f"{stem}Model", {}) for stem in ("Gemma2", "Mamba2", "ModernBert", "XLMRoberta")),
+    ("ModernBertForMaskedLM", {}),
+    (
+        "ModernBertForMaskedLM",
+        dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+        | {"decoder_bias": False, "tie_word_embeddings": False, "classifier_activation": "relu", "local_attention": 7},
+    ),
+    ("XLMRobertaForMaskedLM", {}),
+    ("XLMRobertaForSequenceClassification", LABELS),
+    ("XLMRobertaForTokenClassification", LABELS),
+]
 
 
 def reloaded(architecture, folder):
     """transformers must find a use for every exported tensor, and lack none but a pooler that no output needs."""
-    model, report = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True)
+    model, report = getattr(transformers, architecture).from_pretrained(
+        folder, output_loading_info=True, experts_implementation="eager"
+    )
     assert not report["unexpected_keys"] and not [key for key in report["missing_keys"] if "pooler" not in key]
     return model
 
@@ -81,6 +141,34 @@ def test_matches_transformers_and_survives_export(architecture, settings, tmp_pa
     again = plugformer.load(tmp_path / "exported")
     torch.testing.assert_close(again.state_dict(), ours.state_dict(), rtol=0, atol=0)
     assert (again.eos, again.start_token, again.head.labels) == (ours.eos, ours.start_token, ours.head.labels)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("architecture", "settings"), DECODERS, ids=[f"{i}-{n}" for i, (n, _) in enumerate(DECODERS)])
+def test_cached_chunks_and_greedy_tokens_match_transformers(architecture, settings, tmp_path):
+    theirs, ids = tiny(architecture, tmp_path, **settings), tokens(2, 75).clamp(min=3)
+    ours = plugformer.load(tmp_path)
+    cache = ours.new_cache(2, 75)
+    chunks = [ours(chunk, cache=cache).logits for chunk in ids.split([3, 1, 66, 1, 4], 1)]
+    assert_close(torch.cat(chunks, 1), theirs(ids).logits, 1e-4)
+    expected = ids[:, :6]
+    for _ in range(18):  # enough for the steps to be replayed, where the model allows that
+        expected = torch.cat([expected, theirs(expected, use_cache=False).logits[:, -1:].argmax(-1)], 1)
+    assert [each.tokens for each in ours.generate(ids[:, :6], 18, eos=None)] == expected[:, 6:].tolist()
+
+
+@pytest.mark.parametrize("stem", ["Mixtral", "Qwen3Moe", "DeepseekV3", "Qwen3Next"])
+def test_reads_experts_that_are_stored_stacked(stem, tmp_path):
+    theirs = tiny(f"{stem}ForCausalLM", tmp_path / "apart")
+    theirs.save_pretrained(tmp_path / "stacked", save_original_format=False)
+    assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "stacked/model.safetensors"))
+    assert_close(*both(plugformer.load(tmp_path / "stacked"), theirs, inputs(theirs.config)), 1e-4)
+
+
+def test_the_balancing_loss_of_one_layer_and_one_row_is_transformers(tmp_path):
+    settings = {"output_router_logits": True, "router_aux_loss_coef": 0.3, "num_hidden_layers": 1}
+    theirs, ids = tiny("MixtralForCausalLM", tmp_path, **settings), tokens(1, 20)
+    assert_close(plugformer.load(tmp_path)(ids).aux_loss, 0.3 * theirs(ids).aux_loss)
 
 
 def test_flan_t5_keeps_its_own_output_matrix(tmp_path):

@@ -1,0 +1,34 @@
+# DeepSeek-V3 (DeepSeek-AI 2024). Its layer for multi-token prediction is left out.
+architecture: decoder_only
+dim: 7168
+depth: 61
+heads: 128
+vocab_size: 129280
+max_length: 163840
+positional: {name: rope, layout: interleaved, scaling: yarn, factor: 40, original_length: 4096, magnitude: 1}
+norm: {name: rms, eps: 1e-6}
+attention:
+  name: mla
+  latent_dim: 512
+  query_latent_dim: 1536
+  head_dim: 128
+  rotary_dim: 64
+  scale: 0.135233778861 # (1 + ln(40) / 10)^2 / sqrt(128 + 64), for YaRN
+feedforward:
+  name: moe
+  experts: 256
+  active: 8
+  shared: 1
+  ratio: 3.857 # two thirds of it is 9 x 2048 / 7168
+  routing: sigmoid
+  scale: 2.5
+  groups: 8
+  active_groups: 4
+  balance: 0.0001
+  bias_rate: 0.001
+layers:
+  "0": &dense
+    feedforward: {name: mlp, ratio: 3.857}
+  "1": *dense
+  "2": *dense
+init: normal

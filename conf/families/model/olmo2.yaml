@@ -1,0 +1,15 @@
+# OLMo 2 7B (Ai2 2025).
+architecture: decoder_only
+dim: 4096
+depth: 32
+heads: 32
+vocab_size: 100352
+max_length: 4096
+positional: {name: rope, base: 500000}
+block: output_norm
+norm: {name: rms, eps: 1e-6}
+attention: mha
+modifiers:
+  qk_norm_across_heads: true
+feedforward: {name: mlp, ratio: 4.03125} # two thirds of it is 11008 / 4096
+init: normal

@@ -1,0 +1,126 @@
+"""DeepSeek-V3: latent attention, and experts chosen in groups with the help of a bias."""
+
+import math
+from collections.abc import Mapping
+
+from plugformer.components.attention.latent import LatentAttention
+from plugformer.plugins.huggingface.facts import Facts
+from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers, mlp_names
+from plugformer.plugins.huggingface.families.experts import WithExperts, expert_names, has_experts, routed
+from plugformer.plugins.huggingface.family import Tree, parts_of
+from plugformer.plugins.huggingface.layouts import Layout, Split
+
+LATENT_EPS = 1e-6
+"""transformers gives the latents' norms this, whatever `rms_norm_eps` is."""
+ATTENTION = {
+    "attention.compress_query": "self_attn.q_a_proj",
+    "attention.query_latent_norm": "self_attn.q_a_layernorm",
+    "attention.compress": "self_attn.kv_a_proj_with_mqa",
+    "attention.latent_norm": "self_attn.kv_a_layernorm",
+    "attention.expand_key": "self_attn.kv_b_proj",
+    "attention.expand_value": "self_attn.kv_b_proj",
+}
+
+
+class DeepSeekV3(WithExperts):
+    model_type, forms = "deepseek_v3", forms_of("DeepseekV3")
+    names = {
+        **Decoder.names,
+        **in_layers(ATTENTION | {"feedforward.choice_bias": "mlp.gate.e_score_correction_bias"}),
+        **expert_names("mlp"),
+        **mlp_names("feedforward.shared", "mlp.shared_experts"),
+    }
+    constants = {"mlp_bias": False}
+    fixed = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    refuses_remote_code = False
+
+    def __init__(self, config: Tree, architecture: str, source: str) -> None:
+        super().__init__(config, architecture, source)
+        # The layer after the last predicts a further token, in training alone. Without shared experts, theirs are empty.
+        self.ignored += (rf"layers\.{config['num_hidden_layers']}\..*",)
+        self.ignored += () if config["n_shared_experts"] else (r".*\.shared_experts\..*",)
+
+    @property
+    def experts(self) -> int:
+        return int(self.config["n_routed_experts"])
+
+    def names_at(self, layer: int | None) -> Mapping[str, str]:
+        return {
+            **self.names,
+            **in_layers({"attention.query": "self_attn.q_b_proj"} if self.config["q_lora_rank"] else {}),
+        }
+
+    def layouts_at(self, layer: int | None) -> Mapping[str, tuple[Layout, int]]:
+        split = Split((self.config["qk_nope_head_dim"], self.config["v_head_dim"]), self.config["num_attention_heads"])
+        return parts_of(split, "decoder", "attention.expand_key", "attention.expand_value")
+
+    def attention(self, index: int) -> Tree:
+        config, rope = self.config, self.config["rope_parameters"]
+        if config["num_key_value_heads"] != config["num_attention_heads"]:
+            self.refuse("num_key_value_heads", config["num_key_value_heads"])
+        if config["attention_bias"] and not config["q_lora_rank"]:
+            self.refuse("attention_bias without q_lora_rank", True)
+        scale = None
+        if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
+            sharpening = 1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))
+            scale = sharpening**2 * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5
+        return {
+            "name": "mla",
+            "latent_dim": config["kv_lora_rank"],
+            "query_latent_dim": config["q_lora_rank"],
+            "latent_eps": None if config["rms_norm_eps"] == LATENT_EPS else LATENT_EPS,
+            "head_dim": config["qk_nope_head_dim"],
+            "rotary_dim": config["qk_rope_head_dim"],
+            "value_dim": config["v_head_dim"],
+            "scale": scale,
+            "bias": config["attention_bias"],
+            "dropout": config["attention_dropout"] or 0.0,
+        }
+
+    def positional(self, index: int) -> Tree:
+        return super().positional(index) | {"layout": "interleaved" if self.config["rope_interleave"] else "half"}
+
+    def is_sparse(self, index: int) -> bool:
+        return bool(index >= self.config["first_k_dense_replace"])
+
+    def mixture(self) -> Tree:
+        config = self.config
+        return super().mixture() | {
+            "hidden": config["moe_intermediate_size"],
+            "shared": config["n_shared_experts"],
+            "routing": "sigmoid",
+            "renormalize": bool(config["norm_topk_prob"]),
+            "scale": config["routed_scaling_factor"],
+            "groups": config["n_group"],
+            "active_groups": config["topk_group"],
+            "bias_rate": 0.0,  # the bias stays as it is, as in transformers
+        }
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        config, (rule, hidden), sparse = super().describe(facts), routed(facts), facts.first(has_experts)
+        del config["head_dim"]
+        config |= {
+            "n_routed_experts": rule.experts,
+            "moe_intermediate_size": hidden,
+            "n_shared_experts": sparse.option("feedforward", "shared", 0),
+            "norm_topk_prob": rule.renormalize,
+            "routed_scaling_factor": rule.scale,
+            "n_group": rule.groups,
+            "topk_group": rule.active_groups,
+            "first_k_dense_replace": sparse.index if has_experts(sparse) else facts.depth,
+            "num_nextn_predict_layers": 0,
+            "rope_interleave": facts.option("positional", "layout") == "interleaved",
+        }
+        if not isinstance(latent := facts.attention, LatentAttention):
+            return config
+        if (rope := config["rope_scaling"]) and rope["factor"] > 1 and facts.option("attention", "scale"):
+            sharpening = (latent.scale * facts.heads.key_width**0.5) ** 0.5
+            rope["mscale_all_dim"] = round((sharpening - 1) / (0.1 * math.log(rope["factor"])), 9)
+        return config | {
+            "kv_lora_rank": latent.latent_dim,
+            "q_lora_rank": facts.option("attention", "query_latent_dim"),
+            "qk_nope_head_dim": latent.width,
+            "qk_rope_head_dim": latent.rotary_dim,
+            "v_head_dim": facts.heads.value_width,
+        }

@@ -1,0 +1,74 @@
+"""What the families with a mixture of experts have in common."""
+
+from dataclasses import replace
+
+from plugformer.components.experts.moe import Experts, MixtureOfExperts
+from plugformer.components.experts.routing import Routing
+from plugformer.plugins.huggingface.facts import Facts
+from plugformer.plugins.huggingface.families.decoder import Decoder, in_layers
+from plugformer.plugins.huggingface.family import Tree
+from plugformer.plugins.huggingface.layouts import Place, Split
+
+MATRICES = ("gate", "up", "down")
+
+
+def expert_names(block: str, matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, str]:
+    each = {f"feedforward.experts.{a}": f"{block}.experts.*.{b}" for a, b in zip(MATRICES, matrices, strict=True)}
+    return in_layers({"feedforward.router": f"{block}.gate", **each})
+
+
+def has_experts(facts: Facts) -> bool:
+    return isinstance(facts.feedforward, MixtureOfExperts) and isinstance(facts.feedforward.experts, Experts)
+
+
+def routed(facts: Facts) -> tuple[Routing, int]:
+    """The rule of the first layer that has experts, and the width of each."""
+    if not has_experts(layer := facts.first(has_experts)):
+        return Routing(2, 1, "softmax", True, 1.0, 1, 1), facts.hidden
+    return layer.feedforward.rule, layer.feedforward.experts.up.weight.shape[1]
+
+
+class WithExperts(Decoder):
+    @property
+    def experts(self) -> int:
+        return int(self.config["num_local_experts"])
+
+    def is_sparse(self, index: int) -> bool:
+        """Whether that layer has experts."""
+        return True
+
+    def mixture(self) -> Tree:
+        """The options of `moe`.
+
+        transformers adds its balancing loss only with `output_router_logits`. That loss is a mean over the layers
+        and grows with the number of active experts, where ours is a sum over the layers and does not.
+        """
+        config, sparse = self.config, sum(map(self.is_sparse, range(self.config["num_hidden_layers"])))
+        weight = config.get("router_aux_loss_coef", 0.0) if config.get("output_router_logits") else 0.0
+        return {
+            "experts": self.experts,
+            "active": config["num_experts_per_tok"],
+            "hidden": config["intermediate_size"],
+            "renormalize": True,
+            "balance": weight * config["num_experts_per_tok"] / sparse,
+        }
+
+    def feedforward(self, index: int) -> Tree:
+        return {"name": "moe", **self.mixture()} if self.is_sparse(index) else super().feedforward(index)
+
+    def place(self, ours: str) -> Place:
+        """Each expert is stored apart, or else as transformers holds them: all stacked, with gate and up joined."""
+        place = super().place(ours)
+        block, apart, _ = place.names[0].partition(".*.")
+        if not apart:
+            return place
+        whole = Place((f"{block}.down_proj",))
+        if (part := MATRICES.index(ours.split(".")[-2])) < 2:
+            whole = Place((f"{block}.gate_up_proj",), Split((self.mixture()["hidden"],) * 2, axis=1), part)
+        return replace(place, stacked=self.experts, otherwise=whole)
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        rule, balance = routed(facts)[0], sum(layer.feedforward.balance for layer in filter(has_experts, facts.layers))
+        weight = {"router_aux_loss_coef": balance / rule.active} if balance else {}
+        return super().describe(facts) | {"num_experts_per_tok": rule.active} | weight

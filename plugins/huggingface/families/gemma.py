@@ -1,0 +1,69 @@
+"""Gemma 2, with norms on both sides of each sublayer and soft caps; and Gemma 3, with QK norm for the scores' cap."""
+
+from plugformer.plugins.huggingface.facts import Facts
+from plugformer.plugins.huggingface.families.decoder import HEAD_NORMS, Decoder, forms_of, in_layers
+from plugformer.plugins.huggingface.families.gpt2 import LAST_TOKEN_CLASSIFIER
+from plugformer.plugins.huggingface.family import Documents, Form, Tree
+from plugformer.plugins.huggingface.layouts import LessOne
+
+NORMS = {
+    "output_norms.attention": "post_attention_layernorm",
+    "norms.feedforward": "pre_feedforward_layernorm",
+    "output_norms.feedforward": "post_feedforward_layernorm",
+}
+
+
+class Gemma(Decoder):
+    """What the two share."""
+
+    windows = "by_type"
+    names = {**Decoder.names, **HEAD_NORMS, **in_layers(NORMS)}
+    layouts = {ours: (LessOne(), 0) for ours in names if "norm" in ours}
+    keys, constants = {"hidden_act": "hidden_activation"}, {"mlp_bias": False}
+    fixed = {"use_bidirectional_attention": False}
+
+    def body(self, documents: Documents) -> Tree:
+        return super().body(documents) | {"embedding": {"name": "token", "scale": True}, "block": "sandwich"}
+
+    def attention(self, index: int) -> Tree:
+        scalar = self.config["query_pre_attn_scalar"]
+        return super().attention(index) | {"scale": None if scalar == self.head_dim else scalar**-0.5}
+
+    def head(self, form: Form) -> Tree:
+        return super().head(form) | ({"cap": self.config["final_logit_softcapping"]} if "tied" in form.head else {})
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        config, scale = super().describe(facts), facts.option("attention", "scale")
+        return config | {
+            "query_pre_attn_scalar": max(1, round(scale**-2)) if scale else facts.heads.key_width,
+            "final_logit_softcapping": facts.spec.head.options.get("cap"),
+            "sliding_window": config["sliding_window"] or facts.spec.max_length,  # it is read even if no layer uses it
+        }
+
+
+class Gemma2(Gemma):
+    model_type, forms = "gemma2", forms_of("Gemma2")
+
+    def body(self, documents: Documents) -> Tree:
+        cap = self.config["attn_logit_softcapping"]
+        return super().body(documents) | ({} if cap is None else {"modifiers": {"soft_cap": {"cap": cap}}})
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        caps = (choice.options.get("cap") for choice in facts.layer.modifiers if choice.name == "soft_cap")
+        return super().describe(facts) | {"attn_logit_softcapping": next(caps, None)}
+
+
+class Gemma3(Gemma):
+    """The text model. Its config may hold `attn_logit_softcapping`, which transformers never applies."""
+
+    model_type, rope_by_type = "gemma3_text", True
+    forms = {
+        "Gemma3ForCausalLM": Form({"name": "lm", "tied": True}, {"head.output": "lm_head"}),
+        "Gemma3TextForSequenceClassification": LAST_TOKEN_CLASSIFIER,
+        "Gemma3TextModel": Form({"name": "pooled"}),
+    }
+
+    def attention(self, index: int) -> Tree:
+        return super().attention(index) | {"qk_norm": True}

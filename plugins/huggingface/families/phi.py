@@ -1,0 +1,34 @@
+"""Phi-3, which stores its projections fused."""
+
+from collections.abc import Mapping
+
+from plugformer.plugins.huggingface.facts import Facts
+from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers
+from plugformer.plugins.huggingface.family import Documents, Tree, parts_of
+from plugformer.plugins.huggingface.layouts import Fused, Layout, Split
+
+QKV = ("attention.query", "attention.key", "attention.value")
+GATE_UP = ("feedforward.gate", "feedforward.up")
+
+
+class Phi3(Decoder):
+    model_type, forms, windows, partial_rope = "phi3", forms_of("Phi3"), "all", True
+    names = {
+        **Decoder.names,
+        **in_layers(dict.fromkeys(QKV, "self_attn.qkv_proj") | dict.fromkeys(GATE_UP, "mlp.gate_up_proj")),
+    }
+    constants = {"attention_bias": False, "mlp_bias": False}
+    refuses_remote_code = False
+
+    def layouts_at(self, layer: int | None) -> Mapping[str, tuple[Layout, int]]:
+        queries, keys = (self.config[f"num_{kind}_heads"] * self.head_dim for kind in ("attention", "key_value"))
+        return parts_of(Split((queries, keys, keys)), "decoder", *QKV) | parts_of(Fused(2), "decoder", *GATE_UP)
+
+    def body(self, documents: Documents) -> Tree:
+        rate = self.config["resid_pdrop"]
+        return super().body(documents) | ({"layers": {"every1": {"dropout": rate}}} if rate else {})
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        trained_at = {"original_max_position_embeddings": facts.spec.max_length}
+        return super().describe(facts) | trained_at | {"resid_pdrop": facts.layer.dropout}

@@ -1,0 +1,63 @@
+"""Qwen2, with biases on queries, keys and values; Qwen3, with a norm on each head's queries and keys; and its experts."""
+
+from plugformer.plugins.huggingface.facts import Facts
+from plugformer.plugins.huggingface.families.decoder import HEAD_NORMS, Decoder, forms_of
+from plugformer.plugins.huggingface.families.experts import WithExperts, expert_names, has_experts, routed
+from plugformer.plugins.huggingface.family import Tree
+
+
+class Qwen2(Decoder):
+    model_type, forms, windows = "qwen2", forms_of("Qwen2"), "by_type"
+    constants = {"attention_bias": True, "mlp_bias": False}
+
+    def attention(self, index: int) -> Tree:
+        return super().attention(index) | {"out_bias": False}
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        return _with_window_switch(super().describe(facts))
+
+
+class Qwen3(Decoder):
+    model_type, forms, windows = "qwen3", forms_of("Qwen3"), "by_type"
+    names = {**Decoder.names, **HEAD_NORMS}
+    constants = {"mlp_bias": False}
+
+    def attention(self, index: int) -> Tree:
+        return super().attention(index) | {"qk_norm": True}
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        return _with_window_switch(super().describe(facts))
+
+
+class Qwen3Moe(WithExperts, Qwen3):
+    model_type, forms, windows = "qwen3_moe", forms_of("Qwen3Moe"), "all"
+    names = {**Qwen3.names, **expert_names("mlp")}
+
+    @property
+    def experts(self) -> int:
+        return int(self.config.get("num_local_experts", self.config.get("num_experts")))
+
+    def is_sparse(self, index: int) -> bool:
+        dense = index in self.config["mlp_only_layers"] or (index + 1) % self.config["decoder_sparse_step"]
+        return self.experts > 0 and not dense
+
+    def mixture(self) -> Tree:
+        config = self.config
+        return super().mixture() | {"hidden": config["moe_intermediate_size"], "renormalize": config["norm_topk_prob"]}
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        rule, hidden = routed(facts)
+        return super().describe(facts) | {
+            "num_experts": rule.experts,
+            "moe_intermediate_size": hidden,
+            "norm_topk_prob": rule.renormalize,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": [layer.index for layer in facts.layers if not has_experts(layer)],
+        }
+
+
+def _with_window_switch(config: Tree) -> Tree:
+    return config | ({"use_sliding_window": bool(config["sliding_window"])} if "sliding_window" in config else {})
