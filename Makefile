@@ -5,7 +5,7 @@ READY = $(VENV)/.ready
 PEERS = $(VENV)/.peers
 DATA ?= $(firstword $(wildcard data ../shared/data) data)
 
-.PHONY: demo test lint catalogue bench bench-attention bench-ideas gpu-check
+.PHONY: demo test lint catalogue bench bench-attention bench-ideas bench-parts gpu-check
 
 demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
@@ -32,6 +32,9 @@ bench-attention: $(READY)
 
 bench-ideas: $(READY)
 	$(BIN)/python benchmarks/ideas.py
+
+bench-parts: $(READY)
+	$(BIN)/python benchmarks/open_parts.py
 
 gpu-check: $(PEERS)
 	$(BIN)/python benchmarks/gpu_check.py --data "$(DATA)" $(STEPS)

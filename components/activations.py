@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.components.kernels.elementwise import gated_silu, worth_fusing
+from plugformer.components.kernels.elementwise import silu_gate
 from plugformer.registry.options import Positive
 
 
@@ -59,7 +59,7 @@ class SwiGLU(nn.Module):
     gated = True
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
-        return gated_silu(gate, value) if worth_fusing(gate, value) else F.silu(gate) * value
+        return silu_gate(gate, value)
 
 
 class GeGLU(nn.Module):

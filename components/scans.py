@@ -27,7 +27,7 @@ class Recurrent(Scan):
 
 
 class Chunked(Scan):
-    """Matrix products over chunks of 64 tokens, in float32 or better, on any device."""
+    """Matrix products over chunks of tokens, in float32 or better, on any device."""
 
     def preference(self, recurrence: Recurrence) -> float:
         return 10

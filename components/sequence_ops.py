@@ -1,8 +1,11 @@
 """Operations along a sequence that any module of a layer can use. They see to padding, documents and the cache."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plugformer.components.kernels.elementwise import worth_fusing
+from plugformer.components.precision import autocast_dtype
 from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.optional import Float32, Shapes, Stateful
 from plugformer.registry.errors import ConfigError, PluginError
@@ -35,19 +38,30 @@ class CausalConv(nn.Module, Stateful):
             real_first = (~mask).argsort(dim=1, stable=True)
             x, order = _take(x, real_first), order.expand_as(mask).gather(1, real_first)
         joined = torch.cat([context.load(self)["inputs"].to(x.dtype), x], 1)
-        out = x * self.weight[:, 0, -1]
-        for back in range(1, self.size):
-            earlier = joined.narrow(1, self.size - 1 - back, length)
-            if context.starts is not None:
-                earlier = earlier.masked_fill((order < back)[..., None], 0)
-            out = torch.addcmul(out, earlier, self.weight[:, 0, -1 - back])
-        out = (out if self.bias is None else out + self.bias).to(x.dtype)
+        out = self._convolve(joined, None if context.starts is None else order).to(x.dtype)
         if mask is None:
             context.store(self, inputs=joined[:, length:])
             return out
         rank = mask.cumsum(1)
         context.store(self, inputs=_take(joined, rank[:, -1:] + torch.arange(self.size - 1, device=x.device)))
         return _take(out, (rank - 1).clamp(min=0)).masked_fill(~mask[..., None], 0)
+
+    def _convolve(self, joined: Tensor, order: Tensor | None) -> Tensor:
+        """`joined` has `size` - 1 earlier tokens in front. With `order`, no tap reaches into another document."""
+        length = joined.shape[1] - self.size + 1
+        onednn = worth_fusing(joined, self.weight) and torch.backends.mkldnn.enabled and length > self.size
+        if order is None and onednn and autocast_dtype(joined.device) is None:
+            # As an image of one row with its channels last, which oneDNN reads where it lies, in half the time.
+            image = joined[:, None].permute(0, 3, 1, 2)
+            return F.conv2d(image, self.weight[:, :, None], self.bias, groups=self.width).permute(0, 2, 3, 1).squeeze(1)
+        taps = self.weight[:, 0].T.contiguous()
+        out = joined.narrow(1, self.size - 1, length) * taps[-1]
+        for back in range(1, self.size):
+            earlier = joined.narrow(1, self.size - 1 - back, length)
+            if order is not None:
+                earlier = earlier.masked_fill((order < back)[..., None], 0)
+            out = torch.addcmul(out, earlier, taps[-1 - back])
+        return out if self.bias is None else out + self.bias
 
 
 class RunningSum(nn.Module, Stateful):

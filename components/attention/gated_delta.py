@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from plugformer.components.attention.gates import Decay, require_causal
 from plugformer.components.attention.heads import head_width, split_heads
+from plugformer.components.kernels.elementwise import rms_norm, silu_gate, worth_fusing
 from plugformer.components.sequence_ops import CausalConv
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Attention, Context, Shapes
@@ -25,7 +26,7 @@ class GatedDelta(Attention):
 
     uses = frozenset()
     graph_safe = plain_attend = True
-    training_only = ("kernel",)
+    training_only = ("scan_kernel",)
     check_with = ({}, {"group_size": 2, "value_dim": 6, "conv_size": 2})
 
     def __init__(
@@ -47,7 +48,7 @@ class GatedDelta(Attention):
         self.key_heads, self.value_heads = heads, heads * group_size
         self.key_width = head_dim or head_width(dim, heads)
         self.value_width = value_dim or self.key_width
-        self.negative_eigenvalues, self.kernel = negative_eigenvalues, kernel
+        self.negative_eigenvalues, self.scan_kernel = negative_eigenvalues, kernel
         keys, values = heads * self.key_width, self.value_heads * self.value_width
         self.query, self.key, self.value = Linear(dim, keys), Linear(dim, keys), Linear(dim, values)
         widths = {"query": keys, "key": keys, "value": values}
@@ -69,14 +70,15 @@ class GatedDelta(Attention):
         step, rate = self.decay(x)
         beta = self.beta(x).to(step.dtype).sigmoid().mT * (2 if self.negative_eigenvalues else 1)
         state = context.load()["matrix"]
-        mixed, state = context.scan(query, key, value, -rate * step, state, beta=beta, kernel=self.kernel)
+        mixed, state = context.scan(query, key, value, -rate * step, state, beta=beta)
         context.store(matrix=state)
-        out: Tensor = self.out(self.norm(mixed.transpose(1, 2)).flatten(2) * F.silu(self.gate(x)))
+        out: Tensor = self.out(silu_gate(self.gate(x), self.norm(mixed.transpose(1, 2)).flatten(2)))
         return out
 
 
 def _unit(x: Tensor, heads: int, length: float) -> Tensor:
     """Split into heads of that length. They stay in float32, since a key rounded to above 1 could make S grow."""
     x = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (heads, -1))
-    squares = (x * x).sum(-1, keepdim=True)
-    return (x * (length * (squares + 1e-6).rsqrt())).transpose(1, 2)
+    width = x.shape[-1]
+    gain, eps = x.new_full((width,), length * width**-0.5), 1e-6 / width  # x / sqrt(sum(x^2) + 1e-6), as an RMS norm
+    return (rms_norm(x, gain, eps) if worth_fusing(x) else F.rms_norm(x, (width,), gain, eps)).transpose(1, 2)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from plugformer.components.attention.gates import Decay, require_causal
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
+from plugformer.components.kernels.elementwise import silu_gate
 from plugformer.components.sequence_ops import CausalConv
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Attention, Context, Shapes
@@ -26,7 +27,7 @@ class Mamba2(Attention):
 
     uses = frozenset()
     graph_safe = plain_attend = True
-    training_only = ("kernel",)
+    training_only = ("scan_kernel",)
     alternatives = ("expand", "head_dim")
     check_with = ({"state_dim": 8}, {"state_dim": 5, "groups": 2, "head_dim": 6, "conv_size": 2})
 
@@ -56,7 +57,7 @@ class Mamba2(Attention):
             raise ConfigError(f"attention.max_step={max_step} must be above attention.min_step={min_step}.")
         self.key_heads, self.value_heads = groups, heads
         self.key_width, self.value_width = state_dim, head_dim or head_width(expand * dim, heads)
-        self.min_step, self.max_step, self.kernel = min_step, max_step, kernel
+        self.min_step, self.max_step, self.scan_kernel = min_step, max_step, kernel
         keys, values = groups * state_dim, heads * self.value_width
         self.query, self.key, self.value = Linear(dim, keys, bias), Linear(dim, keys, bias), Linear(dim, values, bias)
         widths = {"query": keys, "key": keys, "value": values}
@@ -77,9 +78,9 @@ class Mamba2(Attention):
         value = split_heads(F.silu(self.convs["value"](self.value(x), context)), self.value_heads)
         step, rate = self.decay(x)
         step, state = step.clamp(self.min_step, self.max_step), context.load()["matrix"]
-        mixed, state = context.scan(query, key, value * step[..., None], -rate * step, state, kernel=self.kernel)
+        mixed, state = context.scan(query, key, value * step[..., None], -rate * step, state)
         context.store(matrix=state)
-        gated = merge_heads(mixed.to(value.dtype) + self.skip[:, None, None] * value) * F.silu(self.gate(x))
+        gated = silu_gate(self.gate(x), merge_heads(mixed.to(value.dtype) + self.skip[:, None, None] * value))
         normed = [norm(group) for norm, group in zip(self.norms, gated.chunk(self.key_heads, -1), strict=True)]
         out: Tensor = self.out(torch.cat(normed, -1))
         return out

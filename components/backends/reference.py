@@ -11,7 +11,7 @@ class Reference(Backend):
 
     opts_in = frozenset({"score_mod", "return_lse"})
     graph_safe = True
-    scan = "recurrent"
+    scan_kernel = "recurrent"
 
     def preference(self, request: Request) -> float:
         return 0

@@ -72,7 +72,7 @@ class MixtureOfExperts(FeedForward):
         renormalize: bool | None = None,
         scale: Positive = 1.0,
         groups: Count = 1,
-        active_groups: Count = 1,
+        active_groups: Count | None = None,
         balance: NonNegative = 0.01,
         balance_over: Literal["row", "batch"] = "row",
         bias_rate: NonNegative | None = None,
@@ -84,9 +84,13 @@ class MixtureOfExperts(FeedForward):
         if not shared and (shared_gate or shared_hidden):
             idle = "shared_gate=true" if shared_gate else f"shared_hidden={shared_hidden}"
             raise ConfigError(f"feedforward.{idle} would do nothing without feedforward.shared=1 or more.")
+        if groups > 1 and active_groups is None and not experts % groups:
+            raise ConfigError(
+                f"feedforward.groups={groups} needs feedforward.active_groups, to say how many a token uses."
+            )
         # One weight that is scaled to 1 would leave the router without a gradient.
         renormalize = active > 1 if renormalize is None else renormalize
-        self.rule = Routing(experts, active, routing, renormalize, scale, groups, active_groups)
+        self.rule = Routing(experts, active, routing, renormalize, scale, groups, active_groups or 1)
         self.balance, self.balance_over, self.bias_rate = balance, balance_over, bias_rate
         hidden = hidden or max(1, round(hidden_width(dim, ratio, gated) / (active + shared)))
         self.router = Linear(dim, experts, router_bias)

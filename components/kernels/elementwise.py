@@ -82,3 +82,8 @@ class GatedSiLU(torch.autograd.Function):
 rms_norm: Callable[..., Tensor] = RMS.apply
 half_turn: Callable[..., Tensor] = HalfTurn.apply
 gated_silu: Callable[..., Tensor] = GatedSiLU.apply
+
+
+def silu_gate(gate: Tensor, value: Tensor) -> Tensor:
+    """silu(gate) * value, for tensors of one shape."""
+    return gated_silu(gate, value) if worth_fusing(gate, value) else F.silu(gate) * value

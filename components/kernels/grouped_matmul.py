@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.kernels.matmul import linear, weight_gradient
+from plugformer.components.kernels.matmul import linear_into
 from plugformer.components.kernels.torch_internals import transformed
 from plugformer.components.precision import autocast_dtype, without_autocast
 
@@ -34,7 +34,11 @@ def has_fused_kernel(x: Tensor, weight: Tensor) -> bool:
 def _product(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     if has_fused_kernel(x, weight):  # the counts then stay on the GPU
         return F.grouped_mm(x.contiguous(), weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
-    return torch.cat([linear(rows, weight[group]) for group, rows in enumerate(x.split(counts.tolist())) if len(rows)])
+    out, sizes = x.new_empty(len(x), weight.shape[1]), counts.tolist()
+    for group, (its_out, rows) in enumerate(zip(out.split(sizes), x.split(sizes), strict=True)):
+        if sizes[group]:
+            linear_into(its_out, rows, weight[group])
+    return out
 
 
 def _outer(upstream: Tensor, x: Tensor, counts: Tensor) -> Tensor:
@@ -45,7 +49,7 @@ def _outer(upstream: Tensor, x: Tensor, counts: Tensor) -> Tensor:
         return out.masked_fill_((counts == 0)[:, None, None], 0)
     sizes = counts.tolist()
     for matrix, its_upstream, rows in zip(out, upstream.split(sizes), x.split(sizes), strict=True):
-        matrix[:] = weight_gradient(its_upstream, rows) if len(rows) else 0
+        linear_into(matrix, its_upstream.T, rows.T)  # zeros, for a group with no rows
     return out
 
 

@@ -68,15 +68,27 @@ RULE = _rule()
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, to rounding. `torch.backends.mkldnn.enabled = False` makes it that exactly."""
-    if RULE is None or not plain_cpu(x, weight) or not x.numel():
-        return F.linear(x, weight, bias)
     gradients = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-    form = RULE(x.numel() // x.shape[-1], weight.numel(), gradients)
-    if form is None or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled:
+    if (form := _form(x, weight, gradients)) is None:
         return F.linear(x, weight, bias)
     if form is onednn or gradients:
         return form(x, weight, bias)
     return form(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+
+
+def linear_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
+    """x W^T for [rows, inputs], without gradients. Where `F.linear` is the fastest form, this saves a copy."""
+    if (form := _form(x, weight, False)) is None:
+        torch.mm(x, weight.T, out=out)
+    else:
+        out.copy_(form(x, weight, None))
+
+
+def _form(x: Tensor, weight: Tensor, gradients: bool) -> Form | None:
+    if RULE is None or not plain_cpu(x, weight) or not x.numel():
+        return None
+    form = RULE(x.numel() // x.shape[-1], weight.numel(), gradients)
+    return None if form is None or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled else form
 
 
 def weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:

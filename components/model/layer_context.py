@@ -117,9 +117,9 @@ class LayerContext(Context):
         state: Tensor,
         *,
         beta: Tensor | None = None,
-        kernel: str = "auto",
     ) -> tuple[Tensor, Tensor]:
-        scans, asked = self.wiring.scans, self.wiring.backend.scan if kernel == "auto" else kernel
+        scans, own = self.wiring.scans, self.wiring.attention.scan_kernel
+        asked = self.wiring.backend.scan_kernel if own == "auto" else own
         recurrence = prepared(Recurrence(query, key, value, log_decay, beta, state), self.mask, self.starts, self.path)
         name = choose_scan(scans, asked, recurrence, self.path)
         with without_autocast(value.device):

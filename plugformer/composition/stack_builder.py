@@ -46,6 +46,8 @@ class StackBuilder:
             return builder.create(kind, choice, where, **(place | builder.parts(spec, where) | provided))
 
         attention: Attention = part("attention", "attention", spec.attention)
+        if (scan := attention.scan_kernel) != "auto":
+            builder.registry["scan"].find(scan, "attention.kernel")
         modifiers = self.modifiers(spec, attention, partial(part, "modifier"))
         cross = None
         if spec.cross_attention is not None:

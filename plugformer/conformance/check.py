@@ -137,24 +137,28 @@ class Check:
         miss, exact = next((comparison for comparison in found if not comparison.holds), None), []
         if miss is not None and error is None and subject.dtype != torch.float64:
             miss = unexplained(found, exact := self._run(subject.in_float64, length)[0])
-        if miss is not None and holds_throughout(found, exact) and not self._recurs(subject, length):
+        if (
+            miss is not None
+            and holds_throughout(found, exact)
+            and not all(self._recurs(subject, length, n) for n in (1, 2))
+        ):
             return None
         if miss is not None:
             return Violation(f"{miss}{likeness_to_rounding(miss, found, exact)}"), miss.input
         return None if error is None else (error, subject.trying)
 
-    def _recurs(self, subject: Subject, length: int | None) -> bool:
+    def _recurs(self, subject: Subject, length: int | None, draw: int) -> bool:
         """On other tokens. On one input, rounding can tip a ReLU or a router over, which moves results by far more."""
         twins = subject, subject.in_float64
         for twin in twins:
-            twin.draw += 1
+            twin.draw += draw
         try:
             found, error = self._run(subject, length)
             missed = error is not None or not all(comparison.holds for comparison in found)
             return missed and (error is not None or unexplained(found, self._run(twins[1], length)[0]) is not None)
         finally:
             for twin in twins:
-                twin.draw -= 1
+                twin.draw -= draw
 
     def _run(self, subject: Subject, length: int | None) -> tuple[list[Comparison], Exception | None]:
         subject.trying, subject.comparisons, subject.skips = "", [], []

@@ -86,7 +86,7 @@ class Compared(Backend):
 
     def __init__(self, wiring: Wiring, hardware: Hardware) -> None:
         self.backend, self.path, self.precision = wiring.backend, wiring.path, hardware.precision
-        self.scan = wiring.backend.scan
+        self.scan_kernel = wiring.backend.scan_kernel
         self.drops = bool(getattr(wiring.attention, "dropout", 0))
 
     def declines(self, request: Request) -> str | None:

@@ -32,7 +32,8 @@ class Facts:
     @cached_property
     def layers(self) -> list["Facts"]:
         """Those of each layer of the stack."""
-        return [Facts(self.model, self._stack, index) for index in range(self.depth)]
+        layers = self.model.stacks[self._stack].layers  # fewer if one was deleted, which the export will refuse
+        return [Facts(self.model, self._stack, index) for index in range(min(self.depth, len(layers)))]
 
     def first(self, test: Callable[["Facts"], object]) -> "Facts":
         """Those of the first layer that passes the test or, if none does, these."""

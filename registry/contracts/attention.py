@@ -112,11 +112,10 @@ class Context(ABC):
         state: Tensor,
         *,
         beta: Tensor | None = None,
-        kernel: str = "auto",
     ) -> tuple[Tensor, Tensor]:
         """A causal linear recurrence, as `Recurrence` defines it: its outputs, and its state after this chunk.
 
-        It skips padding and restarts at each document. `kernel` names a registered `scan`.
+        It skips padding and restarts at each document.
         """
         raise NotImplementedError
 
@@ -166,6 +165,8 @@ class Attention(nn.Module, Stateful, ABC):
     """What modifiers may change in it."""
     combines_outputs = False
     """True if it attends more than once, and passes the combined result through `Context.modify` itself."""
+    scan_kernel = "auto"
+    """The registered `scan` that serves its calls of `Context.scan`."""
     plain_attend = False
     """A claim that it calls neither `scores` nor `recall_from`, and `attend` with no `score_mod` or `return_lse`.
     A ring cache then need not sort its keys, nor a pass keep them for later layers."""

@@ -64,7 +64,7 @@ class Backend(ABC):
 
     opts_in: frozenset[str] = frozenset()
     """Which of "score_mod" and "return_lse" it serves. A subclass with methods of its own must list them again."""
-    scan = "auto"
+    scan_kernel = "auto"
     """The kernel for linear recurrences, in a layer that names none itself."""
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -123,4 +123,4 @@ def test_every_bundled_module_and_backend_makes_that_claim_itself():
     entries = [entry for shelf in installed().components.values() for entry in shelf.values() if entry.origin.bundled]
     replayed = [entry for entry in entries if issubclass(entry.cls, torch.nn.Module | plugformer.Backend)]
     assert len(replayed) > 30
-    assert [entry.name for entry in replayed if not entry.declares.graph_safe] == []
+    assert [entry.name for entry in replayed if not entry.declares.graph_safe] == ["moe"]  # it reads its load

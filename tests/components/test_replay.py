@@ -42,7 +42,7 @@ def assert_as_direct(model, monkeypatch, **options):
 @pytest.mark.parametrize("overrides", GRID, ids=" ".join)
 def test_every_pair_of_parts_replays_exactly(overrides, replays, monkeypatch):
     assert_as_direct(small(*overrides), monkeypatch, decoding=plugformer.component("decoding", "beam", beams=2))
-    assert len(replays) == 8
+    assert len(replays) == (0 if "feedforward=moe" in overrides else 8)  # which experts run depends on the token
 
 
 @pytest.mark.parametrize("rule", {matmul.RULE, matmul.RULE and matmul.for_amd})

@@ -40,7 +40,7 @@ def test_they_obey_the_laws_together(overrides, backend, device):
 
 def test_each_passes_the_kit(registry, thorough, device):
     parts = components_of("plugformer_ideas", registry)
-    assert len(parts) == 11
+    assert len(parts) == 9
     for kind, name in parts:
         found = checks(f"{kind}={name}", device=device)
         assert found
@@ -159,7 +159,7 @@ def test_training_gives_the_same_losses_when_checkpointed_or_compiled(idea, mode
 
 def test_each_is_about_forty_lines_on_the_public_names_alone():
     files = [path for path in IDEAS.parent.glob("*.py") if path != IDEAS]
-    assert len(files) == 11
+    assert len(files) == 9
     for path in files:
         assert len([line for line in path.read_text().splitlines() if line]) <= 40
         nodes = list(ast.walk(ast.parse(path.read_text())))

@@ -1,0 +1,159 @@
+"""The linear-time mixers and the experts against their rivals, forward and backward. Exits 1 on a missed target."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from measuring import Measured, Work, machine, measure, ratio
+from torch import Tensor, nn
+from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+import plugformer
+
+CPU, DIM, HEADS, WIDTH, LONG, TOKENS, VOCABULARY = torch.device("cpu"), 256, 4, 64, 8192, 2048, 16
+SIZES = (f"dim={DIM}", f"heads={HEADS}", "depth=1", f"vocab_size={VOCABULARY}")
+PEER = {"hidden_size": DIM, "num_hidden_layers": 1, "vocab_size": VOCABULARY, "use_cache": False}
+Row = tuple[str, Measured, Measured, str, bool]
+"""A title, our figures, the rival's, the ratio with its target, and whether that is met."""
+
+
+def faster(title: str, ours: Measured, rival: Measured, at_least: float) -> Row:
+    gain, shown = ratio(rival, ours)
+    return title, ours, rival, f"{shown} times as fast; target {at_least:g}", gain >= at_least
+
+
+def slower(title: str, ours: Measured, rival: Measured, at_most: float) -> Row:
+    cost, shown = ratio(ours, rival)
+    return title, ours, rival, f"{shown} times the time; target {at_most:g}", cost <= at_most
+
+
+def growth(title: str, long: Measured, short: Measured) -> Iterator[Row]:
+    yield slower(title, long, short, 13)
+    memory = long.peak_bytes / short.peak_bytes
+    yield title, long, short, f"{memory:.2f} times the memory; target 13", memory <= 13
+
+
+def agree(ours: Tensor, theirs: Tensor) -> None:
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.detach().abs().max()))
+
+
+def training(model: nn.Module, length: int) -> Work:
+    tokens = torch.randint(VOCABULARY, (1, length))
+    return lambda: torch.autograd.grad(model(tokens).logits.square().sum(), list(model.parameters()))
+
+
+def twins(config: Any) -> tuple[nn.Module, nn.Module]:
+    """Ours and transformers', with the same weights."""
+    theirs, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randint(VOCABULARY, (1, 300))
+    with tempfile.TemporaryDirectory() as folder:
+        theirs.save_pretrained(folder)
+        ours = plugformer.load(folder)
+    agree(ours(tokens).logits, theirs(tokens).logits)
+    return ours, theirs.eval()
+
+
+def kernels(length: int) -> dict[str, Work]:
+    """Each gives its gradients for the same random inputs, which are [1, length, heads, ...]."""
+    query, key, value, upstream = F.normalize(torch.randn(4, 1, length, HEADS, WIDTH), dim=-1)
+    gates = -0.1 * torch.rand(1, length, HEADS), torch.rand(1, length, HEADS)
+    inputs, scan = [x.requires_grad_() for x in (query, key, value, *gates)], plugformer.component("scan", "chunked")
+
+    def ours() -> Tensor:
+        query, *rest = (x.transpose(1, 2) for x in inputs)
+        out, _ = scan(plugformer.Recurrence(query * WIDTH**-0.5, *rest, torch.zeros(1, HEADS, WIDTH, WIDTH)))
+        return out.transpose(1, 2)
+
+    def sdpa() -> Tensor:
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs[:3]), is_causal=True).transpose(1, 2)
+
+    rivals = {"ours": ours, "transformers": lambda: torch_chunk_gated_delta_rule(*inputs)[0], "sdpa": sdpa}
+    return {
+        name: partial(lambda f: torch.autograd.grad(f(), inputs, upstream, allow_unused=True), forward)
+        for name, forward in rivals.items()
+    }
+
+
+def delta_rule(rounds: int) -> Iterator[Row]:
+    rivals = kernels(LONG)
+    for ours, theirs in zip(rivals["ours"](), rivals["transformers"](), strict=True):
+        agree(ours, theirs)
+    found = measure(rivals | {"short": kernels(LONG // 10)["ours"]}, CPU, rounds)
+    yield faster("the gated delta rule, against transformers'", found["ours"], found["transformers"], 3)
+    yield faster("the gated delta rule, against causal SDPA", found["ours"], found["sdpa"], 3)
+    yield from growth("the gated delta rule, against a tenth of the length", found["ours"], found["short"])
+
+
+def gated_delta(rounds: int) -> Iterator[Row]:
+    """Whole layers, each with an MLP of next to nothing."""
+    heads = {f"linear_num_{kind}_heads": HEADS for kind in ("key", "value")}
+    widths = {f"linear_{kind}_head_dim": WIDTH for kind in ("key", "value")}
+    ours, theirs = twins(
+        transformers.Qwen3NextConfig(**PEER, **heads, **widths, mlp_only_layers=[0], intermediate_size=8)
+    )
+    softmax = plugformer.build(*SIZES, "feedforward.hidden=8", "backend=flash")
+    rivals = {"ours": training(ours, LONG), "transformers": training(theirs, LONG), "sdpa": training(softmax, LONG)}
+    found = measure(rivals | {"short": training(ours, LONG // 10)}, CPU, rounds)
+    yield faster("a `gated_delta` layer, against transformers'", found["ours"], found["transformers"], 3)
+    yield faster("a `gated_delta` layer, against `mha` through SDPA", found["ours"], found["sdpa"], 3)
+    yield from growth("a `gated_delta` layer, against a tenth of the length", found["ours"], found["short"])
+
+
+def mamba2(rounds: int) -> Iterator[Row]:
+    """transformers gets the size of chunk at which it is fastest."""
+    for length in (TOKENS, LONG):
+        sizes = {"num_heads": 2 * HEADS, "head_dim": WIDTH, "state_size": 64, "n_groups": 1}
+        pairs = {size: twins(transformers.Mamba2Config(**PEER, **sizes, chunk_size=size)) for size in (64, 128, 256)}
+        rivals = {str(size): training(theirs, length) for size, (_, theirs) in pairs.items()}
+        found = measure(rivals | {"ours": training(pairs[64][0], length)}, CPU, rounds)
+        best = min((found[name] for name in rivals), key=lambda measured: measured.median)
+        yield faster(f"a `mamba2` layer at {length:,} tokens, against transformers'", found["ours"], best, 1)
+
+
+def experts(rounds: int) -> Iterator[Row]:
+    """The feed-forward layers alone, with the balancing loss. The two have the same active width."""
+
+    def work(*overrides: str) -> Work:
+        model, given = plugformer.build(*SIZES, *overrides), []
+        layer, x = model.decoder.layers[0].feedforward, torch.randn(8, TOKENS // 8, DIM, requires_grad=True)
+        with layer.register_forward_pre_hook(lambda _, arguments: given.extend(arguments)), torch.no_grad():
+            model(torch.zeros(x.shape[:2], dtype=torch.long))
+        context, upstream = given[1], torch.randn_like(x)
+
+        def step() -> object:
+            losses = context.shared.record.row_losses = []
+            outputs = [layer(x, context), *(loss.mean() for loss in losses)]
+            return torch.autograd.grad(outputs, [x, *layer.parameters()], [upstream, *(None for _ in losses)])
+
+        return step
+
+    found = measure({"moe": work("feedforward=moe", "feedforward.experts=16"), "mlp": work()}, CPU, 3 * rounds)
+    yield slower("16 experts with 2 active, against `mlp`", found["moe"], found["mlp"], 1.5)
+
+
+def main() -> int:
+    parts = {part.__name__: part for part in (delta_rule, gated_delta, mamba2, experts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=parts, action="append", help="default: all")
+    parser.add_argument("--rounds", type=int, default=7)
+    args, passed = parser.parse_args(), True
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    print(
+        f"{machine(CPU)}, transformers {transformers.__version__}\n\n| Case | Ours | Rival | Ratio |\n|---|---:|---:|---|"
+    )
+    for name in args.part or parts:
+        for title, *sides, verdict, met in parts[name](args.rounds):
+            figures = " | ".join(f"{side.median * 1e3:,.0f} ms, {side.peak_bytes / 1e6:,.0f} MB" for side in sides)
+            print(f"| {title} | {figures} | {verdict}{'' if met else ' MISSED'} |", flush=True)
+            passed &= met
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
