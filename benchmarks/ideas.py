@@ -1,4 +1,4 @@
-"""The example modifiers against `reference`, and speculative decoding against greedy. Exits 1 on a missed target."""
+"""Three modifiers against `reference`, and speculative decoding against greedy. Exits 1 on a missed target."""
 
 import argparse
 import sys

@@ -18,6 +18,7 @@ import plugformer
 CPU, DIM, HEADS, WIDTH, LONG, TOKENS, VOCABULARY = torch.device("cpu"), 256, 4, 64, 8192, 2048, 16
 SIZES = (f"dim={DIM}", f"heads={HEADS}", "depth=1", f"vocab_size={VOCABULARY}")
 PEER = {"hidden_size": DIM, "num_hidden_layers": 1, "vocab_size": VOCABULARY, "use_cache": False}
+MIXER, MLP = "decoder.layers.0.attention", "decoder.layers.0.feedforward"
 Row = tuple[str, Measured, Measured, str, bool]
 """A title, our figures, the rival's, the ratio with its target, and whether that is met."""
 
@@ -42,9 +43,21 @@ def agree(ours: Tensor, theirs: Tensor) -> None:
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.detach().abs().max()))
 
 
-def training(model: nn.Module, length: int) -> Work:
-    tokens = torch.randint(VOCABULARY, (1, length))
-    return lambda: torch.autograd.grad(model(tokens).logits.square().sum(), list(model.parameters()))
+def training(model: nn.Module, path: str, length: int, rows: int = 1) -> Work:
+    """One module alone, called again with the arguments that the model gave it, and with a fixed random input."""
+    module, calls = model.get_submodule(path), []
+    with module.register_forward_pre_hook(lambda _, *given: calls.append(given), with_kwargs=True), torch.no_grad():
+        model(torch.zeros(rows, length, dtype=torch.long))
+    (_, *rest), named = calls[0] if calls[0][0] else ([calls[0][1].pop("hidden_states")], calls[0][1])
+    x, upstream = torch.randn(rows, length, DIM, requires_grad=True), torch.randn(rows, length, DIM)
+    losses = rest[0].shared.record.row_losses if isinstance(model, plugformer.Model) else []
+
+    def step() -> object:
+        losses.clear()
+        outputs = [module(x, *rest, **named), *(loss.mean() for loss in losses)]
+        return torch.autograd.grad(outputs, [x, *module.parameters()], [upstream, *(None for _ in losses)])
+
+    return step
 
 
 def twins(config: Any) -> tuple[nn.Module, nn.Module]:
@@ -89,18 +102,19 @@ def delta_rule(rounds: int) -> Iterator[Row]:
 
 
 def gated_delta(rounds: int) -> Iterator[Row]:
-    """Whole layers, each with an MLP of next to nothing."""
+    """The whole mixers, with their projections."""
     heads = {f"linear_num_{kind}_heads": HEADS for kind in ("key", "value")}
     widths = {f"linear_{kind}_head_dim": WIDTH for kind in ("key", "value")}
     ours, theirs = twins(
         transformers.Qwen3NextConfig(**PEER, **heads, **widths, mlp_only_layers=[0], intermediate_size=8)
     )
-    softmax = plugformer.build(*SIZES, "feedforward.hidden=8", "backend=flash")
-    rivals = {"ours": training(ours, LONG), "transformers": training(theirs, LONG), "sdpa": training(softmax, LONG)}
-    found = measure(rivals | {"short": training(ours, LONG // 10)}, CPU, rounds)
-    yield faster("a `gated_delta` layer, against transformers'", found["ours"], found["transformers"], 3)
-    yield faster("a `gated_delta` layer, against `mha` through SDPA", found["ours"], found["sdpa"], 3)
-    yield from growth("a `gated_delta` layer, against a tenth of the length", found["ours"], found["short"])
+    softmax = plugformer.build(*SIZES, "backend=flash")
+    rivals = {"ours": training(ours, MIXER, LONG), "sdpa": training(softmax, MIXER, LONG)}
+    rivals["transformers"] = training(theirs, "model.layers.0.linear_attn", LONG)
+    found = measure(rivals | {"short": training(ours, MIXER, LONG // 10)}, CPU, rounds)
+    yield faster("a `gated_delta` mixer, against transformers'", found["ours"], found["transformers"], 3)
+    yield faster("a `gated_delta` mixer, against `mha` through SDPA", found["ours"], found["sdpa"], 3)
+    yield from growth("a `gated_delta` mixer, against a tenth of the length", found["ours"], found["short"])
 
 
 def mamba2(rounds: int) -> Iterator[Row]:
@@ -108,30 +122,19 @@ def mamba2(rounds: int) -> Iterator[Row]:
     for length in (TOKENS, LONG):
         sizes = {"num_heads": 2 * HEADS, "head_dim": WIDTH, "state_size": 64, "n_groups": 1}
         pairs = {size: twins(transformers.Mamba2Config(**PEER, **sizes, chunk_size=size)) for size in (64, 128, 256)}
-        rivals = {str(size): training(theirs, length) for size, (_, theirs) in pairs.items()}
-        found = measure(rivals | {"ours": training(pairs[64][0], length)}, CPU, rounds)
+        rivals = {str(size): training(theirs, "backbone.layers.0.mixer", length) for size, (_, theirs) in pairs.items()}
+        found = measure(rivals | {"ours": training(pairs[64][0], MIXER, length)}, CPU, rounds)
         best = min((found[name] for name in rivals), key=lambda measured: measured.median)
-        yield faster(f"a `mamba2` layer at {length:,} tokens, against transformers'", found["ours"], best, 1)
+        yield faster(f"a `mamba2` mixer at {length:,} tokens, against transformers'", found["ours"], best, 1)
 
 
 def experts(rounds: int) -> Iterator[Row]:
     """The feed-forward layers alone, with the balancing loss. The two have the same active width."""
-
-    def work(*overrides: str) -> Work:
-        model, given = plugformer.build(*SIZES, *overrides), []
-        layer, x = model.decoder.layers[0].feedforward, torch.randn(8, TOKENS // 8, DIM, requires_grad=True)
-        with layer.register_forward_pre_hook(lambda _, arguments: given.extend(arguments)), torch.no_grad():
-            model(torch.zeros(x.shape[:2], dtype=torch.long))
-        context, upstream = given[1], torch.randn_like(x)
-
-        def step() -> object:
-            losses = context.shared.record.row_losses = []
-            outputs = [layer(x, context), *(loss.mean() for loss in losses)]
-            return torch.autograd.grad(outputs, [x, *layer.parameters()], [upstream, *(None for _ in losses)])
-
-        return step
-
-    found = measure({"moe": work("feedforward=moe", "feedforward.experts=16"), "mlp": work()}, CPU, 3 * rounds)
+    models = {
+        "moe": plugformer.build(*SIZES, "feedforward=moe", "feedforward.experts=16"),
+        "mlp": plugformer.build(*SIZES),
+    }
+    found = measure({name: training(model, MLP, TOKENS // 8, 8) for name, model in models.items()}, CPU, 3 * rounds)
     yield slower("16 experts with 2 active, against `mlp`", found["moe"], found["mlp"], 1.5)
 
 
@@ -144,9 +147,8 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    print(
-        f"{machine(CPU)}, transformers {transformers.__version__}\n\n| Case | Ours | Rival | Ratio |\n|---|---:|---:|---|"
-    )
+    print(f"{machine(CPU)}, transformers {transformers.__version__}\n")
+    print("| Case | Ours | Rival | Ratio |\n|---|---:|---:|---|")
     for name in args.part or parts:
         for title, *sides, verdict, met in parts[name](args.rounds):
             figures = " | ".join(f"{side.median * 1e3:,.0f} ms, {side.peak_bytes / 1e6:,.0f} MB" for side in sides)

@@ -99,7 +99,7 @@ class LanguageHead(Head):
         return self._z_loss > 0 or super().has_own_loss()
 
     def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
-        """Without the whole batch's logits, unless the z-loss reads them, or a cap, a subclass or a hook changes them."""
+        """Without the whole batch's logits, unless a z-loss, a cap, a subclass or a hook needs them."""
         if self._z_loss:
             logits, scored = _exact(self(hidden, context.mask)), targets != IGNORED
             context.add_loss(self._z_loss * (logits.logsumexp(-1).square() * scored).sum() / scored.sum().clamp(min=1))

@@ -1,9 +1,9 @@
 """Operations along a sequence that any module of a layer can use. They see to padding, documents and the cache."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plugformer.components.kernels.depthwise_conv import depthwise_conv
 from plugformer.components.kernels.elementwise import worth_fusing
 from plugformer.components.precision import autocast_dtype
 from plugformer.registry.contracts.attention import Context
@@ -51,9 +51,8 @@ class CausalConv(nn.Module, Stateful):
         length = joined.shape[1] - self.size + 1
         onednn = worth_fusing(joined, self.weight) and torch.backends.mkldnn.enabled and length > self.size
         if order is None and onednn and autocast_dtype(joined.device) is None:
-            # As an image of one row with its channels last, which oneDNN reads where it lies, in half the time.
-            image = joined[:, None].permute(0, 3, 1, 2)
-            return F.conv2d(image, self.weight[:, :, None], self.bias, groups=self.width).permute(0, 2, 3, 1).squeeze(1)
+            out = depthwise_conv(joined, self.weight)
+            return out if self.bias is None else out + self.bias
         taps = self.weight[:, 0].T.contiguous()
         out = joined.narrow(1, self.size - 1, length) * taps[-1]
         for back in range(1, self.size):

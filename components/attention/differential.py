@@ -18,11 +18,12 @@ class DifferentialAttention(SoftmaxAttention):
     """Heads work in pairs: (1 - l0) norm((softmax(q1 k1^T) - l softmax(q2 k2^T)) v) (Ye et al. 2025).
 
     l = exp(a1 . b1) - exp(a2 . b2) + l0 is learned, with l0 = 0.8 - 0.6 exp(-0.3 layer). A pair's values are two heads
-    wide, so the matrices are those of `mha`, or with `kv_heads` of `gqa`. Positionals and modifiers see a pair as one head.
+    wide, so the matrices are those of `mha`, or with `kv_heads` of `gqa`.
+    Positionals and modifiers see a pair as one head.
     """
 
     graph_safe = plain_attend = combines_outputs = True
-    check_with = ({}, {"kv_heads": 2})
+    check_with: tuple[dict[str, object], ...] = ({}, {"kv_heads": 2})
 
     def __init__(
         self, dim: int, heads: int, norm: Factory, layer: int, *, kv_heads: Count | None = None, **options: Any

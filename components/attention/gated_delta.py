@@ -27,7 +27,7 @@ class GatedDelta(Attention):
     uses = frozenset()
     graph_safe = plain_attend = True
     training_only = ("scan_kernel",)
-    check_with = ({}, {"group_size": 2, "value_dim": 6, "conv_size": 2})
+    check_with: tuple[dict[str, object], ...] = ({}, {"group_size": 2, "value_dim": 6, "conv_size": 2})
 
     def __init__(
         self,

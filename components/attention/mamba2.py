@@ -19,7 +19,7 @@ from plugformer.registry.options import Count, NonNegative, Positive
 class Mamba2(Attention):
     """A linear-time mixer: a state-space model whose step size depends on the token (Dao and Gu 2024).
 
-    The paper's C, B and x are q, k and v here. They pass a convolution over `conv_size` tokens and SiLU. For each token,
+    The paper's C, B and x are q, k and v here. They pass a convolution over `conv_size` tokens and SiLU. Per token,
     S = exp(-rate step) S + step k v^T, and the output is out(norm((S^T q + skip v) silu(gate(x)))). The values are
     `expand` x dim wide in all, or `head_dim` in each head. The heads form `groups`, each with its own norm and its
     own q and k of `state_dim`. Steps are kept between `min_step` and `max_step`. `kernel` names a `scan`.

@@ -41,7 +41,7 @@ class MixtureOfExperts(FeedForward):
     """Sends each token to the `active` best of `experts` MLPs, and drops none (Shazeer et al. 2017).
 
     The output is the sum of weight x expert(x), plus `shared` experts that every token passes. The weights are the
-    router's softmax or sigmoid, scaled to sum to 1 if `renormalize` (by default, when several are active), times `scale`.
+    router's softmax or sigmoid, scaled to sum to 1 if `renormalize` (the default for several active), times `scale`.
     The experts that a token passes are together as wide as an `mlp` of that `ratio`, unless `hidden` gives the width of
     each. `balance` weighs the balancing loss, and `bias_rate` turns on a bias that steers the choice alone
     (DeepSeek-V3). docs/models.md explains each option.
@@ -114,8 +114,8 @@ class MixtureOfExperts(FeedForward):
 
         order = chosen.flatten().argsort(stable=True)
         rows = self.experts(x.flatten(0, 1).index_select(0, order // self.rule.active), taken.sum((0, 1)))
-        outputs = rows.index_select(0, order.argsort()).unflatten(0, chosen.shape)
-        out: Tensor = (outputs * self.rule.weights(scores, chosen)[..., None]).sum(2).to(rows.dtype)
+        weighted = rows * self.rule.weights(scores, chosen).flatten()[order, None]
+        out = _summed_by_token(weighted, order, self.rule.active).to(rows.dtype).view(x.shape)
         if self.shared is not None:
             shared = self.shared(x)
             out = out + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())
@@ -150,6 +150,13 @@ class MixtureOfExperts(FeedForward):
         elif self.balance:
             whole = imbalance(scores.flatten(0, 1)[None], load.sum(0, keepdim=True), real.flatten(0, 1)[None])
             context.add_loss(self.balance * whole[0])
+
+
+def _summed_by_token(rows: Tensor, order: Tensor, active: int) -> Tensor:
+    """Row i belongs to token order[i] // active. Adding in place saves two copies, but has no fixed order on a GPU."""
+    if rows.is_cpu:
+        return rows.new_zeros(rows.shape[0] // active, rows.shape[1]).index_add_(0, order // active, rows)
+    return torch.unflatten(rows.index_select(0, order.argsort()), 0, (-1, active)).sum(1)
 
 
 def _copies(count: int, tensor: Tensor) -> Tensor:

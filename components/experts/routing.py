@@ -54,7 +54,7 @@ class Routing:
 def imbalance(scores: Tensor, load: Tensor, real: Tensor) -> Tensor:
     """experts x the sum of each one's share of the load times its mean share of the scores. An even load gives 1.
 
-    It is given for each row, from `scores` [rows, length, experts], `load` [rows, experts] and `real` [rows, length, 1].
+    One for each row, from `scores` [rows, length, experts], `load` [rows, experts] and `real` [rows, length, 1].
     """
     mean = (_shares(scores) * real).sum(1) / real.sum(1).clamp(min=1)
     return scores.shape[-1] * (_shares(load) * mean).sum(-1)

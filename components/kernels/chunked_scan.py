@@ -15,7 +15,7 @@ from plugformer.registry.contracts.scan import Recurrence
 CPU_CHUNK, GPU_CHUNK = 32, 64
 """A longer chunk takes more arithmetic, and fewer steps of the loop."""
 CPU_SLAB = 1 << 13
-"""A CPU takes as many chunks at once as have this many tokens over all heads, so that their matrices stay in its cache."""
+"""A CPU takes as many chunks at once as have this many tokens over all heads, so that they stay in its cache."""
 
 
 def chunked_scan(recurrence: Recurrence) -> tuple[Tensor, Tensor]:
@@ -31,7 +31,7 @@ def chunked_scan(recurrence: Recurrence) -> tuple[Tensor, Tensor]:
         """
         x = x.transpose(1, 2).to(state.dtype)
         x = x if count * size == length else F.pad(x, (0, 0, 0, 0, 0, count * size - length))
-        return x.unflatten(2, (groups, -1)).unflatten(1, (count, size))
+        return torch.unflatten(x.unflatten(2, (groups, -1)), 1, (count, size))
 
     # Below this a decay counts as zero. It is far under rounding, and spares the processor subnormal numbers.
     floor = 2 * math.log(torch.finfo(state.dtype).eps)

@@ -55,9 +55,8 @@ def trace(outline: Model) -> dict[str, Request | None]:
         source = EncoderOutput(x, Span(tokens, tokens), tokens) if role.cross else None
         with suppress(Exception), torch.enable_grad():
             stack(x, Inputs(tokens=tokens), record, None, source)
-    return {
-        path: None if name == DENSE_SCORES else listener.requests[int(name)] for path, name in record.kernels.items()
-    }
+    requests = {DENSE_SCORES: None, **{str(index): request for index, request in enumerate(listener.requests)}}
+    return {path: requests[name] for path, name in record.kernels.items() if name in requests}  # not the scans
 
 
 def _as_far_as_it_goes(layer: Callable[..., Tensor], x: Tensor, context: Any) -> Tensor:

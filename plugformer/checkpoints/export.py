@@ -58,12 +58,17 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     if not misfits:
         sizes = f"dim={model.spec.dim} and heads={model.spec.stacks[-1].own.heads}"
         raise ConfigError(f"{format} has no form for architecture={model.spec.architecture.name} with {sizes}.")
-    name, found = min(misfits.items(), key=lambda item: len(item[1]))
+    name, found = min(misfits.items(), key=lambda item: _distance(item[1]))
     lines = [*found[:SHOWN], *([f"and {len(found) - SHOWN} more"] if len(found) > SHOWN else [])]
     raise ConfigError(
         f"This composition fits no {format} family. The nearest is {name}, but:\n  " + "\n  ".join(lines) + "\n"
         "Swap those parts, or keep the model as a plugformer checkpoint."
     )
+
+
+def _distance(found: list[str]) -> tuple[int, int]:
+    """Fewer differences come first, and then those that lie deeper: an option, as opposed to a whole part."""
+    return len(found), -sum(line.partition(" ")[0].count(".") + (" has " in line) for line in found)
 
 
 def differences(ours: Model, theirs: Model, registry: Registry) -> list[str]:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import plugformer
 from plugformer.analysis.costs import costs
+from plugformer.components.experts import moe
 from plugformer.components.kernels import grouped_matmul
 from plugformer.training.runs import train
 from support import SMALL, assert_close, gradients_of, small, tokens
@@ -62,6 +63,16 @@ def test_outputs_and_gradients_follow_the_formula(given, device):
     expected = torch.stack([by_formula(layer, token, **given) for token in x.flatten(0, 1)]).view_as(out)
     assert_close(out, expected)
     assert_close(gradients_of(out.square().sum(), layer), gradients_of(expected.square().sum(), layer))
+
+
+def test_a_gpus_way_of_summing_the_experts_equals_a_cpus():
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    rows, order = torch.randn(12, 5), torch.randperm(12)
+    expected = torch.stack([rows[order // 3 == token].sum(0) for token in range(4)])
+    for given in (rows, rows.as_subclass(Elsewhere)):
+        assert_close(moe._summed_by_token(given, order, 3).as_subclass(torch.Tensor), expected)
 
 
 def test_no_token_is_dropped_when_all_go_to_the_same_experts():

@@ -14,6 +14,8 @@ from support.grid import ARCHITECTURES, SLOTS, flat, pairwise, valid_pairs
 from support.kit import quickly
 
 GRID = [(f"architecture={a}", *flat(row)) for a in ARCHITECTURES for row in pairwise(a)]
+ONE_IN = {"decoder_only": 1, "encoder_only": 2, "encoder_decoder": 3}
+"""Every pair meets in a decoder. Without --thorough, the other architectures get a sample."""
 MODEL_PARTS = [
     f"{kind}={name}"
     for kind, name in components_of("plugformer", installed())
@@ -27,12 +29,17 @@ def test_the_grid_covers_every_valid_pair(architecture):
     assert set(map(frozenset, valid_pairs(architecture))) <= met
     assert frozenset([("attention=lstm",), ("positional=learned",)]) in met
     assert frozenset([("attention=lstm",), ("positional=rope",)]) not in met
+    assert frozenset([("attention=differential",), ("modifiers.sinks=true",)]) in met
+    hybrid = frozenset([("attention=gated_delta",), ("feedforward=moe", "feedforward.experts=4")])
+    assert (hybrid in met) == (architecture == "decoder_only")
 
 
 @pytest.mark.gpu_sample(3)
 @pytest.mark.parametrize("overrides", GRID, ids=" ".join)
 def test_laws(overrides, device, thorough):
     row = GRID.index(overrides)
+    if row % ONE_IN[overrides[0].partition("=")[2]] and not thorough:
+        pytest.skip("not in the sample")
     found = composition_checks(*overrides, device=device, thorough=thorough or row % 20 == 0)
     assert {check.law.number for check in found} == set(range(3 if "encoder_only" in overrides[0] else 1, 8))
     if row % 5 and not thorough:  # finite differences are slowest with two stacks, and each pair has had them in one

@@ -13,6 +13,8 @@ from support import assert_close, small, tokens
 from support.grid import flat, pairwise
 
 GRID = [(f"architecture={a}", *flat(row)) for a in ("decoder_only", "encoder_decoder") for row in pairwise(a)]
+# Experts are never replayed, so their rows would show nothing of the other parts.
+GRID = [tuple(text for text in row if "feedforward=moe" not in row or "feedforward" not in text) for row in GRID]
 PROMPTS = [[5, 6, 7, 8, 9], [8], [3, 4]]
 
 
@@ -42,7 +44,12 @@ def assert_as_direct(model, monkeypatch, **options):
 @pytest.mark.parametrize("overrides", GRID, ids=" ".join)
 def test_every_pair_of_parts_replays_exactly(overrides, replays, monkeypatch):
     assert_as_direct(small(*overrides), monkeypatch, decoding=plugformer.component("decoding", "beam", beams=2))
-    assert len(replays) == (0 if "feedforward=moe" in overrides else 8)  # which experts run depends on the token
+    assert len(replays) == 8
+
+
+def test_a_model_with_experts_is_not_replayed_since_each_token_may_take_others(replays, monkeypatch):
+    assert_as_direct(small("feedforward=moe"), monkeypatch)
+    assert not replays
 
 
 @pytest.mark.parametrize("rule", {matmul.RULE, matmul.RULE and matmul.for_amd})

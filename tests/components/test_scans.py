@@ -139,8 +139,8 @@ def test_the_reference_backend_takes_the_recurrence_and_auto_the_most_preferred(
     hybrid = ("attention=mamba2", "layers.1.attention=gated_delta")
     assert list(small(*hybrid)(tokens(1, 5)).kernels.values()) == ["scan: eager", "scan: chunked"]
     assert set(small(*hybrid, "backend=reference")(tokens(1, 5)).kernels.values()) == {"scan: recurrent"}
-    with pytest.raises(plugformer.BackendError, match="kernel=eager cannot serve .* no delta rule"):
-        small(*hybrid, "attention.kernel=eager")(tokens(1, 5))
+    with pytest.raises(plugformer.BackendError, match=r"kernel=eager cannot serve .* no delta rule"):
+        small("attention=gated_delta", "attention.kernel=eager")(tokens(1, 5))
 
 
 def test_a_misspelt_kernel_is_refused_before_anything_runs(cli):

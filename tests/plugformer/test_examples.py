@@ -11,6 +11,8 @@ from plugformer.analysis.costs import costs
 from plugformer.registry.discovery import load_file
 from support import assert_close, small, tokens
 
+pytestmark = pytest.mark.filterwarnings("ignore:feedforward=moe means the one from")
+
 
 @pytest.fixture(autouse=True)
 def extras(registry, monkeypatch):
@@ -43,6 +45,16 @@ def test_idle_experts_cost_parameters_but_no_flops():
     few, many = (costs(small("feedforward=moe", f"feedforward.experts={n}"), 8) for n in (2, 8))
     assert many.parameters - few.parameters == 2 * 6 * (32 + 3 * 32 * 64)
     assert many.flops_per_token - few.flops_per_token == 2 * 6 * 2 * 32
+
+
+def test_its_experts_keep_their_name_their_weights_and_their_results():
+    """The figures are those of the first release, in which `moe` was the example's alone."""
+    with pytest.warns(plugformer.PluginWarning, match="The bundled one is feedforward=plugformer:moe"):
+        model = plugformer.build("model=extras_moe", "dim=32", "depth=2", "vocab_size=50")
+    out = model(torch.arange(24).view(2, 12))
+    assert "decoder.layers.1.feedforward.experts.7.inputs.1.weight" in model.state_dict()
+    assert_close(out.logits[1, -1, :3], [-0.0867007, 1.6783739, -0.8881676])
+    assert_close(out.aux_loss, 0.01131482)
 
 
 def test_min_p_draws_only_from_tokens_near_the_likeliest():

@@ -25,12 +25,21 @@ VIT = ("model=vit", "embedding.image_size=8", "embedding.patch_size=4", "max_len
         (["model=t5"], "T5ForConditionalGeneration"),
         (["model=t5", "activation=geglu", "head.tied=false", "head.scale=false"], "T5ForConditionalGeneration"),
         (["model=bart"], "BartForConditionalGeneration"),
+        (["attention.qk_norm=true"], "Qwen3ForCausalLM"),
+        (["positional=none", "layers.1.positional=rope"], "SmolLM3ForCausalLM"),
+        (["layers.1.pattern=local", "layers.1.pattern.window=3"], "SmolLM3ForCausalLM"),
+        (["feedforward=moe", "feedforward.balance=0.5", "head.z_loss=0.1"], "MixtralForCausalLM"),
+        (["model=gemma3", "depth=6", "pattern.window=3", "attention.head_dim=6"], "Gemma3ForCausalLM"),
+        (["model=deepseek_v3", "depth=4", "feedforward.experts=32", "feedforward.hidden=8"], "DeepseekV3ForCausalLM"),
+        (["model=qwen3_next", "depth=4", "feedforward.experts=12", "feedforward.hidden=8"], "Qwen3NextForCausalLM"),
+        (["model=mamba2", "attention.kernel=recurrent"], "Mamba2ForCausalLM"),
+        (["model=modernbert", "pattern.window=3"], "ModernBertForMaskedLM"),
     ],
 )
 def test_a_composition_built_here_exports_if_it_fits(overrides, architecture, tmp_path):
     model, ids = small(*overrides), tokens(2, 9)
     assert plugformer.export(model, tmp_path) == architecture
-    theirs = getattr(transformers, architecture).from_pretrained(tmp_path)
+    theirs = getattr(transformers, architecture).from_pretrained(tmp_path, experts_implementation="eager")
     if model.reads_source:
         assert_close(model(ids[:, :4], source=ids).logits, theirs(ids, decoder_input_ids=ids[:, :4]).logits, 1e-4)
     else:
@@ -59,15 +68,16 @@ def test_an_image_model_takes_its_preprocessing_along(tmp_path):
     [
         ("positional=alibi", "positional=alibi"),
         ("positional.layout=interleaved", "layout=interleaved"),
-        ("layers.1.positional=none", "layers.1 has positional=none"),
         ("layers.1.positional.base=50", "positional"),
-        ("layers.1.pattern=local", "layers.1 has pattern=local"),
+        ("layers.1.pattern=longformer", "layers.1 has pattern=longformer"),
         ("pattern=dilated", "pattern=dilated"),
         ("layers.1.norm.eps=0.1", "eps=0.1"),
         ("layers.1.activation=geglu", "activation=geglu"),
         ("attention.scale=0.5", "scale=0.5"),
-        ("attention.qk_norm=true", "query_norm"),
-        ("attention=mla", "attention=mla"),
+        ("attention=mla", "latent_norm"),
+        ("attention=differential", "attention=differential"),
+        ("modifiers.sinks=true", "modifiers"),
+        ("head.cap=5", "cap=5"),
         ("block=post_norm", "block=post_norm"),
         ("embedding.scale=true", "embedding=token"),
         ("head.bias=true", "bias"),
@@ -80,9 +90,19 @@ def test_the_part_that_does_not_fit_is_named_and_nothing_is_written(override, na
     assert not list(tmp_path.iterdir())
 
 
-def test_a_positional_in_only_some_layers_fits_no_family(tmp_path):
-    with pytest.raises(plugformer.ConfigError, match=r"layers\.0 has positional=none"):
-        plugformer.export(small("positional=none", "layers.1.positional=rope"), tmp_path / "out")
+@pytest.mark.parametrize(
+    ("overrides", "named"),
+    [
+        ("model=gpt_neox positional=none layers.1.positional=rope", r"layers\.0 has positional=none"),
+        ("model=gemma3 depth=7 layers.2.positional.base=1e6", r"layers\.2 has positional"),  # the global layers' base
+        ("feedforward=moe feedforward.bias_rate=0.1", "choice_bias"),
+        ("feedforward=moe feedforward.routing=sigmoid", "sigmoid"),
+        ("model=qwen3_next feedforward.experts=12 attention.negative_eigenvalues=true", "negative_eigenvalues"),
+    ],
+)
+def test_a_composition_that_nearly_fits_is_refused(overrides, named, tmp_path):
+    with pytest.raises(plugformer.ConfigError, match=named):
+        plugformer.export(small(*overrides.split()), tmp_path / "out")
 
 
 def test_a_folder_in_use_is_left_alone(tmp_path):

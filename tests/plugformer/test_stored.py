@@ -50,6 +50,15 @@ def test_an_interrupted_run_resumes_to_the_loss_of_an_unbroken_one(cli):
     assert resumed["metrics"]["val_loss"] == pytest.approx(unbroken["metrics"]["val_loss"], rel=1e-4)
 
 
+def test_a_stored_run_and_a_new_one_of_the_same_command_are_one_arm(cli):
+    """Parts have gained options since, which the stored one lacks."""
+    shutil.copytree("finished", "runs/old")
+    overrides = [text for text in read("finished/run.json")["overrides"] if not text.startswith(("out=", "seed="))]
+    cli("train", *overrides, "seed=5", "out=runs/new")
+    cli("report", "runs")
+    assert [arm["n"] for arm in read("runs/report.json")["arms"]] == [2]
+
+
 @pytest.fixture
 def documents(cli, monkeypatch):
     """Runs on text, from before checkpoints stored their framing."""

@@ -1,6 +1,6 @@
 """What Llama and its descendants have in common. A subclass says how its layers differ."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from plugformer.plugins.huggingface import rotary
 from plugformer.plugins.huggingface.facts import Facts
@@ -118,8 +118,8 @@ class Decoder(Family):
     def feedforward(self, index: int) -> Tree:
         return {"name": "mlp", "hidden": self.config["intermediate_size"], "bias": self.config.get("mlp_bias", False)}
 
-    def choose_activation(self) -> Tree:
-        return dict(self.activation(self.keys.get("hidden_act", "hidden_act"), gated=True))
+    def choose_activation(self) -> Any:
+        return self.activation(self.keys.get("hidden_act", "hidden_act"), gated=True)
 
     @property
     def head_dim(self) -> int:

@@ -1,4 +1,6 @@
-"""Qwen2, with biases on queries, keys and values; Qwen3, with a norm on each head's queries and keys; and its experts."""
+"""Qwen2, with biases on queries, keys and values; Qwen3, with QK norm; and Qwen3 with experts."""
+
+from typing import ClassVar
 
 from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import HEAD_NORMS, Decoder, forms_of
@@ -32,12 +34,13 @@ class Qwen3(Decoder):
 
 
 class Qwen3Moe(WithExperts, Qwen3):
-    model_type, forms, windows = "qwen3_moe", forms_of("Qwen3Moe"), "all"
+    model_type, forms = "qwen3_moe", forms_of("Qwen3Moe")
+    windows: ClassVar[str | None] = "all"
     names = {**Qwen3.names, **expert_names("mlp")}
 
     @property
     def experts(self) -> int:
-        return int(self.config.get("num_local_experts", self.config.get("num_experts")))
+        return int(self.config["num_local_experts" if "num_local_experts" in self.config else "num_experts"])
 
     def is_sparse(self, index: int) -> bool:
         dense = index in self.config["mlp_only_layers"] or (index + 1) % self.config["decoder_sparse_step"]

@@ -49,6 +49,20 @@ def test_matching_parameters_and_the_command_that_repeats_it(ablate, command):
     assert json.loads(Path("again/result.json").read_text())["metrics"]["val_loss"] == arms[3]["mean"]
 
 
+def test_matching_tells_active_parameters_from_all(ablate):
+    experts = ("feedforward=mlp,moe", "dim=32", "seeds=1")
+    dense, sparse = ablate(*experts, "match=active_parameters")
+    assert sparse["active_parameters"] == pytest.approx(dense["parameters"], rel=0.01)
+    assert sparse["parameters"] > 2 * dense["parameters"]
+    assert "active parameters" in Path("out/report.md").read_text()
+    dense, sparse = ablate(*experts, "match=parameters")
+    assert sparse["parameters"] == pytest.approx(dense["parameters"], rel=0.01)
+
+
+def test_an_arm_with_no_mlp_cannot_be_matched(cli):
+    assert "Make this arm the baseline" in cli("ablate", "feedforward=mlp,none", "match=flops", status=2).err
+
+
 def test_matching_flops_gives_a_window_what_it_saves(ablate):
     full, local = ablate("pattern=full,local", "pattern.window=1", "activation=gelu", "match=flops", "seeds=1")
     saved, per_unit = 4 * 16 * (17 / 2 - 1), 4 * 16  # two products of width 16 for each key, and for each MLP unit

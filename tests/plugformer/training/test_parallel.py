@@ -17,13 +17,17 @@ from plugformer.training.hardware import Hardware
 from plugformer.training.parallel import Ranks
 from plugformer.training.runs import train
 from support import IDEAS, assert_close, parts, ranks
-from support.runs import TINY, job, result, weights
+from support.runs import TINY, assert_same_weights, job, result, weights
 
 # Targets are of unequal lengths, and 5 rows are cut as 3 and 2, so the ranks' token counts always differ.
 RUN = ["task=reverse", "task.examples=13", "train.batch_size=5", "train.steps=6", "head.tied=true", "eval.every=3"]
 RECIPES = {
     "adamw": ["positional=t5"],
     "muon": ["optimizer=muon", "train.accumulate=2", "train.activation_checkpointing=true"],
+    "experts": [
+        *("feedforward=moe", "feedforward.balance=0.5", "feedforward.bias_rate=0.02", "feedforward.shared=1"),
+        *("decoder.attention=gated_delta", "optimizer=muon", "head.z_loss=0.01"),
+    ],
 }
 CASES = [(parallel, recipe) for parallel in ("ddp", "fsdp") for recipe in RECIPES]
 HALVES = {"bfloat16": ["positional=t5", "block=post_norm", "norm=layer"], "float16": ["attention.qk_norm=true"]}
@@ -71,6 +75,11 @@ def runs(tmp_path_factory):
         command("adamw", "parallel=fsdp", "out=switched", "stop=2"),
         command("adamw", "parallel=fsdp", "out=switched", "resume=true", "stop=4"),
         command("adamw", "parallel=ddp", "out=switched", "resume=true"),
+        *(
+            command("experts", f"parallel={parallel}", f"out=resumed-{parallel}", last)
+            for parallel in ("ddp", "fsdp")
+            for last in ("stop=3", "resume=true")
+        ),
         *(in_half(half, "parallel=fsdp", f"out=fsdp-{half}", f"gathered={half}.json") for half in HALVES),
     ]
     torchrun(folder, ranks.__file__, json.dumps(commands))
@@ -90,6 +99,15 @@ def assert_same_run(folder, expected):
 def test_two_ranks_match_one_process(runs, parallel, recipe):
     assert result(runs / f"{parallel}-{recipe}")["ranks"] == 2
     assert_same_run(runs / f"{parallel}-{recipe}", runs / f"alone-{recipe}")
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_experts_resume_exactly_and_log_the_whole_batchs_load(runs, parallel):
+    resumed, unbroken, alone = runs / f"resumed-{parallel}", runs / f"{parallel}-experts", runs / "alone-experts"
+    assert_same_weights(resumed, unbroken)
+    assert result(resumed)["curve"] == result(unbroken)["curve"]
+    assert result(resumed)["part_figures"] == result(alone)["part_figures"] != {}
+    assert weights(resumed)["decoder.layers.0.feedforward.choice_bias"].any()
 
 
 @pytest.mark.parametrize("half", HALVES)

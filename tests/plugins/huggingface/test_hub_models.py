@@ -1,6 +1,7 @@
 """Published models against transformers, in float32."""
 
 import json
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -100,6 +101,16 @@ def test_encoders(name, auto, item, read, expected, tmp_path):
     if item.pair:
         plugformer.export(ours, tmp_path)
         assert transformers.AutoTokenizer.from_pretrained(tmp_path)(*TEXTS) == tokenizer(*TEXTS)
+
+
+def test_modernbert_on_a_text_longer_than_its_window():
+    ours, theirs, tokenizer = pair("answerdotai/ModernBERT-base", "AutoModelForMaskedLM")
+    encoded(ours, tokenizer)
+    given = dict(tokenizer([topics["class"][:1500], TEXTS[0]], padding=True, return_tensors="pt"))
+    assert given["input_ids"].shape[1] > 300
+    assert_close(*both(ours, theirs, given), 1e-4)
+    (result,) = Predictor(ours)([Item("The capital of France is [MASK].")])
+    assert result["masks"][0][0]["token"].strip() == "Paris"
 
 
 def test_vit(tmp_path):

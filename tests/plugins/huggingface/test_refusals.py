@@ -18,6 +18,7 @@ from support.peers import both, byte_tokenizer, inputs, tiny
 from support.runs import write
 
 COMMIT = "a" * 40
+LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 
 
 def refusal(cli, source):
@@ -158,6 +159,18 @@ def test_a_missing_shard_and_pickled_weights(cli, tmp_path):
         ("GPT2LMHeadModel", "generation_config", {"do_sample": True, "min_p": 0.1}, "min_p"),
         ("LlamaForCausalLM", "config", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type='dynamic'"),
         ("BertForMaskedLM", "config", {"position_embedding_type": "relative_key"}, "position_embedding_type"),
+        ("Phi3ForCausalLM", "config", {"rope_scaling": LONGROPE}, "rope_type='longrope'"),
+        ("Gemma3ForCausalLM", "config", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("Qwen3ForCausalLM", "config", {"layer_types": ["chunked_attention"] * 2}, "layer_types='chunked_attention'"),
+        ("Qwen2ForCausalLM", "config", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
+        ("MixtralForCausalLM", "config", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
+        ("MixtralForCausalLM", "config", {"num_local_experts": 5}, r"missing: .*experts\.4\.w1"),
+        ("GptOssForCausalLM", "config", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ("DeepseekV3ForCausalLM", "config", {"scoring_func": "softmax"}, "scoring_func"),
+        ("DeepseekV3ForCausalLM", "config", {"q_lora_rank": None, "attention_bias": True}, "attention_bias"),
+        ("Qwen3NextForCausalLM", "config", {"hidden_act": "gelu"}, "hidden_act"),
+        ("Mamba2ForCausalLM", "config", {"hidden_act": "relu"}, "hidden_act"),
+        ("ModernBertForSequenceClassification", "config", {}, "ModernBertForSequenceClassification"),
         ("BertForMaskedLM", "config", {"is_decoder": True}, "is_decoder"),
         ("BertForQuestionAnswering", "config", {}, "BertForQuestionAnswering"),
         ("ViTModel", "preprocessor_config", {"size": {"shortest_edge": 8}}, "shortest_edge"),
