@@ -68,9 +68,23 @@ class OutputNorm(Sublayers):
 
     graph_safe = True
 
+    def __init__(
+        self,
+        dim: int,
+        attention: Attention,
+        cross_attention: Attention | None,
+        feedforward: FeedForward,
+        norm: Factory,
+        dropout: float,
+    ) -> None:
+        super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
+        # Named as in `sandwich`, so that a swap keeps the gains that did this job, and no others.
+        self.output_norms = self.norms
+        del self.norms
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for name, sublayer, its_context in self.steps(context):
-            x = x + self.dropout(self.norms[name](sublayer(x, its_context)))
+            x = x + self.dropout(self.output_norms[name](sublayer(x, its_context)))
         return x
 
 

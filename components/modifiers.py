@@ -1,11 +1,15 @@
 """Changes to softmax attention that go with any head layout, and with each other."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from plugformer.components.attention.heads import merge_heads, split_heads
+from plugformer.components.attention.softmax import regroup_heads
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Context
+from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.parts import Factory
 from plugformer.registry.contracts.score_mod import ScoreMod
@@ -69,9 +73,18 @@ class QKNormAcrossHeads(Modifier):
         super().__init__()
         self.query_norm = norm(heads * head_dim)
         self.key_norm = norm(kv_heads * head_dim) if owns_keys else nn.Identity()
+        self.layout = heads, kv_heads, head_dim
 
     def modify_query(self, query: Tensor, x: Tensor, context: Context) -> Tensor:
         return split_heads(self.query_norm(merge_heads(query)), query.shape[1])
 
     def modify_key(self, key: Tensor, x: Tensor, context: Context) -> Tensor:
         return split_heads(self.key_norm(merge_heads(key)), key.shape[1])
+
+    def weight_conversions(self, swap: Swap) -> Conversions:
+        """The keys' gains are pooled or repeated with their heads."""
+        heads, kv_heads, width = self.layout
+        if isinstance(old := swap.old, QKNormAcrossHeads) and old.layout != self.layout:
+            for name, tensor in old.key_norm.named_parameters(f"{swap.path}.key_norm"):
+                if old.layout[::2] == (heads, width) and tensor.shape == (old.layout[1] * width,):
+                    yield name, Conversion(name, "regrouped", partial(regroup_heads, old.layout[1], kv_heads, heads))

@@ -87,7 +87,8 @@ class Blueprint:
             for target, conversion in transfer.converted.items():
                 if conversion.source == name:
                     _put_rows(target, targets[target].data, conversion.apply(tensor))
-        stored_types = {targets[name].dtype for name in kept if targets[name].is_floating_point()}
+        weights = (weight for name, weight in model.named_parameters() if name in kept)  # a buffer may be more exact
+        stored_types = {weight.dtype for weight in weights if weight.is_floating_point()}
         if transfer.changes and len(stored_types) == 1:
             model.to(stored_types.pop())
 

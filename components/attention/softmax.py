@@ -81,10 +81,11 @@ class SoftmaxAttention(Attention):
                 f"{was.key_value} heads {'pooled' if now.key_value < was.key_value else 'repeated'} to {now.key_value}"
             )
             for name in (f"{swap.path}.{part}.{leaf}" for part in ("key", "value") for leaf in ("weight", "bias")):
-                yield name, Conversion(name, how, partial(_regroup, was.key_value, now.key_value, now.query))
+                yield name, Conversion(name, how, partial(regroup_heads, was.key_value, now.key_value, now.query))
 
 
-def _regroup(before: int, after: int, queries: int, tensor: Tensor) -> Tensor:
+def regroup_heads(before: int, after: int, queries: int, tensor: Tensor) -> Tensor:
+    """Rows that go key head by key head, for another number of those."""
     per_query = tensor.reshape(before, -1).repeat_interleave(queries // before, 0)
     return per_query.view(after, queries // after, -1).mean(1).view(-1, *tensor.shape[1:])
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from plugformer.components.experts.routing import Routing, imbalance
 from plugformer.components.feedforward import MLP, hidden_width
+from plugformer.components.kernels.torch_internals import KeepsExactBuffers
 from plugformer.components.precision import without_autocast
 from plugformer.components.weights import GroupedLinear, Linear
 from plugformer.registry.contracts.attention import Context, Shapes, Tensors
@@ -37,7 +38,7 @@ class Experts(nn.Module):
         return out
 
 
-class MixtureOfExperts(FeedForward):
+class MixtureOfExperts(FeedForward, KeepsExactBuffers):
     """Sends each token to the `active` best of `experts` MLPs, and drops none (Shazeer et al. 2017).
 
     The output is the sum of weight x expert(x), plus `shared` experts that every token passes. The weights are the
@@ -48,9 +49,10 @@ class MixtureOfExperts(FeedForward):
     """
 
     alternatives = ("ratio", "hidden")
+    carries = ("ratio",)
     training_only = ("balance", "balance_over", "bias_rate")
     check_with = (
-        {"experts": 4},
+        {"experts": 4, "shared": 1},
         {"experts": 6, "routing": "sigmoid", "groups": 3, "active_groups": 2, "bias_rate": 0.01, "scale": 2.5},
         {"experts": 3, "active": 1, "shared": 1, "shared_gate": True, "bias": True, "router_bias": True},
     )

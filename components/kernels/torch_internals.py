@@ -70,6 +70,18 @@ class NoticesMoves(nn.Module):
         return super()._apply(*arguments, **named)  # type: ignore[no-untyped-call]
 
 
+class KeepsExactBuffers(nn.Module):
+    """Its own buffers follow `.to()` to a device, but never to a type narrower than they have and than float32."""
+
+    def _apply(self, *arguments: Any, **named: Any) -> Any:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(*arguments, **named)  # type: ignore[no-untyped-call]
+        for name, now in list(self.named_buffers(recurse=False)):
+            if now.dtype.itemsize < min(4, before[name].dtype.itemsize):
+                setattr(self, name, before[name].to(now.device))
+        return self
+
+
 def hooked(module: nn.Module) -> bool:
     """Whether calling it does more than its class's `forward`."""
     everywhere = (getattr(nn.modules.module, f"_global{name}", True) for name in HOOKS)

@@ -26,7 +26,7 @@ class Record:
     row_losses: list[Tensor] = field(default_factory=list)
 
     def aux_loss(self, mask: Tensor | None, targets: Tensor | None) -> Tensor | None:
-        """The sum of all losses. A row counts by its targets or, in a pass that has none, by its real tokens."""
+        """The sum of all losses. A row counts by its targets or, without those, by its tokens in `mask`."""
         losses = list(self.losses)
         if self.row_losses:
             rows = torch.stack(self.row_losses).sum(0)

@@ -140,7 +140,7 @@ class Network(Architecture):
             logits = for_head[0] if headless else self.head(*for_head)
         else:
             loss = self.head.loss_for_targets(hidden, targets, HeadContext(given, self.embedding, record, smoothing))
-        aux_loss = record.aux_loss(given.mask, targets)
+        aux_loss = record.aux_loss(None if self.head.pools else given.mask, targets)
         return Output(cast(Tensor, logits), hidden, aux_loss, record.kernels, record.named_weights, loss, record.counts)
 
     def new_cache(self, batch_size: int, max_length: int, *, static: bool = False) -> Cache:

@@ -36,12 +36,14 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} is not an empty folder, and what it holds could be lost. Choose a new one.")
     misfits: dict[str, list[str]] = {}
+    unshared: dict[str, int] = {}
     for draft in importers(registry)[format].drafts(model):
         try:
             theirs = outline(resolve(as_meant(draft.base, format, registry), [], registry), registry)
         except ConfigError:
             continue  # this form cannot even be built at these sizes
         misfits[draft.name] = differences(model, theirs, registry)
+        unshared[draft.name] = len(_weighted_modules(model) ^ _weighted_modules(theirs))
         if not misfits[draft.name]:
             prove(model, registry)
             try:
@@ -58,7 +60,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     if not misfits:
         sizes = f"dim={model.spec.dim} and heads={model.spec.stacks[-1].own.heads}"
         raise ConfigError(f"{format} has no form for architecture={model.spec.architecture.name} with {sizes}.")
-    name, found = min(misfits.items(), key=lambda item: _distance(item[1]))
+    name, found = min(misfits.items(), key=lambda item: unshared[item[0]] + len(item[1]))
     lines = [*found[:SHOWN], *([f"and {len(found) - SHOWN} more"] if len(found) > SHOWN else [])]
     raise ConfigError(
         f"This composition fits no {format} family. The nearest is {name}, but:\n  " + "\n  ".join(lines) + "\n"
@@ -66,9 +68,9 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     )
 
 
-def _distance(found: list[str]) -> tuple[int, int]:
-    """Fewer differences come first, and then those that lie deeper: an option, as opposed to a whole part."""
-    return len(found), -sum(line.partition(" ")[0].count(".") + (" has " in line) for line in found)
+def _weighted_modules(model: Model) -> set[str]:
+    """Their paths in any layer. They count towards the nearest family, since one difference may stand for a whole other part."""
+    return {re.sub(r"\d+", "#", name.rpartition(".")[0]) for name, _ in model.named_parameters()}
 
 
 def differences(ours: Model, theirs: Model, registry: Registry) -> list[str]:
@@ -98,6 +100,8 @@ def differences(ours: Model, theirs: Model, registry: Registry) -> list[str]:
 
 def _compare(path: str, ours: Any, theirs: Any, names: dict[type, str]) -> Iterator[tuple[str, str]]:
     def called(part: Any) -> str:
+        if isinstance(part, nn.ModuleDict):
+            return " and ".join(part)
         return "nothing" if part is None or isinstance(part, nn.Identity) else names.get(type(part), "a layer")
 
     if _behaviour(ours) is not _behaviour(theirs):

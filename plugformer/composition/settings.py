@@ -123,7 +123,8 @@ class Settings:
                 if old is not None and old is not entry:
                     # A swap drops the old component's own options. An option that it did not have is kept,
                     # since it may be meant for the new one.
-                    kept = {name: s for name, s in kept.items() if name in old.kind.shared or name not in old.options}
+                    shared = (*old.kind.shared, *old.declares.carries, *entry.declares.carries)
+                    kept = {name: s for name, s in kept.items() if name in shared or name not in old.options}
             if entry is not None:
                 self._replace_alternatives(entry, kept, given)
             kept |= given

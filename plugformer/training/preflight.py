@@ -68,9 +68,11 @@ class ComparedScan(Scan):
     def __call__(self, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
         tolerance, sample = TOLERANCES[self.precision], opening(recurrence, SCANNED_TOKENS)
         expected = outputs_and_gradients(Recurrent(), sample)
+        # Some are exactly zero, as the gradient of the first state is where a document starts.
+        floor = 1e-6 * torch.stack([tensor.float().norm() for tensor in expected.values()]).max()
         for what, actual in outputs_and_gradients(self.scan, sample).items():
-            gap = _gap(actual.flatten(), expected[what].flatten(), actual.new_zeros(()))
-            if expected[what].isfinite().all() and not gap <= tolerance:
+            gap = _gap(actual.flatten(), expected[what].flatten(), floor)
+            if floor.isfinite() and not gap <= tolerance:
                 raise BackendError(
                     f"Nothing was trained, since {self.name} differs from kernel=recurrent on this run's first batch. "
                     f"In {self.path}, in {self.precision}, {what} is off by {float(gap):.1%}, where {tolerance:.1%} "

@@ -1,5 +1,6 @@
 """Handing a recurrence to flash-linear-attention."""
 
+import re
 import warnings
 from functools import cache
 from importlib import import_module
@@ -30,7 +31,11 @@ class FlashLinearAttention(Scan):
             return "it needs precision=bfloat16."
         if recurrence.key.shape[3] not in WIDTHS or recurrence.value.shape[3] not in WIDTHS:
             return f"it needs keys and values of a width from {WIDTHS}."
-        return None if library() is not None else 'it needs `pip install "plugformer[fla]"`.'
+        if library() is None:
+            return 'it needs `pip install "plugformer[fla]"`.'
+        if torch.is_grad_enabled() and miscompiles(recurrence.value.device):
+            return "on Hopper cards, Triton from 3.4 to 3.7.0 gets its gradients wrong. Upgrade Triton."
+        return None
 
     def preference(self, recurrence: Recurrence) -> float:
         return 20
@@ -49,6 +54,13 @@ class FlashLinearAttention(Scan):
 
 def suits_device(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device)[0] >= 8
+
+
+def miscompiles(device: torch.device) -> bool:
+    """The library's later releases refuse this case themselves, but only in the backward pass."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
+        return False
+    return (3, 4) <= tuple(map(int, re.findall(r"\d+", import_module("triton").__version__)[:3])) < (3, 7, 1)
 
 
 def product_dtype(recurrence: Recurrence) -> torch.dtype:

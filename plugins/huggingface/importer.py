@@ -143,6 +143,7 @@ def _documents(kind: type[Family], config: Tree, facts: Facts) -> Tree:
         documents |= sentences.documents(head.options, facts.spec.dim, length)
     if model.causal and model.head.predicts_tokens:
         documents["generation_config.json"] = generation.document(model)[0]
+        documents["generation_config.json"] |= {"use_cache": config["use_cache"]} if "use_cache" in config else {}
     return documents | kind.documents(facts)
 
 

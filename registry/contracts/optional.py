@@ -19,6 +19,8 @@ class Declarations:
 
     alternatives: tuple[str, ...] = ()
     """Options that say one thing in different ways. Setting one resets the others."""
+    carries: tuple[str, ...] = ()
+    """Options that keep their value in a swap to or from it, if the other component has them too."""
     check_with: tuple[Mapping[str, Any], ...] = ({},)
     """The sets of options that the conformance kit tries."""
     gated: bool = False

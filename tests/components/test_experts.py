@@ -107,6 +107,26 @@ def test_rows_count_by_their_targets_so_that_a_batch_may_be_cut_anywhere():
     assert_close(model(ids, targets=targets).aux_loss, (2 * first + 9 * second) / 11)
 
 
+def test_under_a_head_that_pools_each_row_counts_once():
+    model, ids, mask = small(*MOE, "head=pooled"), tokens(2, 12), torch.arange(12) < torch.tensor([[12], [4]])
+    assert_close(model(ids, mask).aux_loss, (model(ids[:1]).aux_loss + model(ids[1:, :4]).aux_loss) / 2)
+
+
+def test_the_bias_stays_exact_in_a_bfloat16_model_and_its_checkpoint(tmp_path):
+    model = small(*MOE, *options(bias_rate=0.001))
+    exact = model.decoder.layers[0].feedforward.choice_bias.normal_().clone()
+    plugformer.save(model.bfloat16(), tmp_path)
+    loaded = plugformer.load(tmp_path, "modifiers.output_gate=true")
+    assert torch.equal(loaded.decoder.layers[0].feedforward.choice_bias, exact)
+    assert loaded(tokens(1, 5)).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("preset", "other"), [("gemma2", "moe"), ("mixtral", "mlp")])
+def test_a_swap_between_the_mlp_and_experts_keeps_a_presets_width(preset, other):
+    before, after = (costs(plugformer.build(*SMALL, f"model={preset}", *o), 8) for o in ([], [f"feedforward={other}"]))
+    assert abs(after.active_parameters - before.active_parameters) == 2 * 32 * 8  # the routers
+
+
 def test_the_bias_moves_against_the_load_of_the_real_tokens():
     model = small(*MOE, *options(bias_rate=0.25)).train()
     layer, x, _, out = watched(model, tokens(1, 12), torch.arange(12) < 10)

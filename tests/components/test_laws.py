@@ -30,7 +30,9 @@ def test_the_grid_covers_every_valid_pair(architecture):
     assert frozenset([("attention=lstm",), ("positional=learned",)]) in met
     assert frozenset([("attention=lstm",), ("positional=rope",)]) not in met
     assert frozenset([("attention=differential",), ("modifiers.sinks=true",)]) in met
-    hybrid = frozenset([("attention=gated_delta",), ("feedforward=moe", "feedforward.experts=4")])
+    hybrid = frozenset(
+        [("attention=gated_delta",), ("feedforward=moe", "feedforward.experts=4", "feedforward.shared=1")]
+    )
     assert (hybrid in met) == (architecture == "decoder_only")
 
 

@@ -67,6 +67,15 @@ def test_without_a_feedforward_layer_no_weight_of_one_is_left(block):
     assert names and not [name for name in names if "feedforward" in name]
 
 
+def test_swaps_keep_the_gains_that_did_the_same_job(tmp_path):
+    plugformer.save(
+        grouped := small("attention=gqa", "block=sandwich", "modifiers.qk_norm_across_heads=true"), tmp_path
+    )
+    assert_close(plugformer.load(tmp_path, "attention=mha")(tokens(1, 9)).logits, grouped(tokens(1, 9)).logits)
+    transfer = plugformer.load(tmp_path, "block=output_norm").transfer
+    assert not transfer.new and {name.split(".")[3] for name in transfer.dropped} == {"norms"}
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

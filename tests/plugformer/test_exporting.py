@@ -32,6 +32,7 @@ VIT = ("model=vit", "embedding.image_size=8", "embedding.patch_size=4", "max_len
         (["model=gemma3", "depth=6", "pattern.window=3", "attention.head_dim=6"], "Gemma3ForCausalLM"),
         (["model=deepseek_v3", "depth=4", "feedforward.experts=32", "feedforward.hidden=8"], "DeepseekV3ForCausalLM"),
         (["model=qwen3_next", "depth=4", "feedforward.experts=12", "feedforward.hidden=8"], "Qwen3NextForCausalLM"),
+        (["model=lfm2"], "Lfm2ForCausalLM"),  # at this depth it has no attention layer
         (["model=mamba2", "attention.kernel=recurrent"], "Mamba2ForCausalLM"),
         (["model=modernbert", "pattern.window=3"], "ModernBertForMaskedLM"),
     ],
@@ -95,6 +96,8 @@ def test_the_part_that_does_not_fit_is_named_and_nothing_is_written(override, na
     [
         ("model=gpt_neox positional=none layers.1.positional=rope", r"layers\.0 has positional=none"),
         ("model=gemma3 depth=7 layers.2.positional.base=1e6", r"layers\.2 has positional"),  # the global layers' base
+        ("model=mamba2 attention.head_dim=6", r"(?s)Mamba2ForCausalLM.*value_width=6"),
+        ("model=gpt_oss modifiers.sinks=false", "where the family has sinks"),
         ("feedforward=moe feedforward.bias_rate=0.1", "choice_bias"),
         ("feedforward=moe feedforward.routing=sigmoid", "sigmoid"),
         ("model=qwen3_next feedforward.experts=12 attention.negative_eigenvalues=true", "negative_eigenvalues"),

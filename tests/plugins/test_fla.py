@@ -10,7 +10,7 @@ from plugformer.conformance import checks
 from plugformer.plugins.fla import scan
 from plugformer.training.trainer import Trainer
 from support import assert_close, small, tokens
-from support.runs import job
+from support.runs import job, reviews, write
 
 WIDE = ("attention.head_dim=32", "depth=1")
 
@@ -65,6 +65,26 @@ def test_asking_for_it_where_it_cannot_serve_gives_the_reason(monkeypatch):
     monkeypatch.setattr(scan, "library", lambda: None)
     with pytest.raises(plugformer.BackendError, match=r"plugformer\[fla\]"):
         model(tokens(1, 5))
+
+
+@pytest.mark.parametrize("mixer", ["gated_delta", "mamba2"])
+def test_the_first_batchs_check_passes_it_on_packed_documents(mixer, pretended, tmp_path):
+    for index, (text, _) in enumerate(reviews()):
+        write(tmp_path / f"{index}.txt", text)
+    data = ("task=lm", "data=text", f"data.path={tmp_path}", "train.length=40")
+    trainer = Trainer(job(f"attention={mixer}", *WIDE, "precision=bfloat16", *data))
+    assert "documents" in trainer.job.task.batch(0, 0, 2)
+    trainer.preflight()
+
+
+@pytest.mark.parametrize(
+    ("major", "triton", "wrong"),
+    [(9, "3.6.0", True), (9, "3.7.1+git", False), (9, "3.3.1", False), (8, "3.6.0", False)],
+)
+def test_a_triton_that_miscompiles_it_is_known(major, triton, wrong, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    monkeypatch.setattr(scan, "import_module", lambda name: SimpleNamespace(__version__=triton))
+    assert scan.miscompiles(torch.device("cuda")) == wrong
 
 
 @pytest.mark.parametrize("fault", ["output", "gradient of value"])

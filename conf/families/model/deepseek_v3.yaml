@@ -1,19 +1,14 @@
-# DeepSeek-V3 (DeepSeek-AI 2024). Its layer for multi-token prediction is left out.
+# DeepSeek-V3 (DeepSeek-AI 2024). This is as it was pretrained, before YaRN lengthened it, and without its layer for
+# multi-token prediction.
 architecture: decoder_only
 dim: 7168
 depth: 61
 heads: 128
 vocab_size: 129280
-max_length: 163840
-positional: {name: rope, layout: interleaved, scaling: yarn, factor: 40, original_length: 4096, magnitude: 1}
+max_length: 4096
+positional: {name: rope, layout: interleaved}
 norm: {name: rms, eps: 1e-6}
-attention:
-  name: mla
-  latent_dim: 512
-  query_latent_dim: 1536
-  head_dim: 128
-  rotary_dim: 64
-  scale: 0.135233778861 # (1 + ln(40) / 10)^2 / sqrt(128 + 64), for YaRN
+attention: {name: mla, latent_dim: 512, query_latent_dim: 1536, head_dim: 128} # and 64 channels that rotate
 feedforward:
   name: moe
   experts: 256

@@ -149,6 +149,8 @@ class Decoder(Family):
             config["sliding_window"] = facts.first(lambda layer: layer.window).window
         if cls.windows == "by_type":
             config["layer_types"] = [SLIDING if layer.window else FULL for layer in facts.layers]
+        if softmax.attention.heads is None:
+            config["use_cache"] = False  # transformers' cache fails in a hybrid that has no attention layer
         unread = {*cls.constants, *cls.fixed}
         return {cls.keys.get(key, key): value for key, value in config.items() if key not in unread}
 

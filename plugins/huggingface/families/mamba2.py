@@ -76,11 +76,13 @@ class Mamba2(Family):
         config |= {"vocab_size": facts.spec.vocab_size, "layer_norm_epsilon": facts.eps}
         if not isinstance(mixer := facts.attention, mamba2.Mamba2):
             return config | {"num_heads": 1, "head_dim": facts.spec.dim, "expand": 1, "n_groups": 1}
+        expand, rest = divmod(mixer.value_heads * mixer.value_width, facts.spec.dim)
         limits = [mixer.min_step, mixer.max_step or math.inf]
         return config | {
             "num_heads": mixer.value_heads,
-            "head_dim": mixer.value_width,
-            "expand": mixer.value_heads * mixer.value_width // facts.spec.dim,
+            # transformers wants a whole `expand`. Any that it accepts lets the refusal name the width.
+            "head_dim": facts.spec.dim if rest else mixer.value_width,
+            "expand": mixer.value_heads if rest else expand,
             "state_size": mixer.key_width,
             "n_groups": mixer.key_heads,
             "conv_kernel": facts.option("attention", "conv_size", 4),

@@ -5,8 +5,8 @@ from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, i
 from plugformer.plugins.huggingface.family import Documents, Tree
 
 NORMS = {
-    "norms.attention": "post_attention_layernorm",
-    "norms.feedforward": "post_feedforward_layernorm",
+    "output_norms.attention": "post_attention_layernorm",
+    "output_norms.feedforward": "post_feedforward_layernorm",
     "attention.modifiers.qk_norm_across_heads.query_norm": "self_attn.q_norm",
     "attention.modifiers.qk_norm_across_heads.key_norm": "self_attn.k_norm",
 }

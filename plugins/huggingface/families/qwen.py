@@ -21,7 +21,8 @@ class Qwen2(Decoder):
 
 
 class Qwen3(Decoder):
-    model_type, forms, windows = "qwen3", forms_of("Qwen3"), "by_type"
+    model_type, forms = "qwen3", forms_of("Qwen3")
+    windows: ClassVar[str | None] = "by_type"
     names = {**Decoder.names, **HEAD_NORMS}
     constants = {"mlp_bias": False}
 

@@ -50,7 +50,7 @@ def test_matching_parameters_and_the_command_that_repeats_it(ablate, command):
 
 
 def test_matching_tells_active_parameters_from_all(ablate):
-    experts = ("feedforward=mlp,moe", "dim=32", "seeds=1")
+    experts = ("feedforward=mlp,moe", "dim=64", "seeds=1")
     dense, sparse = ablate(*experts, "match=active_parameters")
     assert sparse["active_parameters"] == pytest.approx(dense["parameters"], rel=0.01)
     assert sparse["parameters"] > 2 * dense["parameters"]

@@ -23,10 +23,6 @@ def sizes(dim, depth, heads, groups, hidden, vocabulary, **more):
     return dict(zip(keys, (dim, depth, heads, groups, hidden), strict=True)) | {"vocab_size": vocabulary} | more
 
 
-def yarn(factor, **more):
-    return {"type": "yarn", "factor": factor, **more}
-
-
 TIED = {"tie_word_embeddings": True}
 # transformers' own defaults are the published values of every setting that is left out.
 PUBLISHED = {
@@ -44,7 +40,7 @@ PUBLISHED = {
     },
     "mixtral": {},
     "qwen3_moe": {"num_hidden_layers": 48, "head_dim": 128, "rope_theta": 1e6, "norm_topk_prob": True},
-    "deepseek_v3": {"rope_scaling": yarn(40.0, original_max_position_embeddings=4096, mscale=1.0, mscale_all_dim=1.0)},
+    "deepseek_v3": {},
     "gpt_oss": {"num_hidden_layers": 24, "num_local_experts": 32},
     "qwen3_next": {"rope_theta": 1e7},
     "mamba2": {
