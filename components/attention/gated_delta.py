@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.components.attention.gates import Decay, require_causal
+from plugformer.components.attention.gates import Decay, require_causal, without_padding
 from plugformer.components.attention.heads import head_width, split_heads
 from plugformer.components.kernels.elementwise import rms_norm, silu_gate, worth_fusing
 from plugformer.components.sequence_ops import CausalConv
@@ -72,7 +72,8 @@ class GatedDelta(Attention):
         state = context.load()["matrix"]
         mixed, state = context.scan(query, key, value, -rate * step, state, beta=beta)
         context.store(matrix=state)
-        out: Tensor = self.out(silu_gate(self.gate(x), self.norm(mixed.transpose(1, 2)).flatten(2)))
+        gated = silu_gate(self.gate(x), self.norm(mixed.transpose(1, 2)).flatten(2))
+        out: Tensor = self.out(without_padding(gated, context.mask))
         return out
 
 

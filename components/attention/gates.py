@@ -1,4 +1,4 @@
-"""What the linear-time mixers share: their forget gate, and their need of a causal stack."""
+"""What the linear-time mixers share: their forget gate, padding, and their need of a causal stack."""
 
 import math
 
@@ -29,6 +29,11 @@ class Decay(nn.Module):
         """The steps, [batch, heads, length], and the rates, [heads, 1], in float32 or better."""
         exact = torch.promote_types(x.dtype, torch.float32)
         return F.softplus(self.step(x).to(exact) + self.step_bias).mT, self.log_rate.to(exact).exp()[:, None]
+
+
+def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """A mixer gives zeros at the padding, and a norm of zeros has a gradient that would overflow float16."""
+    return x if mask is None else x.masked_fill(~mask[..., None], 0)
 
 
 def require_causal(name: str, causal: bool) -> None:

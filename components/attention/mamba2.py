@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.components.attention.gates import Decay, require_causal
+from plugformer.components.attention.gates import Decay, require_causal, without_padding
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
 from plugformer.components.kernels.elementwise import silu_gate
 from plugformer.components.sequence_ops import CausalConv
@@ -82,5 +82,5 @@ class Mamba2(Attention):
         context.store(matrix=state)
         gated = silu_gate(self.gate(x), merge_heads(mixed.to(value.dtype) + self.skip[:, None, None] * value))
         normed = [norm(group) for norm, group in zip(self.norms, gated.chunk(self.key_heads, -1), strict=True)]
-        out: Tensor = self.out(torch.cat(normed, -1))
+        out: Tensor = self.out(without_padding(torch.cat(normed, -1), context.mask))
         return out

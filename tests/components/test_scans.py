@@ -112,6 +112,14 @@ def test_the_state_is_float32_in_a_bfloat16_model_and_one_token_goes_by_the_recu
     assert {tensor.dtype for layer in cache.layers for tensor in layer.state.values()} == {torch.float32}
 
 
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_padding_gives_no_gradient_that_overflows_float16(mixer, device):
+    model, mask = small(f"attention={mixer}").to(device), torch.arange(20, device=device) > 7
+    with torch.autocast(device.type, torch.float16):
+        logits = model(tokens(2, 20).to(device), mask).logits
+    assert gradients_of(30 * logits[:, ~mask].float().sum(), model).isfinite().all()
+
+
 def test_negative_eigenvalues_double_beta(registry):
     seen = []
 

@@ -42,7 +42,7 @@ def test_its_arguments_give_the_recurrence(pretended):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_the_real_kernels_give_the_recurrence():
+def test_the_real_kernels_give_the_recurrence_on_cuda():
     pytest.importorskip("fla.ops")
     assert [check() for check in checks("scan=fla", device="cuda", dtype=torch.bfloat16)] == [None]
 
