@@ -69,7 +69,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
 
 
 def _weighted_modules(model: Model) -> set[str]:
-    """Their paths in any layer. They count towards the nearest family, since one difference may stand for a whole other part."""
+    """Their paths in any layer. They help find the nearest family, since one difference may hide many."""
     return {re.sub(r"\d+", "#", name.rpartition(".")[0]) for name, _ in model.named_parameters()}
 
 
