@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from plugformer.components.kernels.cross_entropy import linear_cross_entropy
 from plugformer.components.kernels.matmul import linear
 from plugformer.components.kernels.torch_internals import hooked
+from plugformer.components.precision import at_least_float32
 from plugformer.components.weights import Linear, is_plain
 from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
 from plugformer.registry.contracts.parts import IGNORED, Embedding, Factory, Head, LossContext, cross_entropy
@@ -101,7 +102,7 @@ class LanguageHead(Head):
     def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
         """Without the whole batch's logits, unless a z-loss, a cap, a subclass or a hook needs them."""
         if self._z_loss:
-            logits, scored = _exact(self(hidden, context.mask)), targets != IGNORED
+            logits, scored = at_least_float32(self(hidden, context.mask)), targets != IGNORED
             context.add_loss(self._z_loss * (logits.logsumexp(-1).square() * scored).sum() / scored.sum().clamp(min=1))
             return cross_entropy(logits, targets, context.smoothing)
         changed = self.tanh_cap is not None or type(self).forward is not LanguageHead.forward or hooked(self)
@@ -137,7 +138,7 @@ class Pooled(Head):
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         vectors = pool(hidden, mask, self.pooling)
-        return F.normalize(_exact(vectors), dim=-1).to(vectors.dtype) if self.normalize else vectors
+        return F.normalize(at_least_float32(vectors), dim=-1).to(vectors.dtype) if self.normalize else vectors
 
 
 class Classifier(Head):
@@ -207,13 +208,8 @@ def pool(hidden: Tensor, mask: Tensor | None, pooling: Pooling) -> Tensor:
     if pooling != "mean":
         rank = mask.cumsum(1)
         mask = mask & (rank == (1 if pooling == "first" else rank[:, -1:]))
-    total = _exact(hidden).masked_fill(~mask[..., None], 0).sum(1)
+    total = at_least_float32(hidden).masked_fill(~mask[..., None], 0).sum(1)  # a sum soon overflows float16
     return (total / mask.sum(1, keepdim=True).clamp(min=1)).to(hidden.dtype)
-
-
-def _exact(x: Tensor) -> Tensor:
-    """For sums, which overflow float16 long before their means do."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _sensible(pooling: Pooling, causal: bool) -> Pooling:

@@ -1,9 +1,14 @@
-"""Working with autocast on any device, the meta device included."""
+"""Working with half precision and autocast on any device, the meta device included."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from plugformer.components.kernels.depthwise_conv import depthwise_conv
 from plugformer.components.kernels.elementwise import worth_fusing
-from plugformer.components.precision import autocast_dtype
+from plugformer.components.precision import at_least_float32, autocast_dtype
 from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.optional import Float32, Shapes, Stateful
 from plugformer.registry.errors import ConfigError, PluginError
@@ -38,7 +38,8 @@ class CausalConv(nn.Module, Stateful):
             real_first = (~mask).argsort(dim=1, stable=True)
             x, order = _take(x, real_first), order.expand_as(mask).gather(1, real_first)
         joined = torch.cat([context.load(self)["inputs"].to(x.dtype), x], 1)
-        out = self._convolve(joined, None if context.starts is None else order).to(x.dtype)
+        out = self._convolve(joined, None if context.starts is None else order)
+        out = (out if self.bias is None else out + self.bias).to(x.dtype)
         if mask is None:
             context.store(self, inputs=joined[:, length:])
             return out
@@ -51,8 +52,7 @@ class CausalConv(nn.Module, Stateful):
         length = joined.shape[1] - self.size + 1
         onednn = worth_fusing(joined, self.weight) and torch.backends.mkldnn.enabled and length > self.size
         if order is None and onednn and autocast_dtype(joined.device) is None:
-            out = depthwise_conv(joined, self.weight)
-            return out if self.bias is None else out + self.bias
+            return depthwise_conv(joined, self.weight)
         taps = self.weight[:, 0].T.contiguous()
         out = joined.narrow(1, self.size - 1, length) * taps[-1]
         for back in range(1, self.size):
@@ -60,7 +60,7 @@ class CausalConv(nn.Module, Stateful):
             if order is not None:
                 earlier = earlier.masked_fill((order < back)[..., None], 0)
             out = torch.addcmul(out, earlier, taps[-1 - back])
-        return out if self.bias is None else out + self.bias
+        return out
 
 
 class RunningSum(nn.Module, Stateful):
@@ -78,7 +78,7 @@ class RunningSum(nn.Module, Stateful):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[batch, length, width] to the same shape."""
         _check_shape(self, x, self.width, context)
-        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        x = at_least_float32(x)
         if context.mask is not None:
             x = x.masked_fill(~context.mask[..., None], 0)
         sums, carried = x.cumsum(1), context.load(self)["total"]

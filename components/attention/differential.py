@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from plugformer.components.attention.heads import merge_heads, split_heads
 from plugformer.components.attention.softmax import SoftmaxAttention
+from plugformer.components.precision import at_least_float32
 from plugformer.registry.contracts.attention import Context, Heads, Tensors
 from plugformer.registry.contracts.parts import Factory
 from plugformer.registry.errors import ConfigError
@@ -45,7 +46,7 @@ class DifferentialAttention(SoftmaxAttention):
             self.mix_values(context.rotate(q), k, seen["value"], context)
             for q, k in zip(query.chunk(2, -1), seen["key"].chunk(2, -1), strict=True)
         )
-        a1, b1, a2, b2 = (vector.to(torch.promote_types(vector.dtype, torch.float32)) for vector in self.lambdas)
+        a1, b1, a2, b2 = (at_least_float32(vector) for vector in self.lambdas)
         strength = (a1 * b1).sum().exp() - (a2 * b2).sum().exp() + self.first_lambda
         mixed = self.pair_norm(first - strength * second) * (1 - self.first_lambda)
         out: Tensor = self.out(merge_heads(context.modify("output", mixed, x)))

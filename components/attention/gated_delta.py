@@ -1,21 +1,20 @@
 """Gated DeltaNet."""
 
-import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from plugformer.components.attention.gates import Decay, require_causal, without_padding
+from plugformer.components.attention.gates import require_causal, without_padding
 from plugformer.components.attention.heads import head_width, split_heads
+from plugformer.components.attention.scan_mixer import ScanMixer
 from plugformer.components.kernels.elementwise import rms_norm, silu_gate, worth_fusing
-from plugformer.components.sequence_ops import CausalConv
+from plugformer.components.precision import at_least_float32
 from plugformer.components.weights import Linear
-from plugformer.registry.contracts.attention import Attention, Context, Shapes
-from plugformer.registry.contracts.optional import Float32
+from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.parts import Factory
 from plugformer.registry.options import Count
 
 
-class GatedDelta(Attention):
+class GatedDelta(ScanMixer):
     """A linear-time mixer whose state S forgets by a gate, and is corrected by the delta rule (Yang et al. 2025).
 
     q, k and v pass a convolution over `conv_size` tokens and SiLU, and q and k get unit length. For each token,
@@ -24,9 +23,7 @@ class GatedDelta(Attention):
     serves `group_size` value heads of `value_dim`. `kernel` names a `scan`.
     """
 
-    uses = frozenset()
     graph_safe = plain_attend = True
-    training_only = ("scan_kernel",)
     check_with: tuple[dict[str, object], ...] = ({}, {"group_size": 2, "value_dim": 6, "conv_size": 2})
 
     def __init__(
@@ -43,30 +40,28 @@ class GatedDelta(Attention):
         negative_eigenvalues: bool = False,
         kernel: str = "auto",
     ) -> None:
-        super().__init__()
         require_causal("gated_delta", causal)
-        self.key_heads, self.value_heads = heads, heads * group_size
-        self.key_width = head_dim or head_width(dim, heads)
-        self.value_width = value_dim or self.key_width
-        self.negative_eigenvalues, self.scan_kernel = negative_eigenvalues, kernel
-        keys, values = heads * self.key_width, self.value_heads * self.value_width
-        self.query, self.key, self.value = Linear(dim, keys), Linear(dim, keys), Linear(dim, values)
-        widths = {"query": keys, "key": keys, "value": values}
-        self.convs = nn.ModuleDict({name: CausalConv(width, conv_size) for name, width in widths.items()})
-        self.decay = Decay(dim, self.value_heads)
+        width = head_dim or head_width(dim, heads)
+        super().__init__(
+            dim,
+            key_heads=heads,
+            key_width=width,
+            value_heads=heads * group_size,
+            value_width=value_dim or width,
+            conv_size=conv_size,
+            kernel=kernel,
+        )
+        self.negative_eigenvalues, values = negative_eigenvalues, self.value.out_features
         self.beta = Linear(dim, self.value_heads)
         self.gate = Linear(dim, values)
         self.norm = norm(self.value_width)
         self.out = Linear(values, dim, role="residual")
         self.extra_flops = 6 * self.key_width * values  # S^T k, the write and S^T q
 
-    def state(self) -> Shapes:
-        return {"matrix": Float32([self.value_heads, self.key_width, self.value_width])}
-
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        query = _unit(F.silu(self.convs["query"](self.query(x), context)), self.key_heads, self.key_width**-0.5)
-        key = _unit(F.silu(self.convs["key"](self.key(x), context)), self.key_heads, 1.0)
-        value = split_heads(F.silu(self.convs["value"](self.value(x), context)), self.value_heads)
+        query = _unit(self.convolved("query", x, context), self.key_heads, self.key_width**-0.5)
+        key = _unit(self.convolved("key", x, context), self.key_heads, 1.0)
+        value = split_heads(self.convolved("value", x, context), self.value_heads)
         step, rate = self.decay(x)
         beta = self.beta(x).to(step.dtype).sigmoid().mT * (2 if self.negative_eigenvalues else 1)
         state = context.load()["matrix"]
@@ -79,7 +74,7 @@ class GatedDelta(Attention):
 
 def _unit(x: Tensor, heads: int, length: float) -> Tensor:
     """Split into heads of that length. They stay in float32, since a key rounded to above 1 could make S grow."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (heads, -1))
+    x = at_least_float32(x).unflatten(-1, (heads, -1))
     width = x.shape[-1]
     gain, eps = x.new_full((width,), length * width**-0.5), 1e-6 / width  # x / sqrt(sum(x^2) + 1e-6), as an RMS norm
     return (rms_norm(x, gain, eps) if worth_fusing(x) else F.rms_norm(x, (width,), gain, eps)).transpose(1, 2)

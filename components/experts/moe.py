@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from plugformer.components.experts.routing import Routing, imbalance
 from plugformer.components.feedforward import MLP, hidden_width
 from plugformer.components.kernels.torch_internals import KeepsExactBuffers
-from plugformer.components.precision import without_autocast
+from plugformer.components.precision import at_least_float32, without_autocast
 from plugformer.components.weights import GroupedLinear, Linear
 from plugformer.registry.contracts.attention import Context, Shapes, Tensors
 from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
@@ -109,7 +109,7 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         with without_autocast(x.device):  # rounding would change which experts are chosen
             logits = self.router(x.to(next(self.router.parameters()).dtype))
-        scores = self.rule.scores(logits.to(torch.promote_types(logits.dtype, torch.float32)))
+        scores = self.rule.scores(at_least_float32(logits))
         chosen = self.rule.choose(scores.detach() if self.choice_bias is None else scores.detach() + self.choice_bias)
         taken = torch.zeros_like(scores, dtype=torch.bool).scatter(-1, chosen, True)
         self._report_load(scores, taken, context)

@@ -68,25 +68,26 @@ RULE = _rule()
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, to rounding. `torch.backends.mkldnn.enabled = False` makes it that exactly."""
-    gradients = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-    if (form := _form(x, weight, gradients)) is None:
+    if (form := _form(x, weight, (x, weight, bias))) is None:
         return F.linear(x, weight, bias)
-    if form is onednn or gradients:
-        return form(x, weight, bias)
-    return form(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+    if form in (streamed, transposed):  # these two take nothing but rows
+        return form(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+    return form(x, weight, bias)
 
 
 def linear_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
     """x W^T for [rows, inputs], without gradients. Where `F.linear` is the fastest form, this saves a copy."""
-    if (form := _form(x, weight, False)) is None:
+    if (form := _form(x, weight, ())) is None:
         torch.mm(x, weight.T, out=out)
     else:
         out.copy_(form(x, weight, None))
 
 
-def _form(x: Tensor, weight: Tensor, gradients: bool) -> Form | None:
+def _form(x: Tensor, weight: Tensor, tracked: tuple[Tensor | None, ...]) -> Form | None:
+    """None for `F.linear`. `tracked` has the tensors whose gradients may be wanted."""
     if RULE is None or not plain_cpu(x, weight) or not x.numel():
         return None
+    gradients = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tracked)
     form = RULE(x.numel() // x.shape[-1], weight.numel(), gradients)
     return None if form is None or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled else form
 

@@ -39,7 +39,8 @@ def _backward(ctx: Any, of_before: Tensor, of_last: Tensor) -> tuple[Tensor, ...
     """The gradients follow the same recurrence, from the last chunk to the first."""
     decay, _, _, before, _ = ctx.saved_tensors
     of_after, of_first = _opaque(decay.flip(0), of_before.flip(0), of_last)
-    return (of_after.flip(0) * before).sum((-2, -1), keepdim=True), of_after.flip(0), of_first
+    of_after = of_after.flip(0)
+    return (of_after * before).sum((-2, -1), keepdim=True), of_after, of_first
 
 
 def _delta_loop(

@@ -37,13 +37,14 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
         raise CheckpointError(f"{folder} is not an empty folder, and what it holds could be lost. Choose a new one.")
     misfits: dict[str, list[str]] = {}
     unshared: dict[str, int] = {}
+    weighted = _weighted_modules(model)
     for draft in importers(registry)[format].drafts(model):
         try:
             theirs = outline(resolve(as_meant(draft.base, format, registry), [], registry), registry)
         except ConfigError:
             continue  # this form cannot even be built at these sizes
         misfits[draft.name] = differences(model, theirs, registry)
-        unshared[draft.name] = len(_weighted_modules(model) ^ _weighted_modules(theirs))
+        unshared[draft.name] = len(weighted ^ _weighted_modules(theirs))
         if not misfits[draft.name]:
             prove(model, registry)
             try:

@@ -17,6 +17,8 @@ from plugformer.plugins.huggingface.family import (
 )
 
 SLIDING, FULL = "sliding_attention", "full_attention"
+QKV = ("attention.query", "attention.key", "attention.value")
+GATE_UP = ("feedforward.gate", "feedforward.up")
 
 
 def forms_of(stem: str, classifier: bool = True) -> dict[str, Form]:
@@ -56,6 +58,8 @@ class Decoder(Family):
     """Those that it does not read, with the values that it always has."""
     windows: ClassVar[str | None] = None
     """Which layers `sliding_window` applies to: "all", "by_type" for those that `layer_types` names, or none."""
+    window_switch: ClassVar[bool] = False
+    """Whether its windows must also be turned on, with `use_sliding_window`."""
     rope_by_type: ClassVar[bool] = False
     """Whether `rope_parameters` holds a set for each layer type."""
     partial_rope: ClassVar[bool] = False
@@ -144,15 +148,24 @@ class Decoder(Family):
             "mlp_bias": dense.option("feedforward", "bias", False),
             "attention_dropout": softmax.attention_dropout,
             **cls._rope(facts),
+            **(cls._windows(facts) if cls.windows else {}),
         }
-        if cls.windows:
-            config["sliding_window"] = facts.first(lambda layer: layer.window).window
-        if cls.windows == "by_type":
-            config["layer_types"] = [SLIDING if layer.window else FULL for layer in facts.layers]
         if softmax.attention.heads is None:
             config["use_cache"] = False  # transformers' cache fails in a hybrid that has no attention layer
         unread = {*cls.constants, *cls.fixed}
         return {cls.keys.get(key, key): value for key, value in config.items() if key not in unread}
+
+    @classmethod
+    def _windows(cls, facts: Facts) -> Tree:
+        window = facts.first(lambda layer: layer.window).window
+        config: Tree = {"sliding_window": window}
+        if cls.windows == "by_type":
+            config["layer_types"] = [SLIDING if layer.window else FULL for layer in facts.layers]
+        if cls.window_switch:
+            config["use_sliding_window"] = bool(window)
+        elif cls.windows == "by_type" and not window:
+            config["sliding_window"] = facts.spec.max_length  # it is read even if no layer uses it
+        return config
 
     @classmethod
     def _rope(cls, facts: Facts) -> Tree:

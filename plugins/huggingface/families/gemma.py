@@ -38,7 +38,6 @@ class Gemma(Decoder):
         return config | {
             "query_pre_attn_scalar": max(1, round(scale**-2)) if scale else facts.heads.key_width,
             "final_logit_softcapping": facts.spec.head.options.get("cap"),
-            "sliding_window": config["sliding_window"] or facts.spec.max_length,  # it is read even if no layer uses it
         }
 
 

@@ -49,6 +49,5 @@ class GptOss(WithExperts):
             "intermediate_size": hidden,
             "swiglu_alpha": facts.option("activation", "alpha", 1.702),
             "swiglu_limit": facts.option("activation", "limit", 7.0),
-            "sliding_window": config["sliding_window"] or facts.spec.max_length,  # it is read even if no layer uses it
             "rope_scaling": rotary.parameters(facts),  # null would mean YaRN
         }

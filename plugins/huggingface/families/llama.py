@@ -16,7 +16,7 @@ class Mistral(Llama):
 
 
 class SmolLM3(Decoder):
-    model_type, forms, windows = "smollm3", forms_of("SmolLM3"), "by_type"
+    model_type, forms, windows, window_switch = "smollm3", forms_of("SmolLM3"), "by_type", True
 
     def positional(self, index: int) -> Tree:
         """`no_rope_layers` has a 1 for each layer that does use RoPE."""
@@ -24,5 +24,5 @@ class SmolLM3(Decoder):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        config, turning = super().describe(facts), [int(layer.wiring.rotation is not None) for layer in facts.layers]
-        return config | {"no_rope_layers": turning, "use_sliding_window": bool(config["sliding_window"])}
+        turning = [int(layer.wiring.rotation is not None) for layer in facts.layers]
+        return super().describe(facts) | {"no_rope_layers": turning}

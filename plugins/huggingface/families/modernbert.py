@@ -2,7 +2,7 @@
 
 from plugformer.plugins.huggingface import rotary
 from plugformer.plugins.huggingface.facts import Facts
-from plugformer.plugins.huggingface.families.decoder import FULL, SLIDING
+from plugformer.plugins.huggingface.families.decoder import FULL, GATE_UP, QKV, SLIDING
 from plugformer.plugins.huggingface.family import (
     ACTIVATIONS,
     Documents,
@@ -16,8 +16,6 @@ from plugformer.plugins.huggingface.family import (
 )
 from plugformer.plugins.huggingface.layouts import Fused
 
-QKV = ("attention.query", "attention.key", "attention.value")
-GATE_UP = ("feedforward.gate", "feedforward.up")
 LAYER = {
     **dict.fromkeys(QKV, "attn.Wqkv"),
     **dict.fromkeys(GATE_UP, "mlp.Wi"),

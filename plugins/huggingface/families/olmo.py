@@ -1,6 +1,5 @@
 """OLMo 2, with norms after each sublayer and across heads; and OLMo 3, which adds windows."""
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers
 from plugformer.plugins.huggingface.family import Documents, Tree
 
@@ -23,8 +22,3 @@ class Olmo2(Decoder):
 
 class Olmo3(Olmo2):
     model_type, forms, windows, rope_by_type = "olmo3", forms_of("Olmo3"), "by_type", True
-
-    @classmethod
-    def describe(cls, facts: Facts) -> Tree:
-        config = super().describe(facts)
-        return config | {"sliding_window": config["sliding_window"] or facts.spec.max_length}  # read even if unused

@@ -3,12 +3,9 @@
 from collections.abc import Mapping
 
 from plugformer.plugins.huggingface.facts import Facts
-from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers
+from plugformer.plugins.huggingface.families.decoder import GATE_UP, QKV, Decoder, forms_of, in_layers
 from plugformer.plugins.huggingface.family import Documents, Tree, parts_of
 from plugformer.plugins.huggingface.layouts import Fused, Layout, Split
-
-QKV = ("attention.query", "attention.key", "attention.value")
-GATE_UP = ("feedforward.gate", "feedforward.up")
 
 
 class Phi3(Decoder):

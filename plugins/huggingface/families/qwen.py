@@ -9,29 +9,21 @@ from plugformer.plugins.huggingface.family import Tree
 
 
 class Qwen2(Decoder):
-    model_type, forms, windows = "qwen2", forms_of("Qwen2"), "by_type"
+    model_type, forms, windows, window_switch = "qwen2", forms_of("Qwen2"), "by_type", True
     constants = {"attention_bias": True, "mlp_bias": False}
 
     def attention(self, index: int) -> Tree:
         return super().attention(index) | {"out_bias": False}
 
-    @classmethod
-    def describe(cls, facts: Facts) -> Tree:
-        return _with_window_switch(super().describe(facts))
-
 
 class Qwen3(Decoder):
-    model_type, forms = "qwen3", forms_of("Qwen3")
+    model_type, forms, window_switch = "qwen3", forms_of("Qwen3"), True
     windows: ClassVar[str | None] = "by_type"
     names = {**Decoder.names, **HEAD_NORMS}
     constants = {"mlp_bias": False}
 
     def attention(self, index: int) -> Tree:
         return super().attention(index) | {"qk_norm": True}
-
-    @classmethod
-    def describe(cls, facts: Facts) -> Tree:
-        return _with_window_switch(super().describe(facts))
 
 
 class Qwen3Moe(WithExperts, Qwen3):
@@ -61,7 +53,3 @@ class Qwen3Moe(WithExperts, Qwen3):
             "decoder_sparse_step": 1,
             "mlp_only_layers": [layer.index for layer in facts.layers if not has_experts(layer)],
         }
-
-
-def _with_window_switch(config: Tree) -> Tree:
-    return config | ({"use_sliding_window": bool(config["sliding_window"])} if "sliding_window" in config else {})
