@@ -37,10 +37,9 @@ def backends(subject: Subject, length: int) -> None:
     chosen = subject.model.stacks[-1].wirings[0].backend_name
     plain = plain_backends(subject.registry)
     rivals = [chosen] if chosen in plain and chosen != "reference" else [name for name in plain if name != "reference"]
-    if not any(wiring.attention.heads for stack in subject.model.stacks for wiring in stack.wirings):
-        rivals = rivals[:1]  # without softmax attention, they differ from `reference` only in the scan that all share
-        if length > subject.length and not subject.run(subject.inputs(1, 2)).kernels:
-            return
+    softmax = any(wiring.attention.heads for stack in subject.model.stacks for wiring in stack.wirings)
+    if length > subject.length and not softmax and not subject.run(subject.inputs(1, 2)).kernels:
+        return
     cases, reference = [subject.inputs(1, length)], subject.on("reference")
     if subject.is_random:
         subject.skips.append(RANDOM)
