@@ -2,6 +2,7 @@
 
 import sys
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeVar
 
 from plugformer.blueprint import create_model
@@ -24,8 +25,9 @@ from plugformer.composition.spec import ModelSpec
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.contracts.attention import Attention, Context, Heads
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
+from plugformer.registry.contracts.callback import Callback, RunContext
 from plugformer.registry.contracts.conversion import Conversion, Swap
-from plugformer.registry.contracts.data import Data, Example, ExampleData, Passage, TextData
+from plugformer.registry.contracts.data import Data, Example, ExampleData, Mixture, Passage, TextData, TokenData
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
 from plugformer.registry.contracts.modifier import Modifier
@@ -72,6 +74,10 @@ from plugformer.registry.errors import (
 from plugformer.registry.hooks import CONTRACT_VERSION, hookimpl
 from plugformer.registry.options import Bounds, Count, Index, NonNegative, Positive, Rate, Share
 from plugformer.tasks.tokens import for_head
+from plugformer.workflows.ablating import Ablation, ablate
+from plugformer.workflows.evaluating import evaluate
+from plugformer.workflows.multirun import multirun
+from plugformer.workflows.training import Run, train
 
 # fmt: off
 __all__ = [  # noqa: RUF022
@@ -85,6 +91,7 @@ __all__ = [  # noqa: RUF022
     "Modifier", "ScoreMod", "SoftmaxAttention", "Sublayers", "LanguageHead", "CausalConv", "RunningSum",
     "masked_softmax", "Stateful", "Float32", "Counting", "Conversion", "Swap", "NamedParameter",
     "MetricIdentity", "is_plain", "GroupedLinear", "MixtureOfExperts", "Recurrence", "Scan",
+    "train", "evaluate", "ablate", "multirun", "Run", "Ablation", "Callback", "RunContext", "TokenData", "Mixture",
     "Blocks", "LossContext", "IGNORED", "for_head", "linear_cross_entropy",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
     "PlugformerError", "BackendError", "CheckpointError", "ConfigError", "InputError", "PluginError", "PluginWarning",
@@ -115,7 +122,8 @@ def component(kind: str, name: str, /, **arguments: Any) -> Any:
 
 def register(kind: str, name: str, cls: Class) -> Class:
     """Add a class to this process's registry, as in a notebook. Registering the name again replaces the class."""
-    registrar = Registrar(Origin("session", file=getattr(sys.modules.get(cls.__module__), "__file__", None) or ""))
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    registrar = Registrar(Origin("session", file=file if Path(file).is_file() else "", component=cls))
     registrar.add(kind, name, cls)
     installed().accept(registrar)
     return cls

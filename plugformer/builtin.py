@@ -3,12 +3,23 @@
 from pathlib import Path
 
 from plugformer import conf
-from plugformer.data import conll, images, jsonl, pairs, tables, text, tokenizers, vectors
+from plugformer.data import arrow, conll, images, jsonl, mixture, pairs, tables, text, token_files, tokenizers, vectors
 from plugformer.inference import speculative
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.hooks import hookimpl
-from plugformer.tasks import classification, image, language, probes, reversal, seq2seq, similarity, tagging
-from plugformer.training import optimizers, schedules
+from plugformer.tasks import (
+    chat,
+    classification,
+    harness_only,
+    image,
+    language,
+    probes,
+    reversal,
+    seq2seq,
+    similarity,
+    tagging,
+)
+from plugformer.training import loggers, optimizers, schedules
 
 
 @hookimpl
@@ -24,11 +35,18 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("task", "reverse", reversal.Reversal)
     registry.add("task", "copy", probes.Copy)
     registry.add("task", "recall", probes.Recall)
+    registry.add("task", "chat", chat.Chat)
+    registry.add("task", "harness", harness_only.HarnessOnly)
     registry.add("data", "pydoc", text.LanguageReference)
     registry.add("data", "text", text.TextFiles)
     registry.add("data", "csv", tables.Csv)
     registry.add("data", "tsv", tables.Tsv)
     registry.add("data", "jsonl", jsonl.JsonLines)
+    registry.add("data", "json", jsonl.Json)
+    registry.add("data", "parquet", arrow.Parquet)
+    registry.add("data", "arrow", arrow.Arrow)
+    registry.add("data", "tokens", token_files.TokenFiles)
+    registry.add("data", "mixture", mixture.WeightedSources)
     registry.add("data", "pairs", pairs.AlignedLines)
     registry.add("data", "conll", conll.Conll)
     registry.add("data", "images", images.ImageFolder)
@@ -36,6 +54,7 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("tokenizer", "byte", tokenizers.Bytes)
     registry.add("tokenizer", "bpe", tokenizers.BytePairs)
     registry.add("tokenizer", "word", tokenizers.Words)
+    registry.add("tokenizer", "ids", tokenizers.Ids)
     registry.add("embedding", "word2vec", vectors.Word2Vec)
     registry.add("decoding", "speculative", speculative.Speculative)
     registry.add("optimizer", "adamw", optimizers.AdamW)
@@ -44,6 +63,8 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("schedule", "cosine", schedules.Cosine)
     registry.add("schedule", "constant", schedules.Constant)
     registry.add("schedule", "inverse_sqrt", schedules.InverseSqrt)
+    registry.add("callback", "tensorboard", loggers.TensorBoard)
+    registry.add("callback", "wandb", loggers.WeightsAndBiases)
     registry.add_configs(Path(conf.__file__).parent)
     # Hydra searches this folder last, so a user's or a plugin's preset of the same name keeps its meaning.
     registry.add_configs(Path(conf.__file__).parent / "families")

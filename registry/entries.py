@@ -24,6 +24,8 @@ class Origin:
     version: str = ""
     file: str | None = None
     """Set when the plugin is a loose file and not an installed package."""
+    component: type | None = None
+    """Set when it is one class that was given to `plugformer.register`."""
 
     @property
     def bundled(self) -> bool:

@@ -6,6 +6,7 @@ from torch import nn
 
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
+from plugformer.registry.contracts.callback import Callback
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.decoding import Decoding, Processor
 from plugformer.registry.contracts.importer import Importer, ModelFamily
@@ -87,6 +88,7 @@ KINDS = {
         Kind("tokenizer", Tokenizer),
         Kind("optimizer", Optimizer),
         Kind("schedule", Schedule),
+        Kind("callback", Callback, listed_as="callbacks"),
         Kind("importer", Importer),
         Kind("family", ModelFamily, ("config", "architecture", "source")),
     )

@@ -34,6 +34,9 @@ class Bounds:
         return " and ".join(f"{sign} {limit:.12g}" for sign, limit in limits.items() if math.isfinite(limit))
 
 
+MERGED = "merged"
+"""Marks an option that holds keys of its own, which a later setting adds to: `Annotated[dict, MERGED]`."""
+
 Count = Annotated[int, Bounds(at_least=1)]
 Index = Annotated[int, Bounds(at_least=0)]
 Positive = Annotated[float, Bounds(above=0)]
@@ -57,6 +60,10 @@ class Option:
         except TypeError:
             hint = " Put it in quotes." if self.is_text and isinstance(value, int | float) else ""
             raise ConfigError(f"{key}={value!r} is not valid: expected {type_name(self.annotation)}.{hint}") from None
+
+    @property
+    def is_merged(self) -> bool:
+        return MERGED in getattr(self.annotation, "__metadata__", ())
 
     @property
     def is_text(self) -> bool:

@@ -35,6 +35,18 @@ def unmasked_scores(request: Request, query: Tensor, key: Tensor) -> Tensor:
     return scores if bias is None else scores + bias.to(exact)
 
 
+def largest_score(request: Request, query: Tensor, key: Tensor, at_once: int = 2**22) -> Tensor:
+    """Over the pairs of a real query and a key that it sees. About `at_once` scores are held at a time."""
+    rows, found = max(1, at_once // (query.shape[:2].numel() * key.shape[2])), []
+    for first in range(0, query.shape[2], rows):
+        part = request.part(strip := slice(first, min(first + rows, query.shape[2])), slice(0, key.shape[2]))
+        scores, real = unmasked_scores(part, query[:, :, strip], key), part.sight.queries.mask
+        for seen in (part.sight.mask(), None if real is None else real[:, None, :, None]):
+            scores = scores if seen is None else scores.masked_fill(~seen, -torch.inf)
+        found.append(scores.max())
+    return torch.stack(found).max()
+
+
 def grouped_product(left: Tensor, right: Tensor) -> Tensor:
     """left @ right, where consecutive heads of `left` share one head of `right`."""
     batch, heads, length, width = left.shape

@@ -1,5 +1,6 @@
 """What the layers share within one forward pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,8 @@ class Record:
     named_weights: Tensors = field(default_factory=dict)
     counts: Counts = field(default_factory=list)
     row_losses: list[Tensor] = field(default_factory=list)
+    hear_largest_score: Callable[[Tensor], None] | None = None
+    """If set, each attention call also works out the largest score that its softmax sees."""
 
     def aux_loss(self, mask: Tensor | None, targets: Tensor | None) -> Tensor | None:
         """The sum of all losses. A row counts by its targets or, without those, by its tokens in `mask`."""

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import LayerCache, stored_dtype
-from plugformer.components.kernels.dense_attention import grouped_product, unmasked_scores
+from plugformer.components.kernels.dense_attention import grouped_product, largest_score, unmasked_scores
 from plugformer.components.model.forward_pass import Pass, handed_on
 from plugformer.components.model.scanning import choose_scan, prepared
 from plugformer.components.model.score_mods import combined
@@ -93,6 +93,8 @@ class LayerContext(Context):
                 name = backend.kernel_name(request)  # asked last, since a kernel that fails to compile gives way
                 if shareable:
                     self.shared.plans[alike] = name, kernel
+        if record.hear_largest_score is not None:
+            self._report_largest_score(query, key, scale, mods)
         record.kernels[self.path] = name
         if record.weights:
             record.named_weights[self.path] = record.weights.pop()
@@ -100,6 +102,8 @@ class LayerContext(Context):
 
     def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
         mods, mixed = self.score_mods(), autocast_dtype(query.device) is not None
+        if self.shared.record.hear_largest_score is not None:
+            self._report_largest_score(query, key, scale, mods)
         with without_autocast(query.device):
             request = self._request(query, key, key.shape[3], scale, query.dtype, mods)
             scores = unmasked_scores(request, query, key)
@@ -177,6 +181,12 @@ class LayerContext(Context):
 
     def count(self, owner: Counting, /, **counts: Tensor) -> None:
         self.shared.record.count(owner, counts)
+
+    def _report_largest_score(self, query: Tensor, key: Tensor, scale: float | None, mods: list[ScoreMod]) -> None:
+        assert self.shared.record.hear_largest_score is not None
+        with without_autocast(query.device):
+            request = self._request(query, key, key.shape[3], scale, query.dtype, mods)
+            self.shared.record.hear_largest_score(largest_score(request, query, key))
 
     def _prefix(self, owner: Stateful) -> str:
         for prefix, module in self.wiring.stateful:

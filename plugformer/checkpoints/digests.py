@@ -14,13 +14,14 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
+from plugformer.checkpoints.live_code import behaviour_of
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.entries import Origin
 from plugformer.registry.hooks import ENTRY_POINT_GROUP
 
 OWN_PACKAGES = (
     *("registry", "components", "plugins", "composition", "data", "tasks", "training"),
-    *("analysis", "checkpoints", "inference", "utils"),
+    *("analysis", "checkpoints", "inference", "utils", "zero_shot"),
 )
 """With the modules at the top of `plugformer`, all of our code that can decide a run's result."""
 SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
@@ -50,7 +51,8 @@ def code_digest(origin: Origin) -> str:
             for name in sorted(set(_imports(file)) - seen):
                 seen.add(name)
                 files += _files(name, only_local=True)
-    return digest(origin.version, sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in set(files)))
+    sources = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in set(files))
+    return digest(origin.version, sources, *([] if origin.component is None else [behaviour_of(origin.component)]))
 
 
 def own_files() -> list[Path]:

@@ -66,6 +66,7 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
         "tokenizer_reserved": [] if model.tokenizer is None else model.tokenizer.reserved,
         "trained_opening": None if model.tokenizer is None else model.tokenizer.trained_opening,
         "trained_length": None if model.tokenizer is None else model.tokenizer.trained_length,
+        **({"plain_turns": True} if model.tokenizer is not None and model.tokenizer.plain_turns else {}),
         "earlier_runs": model.earlier_runs,
     }
     try:
@@ -182,4 +183,5 @@ def _tokenizer(choice: Tree, description: Tree, folder: Path, registry: Registry
         tokenizer.trained_opening = tuple(map(operator.index, description["trained_opening"]))
     if description.get("trained_length") is not None:
         tokenizer.trained_length = operator.index(description["trained_length"])
+    tokenizer.plain_turns = bool(description.get("plain_turns"))
     return tokenizer

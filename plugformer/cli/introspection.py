@@ -12,8 +12,8 @@ from plugformer.checkpoints.opening import open_pretrained
 from plugformer.cli.commands import COMMANDS
 from plugformer.composition.files import SLOTS, Files
 from plugformer.composition.keys import MODEL_KEYS
-from plugformer.composition.overrides import choices, merged
-from plugformer.composition.run import RUN_KEYS
+from plugformer.composition.overrides import first_value, merged
+from plugformer.composition.run import RUN_KEYS, RUN_ROOTS
 from plugformer.composition.spec import STACK_NAMES, kind_of
 from plugformer.composition.sweep import SWEEP_ROOTS
 from plugformer.registry.catalog import CONFIG_GROUPS
@@ -50,7 +50,7 @@ def run(parser: ArgumentParser, args: Namespace) -> int:
         raise ConfigError(f"--shell-completion {args.shell_completion}: use {' or '.join(SCRIPTS)}.")
     else:
         # Of several values, show the first, as Hydra would the first job.
-        config = args.workspace.configure([choices(text, files.names)[0] for text in args.overrides])
+        config = args.workspace.configure([first_value(text, files.names) for text in args.overrides])
         plan_model(config, open_pretrained(config))
         base = {} if config.preset is None else {"model": config.preset}
         overlay = merged(config.layers)
@@ -89,9 +89,10 @@ def _keys(files: Files) -> Iterator[str]:
         )
     yield "\nmodel keys:"
     yield from (f"  {key:<18}{type_name(option.annotation)}" for key, option in MODEL_KEYS.items() if option)
-    for key, kind in LISTS.items():
-        yield f"  {key + '.NAME':<18}{', '.join(files.registry[kind]) or 'none is installed'}"
+    listed = {key: f"  {key + '.NAME':<18}{', '.join(files.registry[kind])}" for key, kind in LISTS.items()}
+    yield from (line for key, line in listed.items() if key not in RUN_ROOTS)
     yield "\nrun keys:"
+    yield from (line for key, line in listed.items() if key in RUN_ROOTS)
     for key, option in RUN_KEYS.items():
         if key not in SLOTS:
             default = "null" if option.default is None else str(option.default).lower()

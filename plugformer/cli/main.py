@@ -8,7 +8,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from plugformer.cli.commands import COMMANDS
@@ -78,8 +77,10 @@ def _run(command: str, arguments: list[str]) -> int:
             gc.freeze()
         gc.enable()
     shared = argparse.ArgumentParser(f"plugformer {command}", add_help=False, allow_abbrev=False)
-    shared.add_argument("--plugin", action="append", default=[], type=_path, metavar="FILE.py", help="load a plugin")
-    shared.add_argument("--config-dir", "-cd", action="append", default=[], type=_path, metavar="DIR", help="add YAML")
+    shared.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="load a plugin")
+    folders = "--config-dir", "-cd", "--config-path", "-cp"
+    shared.add_argument(*folders, action="append", default=[], metavar="DIR", help="add YAML")
+    shared.add_argument("--config-name", "-cn", metavar="NAME", help="start from this YAML file of yours")
     shared.add_argument("--shell-completion", "-sc", metavar="install=SHELL", help="print completion for bash or zsh")
     shared.add_argument("--help", "-h", action="store_true", help="show this, and the keys and components")
     parser = argparse.ArgumentParser(
@@ -90,15 +91,13 @@ def _run(command: str, arguments: list[str]) -> int:
     args = shared.parse_known_args(arguments)[0]
     if not (args.help or args.shell_completion):
         args = parser.parse_intermixed_args(arguments)
-    args.workspace = Workspace(tuple(args.config_dir), tuple(args.plugin))
+    args.workspace = Workspace.of(args.config_dir, args.plugin, args.config_name)
+    if getattr(args, "resolve", False) and not args.cfg:
+        raise PlugformerError("--resolve goes with --cfg job, which prints the config.")
     if args.help or args.shell_completion or getattr(args, "cfg", None):
         return introspection.run(parser, args)
     status: int = module.run(args)
     return status
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser().resolve()
 
 
 def _glued(arguments: list[str]) -> list[str]:

@@ -1,15 +1,12 @@
 """What the commands that take overrides have in common."""
 
-import sys
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
 from rich.console import Console
 
 from plugformer.composition.config import Config
-from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.designing.grid import Grid
-
-PIPED_WIDTH = 160
+from plugformer.workflows import session
 
 
 def add_overrides(parser: ArgumentParser, *, multirun: bool = True) -> None:
@@ -17,24 +14,18 @@ def add_overrides(parser: ArgumentParser, *, multirun: bool = True) -> None:
     if multirun:
         parser.add_argument("--multirun", "-m", action="store_true", help="run each combination of listed values")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the composed config, and run nothing")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, which always resolves ${...}")
 
 
 def configs(args: Namespace) -> list[tuple[str, Config]]:
-    """The one config that the overrides give or, with -m, each one with what sets it apart."""
-    if not getattr(args, "multirun", False):
-        return [("", args.workspace.configure(args.overrides))]
-    grid = Grid.of(args.overrides, args.workspace)
-    return [(" ".join(arm), args.workspace.configure([*grid.fixed, *arm])) for arm in grid.arms]
+    return session.configs(args.overrides, args.workspace, getattr(args, "multirun", False))
 
 
-def refuse_hydra_keys(args: Namespace, where: str) -> None:
-    """They set up Hydra's launchers and folders, which only sweeps of training runs use."""
-    for text in args.overrides:
-        if text.lstrip("+~").startswith(("hydra.", "hydra/")) and "searchpath" not in text:
-            raise ConfigError(f"{text} would do nothing in {where}. Leave it out; out=FOLDER says where a run goes.")
+def workspace_keywords(args: Namespace) -> dict[str, Any]:
+    """The shared flags, as `plugformer.train` and the like take them."""
+    workspace = args.workspace
+    return {"config_dirs": workspace.folders, "plugins": workspace.plugins, "config_name": workspace.config_name}
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Prints users' text as text: brackets are not markup, and colons are not emoji."""
-    width = None if (sys.stderr if stderr else sys.stdout).isatty() else PIPED_WIDTH
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    return session.Terminal().console(stderr=stderr)

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from plugformer.composition.expansion import check_interpolations
 from plugformer.composition.files import Files
 from plugformer.composition.keys import MODEL_ROOTS
-from plugformer.composition.overrides import as_tree, merged
+from plugformer.composition.overrides import as_tree, check_strings, delete, key_of, merged, parse
 from plugformer.composition.run import RUN_KEYS, RUN_ROOTS, RunSpec, resolve_run
 from plugformer.composition.spec import Tree
 from plugformer.composition.stored import with_bundled_names
@@ -28,6 +28,8 @@ from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.kinds import KINDS, LISTS
 
 ROOTS = (*MODEL_ROOTS, *RUN_ROOTS, *SWEEP_ROOTS)
+HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
+"""Its default, which is not ours."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,19 @@ class Config:
     def using(self, **values: Any) -> "Config":
         return replace(self, typed={**self.typed, **values})
 
+    def run_dir(self) -> str | None:
+        """`hydra.run.dir`, if a file or the command line sets it. Its `${...}` also sees Hydra's own keys."""
+        text = self.hydra.get("run", {}).get("dir", HYDRAS_RUN_DIR)
+        if text == HYDRAS_RUN_DIR:
+            return None
+        own = sorted(text for text in self.overrides if not parse(text).is_hydra_override())
+        hydra = merged([self.hydra, {"job": {"name": "plugformer", "override_dirname": ",".join(own)}}])
+        typed = {**self.typed, "hydra": {"job": hydra["job"], "runtime": hydra["runtime"]}}
+        typed["out"] = str(text).replace("${hydra:", "${hydra.")
+        with self.files.own_hydra():
+            *_, typed = _interpolated(self.preset, merged([{"seed": self.run.seed}, self.experiment]), typed)
+        return str(typed["out"])
+
     def for_model(self, command: str, *allowed: str) -> "Config":
         """Refuse run keys that `command` would ignore. An experiment file may hold them, for its other uses."""
         for key in self.typed:
@@ -76,21 +91,21 @@ def configure(
     folders: Sequence[Path] = (),
     registry: Registry | None = None,
     compose: Callable[[Sequence[str]], Tree] | None = None,
+    config_name: str | None = None,
 ) -> Config:
     """`compose` may stand in for Hydra with what it has composed before."""
-    files = Files(installed() if registry is None else registry, tuple(folders))
-    if odd := [text for text in overrides if not isinstance(text, str)]:
-        raise ConfigError(f"Each override is one string, as in 'dim=64', not {odd[0]!r}.")
+    files = Files(installed() if registry is None else registry, tuple(folders), config_name)
+    check_strings(overrides)
     overrides = list(map(files.as_typed, overrides))
     selections = [text for text in overrides if files.selects(text)]
-    typed = as_tree([text for text in overrides if text not in selections])
     as_tree([text for text in selections if not text.startswith("~")])  # refuses a sweep
     composed: Any = {}
-    if selections:
+    if selections or config_name:
         composed = compose(selections) if compose else OmegaConf.to_container(files.compose(selections))
     preset, hydra = composed.pop("model", None), composed.pop("hydra", {})
     # An experiment file without the `# @package _global_` line lands under its group's name.
     experiment = merged([composed.pop("experiment", {}), composed])
+    typed = _typed([text for text in overrides if text not in selections], preset, experiment, hydra)
     for key in (*experiment, *typed):
         if key not in ROOTS:
             nested = " or ".join(f"'{name}'" for name in _ending_in(key, files.registry))
@@ -109,6 +124,22 @@ def configure(
         with files.own_hydra():
             preset, experiment, typed = _interpolated(preset, experiment, typed)
     return Config(files, tuple(overrides), preset, experiment, typed, hydra)
+
+
+def _typed(overrides: Sequence[str], preset: Any, experiment: Tree, hydra: Tree) -> Tree:
+    """The command line's values. A `~key` takes that key from the files, and from what was typed before it."""
+    typed: Tree = {}
+    swept = hydra.get("sweeper", {}).get("params") or {}
+    for text in overrides:
+        if not parse(text).is_delete():
+            typed = as_tree([text], typed)
+            continue
+        trees = [typed, experiment, *([preset, {"model": preset}] if isinstance(preset, dict) else [])]
+        deleted = [tree for tree in trees if delete(tree, text)]
+        if not deleted and key_of(text) not in swept:
+            what = f"sets {key_of(text)}" + " to that" * ("=" in text)
+            raise ConfigError(f"{text}: no preset, file or earlier override {what}, so there is nothing to delete.")
+    return typed
 
 
 def _ending_in(word: str, registry: Registry) -> list[str]:

@@ -2,10 +2,10 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ SLOTS = (*(kind for kind in KINDS if kind not in (*LISTS.values(), *UNCHOSEN)), 
 """The config groups that the registry fills."""
 LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 """Those of the `launchers` extra."""
+HYDRAS_FOLDERS = ("hydra.sweep.dir", "hydra.run.dir")
 
 _lock = threading.RLock()
 
@@ -47,6 +48,8 @@ class Files:
 
     registry: Registry
     folders: tuple[Path, ...] = ()
+    config_name: str | None = None
+    """The user's own primary config."""
 
     def own(self, group: str) -> list[str]:
         """The names of the user's files in a group."""
@@ -65,7 +68,7 @@ class Files:
             options = [entry.options[name] for entry in self.registry[kind_of(slot)].values() if name in entry.options]
         else:
             options = [RUN_KEYS[key]] if key in RUN_KEYS else []
-        only_text = key == "hydra.sweep.dir" or (options and all(option.is_text for option in options))
+        only_text = key in HYDRAS_FOLDERS or (options and all(option.is_text for option in options))
         return as_text(text) if only_text and "=" in text else text
 
     def selects(self, text: str) -> bool:
@@ -82,7 +85,7 @@ class Files:
         group, name = override.key_or_group, override.value()
         if group == "hydra/launcher" and name in LAUNCHERS:
             require(f"hydra_plugins.hydra_{str(name).partition('_')[0]}_launcher", "launchers", text)
-        if override.is_hydra_override() or override.is_sweep_override() or name is None:
+        if override.is_hydra_override() or override.is_sweep_override() or override.is_delete() or name is None:
             return text
         if (known := self.names(group).count(str(name))) > 1 and not self._gives_way(group, str(name)):
             raise ConfigError(f"{text} names both a file of yours and a registered {group}. Rename the file.")
@@ -94,7 +97,7 @@ class Files:
             raise ConfigError(f"{text}: no {group} has that name. {suggest(name, self.names(group))}")
         if group in CONFIG_GROUPS:
             self.registry.configs[group].warn_if_displaced(str(name))
-        listed = group in SLOTS or group in CONFIG_GROUPS
+        listed = group in self._groups_in_defaults
         return f"{'' if listed else '+'}{group}={override.get_value_element_as_str()}"
 
     def is_bundled(self, group: str, name: str) -> bool:
@@ -106,7 +109,14 @@ class Files:
         with self.own_hydra():
             initialize_config_module(CONFIG_MODULE, PRIMARY, version_base=HYDRA_VERSION)
             overrides = [self.search_path(), *map(self.selection, selections)]
-            return compose(PRIMARY, overrides, return_hydra_config=True)
+            return compose(self.config_name or PRIMARY, overrides, return_hydra_config=True)
+
+    @cached_property
+    def _groups_in_defaults(self) -> Container[str]:
+        """Hydra wants a `+` before any other. It is asked for within `own_hydra`, which may be entered again."""
+        if self.config_name is None:
+            return (*SLOTS, *CONFIG_GROUPS)
+        return set(self.compose([]).hydra.runtime.choices)
 
     def search_path(self) -> str:
         """Hydra takes the first file of a name, so bundled presets outside `CONFIG_MODULE` give way to all others."""
@@ -115,7 +125,7 @@ class Files:
         return f"hydra.searchpath=[{','.join(quoted(f'file://{folder}') for folder in dict.fromkeys(folders))}]"
 
     @contextmanager
-    def own_hydra(self) -> Iterator[None]:
+    def own_hydra(self, groups: bool = True) -> Iterator[None]:
         """Hydra keeps its state in singletons. Lend them to us, filled from the registry, and then hand them back."""
         with _lock:
             Plugins.instance()  # launchers add their configs to the store once, and both sides need them
@@ -132,7 +142,8 @@ class Files:
             try:
                 for owner, name, value in lent:
                     setattr(owner, name, value)
-                self._fill(store)
+                if groups:
+                    self._fill(store)
                 yield
             except RecursionError:
                 raise ConfigError(

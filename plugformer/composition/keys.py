@@ -31,7 +31,7 @@ INPUT_NORM = Option("input_norm", bool)
 STACK_KEYS: Schema = {"depth": DEPTH, "loops": LOOPS, "input_norm": INPUT_NORM, **LAYER_KEYS}
 MODEL_ONLY_KEYS = schema_of(ModelSpec, "processors", "stacks")
 MODEL_KEYS = MODEL_ONLY_KEYS | STACK_KEYS
-MODEL_ROOTS = (*MODEL_KEYS, *STACK_NAMES, "layers", *LISTS)
+MODEL_ROOTS = (*MODEL_KEYS, *STACK_NAMES, "layers", "modifiers", "processors")
 
 
 def read_model(tree: Mapping[Any, Any], level: Level, source: int = 0) -> Iterator[Setting]:
@@ -51,6 +51,12 @@ def read_key(scope: Setting, key: str, value: Any, option: Option | None) -> Ite
         yield setting
 
 
+def read_list(scope: Setting, key: str, value: Any) -> Iterator[Setting]:
+    """The settings under a key such as `modifiers`."""
+    for name, options in _items(value, replace(scope, key=key).path) if value is not None else ():
+        yield from _read_listed(replace(scope, key=f"{key}.{name}"), name, options)
+
+
 def _read_scope(tree: Any, scope: Setting, schema: Schema) -> Iterator[Setting]:
     nested = [*(STACK_NAMES if schema is MODEL_KEYS else ()), *(() if schema is LAYER_KEYS else ("layers",))]
     for key, value in _items(tree, scope.slot):
@@ -58,8 +64,7 @@ def _read_scope(tree: Any, scope: Setting, schema: Schema) -> Iterator[Setting]:
         if key in schema:
             yield from read_key(scope, key, value, schema[key])
         elif key == "modifiers" or (key == "processors" and schema is MODEL_KEYS):
-            for name, options in _items(value, path) if value is not None else ():
-                yield from _read_listed(replace(scope, key=f"{key}.{name}"), name, options)
+            yield from read_list(scope, key, value)
         elif key not in nested:
             wider = "the whole model" if key in MODEL_ONLY_KEYS else "a whole stack" if key in STACK_KEYS else None
             raise ConfigError(
@@ -78,7 +83,7 @@ def _read_scope(tree: Any, scope: Setting, schema: Schema) -> Iterator[Setting]:
 
 
 def _read_listed(scope: Setting, name: str, options: Any) -> Iterator[Setting]:
-    """A mapping or `true` turns a processor or a modifier on; `null` or `false` turns it off."""
+    """A mapping or `true` turns a listed component on; `null` or `false` turns it off."""
     if not (options is None or isinstance(options, bool | Mapping)):
         raise ConfigError(
             f"{scope.slot}={options}: give true, false, or an option as in {scope.slot}.OPTION={options}."

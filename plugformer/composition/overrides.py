@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString, ValueType
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from plugformer.composition.expansion import check_override
@@ -14,6 +14,8 @@ from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.kinds import LISTS
 from plugformer.registry.limits import MOST_JOBS
+
+LISTING = "Write them out, or use range(START,STOP,STEP). An interval needs `train -m` with a hydra/sweeper plugin."
 
 
 def quoted(text: object) -> str:
@@ -37,6 +39,11 @@ def parse(text: str) -> Override:
             raise ConfigError(f"{text} ends in a comma. Write several values with no space between them.") from None
         reason = str(error).splitlines()[0]
         raise ConfigError(f"""Cannot read the override {text} ({reason}). Quote odd text: "{key}='...'".""") from None
+
+
+def check_strings(overrides: Sequence[object]) -> None:
+    if odd := [text for text in overrides if not isinstance(text, str)]:
+        raise ConfigError(f"Each override is one string, as in 'dim=64', not {odd[0]!r}.")
 
 
 def _odd(value: str) -> bool:
@@ -72,22 +79,28 @@ def choices(text: str, names_for: Callable[[str], Iterable[str]]) -> list[str]:
     elif override.is_discrete_sweep():
         values = override.sweep_string_iterator()
     else:
-        raise ConfigError(f"{text} is not a list of values. Write them out, or use range(START,STOP,STEP).")
+        raise ConfigError(f"{text} is not a list of values. {LISTING}")
     singles = [f"{key}={value}" for value, _ in zip(values, range(MOST_JOBS + 1), strict=False)]
     if not 0 < len(singles) <= MOST_JOBS:
         raise ConfigError(f"{text} gives {'no' if not singles else f'more than {MOST_JOBS:,}'} values.")
     return singles
 
 
-def as_tree(overrides: Sequence[str]) -> Tree:
+def first_value(text: str, names_for: Callable[[str], Iterable[str]]) -> str:
+    """The first of its `choices`, or the start of its interval."""
+    sweep = parse(text).value()
+    return f"{key_of(text)}={sweep.start!r}" if isinstance(sweep, IntervalSweep) else choices(text, names_for)[0]
+
+
+def as_tree(overrides: Sequence[str], tree: Tree | None = None) -> Tree:
     """Nested data. A component's name and its options may come in either order; a repeated key takes the last."""
-    tree: Tree = {}
+    tree = {} if tree is None else tree
     for text in overrides:
         override = parse(text)
         if override.is_sweep_override():
             raise ConfigError(f"{text} has several values. Add -m to run each, or use `plugformer ablate`.")
         if override.is_delete():
-            raise ConfigError(f"{text}: keys cannot be deleted. Set another value, such as null.")
+            raise ConfigError(f"{text}: there is nothing to delete here. Leave it out.")
         _lay(tree, override.key_or_group.split("."), override.value())
     return tree
 
@@ -98,6 +111,24 @@ def merged(trees: Iterable[Tree]) -> Tree:
         for key, value in tree.items():
             _lay(result, [key], value)
     return result
+
+
+def delete(tree: Tree, text: str) -> bool:
+    """Carry out `~key`, or `~key=value`, which deletes only that value. False if the tree does not hold it."""
+    override = parse(text)
+    *way, last = override.key_or_group.split(".")
+    holders: list[Any] = [tree]
+    for key in way:
+        holders.append({str(name): item for name, item in holders[-1].items()}.get(key))
+        if not isinstance(holders[-1], dict):
+            return False
+    if (own := next((name for name in holders[-1] if str(name) == last), None)) is None:
+        return False
+    value = holders[-1][own]
+    if "=" in text and override.value() != (value.get("name") if isinstance(value, dict) else value):
+        return False
+    del holders[-1][own]
+    return True
 
 
 def _lay(tree: Tree, path: list[str], value: Any, listed: bool = False) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal
 
-from plugformer.composition.keys import read_key
+from plugformer.composition.keys import read_key, read_list
 from plugformer.composition.settings import Level, Setting, Settings
 from plugformer.composition.spec import Choice, Tree
 from plugformer.registry.catalog import Registry
@@ -33,6 +33,13 @@ class Train:
     save_every: Count | None = None
     """Steps; null saves every ten minutes."""
     tensorboard: bool = False
+    """The same as `callbacks.tensorboard=true`."""
+    freeze: tuple[str, ...] = ()
+    """Patterns of the names of parameters, or of modules, that are not to be trained."""
+    diagnostics: bool = False
+    """Also log each layer's activation size, largest attention logit and update size."""
+    extendable: bool = False
+    """Keep the state from before the rate decays, so that the run can be resumed with more steps."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,16 @@ class Eval:
     """Steps between validations; null validates at the end alone."""
     lengths: tuple[Length, ...] = ()
     """Further lengths to validate the final model at."""
+    harness: tuple[str, ...] = ()
+    """Tasks of lm-evaluation-harness to score the final model on."""
+    harness_path: str | None = None
+    """A folder with task files of the user's own."""
+    harness_limit: Count | None = None
+    """Score only so many of each task's first rows."""
+    harness_shots: Index | None = None
+    """Solved examples in each prompt; null takes each task's own number."""
+    harness_length: Length | None = None
+    """The most tokens that the model reads at once; null takes the length that it was trained at."""
 
 
 @dataclass(frozen=True)
@@ -66,10 +83,16 @@ class RunSpec:
     resume: bool = False
     deterministic: bool = False
     """Use only kernels that add in a fixed order, so that a run on a GPU repeats bit for bit."""
+    callbacks: tuple[Choice, ...] = ()
+
+    def choices(self) -> list[tuple[str, Choice]]:
+        """Each chosen component, with its kind."""
+        slots = [(kind, choice) for kind, choice in vars(self).items() if isinstance(choice, Choice)]
+        return [*slots, *(("callback", choice) for choice in self.callbacks)]
 
     def to_data(self) -> Tree:
         data: Tree = _data(self)
-        return data
+        return data | {"callbacks": {choice.name: choice.options for choice in self.callbacks}}
 
 
 RUN_ROOTS = tuple(f.name for f in fields(RunSpec))
@@ -80,7 +103,7 @@ def run_keys(section: Any = RunSpec, prefix: str = "") -> Iterator[tuple[str, Op
     for f in fields(section):
         if is_dataclass(f.type) and f.type is not Choice:
             yield from run_keys(f.type, f"{prefix}{f.name}.")
-        else:
+        elif f.name != "callbacks":
             slot = f.type in (Choice, Choice | None)
             yield prefix + f.name, Option(prefix + f.name, Choice if slot else f.type, f.default)
 
@@ -100,9 +123,16 @@ def resolve_run(trees: Sequence[Tree], registry: Registry) -> RunSpec:
     settings = Settings(found)
     values = {key: settings.value(option) for key, option in RUN_KEYS.items() if key not in slots}
     values |= {key: settings.choice(key, registry[key])[0] if settings.at(key) else None for key in slots}
+    values["callbacks"] = tuple(choice for choice, _ in settings.listed("callbacks", registry["callback"]))
     settings.refuse_misfits()
     spec: RunSpec = _section(RunSpec, values, "")
     return spec
+
+
+def with_added_keys(run: Tree) -> Tree:
+    """A stored run with the defaults of the keys that have been added since."""
+    usual = RunSpec().to_data()
+    return usual | run | {section: usual[section] | run[section] for section in ("train", "eval")}
 
 
 def _read(tree: Mapping[str, Any], scope: Setting, prefix: str = "") -> Iterator[Setting]:
@@ -110,6 +140,8 @@ def _read(tree: Mapping[str, Any], scope: Setting, prefix: str = "") -> Iterator
         key = f"{prefix}{name}"
         if option := RUN_KEYS.get(key):
             yield from read_key(scope, key, value, None if option.annotation is Choice else option)
+        elif key == "callbacks":
+            yield from read_list(scope, key, value)
         elif not any(known.startswith(f"{key}.") for known in RUN_KEYS):
             siblings = [known for known in RUN_KEYS if known.startswith(prefix)]
             raise ConfigError(f"{key}={value}: there is no such key. {suggest(key, siblings)}")

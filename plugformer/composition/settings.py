@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import groupby
 from typing import Any
 
+from plugformer.composition.overrides import merged
 from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Shelf
 from plugformer.registry.entries import Entry
@@ -127,6 +128,7 @@ class Settings:
                     kept = {name: s for name, s in kept.items() if name in shared or name not in old.options}
             if entry is not None:
                 self._replace_alternatives(entry, kept, given)
+                self._merge(entry, kept, given)
             kept |= given
             for name, setting in kept.items():
                 if entry is not None and name in entry.options:
@@ -164,6 +166,13 @@ class Settings:
                         f"It goes with {setting.slot}={' or '.join(owners)}."
                     )
                 entry.check({str(setting.option): setting.value}, setting.slot)
+
+    @staticmethod
+    def _merge(entry: Entry, kept: dict[str, Setting], given: dict[str, Setting]) -> None:
+        for name, option in entry.options.items():
+            if name in kept and name in given and option.is_merged:
+                both = merged({name: side[name].value} for side in (kept, given))
+                given[name] = replace(given[name], value=both[name])
 
     @staticmethod
     def _replace_alternatives(entry: Entry, kept: dict[str, Setting], given: dict[str, Setting]) -> None:

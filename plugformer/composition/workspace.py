@@ -1,8 +1,9 @@
-"""What a command brings besides its overrides: config folders and loose plugin files."""
+"""What a command brings besides its overrides: config folders, a primary config, and plugins that are not installed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,13 @@ from omegaconf import OmegaConf
 
 from plugformer.composition.config import Config, configure
 from plugformer.composition.files import Files
+from plugformer.composition.overrides import check_strings, parse
 from plugformer.composition.spec import Tree
 from plugformer.registry.discovery import installed, load_file
+from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError
+
+Location = str | PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,40 @@ class Workspace:
 
     folders: tuple[Path, ...] = ()
     plugins: tuple[Path, ...] = ()
+    config_name: str | None = None
+    """A file in one of the folders, which is Hydra's primary config in place of the bundled one."""
+    registered: tuple[Entry, ...] = field(default=(), compare=False, repr=False)
+    """The classes given to `plugformer.register`. Launchers send those of a notebook or a script by value."""
     _composed: dict[tuple[str, ...], Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        config_dirs: Location | Iterable[Location] = (),
+        plugins: Location | Iterable[Location] = (),
+        config_name: str | None = None,
+    ) -> "Workspace":
+        """`config_name` may also be the path of a YAML file, whose folder then counts as a config folder."""
+        folders = _absolute(config_dirs)
+        if config_name is not None:
+            config_name = config_name.removesuffix(".yaml")
+            if not any((folder / f"{config_name}.yaml").is_file() for folder in folders):
+                if not (file := Path(f"{config_name}.yaml").expanduser().resolve()).is_file():
+                    where = " or ".join(map(str, folders)) or "this folder. Add --config-dir with the one that holds it"
+                    raise ConfigError(f"--config-name {config_name}: there is no {config_name}.yaml in {where}.")
+                folders, config_name = (*folders, file.parent), file.stem
+        entries = (entry for shelf in installed().components.values() for entry in shelf.values())
+        registered = tuple(entry for entry in entries if entry.origin.component is not None)
+        return cls(folders, _absolute(plugins), config_name, registered)
+
+    @property
+    def flags(self) -> list[str]:
+        """As a command line gives it."""
+        return [
+            *(part for folder in self.folders for part in ("--config-dir", str(folder))),
+            *(part for file in self.plugins for part in ("--plugin", str(file))),
+            *(() if self.config_name is None else ("--config-name", self.config_name)),
+        ]
 
     def files(self) -> Files:
         for folder in self.folders:
@@ -29,13 +67,31 @@ class Workspace:
                 raise ConfigError(f"--config-dir {folder}: there is no such folder.")
         for plugin in self.plugins:
             load_file(plugin)
-        return Files(installed(), self.folders)
+        for entry in self.registered:
+            installed()[entry.kind.name].put(entry)
+        return Files(installed(), self.folders, self.config_name)
 
     def configure(self, overrides: Sequence[str]) -> Config:
-        return configure(overrides, self.folders, self.files().registry, self.compose)
+        return configure(overrides, self.folders, self.files().registry, self.compose, self.config_name)
 
     def compose(self, selections: Sequence[str]) -> Tree:
         """Hydra takes a quarter of a second, so a command composes each choice of files once for all its runs."""
         if (key := tuple(selections)) not in self._composed:
-            self._composed[key] = OmegaConf.to_container(self.files().compose(selections))
+            self._composed[key] = OmegaConf.to_container(self.files().compose(selections), enum_to_str=True)
         return deepcopy(dict(self._composed[key]))
+
+    def hydra_settings(self, overrides: Sequence[str]) -> Tree:
+        """Hydra's own part of the config, from overrides that may sweep. Empty if no file has a say in it."""
+        files = self.files()
+        check_strings(overrides)
+        selections = [text for text in overrides if files.selects(text) and not parse(text).is_sweep_override()]
+        typed = list(map(files.as_typed, selections))
+        return dict(self.compose(typed)["hydra"]) if selections or self.config_name else {}
+
+    def asks_for_multirun(self, overrides: Sequence[str]) -> bool:
+        return self.hydra_settings(overrides).get("mode") == "MULTIRUN"
+
+
+def _absolute(given: Location | Iterable[Location]) -> tuple[Path, ...]:
+    paths = [given] if isinstance(given, str | PathLike) else given
+    return tuple(Path(path).expanduser().resolve() for path in paths)

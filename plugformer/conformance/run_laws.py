@@ -2,11 +2,13 @@
 
 import tempfile
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from plugformer.composition.config import configure
+from plugformer.composition.spec import Tree
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.subject import SIZES, Subject
@@ -24,13 +26,31 @@ from plugformer.training.runs import LOADS_AS_ANOTHER, train
     sized=False,
 )
 def repeatability(subject: Subject, length: int) -> None:
-    results = []
-    for _ in range(2):
-        with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
-            results.append(train(short_run(subject), Path(folder)))
+    results = [_result(short_run(subject)) for _ in range(2)]
     subject.trying = "train.steps=3"
     if results[0]["status"] != "completed" or results[0]["metrics"] != results[1]["metrics"]:
         raise Violation("; ".join(f"one run is {result['status']} with {result['metrics']}" for result in results))
+
+
+@law(
+    "listening",
+    "A callback leaves the run's losses and metrics as they are without it, for as long as it lets the run go on.",
+    "It changes a weight or a buffer of the model. Work on a copy, or in evaluation mode.",
+    shrinks=False,
+    sized=False,
+)
+def listening(subject: Subject, length: int) -> None:
+    job = short_run(subject)
+    heard, alone = _result(job), _result(replace(job, run=replace(job.run, callbacks=())))
+    subject.trying = "train.steps=3"
+    same_end = "stopped" in heard or heard["metrics"] == alone["metrics"]
+    if not same_end or heard["curve"] != alone["curve"][: len(heard["curve"])]:
+        raise Violation(f"the run gives {heard['metrics']} with it, and {alone['metrics']} without")
+
+
+def _result(job: Job) -> Tree:
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+        return train(job, Path(folder))
 
 
 def short_run(subject: Subject) -> Job:
@@ -67,9 +87,9 @@ def training(subject: Subject, length: int) -> None:
         causality.probe(job)
     except ConfigError as error:
         raise Violation(str(error).partition(" `plugformer check")[0]) from None
-    with tempfile.TemporaryDirectory() as folder, torch.enable_grad(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f".*{LOADS_AS_ANOTHER}")
-        result = train(job, Path(folder))
+        result = _result(job)
     if result["status"] != "completed":
         subject.skips.append(f"the run has {result['status']}, so its checkpoint was not tried.")
     for note in (note for note in result["notes"] if note.endswith(LOADS_AS_ANOTHER)):

@@ -44,6 +44,7 @@ TRYING_COMPANY = {
     ],
 }
 """Parts that ask more of a kind than the default model does."""
+RUN_KINDS = tuple(LISTS.get(key, key) for key in RUN_ROOTS)
 LAWS_WITHOUT_A_MODEL = {"importer": kind_laws.declining, "family": kind_laws.naming, "scan": scan_laws.recurrence}
 
 
@@ -151,7 +152,7 @@ def _checks(
             for backend in plain_backends(registry) if whole and "backend" not in {kind, *given} else ():
                 twin = make([*subject.overrides, f"backend={backend}"])
                 yield from (Check(law.briefly(), twin) for law in laws if law.number in (1, 2, 3, 5))
-            if laws and kind in RUN_ROOTS:
+            if laws and kind in RUN_KINDS:
                 return
     if not fitting and refusals:
         raise ConfigError(f"{variants[0][0]} fits no composition to check it in: {refusals[0]}")
@@ -180,9 +181,9 @@ def _variants(kind: str, name: str, entry: Entry, given: set[str]) -> list[list[
 
 
 def _laws_for_kind(kind: str, subject: Subject) -> list[Law]:
-    if kind in RUN_ROOTS:
+    if kind in RUN_KINDS:
         run_laws.short_run(subject)
-        return [run_laws.repeatability]
+        return [run_laws.repeatability, *[run_laws.listening] * (kind == "callback")]
     laws = _laws(subject)
     if kind in ("decoding", "processor"):
         return [kind_laws.rows] if sequence_laws.cache in laws else []
@@ -207,6 +208,8 @@ def _laws(subject: Subject) -> list[Law]:
 def _literal(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{','.join(f'{key}:{_literal(item)}' for key, item in value.items())}}}"
     return (value if value.isidentifier() else quoted(value)) if isinstance(value, str) else json.dumps(value)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
+from plugformer.data.conversations import MESSAGES, as_messages, named_by_position
 from plugformer.data.files import FileExamples
 from plugformer.data.text import Passages, split_documents
 from plugformer.registry.contracts.data import Example, Passage, Text, TextData
@@ -110,6 +111,10 @@ class Records(FileExamples, TextData):
     @abstractmethod
     def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]: ...
 
+    def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
+        """Each row's place, and its values by name or in a list. Conversations come in several sets of columns."""
+        return ((row.where, dict(zip(MESSAGES, row.values, strict=True))) for row in self.rows(path, MESSAGES))
+
     def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]:
         return list(self._complete(path, fields))
 
@@ -120,10 +125,24 @@ class Records(FileExamples, TextData):
         parts = [Passages(partial(documents, path)) for path in self.paths]
         return split_documents(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
 
+    def _conversations(self, path: Path) -> Iterator[Example]:
+        if self.columns is None:
+            rows = self.whole_rows(path)
+        else:
+            names = named_by_position(len(self.columns))
+            rows = ((row.where, dict(zip(names, row.values, strict=True))) for row in self.rows(path, names))
+        summaries: dict[str, None] = {}
+        for where, row in rows:
+            messages, summary = as_messages(row, where)
+            summaries[summary] = None
+            yield Example((messages,), where)
+        self.notes += [f"{path}: {summary}" for summary in list(summaries)[:3]]
+
     def _complete(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
         skipped = 0
-        for row in self.rows(path, fields):
+        for row in self._conversations(path) if fields == MESSAGES else self.rows(path, fields):
             empty = [field for field, value in zip(fields, row.values, strict=True) if _blank(value)]
+            empty = ["prompt or reply"] if empty and fields == MESSAGES else empty
             faults = [f"the {field} is empty. Fill it in" for field in empty]
             if any(isinstance(value, str) and "\0" in value for value in row.values):
                 faults.append("it holds NUL, which is not text. Remove that")
@@ -145,8 +164,18 @@ def left_out(names: Sequence[str], chosen: Sequence[int]) -> str:
 def as_text(example: Example, index: int) -> str:
     value = example.values[index]
     if not isinstance(value, str | int | float):
-        raise InputError(f"{example.where}: expected text, not {str(value)[:60]}. Check data.columns.")
+        raise InputError(f"{example.where}: expected text, not {str(value)[:60]}. {_instead(value)}")
     return str(value)
+
+
+def _instead(value: object) -> str:
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, dict) and first.keys() & {"role", "from"}:
+        return "Conversations are for task=chat."
+    if isinstance(first, int):
+        return "If these are token ids, save them as a .npy file for data=tokens."
+    nested = " A nested key is written with a dot, as in data.columns=[outer.inner]." * isinstance(value, dict)
+    return f"Check data.columns.{nested}"
 
 
 def as_number(value: object) -> float | None:

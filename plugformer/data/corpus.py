@@ -36,7 +36,8 @@ FILES = ("training", "training-starts", "held_out", "held_out-starts")
 class Corpus:
     training: Stream
     held_out: Stream
-    held_out_bytes: int
+    held_out_bytes: int | None
+    """None where the text is not known."""
     held_out_hash: str
     """Of its text, whatever the tokenizer."""
     lossless: bool
@@ -162,7 +163,7 @@ def unknown_share(unknown: int, total: int, what: str) -> str:
 
 
 def _encode(texts: list[Iterable[Passage]], tokenizer: Tokenizer, bos: bool, files: Sequence[IO[bytes]]) -> Tree:
-    notes = [] if tokenizer.restored else _fit(tokenizer, *texts)
+    notes = [] if tokenizer.restored else fit_to_sample(tokenizer, *texts)
     dtype = "H" if tokenizer.total_size < 2**16 else "I"  # 16 or 32 bits, to both NumPy and `array`
     opening = with_opening(tokenizer.trained_opening, tokenizer.prompt("")) if bos else []
     training = write_split(texts[0], tokenizer, opening, dtype, files[:2], scored=False)
@@ -170,7 +171,7 @@ def _encode(texts: list[Iterable[Passage]], tokenizer: Tokenizer, bos: bool, fil
     return {"format": FORMAT, "dtype": dtype, "bos": opening, "splits": [training, held_out], "notes": notes}
 
 
-def _fit(tokenizer: Tokenizer, training: Iterable[Passage], held_out: Iterable[Passage]) -> list[str]:
+def fit_to_sample(tokenizer: Tokenizer, training: Iterable[Passage], held_out: Iterable[Passage]) -> list[str]:
     """Passages that are left out of the sample are offered with the held-out ones, so the alphabet is whole."""
     stride = max(1, math.ceil(sum(len(passage.text) for passage in training) / MOST_FITTED))
 

@@ -53,10 +53,25 @@ class Stream:
         latest = np.searchsorted(self.starts, positions, "right") - 1
         return torch.from_numpy(np.where(latest < 0, len(self), positions - self.starts[latest]))
 
-    def last_start(self, position: int) -> int:
-        """The latest opening at or before `position`, or 0."""
+    def last_start(self, after: int, position: int) -> int | None:
+        """The latest opening that is later than `after`, up to and with `position`."""
         index = int(np.searchsorted(self.starts, position, "right"))
-        return int(self.starts[index - 1]) if index else 0
+        return int(self.starts[index - 1]) if index and self.starts[index - 1] > after else None
+
+
+@dataclass(frozen=True)
+class MarkedStream(Stream):
+    """Tokens that another program wrote. It stored no openings, so each `boundary` token is taken for one."""
+
+    boundary: int
+
+    def offsets(self, starts: Tensor, length: int) -> Tensor:
+        """Only whether each is 0 is known, which is all that matters where no token goes unscored."""
+        return (self.windows(starts, length) != self.boundary).long()
+
+    def last_start(self, after: int, position: int) -> int | None:
+        (found,) = np.nonzero(self.ids[after + 1 : position + 1] == self.boundary)
+        return after + 1 + int(found[-1]) if len(found) else None
 
 
 def write_split(

@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise, takewhile
+from itertools import chain, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
 from plugformer.data.columns import Records, as_number, choose_columns, left_out, plain, usual_names
+from plugformer.data.conversations import NAMES as CHAT_NAMES
 from plugformer.data.delimited import Row, read_rows
+from plugformer.data.formats import advice, reader_for
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
 
@@ -26,7 +28,7 @@ class Csv(Records):
             raise ConfigError(f"data.delimiter={delimiter} must be one character, or the word tab.")
 
     def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
-        if not (rows := read_rows(path, self.delimiter, len(fields))):
+        if not (rows := self._read(path, len(fields))):
             return
         header, body = self._header_and_body(rows, fields, path)
         if len(body) > 1 and _is_total(body[-1], body[:-1]):
@@ -44,6 +46,17 @@ class Csv(Records):
             )
         for row in body:
             yield Example(tuple(row.cells[index] for index in chosen), f"{path}, line {row.line}")
+
+    def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
+        if rows := self._read(path, 1):
+            header, body = self._header_and_body(rows, tuple(chain(*CHAT_NAMES.values())), path)
+            for line, cells in body:
+                yield f"{path}, line {line}", cells if header is None else dict(zip(header.cells, cells, strict=True))
+
+    def _read(self, path: Path, wanted: int) -> list[Row]:
+        if reader_for(path) == "jsonl":
+            raise InputError(f"{path} would be cut up at its commas. {advice(path)}")
+        return read_rows(path, self.delimiter, wanted)
 
     def _header_and_body(self, rows: list[Row], fields: tuple[str, ...], path: Path) -> tuple[Row | None, list[Row]]:
         """At the commonest width. Leading rows of one cell are titles above a header, and else incomplete rows."""

@@ -9,17 +9,12 @@ from pathlib import Path
 from typing import Any, Literal, TextIO
 
 from plugformer.data.files import HELD_OUT, FileData, Part, files_under, hash_files, open_text
+from plugformer.data.formats import reader_for
 from plugformer.registry.contracts.data import Passage, Text, TextData
 from plugformer.registry.errors import InputError
 
 PASSAGE = 1 << 18
 """Characters."""
-NOT_PROSE = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".conll", ".conllu"), "conll"),
-}
-"""The reader that a suffix asks for."""
 
 
 @dataclass(frozen=True)
@@ -79,11 +74,11 @@ class TextFiles(FileData, TextData):
         for path, found in zip(self.paths, files, strict=True):
             if not found:
                 raise InputError(f"data.path={path} holds no files.")
-            if odd := [file for file in found if file.suffix.lower() in NOT_PROSE]:
+            if odd := [file for file in found if reader_for(file) not in (None, "text")]:
                 more = f" and {len(odd) - 1:,} more such files" * (len(odd) > 1)
                 self.notes.append(
                     f"Warning: data=text reads {odd[0]}{more} as prose, with all the markup. "
-                    f"data={NOT_PROSE[odd[0].suffix.lower()]} reads the records in such a file."
+                    f"data={reader_for(odd[0])} reads the records in such a file."
                 )
         unit: str | None = self.documents
         if unit == "auto":
@@ -92,9 +87,6 @@ class TextFiles(FileData, TextData):
         if len(parts) == 2:
             return parts[0], parts[1]
         return (split_characters if unit is None else split_documents)(parts[0], self.validation)
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -1,4 +1,4 @@
-"""Tokenizers that are fitted to a run's own text."""
+"""The bundled tokenizers, most of which are fitted to a run's own text."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import tokenizers
 
 from plugformer.registry.contracts.tokenizer import Offsets, Tokenizer
 from plugformer.registry.errors import InputError
-from plugformer.registry.options import Bounds
+from plugformer.registry.options import Bounds, Count
 from plugformer.utils.scripts import marks
 
 PIECE = 1 << 16
@@ -62,6 +62,8 @@ class Characters(Tokenizer):
 class Bytes(Tokenizer):
     """The 256 bytes of UTF-8."""
 
+    learns_vocabulary = False
+
     @property
     def vocab_size(self) -> int:
         return 256
@@ -83,6 +85,41 @@ class Bytes(Tokenizer):
 
     def pipeline(self) -> str:
         return _unmerged({f"<0x{byte:02X}>": byte for byte in range(256)}, tokenizers.decoders.ByteFallback())
+
+
+class Ids(Tokenizer):
+    """Stands in for an unknown tokenizer of `size` tokens: a text is their ids, with spaces between."""
+
+    learns_vocabulary = False
+    check_with = ({"size": 16},)
+
+    def __init__(self, *, size: Count) -> None:
+        self.size = size
+
+    @property
+    def vocab_size(self) -> int:
+        return self.size
+
+    def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
+        """There is nothing to learn."""
+
+    def encode(self, text: str) -> list[int]:
+        for word in text.split():
+            if not (word.isdecimal() and len(word) < 20 and int(word) < self.size):
+                raise InputError(
+                    f"This model knows its tokens only by their ids, 0 to {self.size - 1}, and {word[:20]!r} is not "
+                    "one. To read text, it must be trained with the tokenizer that wrote its data."
+                )
+        return list(map(int, text.split()))
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return "".join(f" {token}" for token in tokens)
+
+    def state(self) -> Any:
+        return self.size
+
+    def restore(self, state: Any) -> None:
+        self.size = state
 
 
 class BytePairs(Tokenizer):

@@ -9,10 +9,12 @@ import torch
 from plugformer.blueprint import Blueprint
 from plugformer.checkpoints.digests import code_digest, digest, tokens_digest
 from plugformer.checkpoints.format import checked
-from plugformer.composition.spec import Choice, Tree
+from plugformer.composition.spec import Tree
 from plugformer.registry.entries import Entry
 from plugformer.sweeps.manifest import settings_of
 from plugformer.training.job import Job
+from plugformer.training.task_setup import create_task
+from plugformer.zero_shot.suite import load_suite
 
 _weights: dict[str, str] = {}
 
@@ -22,8 +24,7 @@ def settings(job: Job) -> Tree:
 
 
 def fingerprint(job: Job) -> str:
-    slots = [(kind, choice) for kind, choice in vars(job.run).items() if isinstance(choice, Choice)]
-    choices, registry = [*job.blueprint.spec.choices(), *slots], job.config.registry
+    choices, registry = [*job.blueprint.spec.choices(), *job.run.choices()], job.config.registry
     entries: list[Entry] = [registry[kind].find(choice.name) for kind, choice in choices]
     if any("backends" in entry.needs for entry in entries):
         entries += registry["backend"].values()
@@ -32,12 +33,15 @@ def fingerprint(job: Job) -> str:
     texts = [value for kind, choice in choices if kind != "data" for _, value in choice.pairs if isinstance(value, str)]
     stamps = [stamp for text in texts if (stamp := _stamp(text))]
     start = _weights_digest(job.blueprint), job.earlier_runs, job.task.document_opening
-    return digest(settings(job), code, start, tokens_digest(job.task.tokenizer), stamps)
+    harness = job.harness and (job.harness.suite.targets, job.harness.length)
+    return digest(settings(job), code, start, tokens_digest(job.task.tokenizer), stamps, harness)
 
 
 def forget() -> None:
-    """Source and weights are read once for each command."""
+    """Source, weights and data are read once for each command."""
     code_digest.cache_clear()
+    create_task.cache_clear()
+    load_suite.cache_clear()
     _weights.clear()
 
 

@@ -6,13 +6,18 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from plugformer.composition.run import with_added_keys
 from plugformer.composition.spec import Tree
+from plugformer.registry.discovery import installed
 from plugformer.registry.errors import InputError
 from plugformer.registry.kinds import LISTS
 from plugformer.utils.storage import write_json
 
 MANIFEST, FORMAT = "sweep.json", 1
-BOOKKEEPING = ("seed", "out", "overwrite", "resume", "threads", "train.save_every", "train.tensorboard")
+BOOKKEEPING = (
+    *("seed", "out", "overwrite", "resume", "threads"),
+    *("train.save_every", "train.tensorboard", "train.extendable"),
+)
 """Run keys that are no part of what an arm is."""
 DATA_HASH = "data.hash"
 PROBLEM_ROOTS = ("task", "data")
@@ -90,7 +95,9 @@ def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
 
 
 def settings_of(model: Tree, run: Tree, data_hash: str) -> Tree:
-    stored = json.loads(json.dumps({**model, "deterministic": False, **run}, default=repr))  # older runs lack it
+    run, known = with_added_keys(run), installed()["callback"]
+    run["callbacks"] = {n: its for n, its in run["callbacks"].items() if not (n in known and known[n].cls.logs_only)}
+    stored = json.loads(json.dumps(model | run, default=repr))
     return {key: value for key, value in dotted(stored).items() if key not in BOOKKEEPING} | {DATA_HASH: data_hash}
 
 
@@ -98,6 +105,7 @@ def problem_of(arm: Arm) -> Tree:
     return {key: value for key, value in arm.settings.items() if key.partition(".")[0] in PROBLEM_ROOTS}
 
 
-def metrics_of(directions: Mapping[str, str], lengths: Sequence[int]) -> dict[str, bool]:
+def metrics_of(directions: Mapping[str, str], lengths: Sequence[int], harness: Mapping[str, str]) -> dict[str, bool]:
     suffixes = ["", *(f"@{length}" for length in lengths)]
-    return {name + suffix: better == "higher" for suffix in suffixes for name, better in directions.items()}
+    own = {name + suffix: better for suffix in suffixes for name, better in directions.items()}
+    return {name: better == "higher" for name, better in {**own, **harness}.items()}

@@ -67,10 +67,13 @@ class ExampleTask(Task):
     def collate(self, indices: Tensor) -> Batch: ...
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
-        if not self.training_size:
-            raise InputError("No examples are left for training. Use more data, or a smaller data.validation.")
+        self.require_training()
         epoch, index = divmod(step, math.ceil(self.training_size / size))
         return self.collate(_epoch(self.lengths, self.training_size, seed, epoch, size)[index])
+
+    def require_training(self) -> None:
+        if not self.training_size:
+            raise InputError("No examples are left for training. Use more data, or a smaller data.validation.")
 
     def validation(self, size: int) -> Iterator[Batch]:
         return map(self.collate, self.held_out(size))

@@ -2,8 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,9 +12,11 @@ from torch import Tensor
 
 from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.components.seeds import derive
-from plugformer.data.corpus import tokenise
+from plugformer.data.corpus import fit_to_sample, tokenise
 from plugformer.data.framing import Stream
-from plugformer.registry.contracts.data import Data, TextData
+from plugformer.data.text import Passages
+from plugformer.data.token_corpus import adopt, refuse_learning
+from plugformer.registry.contracts.data import Data, TextData, TokenData, passages
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
@@ -32,19 +34,32 @@ class TextTask(Task):
     default_data = "pydoc"
     decodes = False
     comparable_options: ClassVar[tuple[str, ...]] = ("isolate",)
+    takes_mixtures = True
     adds_bos = True
     tokenizer: Tokenizer
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, isolate: bool = True) -> None:
-        if not isinstance(data, TextData):
+        if not isinstance(data, TextData | TokenData):
             raise ConfigError("This task reads running text. Use data=text data.path=FILE, or data=jsonl or csv.")
-        self.corpus = tokenise(data, tokenizer, self.adds_bos)
+        self.corpus = tokenise(data, tokenizer, self.adds_bos) if isinstance(data, TextData) else adopt(data, tokenizer)
         self.tokenizer, self.length, self.isolate = tokenizer, length, isolate
         self.notes: list[str] = list(self.corpus.notes)
         if self.corpus.held_out.targets < 1:
             raise InputError(f"The data gives {len(self.corpus.held_out)} validation tokens. Use more text.")
         if not isolate and self.corpus.boundary is None:
-            raise ConfigError("task.isolate=false would do nothing: the data is one stream. Set data.documents.")
+            key = "documents" if isinstance(data, TextData) else "boundary"
+            raise ConfigError(f"task.isolate=false would do nothing: the data is one stream. Set data.{key}.")
+
+    @classmethod
+    def fit_to_all(cls, tokenizer: Tokenizer, sources: Sequence[Data]) -> list[str]:
+        if any(isinstance(source, TokenData) for source in sources):
+            refuse_learning(tokenizer)
+        texts = [source.texts() for source in sources if isinstance(source, TextData) and tokenizer.learns_vocabulary]
+
+        def side(index: int) -> Passages:
+            return Passages(lambda: chain.from_iterable(passages(pair[index]) for pair in texts))
+
+        return fit_to_sample(tokenizer, side(0), side(1))
 
     def model_settings(self) -> dict[str, Any]:
         return {"vocab_size": self.tokenizer.total_size}
@@ -99,7 +114,8 @@ class LanguageModelling(TextTask):
         self.document_opening, self.document_closing = self.corpus.opening, self.corpus.boundary
         if not self.corpus.lossless:
             self.metric_names = {name: way for name, way in self.metric_names.items() if name != "bits_per_byte"}
-            self.notes.append("The tokenizer loses some of the validation text, so there is no bits_per_byte.")
+            if self.corpus.held_out_bytes is not None:
+                self.notes.append("The tokenizer loses some of the validation text, so there is no bits_per_byte.")
 
     def model_settings(self) -> dict[str, Any]:
         if self.tokenizer.restored or self.corpus.boundary is None:
@@ -136,7 +152,7 @@ class LanguageModelling(TextTask):
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         corpus, perplexity = self.corpus, {"perplexity": math.exp(min(val_loss, 700))}
-        if not corpus.lossless:
+        if not corpus.lossless or corpus.held_out_bytes is None:
             return perplexity
         unscored = "" if corpus.opening else self.tokenizer.text(corpus.held_out.ids[:1].tolist())
         bits = val_loss * corpus.held_out.targets / math.log(2)
@@ -153,8 +169,7 @@ class LanguageModelling(TextTask):
         start, last = 0, len(stream) - 1
         while start < last:
             stop = min(start + self.length, last)
-            if stop < last and (opening := stream.last_start(stop)) > start:
-                stop = opening
+            stop = stop if stop == last else stream.last_start(start, stop) or stop
             yield start, stop - start
             start = stop
 
@@ -182,7 +197,8 @@ class MaskedModelling(TextTask):
         text_at = [index for index, part in enumerate(sample.parts) if part is not None] or [1, len(sample.ids) - 2]
         own = tokenizer.special("start") is not None  # a frame such as BERT's; an EOS alone only parts documents
         self.frame = [sample.ids[: text_at[0]], sample.ids[text_at[-1] + 1 :]] if own else [[], []]
-        self.notes.append(f"The validation tokens' unigram entropy is {_entropy(self.corpus.held_out.ids):.4f} nats.")
+        entropy = _entropy(self.corpus.held_out.ids, tokenizer.total_size)
+        self.notes.append(f"The validation tokens' unigram entropy is {entropy:.4f} nats.")
 
     @property
     def width(self) -> int:
@@ -232,7 +248,6 @@ class MaskedModelling(TextTask):
         return {"inputs": torch.where(chosen, shown, rows), "targets": rows.masked_fill(~chosen, IGNORED), **documents}
 
 
-def _entropy(ids: Any) -> float:
-    size = int(ids.max()) + 1
+def _entropy(ids: Any, size: int) -> float:
     counts = sum(np.bincount(ids[first : first + 2**20], minlength=size) for first in range(0, len(ids), 2**20))
     return float(torch.special.entr(torch.as_tensor(counts) / len(ids)).sum())

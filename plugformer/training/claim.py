@@ -15,12 +15,14 @@ from filelock import FileLock, Timeout
 
 from plugformer.analysis.costs import costs
 from plugformer.checkpoints.provenance import plugin_code, plugins_used
-from plugformer.composition.run import RunSpec
-from plugformer.composition.spec import Choice, Tree
+from plugformer.composition.run import RunSpec, with_added_keys
+from plugformer.composition.spec import Tree
 from plugformer.composition.stored import with_added_options
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import ConfigError, PluginWarning
+from plugformer.training.extension import can_extend, extend
 from plugformer.training.folder import (
+    BEFORE_EXTENSION,
     BEST,
     CHECKPOINT,
     OWNED,
@@ -38,6 +40,7 @@ from plugformer.utils.storage import remove, write_json
 FREE_ON_RESUME = (
     *("data", "device", "precision", "compile", "threads", "parallel", "out", "overwrite", "resume", "eval.every"),
     *("train.accumulate", "train.activation_checkpointing", "train.save_every", "train.tensorboard", "deterministic"),
+    *("train.diagnostics", "train.extendable", "callbacks", "eval.harness_path"),
 )
 """Keys that say how or where a run is carried out. The data may move, since its hash stands for it."""
 
@@ -45,8 +48,7 @@ FREE_ON_RESUME = (
 def describe(job: Job) -> Tree:
     """What a run records about itself before it starts, as JSON would give it back."""
     run = job.run
-    slots = [(kind, choice) for kind, choice in vars(run).items() if isinstance(choice, Choice)]
-    plugins = plugins_used([*job.blueprint.spec.choices(), *slots], job.config.registry)
+    plugins = plugins_used([*job.blueprint.spec.choices(), *run.choices()], job.config.registry)
     description = {
         "format": RESULT_FORMAT,
         "overrides": list(job.config.overrides),
@@ -60,8 +62,9 @@ def describe(job: Job) -> Tree:
         "plugins": plugins,
         "plugin_code": plugin_code(plugins, job.config.registry),
         "lr": job.lr,
-        "headline": job.task.headline,
+        "headline": job.headline,
         "metric_names": dict(job.task.metric_names),
+        **({"harness_metrics": dict(job.harness_metrics)} if job.harness else {}),
         "metric_identities": metric_identities(job),
         "notes": job.notes,
         "earlier_runs": job.earlier_runs,
@@ -85,16 +88,21 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
     with lock:
         run, description = job.run, describe(job)
         refuse_if_taken(folder, run, OWNED)
-        obstacle = obstacle_to(folder, description) if run.resume else "it is to be overwritten"
+        stored = read_record(folder / RUN) if run.resume else None
+        extends = stored is not None and can_extend(folder, stored, job)
+        obstacle = obstacle_to(folder, description, extends) if run.resume else "it is to be overwritten"
         if obstacle and run.resume and not run.overwrite:
-            stored = read_record(folder / RUN)
             command = "" if stored is None else f"\nIt was started with: {shlex.join(stored['overrides'])}"
+            if obstacle.startswith("train.steps"):
+                command += "\nA run takes more steps only if it had train.extendable=true, and has reached its decay."
             raise ConfigError(
                 f"resume=true cannot continue {folder}: {obstacle}. Repeat the run's command, choose another "
                 f"folder, or start a new run from its weights with pretrained={folder}.{command}"
             )
         if obstacle:
             _clear(folder, run)
+        elif stored is not None and extends:
+            extend(folder, stored, job)
         for leftover in [*folder.glob(".*.partial"), *folder.glob("*/.*.partial")]:
             leftover.unlink()
         if finished_result(folder) is None:
@@ -103,22 +111,25 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
         yield
 
 
-def obstacle_to(folder: Path, description: Tree) -> str | None:
-    """Why what is in the folder is not this job's own work."""
+def obstacle_to(folder: Path, description: Tree, extends: bool = False) -> str | None:
+    """Why what is in the folder is not this job's own work. If it `extends` that run, the steps may differ."""
     if (stored := read_record(folder / RUN)) is None:
         foreign = any((folder / name).exists() for name in OWNED if name != RESULT) or finished_result(folder)
         return f"it has no {RUN}" if foreign else None
     if stored.get("data_hash") != description["data_hash"]:
         return "the data has changed"
-    stored = stored | {"model": with_added_options(stored["model"], installed())}
+    stored = stored | {"model": with_added_options(stored["model"], installed()), "run": with_added_keys(stored["run"])}
+    free = {*FREE_ON_RESUME, *["train.steps"] * extends}
     before, now = ({**_flat(record["run"]), **_flat(record["model"])} for record in (stored, description))
     changes = [
         f"{key.removesuffix('.name')} was {before[key]} and is now {value}"
         for key, value in now.items()
-        if before.get(key, value) != value and not {key, key.partition(".")[0]} & set(FREE_ON_RESUME)
+        if before.get(key, value) != value and not {key, key.partition(".")[0]} & free
     ]
     if not changes and stored["model"] != description["model"]:
         return "the model has changed"
+    if not changes and _harness_rows(stored) != _harness_rows(description):
+        return "the tasks of eval.harness have changed"
     code = stored.get("plugin_code", {})
     changes += [
         f"the code of {n} has changed" for n, new in description["plugin_code"].items() if code.get(n, new) != new
@@ -127,6 +138,10 @@ def obstacle_to(folder: Path, description: Tree) -> str | None:
         message = f"{folder} was started with other versions: {stored['versions']}."
         warnings.warn(message, PluginWarning, stacklevel=2)
     return "; ".join(changes[:3]) or None
+
+
+def _harness_rows(record: Tree) -> list[Any]:
+    return [record["metric_identities"][name] for name in record.get("harness_metrics", ())]
 
 
 def _flat(tree: Tree, prefix: str = "") -> dict[str, Any]:
@@ -139,7 +154,8 @@ def _flat(tree: Tree, prefix: str = "") -> dict[str, Any]:
 def _clear(folder: Path, run: RunSpec) -> None:
     """Remove a run's own files, and nothing else. `run.json` goes last, so that half a clearing is still refused."""
     places = [folder.resolve(), (folder / CHECKPOINT).resolve(), (folder / BEST).resolve()]
-    if run.pretrained is not None and Path(run.pretrained).expanduser().resolve() in places:
+    source = None if run.pretrained is None else Path(run.pretrained).expanduser().resolve()
+    if source is not None and (source in places or source.is_relative_to((folder / BEFORE_EXTENSION).resolve())):
         raise ConfigError(
             f"out={folder} holds pretrained={run.pretrained}, which would be lost. Choose another folder."
         )

@@ -1,7 +1,7 @@
 """What parts count during an update, summed over its accumulated parts and its ranks."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
 from torch import nn
@@ -13,8 +13,9 @@ from plugformer.training.parallel import Ranks
 
 
 class Counters:
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, model: nn.Module, device: torch.device, frozen: Container[object] = ()) -> None:
+        """A `frozen` module is not told of updates, so that a buffer such as a router's bias stays as it is too."""
+        self.device, self.frozen = device, frozen
         self.sums: dict[Counting, Tensors] = {m: self._zeros(m) for m in model.modules() if isinstance(m, Counting)}
         self.paths: dict[object, str] = {module: path for path, module in model.named_modules()}
         self.reported: Tensors = {}
@@ -46,7 +47,7 @@ class Counters:
             for total, summed in zip(totals, joined.split([total.numel() for total in totals]), strict=True):
                 total.copy_(summed.view_as(total))
         for owner, sums in self.sums.items():
-            figures = owner.after_update(sums)
+            figures = None if owner in self.frozen else owner.after_update(sums)
             for name, figure in figures.items() if isinstance(figures, Mapping) else ():
                 self.reported[f"{self.paths[owner]}/{name}"] = figure
             self.sums[owner] = self._zeros(owner)

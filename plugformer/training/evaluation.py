@@ -11,6 +11,7 @@ from plugformer.components.architectures import Model
 from plugformer.registry.contracts.training import Task
 from plugformer.training.hardware import Hardware
 from plugformer.training.job import Job
+from plugformer.training.mixing import Mixed
 from plugformer.training.parallel import ALONE, Ranks
 
 
@@ -21,6 +22,11 @@ def evaluate(model: Model, task: Task, hardware: Hardware, batch_size: int, rank
     The ranks share out the loss. Each works out the task's own metrics in full, so that sharded weights are
     gathered in step.
     """
+    if isinstance(task, Mixed):
+        found = {name: evaluate(model, its, hardware, batch_size, ranks) for name, (its, _) in task.parts.items()}
+        return _over_sources(found, {name: share for name, (_, share) in task.parts.items()})
+    if not task.metric_names:
+        return {}
     training = model.training
     model.eval()
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=hardware.device))
@@ -46,4 +52,16 @@ def final_metrics(model: Model, job: Job) -> dict[str, float]:
         size = max(1, job.pass_size * job.run.train.length // max(length, job.run.train.length))
         found = evaluate(model, task, job.hardware, size, job.ranks)
         metrics |= {f"{name}@{length}": value for name, value in found.items()}
+    if job.harness is not None and job.task.tokenizer is not None and math.isfinite(metrics.get("val_loss", 0)):
+        with job.hardware.in_force(), job.hardware.autocast():
+            metrics |= job.harness.suite.score(model, job.task.tokenizer, job.harness.length)
     return metrics
+
+
+def _over_sources(found: dict[str, dict[str, float]], shares: dict[str, float]) -> dict[str, float]:
+    """Each source's metrics, after their means under the mixture's weights. A perplexity is that of the mean loss."""
+    common = [name for name in next(iter(found.values())) if all(name in metrics for metrics in found.values())]
+    means = {name: sum(share * found[source][name] for source, share in shares.items()) for name in common}
+    if "perplexity" in means:
+        means["perplexity"] = math.exp(min(means["val_loss"], 700))
+    return means | {f"{source}/{name}": value for source, metrics in found.items() for name, value in metrics.items()}

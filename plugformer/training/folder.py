@@ -11,7 +11,8 @@ from plugformer.registry.errors import CheckpointError, ConfigError
 
 RUN, RESULT, RESULT_FORMAT = "run.json", "result.json", 1
 CHECKPOINT, BEST, STATE, METRICS, TENSORBOARD = "checkpoint", "best", "state", "metrics.jsonl", "tensorboard"
-OWNED = (RESULT, STATE, CHECKPOINT, BEST, METRICS, TENSORBOARD, RUN)
+BEFORE_DECAY, BEFORE_EXTENSION = "before-decay", "before-extension"
+OWNED = (RESULT, STATE, CHECKPOINT, BEST, METRICS, TENSORBOARD, BEFORE_DECAY, BEFORE_EXTENSION, RUN)
 Number = int | float
 SHAPES: dict[str, Any] = {
     **dict.fromkeys(("status", "data_hash", "device", "precision"), str),
@@ -22,6 +23,8 @@ SHAPES: dict[str, Any] = {
     "notes": [str],
     "error": str | None,
     "curve": [(Number, Number)],
+    "grad_norms": [(Number, Number)],
+    "diagnostics": [{"layer": str, "quantity": str, "curve": [(Number, Number)]}],
     "validations": [{"step": Number, "val_loss": Number}],
     "model": {"vocab_size": int},
     "run": {

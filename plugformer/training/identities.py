@@ -21,7 +21,8 @@ def metric_identities(job: Job) -> dict[str, list[str]]:
         for name in task.metric_names:
             quantity, targets, unit = task.metric_identity(name) or _assumed(name, task, job.data_hash)
             found[name + suffix] = [f"{quantity}{suffix} of {choice.name} {digest(options)}", targets, unit]
-    return found
+    harness = {} if job.harness is None else job.harness.suite.targets
+    return found | {name: [name, targets, ""] for name, targets in harness.items()}
 
 
 def _assumed(metric: str, task: Task, data_hash: str) -> MetricIdentity:

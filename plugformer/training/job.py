@@ -1,12 +1,8 @@
 """A run that has been checked and can start."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import chain
-from typing import Any
 
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.checkpoints.opening import open_pretrained
@@ -14,18 +10,19 @@ from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive
 from plugformer.composition.config import Config
 from plugformer.composition.run import RunSpec
-from plugformer.composition.spec import Choice, Tree
-from plugformer.registry.catalog import Registry
-from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
+from plugformer.training.callbacks import create_callbacks
+from plugformer.training.decay import steps_before_decay
+from plugformer.training.freezing import freeze
 from plugformer.training.hardware import Hardware
-from plugformer.training.inherited_config import earlier_run, inherited
+from plugformer.training.harness import Harness
+from plugformer.training.inherited_config import earlier_run, harness_alone, inherited
 from plugformer.training.memory import check_memory
 from plugformer.training.parallel import Ranks
-from plugformer.utils.extras import require
+from plugformer.training.task_setup import Base, create_task, tokenizer_for
 
 FINE_TUNING_SLOWDOWN = 30
 
@@ -44,30 +41,35 @@ class Job:
     blueprint: Blueprint
     earlier_runs: int = 0
     """Those that trained the model that it starts from."""
+    harness: Harness | None = None
     migrated: bool = False
     """Whether it continues a run as an earlier release began it."""
 
     @classmethod
     def prepare(cls, config: Config, tokenizer: Tokenizer | None = None) -> "Job":
         """Find every mistake that can be found without allocating a weight. `tokenizer` replaces the run's own."""
-        config = inherited(config)
+        config = inherited(harness_alone(config))
         run = config.run
         hardware, ranks = Hardware.choose(run), Ranks.find(run)
         _check_keys(config, run, ranks)
         checkpoint = open_pretrained(config)
-        task, data_hash = _task(config, run, checkpoint, tokenizer)
+        own, base = tokenizer_for(config, run, checkpoint), None if checkpoint is None else Base(checkpoint.base)
+        task, data_hash = create_task(config.registry, run.task, run.data, tokenizer or own, run.train.length, base)
         blueprint, outline = _plan(config, checkpoint, task)
         task = task.suited_to(outline)
         at_lengths = {length: _at_length(task, length, outline, run) for length in run.eval.lengths}
         earlier_runs = 0 if checkpoint is None else checkpoint.earlier_runs
-        job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint, earlier_runs)
+        harness = Harness.of(run, blueprint, outline, task.tokenizer)
+        if not task.metric_names and harness is None:
+            raise ConfigError(f"task={run.task.name} has no metrics of its own. Add eval.harness=[NAME].")
+        job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint, earlier_runs, harness)
         job._check_fits(outline)
         return job
 
     @property
     def notes(self) -> list[str]:
         """What the user should know about the data, such as how much of it was truncated."""
-        notes, checkpoint = list(self.task.notes), self.blueprint.checkpoint
+        notes, checkpoint = [*self.task.notes, *(self.harness.notes if self.harness else ())], self.blueprint.checkpoint
         added = 0 if checkpoint is None else self.blueprint.spec.vocab_size - self.blueprint.original.spec.vocab_size
         if added > 0 and not self.run.train.steps:
             notes.append(
@@ -75,6 +77,15 @@ class Job:
                 "documents, so the figures are too poor. A model of a single stream is scored on one, with data=text."
             )
         return notes
+
+    @property
+    def harness_metrics(self) -> Mapping[str, str]:
+        """Which way is better, for each."""
+        return {} if self.harness is None else self.harness.suite.directions
+
+    @property
+    def headline(self) -> str:
+        return self.task.headline if self.task.metric_names else next(iter(self.harness_metrics))
 
     @property
     def data_seed(self) -> int:
@@ -110,6 +121,7 @@ class Job:
 
     def _check_fits(self, outline: Model) -> None:
         train = self.run.train
+        freeze(outline, train.freeze)
         if self.ranks.sharded and (scalars := [name for name, p in outline.named_parameters() if not p.ndim]):
             raise ConfigError(f"parallel=fsdp cannot shard {scalars[0]}, which has no axis. Give it the shape [1].")
         tokens = self.pass_size * self.task.tokens(self.task.batch(self.run.seed, 0, 1)) if train.steps else 0
@@ -133,50 +145,11 @@ def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
             f"train.batch_size={train.batch_size} is the whole batch, and cannot be cut into train.accumulate="
             f"{train.accumulate} parts on each of {ranks.size} rank(s). Raise it."
         )
-    if train.tensorboard:
-        require("tensorboard", "tensorboard", "train.tensorboard=true")
+    create_callbacks(run, config.registry)  # one may lack its library
+    if train.extendable:
+        steps_before_decay(run, config.registry)
     if run.out is None and ranks.parallel is not None:
         raise ConfigError("Under torchrun, add out=FOLDER, which every rank must be able to reach.")
-
-
-def _task(config: Config, run: RunSpec, checkpoint: Pretrained | None, given: Tokenizer | None) -> tuple[Task, str]:
-    tokenizer: Choice | Tokenizer = run.tokenizer
-    if checkpoint is not None and checkpoint.tokenizer is not None:
-        if config.given("tokenizer") and run.tokenizer != checkpoint.tokenizer.choice:
-            raise ConfigError(f"tokenizer={run.tokenizer.name}: a pretrained model keeps its own. Leave it out.")
-        tokenizer = checkpoint.tokenizer
-    base = None if checkpoint is None else _Base(checkpoint.base)
-    return create_task(config.registry, run.task, run.data, given or tokenizer, run.train.length, base)
-
-
-class _Base(dict[str, Any]):
-    """A checkpoint's model settings, as a key of the tasks' memory."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return len(self)
-
-
-@lru_cache(maxsize=4)
-def create_task(
-    registry: Registry, task: Choice, data: Choice | None, tokenizer: Choice | Tokenizer, length: int, base: Tree | None
-) -> tuple[Task, str]:
-    """A task and its data's hash. Remembered, so that a sweep reads its data once; each command starts afresh."""
-    if isinstance(tokenizer, Choice):
-        fresh: Tokenizer = registry["tokenizer"].find(tokenizer.name).create(tokenizer.options)
-        fresh.choice, tokenizer = tokenizer, fresh
-    source: Data | None = None if data is None else registry["data"].find(data.name).create(data.options)
-    provided = {"data": source, "tokenizer": tokenizer, "length": length, "base": base}
-    made: Task = registry["task"].find(task.name).create(task.options, **provided)
-    made.notes = list(dict.fromkeys([*(() if source is None else source.notes), *made.notes]))
-    return made, (None if source is None else source.fingerprint()) or made.content_hash or _hash_batches(made)
-
-
-def _hash_batches(task: Task) -> str:
-    digest = hashlib.sha256()
-    for batch in chain([task.batch(0, 0, 64)], task.validation(64)):
-        for tensor in batch.values():
-            digest.update(tensor.double().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _plan(config: Config, checkpoint: Pretrained | None, task: Task) -> tuple[Blueprint, Model]:

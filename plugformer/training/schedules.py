@@ -1,8 +1,12 @@
 """Learning-rate schedules. Each follows a linear warm-up."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
+from plugformer.composition.run import RunSpec
+from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.training import Schedule
 from plugformer.registry.options import Bounds, Share
 
@@ -11,6 +15,16 @@ Floor = Annotated[float, Bounds(at_least=0, at_most=1)]
 
 def rate_factor(schedule: Schedule, step: int, steps: int, warmup: int) -> float:
     return (step + 1) / (warmup + 1) if step < warmup else schedule.factor(step, steps, warmup)
+
+
+def warmup_of(run: RunSpec) -> int:
+    return min(200, run.train.steps // 10) if run.train.warmup is None else run.train.warmup
+
+
+def rate_factors(run: RunSpec, registry: Registry) -> Callable[[int], float]:
+    """From a step to its multiple of the peak rate."""
+    schedule = registry["schedule"].find(run.schedule.name).create(run.schedule.options)
+    return partial(rate_factor, schedule, steps=run.train.steps, warmup=warmup_of(run))
 
 
 class Trapezoid(Schedule):

@@ -8,22 +8,28 @@ from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
+from plugformer.composition.run import Eval
 from plugformer.composition.spec import Tree
+from plugformer.data.formats import reader_for
+from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.errors import ConfigError
-from plugformer.training.inherited_config import earlier_run, given_name, given_options
+from plugformer.training.inherited_config import earlier_run, given_name, given_options, harness_alone
 from plugformer.training.job import Job
 from plugformer.training.migration import task_of
 
 KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "threads", "deterministic")
-SECTIONS = {"train": ("length", "batch_size"), "eval": ("lengths",)}
+SECTIONS = {"train": ("length", "batch_size"), "eval": tuple(key for key in vars(Eval()) if key != "every")}
 FILES = ("path", "source")
 DECODING = ("decoding", "processors", "max_new_tokens", "eos")
+UNTRAINED = {"train": {"steps": 0, "accumulate": 1, "freeze": [], "extendable": False}}
 LONGEST, TOKENS_PER_PASS = 1024, 4096
 
 
 def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]]:
     """The job, and notes. Data that is named is scored whole; with none, a run's own validation split is."""
     _refuse_idle_keys(config)
+    if file is None:
+        config = harness_alone(replace(config, experiment=merged([config.experiment, UNTRAINED])))
     checkpoint = open_pretrained(_only(config, "pretrained"))
     if checkpoint is None:
         raise ConfigError("eval needs a trained model. Add pretrained=FOLDER, or pretrained=HUB_ID.")
@@ -36,8 +42,6 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     task = config.registry["task"].find(defaults["task"]["name"])
     if not task.cls.decodes and (idle := config.typed.keys() & set(DECODING)):
         raise ConfigError(f"{min(idle)} would do nothing: task={task.name} decodes nothing. Leave it out.")
-    if "tokenizer" in task.needs and checkpoint.tokenizer is None:
-        raise ConfigError(f"{checkpoint.source} has no tokenizer, so it cannot be scored on text.")
     if "length" in task.needs:
         trained = checkpoint.tokenizer and checkpoint.tokenizer.trained_length
         length = past["train"]["length"] if past else min(trained or LONGEST, LONGEST, original.spec.max_length)
@@ -52,7 +56,11 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
         if not past:
             raise ConfigError("eval needs data to score. Add --input FILE, or data=NAME with its options.")
         defaults["data"] = past["data"]
-    experiment = merged([defaults, config.experiment, {"train": {"steps": 0, "accumulate": 1}}])
+    source = config.registry["data"].get((defaults.get("data") or {}).get("name", ""))
+    reads_text = "tokenizer" in task.needs and not (source and issubclass(source.cls, TokenData))
+    if reads_text and checkpoint.tokenizer is None:
+        raise ConfigError(f"{checkpoint.source} has no tokenizer, so it cannot be scored on text.")
+    experiment = merged([defaults, config.experiment, UNTRAINED])
     job = Job.prepare(replace(config, experiment=experiment))
     _check_trained(job, original)
     notes = job.notes
@@ -83,7 +91,8 @@ def _scores_training_data(now: Tree, before: Tree) -> bool:
 def _whole(config: Config, usual: str) -> Tree:
     """The source that reads the user's files, with all of them held out unless a split was asked for."""
     given = given_options(config, "data")
-    name = given_name(config, "data") or ("jsonl" if str(given.get("path")).lower().endswith(".jsonl") else usual)
+    named = reader_for(Path(str(given.get("path"))))
+    name = given_name(config, "data") or (named if named in ("jsonl", "parquet", "tokens") else usual)
     source = config.registry["data"].find(name)
     whole = source.required and "validation" in source.options and not any(k.startswith("validation") for k in given)
     return {"name": name, "validation": 1.0} if whole else {"name": name}

@@ -40,12 +40,18 @@ class History:
     eval_seconds: float = 0.0
     losses: list[float] = field(default_factory=list)
     """Of the steps since the last training record."""
+    grad_norms: list[float] = field(default_factory=list)
+    """Of the same steps."""
     records: list[Tree] = field(default_factory=list)
     """The lines of metrics.jsonl."""
 
 
 def latest_state(root: Path) -> Path | None:
-    return max(root.glob("step-*"), key=lambda path: int(path.name.removeprefix("step-")), default=None)
+    return max(root.glob("step-*"), key=step_of, default=None)
+
+
+def step_of(state: Path) -> int:
+    return int(state.name.removeprefix("step-"))
 
 
 def save_state(root: Path, trainer: Trainer, history: History) -> None:

@@ -1,27 +1,34 @@
 """Optimising a model on a task, one step at a time."""
 
 import copy
+import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from plugformer.checkpoints.tensors import tensors_of
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.compiling import compiled
 from plugformer.training.counts import Counters
+from plugformer.training.diagnostics import Diagnostics
+from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.forward import TrainingForward
+from plugformer.training.freezing import freeze
 from plugformer.training.heap import keep_freed_memory
 from plugformer.training.job import Job
+from plugformer.training.log import logged
 from plugformer.training.memory import Footprint
-from plugformer.training.parallel import whole
+from plugformer.training.parallel import shard_like, whole
 from plugformer.training.parameters import check_coverage, sort_parameters
 from plugformer.training.preflight import compare_with_reference
 from plugformer.training.recompute import recompute_layers
-from plugformer.training.schedules import rate_factor
+from plugformer.training.schedules import rate_factors
 
 
 class Trainer:
@@ -31,21 +38,27 @@ class Trainer:
         self.model.tokenizer = job.task.tokenizer or self.model.tokenizer
         if run.train.steps:
             _note_training(self.model, job)
+        frozen = freeze(self.model, run.train.freeze)
         if run.train.activation_checkpointing:
             recompute_layers(self.model)
         takes_targets = self.model.takes_targets  # asked before FSDP adds hooks of its own
         ranks.shard(self.model, job.hardware)
         forward = compiled(self.model, ranks, run.train.activation_checkpointing) if run.compile else self.model
         self.forward = ranks.replicate(forward)
-        self.counters = Counters(self.model, job.hardware.device)
+        self.counters = Counters(self.model, job.hardware.device, frozen)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
         if not job.hardware.cuda:
             keep_freed_memory()
         self.lr = job.lr
         self.create_optimizers(stacks=True)
-        self.schedule = registry["schedule"].find(run.schedule.name).create(run.schedule.options)
-        self.warmup = min(200, run.train.steps // 10) if run.train.warmup is None else run.train.warmup
-        self.scaler = torch.amp.GradScaler(job.hardware.device.type, enabled=job.hardware.dtype == torch.float16)
+        self.factor = rate_factors(run, registry)
+        self.scaler = _scaler(job)
+        self.checks_each_step = not job.hardware.cuda
+        """Whether a step that is not finite raises Diverged before it spoils the weights. That would stall a GPU."""
+        self.grad_norm = torch.zeros(())
+        """Of the latest step, before clipping."""
+        self.diagnosis: dict[str, float] = {}
+        """With `train.diagnostics`, of the latest step that is logged."""
         self.trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.kernels: list[str] = []
         """The attention kernels that the first step ran."""
@@ -58,10 +71,15 @@ class Trainer:
 
     def preflight(self) -> None:
         """Compare the attention kernels with `reference`, on what this rank's first pass will read."""
-        job, accumulate = self.job, self.job.run.train.accumulate
-        batch, parts = job.task.batch(job.data_seed, 0, job.run.train.batch_size), job.ranks.size * accumulate
-        first = batch if parts == 1 else _part(batch, job.ranks.rank * accumulate, parts)
-        compare_with_reference(self.model, job.task, first, job.hardware)
+        compare_with_reference(self.model, self.job.task, self._first_part(self._batch(0)), self.job.hardware)
+
+    def restart(self) -> None:
+        """Go back to before the first step, without a second model on the device."""
+        fresh = tensors_of(self.job.blueprint.create(self.job.task.tokenizer).float())
+        for name, tensor in tensors_of(self.model).items():
+            tensor.detach().copy_(shard_like(tensor, fresh[name].detach().to(tensor.device)))
+        self.create_optimizers(self.stacks)
+        self.scaler, self.tokens = _scaler(self.job), 0
 
     def create_optimizers(self, stacks: bool) -> None:
         """Without `stacks`, the optimizer is not told which parameters are stacked matrices."""
@@ -72,18 +90,16 @@ class Trainer:
         check_coverage(choice.name, self.optimizers, parameters)
         self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
 
-    def factor(self, step: int) -> float:
-        return rate_factor(self.schedule, step, self.job.run.train.steps, self.warmup)
-
     def step(self, step: int) -> Tensor:
         """One update. Its data and its dropout depend on the seed and `step` alone. Returns the task's mean loss."""
         run, task, factor = self.job.run, self.job.task, self.factor(step)
         for group, peak in self.peaks:
             group["lr"] = peak * factor
-        batch = task.batch(self.job.data_seed, step, run.train.batch_size)
-        self.tokens += task.tokens(batch)
+        batch = self._batch(step)
         footprint = None if self.tensor_bytes else Footprint()
+        diagnose = run.train.diagnostics and logged(step + 1, run.train.steps)
         try:
+            diagnostics = Diagnostics(self.model, self.job, self._first_part(batch)) if diagnose else None
             mean = self.backward(batch, step, footprint)
         except torch.OutOfMemoryError:
             raise ConfigError(
@@ -92,8 +108,13 @@ class Trainer:
             ) from None
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
+        gradients = [parameter.grad for parameter in self.trainable if parameter.grad is not None]
+        self.grad_norm = whole(norm := torch.nn.utils.get_total_norm(gradients, foreach=True))
         if run.train.clip is not None:
-            torch.nn.utils.clip_grad_norm_(self.trainable, run.train.clip, foreach=True)
+            torch.nn.utils.clip_grads_with_norm_(self.trainable, run.train.clip, norm, foreach=True)
+        if self.checks_each_step and not self._sound(mean, gradients):
+            raise Diverged(self._trace(batch, step))
+        self.tokens += task.tokens(batch)
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
         self.scaler.update()
@@ -101,6 +122,8 @@ class Trainer:
         if footprint is not None:
             self._measure(footprint)
         self.model.zero_grad()
+        if diagnostics is not None:
+            self.diagnosis = diagnostics.figures()
         return mean
 
     def backward(self, batch: Batch, step: int, footprint: Footprint | None = None) -> Tensor:
@@ -135,6 +158,29 @@ class Trainer:
         """Whether the weights are. One bad gradient spoils them a step before the loss shows it."""
         return bool(whole(torch.nn.utils.get_total_norm([p.detach() for p in self.trainable])).isfinite())
 
+    def _batch(self, step: int) -> Batch:
+        return self.job.task.batch(self.job.data_seed, step, self.job.run.train.batch_size)
+
+    def _first_part(self, batch: Batch) -> Batch:
+        """What this rank's first pass reads of it."""
+        ranks, accumulate = self.job.ranks, self.job.run.train.accumulate
+        return batch if ranks.size * accumulate == 1 else _part(batch, ranks.rank * accumulate, ranks.size * accumulate)
+
+    def _sound(self, loss: Tensor, gradients: Sequence[Tensor]) -> bool:
+        """Under float16, a step whose gradients overflow is skipped. The norm may also overflow where they do not."""
+        if not math.isfinite(loss):
+            return False
+        if self.scaler.is_enabled() or math.isfinite(self.grad_norm):
+            return True
+        return self.job.ranks.agree(not finite(gradients)) == [0]
+
+    def _trace(self, batch: Batch, step: int) -> Divergence:
+        usual, self.call = self.call, TrainingForward(self.model, self.call.takes_targets, self.counters)  # uncompiled
+        try:
+            return trace(self.model, self.job.ranks, step + 1, lambda: self.backward(batch, step))
+        finally:
+            self.call = usual
+
     def _loss(self, batch: Batch, seed: int, footprint: Footprint | None) -> Loss:
         hardware = self.job.hardware
         hardware.seed(seed)
@@ -162,14 +208,19 @@ class Trainer:
 def _note_training(model: Model, job: Job) -> None:
     """What its checkpoints must know in order to use the model as it was trained."""
     task, model.earlier_runs = job.task, job.earlier_runs + 1
-    if model.eos is None:
-        model.eos = task.document_closing
+    stops = [] if model.eos is None else [model.eos] if isinstance(model.eos, int) else list(model.eos)
+    if task.document_closing is not None and task.document_closing not in stops:
+        model.eos = (*stops, task.document_closing) if stops else task.document_closing
     if model.tokenizer is not None:
         model.tokenizer = tokenizer = copy.copy(model.tokenizer)  # a sweep's runs share the task's
         if task.document_opening is not None:
             tokenizer.trained_opening = task.document_opening
         if tokenizer.trained_length is not None:
             tokenizer.trained_length = max(tokenizer.trained_length, job.run.train.length)
+
+
+def _scaler(job: Job) -> torch.amp.GradScaler:
+    return torch.amp.GradScaler(job.hardware.device.type, enabled=job.hardware.dtype == torch.float16)
 
 
 def _at_least_one(count: int | Tensor) -> int | Tensor:

@@ -20,11 +20,17 @@ ROLES: dict[Special, tuple[str, ...]] = {
     "mask": ("mask_token",),
 }
 ADDED: dict[Special, str] = {"start": "[START]", "separator": "[SEP]", "eos": "[EOS]", "mask": "[MASK]"}
+PLAIN_TURNS = (
+    "{% for m in messages %}{{ m.role + ':\\n' + m.content + (eos_token if m.role == 'assistant' else '\\n') }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
+"""What `Tokenizer.chat` does under `plain_turns`, for transformers."""
 
 
 class HubTokenizer(Tokenizer):
     """The tokenizer of the hub model or transformers folder `source`, used as it is and never fitted."""
 
+    learns_vocabulary = False
     check_with = ({"source": "sentence-transformers/all-MiniLM-L6-v2"},)
 
     def __init__(self, *, source: str) -> None:
@@ -84,17 +90,25 @@ class HubTokenizer(Tokenizer):
         sample = self.prepare("a")
         return sample.ids[: len(list(takewhile(lambda part: part is None, sample.parts)))]
 
+    def has_chat_template(self) -> bool:
+        return bool(self.settings.get("chat_template"))
+
     def chat(self, messages: Sequence[Message]) -> list[int]:
-        if not self.settings.get("chat_template"):
+        if not self.has_chat_template():
             return super().chat(messages)
         return with_opening(self.trained_opening, self.rendered(messages))
 
-    def rendered(self, messages: Sequence[Message]) -> list[int]:
+    def transcript(self, messages: Sequence[Message]) -> list[int]:
+        if not self.has_chat_template():
+            return super().transcript(messages)
+        return with_opening(self.trained_opening, self.rendered(messages, asks=False))
+
+    def rendered(self, messages: Sequence[Message], asks: bool = True) -> list[int]:
         """Just what the template gives."""
         if self._renderer is None:
             self._renderer = library().PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
         try:
-            text = self._renderer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+            text = self._renderer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=asks)
         except library("jinja2").TemplateError as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from None
         return self.encode(text)
@@ -171,12 +185,15 @@ def _frame_prompts(tokenizer: Tokenizer, backend: Any) -> dict[str, Any]:
             pair=[*lead, "$A", "$B:1"],
             special_tokens=[{"id": name, "ids": opening, "tokens": names} for name in lead],
         )
+    opens = f"{{{{- {json.dumps(''.join(names))} }}}}"
+    if tokenizer.plain_turns:
+        return {"chat_template": opens + PLAIN_TURNS}
     if not (isinstance(tokenizer, HubTokenizer) and tokenizer.trained_opening):
         return {}
     template, turn = tokenizer.settings.get("chat_template"), [{"role": "user", "content": "a"}]
     if not isinstance(template, str) or tokenizer.chat(turn) == tokenizer.rendered(turn):
         return {}
-    return {"chat_template": f"{{{{- {json.dumps(''.join(names))} }}}}{template}"}
+    return {"chat_template": opens + template}
 
 
 def _add_reserved(tokenizer: Tokenizer, model: Model, backend: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -49,13 +49,33 @@ class TextData(Data, ABC):
         return digest.hexdigest()
 
 
+class TokenData(Data, ABC):
+    """Running text that has been tokenised already."""
+
+    boundary: int | None = None
+    """The token that parts documents. With None, each split is a single stream."""
+
+    @abstractmethod
+    def tokens(self) -> tuple[Any, Any]:
+        """The training ids and the validation ids, each a NumPy array of one axis or indexed like one."""
+
+
 class ExampleData(Data, ABC):
     @abstractmethod
     def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
         """The training and validation examples, each with one value for each of `fields`.
 
-        The built-in tasks ask for text, pair, label, score, source, target, words, tags and image (a path).
+        The built-in tasks ask for text, pair, label, score, source, target, words, tags, image (a path) and messages (a
+        list of dicts with `role` and `content`).
         """
+
+
+class Mixture(Data, ABC):
+    """Several sources, from which a task draws its rows by weight."""
+
+    @abstractmethod
+    def parts(self) -> Mapping[str, tuple[Data, float]]:
+        """Each source by its name, with its share of the training rows. The shares add up to 1."""
 
 
 def passages(text: Text) -> Iterable[Passage]:

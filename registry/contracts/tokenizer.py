@@ -9,8 +9,8 @@ from plugformer.registry.errors import InputError, PluginError
 
 Special = Literal["start", "separator", "eos", "mask"]
 Offsets = list[tuple[int, int]]
-Message = dict[str, str]
-"""A turn of a conversation: its `role` and its `content`."""
+Message = dict[str, Any]
+"""A turn of a conversation: its `role` and its `content`, and whatever else a template may read."""
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 """What the first bytes of a character decode to, until the rest arrive."""
@@ -56,6 +56,8 @@ class Tokenizer(ABC):
 
     choice: Any = None
     """The name and options that it was made from. The framework sets this, and saves it with `state`."""
+    learns_vocabulary = True
+    """False if its vocabulary owes nothing to the text that `fit` is given, so that it can go with ready-made ids."""
     restored = False
     """True if it came with a checkpoint, in which case a task must not fit it again."""
     reserved: tuple[Special, ...] = ()
@@ -70,6 +72,8 @@ class Tokenizer(ABC):
     """The tokens that opened each text when its model was trained here. The framework sets and saves this."""
     trained_length: int | None = None
     """The most tokens that its model was trained to read, where that is known. The framework saves this too."""
+    plain_turns = False
+    """True if it has no chat template, and its model learnt conversations in the plain one. This is saved too."""
 
     @property
     @abstractmethod
@@ -139,7 +143,24 @@ class Tokenizer(ABC):
 
     def chat(self, messages: Sequence[Message]) -> list[int]:
         """A conversation in the model's own template, up to where the reply begins."""
-        raise InputError("This model's tokenizer has no chat template. Use `plugformer generate`, or a chat model.")
+        if not self.plain_turns:
+            raise InputError("This model's tokenizer has no chat template. Use `plugformer generate`, or a chat model.")
+        ids, pending = self.prompt(""), ""
+        for message in messages:
+            pending += f"{message['role']}:\n"
+            if message["role"] == "assistant":
+                ids, pending = ids + self.encode(pending) + self._reply(message), ""
+            else:
+                pending += f"{message['content']}\n"
+        return ids + self.encode(f"{pending}assistant:\n")
+
+    def transcript(self, messages: Sequence[Message]) -> list[int]:
+        """A conversation that ends in a reply, with all that the template puts after that."""
+        return self.chat(messages[:-1]) + self._reply(messages[-1])
+
+    def has_chat_template(self) -> bool:
+        """Of its own, as opposed to the plain one."""
+        return type(self).chat is not Tokenizer.chat
 
     def text(self, tokens: Sequence[int]) -> str:
         """`decode` without the special tokens, or ids beyond the vocabulary that a larger model may produce."""
@@ -169,6 +190,9 @@ class Tokenizer(ABC):
     def pipeline(self) -> str | None:
         """This tokenizer in the JSON format of the tokenizers library, if it has such a form. `export` writes it."""
         return None
+
+    def _reply(self, message: Message) -> list[int]:
+        return [*self.encode(message["content"]), self.reserve("eos")]
 
     def _masked(self, text: str, offsets: bool) -> tuple[list[int], Offsets]:
         mask = self.special("mask")

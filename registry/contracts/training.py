@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkab
 import torch
 from torch import Tensor, nn
 
+from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.parts import Role
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
@@ -69,6 +70,9 @@ class Task(ABC):
     """The tokens that it puts before each text. Prompts to the trained model then start with them too."""
     document_closing: int | None = None
     """The token that it puts after each text, at which the trained model then stops."""
+    takes_mixtures: ClassVar[bool] = False
+    """Whether it can be made once for each source of a mixture. It then defines `fit_to_all`, and its batches hold
+    `inputs` and `targets`, perhaps with `mask` and `documents`, whose rows can be padded and put together."""
 
     @property
     def headline(self) -> str:
@@ -120,6 +124,15 @@ class Task(ABC):
         """The real tokens that the model reads in a batch, for `tokens_per_second`."""
         sides = [(batch[ids], batch.get(mask)) for ids, mask in _SIDES if ids in batch]
         return sum(ids.shape[:2].numel() if mask is None else int(mask.sum()) for ids, mask in sides)
+
+    @classmethod
+    def fit_to_all(cls, tokenizer: Tokenizer, sources: Sequence[Data]) -> list[str]:
+        """Fit the one tokenizer that the sources of a mixture share. Returns notes."""
+        raise NotImplementedError
+
+    def rows_for_mixture(self, seed: int, step: int, count: int) -> Batch:
+        """A source's part of a mixed batch, where `count` differs from step to step."""
+        return self.batch(seed, step, count)
 
     def at_length(self, length: int) -> "Task | None":
         """The same task with validation sequences of another length; None if it has no length to vary."""

@@ -56,7 +56,7 @@ def test_old_paths_work_in_every_form_of_import():
 
 def test_a_fingerprint_covers_all_the_code_that_can_decide_a_result():
     left_out = {path.relative_to(ROOT).parts[:2] for path in set(SOURCES) - set(own_files())}
-    assert left_out == {("plugformer", name) for name in ("cli", "conformance", "scaffold", "sweeps")}
+    assert left_out == {("plugformer", name) for name in ("cli", "conformance", "scaffold", "sweeps", "workflows")}
 
 
 def test_private_calls_into_pytorch_are_in_one_file():

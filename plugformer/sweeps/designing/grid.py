@@ -5,22 +5,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from plugformer.composition.overrides import choices, key_of, merged, parse
+from plugformer.composition.overrides import choices, key_of, merged
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_JOBS
 
 
-def sweep_axes(overrides: Sequence[str], workspace: Workspace) -> dict[str, list[str]]:
-    """For each key, in the order given, the single overrides that it takes.
+def with_stored(overrides: Sequence[str], workspace: Workspace) -> dict[str, str]:
+    """By key. An experiment file may hold axes too, as `hydra.sweeper.params`; the command line replaces them."""
+    stored = workspace.hydra_settings(overrides).get("sweeper", {}).get("params") or {}
+    return {key_of(text): text for text in (*(f"{key}={values}" for key, values in stored.items()), *overrides)}
 
-    An experiment file may hold axes too, as `hydra.sweeper.params`; the command line replaces them by key.
-    """
+
+def sweep_axes(overrides: Sequence[str], workspace: Workspace) -> dict[str, list[str]]:
+    """For each key, in the order given, the single overrides that it takes."""
     files = workspace.files()
-    selections = [text for text in overrides if files.selects(text) and not parse(text).is_sweep_override()]
-    stored = (workspace.compose(selections)["hydra"]["sweeper"].get("params") if selections else None) or {}
-    texts = [*(f"{key}={values}" for key, values in stored.items()), *overrides]
-    axes = {key_of(text): choices(files.as_typed(text), files.names) for text in texts}
+    axes = {key: choices(files.as_typed(text), files.names) for key, text in with_stored(overrides, workspace).items()}
     for key, values in axes.items():
         if len(set(values)) < len(values):
             raise ConfigError(f"{key} is given the same value twice. List each once.")

@@ -27,7 +27,7 @@ from plugformer.sweeps.designing.variants import Variant, refuse_swept_settings,
 from plugformer.sweeps.fingerprint import fingerprint, settings
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep, metrics_of
-from plugformer.sweeps.running.launcher import Launcher
+from plugformer.sweeps.running.launcher import Launcher, searches
 from plugformer.sweeps.running.worker import Cell, reason_for
 from plugformer.training import causality
 from plugformer.training.identities import metric_identities
@@ -53,6 +53,8 @@ class Plan:
 class Planner:
     def __init__(self, overrides: Sequence[str], workspace: Workspace) -> None:
         self.overrides, self.workspace = list(overrides), workspace
+        if searches(workspace.hydra_settings(overrides)):
+            raise ConfigError("ablate lists its runs itself, so it takes no hydra/sweeper. Search with `train -m`.")
         self.axes = sweep_axes(overrides, workspace)
         refuse_swept_settings(self.axes)
         self.first = _first_config(self.axes, workspace)
@@ -62,10 +64,7 @@ class Planner:
         self.seeds = self._seeds()
         self.rates: Sequence[float | None] = self.spec.lr_grid or [None]
         self.folder = self.launcher.folder or Path(self.first.run.out or self._default_folder()).expanduser()
-        self.flags = [
-            *(part for folder in workspace.folders for part in ("--config-dir", str(folder))),
-            *(part for file in workspace.plugins for part in ("--plugin", str(file))),
-        ]
+        self.flags = workspace.flags
         self.probed: set[ModelSpec] = set()
         self.notes: list[str] = []
         self.cells: dict[Path, tuple[int, Cell]] = {}
@@ -114,7 +113,7 @@ class Planner:
         if "experiment" in self.axes:
             name = str(parse(self.axes["experiment"][0]).value())
         else:
-            name = "-".join(["ablate", *self.variants[0].levels])
+            name = self.workspace.config_name or "-".join(["ablate", *self.variants[0].levels])
         return Path("runs", re.sub(r"[^\w.-]+", "-", name)[:100])
 
     def _refuse_idle_keys(self) -> None:
@@ -154,7 +153,7 @@ class Planner:
             levels=variant.levels,
             task=variant.levels.get("tasks", ""),
             settings=settings(job),
-            metrics=metrics_of(job.task.metric_names, job.run.eval.lengths),
+            metrics=metrics_of(job.task.metric_names, job.run.eval.lengths, job.harness_metrics),
             tokenizer=tokens_digest(job.task.tokenizer),
             identities=metric_identities(job),
             notes=_notes(job),

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from string import Template
 
-from plugformer.sweeps.reporting.plots import Plot, Plots
+from plugformer.sweeps.outcomes import DIVERGED
+from plugformer.sweeps.reporting.diagnostic_plots import diagnosed_run, diagnostic_plots
+from plugformer.sweeps.reporting.figures import Plot
+from plugformer.sweeps.reporting.plots import Plots
 from plugformer.sweeps.reporting.statistics import BETTER, WORSE
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary, Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
 
-MOST_PLOTTED_GROUPS = 10
+MOST_PLOTTED_GROUPS, MOST_DIAGNOSED_ARMS = 10, 10
 FIGURES = "Bars and bands are 95% intervals over seeds."
 
 
@@ -38,12 +41,26 @@ def _section(each: GroupSummary, plotted: bool) -> Iterator[str]:
         yield _note(f"Only the first {MOST_PLOTTED_GROUPS} tasks have plots.")
     yield from (_table(table, plots) for table in others)
     yield _figures(costs, "costs", plots)
+    yield from _diagnostics(each, plots) if plotted else ()
     yield "<h3>Arms</h3>"
     yield _note("How each resolved spec differs from the baseline's, and the command that repeats its first seed.")
     for arm in each.arms:
         changes = _table(changes_table(arm), plots) if arm.changes else ""
         state = " open" if arm in plots.coloured else ""
         yield f"<details{state}><summary>{_name(arm, plots)}</summary>{changes}{_code(arm.command)}</details>"
+
+
+def _diagnostics(each: GroupSummary, plots: Plots) -> Iterator[str]:
+    """Where there are too many arms, the baseline and those that diverged come first."""
+    runs = {arm: found for arm in each.arms if (found := diagnosed_run(arm))}
+    urgent = sorted(runs, key=lambda arm: arm is not each.arms[0] and runs[arm][1].status != DIVERGED)
+    for arm in (arm for arm in runs if arm in urgent[:MOST_DIAGNOSED_ARMS]):
+        seed, outcome = runs[arm]
+        yield f"<h3>Diagnostics of {_name(arm, plots)}</h3>"
+        yield _note(f"Seed {seed}." + (f" It diverged: {outcome.error}." if outcome.status == DIVERGED else ""))
+        yield _grid(diagnostic_plots(outcome), "diagnostics")
+    if len(runs) > MOST_DIAGNOSED_ARMS:
+        yield _note(f"Only {MOST_DIAGNOSED_ARMS} arms are drawn. Each run's result.json holds its diagnostics.")
 
 
 def _table(table: Table, plots: Plots) -> str:
@@ -66,8 +83,12 @@ def _figures(drawn: Sequence[Plot], kind: str, plots: Plots) -> str:
     if not drawn:
         return ""
     legend = "".join(f"<span>{_name(arm, plots)}</span>" for arm in plots.coloured)
+    return f'<p class="legend">{legend}<span class="note">{FIGURES}</span></p>{_grid(drawn, kind)}'
+
+
+def _grid(drawn: Sequence[Plot], kind: str) -> str:
     figures = "".join(f"<figure>{plot.svg}<figcaption>{_escape(plot.caption)}</figcaption></figure>" for plot in drawn)
-    return f'<p class="legend">{legend}<span class="note">{FIGURES}</span></p><div class="plots {kind}">{figures}</div>'
+    return f'<div class="plots {kind}">{figures}</div>'
 
 
 def _name(arm: ArmSummary, plots: Plots) -> str:

@@ -1,21 +1,15 @@
-"""A group's plots, as SVG to set inside a page."""
+"""A group's plots of quality, learning curves and costs."""
 
-import io
 import math
-import re
 import textwrap
-import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
-import matplotlib
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
 from plugformer.sweeps.outcomes import Curve, Outcome
+from plugformer.sweeps.reporting.figures import Plot, new_axes, styled, svg_of
 from plugformer.sweeps.reporting.statistics import Estimate, estimate
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
 from plugformer.sweeps.reporting.tables import COSTS, costs_shown, printable
@@ -23,27 +17,6 @@ from plugformer.sweeps.reporting.tables import COSTS, costs_shown, printable
 PALETTE = ("#4d4d4d", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c564b", "#999900")
 GREY = "#bbbbbb"
 MOST_DIFFERENCES, CURVE_POINTS = 30, 25
-STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "plugformer",
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#888888",
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#ececec",
-    "lines.markersize": 5,
-}
-
-
-@dataclass(frozen=True)
-class Plot:
-    caption: str
-    svg: str
 
 
 class Plots:
@@ -61,8 +34,7 @@ class Plots:
 
     def draw(self) -> tuple[list[Plot], list[Plot]]:
         """The plots of quality, and those of quality against each cost."""
-        with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
+        with styled():
             return [*self._differences(), *self._lengths(), *self._curves()], list(self._costs())
 
     def _differences(self) -> Iterator[Plot]:
@@ -72,7 +44,7 @@ class Plots:
         labels = [textwrap.wrap(printable(arm.arm.name), 24, max_lines=3, placeholder="…") or [""] for arm in arms]
         height = max(2.8, 0.6 + len(arms) * (0.08 + 0.15 * max(map(len, labels))))
         left = 0.2 + 0.075 * max(len(line) for label in labels for line in label)
-        axes = _axes(f"difference in {self.metric}", "", height=height, left=left)
+        axes = new_axes(f"difference in {self.metric}", "", height=height, left=left)
         axes.axvline(0, color=PALETTE[0], linewidth=1)
         for row, arm in enumerate(arms):
             found = arm.difference
@@ -82,12 +54,12 @@ class Plots:
         axes.xaxis.set_major_locator(MaxNLocator(4))
         side = "right" if self.each.group.higher_is_better else "left"
         some = f" The best {len(arms)} arms are shown." if len(self.ranked) > MOST_DIFFERENCES else ""
-        yield Plot(f"Differences from the baseline; {side} is better.{some}", _svg(axes))
+        yield Plot(f"Differences from the baseline; {side} is better.{some}", svg_of(axes))
 
     def _lengths(self) -> Iterator[Plot]:
         if not (lengths := self.each.lengths):
             return
-        axes = _axes("evaluation length", next(iter(lengths.values())).partition("@")[0])
+        axes = new_axes("evaluation length", next(iter(lengths.values())).partition("@")[0])
         for arm in self.coloured:
             _band(axes, {n: arm.estimate(metric) for n, metric in lengths.items()}, self.colour(arm), "o")
         trained = {length for arm in self.coloured if (length := arm.arm.settings.get("train.length"))}
@@ -96,14 +68,14 @@ class Plots:
         axes.set_xscale("log", base=2)
         axes.set_xticks(list(lengths), [f"{n:,}" for n in lengths])
         axes.xaxis.set_minor_locator(NullLocator())
-        yield Plot("Length extrapolation." + (" The dashes mark train.length." if trained else ""), _svg(axes))
+        yield Plot("Length extrapolation." + (" The dashes mark train.length." if trained else ""), svg_of(axes))
 
     def _curves(self) -> Iterator[Plot]:
         for split, read in (("Validation", Outcome.validation_curve), ("Training", Outcome.training_curve)):
             bands = [(arm, _pooled([self._in_units(read(o), o) for o in arm.completed])) for arm in self.coloured]
             if not any(len(points) > 1 for _, points in bands):
                 continue
-            axes = _axes("step", f"{split.lower()} loss" if self.each.same_tokens else "bits per byte")
+            axes = new_axes("step", f"{split.lower()} loss" if self.each.same_tokens else "bits per byte")
             for arm, points in bands:
                 _band(axes, points, self.colour(arm))
             # The first steps would flatten the part where the arms differ.
@@ -111,7 +83,7 @@ class Plots:
             room = 0.1 * (max(late) - min(late)) or 0.1
             axes.set_ylim(min(late) - room, max(late) + room)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-            yield Plot(f"{split} loss while learning.", _svg(axes))
+            yield Plot(f"{split} loss while learning.", svg_of(axes))
 
     def _in_units(self, curve: Curve, outcome: Outcome) -> Curve:
         """Losses under different tokenizers are drawn in bits per byte, or not at all."""
@@ -127,7 +99,7 @@ class Plots:
             if not any(arm.costs[key] for arm in arms):
                 continue
             unit = "B" if key in ("peak_memory_bytes", "cache_bytes") else ""
-            axes = _axes(label, self.metric, width=2.7, height=2.2)
+            axes = new_axes(label, self.metric, width=2.7, height=2.2)
             for colour in (GREY, *PALETTE):
                 if alike := [arm for arm in arms if self.colour(arm) == colour]:
                     x, y, margins = zip(
@@ -137,7 +109,7 @@ class Plots:
             axes.set_xlim(0, 1.15 * max(arm.costs[key] for arm in arms))
             axes.xaxis.set_major_locator(MaxNLocator(3))
             axes.xaxis.set_major_formatter(EngFormatter(unit))
-            yield Plot(f"Quality against {label}.", _svg(axes))
+            yield Plot(f"Quality against {label}.", svg_of(axes))
 
 
 def _pooled(curves: Sequence[Curve]) -> dict[int, Estimate]:
@@ -156,18 +128,3 @@ def _band(axes: Axes, points: dict[int, Estimate], colour: str, marker: str = ""
     lows, highs = ([mean + sign * margin for mean, margin in known.values()] for sign in (-1, 1))
     axes.fill_between(list(known), lows, highs, color=colour, alpha=0.15, linewidth=0)
     axes.plot(list(known), [mean for mean, _ in known.values()], color=colour, marker=marker, linewidth=1.5)
-
-
-def _axes(x: str, y: str, *, width: float = 4.2, height: float = 2.8, left: float = 0.72) -> Axes:
-    """Margins are in inches, and fixed: a layout engine would draw each figure twice."""
-    box = (left / width, 0.48 / height, 1 - (left + 0.2) / width, 1 - 0.56 / height)
-    axes: Axes = Figure((width, height)).add_axes(box, xlabel=printable(x), ylabel=printable(y))
-    axes.yaxis.set_major_locator(MaxNLocator(5))
-    return axes
-
-
-def _svg(axes: Axes) -> str:
-    figure, text = axes.get_figure(), io.StringIO()
-    assert isinstance(figure, Figure)
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return re.sub(r'(?s).*?<svg .*?(viewBox="[^"]*").*?>', r'<svg role="img" \1>', text.getvalue(), count=1)

@@ -6,6 +6,7 @@ import json
 import shlex
 from dataclasses import asdict
 
+from plugformer.composition.overrides import parse
 from plugformer.composition.spec import Tree
 from plugformer.sweeps.reporting.caveats import caveats
 from plugformer.sweeps.reporting.summary import ArmSummary, Summary
@@ -29,21 +30,32 @@ def as_json(summary: Summary) -> str:
     report = {
         "format": FORMAT,
         "command": shlex.join(summary.sweep.command) or None,
-        "arms": [_arm(arm) for arm in summary.arms],
+        "arms": arm_records(summary),
         "groups": groups,
         "notes": summary.sweep.notes,
     }
     return json.dumps(report, indent=2, ensure_ascii=False) + "\n"
 
 
-def as_csv(summary: Summary) -> str:
-    """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
+def arm_records(summary: Summary) -> list[Tree]:
+    return [_arm(arm) for arm in summary.arms]
+
+
+def run_rows(summary: Summary) -> list[Tree]:
+    """One flat row for each run, all with the same keys. Factors and costs come after the columns that were first."""
     notes: dict[ArmSummary, str] = {}
     for each in summary.groups:
         common = [*summary.sweep.notes, *caveats(each)]
         notes |= {arm: " ".join([*common, *arm.notes]) for arm in each.arms}
-    rows = [_row(arm, run) | {"notes": notes[arm]} for arm in summary.arms for run in _runs(arm)]
-    writer = csv.DictWriter(text := io.StringIO(), list({key: None for row in rows for key in row}))
+    pairs = [(_row(arm, run) | {"notes": notes[arm]}, _about(arm)) for arm in summary.arms for run in _runs(arm)]
+    blank = dict.fromkeys(key for side in zip(*pairs, strict=True) for row in side for key in row)
+    return [blank | about | {key: v for key, v in row.items() if v is not None} for row, about in pairs]
+
+
+def as_csv(summary: Summary) -> str:
+    """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
+    rows = run_rows(summary)
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
     writer.writeheader()
     for row in rows:
         writer.writerow(
@@ -56,6 +68,19 @@ def _row(arm: ArmSummary, run: Tree) -> Tree:
     about = {"arm": arm.arm.name, "group": arm.group.name, "overrides": shlex.join(arm.arm.overrides)}
     plain = {key: value for key, value in run.items() if key != "metrics"}
     return {**about, **plain, **dict.fromkeys(arm.arm.metrics), **run["metrics"]}
+
+
+def _about(arm: ArmSummary) -> Tree:
+    """Its level of each factor, and the costs that follow from its spec."""
+    return {factor: _level(factor, label) for factor, label in arm.arm.levels.items()} | arm.arm.costs
+
+
+def _level(factor: str, label: str) -> object:
+    """A number stays one. The label is an override, or else the name of an arm or a task."""
+    key, equals, text = label.partition("=")
+    if not equals or key.lstrip("+") != factor:
+        return label
+    return text if isinstance(value := parse(label).value(), list | dict) else value
 
 
 def _arm(arm: ArmSummary) -> Tree:

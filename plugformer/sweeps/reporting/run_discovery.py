@@ -58,7 +58,7 @@ def _arm(record: Tree) -> Arm:
         overrides=[],
         runs=[],
         settings=settings_of(with_added_options(record["model"], installed()), run, record["data_hash"]),
-        metrics=metrics_of(record["metric_names"], run["eval"]["lengths"]),
+        metrics=metrics_of(record["metric_names"], run["eval"]["lengths"], record.get("harness_metrics", {})),
         tokenizer=json.dumps([run["tokenizer"], run["pretrained"], record["model"]["vocab_size"]]),
         identities=record.get("metric_identities", {}),
         costs=record.get("costs", {}),

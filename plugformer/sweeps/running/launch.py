@@ -2,10 +2,11 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from unittest.mock import patch
 
 import hydra
@@ -24,17 +25,19 @@ from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.sharing import Resources
 from plugformer.sweeps.running.worker import Cell, Worker, reason_for, record_failure
 
-BARE = {
+BARE: Tree = {
     "defaults": ["_self_", {"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}],
     "hydra": {"output_subdir": None},
 }
 """A primary config without the groups, which composes twice as fast. Each run composes its own."""
+QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
+"""What our primary configs say, for a user's."""
 
 
 def launch(
     cells: Sequence[Cell], launcher: Launcher, workspace: Workspace, folder: Path, keys: Tree, console: Console
-) -> bool:
-    """Try every cell, with `keys` laid over its own. True if none raised an error or took its process down."""
+) -> list[str]:
+    """Try every cell, with `keys` laid over its own. Returns for each why it failed to run, or else nothing."""
     folder.mkdir(parents=True, exist_ok=True)
     resources = Resources() if launcher.workers is None else Resources.among(min(launcher.workers, len(cells)))
     with TemporaryDirectory(prefix=".progress-", dir=folder.resolve(), ignore_cleanup_errors=True) as scratch:
@@ -52,7 +55,8 @@ def launch(
                     suspects = _after_crash(waiting, progress_files, reason_for(error).strip().partition("\n")[0])
                     again = replace(worker, keys=keys | {"resume": True})
                     rounds += [(its_worker, indices), *((again, [i]) for i in suspects)]
-        return len(progress_files.finished()) == len(cells) and not any(map(progress_files.error, range(len(cells))))
+        finished = progress_files.finished()
+        return [progress_files.error(i) if i in finished else "It never ended." for i in range(len(cells))]
 
 
 def _after_crash(cells: dict[int, Cell], progress_files: ProgressFiles, reason: str) -> list[int]:
@@ -77,6 +81,7 @@ def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder
         files.search_path(),
         *map(files.selection, filter(None, [launcher.experiment, *launcher.overrides])),
         *launcher.limits,
+        *(QUIET if files.config_name else ()),
         f"{DIRECTORY}={quoted(folder.resolve())}",
         "hydra.sweep.subdir=''",
         "hydra.job.chdir=false",
@@ -89,12 +94,16 @@ def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder
         for index in jobs[config.job]:
             worker.run(index, cells[index])
 
-    # hydra.main reads sys.argv, and prints a traceback and exits unless it is told to raise.
+    with files.own_hydra():
+        ConfigStore.instance().store("sweep", BARE)
+        primary = files.config_name or ("sweep" if launcher.experiment is None else PRIMARY)
+        hydra_multirun(job, f"pkg://{CONFIG_MODULE}", primary, arguments)
+
+
+def hydra_multirun(job: Callable[[DictConfig], Any], path: str | None, primary: str, arguments: list[str]) -> None:
+    """hydra.main reads sys.argv, and prints a traceback and exits unless it is told to raise."""
     with (
-        files.own_hydra(),
         patch.object(sys, "argv", ["plugformer", "--multirun", *arguments]),
         patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
     ):
-        ConfigStore.instance().store("sweep", BARE)
-        primary = "sweep" if launcher.experiment is None else PRIMARY
-        hydra.main(f"pkg://{CONFIG_MODULE}", primary, HYDRA_VERSION)(job)()
+        hydra.main(path, primary, HYDRA_VERSION)(job)()

@@ -19,9 +19,13 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 REFUSED = {
     "hydra.sweep.subdir": "plugformer names the runs' folders",
     "hydra.job.chdir": "runs stay in the current folder, where their relative paths lead",
-    "hydra.run.dir": "a sweep's folder is out=DIR",
-    "hydra/sweeper": "plugformer lists the runs itself",
+    "hydra.run.dir": "a sweep's folder is out=DIR, or hydra.sweep.dir",
 }
+
+
+def searches(settings: Tree) -> bool:
+    """Whether Hydra's settings name a sweeper plugin, which chooses the runs as it goes."""
+    return not str(settings.get("sweeper", {}).get("_target_", "BasicSweeper")).endswith(".BasicSweeper")
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,6 @@ class Monitor:
             return f"failed: {error}"
         outcome = Outcome.read(self.cells[index].folder)
         if outcome.status != COMPLETED:
-            return outcome.status
+            return f"{outcome.status}: {outcome.error}" if outcome.error else outcome.status
         metric = outcome.result["headline"]
         return f"{metric} {outcome.metrics.get(metric, float('nan')):.4f}"

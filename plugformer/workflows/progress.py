@@ -1,34 +1,43 @@
 """One training run as the terminal shows it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from plugformer.cli.shared import console
 from plugformer.composition.spec import Tree
+from plugformer.registry.contracts.callback import Callback
 from plugformer.training.job import Job
 from plugformer.training.runs import train
+from plugformer.workflows.session import Terminal
 
 
-def train_with_progress(job: Job, folder: Path, label: str) -> Tree:
+def train_with_progress(job: Job, folder: Path, terminal: Terminal, callbacks: Sequence[Callback]) -> Tree:
     """A bar on a terminal, and one line at the end."""
     if not job.ranks.leads:
-        return train(job, folder)
+        return train(job, folder, callbacks=callbacks)
     title, latest = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[loss]}")
     columns = title, BarColumn(), MofNCompleteColumn(), latest, TimeRemainingColumn()
-    screen = console(stderr=True)
-    with Progress(
-        *columns, console=screen, transient=True, refresh_per_second=2, disable=not screen.is_terminal
-    ) as bar:
-        task = bar.add_task(label, total=job.run.train.steps, loss="")
-        result = train(job, folder, lambda done, loss: bar.update(task, completed=done, loss=f"loss {loss:.3f}"))
+    screen = terminal.console(stderr=True)
+    shown = (screen.is_terminal or screen.is_jupyter) and not terminal.quiet
+    with Progress(*columns, console=screen, transient=True, refresh_per_second=2, disable=not shown) as bar:
+        task = bar.add_task("train", total=job.run.train.steps, loss="")
+
+        def watch(done: int, loss: float) -> None:
+            bar.update(task, completed=done, loss=f"loss {loss:.3f}")
+
+        result = train(job, folder, watch, callbacks=callbacks)
     figures = "".join(f"{name} {value:.4f}, " for name, value in result["metrics"].items() if value is not None)
     outcome = figures if result["status"] == "completed" else "diverged (try a lower train.lr), "
     active = result.get("costs", {}).get("active_parameters", result["parameters"])
     size = f"{result['parameters']:,} parameters" + f" ({active:,} active)" * (active != result["parameters"])
-    print(f"{label}: {outcome}{size}, {result['seconds']:.1f} s", flush=True)
+    terminal.say(f"train: {outcome}{size}, {result['seconds']:.1f} s")
+    if "divergence" in result:
+        terminal.say(f"train: {result['error']}")
+    if "stopped" in result:
+        terminal.say(f"train: stopped after {result['steps']:,} steps: {result['stopped']}")
     if ranges := _ranges(result.get("part_figures", {})):
-        print(f"{label}: at the last step, {ranges}", flush=True)
+        terminal.say(f"train: at the last step, {ranges}")
     return result
 
 
@@ -38,5 +47,9 @@ def _ranges(figures: Tree) -> str:
     for key, value in figures.items():
         if value is not None:
             by_name.setdefault(key.partition("/")[2], []).append(value)
-    ends = {name: dict.fromkeys(f"{end:.2f}" for end in (min(found), max(found))) for name, found in by_name.items()}
+    ends = {name: dict.fromkeys(map(_short, (min(found), max(found)))) for name, found in by_name.items()}
     return ", ".join(f"{name} {' to '.join(texts)}" for name, texts in ends.items())
+
+
+def _short(figure: float) -> str:
+    return f"{figure:.2g}" if 0 < abs(figure) < 0.1 else f"{figure:.2f}"

@@ -1,0 +1,104 @@
+"""The forms in which conversations are saved, each as a list of messages."""
+
+import json
+from typing import Any
+
+from plugformer.registry.contracts.tokenizer import Message
+from plugformer.registry.errors import InputError
+
+MESSAGES = ("messages",)
+"""The fields that a task asks for to get conversations."""
+NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "question", "query"),
+    "instruction": ("instruction",),
+    "input": ("input", "context"),
+    "reply": ("completion", "output", "response", "answer"),
+    "system": ("system", "system_prompt"),
+}
+ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+"""Other names for roles, as ShareGPT has them."""
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+FORMS = "messages; prompt and completion; or instruction, input and output"
+CONTINUES = "continues"
+"""Marks a completion, which follows straight on from its prompt where there is no template."""
+
+
+def named_by_position(count: int) -> tuple[str, ...]:
+    """What so many `data.columns` stand for."""
+    if not 1 <= count <= 3:
+        raise InputError(f"data.columns has {count} entries, and a conversation is made of: {FORMS}.")
+    return [MESSAGES, ("prompt", "completion"), ("instruction", "input", "output")][count - 1]
+
+
+def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
+    """The conversation in a row, or None if a prompt or a reply is empty; and a line on what was read."""
+    if isinstance(row, list):
+        turns = all(isinstance(item, dict) for item in row)
+        row = {"messages": row} if turns else dict(zip(named_by_position(len(row)), row, strict=True))
+    keys = {str(key).strip().casefold(): key for key in row}
+    found = {field: [keys[name] for name in names if name in keys] for field, names in NAMES.items()}
+    used = {field: next((k for k in its if row[k] is not None), its[0]) for field, its in found.items() if its}
+    values = {field: row[key] for field, key in used.items()}
+    asking: list[str] = [field for field in ("instruction", "prompt", "input") if field in used]
+    if "messages" in used and (values["messages"] is not None or "reply" not in used):
+        fields, messages = ["messages"], _turns(values["messages"], where)
+    elif "reply" in used and asking:
+        fields = [*asking, "reply"]
+        messages = _exchange([values[field] for field in asking], values["reply"], "instruction" not in used, where)
+    else:
+        raise InputError(
+            f"{where} has {', '.join(map(repr, row))}, and a conversation is made of: {FORMS}. If they have other "
+            "names here, give those in data.columns=[...]."
+        )
+    if messages and messages[0]["role"] != "system" and (system := _text(values.get("system"), where)).strip():
+        messages.insert(0, {"role": "system", "content": system})
+    read = [used[field] for field in ("system", *fields) if field in used]
+    unread = [str(key) for key in row if key and key not in read]
+    summary = f"conversations from {', '.join(read)}." + f" Not read: {', '.join(unread[:8])}." * bool(unread)
+    empty = any(not message["content"].strip() and "tool_calls" not in message for message in messages[-2:])
+    return None if empty or not messages else messages, summary
+
+
+def _exchange(prompts: list[Any], reply: Any, continues: bool, where: str) -> list[Message]:
+    """Either side may itself be a list of messages. Replies within the prompt are then not learnt."""
+    if isinstance(prompts[0], list):
+        asked = [{**turn, "weight": 0} for turn in _turns(prompts[0], where)]
+    else:
+        texts = [text for prompt in prompts if (text := _text(prompt, where)).strip()]
+        asked, continues = [{"role": "user", "content": "\n\n".join(texts)}], continues and len(texts) == 1
+    if isinstance(reply, list):
+        return [*asked, *_turns(reply, where)]
+    marks = {CONTINUES: True} if continues and not isinstance(prompts[0], list) else {}
+    return [*asked, {"role": "assistant", "content": _text(reply, where), **marks}]
+
+
+def _turns(value: Any, where: str) -> list[Any]:
+    if isinstance(value, str) and value.strip():  # a cell of a table
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise InputError(f"{where}: the messages are text that is not JSON: {value[:60]}") from None
+    if not isinstance(value := value or [], list) or not all(isinstance(turn, dict) for turn in value):
+        raise InputError(f"{where}: expected a list of messages, each with a role and content, not {str(value)[:60]}.")
+    return [_turn(turn, where) for turn in value]
+
+
+def _turn(turn: dict[str, Any], where: str) -> dict[str, Any]:
+    """Other keys, such as `tool_calls`, are kept for the template. Parquet fills in missing ones with nulls."""
+    rest = {key.casefold(): value for key, value in turn.items() if value is not None}
+    named = str(rest.pop("role", None) or rest.pop("from", "")).strip().casefold()
+    if (role := ROLES.get(named, named)) not in KNOWN_ROLES:
+        raise InputError(f"{where}: a message has the role {named!r}. Use system, user, assistant or tool.")
+    content = rest.pop("content") if "content" in rest else rest.pop("value", None)
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(_text(part.get("text"), where) for part in content)
+    return {"role": role, "content": _text(content, where), **rest}
+
+
+def _text(value: Any, where: str) -> str:
+    if value is None or value != value:  # pandas writes NaN for what is missing
+        return ""
+    if not isinstance(value, str | int | float):
+        raise InputError(f"{where}: expected text, not {str(value)[:60]}.")
+    return str(value)

@@ -1,0 +1,58 @@
+"""Files of token ids, joined into what looks like one array and is never held in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+MOST_OPEN = 256
+"""Each mapped file takes a descriptor, of which a process often has only 1,024."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: Path
+    dtype: np.dtype[Any]
+    offset: int
+    """Bytes before the first token."""
+    size: int
+
+    def part(self, start: int, stop: int) -> "Shard":
+        start, stop = (min(max(end, 0), self.size) for end in (start, stop))
+        return replace(self, offset=self.offset + start * self.dtype.itemsize, size=max(0, stop - start))
+
+    def read(self) -> Any:
+        return np.fromfile(self.path, self.dtype, self.size, offset=self.offset)
+
+    def mapped(self) -> Any:
+        return np.memmap(self.path, self.dtype, "r", self.offset, (self.size,))
+
+
+class Shards:
+    """Scattered positions are looked up in mapped files. A slice is read, so that a scan leaves no pages resident."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self.shards = [shard for shard in shards if shard.size]
+        self.starts = np.cumsum([0, *(shard.size for shard in self.shards)])
+        self._mapped = lru_cache(MOST_OPEN)(Shard.mapped)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def between(self, start: int, stop: int) -> "Shards":
+        first, last = max(0, int(self.starts.searchsorted(start, "right")) - 1), int(self.starts.searchsorted(stop))
+        pairs = zip(self.shards[first:last], self.starts[first:last].tolist(), strict=False)
+        return Shards([shard.part(start - begins, stop - begins) for shard, begins in pairs])
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            parts = self.between(*index.indices(len(self))[:2]).shards
+            return np.concatenate([np.empty(0, np.int64), *(shard.read().astype(np.int64) for shard in parts)])
+        owners, found = self.starts.searchsorted(index, "right") - 1, np.empty(index.shape, np.int64)
+        for owner in np.unique(owners):
+            its = owners == owner
+            found[its] = self._mapped(self.shards[owner])[index[its] - self.starts[owner]]
+        return found

@@ -1,0 +1,61 @@
+"""A corpus from ids that were tokenised elsewhere."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from plugformer.data.corpus import Corpus
+from plugformer.data.framing import MarkedStream, Stream
+from plugformer.registry.contracts.data import TokenData
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.errors import ConfigError, InputError
+
+CHUNK = 1 << 18
+
+
+def adopt(data: TokenData, tokenizer: Tokenizer) -> Corpus:
+    """The ids are used as they are. One pass over them finds any that the model has no row for."""
+    if not tokenizer.restored:
+        refuse_learning(tokenizer)
+        tokenizer.fit([], [])
+    splits, boundary = data.tokens(), data.boundary
+    scans = [_scan(ids, tokenizer.total_size, boundary) for ids in splits]
+    if boundary is not None and not any(documents for _, documents in scans):
+        raise InputError(f"data.boundary={boundary}, but the data holds no such token. Leave it out.")
+    training, held_out = (
+        Stream(ids, (), 0) if boundary is None else MarkedStream(ids, (), 0, boundary) for ids in splits
+    )
+    return Corpus(
+        training,
+        held_out,
+        held_out_bytes=None,
+        held_out_hash=scans[1][0],
+        lossless=False,
+        opening=() if boundary is None else (boundary,),
+        boundary=boundary,
+        notes=[f"{len(training):,} training and {len(held_out):,} validation tokens."],
+    )
+
+
+def refuse_learning(tokenizer: Tokenizer) -> None:
+    if tokenizer.learns_vocabulary:
+        raise ConfigError(
+            "This data is tokenised already, so no tokenizer can learn its vocabulary from it. Give vocab_size=N, or "
+            "the tokenizer that wrote it, as in tokenizer=huggingface tokenizer.source=openai-community/gpt2."
+        )
+
+
+def _scan(ids: Any, vocab_size: int, boundary: int | None) -> tuple[str, int]:
+    """A hash of the ids, whatever their type, and the number of boundaries."""
+    digest, boundaries = hashlib.sha256(), 0
+    for first in range(0, len(ids), CHUNK):
+        chunk = np.asarray(ids[first : first + CHUNK])
+        if (lowest := int(chunk.min())) < 0 or chunk.max() >= vocab_size:
+            raise InputError(
+                f"The data holds the id {lowest if lowest < 0 else int(chunk.max())}, and the vocabulary has the ids 0 "
+                f"to {vocab_size - 1}. Check vocab_size or the tokenizer, and data.dtype."
+            )
+        digest.update(chunk.astype("<u4").data)
+        boundaries += 0 if boundary is None else int((chunk == boundary).sum())
+    return digest.hexdigest()[:16], boundaries

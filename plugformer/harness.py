@@ -1,0 +1,78 @@
+"""`python -m plugformer.harness`: the command of lm-evaluation-harness, with `--model plugformer` added to it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import lm_eval.models  # noqa: F401  (the harness lists its own models only if it finds none)
+import torch
+from lm_eval.__main__ import cli_evaluate
+from lm_eval.api.registry import model_registry
+
+from plugformer.blueprint import create_model
+from plugformer.components.architectures import Model
+from plugformer.composition.overrides import quoted
+from plugformer.composition.workspace import Workspace
+from plugformer.registry.errors import ConfigError, PlugformerError
+from plugformer.training.hardware import Hardware
+from plugformer.training.harness import check_scorable, reading_length
+from plugformer.zero_shot.adapter import TOKENS_PER_PASS, Adapter
+
+
+class HarnessModel(Adapter):
+    """`pretrained` is a folder, a hub id or a model. Further arguments are overrides, such as `pattern.window=128`.
+
+    Rows are batched by `tokens_per_pass`, so `batch_size` is not used.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | Model | None = None,
+        *,
+        device: str | None = None,
+        dtype: str = "auto",
+        max_length: int | None = None,
+        tokens_per_pass: int = TOKENS_PER_PASS,
+        plugin: str | None = None,
+        batch_size: object = None,
+        max_batch_size: object = None,
+        **overrides: Any,
+    ) -> None:
+        if pretrained is None or (overrides and isinstance(pretrained, Model)):
+            raise ConfigError("Name the model with pretrained=FOLDER or pretrained=HUB_ID. Overrides need one too.")
+        texts = [f"{key}={quoted(v) if isinstance(v, str) else json.dumps(v)}" for key, v in overrides.items()]
+        config = Workspace.of(plugins=[plugin] if plugin else []).configure(texts)
+        if isinstance(pretrained, Model):
+            model, place = pretrained, torch.device(device or pretrained.device)
+        else:
+            config = config.for_model("the harness", "precision", "threads").using(pretrained=str(pretrained))
+            # The harness's command asks for cuda:0 by default, also where there is none.
+            model, place = create_model(config).float(), torch.device(device or "cuda")
+            place = place if torch.cuda.is_available() else torch.device("cpu")
+        keys = {"device": place.type, "train": {"steps": 0}, "eval": {"harness_length": max_length}}
+        run = config.using(**keys, **({} if dtype == "auto" else {"precision": dtype})).run
+        hardware = Hardware.choose(run)
+        check_scorable(model, model.tokenizer)
+        assert model.tokenizer is not None
+
+        @contextmanager
+        def precision() -> Iterator[None]:
+            with hardware.in_force(), hardware.autocast():
+                yield
+
+        length = reading_length(run, model, imported=model.origin is not None)
+        super().__init__(model.to(place), model.tokenizer, length, precision, tokens_per_pass)
+
+
+def main() -> None:
+    if "plugformer" not in model_registry:  # a harness that reads entry points has found it already
+        model_registry.register("plugformer")(HarnessModel)
+    try:
+        cli_evaluate()
+    except PlugformerError as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+if __name__ == "__main__":
+    main()

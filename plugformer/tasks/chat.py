@@ -1,0 +1,130 @@
+"""Fine-tuning a decoder on conversations."""
+
+import copy
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugformer.checkpoints.digests import digest, tokens_digest
+from plugformer.components.seeds import derive
+from plugformer.data.conversations import MESSAGES
+from plugformer.registry.contracts.data import Data, Example, ExampleData
+from plugformer.registry.contracts.parts import IGNORED
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
+from plugformer.registry.errors import InputError
+from plugformer.tasks.examples import Rows, TextExampleTask
+from plugformer.tasks.tokens import check_decoder, check_fits, for_head, token_loss
+from plugformer.tasks.turns import Labelled, Turns
+
+PLAIN_WORDS = "system:\nuser:\nassistant:\n"
+"""What the plain template adds, which a vocabulary that is learnt here must hold."""
+
+
+class Chat(TextExampleTask):
+    """Learn the replies of conversations, each with the token that ends its turn, in the model's own template.
+
+    A model with no template is given a plain one. For such a model, or with `template=false`, a completion follows
+    straight on from its prompt.
+    """
+
+    metric_names = {"val_loss": "lower", "perplexity": "lower"}
+    file_data = "jsonl"
+    takes_mixtures = True
+
+    def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, template: bool = True) -> None:
+        examples = self.read(data, *MESSAGES)
+        self.fit(tokenizer, length, [_texts(example) for example in examples])
+        had_plain_turns = tokenizer.plain_turns
+        if not tokenizer.has_chat_template():
+            tokenizer.reserve("eos")
+            self.tokenizer = tokenizer = copy.copy(tokenizer)  # a checkpoint's tokenizer may serve other tasks too
+            tokenizer.plain_turns = True
+        turns = Turns(tokenizer, joins=not (template and tokenizer.has_chat_template()))
+        joined = [turns.is_joined(example.values[0]) for example in examples]
+        if not template and not all(joined):
+            raise InputError(
+                f"{examples[joined.index(False)].where} is more than a prompt and its completion, so it needs a "
+                "template. Leave task.template=false out."
+            )
+        splits = examples[: self.training_size], examples[self.training_size :]
+        training, held_out = (self._cut(turns, *pair) for pair in zip(splits, ("training", "validation"), strict=True))
+        self.training_size, rows = len(training), [*training, *held_out]
+        self.inputs, self.targets = Rows([row.ids[:-1] for row in rows]), Rows([row.labels[1:] for row in rows])
+        self.lengths = self.inputs.lengths
+        self.scored_hash = digest([[label for label in row.labels if label != IGNORED] for row in held_out])
+        self.document_closing = tokenizer.reserve("eos") if all(joined) else turns.closing[-1]
+        self.note_unknown([row.ids for row in rows], "conversations")
+        if all(joined):
+            tokenizer.plain_turns = had_plain_turns
+            self.notes.append("Each completion follows straight on from its prompt, with no template.")
+        elif not tokenizer.has_chat_template():
+            self.notes.append("The tokenizer has no chat template, so each turn is written as its role and its text.")
+
+    @classmethod
+    def fit_to_all(cls, tokenizer: Tokenizer, sources: Sequence[Data]) -> list[str]:
+        splits = [
+            each.examples(MESSAGES) for each in sources if isinstance(each, ExampleData) and tokenizer.learns_vocabulary
+        ]
+        tokenizer.fit(*([text for pair in splits for row in pair[side] for text in _texts(row)] for side in (0, 1)))
+        return []
+
+    def rows_for_mixture(self, seed: int, step: int, count: int) -> Batch:
+        """Drawn with replacement, since an epoch is made of batches of one size."""
+        self.require_training()
+        generator = torch.Generator().manual_seed(derive(seed, "data", step))
+        return self.collate(torch.randint(self.training_size, (count,), generator=generator))
+
+    def model_defaults(self) -> dict[str, Any]:
+        return {"head": "lm"}
+
+    def check(self, model: Any) -> None:
+        check_decoder(model, "chat")
+        check_fits(model, int(self.lengths.max()), f"train.length={self.length}")
+
+    def collate(self, indices: Tensor) -> Batch:
+        inputs, mask = self.inputs.padded(indices)
+        return {"inputs": inputs, "mask": mask, "targets": self.targets.padded(indices, IGNORED)[0]}
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        return token_loss(model(batch["inputs"], batch["mask"], **for_head(model, batch["targets"])), batch)
+
+    def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
+        return {"perplexity": math.exp(min(val_loss, 700))}
+
+    def metric_identity(self, metric: str) -> MetricIdentity:
+        targets = digest(self.held_out_hash, self.scored_hash)  # a reply that is cut is scored in part
+        return MetricIdentity("cross-entropy", targets, f"token of {tokens_digest(self.tokenizer)}")
+
+    def _cut(self, turns: Turns, examples: Sequence[Example], split: str) -> list[Labelled]:
+        """Each row's start, up to the length. One with no reply there is left out."""
+        whole = [row for example in examples for row in _rows(turns, example)]
+        cut = [Labelled(row.ids[: self.length + 1], row.labels[: self.length + 1]) for row in whole]
+        kept = [row for row in cut if any(label != IGNORED for label in row.labels[1:])]
+        if long := sum(len(row.ids) > self.length + 1 for row in whole):
+            fit = f"train.length={max(len(row.ids) for row in whole) - 1} would hold them all."
+            if not kept:
+                raise InputError(f"No {split} conversation reaches its reply within train.length={self.length}. {fit}")
+            self.notes.append(
+                f"{'Warning: t' if 10 * long > len(whole) else 'T'}runcated {long:,} of {len(whole):,} {split} "
+                f"conversations to train.length={self.length}, and left out the {len(cut) - len(kept):,} that do not "
+                f"reach a reply. {fit}"
+            )
+        return kept
+
+
+def _texts(example: Example) -> Iterable[str]:
+    """What a tokenizer learns from."""
+    return [PLAIN_WORDS, *(f"{message['role']}:\n{message['content']}" for message in example.values[0])]
+
+
+def _rows(turns: Turns, example: Example) -> list[Labelled]:
+    try:
+        if rows := turns.rows(example.values[0]):
+            return rows
+    except InputError as error:
+        raise InputError(f"{example.where}: {error}") from None
+    raise InputError(f"{example.where} has no reply to learn: no message of the role assistant follows another.")

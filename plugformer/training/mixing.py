@@ -1,0 +1,120 @@
+"""One task on each source of a mixture, trained as one."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from plugformer.checkpoints.digests import digest
+from plugformer.components.seeds import derive
+from plugformer.registry.contracts.data import Data, Mixture
+from plugformer.registry.contracts.parts import IGNORED
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
+from plugformer.registry.errors import PlugformerError
+
+Parts = dict[str, tuple[Task, float]]
+
+
+class Mixed(Task):
+    """Each row of a batch comes from a source that is drawn by weight. Metrics are SOURCE/NAME, and weighted means.
+
+    It is never validated itself: each of its `parts` is.
+    """
+
+    def __init__(self, data: Mixture, tokenizer: Tokenizer, kind: type[Task], create: Callable[[Data], Task]) -> None:
+        """`create` makes the task of that `kind` on one source. They all share the tokenizer."""
+        sources, restored = data.parts(), tokenizer.restored
+        notes = [] if restored else kind.fit_to_all(tokenizer, [source for source, _ in sources.values()])
+        tokenizer.restored = True  # so that no source fits it again
+        try:
+            self.parts: Parts = {
+                name: (_named(name, create, source), share) for name, (source, share) in sources.items()
+            }
+        finally:
+            tokenizer.restored = restored
+        for name, (task, share) in self.parts.items():
+            notes.append(f"{name} gives {share:.1%} of the training rows.")
+            notes += [_about(name, note) for note in (*sources[name][0].notes, *task.notes)]
+        self.notes, tasks = notes, [task for task, _ in self.parts.values()]
+        self.tokenizer = max((task.tokenizer or tokenizer for task in tasks), key=lambda its: its.plain_turns)
+        self.comparable_options = kind.comparable_options  # type: ignore[misc]
+        self.document_opening = max((task.document_opening for task in tasks), key=bool)  # a stream may have none
+        self.document_closing = next((t.document_closing for t in tasks if t.document_closing is not None), None)
+        common = {n: way for n, way in tasks[0].metric_names.items() if all(n in task.metric_names for task in tasks)}
+        own = {f"{source}/{n}": way for source, (task, _) in self.parts.items() for n, way in task.metric_names.items()}
+        self.metric_names = common | own
+
+    def model_settings(self) -> dict[str, Any]:
+        return {key: value for task, _ in self.parts.values() for key, value in task.model_settings().items()}
+
+    def model_defaults(self) -> dict[str, Any]:
+        return self._first.model_defaults()
+
+    def check(self, model: Any) -> None:
+        for task, _ in self.parts.values():
+            task.check(model)
+
+    def suited_to(self, model: Any) -> Task:
+        return self._with({name: (task.suited_to(model), share) for name, (task, share) in self.parts.items()})
+
+    def at_length(self, length: int) -> Task | None:
+        found = {name: (_named(name, task.at_length, length), share) for name, (task, share) in self.parts.items()}
+        return None if any(task is None for task, _ in found.values()) else self._with(found)
+
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        generator = torch.Generator().manual_seed(derive(seed, "sources", step))
+        shares = torch.tensor([share for _, share in self.parts.values()], dtype=torch.float64)
+        counts = torch.multinomial(shares, size, True, generator=generator).bincount(minlength=len(shares)).tolist()
+        drawn = [(name, task, n) for (name, (task, _)), n in zip(self.parts.items(), counts, strict=True) if n]
+        return _joined([_named(name, task.rows_for_mixture, derive(seed, name), step, n) for name, task, n in drawn])
+
+    def validation(self, size: int) -> Iterator[Batch]:
+        return chain.from_iterable(task.validation(size) for task, _ in self.parts.values())
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        return self._first.loss(model, batch)
+
+    def metric_identity(self, metric: str) -> MetricIdentity | None:
+        source, _, name = metric.rpartition("/")
+        parts = {source: (self.parts[source][0], 1.0)} if source else self.parts
+        found = [(task.metric_identity(name), round(share, 12)) for task, share in parts.values()]
+        known = [(identity, share) for identity, share in found if identity is not None]
+        if len(known) < len(found):
+            return None
+        quantity, _, unit = known[0][0]
+        targets = digest(sorted((identity.targets, share) for identity, share in known))
+        return MetricIdentity(f"{quantity} on {source or 'all sources'}", targets, unit)
+
+    @property
+    def _first(self) -> Task:
+        return next(iter(self.parts.values()))[0]
+
+    def _with(self, parts: Mapping[str, Any]) -> "Mixed":
+        other = copy.copy(self)
+        other.parts = dict(parts)
+        return other
+
+
+def _named(source: str, work: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return work(*arguments)
+    except PlugformerError as error:
+        raise type(error)(f"In the source {source}: {error}") from None
+
+
+def _about(source: str, note: str) -> str:
+    return f"Warning: {source}:{note.removeprefix('Warning:')}" if note.startswith("Warning:") else f"{source}: {note}"
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    """Padded on the right. A source that is one stream has no `documents`, and is one document."""
+    width, joined = max(batch["inputs"].shape[1] for batch in batches), {}
+    for name in dict.fromkeys(chain(*batches)):
+        columns = [batch[name] if name in batch else torch.zeros_like(batch["inputs"]) for batch in batches]
+        fill = IGNORED if name == "targets" else 0
+        joined[name] = torch.cat([F.pad(column, (0, width - column.shape[1]), value=fill) for column in columns])
+    return joined

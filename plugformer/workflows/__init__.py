@@ -1,0 +1,1 @@
+"""`train`, `evaluate`, `ablate` and `multirun`, as both Python and the commands call them."""

@@ -1,0 +1,62 @@
+"""Scoring trained models."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from plugformer.blueprint import refuse_idle_init
+from plugformer.composition.spec import Tree
+from plugformer.composition.workspace import Location, Workspace
+from plugformer.training.causality import refuse_leaks
+from plugformer.training.evaluation import final_metrics
+from plugformer.training.job import Job
+from plugformer.training.log import finite_or_null
+from plugformer.training.scoring import scoring_job
+from plugformer.workflows.session import Terminal, afresh, configs, refuse_hydra_keys, refuse_multirun
+
+
+@dataclass(frozen=True)
+class Scores:
+    label: str
+    """What sets it apart in a multirun."""
+    job: Job
+    metrics: dict[str, float]
+    notes: list[str]
+
+    def to_data(self) -> Tree:
+        job, task = self.job, self.job.run.task.name
+        length = job.run.train.length if "length" in job.config.registry["task"][task].needs else None
+        about = {"task": task, "length": length, "data_hash": job.data_hash, "notes": self.notes}
+        return {**({"overrides": self.label} if self.label else {}), **finite_or_null(self.metrics), **about}
+
+
+def evaluate(
+    *overrides: str,
+    input: Location | None = None,
+    quiet: bool = False,
+    plugins: Location | Iterable[Location] = (),
+    config_dirs: Location | Iterable[Location] = (),
+    config_name: str | None = None,
+) -> Tree:
+    """What `plugformer eval --json` prints for these overrides. `input` is a file or folder to score whole."""
+    workspace = Workspace.of(config_dirs, plugins, config_name)
+    refuse_multirun(overrides, workspace, "plugformer.evaluate", "Call it once for each, or add hydra.mode=RUN.")
+    (scores,) = evaluate_each(overrides, workspace, None if input is None else str(input), Terminal(quiet))
+    return scores.to_data()
+
+
+def evaluate_each(
+    overrides: Sequence[str], workspace: Workspace, file: str | None, terminal: Terminal, multirun: bool = False
+) -> Iterator[Scores]:
+    """Every model is checked before the first is scored."""
+    refuse_hydra_keys(overrides, "eval")
+    with afresh():
+        jobs = [(label, *scoring_job(config, file)) for label, config in configs(overrides, workspace, multirun)]
+        refuse_idle_init(*(job.blueprint for _, job, _ in jobs))
+        for _, job, _ in jobs:
+            refuse_leaks(job, "scored")
+        for note in dict.fromkeys(note for _, job, notes in jobs for note in notes if job.ranks.leads):
+            terminal.note(note)
+        for label, job, notes in jobs:
+            with job.ranks.joined(job.hardware):
+                metrics = final_metrics(job.blueprint.create().to(job.hardware.device).float(), job)
+            yield Scores(label, job, metrics, notes)

@@ -1,0 +1,69 @@
+"""What every workflow does alike: starting afresh, printing, and leaving its caller's process as it found it."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from rich.console import Console
+
+from plugformer.components.seeds import stream
+from plugformer.composition.config import Config
+from plugformer.composition.workspace import Workspace
+from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.designing.grid import Grid
+from plugformer.sweeps.fingerprint import forget
+
+PIPED_WIDTH = 160
+
+
+@dataclass(frozen=True)
+class Terminal:
+    quiet: bool = False
+
+    def say(self, text: str) -> None:
+        if not self.quiet:
+            print(text, flush=True)
+
+    def note(self, text: str) -> None:
+        if not self.quiet:
+            print(text, file=sys.stderr)
+
+    def console(self, *, stderr: bool = False) -> Console:
+        """Prints users' text as text: brackets are not markup, and colons are not emoji."""
+        width = None if (sys.stderr if stderr else sys.stdout).isatty() else PIPED_WIDTH
+        return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width, quiet=self.quiet)
+
+
+@contextmanager
+def afresh() -> Iterator[None]:
+    """Files and classes may have changed since the last call. A run sets the threads, and reseeds PyTorch."""
+    forget()
+    threads = torch.get_num_threads()
+    try:
+        with stream("workflow"), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def configs(overrides: Sequence[str], workspace: Workspace, multirun: bool) -> list[tuple[str, Config]]:
+    """The one config that the overrides give or, in a multirun, each one with what sets it apart."""
+    if not (multirun or workspace.asks_for_multirun(overrides)):
+        return [("", workspace.configure(overrides))]
+    grid = Grid.of(overrides, workspace)
+    return [(" ".join(arm), workspace.configure([*grid.fixed, *arm])) for arm in grid.arms]
+
+
+def refuse_hydra_keys(overrides: Sequence[str], where: str, *allowed: str) -> None:
+    """They set up Hydra's launchers and folders, which only sweeps of training runs use."""
+    for text in overrides:
+        key = text.lstrip("+~").partition("=")[0]
+        if key.startswith(("hydra.", "hydra/")) and key not in ("hydra.searchpath", "hydra.mode", *allowed):
+            raise ConfigError(f"{text} would do nothing in {where}. Leave it out; out=FOLDER says where a run goes.")
+
+
+def refuse_multirun(overrides: Sequence[str], workspace: Workspace, function: str, instead: str) -> None:
+    if workspace.asks_for_multirun(overrides):
+        raise ConfigError(f"hydra.mode=MULTIRUN asks for several results, and {function} gives one. {instead}")

@@ -1,0 +1,1 @@
+"""Scoring a language model on the tasks of lm-evaluation-harness."""

@@ -1,0 +1,128 @@
+"""A model as lm-evaluation-harness wants one. Importing this needs that library."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from torch import Tensor
+
+from plugformer.checkpoints.digests import tokens_digest
+from plugformer.components.architectures import Model
+from plugformer.components.decoding.stepwise import Greedy, Sample
+from plugformer.components.model.evaluation_mode import evaluating
+from plugformer.registry.contracts.decoding import Processor, Session
+from plugformer.registry.contracts.tokenizer import Message, Tokenizer
+from plugformer.registry.errors import ConfigError
+from plugformer.zero_shot.likelihood import log_likelihoods
+
+TOKENS_PER_PASS, NEW_TOKENS = 2048, 256
+SAMPLING = ("temperature", "top_k", "top_p")
+
+
+class Adapter(TemplateLM):  # type: ignore[misc]
+    """A context opens as the model's prompts do. `length` is the most tokens that it reads at once."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        length: int,
+        precision: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        tokens_per_pass: int = TOKENS_PER_PASS,
+    ) -> None:
+        super().__init__()
+        # The harness takes an attribute called `tokenizer` for one of transformers'.
+        self.model, self.vocabulary, self.max_length = model, tokenizer, length
+        self.precision, self.tokens_per_pass, self._device = precision, tokens_per_pass, model.device
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self.vocabulary.special("eos")
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What an empty context stands for. A model of one stream has no such token, and gets a line break."""
+        marks = [*self.vocabulary.prompt("")[-1:], self.vocabulary.special("start"), self.eot_token_id]
+        return ([token for token in marks if token is not None] or self.vocabulary.encode("\n") or [0])[0]
+
+    @property
+    def tokenizer_name(self) -> str:
+        return tokens_digest(self.vocabulary)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **unused: Any) -> list[int]:
+        return self.vocabulary.encode(string) if add_special_tokens is False else self.vocabulary.prompt(string)
+
+    def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
+        if not self.vocabulary.has_chat_template():
+            raise ConfigError("This model's tokenizer has no chat template. Leave --apply_chat_template out.")
+        asked, begun = (chat_history, "") if add_generation_prompt else (chat_history[:-1], chat_history[-1]["content"])
+        return self.vocabulary.decode(self.vocabulary.chat(asked)) + begun
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = True) -> Any:
+        return super().loglikelihood(requests, disable_tqdm)
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **unused: Any) -> list[tuple[float, bool]]:
+        answers = self._scores([(context, continuation) for _, context, continuation in requests])
+        for (texts, *_), answer in zip(requests, answers, strict=True):
+            self.cache_hook.add_partial("loglikelihood", texts, answer)
+        return answers
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[float]:
+        return [total for total, _ in self._scores([([], self.vocabulary.encode(r.args[0])) for r in requests])]
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[str]:
+        groups: dict[str, list[int]] = {}
+        for index, request in enumerate(requests):
+            groups.setdefault(repr(request.args[1]), []).append(index)
+        texts: dict[int, str] = {}
+        for members in groups.values():
+            found = self._generate([requests[i].args[0] for i in members], requests[members[0]].args[1])
+            texts |= zip(members, found, strict=True)
+        return [texts[index] for index in range(len(requests))]
+
+    def _scores(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        opened = [(context or [self.prefix_token_id], continuation) for context, continuation in pairs]
+        with self._running():
+            return log_likelihoods(self.model, opened, self.max_length, self.tokens_per_pass)
+
+    def _generate(self, contexts: list[str], settings: dict[str, Any]) -> Iterator[str]:
+        settings = dict(normalize_gen_kwargs(settings, NEW_TOKENS))
+        stops, most = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
+        if unknown := settings.keys() - {"do_sample", *SAMPLING}:
+            raise ConfigError(f"A task's generation_kwargs hold {min(unknown)}, which plugformer's adapter lacks.")
+        if most >= self.max_length:
+            raise ConfigError(
+                f"A task generates {most} tokens, which leaves its prompt no room in the {self.max_length} that the "
+                "model reads. Raise eval.harness_length, or lower the task's max_gen_toks."
+            )
+        sampling = {key: settings[key] for key in SAMPLING if settings.get(key)}
+        decoding = Sample(**sampling) if settings["do_sample"] else Greedy()
+        prompts = [self.tok_encode(text)[most - self.max_length :] or [self.prefix_token_id] for text in contexts]
+        rows = max(1, 4 * self.tokens_per_pass // (most + max(map(len, prompts))))
+        for first in range(0, len(prompts), rows):
+            batch, stopping = prompts[first : first + rows], [_StopAt(stops, self.vocabulary)]
+            with self._running():
+                results = self.model.generate(batch, most, decoding=decoding, processors=stopping)
+            for text in (self.vocabulary.text(result.tokens) for result in results):
+                yield text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with evaluating(self.model), self.precision():
+            yield
+
+
+class _StopAt(Processor):
+    """Ends a row whose text holds a stop, which only saves time: the text is cut there afterwards anyway."""
+
+    def __init__(self, stops: list[str], tokenizer: Tokenizer) -> None:
+        self.stops, self.tokenizer = stops, tokenizer
+
+    def __call__(self, logits: Tensor, session: Session) -> Tensor:
+        for row, tokens in enumerate(session.generated.tolist() if session.eos else ()):
+            if any(stop in self.tokenizer.text(tokens) for stop in self.stops):
+                logits[row] = -float("inf")
+                logits[row, session.eos[0]] = 0
+        return logits

@@ -1,0 +1,64 @@
+"""The log-likelihood of continuations, given their contexts."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from plugformer.components.architectures import Model
+from plugformer.components.kernels.torch_internals import hooked
+from plugformer.components.model.network import Network
+
+Ids = tuple[int, ...]
+
+
+class Window(NamedTuple):
+    """Part of a request: `targets` are what should follow each of its inputs' last positions."""
+
+    request: int
+    targets: Ids
+
+
+def log_likelihoods(
+    model: Model, requests: Sequence[tuple[Sequence[int], Sequence[int]]], length: int, tokens_per_pass: int
+) -> list[tuple[float, bool]]:
+    """For each context and continuation: the log-probability, and whether greedy decoding would give it.
+
+    The model reads at most `length` tokens, so a long context loses its start, and a long continuation is scored in
+    pieces. Requests with the same inputs, such as the one-token answers to a question, share a row.
+    """
+    rows: dict[Ids, list[Window]] = {}
+    for index, (context, continuation) in enumerate(requests):
+        ids = (*context, *continuation)
+        for start in range(len(context), len(ids), length):
+            stop = min(start + length, len(ids))
+            rows.setdefault(ids[max(0, stop - 1 - length) : stop - 1], []).append(Window(index, ids[start:stop]))
+    totals, greedy = [0.0] * len(requests), [True] * len(requests)
+    for batch in _batches(sorted(rows, key=len, reverse=True), tokens_per_pass):
+        windows = [(row, len(inputs), window) for row, inputs in enumerate(batch) for window in rows[inputs]]
+        places = [(row, end - len(w.targets) + i, t) for row, end, w in windows for i, t in enumerate(w.targets)]
+        scores, best = _score(model, batch, *torch.tensor(places, device=model.device).unbind(1))
+        sizes = [len(window.targets) for *_, window in windows]
+        for (*_, window), score, agrees in zip(windows, scores.split(sizes), best.split(sizes), strict=True):
+            totals[window.request] += float(score.sum())
+            greedy[window.request] &= bool(agrees.all())
+    return list(zip(totals, greedy, strict=True))
+
+
+def _batches(longest_first: list[Ids], tokens: int) -> Iterator[list[Ids]]:
+    start = 0
+    while start < len(longest_first):
+        yield longest_first[start : (start := start + max(1, tokens // len(longest_first[start])))]
+
+
+def _score(model: Model, batch: list[Ids], rows: Tensor, columns: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Padding on the right needs no mask in a causal model. The head is run only where there is a target."""
+    inputs = torch.tensor([[*ids, *[0] * (len(batch[0]) - len(ids))] for ids in batch], device=model.device)
+    if type(model).forward is Network.forward and not hooked(model):
+        logits = model.head(model(inputs, headless=True).logits[rows, columns][:, None], None)[:, 0]
+    else:
+        logits = model(inputs).logits[rows, columns]
+    logits = logits.float()
+    scores = logits.gather(1, targets[:, None])[:, 0] - logits.logsumexp(1)
+    return scores.cpu(), (logits.argmax(1) == targets).cpu()

@@ -1,0 +1,141 @@
+"""The tasks of `eval.harness`: loading them, naming their metrics, and running them."""
+
+import difflib
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+from plugformer.checkpoints.digests import digest
+from plugformer.components.architectures import Model
+from plugformer.components.seeds import same_noise
+from plugformer.composition.run import Eval
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.errors import ConfigError, InputError, PlugformerError, suggest
+from plugformer.utils.extras import require
+
+FEW_SHOT_SEED = 1234
+"""The harness's own default, so that prompts hold the same examples as under its command."""
+NO_FILTER = "none"
+
+
+class Suite:
+    """A metric is TASK/NAME, or TASK/NAME/FILTER where a task filters its answers."""
+
+    def __init__(self, names: tuple[str, ...], path: str | None, limit: int | None, shots: int | None) -> None:
+        self.limit = limit
+        self.directions: dict[str, Literal["lower", "higher"]] = {}
+        self.targets: dict[str, str] = {}
+        """For each metric, a hash of all that its task asks and expects."""
+        self.characters: set[str] = set()
+        """Those of all the requests."""
+        with _blaming(names):
+            self.loaded = _manager(names, path).load(list(names))
+            for name, task in self.loaded["tasks"].items():
+                own = task.get_config("num_fewshot")
+                task.set_config(key="num_fewshot", value=own or 0 if shots is None or own == 0 else shots)
+                self._describe(name, task)
+        for name, group in self.loaded["groups"].items():
+            members = [task.task_name for task in group.get_all_tasks()]
+            for aggregate in group.aggregate_metric_list or ():
+                self._describe_group(name, members, aggregate.metric, aggregate.filter_list)
+
+    def notes_for(self, tokenizer: Tokenizer) -> list[str]:
+        """Raises now what the tokenizer would raise only once the model has been trained."""
+        try:
+            tokens = tokenizer.encode(" ".join(sorted(self.characters)))
+        except InputError as error:
+            raise InputError(f"eval.harness holds text that the tokenizer cannot read. {error}") from None
+        lossy = "Warning: the tokenizer reads some of eval.harness as its unknown token, which distorts the scores."
+        limited = f"eval.harness scores only the first {self.limit} rows of each task."
+        return [lossy] * (tokenizer.unknown_id in tokens) + [limited] * (self.limit is not None)
+
+    def score(self, model: Model, tokenizer: Tokenizer, length: int) -> dict[str, float]:
+        from plugformer.zero_shot.adapter import Adapter
+
+        for task in self.loaded["tasks"].values():
+            task.set_fewshot_seed(FEW_SHOT_SEED)
+        with _quietly():
+            results = require("lm_eval.evaluator", "harness", "eval.harness").evaluate(
+                Adapter(model, tokenizer, length), self.loaded, self.limit, bootstrap_iters=0, log_samples=False
+            )["results"]
+        found = {
+            _named(task, *key.rsplit(",", 1)): float(value)
+            for task, figures in results.items()
+            for key, value in figures.items()
+            if "," in key and isinstance(value, int | float)
+        }
+        return {name: found[name] for name in self.directions if name in found}
+
+    def _describe(self, name: str, task: Any) -> None:
+        if getattr(task, "UNSAFE_CODE", False):
+            raise ConfigError(f"The task {name} runs the code that a model writes. Use `python -m plugformer.harness`.")
+        task.set_fewshot_seed(FEW_SHOT_SEED)
+        task.build_all_requests(limit=self.limit)
+        asked = [(request.args, request.doc) for request in task.instances]
+        self.characters.update(*(text for texts, _ in asked for text in texts if isinstance(text, str)))
+        mark = digest(asked, [task.doc_to_target(row) for _, row in asked])
+        for each in task.get_config("filter_list") or [{"name": NO_FILTER}]:
+            for metric, higher in task.higher_is_better().items():
+                key = _named(name, metric, each["name"])
+                self.directions[key], self.targets[key] = "lower" if higher is False else "higher", mark
+
+    def _describe_group(self, name: str, members: list[str], metric: str, filters: list[str] | None) -> None:
+        for each in filters or [NO_FILTER]:
+            if keys := [key for member in members if (key := _named(member, metric, each)) in self.directions]:
+                key = _named(name, metric, each)
+                self.directions[key], self.targets[key] = self.directions[keys[0]], digest(*map(self.targets.get, keys))
+
+
+def suite_for(settings: Eval) -> Suite | None:
+    if not settings.harness:
+        if idle := [key for key, value in vars(settings).items() if key.startswith("harness_") and value is not None]:
+            raise ConfigError(f"eval.{idle[0]} would do nothing without tasks. Add eval.harness=[NAME].")
+        return None
+    names = tuple(dict.fromkeys(settings.harness))
+    return load_suite(names, settings.harness_path, settings.harness_limit, settings.harness_shots)
+
+
+load_suite = lru_cache(maxsize=4)(Suite)
+"""Remembered, so that a sweep reads its tasks once; each command starts afresh."""
+
+
+def _manager(names: tuple[str, ...], path: str | None) -> Any:
+    """Listing the harness's own thousands of tasks takes seconds, so that is left out where it can be."""
+    manager = require("lm_eval.tasks", "harness", "eval.harness").TaskManager
+    folder = None if path is None else Path(path).expanduser()
+    if folder is not None and not folder.is_dir():
+        raise ConfigError(f"eval.harness_path={path} is not a folder. Name the one that holds the tasks' YAML files.")
+    found = manager(include_path=folder, include_defaults=False)
+    if not set(names) <= set(found.all_subtasks):
+        found = manager(include_path=folder)
+    if unknown := [name for name in names if name not in found.all_tasks]:
+        near = difflib.get_close_matches(unknown[0], found.all_tasks, 3)
+        hint = suggest(unknown[0], near) if near else "A task of your own needs eval.harness_path=FOLDER."
+        raise ConfigError(f"eval.harness holds {unknown[0]}, which is no task of the harness. {hint}")
+    return found
+
+
+def _named(task: str, metric: str, answer_filter: str) -> str:
+    return f"{task}/{metric}" + f"/{answer_filter}" * (answer_filter != NO_FILTER)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Without the harness's progress bars, and with the same draws wherever a task shuffles."""
+    with redirect_stderr(io.StringIO()), same_noise("harness"):
+        yield
+
+
+@contextmanager
+def _blaming(names: tuple[str, ...]) -> Iterator[None]:
+    """A task file may fail in any way: its data may be missing, or its template wrong."""
+    try:
+        with _quietly():
+            yield
+    except PlugformerError:
+        raise
+    except Exception as error:
+        raise InputError(f"eval.harness={list(names)} cannot be loaded: {type(error).__name__}: {error}") from error
