@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("support")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so do the commands that they start
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
 def pytest_addoption(parser):
@@ -76,3 +77,14 @@ def ideas(registry, monkeypatch):
 
     monkeypatch.syspath_prepend(IDEAS.parents[1])
     load_file(IDEAS)
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """An empty current folder but for text.txt, with caches of its own."""
+    from support.sweeps import TEXT
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLUGFORMER_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "text.txt").write_text(TEXT)
+    return tmp_path

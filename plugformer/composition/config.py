@@ -65,6 +65,10 @@ class Config:
     def using(self, **values: Any) -> "Config":
         return replace(self, typed={**self.typed, **values})
 
+    def without(self, key: str) -> "Config":
+        experiment, typed = ({name: value for name, value in layer.items() if name != key} for layer in self.layers)
+        return replace(self, experiment=experiment, typed=typed)
+
     def run_dir(self) -> str | None:
         """`hydra.run.dir`, if a file or the command line sets it. Its `${...}` also sees Hydra's own keys."""
         text = self.hydra.get("run", {}).get("dir", HYDRAS_RUN_DIR)

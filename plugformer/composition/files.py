@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_module
+from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
@@ -107,9 +107,18 @@ class Files:
 
     def compose(self, selections: Sequence[str]) -> DictConfig:
         with self.own_hydra():
-            initialize_config_module(CONFIG_MODULE, PRIMARY, version_base=HYDRA_VERSION)
+            if self.config_name is None:
+                initialize_config_module(CONFIG_MODULE, PRIMARY, version_base=HYDRA_VERSION)
+            else:
+                initialize_config_dir(self.primary_path, PRIMARY, version_base=HYDRA_VERSION)
             overrides = [self.search_path(), *map(self.selection, selections)]
             return compose(self.config_name or PRIMARY, overrides, return_hydra_config=True)
+
+    @property
+    def primary_path(self) -> str:
+        """Hydra looks for the primary config in this one place, and for all others along `search_path` too."""
+        own = (folder for folder in self.folders if self.config_name and (folder / f"{self.config_name}.yaml").exists())
+        return str(next(own, f"pkg://{CONFIG_MODULE}"))
 
     @cached_property
     def _groups_in_defaults(self) -> Container[str]:
@@ -122,7 +131,8 @@ class Files:
         """Hydra takes the first file of a name, so bundled presets outside `CONFIG_MODULE` give way to all others."""
         files = [file for shelf in self.registry.configs.values() for file in shelf.values()]
         folders = [*self.folders, *(file.path.parent.parent for file in sorted(files, key=lambda f: f.origin.bundled))]
-        return f"hydra.searchpath=[{','.join(quoted(f'file://{folder}') for folder in dict.fromkeys(folders))}]"
+        places = [*[f"pkg://{CONFIG_MODULE}"] * bool(self.config_name), *(f"file://{folder}" for folder in folders)]
+        return f"hydra.searchpath=[{','.join(map(quoted, dict.fromkeys(places)))}]"
 
     @contextmanager
     def own_hydra(self, groups: bool = True) -> Iterator[None]:

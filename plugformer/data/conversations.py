@@ -1,6 +1,8 @@
 """The forms in which conversations are saved, each as a list of messages."""
 
 import json
+import re
+from contextlib import suppress
 from typing import Any
 
 from plugformer.registry.contracts.tokenizer import Message
@@ -62,6 +64,7 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
 
 def _exchange(prompts: list[Any], reply: Any, continues: bool, where: str) -> list[Message]:
     """Either side may itself be a list of messages. Replies within the prompt are then not learnt."""
+    prompts, reply = [_if_turns(prompts[0]), *prompts[1:]], _if_turns(reply)
     if isinstance(prompts[0], list):
         asked = [{**turn, "weight": 0} for turn in _turns(prompts[0], where)]
     else:
@@ -71,6 +74,15 @@ def _exchange(prompts: list[Any], reply: Any, continues: bool, where: str) -> li
         return [*asked, *_turns(reply, where)]
     marks = {CONTINUES: True} if continues and not isinstance(prompts[0], list) else {}
     return [*asked, {"role": "assistant", "content": _text(reply, where), **marks}]
+
+
+def _if_turns(value: Any) -> Any:
+    """In a table, a list of messages is written as JSON."""
+    if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):
+        with suppress(ValueError, RecursionError):
+            if all(isinstance(turn, dict) and "role" in turn for turn in json.loads(value)):
+                return json.loads(value)
+    return value
 
 
 def _turns(value: Any, where: str) -> list[Any]:

@@ -61,7 +61,12 @@ class Csv(Records):
     def _header_and_body(self, rows: list[Row], fields: tuple[str, ...], path: Path) -> tuple[Row | None, list[Row]]:
         """At the commonest width. Leading rows of one cell are titles above a header, and else incomplete rows."""
         width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
-        titles = list(takewhile(lambda row: sum(map(bool, row.cells)) == 1 < width, rows[:-1]))
+
+        def is_title(row: Row) -> bool:
+            after_index = width == 2 and not row.cells[0] and plain(row.cells[-1]) in usual_names(fields)  # by pandas
+            return sum(map(bool, row.cells)) == 1 < width and not after_index
+
+        titles = list(takewhile(is_title, rows[:-1]))
         first, *body = _squared(rows[len(titles) :], width, path)
         if self._has_header(first, body, fields, path):
             headless = [row for row in body if row.cells != first.cells]

@@ -55,7 +55,11 @@ class Job:
         checkpoint = open_pretrained(config)
         own, base = tokenizer_for(config, run, checkpoint), None if checkpoint is None else Base(checkpoint.base)
         task, data_hash = create_task(config.registry, run.task, run.data, tokenizer or own, run.train.length, base)
-        blueprint, outline = _plan(config, checkpoint, task)
+        if isinstance(own, Choice) and own != run.tokenizer:  # it took `vocab_size`, to which the task may add a mask
+            run, model_config = replace(run, tokenizer=own), config.without("vocab_size")
+        else:
+            model_config = config
+        blueprint, outline = _plan(model_config, checkpoint, task)
         task = task.suited_to(outline)
         at_lengths = {length: _at_length(task, length, outline, run) for length in run.eval.lengths}
         earlier_runs = 0 if checkpoint is None else checkpoint.earlier_runs

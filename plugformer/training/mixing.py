@@ -10,13 +10,14 @@ import torch.nn.functional as F
 
 from plugformer.checkpoints.digests import digest
 from plugformer.components.seeds import derive
-from plugformer.registry.contracts.data import Data, Mixture
+from plugformer.registry.contracts.data import Data, Mixture, TextData
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.errors import PlugformerError
 
 Parts = dict[str, tuple[Task, float]]
+Create = Callable[[Data, Tokenizer], Task]
 
 
 class Mixed(Task):
@@ -25,22 +26,22 @@ class Mixed(Task):
     It is never validated itself: each of its `parts` is.
     """
 
-    def __init__(self, data: Mixture, tokenizer: Tokenizer, kind: type[Task], create: Callable[[Data], Task]) -> None:
-        """`create` makes the task of that `kind` on one source. They all share the tokenizer."""
+    tokenizer: Tokenizer
+
+    def __init__(self, data: Mixture, tokenizer: Tokenizer, kind: type[Task], create: Create) -> None:
+        """`create` makes the task of that `kind` on one source. They all share the vocabulary."""
         sources, restored = data.parts(), tokenizer.restored
         notes = [] if restored else kind.fit_to_all(tokenizer, [source for source, _ in sources.values()])
         tokenizer.restored = True  # so that no source fits it again
         try:
-            self.parts: Parts = {
-                name: (_named(name, create, source), share) for name, (source, share) in sources.items()
-            }
+            self.parts = _parts(sources, tokenizer, create)
         finally:
             tokenizer.restored = restored
         for name, (task, share) in self.parts.items():
             notes.append(f"{name} gives {share:.1%} of the training rows.")
             notes += [_about(name, note) for note in (*sources[name][0].notes, *task.notes)]
         self.notes, tasks = notes, [task for task, _ in self.parts.values()]
-        self.tokenizer = max((task.tokenizer or tokenizer for task in tasks), key=lambda its: its.plain_turns)
+        self.tokenizer = next((t.tokenizer for t in tasks if t.tokenizer and t.tokenizer.plain_turns), tokenizer)
         self.comparable_options = kind.comparable_options  # type: ignore[misc]
         self.document_opening = max((task.document_opening for task in tasks), key=bool)  # a stream may have none
         self.document_closing = next((t.document_closing for t in tasks if t.document_closing is not None), None)
@@ -49,7 +50,9 @@ class Mixed(Task):
         self.metric_names = common | own
 
     def model_settings(self) -> dict[str, Any]:
-        return {key: value for task, _ in self.parts.values() for key, value in task.model_settings().items()}
+        """A source may have reserved tokens that those before it know nothing of."""
+        settings = [task.model_settings() for task, _ in self.parts.values()]
+        return {key: v for its in settings for key, v in its.items()} | {"vocab_size": self.tokenizer.total_size}
 
     def model_defaults(self) -> dict[str, Any]:
         return self._first.model_defaults()
@@ -97,6 +100,18 @@ class Mixed(Task):
         other = copy.copy(self)
         other.parts = dict(parts)
         return other
+
+
+def _parts(sources: Mapping[str, tuple[Data, float]], tokenizer: Tokenizer, create: Create) -> Parts:
+    """Beside documents, a stream of text gets their opening too, as it will whenever the trained model is scored."""
+    tasks = {name: _named(name, create, source, tokenizer) for name, (source, _) in sources.items()}
+    opening = max((task.document_opening for task in tasks.values()), key=bool)
+    for name, (source, _) in sources.items():
+        if opening and not tasks[name].document_opening and isinstance(source, TextData):
+            opened = copy.copy(tokenizer)
+            opened.trained_opening = opening
+            tasks[name] = _named(name, create, source, opened)
+    return {name: (tasks[name], share) for name, (_, share) in sources.items()}
 
 
 def _named(source: str, work: Callable[..., Any], *arguments: Any) -> Any:

@@ -66,14 +66,14 @@ def create_task(
     source: Data | None = None if data is None else registry["data"].find(data.name).create(data.options)
     entry = registry["task"].find(task.name)
 
-    def create(its_data: Data | None) -> Task:
-        its_task: Task = entry.create(task.options, data=its_data, tokenizer=tokenizer, length=length, base=base)
+    def create(its_data: Data | None, its_tokenizer: Tokenizer) -> Task:
+        its_task: Task = entry.create(task.options, data=its_data, tokenizer=its_tokenizer, length=length, base=base)
         return its_task
 
     if isinstance(source, Mixture) and not entry.cls.takes_mixtures:
         able = ", ".join(name for name, other in registry["task"].items() if other.cls.takes_mixtures)
         raise ConfigError(f"task={task.name} cannot draw from a mixture. These can: {able}.")
-    made = Mixed(source, tokenizer, entry.cls, create) if isinstance(source, Mixture) else create(source)
+    made = Mixed(source, tokenizer, entry.cls, create) if isinstance(source, Mixture) else create(source, tokenizer)
     made.notes = list(dict.fromkeys([*(() if source is None else source.notes), *made.notes]))
     return made, (None if source is None else source.fingerprint()) or made.content_hash or _hash_batches(made)
 

@@ -87,7 +87,7 @@ def test_what_a_mixer_ignores_is_left_out_of_its_layer():
         ("depth=1000000", "<= 10000"),
         ("dim", "Write KEY=VALUE"),
         ("dim=[1", "Cannot read the override"),
-        ("~norm", "cannot be deleted"),
+        ("~norm", "nothing to delete"),
         ("dim=${nowhere}", "nowhere"),
         ("norm=layer,rms", "Add -m"),
         ("model=t5,bert", "Add -m"),

@@ -12,8 +12,8 @@ import sys
 import time
 from pathlib import Path
 
-from plugformer.cli import progress
 from plugformer.cli.main import main
+from plugformer.workflows import progress
 
 KILLS = 20
 
@@ -23,7 +23,7 @@ def attempt(arguments, steps, delay, inside_a_save):
     heard, tell = os.pipe()
     if (child := os.fork()) == 0:
         train = progress.train
-        progress.train = lambda job, folder, watch: train(job, folder, lambda *_: os.write(tell, b"."))
+        progress.train = lambda job, folder, watch, **rest: train(job, folder, lambda *_: os.write(tell, b"."), **rest)
         os._exit(main(arguments))
     os.close(tell)
     for _ in range(steps):

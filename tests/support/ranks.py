@@ -2,6 +2,7 @@
 
 A command with the extra word `stop=N` has SIGTERM sent to its last rank alone, at step N.
 One with `gathered=FILE` lists there the types in which linear layers found their weights.
+One with `status=N` must end with that status.
 """
 
 import json
@@ -58,6 +59,7 @@ if __name__ == "__main__":
     torch.compile = partial(torch.compile, backend="aot_eager")  # generating code for a CPU would add minutes
     torch.amp.GradScaler.unscale_ = overflowing
     for command in json.loads(sys.argv[1]):
+        expected = int(extra(command, "status") or 0)
         stop, gathered, types = extra(command, "stop"), extra(command, "gathered"), set()
         Trainer.step = stopping_at(stop and int(stop))
         Linear.forward = noting(types) if gathered else linear
@@ -65,7 +67,7 @@ if __name__ == "__main__":
             status = main(command)
         except SystemExit as ending:
             status = ending.code
-        assert status == (0 if stop is None else 143), (command, status)
+        assert status == (expected if stop is None else 143), (command, status)
         if gathered and dist.get_rank() == 0:
             Path(gathered).write_text(json.dumps(sorted(types)))
     dist.destroy_process_group()

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import plugformer
 from plugformer.composition.config import configure
 from plugformer.training.job import Job, create_task
 
@@ -49,3 +50,20 @@ def reviews(count=48):
 
 def table(path, rows, delimiter="\t"):
     return write(path, "".join(delimiter.join(map(str, row)) + "\n" for row in rows))
+
+
+def trained(*overrides, **keywords):
+    """A few steps of a tiny model, by default on the text.txt of the `workplace` fixture."""
+    named = any(str(text).startswith(("data=", "pretrained=")) for text in overrides)
+    data = () if named else ("data=text", "data.path=text.txt")
+    sizes = ("device=cpu",) if any(str(text).startswith("pretrained=") for text in overrides) else TINY
+    run = ("train.steps=6", "train.batch_size=4", "train.length=16")
+    return plugformer.train(*sizes, *data, *run, *map(str, overrides), quiet=True, **keywords)
+
+
+def log_of(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def json_lines(path, records):
+    return write(path, "".join(json.dumps(record) + "\n" for record in records))

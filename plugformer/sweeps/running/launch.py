@@ -14,7 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig
 from rich.console import Console
 
-from plugformer.composition.files import CONFIG_MODULE, HYDRA_VERSION, PRIMARY
+from plugformer.composition.files import HYDRA_VERSION, PRIMARY
 from plugformer.composition.overrides import quoted
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Workspace
@@ -97,7 +97,7 @@ def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder
     with files.own_hydra():
         ConfigStore.instance().store("sweep", BARE)
         primary = files.config_name or ("sweep" if launcher.experiment is None else PRIMARY)
-        hydra_multirun(job, f"pkg://{CONFIG_MODULE}", primary, arguments)
+        hydra_multirun(job, files.primary_path, primary, arguments)
 
 
 def hydra_multirun(job: Callable[[DictConfig], Any], path: str | None, primary: str, arguments: list[str]) -> None:

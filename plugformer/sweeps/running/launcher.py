@@ -25,7 +25,7 @@ REFUSED = {
 
 def searches(settings: Tree) -> bool:
     """Whether Hydra's settings name a sweeper plugin, which chooses the runs as it goes."""
-    return not str(settings.get("sweeper", {}).get("_target_", "BasicSweeper")).endswith(".BasicSweeper")
+    return not str(settings.get("sweeper", {}).get("_target_", "BasicSweeper")).endswith("BasicSweeper")
 
 
 @dataclass(frozen=True)

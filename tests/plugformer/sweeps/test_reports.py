@@ -114,7 +114,7 @@ def test_the_page_holds_every_plot_and_fetches_nothing(cli):
 
 def test_plots_draw_the_figures_of_the_tables(tmp_path, monkeypatch):
     made_up(tmp_path, {"a": [2.0, 2.2], "b": [1.0, 1.3]})
-    monkeypatch.setattr(plots, "_svg", lambda axes: axes)
+    monkeypatch.setattr(plots, "svg_of", lambda axes: axes)
     (differences, curves), _ = plots.Plots(summarise(Sweep.read(tmp_path), tmp_path).groups[0]).draw()
     margin = 12.7062 * 0.05  # Student's t at one degree of freedom, times the standard error
     bar = differences.svg.collections[0].get_segments()[0][:, 0]

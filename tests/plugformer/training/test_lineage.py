@@ -67,7 +67,7 @@ def test_refusals_say_what_to_do(cli, train):
         "eval pretrained=run decoding=beam": "decoding would do nothing",
         "eval pretrained=run attention.dropout=0.5": "attention.dropout would do nothing",
         f"eval pretrained=run --input {write('new.txt', 'Zebra')}": "new.txt: The character 'Z'",
-        "train hydra.run.dir=zz": "out=FOLDER",
+        "train hydra.sweep.dir=zz": "out=FOLDER",
         "train out=run resume=true": "data=text data.path=book.txt",
     }.items():
         assert message in cli(*arguments.split(), status=2).err

@@ -16,7 +16,7 @@ from plugformer.registry.errors import ConfigError
 from plugformer.training.hardware import Hardware
 from plugformer.training.parallel import Ranks
 from plugformer.training.runs import train
-from support import IDEAS, assert_close, parts, ranks
+from support import IDEAS, assert_close, parts, ranks, unstable
 from support.runs import TINY, assert_same_weights, job, result, weights
 
 # Targets are of unequal lengths, and 5 rows are cut as 3 and 2, so the ranks' token counts always differ.
@@ -31,6 +31,8 @@ RECIPES = {
 }
 CASES = [(parallel, recipe) for parallel in ("ddp", "fsdp") for recipe in RECIPES]
 HALVES = {"bfloat16": ["positional=t5", "block=post_norm", "norm=layer"], "float16": ["attention.qk_norm=true"]}
+EXTENDED = ["train.warmup=1", "train.extendable=true", "train.diagnostics=true", "train.freeze=[*.key]"]
+UNSTABLE = ["--plugin", unstable.__file__, "decoder.activation=unstable", "decoder.activation.fault=gradient"]
 
 
 def command(recipe, *overrides):
@@ -65,6 +67,7 @@ def runs(tmp_path_factory):
     with chdir(folder):
         for recipe in RECIPES:
             assert main(command(recipe, f"out=alone-{recipe}")) == 0
+        assert main(command("adamw", *EXTENDED, "train.steps=8", "out=alone-extended")) == 0
         with pytest.raises(SystemExit):
             prepared = job(*RUN, *RECIPES["muon"])
             train(prepared, folder / "widened", lambda done, loss: done == 2 and os.kill(os.getpid(), signal.SIGTERM))
@@ -79,6 +82,15 @@ def runs(tmp_path_factory):
             command("experts", f"parallel={parallel}", f"out=resumed-{parallel}", last)
             for parallel in ("ddp", "fsdp")
             for last in ("stop=3", "resume=true")
+        ),
+        *(
+            command("adamw", f"parallel={parallel}", f"out=extended-{parallel}", "resume=true", *EXTENDED, steps)
+            for parallel in ("ddp", "fsdp")
+            for steps in ("train.steps=6", "train.steps=8")
+        ),
+        *(
+            command("adamw", *UNSTABLE, f"parallel={parallel}", f"out=diverged-{parallel}", "status=1")
+            for parallel in ("ddp", "fsdp")
         ),
         *(in_half(half, "parallel=fsdp", f"out=fsdp-{half}", f"gathered={half}.json") for half in HALVES),
     ]
@@ -172,3 +184,14 @@ def test_plugins_that_publish_count_and_loop_match_one_process(tmp_path, ideas, 
         assert main(plugged(name, None)) == 0
     for name, parallel in cases:
         assert_same_run(tmp_path / f"{parallel}-{name}", tmp_path / f"None-{name}")
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_ranks_extend_freeze_diagnose_and_trace_as_one_process_does(runs, parallel):
+    assert_same_run(runs / f"extended-{parallel}", runs / "alone-extended")
+    found, wanted = (result(runs / name) for name in (f"extended-{parallel}", "alone-extended"))
+    assert_close(torch.tensor(found["grad_norms"]), wanted["grad_norms"], 1e-4)
+    for ours, theirs in zip(found["diagnostics"], wanted["diagnostics"], strict=True):
+        if ours["quantity"] == "update_ratio":  # the others are of the leading rank's rows
+            assert_close(torch.tensor(ours["curve"])[:, 1], torch.tensor(theirs["curve"])[:, 1], 1e-3)
+    assert "step 4 the gradient of decoder.layers.0" in result(runs / f"diverged-{parallel}")["error"]

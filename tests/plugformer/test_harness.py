@@ -1,0 +1,138 @@
+"""Zero-shot scores, against the harness's own `hf` model."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import pytest
+from lm_eval import evaluate
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+import plugformer
+from plugformer.harness import HarnessModel
+from support.peers import byte_tokenizer, tiny
+from support.runs import json_lines, trained, write
+from support.sweeps import TINY
+
+ROWS = [
+    {"q": f"the {'cat ' * (n % 9)}sat on {n} ", "options": ["a", "b", f"mats {n}"], "gold": n % 3} for n in range(14)
+]
+TASKS = {
+    "pick": {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": "gold",
+             "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}]},
+    "last": {"output_type": "loglikelihood", "doc_to_target": "{{options[2]}}",
+             "metric_list": [{"metric": "perplexity"}, {"metric": "acc"}]},
+    "roll": {"output_type": "loglikelihood_rolling", "doc_to_target": "{{q * 3}}",
+             "metric_list": [{"metric": "bits_per_byte"}]},
+}  # fmt: skip
+HARNESS = ("eval.harness=[pick,last]", "eval.harness_path=tasks")
+
+
+@pytest.fixture(autouse=True)
+def tasks(workplace, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", workplace / "datasets")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(workplace / "datasets"))
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    json_lines("rows.jsonl", ROWS)
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "test_split": "test"}
+    for name, task in TASKS.items():
+        write(f"tasks/{name}.yaml", json.dumps({"task": name, **data, "doc_to_text": "{{q}}", **task}))
+
+
+@pytest.fixture
+def theirs():
+    model = tiny("LlamaForCausalLM", "llama", vocab_size=260, max_position_embeddings=40)
+    return HFLM(model, tokenizer=byte_tokenizer("llama"), batch_size=4)
+
+
+def their_scores(model, names, shots=0):
+    loaded = TaskManager(include_path="tasks", include_defaults=False).load(names)
+    for task in loaded["tasks"].values():
+        task.set_config("num_fewshot", shots)
+        task.set_fewshot_seed(1234)
+    results = evaluate(model, loaded, bootstrap_iters=0)["results"]
+    named = {f"{task}/{key}": value for task, figures in results.items() for key, value in figures.items()}
+    return {
+        name.removesuffix(",none"): v for name, v in named.items() if name.endswith(",none") and "stderr" not in name
+    }
+
+
+def requests(*arguments):
+    return [Instance("loglikelihood", {}, each, index) for index, each in enumerate(arguments)]
+
+
+@pytest.mark.parametrize("shots", [0, 2])
+def test_scores_equal_those_of_the_harnesss_own_model_and_need_no_data(theirs, shots):
+    expected = their_scores(theirs, [*TASKS], shots)
+    keys = "eval.harness=[pick,last,roll]", "eval.harness_path=tasks", f"eval.harness_shots={shots}", "device=cpu"
+    ours = plugformer.evaluate("pretrained=llama", *keys)
+    assert len(expected) == 5
+    assert {name: ours[name] for name in ours if "/" in name} == pytest.approx(expected, rel=1e-4)
+    assert "val_loss" not in ours
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_each_request_gets_their_answer(theirs, hooked, device):
+    ours = HarnessModel("llama", device=device.type, dtype="float32", tokens_per_pass=90)
+    if hooked:
+        ours.model.register_forward_hook(lambda *_: None)
+    greedy = theirs.generate_until(requests(("one", {"until": [], "max_gen_toks": 1})))[0]
+    asked = requests(
+        ("", "abc"), ("one ", "two"), ("one", "a"), ("one", "b"), ("long " * 20, "end"), ("one", greedy or "?")
+    )
+    (scores, flags), (wanted, wanted_flags) = (zip(*lm.loglikelihood(asked), strict=True) for lm in (ours, theirs))
+    assert (scores, flags) == (pytest.approx(wanted, rel=1e-4), wanted_flags)
+    whole = theirs.generate_until(requests(("three", {"until": [], "max_gen_toks": 9})))[0]
+    settings = {"until": [next(c for c in whole[2:] if c.isascii())], "max_gen_toks": 9}
+    asked = requests(("three", settings), ("long " * 20, settings), ("x", {"until": ["\n"], "max_gen_toks": 4}))
+    assert ours.generate_until(asked) == theirs.generate_until(asked)
+
+
+def test_the_harnesss_own_command_uses_it_with_overrides(theirs):
+    command = [sys.executable, "-m", "plugformer.harness", "--model", "plugformer", "--tasks", "tasks/pick.yaml"]
+    command += ["--model_args", "pretrained=llama,pattern=local,pattern.window=3", "--output_path", "scores"]
+    subprocess.run(command, check=True, capture_output=True)
+    found = json.loads(next(Path("scores").rglob("results*.json")).read_text())["results"]["pick"]
+    ours = plugformer.evaluate("pretrained=llama", "pattern=local", "pattern.window=3", *HARNESS)
+    assert (found["acc,none"], found["acc_norm,none"]) == (ours["pick/acc"], ours["pick/acc_norm"])
+
+
+def test_they_are_metrics_of_runs_sweeps_and_verdicts(theirs, cli):
+    run = trained(*HARNESS, "tokenizer=byte", "out=a")
+    assert plugformer.evaluate("pretrained=a", *HARNESS)["last/perplexity"] == pytest.approx(
+        run.metrics["last/perplexity"]
+    )
+    keys = "tokenizer=byte", "train.lr=1e-6,3e-2", "train.steps=12", "metric=last/perplexity", "seeds=2"
+    sweep = plugformer.ablate(*TINY, *HARNESS, *keys)
+    assert sweep.arms[1]["metric"] == "last/perplexity"
+    assert sweep.arms[1]["difference"]["mean"] < 0
+    assert all(0 <= row["pick/acc"] <= 1 for row in sweep.runs)
+    assert "pick/acc" in cli("report", sweep.folder / "runs", "metric=pick/acc").out
+    alone = plugformer.ablate("pretrained=llama", "train.steps=0", "positional=rope,none", *HARNESS)
+    assert (alone.whole, alone.arms[0]["metric"], "val_loss" in alone.runs[0]) == (True, "pick/acc", False)
+    json_lines("rows.jsonl", ROWS[1:])
+    with pytest.raises(plugformer.ConfigError, match=r"tasks of eval\.harness have changed"):
+        trained(*HARNESS, "tokenizer=byte", "out=a", "resume=true")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["eval.harness_path=tasks"], "would do nothing without tasks"),
+        ([*HARNESS, "eval.harness_path=gone"], "not a folder"),
+        ([*HARNESS, "task=mlm"], "decoder-only"),
+        ([*HARNESS, "data=text", "data.path=few.txt"], "cannot read.*tokenizer=byte"),
+        (["eval.harness=[broken]", "eval.harness_path=tasks"], "cannot be loaded"),
+    ],
+)
+def test_mistakes_are_named_before_training(keys, message):
+    write("few.txt", "ab" * 200)
+    write("tasks/broken.yaml", Path("tasks/pick.yaml").read_text().replace("rows.", "gone.").replace("pick", "broken"))
+    with pytest.raises(plugformer.PlugformerError, match=message):
+        trained(*keys, "out=a")
+    assert not Path("a").exists()
