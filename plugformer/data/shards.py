@@ -2,14 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-MOST_OPEN = 256
-"""Each mapped file takes a descriptor, of which a process often has only 1,024."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +28,14 @@ class Shard:
 
 
 class Shards:
-    """Scattered positions are looked up in mapped files. A slice is read, so that a scan leaves no pages resident."""
+    """A slice is read. Scattered positions are looked up in mapped files.
+
+    A file is mapped for one lookup at a time, so that neither resident pages nor open descriptors build up.
+    """
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = [shard for shard in shards if shard.size]
         self.starts = np.cumsum([0, *(shard.size for shard in self.shards)])
-        self._mapped = lru_cache(MOST_OPEN)(Shard.mapped)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -54,5 +52,5 @@ class Shards:
         owners, found = self.starts.searchsorted(index, "right") - 1, np.empty(index.shape, np.int64)
         for owner in np.unique(owners):
             its = owners == owner
-            found[its] = self._mapped(self.shards[owner])[index[its] - self.starts[owner]]
+            found[its] = self.shards[owner].mapped()[index[its] - self.starts[owner]]
         return found

@@ -10,6 +10,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive
 from plugformer.composition.config import Config
 from plugformer.composition.run import RunSpec
+from plugformer.composition.spec import Choice
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task

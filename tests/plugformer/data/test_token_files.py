@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 
 import plugformer
-from plugformer.data import shards
 from support.runs import job, trained
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -45,9 +44,8 @@ FORMS = {
 
 
 @pytest.mark.parametrize("keys", FORMS)
-def test_each_form_gives_the_ids(keys, monkeypatch):
+def test_each_form_gives_the_ids(keys):
     FORMS[keys]()
-    monkeypatch.setattr(shards, "MOST_OPEN", 1)
     quoted = [f"data.path='{key[10:]}'" if "*" in key else key for key in keys.split()]
     task = job(*TOKENS, *quoted, "train.length=899").task
     assert torch.cat([task.batch(0, 0, 1)["inputs"][0], task.batch(0, 0, 1)["targets"][0, -1:]]).tolist() == [

@@ -1,0 +1,103 @@
+"""Every Python snippet in the docs runs. A page's snippets share their names, and are then put to use."""
+
+import json
+import re
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import plugformer
+from plugformer.conformance import composition_checks
+from plugformer.registry.discovery import collect
+from plugformer.registry.entries import Origin
+from support import assert_close
+from support.peers import both, byte_tokenizer, inputs, tiny
+from support.runs import write
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
+SNIPPETS = {str(page.relative_to(ROOT)): re.findall(r"```py\w*\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+
+
+def readme(run, names):
+    run()
+    assert plugformer.build("norm=dyt", "norm.alpha=2").decoder.final_norm.alpha == 2
+
+
+def architecture(run, names):
+    run()
+    assert len(names["results"][1].tokens) == 20
+
+
+def layers(run, names):
+    run()
+    assert [len(wiring.modifiers) for wiring in names["model"].decoder.wirings] == [0, 1, 1, 1]
+    assert names["model"](torch.ones(1, 3).long()).logits.isfinite().all()
+    assert {check() for check in composition_checks("attention=retention", thorough=False)} == {None}
+
+
+def plugins(run, names):
+    exec(SNIPPETS["README.md"][0], names)
+    run()
+    assert names["model"].decoder.final_norm.alpha == 1
+    names["test_conformance"](names["checks"]("norm=dyt")[0])
+    names["main"](types.SimpleNamespace(width=32, transformer=["vocab_size=9"]))
+
+
+def pretrained(run, names):
+    tiny("GPT2LMHeadModel", "openai-community/gpt2", vocab_size=260, n_positions=64)
+    byte_tokenizer("openai-community/gpt2")
+    run()
+    assert names["result"].tokens
+    theirs = tiny("ArceeForCausalLM", "theirs")
+    ours, given = plugformer.load("theirs"), inputs(theirs.config)
+    assert_close(*both(ours, theirs, given), 1e-4)
+    assert plugformer.export(ours, "exported") == "ArceeForCausalLM"
+    assert_close(*both(ours, type(theirs).from_pretrained("exported"), given), 1e-4)
+    weights = plugformer.build("dim=16", "vocab_size=9").state_dict()
+    np.savez("stored.npz", **weights)
+    write("stored.json", json.dumps({"dim": 16, "vocab_size": 9}))
+    assert all(map(torch.equal, plugformer.load("stored.npz").state_dict().values(), weights.values()))
+
+
+def python(run, names):
+    run()
+    assert "val_loss@128" in names["metrics"]
+    assert [arm["n"] for arm in names["sweep"].arms] == [2, 2]
+    assert names["run"].status == "completed"
+    assert len(names["study"].trials) == 5
+
+
+def fine_tuning(run, names):
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tiny("LlamaForCausalLM", source, vocab_size=260, max_position_embeddings=256)
+    byte_tokenizer(source)
+    write("data/instructions.json", json.dumps([{"instruction": f"Say {n}.", "output": "No."} for n in range(20)]))
+    run()
+    keys = {"input": "data/instructions.json"}
+    before, after = (plugformer.evaluate(f"pretrained={each}", "task=chat", **keys) for each in (source, "runs/lora"))
+    assert after["val_loss"] < before["val_loss"]
+
+
+USES = {"README.md": readme} | {
+    f"docs/{use.__name__.replace('_', '-')}.md": use
+    for use in (architecture, layers, plugins, pretrained, python, fine_tuning)
+}
+
+
+@pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
+def test_they_run(page, registry, workplace, monkeypatch):
+    """A hub id leads to a tiny model, in a folder of that name."""
+    monkeypatch.setitem(sys.modules, "snippets", module := types.ModuleType("snippets"))
+
+    def run():
+        for snippet in SNIPPETS[page]:
+            exec(snippet, vars(module))
+            if "def plugformer_register" in snippet:
+                registry.accept(collect(module, Origin("snippets")))
+
+    USES[page](run, vars(module))
