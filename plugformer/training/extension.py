@@ -26,6 +26,8 @@ from plugformer.utils.storage import remove
 def keep_before_decay(folder: Path, trainer: Trainer, history: History) -> None:
     """The state, and the best model so far, which one from the decay may yet replace."""
     kept = folder / BEFORE_DECAY
+    if (state := latest_state(kept)) is not None and step_of(state) == history.step:
+        return
     if trainer.job.ranks.leads and (folder / BEST).exists():
         _copy(folder / BEST, kept / f"{BEST}-{history.step}")
     save_state(kept, trainer, history)

@@ -108,8 +108,7 @@ class TrainingLoop:
         metrics = {"val_loss": math.nan}
         try:
             self.tell("on_start")
-            self.validate_if_due()  # a run may have been stopped in the middle of a validation
-            self.heed_requests()
+            self.after_step()  # a run may have been interrupted in the middle of that
             while self.history.step < self.job.run.train.steps and not self.stopped:
                 self.advance()
             if self.history.step < self.job.run.train.steps:
@@ -145,10 +144,13 @@ class TrainingLoop:
             self.tell("on_step", {"loss": history.losses[-1], "grad_norm": history.grad_norms[-1], "lr": self.lr})
         if logged(history.step, self.job.run.train.steps):
             self.record_loss()
+        self.after_step()
+
+    def after_step(self) -> None:
         self.validate_if_due()
-        if history.step == self.decay_starts:
+        if self.history.step == self.decay_starts:
             self.check_weights()
-            keep_before_decay(self.folder, trainer, history)
+            keep_before_decay(self.folder, self.trainer, self.history)
         self.heed_requests()
 
     def heed_requests(self) -> None:

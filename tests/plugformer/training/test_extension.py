@@ -49,6 +49,18 @@ def test_an_extension_that_is_cut_off_can_be_asked_for_again(monkeypatch):
     assert result("a/before-extension/steps-12")["status"] == "completed"
 
 
+def test_a_run_that_breaks_off_just_before_its_decay_still_keeps_that_state():
+    class Breaker(plugformer.Callback):
+        def on_step(self, run, figures):
+            assert run.step != 16
+
+    keys = *KEPT, "schedule.decay=0.25", "train.steps=20", "out=a", "resume=true"
+    with pytest.raises(AssertionError):
+        trained(*keys, callbacks=[Breaker()])
+    trained(*keys)
+    assert Path("a/before-decay/step-16").is_dir()
+
+
 def test_what_cannot_be_extended_is_refused_and_loses_nothing():
     for keys, message in [([], r"Add train\.warmup=0"), (["train.warmup=1", "schedule=cosine"], "schedule=cosine")]:
         with pytest.raises(plugformer.ConfigError, match=message):
