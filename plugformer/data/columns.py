@@ -144,7 +144,8 @@ class Records(FileExamples, TextData):
             empty = [field for field, value in zip(fields, row.values, strict=True) if _blank(value)]
             empty = ["prompt or reply"] if empty and fields == MESSAGES else empty
             faults = [f"the {field} is empty. Fill it in" for field in empty]
-            if any(isinstance(value, str) and "\0" in value for value in row.values):
+            texts = [turn["content"] for turn in row.values[0] or ()] if fields == MESSAGES else row.values
+            if any(isinstance(text, str) and "\0" in text for text in texts):
                 faults.append("it holds NUL, which is not text. Remove that")
             if faults and not self.skip_incomplete:
                 raise InputError(f"{row.where}: {faults[0]}, or set data.skip_incomplete=true to leave such rows out.")

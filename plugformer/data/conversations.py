@@ -68,7 +68,8 @@ def _exchange(prompts: list[Any], reply: Any, continues: bool, where: str) -> li
     if isinstance(prompts[0], list):
         asked = [{**turn, "weight": 0} for turn in _turns(prompts[0], where)]
     else:
-        texts = [text for prompt in prompts if (text := _text(prompt, where)).strip()]
+        given = [_text(prompt, where) for prompt in prompts]
+        texts = list(filter(str.strip, given)) if given[0].strip() else []  # an input asks nothing by itself
         asked, continues = [{"role": "user", "content": "\n\n".join(texts)}], continues and len(texts) == 1
     if isinstance(reply, list):
         return [*asked, *_turns(reply, where)]

@@ -189,6 +189,8 @@ def test_what_is_cut_is_counted():
         ({"text": "a"}, [], "a conversation is made of"),
         ({"messages": talk("a")}, [], "line . has no reply"),
         ({"messages": talk("a", " ")}, [], "prompt or reply is empty"),
+        ({"instruction": None, "input": "a", "output": "b"}, [], "prompt or reply is empty"),
+        ({"messages": talk("a\0", "b")}, [], "holds NUL"),
         ({"prompt": "", "completion": "a"}, [], "prompt or reply is empty"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, [], "the role 'asistant'"),
         ({"messages": "[{'role': 'user'}]"}, [], "not JSON"),
