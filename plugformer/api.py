@@ -1,11 +1,10 @@
 """The public Python interface. Everything here is also `plugformer.<name>`."""
 
-import sys
 from os import PathLike
-from pathlib import Path
 from typing import Any, TypeVar
 
 from plugformer.blueprint import create_model
+from plugformer.checkpoints.digests import origin_in_session
 from plugformer.checkpoints.export import export
 from plugformer.checkpoints.format import save
 from plugformer.components.architectures import Model
@@ -61,7 +60,6 @@ from plugformer.registry.contracts.training import (
     Task,
 )
 from plugformer.registry.discovery import installed
-from plugformer.registry.entries import Origin
 from plugformer.registry.errors import (
     BackendError,
     CheckpointError,
@@ -122,8 +120,7 @@ def component(kind: str, name: str, /, **arguments: Any) -> Any:
 
 def register(kind: str, name: str, cls: Class) -> Class:
     """Add a class to this process's registry, as in a notebook. Registering the name again replaces the class."""
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    registrar = Registrar(Origin("session", file=file if Path(file).is_file() else "", component=cls))
+    registrar = Registrar(origin_in_session(cls))
     registrar.add(kind, name, cls)
     installed().accept(registrar)
     return cls

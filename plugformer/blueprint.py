@@ -65,7 +65,7 @@ class Blueprint:
         initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted})
         self._fill(model, self.checkpoint, transfer)
         model.tokenizer, model.origin, model.transfer = self.checkpoint.tokenizer, self.checkpoint.origin, transfer
-        model.earlier_runs = self.checkpoint.earlier_runs
+        model.earlier_runs, model.longest_trained = self.checkpoint.earlier_runs, self.checkpoint.longest_trained
         if transfer.changes:
             log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
         if brings_weights(self.original, model):

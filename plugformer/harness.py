@@ -61,7 +61,7 @@ class HarnessModel(Adapter):
             with hardware.in_force(), hardware.autocast():
                 yield
 
-        length = reading_length(run, model, imported=model.origin is not None)
+        length = reading_length(run, model, start=model)
         super().__init__(model.to(place), model.tokenizer, length, precision, tokens_per_pass)
 
 

@@ -26,6 +26,8 @@ class Origin:
     """Set when the plugin is a loose file and not an installed package."""
     component: type | None = None
     """Set when it is one class that was given to `plugformer.register`."""
+    snapshot: str = ""
+    """A hash of all that this class used at that moment."""
 
     @property
     def bundled(self) -> bool:

@@ -36,6 +36,8 @@ class Network(Architecture):
     """For a loaded model, which weights were kept, converted, new and dropped."""
     earlier_runs = 0
     """How many runs have trained it, one after another. Each draws other batches than those before."""
+    longest_trained = 0
+    """The greatest `train.length` of those runs, if it is known."""
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
     start_token: int | None = None

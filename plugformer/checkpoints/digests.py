@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import site
+import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
@@ -52,7 +53,28 @@ def code_digest(origin: Origin) -> str:
                 seen.add(name)
                 files += _files(name, only_local=True)
     sources = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in set(files))
-    return digest(origin.version, sources, *([] if origin.component is None else [behaviour_of(origin.component)]))
+    if (component := origin.component) is None:
+        return digest(origin.version, sources)
+    # A later cell may redefine a function that it calls. A list may be changed by the run itself, so is not read again.
+    return digest(sources, origin.snapshot, behaviour_of(component, component.__module__.__eq__, mutable=False))
+
+
+def origin_in_session(component: type) -> Origin:
+    """Of a class that is registered by a call, in a script or a notebook."""
+
+    def is_own(module: str) -> bool:
+        top = module.partition(".")[0]
+        if module == component.__module__ or top == "plugformer" or not (file := _file_of(top)):
+            return module == component.__module__
+        return not _installed(Path(file).parent if Path(file).stem == "__init__" else Path(file))
+
+    snapshot = digest(behaviour_of(component, is_own, mutable=True)) if isinstance(component, type) else ""
+    return Origin("session", file=_file_of(component.__module__), component=component, snapshot=snapshot)
+
+
+def _file_of(module: str) -> str:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return file if Path(file).is_file() else ""
 
 
 def own_files() -> list[Path]:

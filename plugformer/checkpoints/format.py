@@ -68,6 +68,7 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
         "trained_length": None if model.tokenizer is None else model.tokenizer.trained_length,
         **({"plain_turns": True} if model.tokenizer is not None and model.tokenizer.plain_turns else {}),
         "earlier_runs": model.earlier_runs,
+        "longest_trained": model.longest_trained,
     }
     try:
         json.dumps(description)
@@ -129,6 +130,7 @@ class Checkpoint(Pretrained):
             tokenizer = _tokenizer(stored["tokenizer"], description, folder, registry) if stored["tokenizer"] else None
             checkpoint = cls(folder, dict(stored["model"]), tokenizer, description.get("origin"))
             checkpoint.earlier_runs = int(description.get("earlier_runs", 1))
+            checkpoint.longest_trained = int(description.get("longest_trained", 0))
             return checkpoint
         except PlugformerError:
             raise

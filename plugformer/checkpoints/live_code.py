@@ -2,48 +2,81 @@
 
 import dis
 import functools
+import hashlib
 import inspect
-from collections.abc import Iterator
-from types import CodeType, FunctionType
+import numbers
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-CONSTANTS = (bool, int, float, complex, str, bytes, type(None), type(...))
+import numpy as np
+import torch
+
+CONSTANTS = (numbers.Number, str, bytes, type(None), type(...))
+MOST_VISITS = 100_000
+"""A class may refer to a whole data set."""
 
 
-def behaviour_of(component: type) -> list[Any]:
-    """Its methods' bytecode, with the constants, functions and classes of its own module that they use.
+def behaviour_of(component: type, is_own: Callable[[str], bool], mutable: bool) -> list[Any]:
+    """Its methods' bytecode, with the constants that they use, and the functions and classes of `is_own` modules.
 
-    Line numbers are left out, so that running a cell again changes nothing. So is anything mutable, such as a list
-    or a tensor, since a run may change it.
+    With `mutable`, also the lists, tensors and objects that they use. Line numbers are left out, so that running a
+    cell again changes nothing.
     """
-    return list(_Walk(component.__module__).visit(component))
+    return list(_Walk(functools.cache(is_own), mutable).visit(component))
 
 
 class _Walk:
-    def __init__(self, module: str) -> None:
-        self.module = module
-        self.seen: set[int] = set()
+    def __init__(self, is_own: Callable[[str], bool], mutable: bool) -> None:
+        self.is_own, self.mutable = is_own, mutable
+        self.seen: dict[int, Any] = {}
+        self.visits = 0
 
     def visit(self, thing: Any) -> Iterator[Any]:
+        self.visits += 1
+        if self.visits > MOST_VISITS:
+            return
         if isinstance(thing, CONSTANTS):
             yield repr(thing)
         elif isinstance(thing, tuple):
-            yield [list(self.visit(item)) for item in thing]
+            yield [found for item in thing[:MOST_VISITS] for found in self.visit(item)]
         elif isinstance(thing, frozenset):
             yield sorted(map(repr, thing))
         elif isinstance(thing, CodeType):
             yield thing.co_code.hex(), thing.co_names, list(self.visit(thing.co_consts))
-        elif isinstance(thing, staticmethod | classmethod):
-            yield from self.visit(thing.__func__)
-        elif isinstance(thing, property):
-            yield from self.visit(thing.fget)
+        elif isinstance(thing, staticmethod | classmethod | property):
+            yield from self.visit(thing.fget if isinstance(thing, property) else thing.__func__)
         elif isinstance(thing, functools.partial):
             yield from self.visit((thing.func, thing.args, tuple(thing.keywords.items())))
         elif inspect.isroutine(thing) or isinstance(thing, type):
             yield getattr(thing, "__name__", "")
-            if thing.__module__ == self.module and id(thing) not in self.seen:
-                self.seen.add(id(thing))
+            if self.is_own(str(getattr(thing, "__module__", None))) and self._first_time(thing):
                 yield from self.visit(_parts_of(inspect.unwrap(thing)))
+        elif self.mutable and self._first_time(thing):
+            yield from self.visit(self._contents(thing))
+
+    def _first_time(self, thing: Any) -> bool:
+        new, self.seen[id(thing)] = id(thing) not in self.seen, thing  # held, so that its id is not used again
+        return new
+
+    def _contents(self, thing: Any) -> Any:
+        """Of a library's object other than these, only its class is known."""
+        if isinstance(thing, torch.Tensor) and thing.layout == torch.strided and not thing.is_meta:
+            thing = thing.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        if isinstance(thing, np.ndarray):
+            return () if thing.dtype.hasobject else hashlib.sha256(thing.tobytes()).hexdigest()
+        if isinstance(thing, list | set | dict):
+            return (
+                frozenset(thing)
+                if isinstance(thing, set)
+                else (*(thing.items() if isinstance(thing, dict) else thing),)
+            )
+        if isinstance(thing, ModuleType):
+            members = sorted(vars(thing).items()) if self.is_own(thing.__name__) else ()
+            return tuple(item for item in members if not item[0].startswith("__"))
+        opened = isinstance(thing, torch.nn.Module | Namespace | SimpleNamespace) or self.is_own(type(thing).__module__)
+        return type(thing), getattr(thing, "__dict__", None) if opened else None
 
 
 def _parts_of(thing: Any) -> tuple[Any, ...]:
@@ -54,7 +87,14 @@ def _parts_of(thing: Any) -> tuple[Any, ...]:
         return ()
     code, defaults = thing.__code__, tuple(sorted((thing.__kwdefaults__ or {}).items()))
     used = tuple((name, thing.__globals__[name]) for name in sorted(_names(code)) if name in thing.__globals__)
-    return code, thing.__defaults__, defaults, used, tuple(cell.cell_contents for cell in thing.__closure__ or ())
+    return code, thing.__defaults__, defaults, used, tuple(map(_held_by, thing.__closure__ or ()))
+
+
+def _held_by(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that has no value yet
+        return None
 
 
 def _names(code: CodeType) -> set[str]:

@@ -8,7 +8,7 @@ component would leave its options behind.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
@@ -28,8 +28,11 @@ from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.kinds import KINDS, LISTS
 
 ROOTS = (*MODEL_ROOTS, *RUN_ROOTS, *SWEEP_ROOTS)
-HYDRAS_RUN_DIR = "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}"
-"""Its default, which is not ours."""
+HYDRAS_DEFAULTS = {
+    "run": "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}",
+    "sweep": "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",
+}
+"""Its own folders, which are not ours."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,9 @@ class Config:
         experiment, typed = ({name: value for name, value in layer.items() if name != key} for layer in self.layers)
         return replace(self, experiment=experiment, typed=typed)
 
-    def run_dir(self) -> str | None:
-        """`hydra.run.dir`, if a file or the command line sets it. Its `${...}` also sees Hydra's own keys."""
-        text = self.hydra.get("run", {}).get("dir", HYDRAS_RUN_DIR)
-        if text == HYDRAS_RUN_DIR:
+    def hydra_folder(self, mode: Literal["run", "sweep"]) -> str | None:
+        """`hydra.MODE.dir`, if a file or the command line sets it. Its `${...}` also sees Hydra's own keys."""
+        if (text := self.hydra.get(mode, {}).get("dir")) in (None, HYDRAS_DEFAULTS[mode]):
             return None
         own = sorted(text for text in self.overrides if not parse(text).is_hydra_override())
         hydra = merged([self.hydra, {"job": {"name": "plugformer", "override_dirname": ",".join(own)}}])

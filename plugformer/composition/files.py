@@ -1,6 +1,7 @@
 """Composing YAML files with Hydra, without disturbing a Hydra application that may be running around us."""
 
 import copy
+import re
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -62,7 +63,8 @@ class Files:
 
     def as_typed(self, text: str) -> str:
         """An override in which a key that takes only text, such as a path, is not given a number."""
-        key = parse(text).key_or_group
+        if (key := parse(text).key_or_group) == "hydra.mode":
+            return re.sub("(?<==).*", lambda mode: mode[0].upper(), text)
         slot, _, name = key.rpartition(".")
         if (slot := slot.rpartition(".")[2]) in SLOTS:
             options = [entry.options[name] for entry in self.registry[kind_of(slot)].values() if name in entry.options]

@@ -15,7 +15,8 @@ from plugformer.conformance.subject import SIZES, Subject
 from plugformer.registry.errors import ConfigError
 from plugformer.training import causality
 from plugformer.training.job import Job
-from plugformer.training.runs import LOADS_AS_ANOTHER, train
+from plugformer.training.runs import train
+from plugformer.training.saving import LOADS_AS_ANOTHER
 
 
 @law(

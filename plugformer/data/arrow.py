@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from plugformer.data.columns import Records
 from plugformer.data.files import files_under, read_text
@@ -22,7 +23,7 @@ class Parquet(Records):
     """Parquet or Arrow: a file, or a folder of them such as `save_to_disk` of the datasets library writes."""
 
     def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
-        return (row for file in self._files(path) for row in _rows(file, None))
+        return (row for file in self._files(path) for row in _rows(file, None, _partition(file, path)))
 
     def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
         if (first := next(self.whole_rows(path), None)) is None:
@@ -30,7 +31,7 @@ class Parquet(Records):
         keys, summary = choose_keys(first[1], fields, self.columns, first[0].removesuffix(", row 1"))
         self.notes.append(f"{path}: {summary}")
         for file in self._files(path):
-            for where, record in _rows(file, [str(key[0]) for key in keys]):
+            for where, record in _rows(file, [str(key[0]) for key in keys], _partition(file, path)):
                 yield Example(tuple(value_at(record, key) for key in keys), where)
 
     def _files(self, path: Path) -> list[Path]:
@@ -59,14 +60,21 @@ def _listed(file: Path) -> bool:
         return True
 
 
-def _rows(file: Path, wanted: Sequence[str] | None) -> Iterator[tuple[str, dict[str, Any]]]:
+def _partition(file: Path, top: Path) -> dict[str, str]:
+    """The columns that a partitioned dataset keeps in its folders' names, as in label=good/part-0.parquet."""
+    pairs = (folder.partition("=") for folder in (file.relative_to(top).parts[:-1] if top.is_dir() else ()))
+    return {name: unquote(value) for name, equals, value in pairs if equals}
+
+
+def _rows(file: Path, wanted: Sequence[str] | None, common: dict[str, str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    wanted = None if wanted is None else [name for name in wanted if name not in common]
     arrow, number = require("pyarrow", "data", "data=parquet"), 0
     try:
         for batch in _batches(arrow, file, wanted):
             batch = batch.select(_columns(batch.schema.names, wanted, file))
             for first in range(0, batch.num_rows, ROWS):
                 for record in batch.slice(first, ROWS).to_pylist():
-                    yield f"{file}, row {(number := number + 1)}", record
+                    yield f"{file}, row {(number := number + 1)}", record | common
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{file} is damaged or cut short: {str(error).strip()}") from None
 

@@ -42,7 +42,8 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
     found = {field: [keys[name] for name in names if name in keys] for field, names in NAMES.items()}
     used = {field: next((k for k in its if row[k] is not None), its[0]) for field, its in found.items() if its}
     values = {field: row[key] for field, key in used.items()}
-    asking: list[str] = [field for field in ("instruction", "prompt", "input") if field in used]
+    # Beside an instruction, a prompt is the same again, in some model's format.
+    asking = [field for field in ("instruction" if "instruction" in used else "prompt", "input") if field in used]
     if "messages" in used and (values["messages"] is not None or "reply" not in used):
         fields, messages = ["messages"], _turns(values["messages"], where)
     elif "reply" in used and asking:

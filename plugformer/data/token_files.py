@@ -24,6 +24,8 @@ class TokenFiles(FileData, TokenData):
     whose files are named for training and for validation is split by those names.
     """
 
+    format_options = ("dtype", "boundary")
+
     def __init__(
         self,
         *,

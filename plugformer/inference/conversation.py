@@ -31,7 +31,7 @@ class Conversation:
             raise ConfigError("chat needs a decoder-only language model. Use `plugformer generate` or `predict`.")
         self.model, self.tokenizer, self.seed, self.memory = model, tokenizer_of(model), seed, Memory()
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-        self.tokenizer.chat([*self.messages, {"role": "user", "content": "?"}])  # refuses before anything is typed
+        self.tokenizer.chat([*self.messages, {"role": "user", "content": "a"}])  # refuses before anything is typed
 
     def reply(self, text: str, write: Callable[[str], None] | None = None) -> Reply:
         """Answer one turn. `write` hears the answer piece by piece."""

@@ -56,7 +56,7 @@ class Chat(TextExampleTask):
         self.inputs, self.targets = Rows([row.ids[:-1] for row in rows]), Rows([row.labels[1:] for row in rows])
         self.lengths = self.inputs.lengths
         self.scored_hash = digest([[label for label in row.labels if label != IGNORED] for row in held_out])
-        self.document_closing = tokenizer.reserve("eos") if all(joined) else turns.closing[-1]
+        self.document_closing = tokenizer.reserve("eos") if all(joined) else turns.ending.closing[-1]
         self.note_unknown([row.ids for row in rows], "conversations")
         if all(joined):
             tokenizer.plain_turns = had_plain_turns

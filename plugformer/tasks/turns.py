@@ -1,11 +1,13 @@
 """A conversation as tokens, and which of them are its replies."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from plugformer.data.conversations import CONTINUES
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Message, Tokenizer
+from plugformer.registry.errors import InputError
 
 MERGED_TOKENS = 2
 """A reply's first characters may merge with so many tokens before it, as a word does with a space."""
@@ -17,20 +19,36 @@ class Labelled(NamedTuple):
     """Each id where it is to be learnt, and IGNORED elsewhere."""
 
 
+class Ending(NamedTuple):
+    """How the template ends a reply."""
+
+    closing: list[int]
+    """What follows the reply's text, up to and with the token that ends its turn."""
+    trailing: int
+    """How many tokens the template puts after those."""
+    added: list[int]
+    """EOS, if the template has no token to end a turn, which would leave the model no way to stop."""
+
+
 class Turns:
     """Finds replies by comparing what the template gives with and without them, so it needs no marks in it."""
 
     def __init__(self, tokenizer: Tokenizer, joins: bool) -> None:
         """With `joins`, a completion follows straight on from its prompt."""
         self.tokenizer, self.joins = tokenizer, joins
-        one, other = (tokenizer.transcript([_turn("user", "a"), _turn("assistant", reply)]) for reply in ("a", "s"))
+
+    @cached_property
+    def ending(self) -> Ending:
+        """From two replies that differ, and that the plain template's own letters can spell."""
+        tokenizer = self.tokenizer
+        try:
+            one, other = (tokenizer.transcript([_turn("user", "a"), _turn("assistant", reply)]) for reply in "as")
+        except InputError as error:
+            raise InputError(f"the chat template cannot be written. {error}") from None
         after = one[len(one) - _shared(one[::-1], other[::-1]) :]
-        ends = [index for index, token in enumerate(after) if token in tokenizer.special_ids]
-        self.added = [] if ends else [tokenizer.reserve("eos")]
-        """A template with no token to end a turn would leave the model no way to stop."""
-        self.closing = after[: ends[0] + 1] if ends else after + self.added
-        """What follows a reply, up to and with the token that ends its turn."""
-        self.trailing = len(after) + len(self.added) - len(self.closing)
+        if ends := [index for index, token in enumerate(after, 1) if token in tokenizer.special_ids]:
+            return Ending(after[: ends[0]], len(after) - ends[0], [])
+        return Ending([*after, tokenizer.reserve("eos")], 0, [tokenizer.reserve("eos")])
 
     def rows(self, messages: Sequence[Message]) -> list[Labelled]:
         """One row, or more if the template rewrites earlier turns, so that each reply follows its real prompt."""
@@ -42,6 +60,11 @@ class Turns:
         for index, message in enumerate(messages):
             if index and message["role"] == "assistant" and message.get("weight", 1):
                 ids, start = self._up_to_reply(messages[: index + 1])
+                if not message["content"].strip() and len(ids) - start <= len(self.ending.closing):
+                    raise InputError(
+                        f"message {index + 1} would teach an empty reply: it has no text, and the template shows "
+                        'nothing else of it, such as a tool call. Give it "weight": 0, or use a model with tools.'
+                    )
                 carries_on = rows and len(rows[-1].ids) <= start and ids[: len(rows[-1].ids)] == rows[-1].ids
                 labels = rows.pop().labels if carries_on else []
                 rows.append(Labelled(ids, labels + [IGNORED] * (start - len(labels)) + ids[start:]))
@@ -52,11 +75,12 @@ class Turns:
 
     def _up_to_reply(self, messages: Sequence[Message]) -> tuple[list[int], int]:
         """The ids up to the end of the last turn, and where its reply starts."""
+        ending = self.ending
         prompt, whole = self.tokenizer.chat(messages[:-1]), self.tokenizer.transcript(messages)
         if (start := _shared(prompt, whole)) >= len(prompt) - MERGED_TOKENS:
-            return whole[: len(whole) - self.trailing] + self.added, start
+            return whole[: len(whole) - ending.trailing] + ending.added, start
         # The template asks for a reply in another way than it shows one. The model will be asked.
-        return prompt + self.tokenizer.encode(messages[-1]["content"]) + self.closing, len(prompt)
+        return prompt + self.tokenizer.encode(messages[-1]["content"]) + ending.closing, len(prompt)
 
 
 def _turn(role: str, content: str) -> Message:

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from plugformer.analysis.costs import costs
 from plugformer.checkpoints.provenance import plugin_code, plugins_used
-from plugformer.composition.run import RunSpec, with_added_keys
+from plugformer.composition.run import RUN_KEYS, RunSpec, with_added_keys
 from plugformer.composition.spec import Tree
 from plugformer.composition.stored import with_added_options
 from plugformer.registry.discovery import installed
@@ -43,6 +43,8 @@ FREE_ON_RESUME = (
     *("train.diagnostics", "train.extendable", "callbacks", "eval.harness_path"),
 )
 """Keys that say how or where a run is carried out. The data may move, since its hash stands for it."""
+HARNESS_KEYS = tuple(key for key in RUN_KEYS if key.startswith("eval.harness"))
+"""They matter only once the final model has been scored."""
 
 
 def describe(job: Job) -> Tree:
@@ -119,7 +121,8 @@ def obstacle_to(folder: Path, description: Tree, extends: bool = False) -> str |
     if stored.get("data_hash") != description["data_hash"]:
         return "the data has changed"
     stored = stored | {"model": with_added_options(stored["model"], installed()), "run": with_added_keys(stored["run"])}
-    free = {*FREE_ON_RESUME, *["train.steps"] * extends}
+    unscored = extends or finished_result(folder) is None
+    free = {*FREE_ON_RESUME, *["train.steps"] * extends, *HARNESS_KEYS * unscored}
     before, now = ({**_flat(record["run"]), **_flat(record["model"])} for record in (stored, description))
     changes = [
         f"{key.removesuffix('.name')} was {before[key]} and is now {value}"
@@ -128,7 +131,7 @@ def obstacle_to(folder: Path, description: Tree, extends: bool = False) -> str |
     ]
     if not changes and stored["model"] != description["model"]:
         return "the model has changed"
-    if not changes and _harness_rows(stored) != _harness_rows(description):
+    if not (changes or unscored) and _harness_rows(stored) != _harness_rows(description):
         return "the tasks of eval.harness have changed"
     code = stored.get("plugin_code", {})
     changes += [

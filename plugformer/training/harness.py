@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from plugformer.blueprint import Blueprint
 from plugformer.components.architectures import Model
 from plugformer.composition.run import RunSpec
+from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError
 from plugformer.training.inherited_config import run_beside
+from plugformer.zero_shot.likelihood import check_room
 from plugformer.zero_shot.suite import Suite, suite_for
 
 
@@ -23,8 +25,7 @@ class Harness:
             check_scorable(outline, tokenizer)
         if (suite := suite_for(run.eval)) is None or tokenizer is None:
             return None
-        imported = blueprint.checkpoint is not None and blueprint.checkpoint.origin is not None
-        length = reading_length(run, outline, imported)
+        check_room(suite.most_generated, length := reading_length(run, outline, blueprint.checkpoint))
         return cls(suite, length, [*suite.notes_for(tokenizer), f"eval.harness reads up to {length:,} tokens at once."])
 
 
@@ -35,15 +36,18 @@ def check_scorable(model: Model, tokenizer: Tokenizer | None) -> None:
         raise ConfigError("The harness's tasks are text, and this model has no tokenizer.")
 
 
-def reading_length(run: RunSpec, model: Model, imported: bool) -> int:
-    """A model that learnt only here knows no more than its `train.length`, whatever its positions would allow."""
+def reading_length(run: RunSpec, model: Model, start: Pretrained | Model | None) -> int:
+    """A model that learnt only here knows no more than its `train.length`, whatever its positions would allow.
+
+    `start` is what the run starts from, if not from scratch.
+    """
     limit = model.stacks[-1].limit
     if (asked := run.eval.harness_length) is not None:
         if limit is not None and asked > limit:
             raise ConfigError(f"eval.harness_length={asked} is beyond the model's {limit} learned positions.")
         return asked
-    record = run_beside(run.pretrained)
-    trained = [record["run"]["train"]["length"]] if record else []
-    trained += [run.train.length] if run.train.steps else []
-    length: int = model.spec.max_length if imported or not trained else max(trained)
+    record = run_beside(run.pretrained)  # an older checkpoint does not hold its length
+    trains = [vars(run.train), *([record["run"]["train"]] if record else [])]
+    trained = max([start.longest_trained if start else 0, *(each["length"] for each in trains if each["steps"])])
+    length: int = model.spec.max_length if (start and start.origin is not None) or not trained else trained
     return min(length, limit or length)

@@ -1,11 +1,14 @@
 """What a command takes over from the run that trained its `pretrained=` model."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import merged
 from plugformer.composition.spec import Tree
+from plugformer.registry.entries import Entry
 from plugformer.training.folder import BEST, CHECKPOINT, RUN, read_record
 
 
@@ -20,8 +23,8 @@ def run_beside(source: object) -> Tree | None:
 
 def earlier_run(config: Config) -> Tree | None:
     """That record, unless the command names another task than it had."""
-    if (record := run_beside(merged(config.layers).get("pretrained"))) is None:
-        return None
+    if (record := run_beside(merged(config.layers).get("pretrained"))) is None or record.get("metric_names") == {}:
+        return None  # a run that only the harness scored has no task to hand on
     return record if given_name(config, "task") in (None, record["run"]["task"]["name"]) else None
 
 
@@ -32,8 +35,44 @@ def inherited(config: Config) -> Config:
     task, data = record["run"]["task"], record["run"]["data"]
     defaults = {"task": task}
     if data is not None:
-        defaults["data"] = {"name": data["name"]} if config.given("data") else data
+        defaults["data"] = _data_defaults(config, data) if config.given("data") else data
     return replace(config, experiment=merged([defaults, config.experiment]))
+
+
+def _data_defaults(config: Config, data: Tree) -> Tree:
+    """Other files take over the reader and their format. Keys that name no files only adjust the run's own data."""
+    reader, given = config.registry["data"].get(data["name"]), given_options(config, "data")
+    if reader is None or given.get("name", data["name"]) != data["name"]:
+        return {"name": data["name"]}
+    if reader.required and not _names_files(given, reader.required):
+        return {key: value for key, value in data.items() if key not in _replaced(reader, given)}
+    return {"name": data["name"]} | {key: data[key] for key in reader.cls.format_options if key in data}
+
+
+def _names_files(given: Tree, required: Sequence[str]) -> bool:
+    """In a mixture, that is said by its sources."""
+    nested = [each for key in required if isinstance(given.get(key), dict) for each in given[key].values()]
+    if nested:
+        return any(isinstance(each, str) or {"name", "path"} & set(each or ()) for each in nested)
+    return any(key in given for key in required)
+
+
+def _replaced(reader: Entry, given: Tree) -> Sequence[str]:
+    alternatives = reader.declares.alternatives
+    return alternatives if given.keys() & set(alternatives) else ()
+
+
+def dropped_options(config: Config) -> list[str]:
+    """Notes on how the earlier run read its files, where the same reader now reads others without being told so."""
+    record, now = earlier_run(config), config.run.data
+    if record is None or now is None or (before := record["run"]["data"] or {}).get("name") != now.name:
+        return []
+    options, given = config.registry["data"][now.name].options, given_options(config, "data")
+    return [
+        f"Warning: the model was trained with data.{key}={json.dumps(before[key])}, which is not taken over."
+        for key, value in now.to_data().items()
+        if key in options and key not in given and not key.startswith("validation") and before.get(key, value) != value
+    ]
 
 
 def harness_alone(config: Config) -> Config:

@@ -20,7 +20,7 @@ from plugformer.training.decay import steps_before_decay
 from plugformer.training.freezing import freeze
 from plugformer.training.hardware import Hardware
 from plugformer.training.harness import Harness
-from plugformer.training.inherited_config import earlier_run, harness_alone, inherited
+from plugformer.training.inherited_config import dropped_options, earlier_run, harness_alone, inherited
 from plugformer.training.memory import check_memory
 from plugformer.training.parallel import Ranks
 from plugformer.training.task_setup import Base, create_task, tokenizer_for
@@ -111,7 +111,9 @@ class Job:
             + (f" (it had {before[key]:.9g})" if before.get(key) not in (None, value) else "")
             for key, value in now.items()
         ]
-        return f"Training {self.run.pretrained} further, with {', '.join(shown)}."
+        return "\n".join(
+            [f"Training {self.run.pretrained} further, with {', '.join(shown)}.", *dropped_options(self.config)]
+        )
 
     @property
     def lr(self) -> float:

@@ -4,7 +4,6 @@ import math
 import shutil
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
@@ -14,13 +13,9 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from plugformer.checkpoints.format import write_checkpoint
-from plugformer.checkpoints.proof import rebuild, saving_fault
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.callback import Callback, RunContext
-from plugformer.registry.errors import PluginWarning
 from plugformer.training.callbacks import Callbacks, create_callbacks
-from plugformer.training.causality import in_doubt
 from plugformer.training.claim import claimed, describe
 from plugformer.training.decay import steps_before_decay
 from plugformer.training.divergence import Diverged, Divergence
@@ -30,9 +25,9 @@ from plugformer.training.folder import BEST, CHECKPOINT, RESULT, STATE, finished
 from plugformer.training.job import Job
 from plugformer.training.log import MetricsLog, finite_or_null, logged
 from plugformer.training.migration import as_begun
-from plugformer.training.parallel import whole
 from plugformer.training.post_mortem import post_mortem
 from plugformer.training.results import curves, measurements
+from plugformer.training.saving import prove_checkpoint, save_model
 from plugformer.training.signals import Signals, Stop
 from plugformer.training.state import History, latest_state, load_state, save_state
 from plugformer.training.trainer import Trainer
@@ -40,7 +35,6 @@ from plugformer.utils.storage import write_json
 
 SECONDS_BETWEEN_SAVES = 600
 BEST_METRICS = "metrics.json"
-LOADS_AS_ANOTHER = "so the checkpoint loads as another model than the one that was scored."
 
 Watcher = Callable[[int, float], None]
 """Hears the number of steps done and the recent training loss."""
@@ -114,8 +108,8 @@ class TrainingLoop:
             if self.history.step < self.job.run.train.steps:
                 ending["stopped"] = self.wind_up()
             metrics = self.validate(final=True)
-            self.save_model(CHECKPOINT)
-            self.prove_checkpoint()
+            save_model(self.trainer, self.folder / CHECKPOINT)
+            self.notes += prove_checkpoint(self.trainer)
         except Diverged as error:
             found = error.found or self.look_back()
             ending = {"status": "diverged", "error": str(found), "divergence": asdict(found)}
@@ -262,7 +256,7 @@ class TrainingLoop:
         record = self.record(metrics)
         if job.run.eval.every is not None and job.task.metric_names and self.improves(record):
             self.best = record
-            self.save_model(BEST)
+            save_model(self.trainer, self.folder / BEST)
             if job.ranks.leads:
                 write_json(self.folder / BEST / BEST_METRICS, record)
         if not (self.stopped and self.history.step < job.run.train.steps):
@@ -283,29 +277,8 @@ class TrainingLoop:
         self.check_weights()
         if self.history.step > self.saved_step:
             save_state(self.folder / STATE, self.trainer, self.history)
-            self.save_model(CHECKPOINT)
+            save_model(self.trainer, self.folder / CHECKPOINT)
         self.saved_step, self.saved_at = self.history.step, time.monotonic()
-
-    def save_model(self, name: str) -> None:
-        model, ranks = self.trainer.model, self.job.ranks
-        if ranks.sharded:
-            gathered = ((key, whole(tensor)) for key, tensor in model.state_dict().items())
-            weights = {key: tensor.cpu() for key, tensor in gathered if ranks.leads}
-            if ranks.leads:
-                model = self.job.blueprint.outline()
-                model.load_state_dict(weights, assign=True)
-                for fact in ("tokenizer", "origin", "eos", "earlier_runs"):
-                    setattr(model, fact, getattr(self.trainer.model, fact))
-        if ranks.leads:
-            write_checkpoint(model, self.folder / name, self.job.config.registry)
-
-    def prove_checkpoint(self) -> None:
-        """A plugin may have learnt something that is not in the state_dict. The run's figures stand all the same."""
-        job, model = self.job, self.trainer.model
-        doubtful = job.ranks.leads and not job.ranks.sharded and in_doubt(job)
-        if doubtful and (fault := saving_fault(model, rebuild(model, job.config.registry))):
-            self.notes.append(f"Warning: {fault}, {LOADS_AS_ANOTHER}")
-            warnings.warn(f"{fault}, {LOADS_AS_ANOTHER}", PluginWarning, stacklevel=2)
 
     def result(self, ending: Tree, metrics: dict[str, float]) -> Tree:
         return {

@@ -10,10 +10,10 @@ from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.run import Eval
 from plugformer.composition.spec import Tree
-from plugformer.data.formats import reader_for
-from plugformer.registry.contracts.data import TokenData
+from plugformer.data.files import reader_of
+from plugformer.registry.contracts.data import Mixture, TokenData
 from plugformer.registry.errors import ConfigError
-from plugformer.training.inherited_config import earlier_run, given_name, given_options, harness_alone
+from plugformer.training.inherited_config import dropped_options, earlier_run, given_name, given_options, harness_alone
 from plugformer.training.job import Job
 from plugformer.training.migration import task_of
 
@@ -51,7 +51,7 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
             raise ConfigError(f"--input {file} would do nothing beside data.path, or a task that makes its own data.")
         config = replace(config, typed=merged([config.typed, {"data": {"path": file}}]))
     if config.given("data"):
-        defaults["data"] = _whole(config, task.cls.file_data)
+        defaults["data"] = _whole(config, task.cls.file_data, (past.get("data") or {}).get("name"))
     elif "data" in task.needs:
         if not past:
             raise ConfigError("eval needs data to score. Add --input FILE, or data=NAME with its options.")
@@ -63,7 +63,7 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     experiment = merged([defaults, config.experiment, UNTRAINED])
     job = Job.prepare(replace(config, experiment=experiment))
     _check_trained(job, original)
-    notes = job.notes
+    notes = [*job.notes, *dropped_options(job.config)]
     if "length" in task.needs:
         notes.append(f"Scored with train.length={job.run.train.length}.")
     if record is not None and not config.given("data"):
@@ -88,14 +88,32 @@ def _scores_training_data(now: Tree, before: Tree) -> bool:
     return now.get("validation") == 1 and bool(set(places[0]) & set(places[1]))
 
 
-def _whole(config: Config, usual: str) -> Tree:
+def _whole(config: Config, usual: str, trained_on: str | None) -> Tree:
     """The source that reads the user's files, with all of them held out unless a split was asked for."""
     given = given_options(config, "data")
-    named = reader_for(Path(str(given.get("path"))))
-    name = given_name(config, "data") or (named if named in ("jsonl", "parquet", "tokens") else usual)
+    name = given_name(config, "data") or _reader(given, usual, trained_on)
     source = config.registry["data"].find(name)
-    whole = source.required and "validation" in source.options and not any(k.startswith("validation") for k in given)
+    if issubclass(source.cls, Mixture) and isinstance(parts := given.get("sources"), dict):
+        unsplit = [
+            part for part, its in parts.items() if isinstance(its, dict) and "path" in its and not _is_split(its)
+        ]
+        return {"name": name, "sources": {part: {"validation": 1.0} for part in unsplit}}
+    whole = source.required and "validation" in source.options and not _is_split(given)
     return {"name": name, "validation": 1.0} if whole else {"name": name}
+
+
+def _is_split(options: Tree) -> bool:
+    return any(key.startswith("validation") for key in options)
+
+
+def _reader(given: Tree, usual: str, trained_on: str | None) -> str:
+    """The one that the files' names ask for. A table is scored as prose only by a model that learnt from prose."""
+    if "sources" in given:
+        return "mixture"
+    named = reader_of(Path(str(given["path"])).expanduser()) if "path" in given else None
+    if named == "csv" and (usual != "text" or trained_on in ("csv", "tsv")):
+        return trained_on if trained_on in ("csv", "tsv") else named
+    return named if named in ("jsonl", "parquet", "tokens") else usual
 
 
 def _only(config: Config, *keys: str) -> Config:

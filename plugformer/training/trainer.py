@@ -208,6 +208,7 @@ class Trainer:
 def _note_training(model: Model, job: Job) -> None:
     """What its checkpoints must know in order to use the model as it was trained."""
     task, model.earlier_runs = job.task, job.earlier_runs + 1
+    model.longest_trained = max(model.longest_trained, job.run.train.length)
     stops = [] if model.eos is None else [model.eos] if isinstance(model.eos, int) else list(model.eos)
     if task.document_closing is not None and task.document_closing not in stops:
         model.eos = (*stops, task.document_closing) if stops else task.document_closing

@@ -1,6 +1,7 @@
 """What every workflow does alike: starting afresh, printing, and leaving its caller's process as it found it."""
 
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from plugformer.sweeps.designing.grid import Grid
 from plugformer.sweeps.fingerprint import forget
 
 PIPED_WIDTH = 160
+
+_one_at_a_time = threading.RLock()
+"""PyTorch's generator belongs to the whole process, so runs in two threads would draw each other's dropout."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,13 @@ class Terminal:
 @contextmanager
 def afresh() -> Iterator[None]:
     """Files and classes may have changed since the last call. A run sets the threads, and reseeds PyTorch."""
-    forget()
-    threads = torch.get_num_threads()
-    try:
-        with stream("workflow"), torch.inference_mode(False), torch.enable_grad():
+    with _one_at_a_time, stream("workflow"), torch.inference_mode(False), torch.enable_grad():
+        forget()
+        threads = torch.get_num_threads()
+        try:
             yield
-    finally:
-        torch.set_num_threads(threads)
+        finally:
+            torch.set_num_threads(threads)
 
 
 def configs(overrides: Sequence[str], workspace: Workspace, multirun: bool) -> list[tuple[str, Config]]:

@@ -51,7 +51,7 @@ class Run:
 
 def train(
     *overrides: str,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Callback | Sequence[Callback] = (),
     quiet: bool = False,
     plugins: Location | Iterable[Location] = (),
     config_dirs: Location | Iterable[Location] = (),
@@ -59,6 +59,7 @@ def train(
 ) -> Run:
     """What `plugformer train` does with these overrides. `callbacks` are objects, beside those that keys turn on."""
     workspace, terminal, keeper = Workspace.of(config_dirs, plugins, config_name), Terminal(quiet), _Keeper()
+    callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     if odd := [callback for callback in callbacks if not isinstance(callback, Callback)]:
         raise ConfigError(f"callbacks holds {odd[0]!r}. Give instances of subclasses of plugformer.Callback.")
     refuse_multirun(overrides, workspace, "plugformer.train", "Use plugformer.multirun, or add hydra.mode=RUN.")
@@ -91,4 +92,4 @@ def _with_run_dir(config: Config) -> Config:
         raise ConfigError("hydra.run.dir and out both name the run's folder. Give one of them.")
     if config.given("out") and not typed:
         return config
-    return config if (folder := config.run_dir()) is None else config.using(out=folder)
+    return config if (folder := config.hydra_folder("run")) is None else config.using(out=folder)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -12,13 +12,29 @@ from plugformer.checkpoints.digests import tokens_digest
 from plugformer.components.architectures import Model
 from plugformer.components.decoding.stepwise import Greedy, Sample
 from plugformer.components.model.evaluation_mode import evaluating
-from plugformer.registry.contracts.decoding import Processor, Session
+from plugformer.registry.contracts.decoding import Decoding, Processor, Session
 from plugformer.registry.contracts.tokenizer import Message, Tokenizer
 from plugformer.registry.errors import ConfigError
-from plugformer.zero_shot.likelihood import log_likelihoods
+from plugformer.zero_shot.likelihood import check_room, log_likelihoods
 
 TOKENS_PER_PASS, NEW_TOKENS = 2048, 256
 SAMPLING = ("temperature", "top_k", "top_p")
+
+
+class GenerationSettings(NamedTuple):
+    stops: list[str]
+    most: int
+    decoding: Decoding
+
+
+def generation_settings(theirs: dict[str, Any]) -> GenerationSettings:
+    """From a task's `generation_kwargs`."""
+    settings = dict(normalize_gen_kwargs(theirs, NEW_TOKENS))
+    stops, most = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
+    if unknown := settings.keys() - {"do_sample", *SAMPLING}:
+        raise ConfigError(f"A task's generation_kwargs hold {min(unknown)}, which plugformer's adapter lacks.")
+    sampling = {key: settings[key] for key in SAMPLING if settings.get(key)}
+    return GenerationSettings(stops, most, Sample(**sampling) if settings["do_sample"] else Greedy())
 
 
 class Adapter(TemplateLM):  # type: ignore[misc]
@@ -88,17 +104,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
             return log_likelihoods(self.model, opened, self.max_length, self.tokens_per_pass)
 
     def _generate(self, contexts: list[str], settings: dict[str, Any]) -> Iterator[str]:
-        settings = dict(normalize_gen_kwargs(settings, NEW_TOKENS))
-        stops, most = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
-        if unknown := settings.keys() - {"do_sample", *SAMPLING}:
-            raise ConfigError(f"A task's generation_kwargs hold {min(unknown)}, which plugformer's adapter lacks.")
-        if most >= self.max_length:
-            raise ConfigError(
-                f"A task generates {most} tokens, which leaves its prompt no room in the {self.max_length} that the "
-                "model reads. Raise eval.harness_length, or lower the task's max_gen_toks."
-            )
-        sampling = {key: settings[key] for key in SAMPLING if settings.get(key)}
-        decoding = Sample(**sampling) if settings["do_sample"] else Greedy()
+        stops, most, decoding = generation_settings(settings)
+        check_room(most, self.max_length)
         prompts = [self.tok_encode(text)[most - self.max_length :] or [self.prefix_token_id] for text in contexts]
         rows = max(1, 4 * self.tokens_per_pass // (most + max(map(len, prompts))))
         for first in range(0, len(prompts), rows):

@@ -9,6 +9,7 @@ from torch import Tensor
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.model.network import Network
+from plugformer.registry.errors import ConfigError
 
 Ids = tuple[int, ...]
 
@@ -44,6 +45,14 @@ def log_likelihoods(
             totals[window.request] += float(score.sum())
             greedy[window.request] &= bool(agrees.all())
     return list(zip(totals, greedy, strict=True))
+
+
+def check_room(generated: int, length: int) -> None:
+    if generated >= length:
+        raise ConfigError(
+            f"A task generates {generated} tokens, which leaves its prompt no room in the {length} that the model "
+            "reads. Raise eval.harness_length (max_length, in the harness's command), or lower the task's max_gen_toks."
+        )
 
 
 def _batches(longest_first: list[Ids], tokens: int) -> Iterator[list[Ids]]:

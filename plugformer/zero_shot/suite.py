@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import lru_cache
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,25 +23,34 @@ NO_FILTER = "none"
 
 
 class Suite:
-    """A metric is TASK/NAME, or TASK/NAME/FILTER where a task filters its answers."""
+    """A metric is TASK/NAME, or TASK/NAME/FILTER where a task filters its answers.
+
+    The tasks are rehearsed on made-up answers, which shows their metrics, and any fault before a model has trained.
+    """
 
     def __init__(self, names: tuple[str, ...], path: str | None, limit: int | None, shots: int | None) -> None:
-        self.limit = limit
+        with _blaming(names):
+            self.loaded, self.limit = _manager(names, path).load(list(names)), limit
+            from plugformer.zero_shot.rehearsal import Rehearsal
+
+            tasks = self.loaded["tasks"]
+            for name, task in tasks.items():
+                if getattr(task, "UNSAFE_CODE", False):
+                    raise ConfigError(f"The task {name} runs a model's code. Use `python -m plugformer.harness`.")
+                own = task.get_config("num_fewshot")
+                task.set_config(key="num_fewshot", value=own or 0 if shots is None or own == 0 else shots)
+            results = self._run(rehearsal := Rehearsal())
+            marks = {name: _asked_and_expected(task) for name, task in tasks.items()}
+        for name, group in self.loaded["groups"].items():
+            marks[name] = digest([marks[task.task_name] for task in group.get_all_tasks()])
+        self.characters, self.most_generated = rehearsal.characters, rehearsal.most_generated
         self.directions: dict[str, Literal["lower", "higher"]] = {}
         self.targets: dict[str, str] = {}
         """For each metric, a hash of all that its task asks and expects."""
-        self.characters: set[str] = set()
-        """Those of all the requests."""
-        with _blaming(names):
-            self.loaded = _manager(names, path).load(list(names))
-            for name, task in self.loaded["tasks"].items():
-                own = task.get_config("num_fewshot")
-                task.set_config(key="num_fewshot", value=own or 0 if shots is None or own == 0 else shots)
-                self._describe(name, task)
-        for name, group in self.loaded["groups"].items():
-            members = [task.task_name for task in group.get_all_tasks()]
-            for aggregate in group.aggregate_metric_list or ():
-                self._describe_group(name, members, aggregate.metric, aggregate.filter_list)
+        order = [*names, *marks]
+        for key, (task, metric, _) in sorted(_figures(results).items(), key=lambda item: order.index(item[1][0])):
+            higher = results["higher_is_better"].get(task, {}).get(metric)
+            self.directions[key], self.targets[key] = "lower" if higher is False else "higher", marks[task]
 
     def notes_for(self, tokenizer: Tokenizer) -> list[str]:
         """Raises now what the tokenizer would raise only once the model has been trained."""
@@ -55,38 +65,15 @@ class Suite:
     def score(self, model: Model, tokenizer: Tokenizer, length: int) -> dict[str, float]:
         from plugformer.zero_shot.adapter import Adapter
 
+        with _quietly():
+            found = _figures(self._run(Adapter(model, tokenizer, length)))
+        return {name: found[name][2] for name in self.directions if name in found}
+
+    def _run(self, model: Any) -> Any:
         for task in self.loaded["tasks"].values():
             task.set_fewshot_seed(FEW_SHOT_SEED)
-        with _quietly():
-            results = require("lm_eval.evaluator", "harness", "eval.harness").evaluate(
-                Adapter(model, tokenizer, length), self.loaded, self.limit, bootstrap_iters=0, log_samples=False
-            )["results"]
-        found = {
-            _named(task, *key.rsplit(",", 1)): float(value)
-            for task, figures in results.items()
-            for key, value in figures.items()
-            if "," in key and isinstance(value, int | float)
-        }
-        return {name: found[name] for name in self.directions if name in found}
-
-    def _describe(self, name: str, task: Any) -> None:
-        if getattr(task, "UNSAFE_CODE", False):
-            raise ConfigError(f"The task {name} runs the code that a model writes. Use `python -m plugformer.harness`.")
-        task.set_fewshot_seed(FEW_SHOT_SEED)
-        task.build_all_requests(limit=self.limit)
-        asked = [(request.args, request.doc) for request in task.instances]
-        self.characters.update(*(text for texts, _ in asked for text in texts if isinstance(text, str)))
-        mark = digest(asked, [task.doc_to_target(row) for _, row in asked])
-        for each in task.get_config("filter_list") or [{"name": NO_FILTER}]:
-            for metric, higher in task.higher_is_better().items():
-                key = _named(name, metric, each["name"])
-                self.directions[key], self.targets[key] = "lower" if higher is False else "higher", mark
-
-    def _describe_group(self, name: str, members: list[str], metric: str, filters: list[str] | None) -> None:
-        for each in filters or [NO_FILTER]:
-            if keys := [key for member in members if (key := _named(member, metric, each)) in self.directions]:
-                key = _named(name, metric, each)
-                self.directions[key], self.targets[key] = self.directions[keys[0]], digest(*map(self.targets.get, keys))
+        evaluate = require("lm_eval.evaluator", "harness", "eval.harness").evaluate
+        return evaluate(model, self.loaded, self.limit, bootstrap_iters=0, log_samples=False)
 
 
 def suite_for(settings: Eval) -> Suite | None:
@@ -118,8 +105,23 @@ def _manager(names: tuple[str, ...], path: str | None) -> Any:
     return found
 
 
-def _named(task: str, metric: str, answer_filter: str) -> str:
-    return f"{task}/{metric}" + f"/{answer_filter}" * (answer_filter != NO_FILTER)
+def _figures(results: Any) -> dict[str, tuple[str, str, float]]:
+    """By our name for each: its task, its metric and its value. The harness calls it METRIC,FILTER."""
+    found = {}
+    for task, figures in results["results"].items():
+        for key, value in figures.items():
+            metric, comma, answer_filter = key.partition(",")
+            if comma and isinstance(value, Real) and not metric.endswith("_stderr"):
+                found[f"{task}/{metric}" + f"/{answer_filter}" * (answer_filter != NO_FILTER)] = (
+                    task,
+                    metric,
+                    float(value),
+                )
+    return found
+
+
+def _asked_and_expected(task: Any) -> str:
+    return digest([(request.args, request.doc, task.doc_to_target(request.doc)) for request in task.instances])
 
 
 @contextmanager
@@ -138,4 +140,4 @@ def _blaming(names: tuple[str, ...]) -> Iterator[None]:
     except PlugformerError:
         raise
     except Exception as error:
-        raise InputError(f"eval.harness={list(names)} cannot be loaded: {type(error).__name__}: {error}") from error
+        raise InputError(f"eval.harness={list(names)} cannot be run: {type(error).__name__}: {error}") from error

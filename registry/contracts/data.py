@@ -29,6 +29,8 @@ class Data:
 
     notes: Sequence[str] = ()
     """Lines for the run's log about what has been read, such as how many rows were skipped."""
+    format_options: tuple[str, ...] = ()
+    """Options that say how its files are written. They hold for other files too, when a trained model is given some."""
 
     def fingerprint(self) -> str | None:
         """A hash of the content and its split. With None, a run hashes what its task has read."""

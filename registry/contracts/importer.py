@@ -23,6 +23,8 @@ class Pretrained(ABC):
     """By a head's name, the options that a swap to that head starts from."""
     tokenizer: Tokenizer | None = None
     """An instance of a registered class, so that checkpoints can store it."""
+    longest_trained = 0
+    """The greatest `train.length` that it was trained at here, if that is known."""
     earlier_runs = 0
     """How many of plugformer's own runs have trained it, one after another."""
 

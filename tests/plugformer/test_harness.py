@@ -1,6 +1,7 @@
 """Zero-shot scores, against the harness's own `hf` model."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -120,6 +121,16 @@ def test_they_are_metrics_of_runs_sweeps_and_verdicts(theirs, cli):
         trained(*HARNESS, "tokenizer=byte", "out=a", "resume=true")
 
 
+def test_a_model_is_read_at_the_length_that_it_learnt_wherever_its_checkpoint_goes():
+    run = trained(*HARNESS, "tokenizer=byte", "out=a")
+    shutil.copytree("a/checkpoint", "copied")
+    plugformer.train("pretrained=a", "train.steps=0", *HARNESS, "out=scored")
+    for source in ("copied", "scored"):
+        scores = plugformer.evaluate(f"pretrained={source}", *HARNESS)
+        assert scores["last/perplexity"] == pytest.approx(run.metrics["last/perplexity"])
+    assert plugformer.evaluate("pretrained=scored", input="text.txt")["task"] == "lm"
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -127,12 +138,17 @@ def test_they_are_metrics_of_runs_sweeps_and_verdicts(theirs, cli):
         ([*HARNESS, "eval.harness_path=gone"], "not a folder"),
         ([*HARNESS, "task=mlm"], "decoder-only"),
         ([*HARNESS, "data=text", "data.path=few.txt"], "cannot read.*tokenizer=byte"),
-        (["eval.harness=[broken]", "eval.harness_path=tasks"], "cannot be loaded"),
+        (["eval.harness=[broken]", "eval.harness_path=tasks"], "cannot be run"),
+        (["eval.harness=[writes]", "eval.harness_path=tasks"], "generates 256 tokens"),
+        (["eval.harness=[unscored]", "eval.harness_path=tasks"], "cannot be run: TypeError"),
     ],
 )
 def test_mistakes_are_named_before_training(keys, message):
     write("few.txt", "ab" * 200)
     write("tasks/broken.yaml", Path("tasks/pick.yaml").read_text().replace("rows.", "gone.").replace("pick", "broken"))
+    for name, metric in (("writes", "exact_match"), ("unscored", "acc")):
+        task = json.loads(Path("tasks/last.yaml").read_text()) | {"task": name, "metric_list": [{"metric": metric}]}
+        write(f"tasks/{name}.yaml", json.dumps(task | {"output_type": "generate_until"}))
     with pytest.raises(plugformer.PlugformerError, match=message):
         trained(*keys, "out=a")
     assert not Path("a").exists()

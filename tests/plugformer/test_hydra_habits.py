@@ -51,7 +51,7 @@ def test_the_run_dir_is_out(cli):
 
 
 def test_the_mode_may_ask_for_a_multirun(cli):
-    cli("train", *TINY, "hydra.mode=MULTIRUN", "seed=3,4", "out=a")
+    cli("train", *TINY, "hydra.mode=multirun", "seed=3,4", "out=a")
     assert [result(f"a/{number}")["seed"] for number in (0, 1)] == [3, 4]
     assert len(cli("eval", "hydra.mode=MULTIRUN", "pretrained=a/0,a/1", "--json").out.splitlines()) == 2
     cli("train", *TINY, "hydra.mode=RUN", "out=b")
@@ -79,6 +79,8 @@ def test_a_primary_config_may_hold_a_sweep(cli):
     sweep = plugformer.ablate(*TINY, "seeds=1", config_dirs="conf", config_name="mine", quiet=True)
     assert (sweep.folder, sweep.whole) == (Path("runs/mine"), True)
     assert "--config-name mine" in sweep.arms[1]["command"]
+    write("conf/placed.yaml", "hydra: {sweep: {dir: 'runs/${hydra.job.name}'}}")
+    assert plugformer.ablate(*TINY, config_name="conf/placed", dry_run=True).folder == Path("runs/plugformer")
     assert sorted(path.name for path in Path().iterdir()) == ["a", "conf", "runs", "text.txt"]
 
 

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas
@@ -12,7 +13,8 @@ import pytest
 import torch
 
 import plugformer
-from support.runs import assert_same_weights, result, trained
+from plugformer.checkpoints.digests import code_digest
+from support.runs import assert_same_weights, result, trained, write
 from support.sweeps import TINY, report, results
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -89,6 +91,43 @@ def test_a_notebooks_class_is_trained_again_only_when_what_it_does_has_changed(r
     assert (sweep(blank_lines=3), results()) == (first, before)
     assert len({first, sweep(gain=9.0), sweep(squash="sin")}) == 3
     assert len(results()) == 4
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("Settings(1)", "Settings(2)"),
+        ("torch.nn.LeakyReLU(0.1)", "torch.nn.LeakyReLU(0.2)"),
+        ("torch.nn.ReLU()", "torch.nn.Tanh()"),
+        ("numpy.float32(1)", "numpy.float32(2)"),
+        ("{'gains': [torch.ones(2)]}", "{'gains': [torch.zeros(2)]}"),
+        ("helper('1')", "helper('2')"),
+        ("helper('1').f", "helper('2').f"),
+    ],
+)
+def test_what_a_registered_class_uses_is_part_of_it(registry, monkeypatch, before, after):
+    def helper(value):
+        monkeypatch.setitem(sys.modules, "helper", module := types.ModuleType("helper"))
+        module.__file__ = str(write(Path("helper.py").resolve(), ""))
+        exec(f"def f(): return {value}", vars(module))
+        return module
+
+    def code_with(value):
+        cell = "import dataclasses, numpy\n@dataclasses.dataclass(frozen=True)\nclass Settings: gain: int"
+        exec(cell + CELL.format(gain=value, squash="sin"), vars(notebook))
+        return code_digest(registry["activation"]["mine"].origin)
+
+    monkeypatch.setitem(sys.modules, "notebook", notebook := types.ModuleType("notebook"))
+    notebook.helper = helper
+    assert code_with(before) == code_with(before) != code_with(after)
+
+
+def test_runs_in_threads_give_what_they_give_alone():
+    def loss(seed):
+        return trained("dropout=0.3", f"seed={seed}", "train.steps=20").metrics
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(loss, [0, 1])) == [loss(0), loss(1)]
 
 
 def test_a_notebooks_class_reaches_a_launchers_workers():

@@ -49,7 +49,8 @@ class Launcher:
                 raise ConfigError(f"{key} belongs to the whole sweep, so it takes one value.")
         if DIRECTORY in own and "out" in axes:
             raise ConfigError(f"{DIRECTORY} and out both name the sweep's folder. Give one of them.")
-        folder = Path(str(config.files.compose(own[DIRECTORY]).hydra.sweep.dir)) if DIRECTORY in own else None
+        named = config.hydra_folder("sweep") if DIRECTORY in own or not config.given("out") else None
+        folder = None if named is None else Path(named)
         typed = [texts[0] for key, texts in own.items() if key != DIRECTORY]
         launcher, experiment = cls(typed, config.hydra, folder), axes.get("experiment", [])
         if len(experiment) == 1 and (not launcher.in_turn or config.hydra["job"]["env_set"]):

@@ -162,3 +162,18 @@ def test_another_format_or_a_damaged_file_is_told_the_cause(data, name, content,
     with pytest.raises(plugformer.InputError, match=message):
         keys = {"tokens": ["vocab_size=65536"], "conll": ["task=tag"]}.get(data, [])
         trained(f"data={data}", f"data.path={name}", *keys)
+
+
+def test_a_partitioned_dataset_has_the_columns_in_its_folders_names():
+    pandas.DataFrame({"text": ["a", "b"], "label": ["very good", "bad"]}).to_parquet("a", partition_cols=["label"])
+    assert read("a", "text", "label") == [("b", "bad"), ("a", "very good")]
+
+
+def test_eval_reads_a_table_as_the_run_did_and_says_what_it_does_not_take_over():
+    pandas.DataFrame({"text": TEXTS, "body": TEXTS[::-1]}).to_csv("a.csv", index=False)
+    run = trained("data=csv", "data.path=a.csv", "data.columns=[body]")
+    notes = " ".join(plugformer.evaluate(f"pretrained={run.folder}", input="a.csv")["notes"])
+    assert "text from column text" in notes
+    assert 'trained with data.columns=["body"], which is not taken over' in notes
+    adjusted = trained(f"pretrained={run.folder}", "data.validation=0.5").result["run"]["data"]
+    assert adjusted == run.result["run"]["data"] | {"validation": 0.5}

@@ -43,6 +43,13 @@ def test_each_source_is_validated_as_it_would_be_alone():
     assert plugformer.evaluate(f"pretrained={run.folder}")["val_loss"] == pytest.approx(mean)
 
 
+def test_a_trained_models_mixture_can_be_weighted_anew_and_named_sources_are_scored_whole():
+    source = f"pretrained={trained(*MIX).folder}"
+    assert "sums gives 80.0% of the training rows." in trained(source, "data.sources.sums.weight=4").result["notes"]
+    whole = plugformer.evaluate(source, input="sums.jsonl")["val_loss"]
+    assert plugformer.evaluate(source, *MIX)["sums/val_loss"] == pytest.approx(whole)
+
+
 def test_weights_are_compared_on_a_source_and_not_on_their_own_means():
     keys = *MODEL, *MIX, "data.sources.sums.weight=1,9", "train.steps=2", "train.length=16", "seeds=2"
     assert [arm["verdict"] for arm in plugformer.ablate(*keys).arms] == ["baseline", "baseline"]

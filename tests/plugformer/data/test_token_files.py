@@ -78,6 +78,13 @@ def test_a_boundary_makes_documents_that_are_scored_alone():
     rows = [torch.tensor([*document, 0]) for document in documents]
     total = sum(F.cross_entropy(run.model(row[None, :-1]).logits[0], row[1:], reduction="sum") for row in rows)
     assert run.metrics["val_loss"] == pytest.approx(total.item() / 65)
+    Path("other").mkdir()
+    np.save("other/b.npy", np.load("a.npy"))
+    further = trained(f"pretrained={run.folder}", "data.path=other", "train.steps=0")
+    assert further.result["run"]["data"]["boundary"] == 0
+    assert plugformer.evaluate(f"pretrained={run.folder}", input="other")["val_loss"] == pytest.approx(
+        total.item() / 65
+    )
 
 
 def test_a_tokenizer_that_learns_nothing_may_name_them():

@@ -126,6 +126,7 @@ def test_each_reply_follows_the_prompt_that_chat_would_give(template, expected):
         {"prompt": talk("Add.\n\n1 2"), "completion": talk("", "3")[1:]},
         {"Instruction": "Add.", "Input": "1 2", "Output": 3},
         {"instruction": "Add.\n\n1 2", "input": "", "output": "3", "system": ""},
+        {"prompt": "Below is a task.", "instruction": "Add.", "input": "1 2", "output": "3"},
         {"instruction": "Add.", "context": "1 2", "response": "3", "category": "sums"},
     ],
 )
@@ -176,6 +177,13 @@ def test_columns_weights_and_a_late_optional_key():
     assert task.tokenizer.text(targets[targets >= 0].tolist()) == "d"
 
 
+def test_a_model_of_characters_can_be_talked_to(cli):
+    json_lines("a.jsonl", [{"messages": talk("b", "c")}] * 3)
+    assert cli(
+        "chat", f"pretrained={trained(*CHAT, 'train.length=32').folder}", "max_new_tokens=2", "--prompt", "b"
+    ).out
+
+
 def test_what_is_cut_is_counted():
     json_lines("a.jsonl", [{"prompt": "p" * n, "completion": "c" * 4} for n in (2, 6, 12)])
     notes = " ".join(job(*CHAT, "data.validation_path=a.jsonl", "train.length=8").notes)
@@ -191,6 +199,7 @@ def test_what_is_cut_is_counted():
         ({"messages": talk("a", " ")}, [], "prompt or reply is empty"),
         ({"instruction": None, "input": "a", "output": "b"}, [], "prompt or reply is empty"),
         ({"messages": talk("a\0", "b")}, [], "holds NUL"),
+        ({"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{}]}]}, [], "would teach an empty reply"),
         ({"prompt": "", "completion": "a"}, [], "prompt or reply is empty"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, [], "the role 'asistant'"),
         ({"messages": "[{'role': 'user'}]"}, [], "not JSON"),
