@@ -17,6 +17,7 @@ from plugformer.utils.scripts import marks
 PIECE = 1 << 16
 WORD = re.compile(r"\w+(?:['-]\w+)*|\S")
 """Cuts words at their combining marks. It serves the stored vocabularies that were learnt so."""
+NUMBER = re.compile(r"[^\s,]+")
 WORD_START = re.compile(r"(?<=\S)\s\S")
 
 
@@ -88,10 +89,9 @@ class Bytes(Tokenizer):
 
 
 class Ids(Tokenizer):
-    """Stands in for an unknown tokenizer of `size` tokens: a text is their ids, with spaces between."""
+    """Stands in where the tokenizer is not known: a text is ids below `size`, such as `5 6 7`."""
 
     learns_vocabulary = False
-    check_with = ({"size": 16},)
 
     def __init__(self, *, size: Count) -> None:
         self.size = size
@@ -104,22 +104,28 @@ class Ids(Tokenizer):
         """There is nothing to learn."""
 
     def encode(self, text: str) -> list[int]:
-        for word in text.split():
-            if not (word.isdecimal() and len(word) < 20 and int(word) < self.size):
-                raise InputError(
-                    f"This model knows its tokens only by their ids, 0 to {self.size - 1}, and {word[:20]!r} is not "
-                    "one. To read text, it must be trained with the tokenizer that wrote its data."
-                )
-        return list(map(int, text.split()))
+        try:
+            ids = [int(word) for word in NUMBER.findall(text)]
+        except ValueError:
+            raise InputError(
+                f"This model has no tokenizer, so its input is ids such as '5 6 7', not {text[:60]!r}."
+            ) from None
+        for token in ids:
+            if not 0 <= token < self.size:
+                raise InputError(f"token id {token} is out of range for vocab_size={self.size}.")
+        return ids
+
+    def locate(self, text: str, tokens: Sequence[int]) -> Offsets:
+        return [match.span() for match in NUMBER.finditer(text)]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return "".join(f" {token}" for token in tokens)
+        return " ".join(map(str, tokens))
 
     def state(self) -> Any:
-        return self.size
+        return None
 
     def restore(self, state: Any) -> None:
-        self.size = state
+        """There is nothing to restore."""
 
 
 class BytePairs(Tokenizer):

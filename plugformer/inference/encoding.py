@@ -1,60 +1,18 @@
 """From a user's text to the ids that a model reads."""
 
 import logging
-import re
-from collections.abc import Iterable, Sequence
-from typing import Any
 
 from plugformer.components.architectures import Model
-from plugformer.registry.contracts.tokenizer import Encoding, Offsets, Tokenizer
+from plugformer.data.tokenizers import Ids
+from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
 from plugformer.registry.errors import InputError
 from plugformer.registry.limits import LONGEST_INPUT
-
-NUMBER = re.compile(r"[^\s,]+")
 
 log = logging.getLogger("plugformer")
 
 
-class Ids(Tokenizer):
-    """Stands in for a model that has no tokenizer: its text is ids, such as `5 6 7`."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-
-    @property
-    def vocab_size(self) -> int:
-        return self.size
-
-    def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
-        """There is nothing to learn."""
-
-    def encode(self, text: str) -> list[int]:
-        try:
-            ids = [int(word) for word in NUMBER.findall(text)]
-        except ValueError:
-            raise InputError(
-                f"This model has no tokenizer, so its input is ids such as '5 6 7', not {text!r}."
-            ) from None
-        for token in ids:
-            if not 0 <= token < self.size:
-                raise InputError(f"token id {token} is out of range for vocab_size={self.size}.")
-        return ids
-
-    def locate(self, text: str, tokens: Sequence[int]) -> Offsets:
-        return [match.span() for match in NUMBER.finditer(text)]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return " ".join(map(str, tokens))
-
-    def state(self) -> Any:
-        return None
-
-    def restore(self, state: Any) -> None:
-        """There is nothing to restore."""
-
-
 def tokenizer_of(model: Model) -> Tokenizer:
-    return Ids(model.spec.vocab_size) if model.tokenizer is None else model.tokenizer
+    return Ids(size=model.spec.vocab_size) if model.tokenizer is None else model.tokenizer
 
 
 def fitted(model: Model, encoding: Encoding, text: str, truncate: bool) -> Encoding:
