@@ -121,6 +121,26 @@ def test_they_are_metrics_of_runs_sweeps_and_verdicts(theirs, cli):
         trained(*HARNESS, "tokenizer=byte", "out=a", "resume=true")
 
 
+def test_groups_and_filters_have_metrics_too(theirs, monkeypatch):
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **given: TaskManager(**given | {"include_defaults": False}))
+    mean = [{"metric": "acc", "aggregation": "mean"}]
+    write("tasks/both.yaml", json.dumps({"group": "both", "task": ["pick", "last"], "aggregate_metric_list": mean}))
+    steps = [{"function": "regex", "regex_pattern": "(never)", "fallback": "a"}, {"function": "take_first"}]
+    writing = {
+        "task": "writes",
+        "output_type": "generate_until",
+        "doc_to_target": "{{options[gold]}}",
+        "generation_kwargs": {"until": ["."], "max_gen_toks": 2},
+        "filter_list": [{"name": "always-a", "filter": steps}],
+        "metric_list": [{"metric": "exact_match"}],
+    }
+    write("tasks/writes.yaml", json.dumps(json.loads(Path("tasks/last.yaml").read_text()) | writing))
+    scores = plugformer.evaluate("pretrained=llama", "eval.harness=[both,writes]", "eval.harness_path=tasks")
+    assert scores["both/acc"] == pytest.approx((scores["pick/acc"] + scores["last/acc"]) / 2)
+    assert scores["both/acc"] > 0
+    assert scores["writes/exact_match/always-a"] == pytest.approx(5 / 14)  # the rows whose answer is "a"
+
+
 def test_a_model_is_read_at_the_length_that_it_learnt_wherever_its_checkpoint_goes():
     run = trained(*HARNESS, "tokenizer=byte", "out=a")
     shutil.copytree("a/checkpoint", "copied")
