@@ -1,8 +1,6 @@
 """`python -m plugformer.harness`: the command of lm-evaluation-harness, with `--model plugformer` added to it."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (the harness lists its own models only if it finds none)
@@ -56,13 +54,8 @@ class HarnessModel(Adapter):
         check_scorable(model, model.tokenizer)
         assert model.tokenizer is not None
 
-        @contextmanager
-        def precision() -> Iterator[None]:
-            with hardware.in_force(), hardware.autocast():
-                yield
-
         length = reading_length(run, model, start=model)
-        super().__init__(model.to(place), model.tokenizer, length, precision, tokens_per_pass)
+        super().__init__(model.to(place), model.tokenizer, length, hardware.computing, tokens_per_pass)
 
 
 def main() -> None:

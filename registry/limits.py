@@ -39,3 +39,7 @@ MOST_CONFIG_VALUES = 100_000
 def refuse_above(limit: int, size: float, what: str) -> None:
     if size > limit:
         raise ConfigError(f"{what} is past the limit of {limit:,}.")
+
+
+LARGEST_RECORD = 2**27
+"""Characters, in a JSON array. An unclosed quotation mark would otherwise be followed to the end of the file."""

@@ -93,8 +93,7 @@ class LayerContext(Context):
                 name = backend.kernel_name(request)  # asked last, since a kernel that fails to compile gives way
                 if shareable:
                     self.shared.plans[alike] = name, kernel
-        if record.hear_largest_score is not None:
-            self._report_largest_score(query, key, scale, mods)
+        self._report_largest_score(query, key, scale, mods)
         record.kernels[self.path] = name
         if record.weights:
             record.named_weights[self.path] = record.weights.pop()
@@ -102,8 +101,7 @@ class LayerContext(Context):
 
     def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
         mods, mixed = self.score_mods(), autocast_dtype(query.device) is not None
-        if self.shared.record.hear_largest_score is not None:
-            self._report_largest_score(query, key, scale, mods)
+        self._report_largest_score(query, key, scale, mods)
         with without_autocast(query.device):
             request = self._request(query, key, key.shape[3], scale, query.dtype, mods)
             scores = unmasked_scores(request, query, key)
@@ -183,10 +181,11 @@ class LayerContext(Context):
         self.shared.record.count(owner, counts)
 
     def _report_largest_score(self, query: Tensor, key: Tensor, scale: float | None, mods: list[ScoreMod]) -> None:
-        assert self.shared.record.hear_largest_score is not None
+        if (hear := self.shared.record.hear_largest_score) is None:
+            return
         with without_autocast(query.device):
             request = self._request(query, key, key.shape[3], scale, query.dtype, mods)
-            self.shared.record.hear_largest_score(largest_score(request, query, key))
+            hear(largest_score(request, query, key))
 
     def _prefix(self, owner: Stateful) -> str:
         for prefix, module in self.wiring.stateful:

@@ -79,13 +79,18 @@ class Network(Architecture):
         return autocast_dtype(self.device) or next(self.parameters()).dtype
 
     @property
+    def gives_heads_logits(self) -> bool:
+        """Whether no subclass's `forward` and no hook may change the logits after the head."""
+        return type(self).forward is Network.forward and not hooked(self)
+
+    @property
     def takes_targets(self) -> bool:
         """Whether training should pass `targets` and leave the loss to the head.
 
         A subclass's `forward` or a hook may change the logits, and the usual loss must then be taken from those.
         """
         if not self.head.has_own_loss():
-            return type(self).forward is Network.forward and not hooked(self)
+            return self.gives_heads_logits
         return any(p.name == "targets" or p.kind is p.VAR_KEYWORD for p in signature(self.forward).parameters.values())
 
     def forward(

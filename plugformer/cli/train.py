@@ -1,10 +1,12 @@
 """plugformer train"""
 
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 
 from plugformer.cli.shared import add_overrides, workspace_keywords
 from plugformer.workflows.multirun import multirun
-from plugformer.workflows.training import train
+from plugformer.workflows.session import MultirunAsked
+from plugformer.workflows.training import Run, train
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,6 +15,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     keywords = workspace_keywords(args)
-    many = args.multirun or args.workspace.asks_for_multirun(args.overrides)
-    runs = multirun(*args.overrides, **keywords) if many else [train(*args.overrides, **keywords)]
+    if not args.multirun:
+        with suppress(MultirunAsked):  # only the composed files can tell, and `train` composes them anyway
+            return _status([train(*args.overrides, **keywords)])
+    return _status(multirun(*args.overrides, **keywords))
+
+
+def _status(runs: list[Run]) -> int:
     return 0 if all(each.status == "completed" for each in runs) else 1

@@ -73,7 +73,7 @@ def running(config: Config, command: str) -> Iterator[Model]:
     """The model on its device, with its precision in force."""
     hardware = Hardware.choose(config.run)
     model = trained(config, command, "device", "precision", "threads", "deterministic").to(hardware.device)
-    with hardware.in_force(), hardware.autocast():
+    with hardware.computing():
         yield model
 
 

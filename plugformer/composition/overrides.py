@@ -117,17 +117,16 @@ def delete(tree: Tree, text: str) -> bool:
     """Carry out `~key`, or `~key=value`, which deletes only that value. False if the tree does not hold it."""
     override = parse(text)
     *way, last = override.key_or_group.split(".")
-    holders: list[Any] = [tree]
+    holder: Any = tree
     for key in way:
-        holders.append({str(name): item for name, item in holders[-1].items()}.get(key))
-        if not isinstance(holders[-1], dict):
+        if not isinstance(holder := {str(name): item for name, item in holder.items()}.get(key), dict):
             return False
-    if (own := next((name for name in holders[-1] if str(name) == last), None)) is None:
+    if (own := next((name for name in holder if str(name) == last), None)) is None:
         return False
-    value = holders[-1][own]
+    value = holder[own]
     if "=" in text and override.value() != (value.get("name") if isinstance(value, dict) else value):
         return False
-    del holders[-1][own]
+    del holder[own]
     return True
 
 

@@ -10,10 +10,9 @@ from typing import Any, TextIO
 from plugformer.data.files import open_text
 from plugformer.data.formats import advice, suffix_of
 from plugformer.registry.errors import InputError
+from plugformer.registry.limits import LARGEST_RECORD
 
 CHUNK = 1 << 20
-LARGEST_RECORD = 1 << 27
-"""Characters. An unclosed quotation mark would otherwise be followed to the end of the file."""
 SPACE = re.compile(r"\s*")
 
 

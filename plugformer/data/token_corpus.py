@@ -1,6 +1,7 @@
 """A corpus from ids that were tokenised elsewhere."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ def adopt(data: TokenData, tokenizer: Tokenizer) -> Corpus:
         refuse_learning(tokenizer)
         tokenizer.fit([], [])
     splits, boundary = data.tokens(), data.boundary
-    scans = [_scan(ids, tokenizer.total_size, boundary) for ids in splits]
-    if boundary is not None and not any(documents for _, documents in scans):
+    has_boundary = [_check(ids, tokenizer.total_size, boundary) for ids in splits]
+    if boundary is not None and not any(has_boundary):
         raise InputError(f"data.boundary={boundary}, but the data holds no such token. Leave it out.")
     training, held_out = (
         Stream(ids, (), 0) if boundary is None else MarkedStream(ids, (), 0, boundary) for ids in splits
@@ -30,7 +31,7 @@ def adopt(data: TokenData, tokenizer: Tokenizer) -> Corpus:
         training,
         held_out,
         held_out_bytes=None,
-        held_out_hash=scans[1][0],
+        held_out_hash=_hash(held_out.ids),
         lossless=False,
         opening=() if boundary is None else (boundary,),
         boundary=boundary,
@@ -46,16 +47,26 @@ def refuse_learning(tokenizer: Tokenizer) -> None:
         )
 
 
-def _scan(ids: Any, vocab_size: int, boundary: int | None) -> tuple[str, int]:
-    """A hash of the ids, whatever their type, and the number of boundaries."""
-    digest, boundaries = hashlib.sha256(), 0
-    for first in range(0, len(ids), CHUNK):
-        chunk = np.asarray(ids[first : first + CHUNK])
+def _chunks(ids: Any) -> Iterator[Any]:
+    return (np.asarray(ids[first : first + CHUNK]) for first in range(0, len(ids), CHUNK))
+
+
+def _check(ids: Any, vocab_size: int, boundary: int | None) -> bool:
+    """Refuse an id beyond the vocabulary. Returns whether the boundary is among them."""
+    has_boundary = False
+    for chunk in _chunks(ids):
         if (lowest := int(chunk.min())) < 0 or chunk.max() >= vocab_size:
             raise InputError(
                 f"The data holds the id {lowest if lowest < 0 else int(chunk.max())}, and the vocabulary has the ids 0 "
                 f"to {vocab_size - 1}. Check vocab_size or the tokenizer, and data.dtype."
             )
+        has_boundary = has_boundary or (boundary is not None and boundary in chunk)
+    return has_boundary
+
+
+def _hash(ids: Any) -> str:
+    """The same whatever their type."""
+    digest = hashlib.sha256()
+    for chunk in _chunks(ids):
         digest.update(chunk.astype("<u4").data)
-        boundaries += 0 if boundary is None else int((chunk == boundary).sum())
-    return digest.hexdigest()[:16], boundaries
+    return digest.hexdigest()[:16]

@@ -1,7 +1,6 @@
 """Fine-tuning a decoder on conversations."""
 
 import copy
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.components.seeds import derive
 from plugformer.data.conversations import MESSAGES
 from plugformer.registry.contracts.data import Data, Example, ExampleData
-from plugformer.registry.contracts.parts import IGNORED
+from plugformer.registry.contracts.parts import IGNORED, perplexity
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.registry.errors import InputError
@@ -93,7 +92,7 @@ class Chat(TextExampleTask):
         return token_loss(model(batch["inputs"], batch["mask"], **for_head(model, batch["targets"])), batch)
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        return {"perplexity": math.exp(min(val_loss, 700))}
+        return {"perplexity": perplexity(val_loss)}
 
     def metric_identity(self, metric: str) -> MetricIdentity:
         targets = digest(self.held_out_hash, self.scored_hash)  # a reply that is cut is scored in part

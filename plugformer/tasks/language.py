@@ -17,7 +17,7 @@ from plugformer.data.framing import Stream
 from plugformer.data.text import Passages
 from plugformer.data.token_corpus import adopt, refuse_learning
 from plugformer.registry.contracts.data import Data, TextData, TokenData, passages
-from plugformer.registry.contracts.parts import IGNORED
+from plugformer.registry.contracts.parts import IGNORED, perplexity
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.errors import ConfigError, InputError
@@ -151,12 +151,12 @@ class LanguageModelling(TextTask):
             yield batch
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        corpus, perplexity = self.corpus, {"perplexity": math.exp(min(val_loss, 700))}
+        corpus, per_token = self.corpus, {"perplexity": perplexity(val_loss)}
         if not corpus.lossless or corpus.held_out_bytes is None:
-            return perplexity
+            return per_token
         unscored = "" if corpus.opening else self.tokenizer.text(corpus.held_out.ids[:1].tolist())
         bits = val_loss * corpus.held_out.targets / math.log(2)
-        return {"bits_per_byte": bits / max(1, corpus.held_out_bytes - len(unscored.encode())), **perplexity}
+        return {"bits_per_byte": bits / max(1, corpus.held_out_bytes - len(unscored.encode())), **per_token}
 
     def metric_identity(self, metric: str) -> MetricIdentity | None:
         if metric not in LanguageModelling.metric_names:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.architectures import Model
+from plugformer.registry.contracts.parts import perplexity
 from plugformer.registry.contracts.training import Task
 from plugformer.training.hardware import Hardware
 from plugformer.training.job import Job
@@ -32,7 +33,7 @@ def evaluate(model: Model, task: Task, hardware: Hardware, batch_size: int, rank
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=hardware.device))
     batches = iter(task.validation(batch_size))
     try:
-        with hardware.in_force(), hardware.autocast():
+        with hardware.computing():
             while group := list(islice(batches, ranks.size)):
                 loss = task.loss(model, hardware.move(group[ranks.rank % len(group)]))
                 for name, value in {"count": loss.count, "val_loss": loss.total, **loss.sums}.items():
@@ -53,7 +54,7 @@ def final_metrics(model: Model, job: Job) -> dict[str, float]:
         found = evaluate(model, task, job.hardware, size, job.ranks)
         metrics |= {f"{name}@{length}": value for name, value in found.items()}
     if job.harness is not None and job.task.tokenizer is not None and math.isfinite(metrics.get("val_loss", 0)):
-        with job.hardware.in_force(), job.hardware.autocast():
+        with job.hardware.computing():
             metrics |= job.harness.suite.score(model, job.task.tokenizer, job.harness.length)
     return metrics
 
@@ -63,5 +64,5 @@ def _over_sources(found: dict[str, dict[str, float]], shares: dict[str, float]) 
     common = [name for name in next(iter(found.values())) if all(name in metrics for metrics in found.values())]
     means = {name: sum(share * found[source][name] for source, share in shares.items()) for name in common}
     if "perplexity" in means:
-        means["perplexity"] = math.exp(min(means["val_loss"], 700))
+        means["perplexity"] = perplexity(means["val_loss"])
     return means | {f"{source}/{name}": value for source, metrics in found.items() for name, value in metrics.items()}

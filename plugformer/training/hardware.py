@@ -82,6 +82,12 @@ class Hardware:
                 stack.enter_context(_deterministic())
             yield
 
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """All that a forward pass needs outside the trainer: those switches, and autocast."""
+        with self.in_force(), self.autocast():
+            yield
+
     def autocast(self) -> torch.autocast:
         mixed = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)

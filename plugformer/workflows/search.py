@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
@@ -87,10 +86,9 @@ def run_search(given: Sequence[str], workspace: Workspace, terminal: Terminal) -
     for note in filter(None, [*job.notes, job.starting_note]):
         terminal.note(note)
     terminal.say(f"Searching for the {'highest' if metrics[metric] else 'lowest'} {metric}, in {folder}")
-    folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".progress-", dir=folder.resolve(), ignore_cleanup_errors=True) as scratch:
+    with ProgressFiles.within(folder) as progress_files:
         resources = Resources() if launcher.workers is None else Resources.among(launcher.workers)
-        worker = Worker(workspace, ProgressFiles(Path(scratch)), resources, {})
+        worker = Worker(workspace, progress_files, resources, {})
         own = [text for text in fixed if root_of(text) != "metric"]
         start = int(earlier[-1].name) + 1 if earlier else 0
         trials = Trials(worker, own, folder, start, metric, metrics[metric], terminal)

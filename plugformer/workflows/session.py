@@ -22,6 +22,10 @@ _one_at_a_time = threading.RLock()
 """PyTorch's generator belongs to the whole process, so runs in two threads would draw each other's dropout."""
 
 
+class MultirunAsked(ConfigError):
+    """A function that gives one result was told `hydra.mode=MULTIRUN`."""
+
+
 @dataclass(frozen=True)
 class Terminal:
     quiet: bool = False
@@ -70,4 +74,4 @@ def refuse_hydra_keys(overrides: Sequence[str], where: str, *allowed: str) -> No
 
 def refuse_multirun(overrides: Sequence[str], workspace: Workspace, function: str, instead: str) -> None:
     if workspace.asks_for_multirun(overrides):
-        raise ConfigError(f"hydra.mode=MULTIRUN asks for several results, and {function} gives one. {instead}")
+        raise MultirunAsked(f"hydra.mode=MULTIRUN asks for several results, and {function} gives one. {instead}")

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from plugformer.components.architectures import Model
-from plugformer.components.kernels.torch_internals import hooked
-from plugformer.components.model.network import Network
 from plugformer.registry.errors import ConfigError
 
 Ids = tuple[int, ...]
@@ -64,7 +62,7 @@ def _batches(longest_first: list[Ids], tokens: int) -> Iterator[list[Ids]]:
 def _score(model: Model, batch: list[Ids], rows: Tensor, columns: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Padding on the right needs no mask in a causal model. The head is run only where there is a target."""
     inputs = torch.tensor([[*ids, *[0] * (len(batch[0]) - len(ids))] for ids in batch], device=model.device)
-    if type(model).forward is Network.forward and not hooked(model):
+    if model.gives_heads_logits:
         logits = model.head(model(inputs, headless=True).logits[rows, columns][:, None], None)[:, 0]
     else:
         logits = model(inputs).logits[rows, columns]

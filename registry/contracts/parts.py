@@ -1,5 +1,6 @@
 """Contracts for the parts around attention."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -156,6 +157,11 @@ class Head(nn.Module, ABC):
                 if getattr(module, "role", None) == "head":
                     for name in (f"{path}.weight", f"{path}.bias"):
                         yield name, Conversion(name, "rows reordered by label", reorder)
+
+
+def perplexity(loss: float) -> float:
+    """exp(loss), held below the largest float."""
+    return math.exp(min(loss, 700))
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:

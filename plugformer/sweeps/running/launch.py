@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -38,10 +37,8 @@ def launch(
     cells: Sequence[Cell], launcher: Launcher, workspace: Workspace, folder: Path, keys: Tree, console: Console
 ) -> list[str]:
     """Try every cell, with `keys` laid over its own. Returns for each why it failed to run, or else nothing."""
-    folder.mkdir(parents=True, exist_ok=True)
     resources = Resources() if launcher.workers is None else Resources.among(min(launcher.workers, len(cells)))
-    with TemporaryDirectory(prefix=".progress-", dir=folder.resolve(), ignore_cleanup_errors=True) as scratch:
-        progress_files = ProgressFiles(Path(scratch))
+    with ProgressFiles.within(folder) as progress_files:
         worker = Worker(workspace, progress_files, resources, keys)
         rounds = [(worker, list(range(len(cells))))]
         with Monitor(cells, progress_files, console).watching():

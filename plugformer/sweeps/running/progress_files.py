@@ -1,8 +1,10 @@
 """How far each run has come. It is kept in files, which work under every launcher."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from plugformer.utils.storage import write_text
 
@@ -10,6 +12,14 @@ from plugformer.utils.storage import write_text
 @dataclass(frozen=True)
 class ProgressFiles:
     folder: Path
+
+    @classmethod
+    @contextmanager
+    def within(cls, sweep: Path) -> Iterator["ProgressFiles"]:
+        """In a hidden folder of the sweep's, for as long as it runs."""
+        sweep.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".progress-", dir=sweep.resolve(), ignore_cleanup_errors=True) as scratch:
+            yield cls(Path(scratch))
 
     def post(self, index: int, fraction: float) -> None:
         with suppress(OSError):  # the sweep that was watching may be gone
