@@ -2,8 +2,10 @@
 
 from torch import Tensor, nn
 
+from plugformer.components.sequence_ops import CausalConv
 from plugformer.registry.contracts.attention import Attention, Context
 from plugformer.registry.contracts.parts import Block, Factory, FeedForward
+from plugformer.registry.options import Count
 
 
 class Sublayers(Block):
@@ -82,6 +84,9 @@ class OutputNorm(Sublayers):
         self.output_norms = self.norms
         del self.norms
 
+    def branch_ends(self) -> list[nn.Module]:
+        return list(self.output_norms.values())
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for name, sublayer, its_context in self.steps(context):
             x = x + self.dropout(self.output_norms[name](sublayer(x, its_context)))
@@ -105,6 +110,9 @@ class Sandwich(Sublayers):
         super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
         self.output_norms = nn.ModuleDict({name: norm(dim) for name in self.norms})
 
+    def branch_ends(self) -> list[nn.Module]:
+        return list(self.output_norms.values())
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for name, sublayer, its_context in self.steps(context):
             x = x + self.dropout(self.output_norms[name](sublayer(self.norms[name](x), its_context)))
@@ -127,6 +135,32 @@ class SkipFirstNorm(PreNorm):
         super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
         if layer == 0:
             self.norms["attention"] = nn.Identity()
+
+
+class ConvPreNorm(Sublayers):
+    """`pre_norm` in which each sublayer reads h + conv(h), over `size` tokens (Allen-Zhu 2025, Canon layers A, C)."""
+
+    graph_safe = True
+
+    def __init__(
+        self,
+        dim: int,
+        attention: Attention,
+        cross_attention: Attention | None,
+        feedforward: FeedForward,
+        norm: Factory,
+        dropout: float,
+        *,
+        size: Count = 4,
+    ) -> None:
+        super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
+        self.convs = nn.ModuleDict({name: CausalConv(dim, size) for name in self.norms})
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        for name, sublayer, its_context in self.steps(context):
+            normed = self.norms[name](x)
+            x = x + self.dropout(sublayer(normed + self.convs[name](normed, context), its_context))
+        return x
 
 
 class Parallel(Sublayers):

@@ -26,6 +26,7 @@ class Token(Embedding):
         self.segments = Table(segments, dim) if segments else None
         self.segment_count, self._vocab_size = segments, vocab_size
         self.scale = dim**0.5 if scale else None
+        self.tokens.power_of_dim = 0.5 if scale else 0.0
 
     def forward(self, inputs: Tensor, segments: Tensor | None = None) -> Tensor:
         x = _look_up(self.tokens, inputs, "token", "vocab_size")

@@ -48,6 +48,8 @@ class LanguageHead(Head):
 
     graph_safe = True
     predicts_tokens = True
+    parametrized_scale = 1.0
+    """Multiplies what the output matrix reads. The model's parametrization sets it."""
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class LanguageHead(Head):
         self.output = None if tied else Linear(dim, vocab_size, role="head")
         self.bias = nn.Parameter(torch.zeros(vocab_size)) if bias else None
         self.scale = dim**-0.5 if scale else None
+        self.power_of_dim = -0.5 if scale else 0.0
         self.extra_flops = 2 * dim * vocab_size if tied else 0
         self.tanh_cap, self._z_loss = cap, z_loss
 
@@ -120,7 +123,8 @@ class LanguageHead(Head):
 
     def _features(self, hidden: Tensor) -> Tensor:
         x: Tensor = self.transform(hidden)
-        return x if self.scale is None else x * self.scale
+        scale = (1 if self.scale is None else self.scale) * self.parametrized_scale
+        return x if scale == 1 else x * scale
 
     def _plain_output(self) -> bool:
         return self.output is None or (is_plain(self.output) and self.output.bias is None)

@@ -10,6 +10,7 @@ from plugformer.components import (
     inits,
     modifiers,
     norms,
+    parametrizations,
     patterns,
     scans,
 )
@@ -75,6 +76,7 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("block", "sandwich", blocks.Sandwich)
     registry.add("block", "output_norm", blocks.OutputNorm)
     registry.add("block", "skip_first_norm", blocks.SkipFirstNorm)
+    registry.add("block", "conv_pre_norm", blocks.ConvPreNorm)
     registry.add("embedding", "token", embeddings.Token)
     registry.add("embedding", "patch", embeddings.Patch)
     registry.add("head", "lm", heads.LanguageHead)
@@ -84,6 +86,9 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("init", "normal", inits.Normal)
     registry.add("init", "fan_in", inits.FanIn)
     registry.add("init", "xavier", inits.Xavier)
+    registry.add("parametrization", "standard", parametrizations.Standard)
+    registry.add("parametrization", "mup", parametrizations.MuP)
+    registry.add("parametrization", "completep", parametrizations.CompleteP)
     registry.add("decoding", "greedy", stepwise.Greedy)
     registry.add("decoding", "beam", beam.Beam)
     registry.add("decoding", "sample", stepwise.Sample)

@@ -82,6 +82,8 @@ class Table(nn.Embedding):
 
     graph_safe = True
     role: Role = "embedding"
+    power_of_dim = 0.0
+    """Set it to 0.5 if its rows are multiplied by sqrt(dim), so that a parametrization can allow for that."""
 
     def __init__(self, rows: int, dim: int, *, std: float | None = None) -> None:
         refuse_above(LARGEST_MATRIX, rows * dim, f"A table of {rows:,} x {dim:,} weights")

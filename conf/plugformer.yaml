@@ -15,6 +15,7 @@ defaults:
   - embedding: null
   - head: null
   - init: null
+  - parametrization: null
   - decoding: null
   - task: null
   - data: null

@@ -3,6 +3,7 @@
 from os import PathLike
 from typing import Any, TypeVar
 
+from plugformer.analysis.scaling_law import ScalingLaw
 from plugformer.blueprint import create_model
 from plugformer.checkpoints.digests import origin_in_session
 from plugformer.checkpoints.export import export
@@ -31,6 +32,7 @@ from plugformer.registry.contracts.decoding import Decoding, Generation, Process
 from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import Counting, Float32, Stateful
+from plugformer.registry.contracts.parametrization import Growth, Parametrization, UpdateScale
 from plugformer.registry.contracts.parts import (
     IGNORED,
     Block,
@@ -74,6 +76,7 @@ from plugformer.registry.options import Bounds, Count, Index, NonNegative, Posit
 from plugformer.tasks.tokens import for_head
 from plugformer.workflows.ablating import Ablation, ablate
 from plugformer.workflows.evaluating import evaluate
+from plugformer.workflows.fitting import fit_scaling_law
 from plugformer.workflows.multirun import multirun
 from plugformer.workflows.training import Run, train
 
@@ -90,6 +93,7 @@ __all__ = [  # noqa: RUF022
     "masked_softmax", "Stateful", "Float32", "Counting", "Conversion", "Swap", "NamedParameter",
     "MetricIdentity", "is_plain", "GroupedLinear", "MixtureOfExperts", "Recurrence", "Scan",
     "train", "evaluate", "ablate", "multirun", "Run", "Ablation", "Callback", "RunContext", "TokenData", "Mixture",
+    "Parametrization", "Growth", "UpdateScale", "fit_scaling_law", "ScalingLaw",
     "Blocks", "LossContext", "IGNORED", "for_head", "linear_cross_entropy",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
     "PlugformerError", "BackendError", "CheckpointError", "ConfigError", "InputError", "PluginError", "PluginWarning",

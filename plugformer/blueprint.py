@@ -9,14 +9,17 @@ from torch import Tensor
 
 from plugformer.checkpoints.format import checked
 from plugformer.checkpoints.opening import open_pretrained
+from plugformer.checkpoints.provenance import plugins_used
 from plugformer.checkpoints.tensors import tensors_of
 from plugformer.checkpoints.transfer import Transfer, brings_weights, uses_init
 from plugformer.components.architectures import Model
-from plugformer.composition.builder import assemble, initialise, outline
+from plugformer.composition.builder import assemble, outline
 from plugformer.composition.config import Config
+from plugformer.composition.first_weights import initialise
+from plugformer.composition.multiplier_trial import refuse_lost_multipliers
 from plugformer.composition.overrides import root_of
 from plugformer.composition.resolve import resolve
-from plugformer.composition.spec import ModelSpec, Tree
+from plugformer.composition.spec import STANDARD, ModelSpec, Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -56,6 +59,12 @@ class Blueprint:
 
     def create(self, tokenizer: Tokenizer | None = None) -> Model:
         """`tokenizer` is for an embedding that looks its first weights up by word."""
+        model = self._with_weights(tokenizer)
+        if model.parametrized_multipliers and plugins_used(self.spec.choices(), self.registry):
+            refuse_lost_multipliers(model, self.registry)  # the tests try the bundled parts
+        return model
+
+    def _with_weights(self, tokenizer: Tokenizer | None) -> Model:
         transfer = self.transfer
         with torch.device("cpu"):
             model = assemble(self.spec, self.registry, self.seed)
@@ -134,7 +143,23 @@ def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | N
             "Leave dim out, or start from a preset with model=."
         )
     typed_init = tuple(text for text in config.overrides if root_of(text) == "init")
-    return Blueprint(spec, config.registry, config.run.seed, checkpoint, typed_init)
+    blueprint = Blueprint(spec, config.registry, config.run.seed, checkpoint, typed_init)
+    if checkpoint is not None and (spec.parametrization != STANDARD or "parametrization" in base):
+        _refuse_other_multipliers(blueprint.original, blueprint.outline())
+    return blueprint
+
+
+def _refuse_other_multipliers(old: Model, new: Model) -> None:
+    """Weights that were trained under one multiplier compute something else under another."""
+    before, after = old.parametrized_multipliers, new.parametrized_multipliers
+    swapped = old.spec.parametrization != new.spec.parametrization
+    for place in sorted(before.keys() | after.keys() if swapped else before.keys() & after.keys()):
+        if (was := before.get(place, 1)) != (now := after.get(place, 1)):
+            raise ConfigError(
+                f"parametrization={new.spec.parametrization.name} would multiply the {place[0]} of {place[1]} by "
+                f"{now:.3g}, and the pretrained weights have learnt with {was:.3g}. Keep the model's parametrization, "
+                "and its sizes in the same ratio to the base's."
+            )
 
 
 def refuse_idle_init(*blueprints: Blueprint) -> None:

@@ -35,6 +35,7 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("task", "reverse", reversal.Reversal)
     registry.add("task", "copy", probes.Copy)
     registry.add("task", "recall", probes.Recall)
+    registry.add("task", "parity", probes.Parity)
     registry.add("task", "chat", chat.Chat)
     registry.add("task", "harness", harness_only.HarnessOnly)
     registry.add("data", "pydoc", text.LanguageReference)
@@ -66,5 +67,6 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("callback", "tensorboard", loggers.TensorBoard)
     registry.add("callback", "wandb", loggers.WeightsAndBiases)
     registry.add_configs(Path(conf.__file__).parent)
-    # Hydra searches this folder last, so a user's or a plugin's preset of the same name keeps its meaning.
+    # Hydra searches these folders last, so a user's or a plugin's file of the same name keeps its meaning.
     registry.add_configs(Path(conf.__file__).parent / "families")
+    registry.add_configs(Path(conf.__file__).parent / "findings")

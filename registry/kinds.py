@@ -11,6 +11,7 @@ from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.decoding import Decoding, Processor
 from plugformer.registry.contracts.importer import Importer, ModelFamily
 from plugformer.registry.contracts.modifier import Modifier
+from plugformer.registry.contracts.parametrization import Parametrization
 from plugformer.registry.contracts.parts import Architecture, Block, Embedding, FeedForward, Head, Init
 from plugformer.registry.contracts.pattern import Pattern
 from plugformer.registry.contracts.positional import Positional
@@ -81,6 +82,7 @@ KINDS = {
             on_request=("blocks",),
         ),
         Kind("init", Init, ("dim", "depth")),
+        Kind("parametrization", Parametrization, shared=("base_dim", "base_heads")),
         Kind("decoding", Decoding),
         Kind("processor", Processor, listed_as="processors"),
         Kind("task", Task, ("data", "tokenizer", "length", "base")),

@@ -25,6 +25,7 @@ class LatentAttention(Attention):
     heads: Heads
     graph_safe = plain_attend = True
     modifiable = frozenset({"query", "scores", "output"})  # it caches no keys or values that could be changed
+    width_options = ("latent_dim", "query_latent_dim")
     check_with: tuple[dict[str, object], ...] = ({}, {"query_latent_dim": 12, "value_dim": 6, "latent_eps": 0.01})
 
     def __init__(

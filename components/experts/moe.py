@@ -50,6 +50,7 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
 
     alternatives = ("ratio", "hidden")
     carries = ("ratio",)
+    width_options = ("hidden", "shared_hidden")
     training_only = ("balance", "balance_over", "bias_rate")
     check_with = (
         {"experts": 4, "shared": 1},

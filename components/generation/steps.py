@@ -9,8 +9,8 @@ from torch import Tensor
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.kernels.snapshot import WeightSnapshot
 from plugformer.components.kernels.tape import Tape
-from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.model.network import Network
+from plugformer.components.multipliers import hooked_by_user
 from plugformer.registry.contracts.optional import claim
 
 REPLAY_FROM = 16
@@ -25,7 +25,7 @@ def replayable(model: Network) -> bool:
     """A replay skips all Python, hooks included, so every part but PyTorch's own must claim `graph_safe = True`."""
     parts = [*model.modules(), *(wiring.backend for stack in model.stacks for wiring in stack.wirings)]
     safe = all(claim(part, "graph_safe", False) or _is_pytorchs(part) for part in parts)
-    return safe and not any(map(hooked, model.modules()))
+    return safe and not any(map(hooked_by_user, model.modules()))
 
 
 def _is_pytorchs(part: object) -> bool:

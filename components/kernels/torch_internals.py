@@ -82,10 +82,12 @@ class KeepsExactBuffers(nn.Module):
         return self
 
 
-def hooked(module: nn.Module) -> bool:
-    """Whether calling it does more than its class's `forward`."""
+def hooked(module: nn.Module, but: type | None = None) -> bool:
+    """Whether calling it does more than its class's `forward`, leaving aside hooks of the class `but`."""
     everywhere = (getattr(nn.modules.module, f"_global{name}", True) for name in HOOKS)
-    own = (getattr(module, name, True) for name in HOOKS)
+    own = (getattr(module, name, {0: True}) for name in HOOKS)
+    if but is not None:
+        own = ([hook for hook in hooks.values() if not isinstance(hook, but)] for hooks in own)
     return any(everywhere) or any(own) or "forward" in vars(module)
 
 

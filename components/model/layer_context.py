@@ -43,6 +43,11 @@ class LayerContext(Context):
     def path(self) -> str:
         return f"{self.wiring.path}.{self.slot}"
 
+    @property
+    def _multiplier(self) -> float:
+        cross = self.wiring.cross_attention if self.slot == "cross_attention" else None
+        return (self.wiring.attention if cross is None else cross).parametrized_scale
+
     @abstractmethod
     def sight(self) -> Sight: ...
 
@@ -77,7 +82,7 @@ class LayerContext(Context):
         record, mods, backend = self.shared.record, own + self.score_mods(), self.wiring.backend
         dtype = value.dtype if value.dtype == torch.float64 else autocast_dtype(value.device) or query.dtype
         shapes = (*query.shape[1::2], *key.shape[1:3], value.shape[3])
-        alike = (*self._view(), *shapes, scale, dropout, dtype, return_lse, torch.is_grad_enabled())
+        alike = (*self._view(), *shapes, scale, dropout, dtype, return_lse, torch.is_grad_enabled(), self._multiplier)
         # Under FSDP each layer is compiled alone, and a plan could not leave its graph.
         shareable = not mods and not torch.compiler.is_compiling()
         with without_autocast(query.device):
@@ -222,7 +227,7 @@ class LayerContext(Context):
             sight,
             query.shape[0],
             Heads(query.shape[1], key.shape[1], key.shape[3], value_width, 0),
-            query.shape[3] ** -0.5 if scale is None else scale,
+            (query.shape[3] ** -0.5 if scale is None else scale) * self._multiplier,
             query.device,
             dtype,
             dropout,

@@ -16,7 +16,9 @@ from plugformer.components.model.forward_pass import EncoderOutput, Record
 from plugformer.components.model.head_context import HeadContext
 from plugformer.components.model.output import Output
 from plugformer.components.model.stack import Stack
+from plugformer.components.multipliers import Place
 from plugformer.components.precision import autocast_dtype
+from plugformer.registry.contracts.parametrization import Growth
 from plugformer.registry.contracts.parts import Architecture, Embedding, Head
 from plugformer.registry.contracts.sight import Span
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -38,6 +40,10 @@ class Network(Architecture):
     """How many runs have trained it, one after another. Each draws other batches than those before."""
     longest_trained = 0
     """The greatest `train.length` of those runs, if it is known."""
+    weight_growth: Mapping[str, Growth] = {}
+    """By each parameter's name, if the model is not of its parametrization's base size."""
+    parametrized_multipliers: Mapping[Place, float] = {}
+    """Those that its parametrization has put in the forward pass."""
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
     start_token: int | None = None

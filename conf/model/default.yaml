@@ -20,6 +20,7 @@ feedforward: mlp
 activation: swiglu
 head: lm
 init: fan_in
+parametrization: standard
 start_token: null
 eos: null
 max_new_tokens: null

@@ -48,6 +48,11 @@ def costs(model: Model, length: int, dtype: torch.dtype = torch.float32) -> Cost
     return Costs(parameters, round(flops), per_token, total, parameters - sum(m.idle_parameters for m in idle))
 
 
+def training_flops(model: Model, length: int) -> float:
+    """For each token that is read, on either side of an encoder-decoder. The backward pass counts as two forward."""
+    return 3 * costs(model, length).flops_per_token / len(model.stacks)
+
+
 def dense_flops(model: Model, length: int) -> float:
     """Per token, of matrix products alone, if attention skips no pair that is hidden."""
     taps: dict[nn.Module, float] = {m: -2 * m.weight.numel() for m in model.modules() if isinstance(m, CausalConv)}

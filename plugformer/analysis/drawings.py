@@ -65,8 +65,6 @@ def _save(panels: dict[str, Tensor], labels: list[str] | None, path: Path) -> No
     shown = list(panels.items())[:: -(-len(panels) // MOST_PANELS)]
     columns, rows = min(COLUMNS, len(shown)), -(-len(shown) // COLUMNS)
     figure = Figure(figsize=(INCHES * columns, INCHES * rows), dpi=130, layout="constrained")
-    if path.suffix.lower().lstrip(".") not in figure.canvas.get_supported_filetypes():
-        raise ConfigError(f"--draw {path}: end the name with .png, .svg or .pdf.")
     for place, (title, values) in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, place, xlabel="key", ylabel="query")
         axes.set_title(title, fontsize=10)
@@ -74,5 +72,11 @@ def _save(panels: dict[str, Tensor], labels: list[str] | None, path: Path) -> No
         if labels is not None:
             axes.set_xticks(range(len(labels)), labels, rotation=90, fontsize=6, parse_math=False)
             axes.set_yticks(range(len(labels)), labels, fontsize=6, parse_math=False)
+    write_picture(figure, path)
+
+
+def write_picture(figure: Figure, path: Path) -> None:
+    if path.suffix.lower().lstrip(".") not in figure.canvas.get_supported_filetypes():
+        raise ConfigError(f"--draw {path}: end the name with .png, .svg or .pdf.")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)

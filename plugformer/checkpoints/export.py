@@ -11,19 +11,21 @@ from typing import Any
 
 from torch import nn
 
+from plugformer.checkpoints.folding import folded
 from plugformer.checkpoints.opening import as_meant, importers
 from plugformer.checkpoints.proof import prove
 from plugformer.components.architectures import Model
 from plugformer.components.kernels.torch_internals import uncompiled
 from plugformer.composition.builder import outline
 from plugformer.composition.resolve import resolve
+from plugformer.composition.spec import STANDARD
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import TrainingOnly
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, ConfigError
 
 SHOWN = 4
-UNIMPORTANT = ("training", "dropout")
+UNIMPORTANT = ("training", "dropout", "power_of_dim")
 """Attributes that do not change what a model computes in evaluation."""
 
 
@@ -35,6 +37,9 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     registry["importer"].find(format, "format")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} is not an empty folder, and what it holds could be lost. Choose a new one.")
+    if model.spec.parametrization != STANDARD:
+        prove(model, registry)
+        model = folded(model, registry)
     misfits: dict[str, list[str]] = {}
     unshared: dict[str, int] = {}
     weighted = _weighted_modules(model)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from plugformer.checkpoints.tensors import tensors_of
 from plugformer.components.architectures import Model
-from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.trial import trial_inputs
+from plugformer.components.multipliers import hooked_by_user
 from plugformer.components.precision import without_autocast
 from plugformer.components.seeds import same_noise
 from plugformer.composition.builder import assemble
@@ -34,7 +34,7 @@ def prove(model: Model, registry: Registry) -> None:
     """Refuse a model that would load as another, and warn of what a checkpoint leaves out without harm."""
     if (fault := saving_fault(model, rebuilt := rebuild(model, registry))) is not None:
         raise CheckpointError(f"{fault}, so a checkpoint would load as another model. {ADVICE}")
-    if with_hooks := [path or "the model" for path, module in model.named_modules() if hooked(module)]:
+    if with_hooks := [path or "the model" for path, module in model.named_modules() if hooked_by_user(module)]:
         message = f"The hook on {with_hooks[0]} is not saved. On a trial input, the model is the same without it."
         warnings.warn(message, PluginWarning, stacklevel=3)
     ours, theirs = ([(type(p), _settings(p)) for p in (m.decoding, *m.processors)] for m in (model, rebuilt))

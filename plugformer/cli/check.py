@@ -1,15 +1,19 @@
 """plugformer check"""
 
 import json
+import math
 import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 from plugformer.composition.overrides import key_of
+from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import Tree
 from plugformer.conformance import Check, LawBroken, checks
+from plugformer.conformance.coordinates import WIDTHS, measure_coordinates
 from plugformer.conformance.device.plan import Plan
 from plugformer.conformance.device.report import Report
 from plugformer.conformance.device.worker import supervised
@@ -28,11 +32,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("target", nargs="?", metavar="KIND=NAME | PACKAGE", help=default)
     parser.add_argument("options", nargs="*", metavar="KEY=VALUE", help="options or other parts to check it with")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--coordinates", action="store_true", help="only the coordinate check, of the composition as it is given"
+    )
+    parser.add_argument("--draw", type=Path, metavar="FILE.png", help="with --coordinates, plot each layer's output")
     parser.add_argument("--only", default="", metavar="TEXT", help="of a device's cases, those with this in their name")
 
 
 def run(args: Namespace) -> int:
     words = [args.target, *args.options] if args.target else []
+    if args.draw is not None and not args.coordinates:
+        raise ConfigError("--draw plots the coordinate check. Add --coordinates.")
+    if args.coordinates:
+        return _check_coordinates(words, args)
     machine = [text for text in words if "=" in text and key_of(text) in HARDWARE_KEYS]
     target, *options = [text for text in words if text not in machine] or [""]
     if args.workspace.plugins and args.target in machine and "=" in target:  # an option for the files' parts
@@ -52,6 +64,25 @@ def run(args: Namespace) -> int:
         return _check_device(Plan.of(hardware, narrowed, args.only), args.json)
     with hardware.in_force():
         return _check_parts(targets, options, hardware, config.registry, args.json)
+
+
+def _check_coordinates(overrides: list[str], args: Namespace) -> int:
+    if args.only:
+        raise ConfigError("--only would do nothing beside --coordinates. Leave it out.")
+    config = args.workspace.configure(overrides).for_model("check", *RUN_ROOTS)
+    with Hardware.choose(config.run).in_force():
+        found = measure_coordinates(overrides, args.workspace.configure)
+    if args.draw is not None:
+        from plugformer.conformance.coordinate_plot import draw_coordinates  # matplotlib is slow to import
+
+        draw_coordinates(found, args.draw)
+    if args.json:
+        sizes = {path: [x if math.isfinite(x) else None for x in its] for path, its in found.sizes.items()}
+        print(json.dumps({"widths": WIDTHS, "sizes": sizes, "growing": found.growing}, indent=2))
+    else:
+        hint = "" if config.given("parametrization") else ". That is to be expected without parametrization=mup"
+        print(f"FAILED coordinates: {found}{hint}." if found.growing else f"coordinates: {found}.")
+    return int(bool(found.growing))
 
 
 def _check_device(plan: Plan, as_json: bool) -> int:

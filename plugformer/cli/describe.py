@@ -92,7 +92,7 @@ def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
     table = Table(box=None, show_header=False, pad_edge=False, title=label or None, title_justify="left")
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for key in ("architecture", "dim", "vocab_size", "max_length", "embedding", "head", "init"):
+    for key in ("architecture", "dim", "vocab_size", "max_length", "embedding", "head", "init", "parametrization"):
         table.add_row(key, show(key, getattr(spec, key)))
     for stack in spec.stacks:
         remarks = f", run {stack.loops} times" * (stack.loops > 1) + ", with an input norm" * stack.input_norm

@@ -6,9 +6,8 @@ from pathlib import Path
 from plugformer.cli.shared import console
 from plugformer.composition.overrides import as_tree
 from plugformer.composition.sweep import resolve_sweep
-from plugformer.registry.errors import ConfigError, InputError
-from plugformer.sweeps.manifest import MANIFEST, Sweep
-from plugformer.sweeps.reporting.run_discovery import gather
+from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.reporting.run_discovery import sweep_in
 from plugformer.workflows.sweeping import publish
 
 
@@ -25,8 +24,5 @@ def run(args: Namespace) -> int:
     keys, folder = as_tree(args.keys), args.folder.expanduser()
     if idle := keys.keys() - {"metric"}:
         raise ConfigError(f"{min(idle)} would do nothing in report. It takes only metric=NAME.")
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Name the out= folder of `plugformer ablate` or `train -m`.")
-    sweep = Sweep.read(folder) if (folder / MANIFEST).exists() else gather(folder)
-    publish(sweep, folder, console(), resolve_sweep(keys).metric)
+    publish(sweep_in(folder), folder, console(), resolve_sweep(keys).metric)
     return 0

@@ -7,8 +7,8 @@ import torch
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.stack import Stack
-from plugformer.components.seeds import stream
-from plugformer.components.weights import Drawn, GroupedLinear, Table, skip_init
+from plugformer.components.weights import skip_init
+from plugformer.composition.parametrize import parametrize
 from plugformer.composition.part_builder import PartBuilder
 from plugformer.composition.spec import LayerSpec, ModelSpec, StackSpec
 from plugformer.composition.stack_builder import StackBuilder
@@ -19,33 +19,19 @@ from plugformer.registry.errors import ConfigError, PluginError
 
 def assemble(spec: ModelSpec, registry: Registry, seed: int = 0) -> Model:
     """The model with its `Linear` and `Table` weights undrawn: follow with `initialise`, or load weights."""
+
+    def bare_outline(other: ModelSpec) -> Model:
+        with torch.device("meta"):
+            return Builder(other, registry, seed).model()
+
     with skip_init():
-        return Builder(spec, registry, seed).model()
+        return parametrize(Builder(spec, registry, seed).model(), bare_outline, registry)
 
 
 def outline(spec: ModelSpec, registry: Registry) -> Model:
     """The model on the meta device. Every constructor has run, so an invalid composition has been refused."""
     with torch.device("meta"):
         return assemble(spec, registry)
-
-
-def initialise(model: Model, registry: Registry, seed: int, only: set[str] | None = None) -> Model:
-    """Draw each weight (or those named in `only`) from the seed and its own path, whatever else the model holds."""
-    spec: ModelSpec = model.spec
-    depths = {stack.name: len(stack.layers) for stack in spec.stacks}
-    entry = registry["init"].find(spec.init.name)
-    for path, module in model.named_modules():
-        if isinstance(module, Drawn) and (only is None or f"{path}.weight" in only):
-            init = entry.create(spec.init.options, dim=spec.dim, depth=depths.get(path.split(".")[0], 1))
-            with stream(seed, "weights", path), torch.no_grad():
-                if module.std is None:
-                    for matrix in module.weight.detach() if isinstance(module, GroupedLinear) else [module.weight]:
-                        init.fill(matrix, module.role)
-                else:
-                    module.weight.normal_(std=module.std)
-                if not isinstance(module, Table) and module.init_gain != 1:
-                    module.weight.mul_(module.init_gain)
-    return model
 
 
 class Builder(PartBuilder):

@@ -14,6 +14,9 @@ from plugformer.registry.options import Bounds, Count, Index, Option, Positive
 
 Precision = Literal["auto", "float32", "tf32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
 Length = Annotated[int, Bounds(at_least=1, at_most=LONGEST_SEQUENCE)]
+BUDGETS = ("tokens", "flops", "seconds", "tokens_per_parameter")
+"""The keys under `train` that say how long a run is, in place of `steps`."""
+LENGTH_KEYS = tuple(f"train.{key}" for key in ("steps", *BUDGETS))
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,19 @@ class Train:
     """Also log each layer's activation size, largest attention logit and update size."""
     extendable: bool = False
     """Keep the state from before the rate decays, so that the run can be resumed with more steps."""
+    tokens: Positive | None = None
+    """In place of `steps`: train until so many tokens have been read."""
+    flops: Positive | None = None
+    """In place of `steps`: at three times the forward FLOPs for each token."""
+    seconds: Positive | None = None
+    """In place of `steps`: of updates alone. The schedule then follows the clock."""
+    tokens_per_parameter: Positive | None = None
+    """In place of `steps`: tokens for each of the model's parameters."""
+
+    @property
+    def budget(self) -> tuple[str, float] | None:
+        """The key that stands in for `steps`, with its value."""
+        return next(((key, value) for key in BUDGETS if (value := getattr(self, key)) is not None), None)
 
 
 @dataclass(frozen=True)
@@ -120,13 +136,23 @@ def resolve_run(trees: Sequence[Tree], registry: Registry) -> RunSpec:
     task = Settings(found).choice("task", registry["task"])[0]
     if (data := registry["task"].find(task.name).cls.default_data) is not None:
         found.append(Setting("data", "name", data, Level.DEFAULT))
-    settings = Settings(found)
+    settings = Settings(_with_one_budget(found))
     values = {key: settings.value(option) for key, option in RUN_KEYS.items() if key not in slots}
     values |= {key: settings.choice(key, registry[key])[0] if settings.at(key) else None for key in slots}
     values["callbacks"] = tuple(choice for choice, _ in settings.listed("callbacks", registry["callback"]))
     settings.refuse_misfits()
     spec: RunSpec = _section(RunSpec, values, "")
     return spec
+
+
+def _with_one_budget(found: list[Setting]) -> list[Setting]:
+    """The command line's budget replaces an experiment's, whichever key each uses."""
+    budgets = [s for s in found if s.key in LENGTH_KEYS]
+    latest = {setting.key: setting for setting in budgets}
+    stated = sorted((s for s in latest.values() if s.value is not None), key=lambda setting: -setting.source)
+    if len(stated) > 1 and stated[0].source == stated[1].source:
+        raise ConfigError(f"{stated[0]} and {stated[1]} both say how long to train. Give only one of them.")
+    return [setting for setting in found if setting not in budgets or setting in stated[:1]]
 
 
 def with_added_keys(run: Tree) -> Tree:

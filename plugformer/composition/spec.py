@@ -29,6 +29,10 @@ class Choice:
         return hash(self.name)  # an option may be a list
 
 
+STANDARD = Choice("standard")
+"""The parametrization that changes nothing."""
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     """A slot is None where the layer has no use for it, such as a pattern on an LSTM."""
@@ -73,14 +77,18 @@ class ModelSpec:
     decoding: Choice
     processors: tuple[Choice, ...]
     stacks: tuple[StackSpec, ...]
+    parametrization: Choice = STANDARD
 
     def to_data(self) -> Tree:
         """JSON data in the form of a preset, which resolves to this spec again.
 
-        `loops` and `modifiers` appear only where in use, so that any other model's data stays as it was stored.
+        `loops`, `modifiers` and `parametrization` appear only where in use, so that any other model's data stays as it
+        was stored.
         """
         data = {f.name: _plain(getattr(self, f.name)) for f in fields(self) if f.name not in ("processors", "stacks")}
         data["processors"] = _listed(self.processors)
+        if self.parametrization == STANDARD:
+            del data["parametrization"]
         common: Tree = {}
         looped = any(stack.loops > 1 for stack in self.stacks)
         for stack in reversed(self.stacks):

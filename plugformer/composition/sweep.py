@@ -25,6 +25,10 @@ class SweepSpec:
     """Every arm runs at each of these rates, and is reported at its best."""
     metric: str | None = None
     """Null takes the task's headline."""
+    ladder: dict[str, Any] | None = None
+    """A list for each key that sets the size. The lists are zipped, and every arm runs at every size."""
+    carry_lr: bool = False
+    """Try `lr_grid` at a ladder's smallest size alone, and run the others at each arm's best rate."""
 
 
 SWEEP_ROOTS = tuple(f.name for f in fields(SweepSpec))
@@ -35,4 +39,6 @@ def resolve_sweep(*trees: Tree) -> SweepSpec:
     spec = SweepSpec(**check_options(options_of(SweepSpec), given, "", "ablate"))
     if len(set(spec.lr_grid)) < len(spec.lr_grid):
         raise ConfigError(f"lr_grid={list(spec.lr_grid)} holds a rate twice. List each once.")
+    if spec.carry_lr and not (spec.ladder and spec.lr_grid):
+        raise ConfigError("carry_lr=true takes a rate from one size to the others. It needs a ladder and an lr_grid.")
     return spec

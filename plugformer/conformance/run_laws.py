@@ -3,20 +3,25 @@
 import tempfile
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from plugformer.composition.config import configure
+from plugformer.composition.overrides import key_of
 from plugformer.composition.spec import Tree
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
+from plugformer.conformance.coordinates import measure_coordinates
 from plugformer.conformance.subject import SIZES, Subject
 from plugformer.registry.errors import ConfigError
 from plugformer.training import causality
 from plugformer.training.job import Job
 from plugformer.training.runs import train
 from plugformer.training.saving import LOADS_AS_ANOTHER
+
+SET_BY_THE_CHECK = ("dim", "parametrization.base_dim", "parametrization.base_heads")
 
 
 @law(
@@ -47,6 +52,28 @@ def listening(subject: Subject, length: int) -> None:
     same_end = "stopped" in heard or heard["metrics"] == alone["metrics"]
     if not same_end or heard["curve"] != alone["curve"][: len(heard["curve"])]:
         raise Violation(f"the run gives {heard['metrics']} with it, and {alone['metrics']} without")
+
+
+@law(
+    "coordinates",
+    "Under its parametrization, no layer's output grows with the width in the first steps of training.",
+    "The layer multiplies by something that grows with dim, or has a matrix that is no plugformer.Linear or Table. "
+    "`plugformer check --coordinates --draw FILE.png` shows every layer.",
+    shrinks=False,
+    sized=False,
+    applies=lambda subject: "base_dim" in subject.model.spec.parametrization.options and _is_language_model(subject),
+)
+def coordinates(subject: Subject, length: int) -> None:
+    own = [text for text in subject.overrides if key_of(text) not in SET_BY_THE_CHECK]
+    try:
+        found = measure_coordinates(
+            [*own, f"device={subject.device.type}"], partial(configure, registry=subject.registry)
+        )
+    except ConfigError as error:
+        subject.skips.append(f"it cannot be trained at other widths: {error}")
+        return
+    if found.growing:
+        raise Violation(str(found))
 
 
 def _result(job: Job) -> Tree:

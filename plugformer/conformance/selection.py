@@ -28,7 +28,7 @@ from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError, InputError, PluginError, suggest
 from plugformer.registry.kinds import LISTS
 
-TOKENWISE = ("norm", "activation", "feedforward", "embedding", "head", "init")
+TOKENWISE = ("norm", "activation", "feedforward", "embedding", "head", "init", "parametrization")
 """The kinds that have no say in what a backend is asked."""
 SEVEN_LAWS = (
     *(sequence_laws.causality, sequence_laws.cache, sequence_laws.padding),
@@ -141,7 +141,7 @@ def _checks(
                 continue
             whole = index == 0 and model_laws.backends in laws
             if whole:
-                laws += [law for law in [run_laws.training] if law.applies(subject)]
+                laws += [law for law in (run_laws.training, run_laws.coordinates) if law.applies(subject)]
                 laws += [backend_laws.serving] if kind == "backend" and not fitting else []
             fitting += bool(laws)
             if _tried_thoroughly(kind, architecture, variant, first=index == 0):

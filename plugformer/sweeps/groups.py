@@ -21,18 +21,25 @@ class Group:
     metric: str
     higher_is_better: bool
     note: str = ""
+    problem: str = ""
+    """Its name without its size. The groups that share it are the rungs of one ladder."""
 
 
 def group_arms(arms: Sequence[Arm], wanted: str | None) -> list[Group]:
-    """An arm that lacks the `wanted` metric keeps its headline. Named tasks are always kept apart."""
+    """An arm that lacks the `wanted` metric keeps its headline. Named tasks and sizes are always kept apart."""
     _check_reported(arms, wanted)
     identities = identities_of(arms)
     groups = [
         group
-        for members in _split(range(len(arms)), lambda i: arms[i].task)
+        for members in _split(range(len(arms)), lambda i: (arms[i].task, arms[i].size))
         for group in _comparable(members, arms, identities, wanted)
     ]
-    return _named(sorted(groups, key=lambda group: group.members[0]), arms, identities)
+    groups.sort(key=lambda group: group.members[0])
+    return [
+        replace(group, problem=group.name, name=f"{group.name}, {size}" if size else group.name)
+        for size in dict.fromkeys(arm.size for arm in arms)
+        for group in _named([group for group in groups if arms[group.members[0]].size == size], arms, identities)
+    ]
 
 
 def _check_reported(arms: Sequence[Arm], wanted: str | None) -> None:

@@ -1,6 +1,7 @@
 """sweep.json: a sweep's arms, and where their runs are. With each run's result.json, it is all that a report needs."""
 
 import json
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -42,6 +43,8 @@ class Arm:
     levels: dict[str, str] = field(default_factory=dict)
     task: str = ""
     """Its entry under `tasks`."""
+    size: str = ""
+    """Its rung of the `ladder`, as that rung's overrides."""
     settings: Tree
     """The resolved model and run, by dotted key."""
     metrics: dict[str, bool]
@@ -56,6 +59,11 @@ class Arm:
     matched: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
     """The arguments of `plugformer train` that give this arm, less its seed and its rate from `lr_grid`."""
+
+    @property
+    def unsized(self) -> list[str]:
+        """Its overrides without its rung's. They are the same at every size."""
+        return [text for text in self.overrides if text not in shlex.split(self.size)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,11 @@
 """What became of a run, as its folder tells it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import numpy as np
 
 from plugformer.composition.spec import Tree
 from plugformer.training.folder import RESULT, parse_record
@@ -43,6 +46,24 @@ class Outcome:
     @property
     def measured(self) -> dict[str, float | None]:
         return {key: self.result.get(key) for key in MEASURED}
+
+    @property
+    def spent(self) -> dict[str, float | None]:
+        """What its training took in all. An older run's FLOPs are worked out from its costs."""
+        found = {key: self.result.get(key) for key in ("steps", "tokens", "flops", "seconds")}
+        per_token = self.result.get("costs", {}).get("flops_per_token")
+        if found["flops"] is None and per_token and found["tokens"] is not None:
+            two_stacks = self.result.get("model", {}).get("architecture", {}).get("name") == "encoder_decoder"
+            found["flops"] = 3 * per_token * found["tokens"] / (2 if two_stacks else 1)
+        return found
+
+    def spent_by(self, steps: Sequence[int], cost: str) -> list[float] | None:
+        """The "tokens", "flops" or "seconds" up to each of those steps. Without a record, they grow evenly."""
+        if not (total := self.spent[cost]) or not (last := self.spent["steps"]):
+            return None
+        record = self.result.get("spent") or [[last, 1, 1]]
+        at, so_far = np.array([[0, 0], *([row[0], row[2 if cost == "seconds" else 1]] for row in record)]).T
+        return list(np.interp(steps, at, so_far) * total / (so_far[-1] or 1))
 
     def training_curve(self) -> Curve:
         return [(step, loss) for step, loss in self.result.get("curve", ())]

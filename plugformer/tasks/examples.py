@@ -71,6 +71,9 @@ class ExampleTask(Task):
         epoch, index = divmod(step, math.ceil(self.training_size / size))
         return self.collate(_epoch(self.lengths, self.training_size, seed, epoch, size)[index])
 
+    def rows_in_training_data(self) -> float:
+        return self.training_size
+
     def require_training(self) -> None:
         if not self.training_size:
             raise InputError("No examples are left for training. Use more data, or a smaller data.validation.")

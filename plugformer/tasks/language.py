@@ -64,6 +64,9 @@ class TextTask(Task):
     def model_settings(self) -> dict[str, Any]:
         return {"vocab_size": self.tokenizer.total_size}
 
+    def rows_in_training_data(self) -> float:
+        return len(self.corpus.training) / self.length
+
     def at_length(self, length: int) -> Task:
         if length >= (size := len(self.corpus.held_out)):
             raise ConfigError(f"The validation split has {size} tokens, too few for a length of {length}.")

@@ -109,3 +109,16 @@ class Recall(Probe):
         inputs = torch.full((size, self.length), BLANK).scatter(1, places, keys)
         inputs[:, :opening] = torch.stack([keys, values], 2).flatten(1)
         return inputs, torch.full_like(inputs, IGNORED).scatter(1, places, values)
+
+
+class Parity(Probe):
+    """After each random bit, say whether the ones so far are odd in number (Grazzi et al. 2024). Chance is 0.5."""
+
+    name = "parity"
+
+    def __init__(self, length: int, *, examples: Count = 500) -> None:
+        super().__init__(length, 1, 2, examples)
+
+    def draw(self, generator: torch.Generator, size: int) -> tuple[Tensor, Tensor]:
+        bits = torch.randint(2, (size, self.length), generator=generator)
+        return bits, bits.cumsum(1) % 2

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from plugformer.analysis.costs import costs
 from plugformer.checkpoints.provenance import plugin_code, plugins_used
-from plugformer.composition.run import RUN_KEYS, RunSpec, with_added_keys
+from plugformer.composition.run import LENGTH_KEYS, RUN_KEYS, RunSpec, with_added_keys
 from plugformer.composition.spec import Tree
 from plugformer.composition.stored import with_added_options
 from plugformer.registry.discovery import installed
@@ -122,7 +122,7 @@ def obstacle_to(folder: Path, description: Tree, extends: bool = False) -> str |
         return "the data has changed"
     stored = stored | {"model": with_added_options(stored["model"], installed()), "run": with_added_keys(stored["run"])}
     unscored = extends or finished_result(folder) is None
-    free = {*FREE_ON_RESUME, *["train.steps"] * extends, *HARNESS_KEYS * unscored}
+    free = {*FREE_ON_RESUME, *LENGTH_KEYS * extends, *HARNESS_KEYS * unscored}
     before, now = ({**_flat(record["run"]), **_flat(record["model"])} for record in (stored, description))
     changes = [
         f"{key.removesuffix('.name')} was {before[key]} and is now {value}"

@@ -16,13 +16,14 @@ OWNED = (RESULT, STATE, CHECKPOINT, BEST, METRICS, TENSORBOARD, BEFORE_DECAY, BE
 Number = int | float
 SHAPES: dict[str, Any] = {
     **dict.fromkeys(("status", "data_hash", "device", "precision"), str),
-    **dict.fromkeys(("seed", "steps", "tokens", "parameters", "seconds"), Number),
+    **dict.fromkeys(("seed", "steps", "tokens", "flops", "parameters", "seconds"), Number),
     **dict.fromkeys(("tokens_per_second", "peak_memory_bytes"), Number | None),
     **dict.fromkeys(("metrics", "metric_names", "metric_identities", "costs", "versions", "plugin_code"), dict),
     "overrides": [str],
     "notes": [str],
     "error": str | None,
     "curve": [(Number, Number)],
+    "spent": [(Number, Number, Number)],
     "grad_norms": [(Number, Number)],
     "diagnostics": [{"layer": str, "quantity": str, "curve": [(Number, Number)]}],
     "validations": [{"step": Number, "val_loss": Number}],

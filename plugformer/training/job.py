@@ -9,12 +9,14 @@ from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive
 from plugformer.composition.config import Config
+from plugformer.composition.parametrize import unset_base
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Choice
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
+from plugformer.training.budgets import repetition_note, with_budget
 from plugformer.training.callbacks import create_callbacks
 from plugformer.training.decay import steps_before_decay
 from plugformer.training.freezing import freeze
@@ -62,6 +64,9 @@ class Job:
             model_config = config
         blueprint, outline = _plan(model_config, checkpoint, task)
         task = task.suited_to(outline)
+        run = with_budget(run, task, outline)
+        if run.train.extendable:
+            steps_before_decay(run, config.registry)
         at_lengths = {length: _at_length(task, length, outline, run) for length in run.eval.lengths}
         earlier_runs = 0 if checkpoint is None else checkpoint.earlier_runs
         harness = Harness.of(run, blueprint, outline, task.tokenizer)
@@ -81,7 +86,9 @@ class Job:
                 f"Warning: this scores {added:,} token(s) that the model was never trained on, such as the EOS between "
                 "documents, so the figures are too poor. A model of a single stream is scored on one, with data=text."
             )
-        return notes
+        if self.run.train.seconds is None:
+            notes += repetition_note(self.task, self.run, self.run.train.steps)
+        return [*notes, *unset_base(self.blueprint.spec.parametrization) * bool(self.run.train.steps)]
 
     @property
     def harness_metrics(self) -> Mapping[str, str]:
@@ -103,7 +110,7 @@ class Job:
         if self.run.pretrained is None or not (train := self.run.train).steps:
             return None
         sizes = {"length": train.length} if "length" in self.config.registry["task"][self.run.task.name].needs else {}
-        now = {"steps": train.steps, "batch_size": train.batch_size, **sizes, "lr": self.lr}
+        now = {**dict([train.budget or ("steps", train.steps)]), "batch_size": train.batch_size, **sizes, "lr": self.lr}
         record = earlier_run(self.config)
         before = {} if record is None else {**record["run"]["train"], "lr": record.get("lr")}
         shown = [
@@ -153,8 +160,8 @@ def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
             f"{train.accumulate} parts on each of {ranks.size} rank(s). Raise it."
         )
     create_callbacks(run, config.registry)  # one may lack its library
-    if train.extendable:
-        steps_before_decay(run, config.registry)
+    if train.extendable and train.seconds is not None:
+        raise ConfigError("train.extendable=true needs to know a run's steps, which train.seconds leaves open.")
     if run.out is None and ranks.parallel is not None:
         raise ConfigError("Under torchrun, add out=FOLDER, which every rank must be able to reach.")
 

@@ -64,6 +64,11 @@ class Mixed(Task):
     def suited_to(self, model: Any) -> Task:
         return self._with({name: (task.suited_to(model), share) for name, (task, share) in self.parts.items()})
 
+    def rows_in_training_data(self) -> float | None:
+        """Until the first of its sources runs out."""
+        sizes = ((task.rows_in_training_data(), share) for task, share in self.parts.values())
+        return min((rows / share for rows, share in sizes if rows and share), default=None)
+
     def at_length(self, length: int) -> Task | None:
         found = {name: (_named(name, task.at_length, length), share) for name, (task, share) in self.parts.items()}
         return None if any(task is None for task, _ in found.values()) else self._with(found)

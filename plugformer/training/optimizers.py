@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from plugformer.registry.contracts.training import Optimizer, Parameters
+from plugformer.registry.contracts.training import Optimizer, Parameters, UpdateRule
 from plugformer.registry.options import NonNegative, Positive, Rate
 from plugformer.training.muon import BatchedMuon
 
@@ -43,3 +43,6 @@ class Muon(AdamW):
         outer = [parameter for parameter in parameters.outer if id(parameter) not in stacked]
         rest = super().create(Parameters([], outer, parameters.vectors), lr)
         return [BatchedMuon(matrices, self.ratio * lr, self.momentum, self.weight_decay), *rest] if matrices else rest
+
+    def update_rule_of(self, optimizer: torch.optim.Optimizer) -> UpdateRule | None:
+        return "muon" if isinstance(optimizer, BatchedMuon) else super().update_rule_of(optimizer)

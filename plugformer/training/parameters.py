@@ -9,12 +9,9 @@ from torch import nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.stack import Stack
-from plugformer.components.sequence_ops import CausalConv
-from plugformer.components.weights import Drawn
-from plugformer.registry.contracts.training import NamedParameter, ParameterRole, Parameters
+from plugformer.components.parameter_roles import role_of
+from plugformer.registry.contracts.training import NamedParameter, Parameters
 from plugformer.registry.errors import PluginWarning
-
-CONVOLUTIONS = (CausalConv, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def sort_parameters(model: Model) -> Parameters:
@@ -26,7 +23,7 @@ def sort_parameters(model: Model) -> Parameters:
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
-        role = _role(name, parameter, model.get_submodule(name.rpartition(".")[0]))
+        role = role_of(name, parameter, model.get_submodule(name.rpartition(".")[0]))
         stack = top if (top := name.partition(".")[0]) in stacks else None
         layer = re.match(rf"{stack}\.layers\.(\d+)\.", name)
         groups.named.append(NamedParameter(name, parameter, role, stack, int(layer[1]) if layer else None))
@@ -48,15 +45,3 @@ def check_coverage(name: str, optimizers: list[torch.optim.Optimizer], parameter
         more = f", and {len(odd) - 1} more not exactly once" * (len(odd) > 1)
         message = f"optimizer={name} updates {odd[0].name} {updates[id(odd[0].parameter)]} times in a step{more}."
         warnings.warn(message, PluginWarning, stacklevel=2)
-
-
-def _role(name: str, parameter: nn.Parameter, owner: nn.Module) -> ParameterRole:
-    if sum(size > 1 for size in parameter.shape) < 2:
-        return "vector"
-    if isinstance(owner, Drawn):
-        return owner.role
-    if isinstance(owner, CONVOLUTIONS):
-        return "filter"
-    if isinstance(owner, nn.Embedding) or name.startswith("embedding.") or ".positionals." in name:
-        return "embedding"
-    return "hidden" if ".layers." in name or not name.startswith("head.") else "head"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from plugformer.analysis.costs import count_parameters
+from plugformer.analysis.costs import count_parameters, training_flops
 from plugformer.composition.spec import Tree
 from plugformer.training.diagnostics import QUANTITIES
 from plugformer.training.state import History
@@ -19,6 +19,7 @@ def measurements(trainer: Trainer, history: History) -> Tree:
         "eval_seconds": history.eval_seconds,
         "steps": history.step,
         "tokens": trainer.tokens,
+        "flops": trainer.tokens * training_flops(trainer.job.blueprint.outline(), trainer.job.run.train.length),
         "tokens_per_second": trainer.tokens / history.seconds if history.seconds else None,
         "peak_memory_bytes": peak or None,
         "kernels": trainer.kernels,
@@ -36,6 +37,7 @@ def curves(history: History) -> Tree:
     ]
     return {
         "curve": _curve(stretches, "loss"),
+        "spent": [[record["step"], record["tokens"], record["seconds"]] for record in stretches if "seconds" in record],
         "grad_norms": _curve(stretches, "grad_norm"),
         **({"part_figures": last} if last else {}),
         **({"diagnostics": diagnostics} if diagnostics else {}),

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.callback import Callback, RunContext
+from plugformer.training.budgets import repetition_note, steps_in_time
 from plugformer.training.callbacks import Callbacks, create_callbacks
 from plugformer.training.claim import claimed, describe
 from plugformer.training.decay import steps_before_decay
@@ -101,12 +102,15 @@ class TrainingLoop:
         ending: Tree = {"status": "completed"}
         metrics = {"val_loss": math.nan}
         try:
+            self.follow_clock()
             self.tell("on_start")
             self.after_step()  # a run may have been interrupted in the middle of that
-            while self.history.step < self.job.run.train.steps and not self.stopped:
+            while self.history.step < self.trainer.steps and not self.stopped:
                 self.advance()
-            if self.history.step < self.job.run.train.steps:
+            if self.history.step < self.trainer.steps:
                 ending["stopped"] = self.wind_up()
+            if self.job.run.train.seconds is not None:
+                self.notes += repetition_note(self.job.task, self.job.run, self.history.step)
             metrics = self.validate(final=True)
             save_model(self.trainer, self.folder / CHECKPOINT)
             self.notes += prove_checkpoint(self.trainer)
@@ -136,9 +140,17 @@ class TrainingLoop:
         if self.callbacks.hear_steps:
             self.settle()
             self.tell("on_step", {"loss": history.losses[-1], "grad_norm": history.grad_norms[-1], "lr": self.lr})
-        if logged(history.step, self.job.run.train.steps):
+        if logged(history.step, self.trainer.steps):
             self.record_loss()
+            self.follow_clock()
         self.after_step()
+
+    def follow_clock(self) -> None:
+        """Under `train.seconds`, revise the steps so that the schedule is as far along as the time is."""
+        if (budget := self.job.run.train.seconds) is not None:
+            (microseconds,) = self.job.ranks.agree(round(1e6 * self.history.seconds))
+            self.trainer.aim_for(steps_in_time(budget, self.history.step, microseconds / 1e6))
+            self.context.steps = self.trainer.steps
 
     def after_step(self) -> None:
         self.validate_if_due()
@@ -169,7 +181,7 @@ class TrainingLoop:
             self.log = self.log and MetricsLog(self.folder, history.records)
         if self.pending or history.losses:
             self.record_loss()
-        self.notes.append(f"Warning: stopped after {history.step:,} of {self.job.run.train.steps:,} steps: {reason}.")
+        self.notes.append(f"Warning: stopped after {history.step:,} of {self.trainer.steps:,} steps: {reason}.")
         return reason
 
     def look_back(self) -> Divergence:
@@ -224,7 +236,7 @@ class TrainingLoop:
         diagnosis, trainer.diagnosis = trainer.diagnosis, {}
         self.record(progress | trainer.counters.figures() | diagnosis)
         if self.watch is not None:
-            self.watch(history.step, means["loss"])
+            self.watch(history.step * self.job.run.train.steps // trainer.steps, means["loss"])
 
     def record(self, values: dict[str, float]) -> Tree:
         self.history.records.append(record := {"step": self.history.step, **finite_or_null(values)})
@@ -238,7 +250,7 @@ class TrainingLoop:
 
     def validate_if_due(self) -> None:
         run, step = self.job.run, self.history.step
-        if 0 < step < run.train.steps and _due(step, run.eval.every) and not self.just_validated():
+        if 0 < step < self.trainer.steps and _due(step, run.eval.every) and not self.just_validated():
             self.validate(final=False)
 
     def validate(self, final: bool) -> dict[str, float]:
@@ -259,7 +271,7 @@ class TrainingLoop:
             save_model(self.trainer, self.folder / BEST)
             if job.ranks.leads:
                 write_json(self.folder / BEST / BEST_METRICS, record)
-        if not (self.stopped and self.history.step < job.run.train.steps):
+        if not (self.stopped and self.history.step < self.trainer.steps):
             self.tell("on_validation", metrics)
         return metrics
 

@@ -8,7 +8,7 @@ from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
-from plugformer.composition.run import Eval
+from plugformer.composition.run import BUDGETS, Eval
 from plugformer.composition.spec import Tree
 from plugformer.data.files import reader_of
 from plugformer.registry.contracts.data import Mixture, TokenData
@@ -21,7 +21,7 @@ KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "t
 SECTIONS = {"train": ("length", "batch_size"), "eval": tuple(key for key in vars(Eval()) if key != "every")}
 FILES = ("path", "source")
 DECODING = ("decoding", "processors", "max_new_tokens", "eos")
-UNTRAINED = {"train": {"steps": 0, "accumulate": 1, "freeze": [], "extendable": False}}
+UNTRAINED: Tree = {"train": {"steps": 0, **dict.fromkeys(BUDGETS), "accumulate": 1, "freeze": [], "extendable": False}}
 LONGEST, TOKENS_PER_PASS = 1024, 4096
 
 

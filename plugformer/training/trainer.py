@@ -14,8 +14,10 @@ from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.training.budgets import steps_in_time
 from plugformer.training.compiling import compiled
 from plugformer.training.counts import Counters
+from plugformer.training.decay import with_steps
 from plugformer.training.diagnostics import Diagnostics
 from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.forward import TrainingForward
@@ -28,12 +30,13 @@ from plugformer.training.parallel import shard_like, whole
 from plugformer.training.parameters import check_coverage, sort_parameters
 from plugformer.training.preflight import compare_with_reference
 from plugformer.training.recompute import recompute_layers
+from plugformer.training.scaled_rates import scale_rates
 from plugformer.training.schedules import rate_factors
 
 
 class Trainer:
     def __init__(self, job: Job) -> None:
-        self.job, run, registry, ranks = job, job.run, job.config.registry, job.ranks
+        self.job, run, ranks = job, job.run, job.ranks
         self.model = job.blueprint.create(job.task.tokenizer).float().train()
         self.model.tokenizer = job.task.tokenizer or self.model.tokenizer
         if run.train.steps:
@@ -51,7 +54,7 @@ class Trainer:
             keep_freed_memory()
         self.lr = job.lr
         self.create_optimizers(stacks=True)
-        self.factor = rate_factors(run, registry)
+        self.aim_for(run.train.steps if run.train.seconds is None else steps_in_time(run.train.seconds, 0, 0))
         self.scaler = _scaler(job)
         self.checks_each_step = not job.hardware.cuda
         """Whether a step that is not finite raises Diverged before it spoils the weights. That would stall a GPU."""
@@ -68,6 +71,10 @@ class Trainer:
         """Weights, gradients, optimizer state, and what the first forward pass kept for the backward pass."""
         if job.hardware.cuda and run.train.steps:
             self.preflight()
+
+    def aim_for(self, steps: int) -> None:
+        """Lay the schedule over so many steps. A timed run revises them as it goes."""
+        self.steps, self.factor = steps, rate_factors(with_steps(self.job.run, steps), self.job.config.registry)
 
     def preflight(self) -> None:
         """Compare the attention kernels with `reference`, on what this rank's first pass will read."""
@@ -88,6 +95,7 @@ class Trainer:
         parameters, self.stacks = parameters if stacks else replace(parameters, stacked=[]), stacks
         self.optimizers: list[torch.optim.Optimizer] = optimizer.create(parameters, self.lr)
         check_coverage(choice.name, self.optimizers, parameters)
+        scale_rates(self.model, choice, optimizer, self.optimizers, self.job.config.registry)
         self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
 
     def step(self, step: int) -> Tensor:
@@ -97,7 +105,7 @@ class Trainer:
             group["lr"] = peak * factor
         batch = self._batch(step)
         footprint = None if self.tensor_bytes else Footprint()
-        diagnose = run.train.diagnostics and logged(step + 1, run.train.steps)
+        diagnose = run.train.diagnostics and logged(step + 1, self.steps)
         try:
             diagnostics = Diagnostics(self.model, self.job, self._first_part(batch)) if diagnose else None
             mean = self.backward(batch, step, footprint)

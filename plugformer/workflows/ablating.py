@@ -18,6 +18,8 @@ class Ablation:
     """The rows of `runs.csv`: each factor, `seed`, each metric and each cost."""
     whole: bool
     """Whether every run that counts has completed."""
+    scaling: list[Tree] = field(default_factory=list, repr=False)
+    """With a ladder, as in `report.json`: each arm's `compute_multiplier`, `ci_low`, `ci_high`, `trend` and more."""
 
 
 def ablate(
@@ -31,11 +33,11 @@ def ablate(
     """What `plugformer ablate` does with these overrides. Called again, it runs only what is new."""
     # Reports need SciPy and Matplotlib, for which `plugformer.build` should not have to wait.
     from plugformer.sweeps.designing.plan import Planner
-    from plugformer.sweeps.reporting.records import arm_records, run_rows
+    from plugformer.sweeps.reporting.records import arm_records, run_rows, scaling_records
     from plugformer.workflows.sweeping import carry_out
 
     workspace = Workspace.of(config_dirs, plugins, config_name)
     with afresh():
         plan = Planner(overrides, workspace).plan()
         summary = carry_out(plan, workspace, Terminal(quiet), dry_run)
-    return Ablation(plan.folder, arm_records(summary), run_rows(summary), summary.whole)
+    return Ablation(plan.folder, arm_records(summary), run_rows(summary), summary.whole, scaling_records(summary))

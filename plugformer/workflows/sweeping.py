@@ -8,16 +8,18 @@ from rich.console import Console
 
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.designing.ladders import smallest_rungs
 from plugformer.sweeps.designing.plan import RUNS, Plan
 from plugformer.sweeps.manifest import MANIFEST, Sweep
 from plugformer.sweeps.outcomes import Outcome
-from plugformer.sweeps.reporting.files import FILES, write_report
+from plugformer.sweeps.reporting.files import FIGURES, FILES, write_report
 from plugformer.sweeps.reporting.summary import Summary, summarise
 from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, costs_shown, printable
 from plugformer.sweeps.reporting.terminal import show, show_table
 from plugformer.sweeps.running.launch import launch
 from plugformer.sweeps.running.worker import Cell
 from plugformer.training.folder import RESULT, RUN
+from plugformer.utils.storage import remove
 from plugformer.workflows.session import Terminal
 
 
@@ -26,39 +28,53 @@ def carry_out(plan: Plan, workspace: Workspace, terminal: Terminal, dry_run: boo
     folder = plan.folder
     if any((place / name).exists() for place in (folder, folder / "0") for name in (RUN, RESULT)):
         raise ConfigError(f"out={folder} holds the results of `plugformer train`. Choose another folder.")
-    waiting = [cell for cell in plan.cells if plan.overwrite or not Outcome.read(cell.folder).settled]
-    _announce(plan, waiting, terminal.console())
+    expected = plan.as_it_stands()
+    _announce(expected, _waiting(plan, expected.cells), terminal.console())
     if dry_run:
-        return summarise(plan.sweep, folder)
+        return summarise(expected.sweep, folder)
     if (folder / MANIFEST).exists():
-        _retire_report(plan, terminal)
+        _retire_report(expected, terminal)
+    waiting = _waiting(plan, plan.cells)
     for cell in waiting if plan.overwrite else ():
         (cell.folder / RESULT).unlink(missing_ok=True)
-    plan.sweep.write(folder)
     try:
-        if waiting:
-            keys = {"resume": not plan.overwrite, "overwrite": plan.overwrite}
-            launch(waiting, plan.launcher, workspace, folder, keys, terminal.console())
+        for stage in _stages(plan):
+            (current := plan.as_it_stands()).sweep.write(folder)
+            due = {cell.folder for cell in waiting} & {cell.folder for cell in current.cells}
+            if cells := [cell for cell in stage if cell.folder in due]:
+                keys = {"resume": not plan.overwrite, "overwrite": plan.overwrite}
+                launch(cells, plan.launcher, workspace, folder, keys, terminal.console())
     except KeyboardInterrupt:
         terminal.note(f"The runs so far are in {folder}. Run the command again to carry on.")
         raise
-    return publish(plan.sweep, folder, terminal.console())
+    return publish(current.sweep, folder, terminal.console())
+
+
+def _waiting(plan: Plan, cells: Sequence[Cell]) -> list[Cell]:
+    return [cell for cell in cells if plan.overwrite or not Outcome.read(cell.folder).settled]
+
+
+def _stages(plan: Plan) -> list[list[Cell]]:
+    """A rate can be carried up only once the smallest size has run."""
+    if not plan.carries_lr:
+        return [plan.cells]
+    first = plan.cells_of([plan.sweep.arms[place] for place in smallest_rungs(plan.sweep.arms)])
+    folders = {cell.folder for cell in first}
+    return [first, [cell for cell in plan.cells if cell.folder not in folders]]
 
 
 def publish(sweep: Sweep, folder: Path, screen: Console, metric: str | None = None) -> Summary:
     summary = summarise(sweep, folder, metric)
     write_report(summary, folder)
     show(summary, screen)
-    screen.print(
-        f"\nWrote {folder / 'report.html'}, and {', '.join(sorted(FILES.keys() - {'report.html'}))}.", soft_wrap=True
-    )
+    screen.print(f"\nWrote {folder / 'report.html'}, {', '.join(FILES[:-1])} and {FIGURES}/.", soft_wrap=True)
     return summary
 
 
 def _retire_report(plan: Plan, terminal: Terminal) -> None:
     """The last report must not pass for this sweep's. It is put aside if it covers runs that the new one will not."""
     folder = plan.folder
-    files = [folder / name for name in FILES if (folder / name).exists()]
+    files = [folder / name for name in (*FILES, FIGURES) if (folder / name).exists()]
     covered = {folder / run.folder for arm in Sweep.read(folder).arms for run in arm.runs}
     if files and not covered <= {cell.folder for cell in plan.cells}:
         aside = next(place for n in count(1) if not (place := folder / "earlier" / str(n)).exists())
@@ -67,7 +83,7 @@ def _retire_report(plan: Plan, terminal: Terminal) -> None:
             file.rename(aside / file.name)
         terminal.say(f"The earlier report is now in {aside}")
     for file in files:
-        file.unlink(missing_ok=True)
+        remove(file)
 
 
 def _announce(plan: Plan, waiting: Sequence[Cell], screen: Console) -> None:
@@ -87,5 +103,9 @@ def _announce(plan: Plan, waiting: Sequence[Cell], screen: Console) -> None:
         lines.append(
             f"{len(unused):,} earlier runs here have other settings, data or code. They are kept, and not used."
         )
+    flops = [plan.flops[cell.folder.relative_to(plan.folder).as_posix()] for cell in plan.cells]
+    if any(flops):
+        timed = ", apart from the runs under train.seconds" * (None in flops)
+        lines.append(f"Training takes {sum(filter(None, flops)):.3g} FLOPs in all{timed}.")
     lines.append(f"{len(waiting):,} to run and {len(plan.cells) - len(waiting):,} already finished, in {plan.folder}")
     screen.print("", *map(printable, lines), sep="\n", soft_wrap=True)

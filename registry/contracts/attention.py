@@ -165,6 +165,8 @@ class Attention(nn.Module, Stateful, ABC):
     """What modifiers may change in it."""
     combines_outputs = False
     """True if it attends more than once, and passes the combined result through `Context.modify` itself."""
+    parametrized_scale = 1.0
+    """Set by the model's parametrization. `Context.attend` and `Context.scores` multiply their scale by it."""
     scan_kernel = "auto"
     """The registered `scan` that serves its calls of `Context.scan`."""
     plain_attend = False

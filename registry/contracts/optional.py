@@ -23,6 +23,8 @@ class Declarations:
     """Options that keep their value in a swap to or from it, if the other component has them too."""
     check_with: tuple[Mapping[str, Any], ...] = ({},)
     """The sets of options that the conformance kit tries."""
+    width_options: tuple[str, ...] = ("hidden",)
+    """Options that hold a width, which a parametrization takes to have grown in step with `dim`."""
     gated: bool = False
     """For an activation: it is called as f(gate, value)."""
     graph_safe: bool = False
@@ -99,6 +101,13 @@ class TrainingOnly(Protocol):
 class OwnFlops(Protocol):
     def forward_flops(self, usual: float, length: int) -> float:
         """Its FLOPs per token in a sequence of `length`. `usual` is the usual count for it and all that it holds."""
+
+
+@runtime_checkable
+class ScaledByWidth(Protocol):
+    """A `Table` whose rows, or a head whose input, is multiplied by a power of `dim`. A parametrization undoes that."""
+
+    power_of_dim: float
 
 
 @runtime_checkable

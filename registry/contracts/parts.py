@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.registry.contracts.attention import Context
+from plugformer.registry.contracts.attention import Attention, Context
 from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
 from plugformer.registry.contracts.optional import Counting
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -47,6 +47,16 @@ class Block(nn.Module, ABC):
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """Pass `context` to the attention and the feed-forward layer, and `context.cross` to cross-attention."""
+
+    def branch_ends(self) -> list[nn.Module]:
+        """The modules whose outputs join the residual stream, for a parametrization to scale. Usually the sublayers."""
+        return _sublayers(self)
+
+
+def _sublayers(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, Attention | FeedForward):
+        return [] if isinstance(module, FeedForward) and module.absent else [module]
+    return [found for child in module.children() for found in _sublayers(child)]
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ Batch = dict[str, Tensor]
 """Each tensor has one row per example, so that a batch can be cut up among ranks and accumulated parts."""
 Forward = Callable[..., Any]
 ParameterRole = Role | Literal["vector", "filter"]
+UpdateRule = Literal["adam", "muon"]
+"""How large an update is: about the rate in each entry, or of spectral norm rate x sqrt(max(1, outputs / inputs))."""
 
 
 @runtime_checkable
@@ -134,6 +136,10 @@ class Task(ABC):
         """A source's part of a mixed batch, where `count` differs from step to step."""
         return self.batch(seed, step, count)
 
+    def rows_in_training_data(self) -> float | None:
+        """How many rows of a batch it takes to read the training data once; None if the data never runs out."""
+        return None
+
     def at_length(self, length: int) -> "Task | None":
         """The same task with validation sequences of another length; None if it has no length to vary."""
         return None
@@ -180,6 +186,10 @@ class Optimizer(ABC):
     @abstractmethod
     def create(self, parameters: Parameters, lr: float) -> list[torch.optim.Optimizer]:
         """PyTorch optimizers that between them update every parameter once."""
+
+    def update_rule_of(self, optimizer: torch.optim.Optimizer) -> UpdateRule | None:
+        """For one that `create` gave. A parametrization must know it in order to scale the rates."""
+        return "adam" if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) else None
 
 
 class Schedule(ABC):

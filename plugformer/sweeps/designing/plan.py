@@ -14,7 +14,7 @@ from plugformer.blueprint import refuse_idle_init
 from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, parse, root_of
-from plugformer.composition.run import RUN_KEYS
+from plugformer.composition.run import LENGTH_KEYS, RUN_KEYS
 from plugformer.composition.spec import Choice, ModelSpec
 from plugformer.composition.sweep import SweepSpec, resolve_sweep
 from plugformer.composition.workspace import Workspace
@@ -23,6 +23,7 @@ from plugformer.registry.limits import MOST_JOBS
 from plugformer.sweeps.designing import matching
 from plugformer.sweeps.designing.grid import refuse_varying_out, sweep_axes
 from plugformer.sweeps.designing.idle_patterns import idle_at
+from plugformer.sweeps.designing.ladders import smallest_rungs, with_base, with_carried_rates
 from plugformer.sweeps.designing.variants import Variant, refuse_swept_settings, told_apart, variants
 from plugformer.sweeps.fingerprint import fingerprint, settings
 from plugformer.sweeps.groups import Group, group_arms
@@ -30,6 +31,7 @@ from plugformer.sweeps.manifest import Arm, Run, Sweep, metrics_of
 from plugformer.sweeps.running.launcher import Launcher, searches
 from plugformer.sweeps.running.worker import Cell, reason_for
 from plugformer.training import causality
+from plugformer.training.budgets import planned_flops
 from plugformer.training.identities import metric_identities
 from plugformer.training.job import Job
 
@@ -48,6 +50,20 @@ class Plan:
     overwrite: bool
     remarks: list[str]
     """What the tasks say about their data."""
+    flops: dict[str, float | None]
+    """What each run will spend on training, by its folder; None under `train.seconds`."""
+    carries_lr: bool = False
+
+    def as_it_stands(self) -> "Plan":
+        """With `carry_lr`, the plan without the runs that the smallest size's results so far rule out."""
+        if not self.carries_lr:
+            return self
+        sweep = with_carried_rates(self.sweep, self.folder)
+        return replace(self, sweep=sweep, cells=self.cells_of(sweep.arms), carries_lr=False)
+
+    def cells_of(self, arms: Sequence[Arm]) -> list[Cell]:
+        folders = {self.folder / run.folder for arm in arms for run in arm.runs}
+        return [cell for cell in self.cells if cell.folder in folders]
 
 
 class Planner:
@@ -68,6 +84,7 @@ class Planner:
         self.probed: set[ModelSpec] = set()
         self.notes: list[str] = []
         self.cells: dict[Path, tuple[int, Cell]] = {}
+        self.flops: dict[str, float | None] = {}
         self._refuse_idle_keys()
 
     def plan(self) -> Plan:
@@ -78,6 +95,10 @@ class Planner:
         jobs = [self._check(variant, variant.overrides) for variant in self.variants]
         self._refuse_varying_out()
         arms = [self._arm(variant, variant.overrides, job) for variant, job in zip(self.variants, jobs, strict=True)]
+        for i, smallest in enumerate(smallest_rungs(arms) if self.spec.ladder else ()):
+            if (variant := with_base(self.variants[i], jobs[i], jobs[smallest])) is not self.variants[i]:
+                self.variants[i], jobs[i] = variant, self._check(variant, variant.overrides)
+                arms[i] = self._arm(variant, variant.overrides, jobs[i])
         groups = group_arms(arms, self.spec.metric)
         for group in groups:
             for i, variant in zip(group.members, told_apart([self.variants[i] for i in group.members]), strict=True):
@@ -96,7 +117,8 @@ class Planner:
         sweep = Sweep(arms=arms, command=command, metric=self.spec.metric, notes=self.notes)
         cells = [cell for _, cell in sorted(self.cells.values(), key=lambda item: item[0])]
         remarks = list(dict.fromkeys(note for arm in arms for note in arm.notes))
-        return Plan(sweep, groups, cells, self.folder, self.launcher, self.first.run.overwrite, remarks)
+        how = self.folder, self.launcher, self.first.run.overwrite
+        return Plan(sweep, groups, cells, *how, remarks, self.flops, self.spec.carry_lr)
 
     def _seeds(self) -> list[int]:
         run = self.first.run
@@ -104,7 +126,7 @@ class Planner:
             if "seeds" in self.axes:
                 raise ConfigError("seed lists the seeds, and seeds counts them. Give one of the two.")
             return list(dict.fromkeys(self.workspace.configure([text]).run.seed for text in listed))
-        trains = any(key_of(text) == "train.steps" for variant in self.variants for text in variant.own)
+        trains = any(key_of(text) in LENGTH_KEYS for variant in self.variants for text in variant.own)
         fixed = run.pretrained is not None and not run.train.steps and not trains
         return list(range(run.seed, run.seed + (self.spec.seeds or (1 if fixed else DEFAULT_SEEDS))))
 
@@ -152,6 +174,7 @@ class Planner:
             runs=[],
             levels=variant.levels,
             task=variant.levels.get("tasks", ""),
+            size=variant.size,
             settings=settings(job),
             metrics=metrics_of(job.task.metric_names, job.run.eval.lengths, job.harness_metrics),
             tokenizer=tokens_digest(job.task.tokenizer),
@@ -212,6 +235,7 @@ class Planner:
     def _runs(self, variant: Variant, arm: Arm, job: Job) -> Iterator[Run]:
         overrides = self._overrides(arm)
         task = [label for factor, label in variant.levels.items() if factor in variant.problems & variant.unnamed]
+        flops = planned_flops(job.task, job.run, job.blueprint.outline())
         for rate in self.rates:
             own = [] if rate is None else [f"train.lr={rate!r}"]
             at_rate = Job.prepare(self._configure([*overrides, *own])) if own else job
@@ -223,6 +247,7 @@ class Planner:
                 label = " ".join([*task, arm.name, *texts])
                 cell = Cell(label, [*overrides, *texts], self.folder / name, job.run.train.steps, mark)
                 self.cells.setdefault(cell.folder, (place, cell))
+                self.flops[name] = flops
                 yield Run(seed, name, rate)
 
     def _seed_is_all(self, overrides: Sequence[str], config: Config) -> bool:

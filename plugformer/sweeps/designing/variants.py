@@ -38,6 +38,8 @@ class Variant:
     """The factors that choose its task or data."""
     unnamed: set[str]
     """The factors that its name leaves out."""
+    size: str = ""
+    """Its rung of the ladder."""
 
     @property
     def name(self) -> str:
@@ -52,7 +54,8 @@ def refuse_swept_settings(axes: Mapping[str, list[str]]) -> None:
     for key, texts in axes.items():
         if len(texts) > 1 and key != "seed" and root_of(texts[0]) in WHOLE_SWEEP:
             values = ",".join(text.partition("=")[2] for text in texts)
-            raise ConfigError(f"{key} takes one value in ablate. {LIST_HINTS.get(key, '').format(values)}".strip())
+            hint = f"Write {key}=[{{}}]." if key.startswith("ladder.") else LIST_HINTS.get(key, "")
+            raise ConfigError(f"{key} takes one value in ablate. {hint.replace('{}', values)}".strip())
 
 
 def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry) -> list[Variant]:
@@ -72,7 +75,38 @@ def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry)
             unnamed |= steady
         own = [text for key, label in levels.items() for text in factors[key][label]]
         found.append(Variant(levels, own, shared, problems, unnamed))
-    return _where_options_fit(found, registry)
+    if not spec.ladder:
+        return _where_options_fit(found, registry)
+    rungs = _rungs(spec.ladder, {key_of(text) for variant in found for text in variant.overrides})
+    if (size := len(rungs) * len(found)) > MOST_JOBS:
+        raise ConfigError(f"These overrides make {size:,} arms, and the limit is {MOST_JOBS:,}.")
+    return [variant for rung in rungs for variant in _where_options_fit([_at(rung, v) for v in found], registry)]
+
+
+def _rungs(ladder: Mapping[str, Any], taken: set[str]) -> list[dict[str, str]]:
+    """The overrides of each size, by key."""
+    lists = dotted(ladder)
+    for key, values in lists.items():
+        if not isinstance(values, list) or len(values) < 2:
+            raise ConfigError(f"ladder.{key} needs a list of two values or more, as in ladder.dim=[32,64,128].")
+        if key.partition(".")[0] in (*WHOLE_SWEEP, "experiment"):
+            raise ConfigError(f"ladder.{key}: {key} belongs to the whole sweep, and cannot differ by size.")
+        if key in taken:
+            raise ConfigError(f"{key} is set by ladder.{key}, and also for the arms. Keep one of the two.")
+    if len({len(values) for values in lists.values()}) > 1:
+        counts = ", ".join(f"ladder.{key} has {len(values)}" for key, values in lists.items())
+        raise ConfigError(f"A ladder's lists are zipped, so each needs one value for every size: {counts}.")
+    rows = zip(*lists.values(), strict=True)
+    rungs = [{key: f"{key}={_literal(value)}" for key, value in zip(lists, row, strict=True)} for row in rows]
+    if twice := [rung for rung in rungs if rungs.count(rung) > 1]:
+        raise ConfigError(f"The ladder has the size {' '.join(twice[0].values())} twice. List each once.")
+    return rungs
+
+
+def _at(rung: dict[str, str], variant: Variant) -> Variant:
+    levels, own = variant.levels | rung, [*variant.own, *rung.values()]
+    problems, unnamed = variant.problems | {*rung}, variant.unnamed | {*rung}
+    return Variant(levels, own, variant.shared, problems, unnamed, shlex.join(rung.values()))
 
 
 def told_apart(compared: list[Variant]) -> list[Variant]:

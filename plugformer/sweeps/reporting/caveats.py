@@ -1,12 +1,13 @@
 """What a careful reader must know before quoting a sweep's figures."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from plugformer.sweeps.outcomes import COMPLETED
-from plugformer.sweeps.reporting.statistics import Contrast
+from plugformer.sweeps.reporting.statistics import MOST_SEEDS_NEEDED, POWER, UNDETECTED, Contrast
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
 
-NAMED = 3
+NAMED, MOST_COUNTS = 3, 10
 EQUAL_TOKENS = 0.02
 """Batches of examples hold a few tokens more or fewer by chance."""
 
@@ -18,6 +19,7 @@ def caveats(each: GroupSummary) -> Iterator[str]:
     if others and all(arm.difference.n < 2 for arm in others):
         yield "A verdict needs at least two seeds that completed in both the arm and its baseline."
     yield from _budgets(arms)
+    yield from _undecided(arms)
     if lossy := [arm for arm in arms if 0 < len(arm.completed) < len(arm.counted)]:
         yield f"Only the seeds that completed are counted, which may flatter {_names(lossy)}."
     if blank := [arm for arm in arms if len(arm.scores) < len(arm.completed)]:
@@ -49,13 +51,27 @@ def remarks(each: GroupSummary) -> Iterator[str]:
 def _budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
     if (usual := arms[0].budget) is None:
         return
-    unequal: dict[tuple[float, float], list[ArmSummary]] = {}
+    unequal: dict[tuple[float, float, bool], list[ArmSummary]] = {}
+    stated = arms[0].stated_budget
     for arm in arms[1:]:
         if arm.budget and (arm.budget[0] != usual[0] or abs(arm.budget[1] - usual[1]) > EQUAL_TOKENS * usual[1]):
-            unequal.setdefault(arm.budget, []).append(arm)
+            unequal.setdefault((*arm.budget, stated is not None and arm.stated_budget == stated), []).append(arm)
     spent = "{:,.0f} steps and {:,.0f} tokens".format
-    for budget, those in unequal.items():
-        yield f"Unequal budgets: {_names(those)} trained for {spent(*budget)}, and the baseline for {spent(*usual)}."
+    for (*budget, meant), those in unequal.items():
+        opening = f"At {stated}," if meant else "Unequal budgets:"
+        yield f"{opening} {_names(those)} trained for {spent(*budget)}, and the baseline for {spent(*usual)}."
+
+
+def _undecided(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    undecided = [arm for arm in arms[1:] if arm.verdict == UNDETECTED and not _equal(arm, arms[0])]
+    undecided.sort(key=lambda arm: arm.difference.seeds_needed or math.inf)
+    counts = [f"{a.difference.seeds_needed or f'over {MOST_SEEDS_NEEDED:,}'} for {a.arm.name}" for a in undecided]
+    if counts:
+        more = f", and at least as many for {len(counts) - MOST_COUNTS} more" * (len(counts) > MOST_COUNTS)
+        yield (
+            f"Seeds needed for an {POWER:.0%} chance of a verdict, if differences and spreads are as they seem so far: "
+            f"{', '.join(counts[:MOST_COUNTS])}{more}."
+        )
 
 
 def _equal(arm: ArmSummary, baseline: ArmSummary) -> bool:

@@ -50,4 +50,4 @@ def _plots(outcome: Outcome) -> Iterator[Plot]:
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         if named & {line["layer"] for line in lines}:
             axes.legend(fontsize=7, framealpha=0.8, edgecolor="none")
-        yield Plot(f"{label[0].upper()}{label[1:]}.", svg_of(axes))
+        yield Plot(f"{label[0].upper()}{label[1:]}.", svg_of(axes), quantity, axes)

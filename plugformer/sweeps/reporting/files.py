@@ -1,6 +1,5 @@
 """Writing a report in every format."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from plugformer.sweeps.reporting.latex import latex
@@ -10,15 +9,17 @@ from plugformer.sweeps.reporting.records import as_csv, as_json
 from plugformer.sweeps.reporting.summary import Summary
 from plugformer.utils.storage import write_text
 
-FILES: dict[str, Callable[[Summary], str]] = {
-    "report.json": as_json,
-    "runs.csv": as_csv,
-    "report.md": markdown,
-    "report.tex": latex,
-    "report.html": page,
-}
+FILES = ("report.json", "runs.csv", "report.md", "report.tex", "report.html")
+FIGURES = "report-figures"
 
 
 def write_report(summary: Summary, folder: Path) -> None:
-    for name, render in FILES.items():
-        write_text(folder / name, render(summary))
+    html, drawn = page(summary)
+    texts = as_json(summary), as_csv(summary), markdown(summary), latex(summary, folder.resolve().name), html
+    for name, text in zip(FILES, texts, strict=True):
+        write_text(folder / name, text)
+    for stale in (*folder.glob(f"{FIGURES}/*.pdf"), *folder.glob(f"{FIGURES}/*.svg")):
+        stale.unlink()
+    for prefix, plots in drawn.items():
+        for plot in plots:
+            plot.write(folder / FIGURES, prefix)

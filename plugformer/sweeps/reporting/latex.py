@@ -1,11 +1,21 @@
-"""report.tex: tables to `\\input` into a paper that loads booktabs."""
+"""report.tex: tables to `\\input` into a paper that loads booktabs. Each fits one column of two."""
 
 import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from plugformer.sweeps.reporting.figures import slug
+from plugformer.sweeps.reporting.scaling import ladders_of
+from plugformer.sweeps.reporting.scaling_tables import ladder_tables
 from plugformer.sweeps.reporting.summary import Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, printable
 
-LONGEST_CELL = 80
+LONGEST_CELL, MOST_ROWS, MOST_WAITING = 80, 30, 40
+LINE = 24.0
+"""One column of two, in ems of the tables' type. ACL's 7.7 cm at 9 pt is the tightest of the usual styles."""
+GAP, NARROWEST, WIDEST_WORDS = 0.7, 6.0, 8.0
+"""In ems: between columns, the least that is left for the first, and the most that any other with words takes."""
 ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*-`'"}  # they could join `\\` or form a ligature
@@ -17,39 +27,110 @@ ESCAPES = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "±": r"$\pm$",
+        "\N{DAGGER}": r"$^\dagger$",
         "\N{MULTIPLICATION SIGN}": r"$\times$",
     }
 )
 
 
-def latex(summary: Summary) -> str:
-    tables = [
-        _table(table, each.group.name, [] if index else summary.sweep.notes)
-        for each in summary.groups
-        for index, table in enumerate(Tables(each))
-    ]
-    return "\n\n".join([r"% Needs \usepackage{booktabs}.", *tables]) + "\n"
+def latex(summary: Summary, name: str = "") -> str:
+    """`name` goes into the labels, so that one paper can hold the tables of several sweeps."""
+    sections = [(ladder.groups[0].group.problem, ladder_tables(ladder)) for ladder in ladders_of(summary)]
+    sections += [(each.group.name, list(Tables(each))) for each in summary.groups]
+    blocks, used = [r"% Needs \usepackage{booktabs}."], Counter[str]()
+    for section, tables in sections:
+        for index, whole in enumerate(replace(table.compact or table, budget=table.budget) for table in tables):
+            for table in _pages(replace(whole, notes=[*(() if index else summary.sweep.notes), *whole.notes])):
+                used[label := slug(f"{name} {table.kind}")] += 1
+                blocks.append(_float(table, section, label + f"-{used[label]}" * (used[label] > 1)))
+                if not used.total() % MOST_WAITING:
+                    blocks.append(r"\clearpage % LaTeX can keep only so many tables waiting for a place.")
+    return "\n\n".join(blocks) + "\n"
+
+
+def _pages(table: Table) -> Iterator[Table]:
+    """A table that is too long for a page becomes several. The last has the notes."""
+    count = max(4, MOST_ROWS // len(_blocks(table)))
+    for first in range(0, len(table.rows), count):
+        best = {(row - first, column) for row, column in table.best}
+        notes = table.notes if first + count >= len(table.rows) else ()
+        yield replace(table, rows=table.rows[first : first + count], best=best, notes=notes)
+
+
+def _float(table: Table, section: str, label: str) -> str:
+    """Notes go beneath it, since LaTeX cannot measure a caption of more than a few thousand characters."""
+    caption, notes = _prose(f"{table.title} ({section}). {table.budget}".strip()), _prose(" ".join(table.notes))
+    opening = [r"\begin{table}[htbp]", rf"\caption{{\sloppy {caption}}}", rf"\label{{tab:{label}}}"]
+    style = r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{" + f"{GAP / 2}em}}"
+    tabulars = "\n\\par\\smallskip\n".join(_tabular(table, columns) for columns in _blocks(table))
+    beneath = [rf"\par\smallskip\parbox{{\linewidth}}{{\raggedright {notes}}}"] if notes else []
+    return "\n".join([*opening, style, tabulars, *beneath, r"\end{table}"])
+
+
+def _blocks(table: Table) -> list[list[int]]:
+    """The columns after the first, in as many blocks as it takes to fit. The blocks are set one beneath the other."""
+    blocks: list[list[int]] = [[]]
+    for column in range(1, len(table.columns)):
+        if blocks[-1] and _room(table, [*blocks[-1], column]) < min(NARROWEST, _width(table, 0)):
+            blocks.append([])
+        blocks[-1].append(column)
+    return blocks
+
+
+def _room(table: Table, columns: Sequence[int]) -> float:
+    """What these columns leave for the first."""
+    return LINE - sum(GAP + _width(table, column) for column in columns)
+
+
+def _width(table: Table, column: int) -> float:
+    """A heading may wrap at its spaces, and so may words. Figures stay whole."""
+    bold = {row for row, its in table.best if its == column}
+    cells = max(_ems(row[column]) * (1.15 if i in bold else 1) for i, row in enumerate(table.rows))
+    width = max(cells, *(min(_ems(word), WIDEST_WORDS) for word in table.columns[column].split(" ")))
+    return min(width, WIDEST_WORDS) if column and column in table.words else width
+
+
+def _ems(text: str) -> float:
+    """A little over its width in Computer Modern, which is wider than Times."""
+    widths = {" .,:[]()iljtfr": 0.36, "mw=+±%": 0.82}
+    return sum(
+        next((w for chars, w in widths.items() if c in chars), 0.78 if c.isupper() else 0.54)
+        for c in text.replace(" ± ", "±")
+    )
+
+
+def _tabular(table: Table, columns: Sequence[int]) -> str:
+    room = {0: _room(table, columns)} | {column: _width(table, column) for column in columns}
+
+    def cell(text: str, row: int, column: int) -> str:
+        words = column in table.words
+        if row >= 0 and not words:
+            figure = re.sub(r"\{\*\}$", "$^*$", re.sub(r"^\{-\}", "$-$", _escape(text.replace(" ± ", "±"))))
+            return rf"\textbf{{{figure}}}" if (row, column) in table.best else figure
+        text = text if len(text) <= LONGEST_CELL else f"{text[:LONGEST_CELL]}..."
+        if _ems(text) <= room[column]:
+            return _escape(text)
+        place, side = "b" if row < 0 else "t", "right" if words else "left"
+        return rf"\parbox[{place}]{{{room[column]:.1f}em}}{{\ragged{side} {_prose(text, room[column])}\strut}}"
+
+    header, *rows = (
+        " & ".join(cell(cells[column], row, column) for column in room) + r" \\"
+        for row, cells in enumerate((table.columns, *table.rows), -1)
+    )
+    alignment = "".join("l" if column in table.words else "r" for column in room)
+    lines = [rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}"])
+
+
+def _prose(text: str, room: float = LINE / 2) -> str:
+    """A word that is wider than `room` may break after its punctuation or, failing that, anywhere."""
+
+    def pieces(word: str) -> list[str]:
+        parts = [word] if _ems(word) <= room else re.split(r"(?<=[=_./,])(?!\d)", word)
+        return [piece for part in parts for piece in ([part] if _ems(part) <= room else part) if piece]
+
+    return " ".join(r"\allowbreak{}".join(map(_escape, pieces(word))) for word in text.split(" "))
 
 
 def _escape(text: str) -> str:
     return printable(text).translate(ESCAPES)
-
-
-def _cell(text: str, words: bool) -> str:
-    if words:
-        return _escape(text if len(text) <= LONGEST_CELL else f"{text[:LONGEST_CELL]}...")
-    return re.sub(r"^\{-\}", "$-$", _escape(text))
-
-
-def _table(table: Table, group: str, more_notes: list[str]) -> str:
-    """Notes go beneath it, since LaTeX cannot measure a caption of more than a few thousand characters."""
-    header, *rows = (
-        " & ".join(_cell(cell, i in table.words) for i, cell in enumerate(row)) + r" \\"
-        for row in (table.columns, *table.rows)
-    )
-    alignment = "".join("l" if i in table.words else "r" for i in range(len(table.columns)))
-    caption, notes = _escape(f"{table.title} ({group})."), _escape(" ".join([*more_notes, *table.notes]))
-    beneath = [rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {notes}}}"] if notes else []
-    tabular = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    opening = [r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}"]
-    return "\n".join([*opening, *tabular, r"\end{tabular}", *beneath, r"\end{table}"])

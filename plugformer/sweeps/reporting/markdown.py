@@ -2,7 +2,10 @@
 
 import re
 import shlex
+from collections.abc import Iterable, Iterator
 
+from plugformer.sweeps.reporting.scaling import ladders_of
+from plugformer.sweeps.reporting.scaling_tables import ladder_tables
 from plugformer.sweeps.reporting.summary import Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
 
@@ -15,15 +18,21 @@ def markdown(summary: Summary) -> str:
     if summary.sweep.command:
         blocks.append(_code(shlex.join(summary.sweep.command)))
     blocks += map(_escape, summary.sweep.notes)
+    for ladder in ladders_of(summary):
+        blocks += _section(ladder.name, ladder_tables(ladder))
     for each in summary.groups:
-        blocks.append(f"## {_escape(each.group.name)}")
-        for table in Tables(each):
-            blocks += [f"### {_escape(table.title)}", _table(table), *map(_escape, table.notes)]
+        blocks += _section(each.group.name, Tables(each))
         blocks.append("### Arms")
         for arm in each.arms:
             changes = [_table(changes_table(arm))] if arm.changes else []
             blocks += [f"#### {_escape(arm.arm.name)}", *changes, _code(arm.command)]
     return "\n\n".join(blocks) + "\n"
+
+
+def _section(name: str, tables: Iterable[Table]) -> Iterator[str]:
+    yield f"## {_escape(name)}"
+    for table in tables:
+        yield from (f"### {_escape(table.title)}", _table(table), *map(_escape, table.notes))
 
 
 def _escape(text: str) -> str:

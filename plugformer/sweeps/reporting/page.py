@@ -3,6 +3,7 @@
 import html
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from string import Template
 
@@ -10,6 +11,9 @@ from plugformer.sweeps.outcomes import DIVERGED
 from plugformer.sweeps.reporting.diagnostic_plots import diagnosed_run, diagnostic_plots
 from plugformer.sweeps.reporting.figures import Plot
 from plugformer.sweeps.reporting.plots import Plots
+from plugformer.sweeps.reporting.scaling import Ladder, ladders_of
+from plugformer.sweeps.reporting.scaling_plots import ScalingPlots
+from plugformer.sweeps.reporting.scaling_tables import ladder_tables
 from plugformer.sweeps.reporting.statistics import BETTER, WORSE
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary, Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
@@ -18,30 +22,52 @@ MOST_PLOTTED_GROUPS, MOST_DIAGNOSED_ARMS = 10, 10
 FIGURES = "Bars and bands are 95% intervals over seeds."
 
 
-def page(summary: Summary) -> str:
+Drawn = dict[str, list[Plot]]
+"""Plots, by what the names of their files start with."""
+
+
+def page(summary: Summary) -> tuple[str, Drawn]:
+    drawn: Drawn = {}
     runs = sum(len(arm.runs) for arm in summary.arms)
     parts = [_note(f"{len(summary.arms):,} arms, {runs:,} runs.")]
     if summary.sweep.command:
         parts.append(_code(shlex.join(summary.sweep.command)))
     parts += map(_note, summary.sweep.notes)
+    for index, ladder in enumerate(ladders := ladders_of(summary)):
+        plots = drawn.setdefault(f"ladder {index + 1}" if len(ladders) > 1 else "ladder", [])
+        parts += _ladder(ladder, plots if index < MOST_PLOTTED_GROUPS else None)
     for index, each in enumerate(summary.groups):
-        parts += _section(each, plotted=index < MOST_PLOTTED_GROUPS)
+        plots = drawn.setdefault(f"group {index + 1}" if len(summary.groups) > 1 else "", [])
+        parts += _section(each, plots if index < MOST_PLOTTED_GROUPS else None)
     template = files(__package__).joinpath("page.html.template").read_text("utf-8")
-    return Template(template).substitute(body="\n".join(parts))
+    return Template(template).substitute(body="\n".join(parts)), drawn
 
 
-def _section(each: GroupSummary, plotted: bool) -> Iterator[str]:
+def _ladder(ladder: Ladder, drawn: list[Plot] | None) -> Iterator[str]:
+    plots, (first, *others) = ScalingPlots(ladder), ladder_tables(ladder)
+    yield f"<h2>{_escape(ladder.name)}</h2>"
+    yield _table(first, plots)
+    if drawn is not None:
+        drawn += plots.draw()[0]
+        yield _figures(drawn, "quality", plots)
+    yield from (_table(table, plots) for table in others)
+
+
+def _section(each: GroupSummary, drawn: list[Plot] | None) -> Iterator[str]:
+    """It adds its plots to `drawn`, and has none if that is None."""
     plots = Plots(each)
-    quality, costs = plots.draw() if plotted else ([], [])
+    quality, costs = ([], []) if drawn is None else plots.draw()
+    if drawn is not None:
+        drawn += [*quality, *costs]
     verdicts, *others = Tables(each)
     yield f"<h2>{_escape(each.group.name)}</h2>"
     yield _table(verdicts, plots)
     yield _figures(quality, "quality", plots)
-    if not plotted:
+    if drawn is None:
         yield _note(f"Only the first {MOST_PLOTTED_GROUPS} tasks have plots.")
     yield from (_table(table, plots) for table in others)
     yield _figures(costs, "costs", plots)
-    yield from _diagnostics(each, plots) if plotted else ()
+    yield from () if drawn is None else _diagnostics(each, plots, drawn)
     yield "<h3>Arms</h3>"
     yield _note("How each resolved spec differs from the baseline's, and the command that repeats its first seed.")
     for arm in each.arms:
@@ -50,7 +76,7 @@ def _section(each: GroupSummary, plotted: bool) -> Iterator[str]:
         yield f"<details{state}><summary>{_name(arm, plots)}</summary>{changes}{_code(arm.command)}</details>"
 
 
-def _diagnostics(each: GroupSummary, plots: Plots) -> Iterator[str]:
+def _diagnostics(each: GroupSummary, plots: Plots, drawn: list[Plot]) -> Iterator[str]:
     """Where there are too many arms, the baseline and those that diverged come first."""
     runs = {arm: found for arm in each.arms if (found := diagnosed_run(arm))}
     urgent = sorted(runs, key=lambda arm: arm is not each.arms[0] and runs[arm][1].status != DIVERGED)
@@ -58,7 +84,8 @@ def _diagnostics(each: GroupSummary, plots: Plots) -> Iterator[str]:
         seed, outcome = runs[arm]
         yield f"<h3>Diagnostics of {_name(arm, plots)}</h3>"
         yield _note(f"Seed {seed}." + (f" It diverged: {outcome.error}." if outcome.status == DIVERGED else ""))
-        yield _grid(diagnostic_plots(outcome), "diagnostics")
+        yield _grid(own := diagnostic_plots(outcome), "diagnostics")
+        drawn += [replace(plot, name=f"arm {each.arms.index(arm) + 1} {plot.name}") for plot in own]
     if len(runs) > MOST_DIAGNOSED_ARMS:
         yield _note(f"Only {MOST_DIAGNOSED_ARMS} arms are drawn. Each run's result.json holds its diagnostics.")
 

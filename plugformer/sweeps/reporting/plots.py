@@ -2,9 +2,9 @@
 
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
-from statistics import fmean
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
@@ -17,6 +17,7 @@ from plugformer.sweeps.reporting.tables import COSTS, costs_shown, printable
 PALETTE = ("#4d4d4d", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c564b", "#999900")
 GREY = "#bbbbbb"
 MOST_DIFFERENCES, CURVE_POINTS = 30, 25
+SPENT = {"tokens": "training tokens", "flops": "training FLOPs", "seconds": "seconds of training"}
 
 
 class Plots:
@@ -31,6 +32,10 @@ class Plots:
 
     def colour(self, arm: ArmSummary) -> str:
         return self.coloured.get(arm, GREY)
+
+    def plot(self, name: str, caption: str, axes: Axes) -> Plot:
+        names = {colour: arm.arm.name for arm, colour in self.coloured.items()}
+        return Plot(caption, svg_of(axes), name, axes, names)
 
     def draw(self) -> tuple[list[Plot], list[Plot]]:
         """The plots of quality, and those of quality against each cost."""
@@ -54,7 +59,7 @@ class Plots:
         axes.xaxis.set_major_locator(MaxNLocator(4))
         side = "right" if self.each.group.higher_is_better else "left"
         some = f" The best {len(arms)} arms are shown." if len(self.ranked) > MOST_DIFFERENCES else ""
-        yield Plot(f"Differences from the baseline; {side} is better.{some}", svg_of(axes))
+        yield self.plot("differences", f"Differences from the baseline; {side} is better.{some}", axes)
 
     def _lengths(self) -> Iterator[Plot]:
         if not (lengths := self.each.lengths):
@@ -64,26 +69,43 @@ class Plots:
             _band(axes, {n: arm.estimate(metric) for n, metric in lengths.items()}, self.colour(arm), "o")
         trained = {length for arm in self.coloured if (length := arm.arm.settings.get("train.length"))}
         for length in trained:
-            axes.axvline(length, color=GREY, linestyle="--", linewidth=1)
+            axes.axvline(length, color=GREY, linestyle="--", linewidth=1, label=f"train.length={length}")
         axes.set_xscale("log", base=2)
         axes.set_xticks(list(lengths), [f"{n:,}" for n in lengths])
         axes.xaxis.set_minor_locator(NullLocator())
-        yield Plot("Length extrapolation." + (" The dashes mark train.length." if trained else ""), svg_of(axes))
+        yield self.plot("lengths", "Length extrapolation." + " The dashes mark train.length." * bool(trained), axes)
 
     def _curves(self) -> Iterator[Plot]:
+        """Against steps. The first that can be drawn is also drawn against what the steps have cost."""
+        costs = list(SPENT)
         for split, read in (("Validation", Outcome.validation_curve), ("Training", Outcome.training_curve)):
-            bands = [(arm, _pooled([self._in_units(read(o), o) for o in arm.completed])) for arm in self.coloured]
-            if not any(len(points) > 1 for _, points in bands):
-                continue
-            axes = new_axes("step", f"{split.lower()} loss" if self.each.same_tokens else "bits per byte")
-            for arm, points in bands:
-                _band(axes, points, self.colour(arm))
-            # The first steps would flatten the part where the arms differ.
-            late = [p.mean or 0 for _, points in bands for step, p in points.items() if 8 * step >= max(points)]
-            room = 0.1 * (max(late) - min(late)) or 0.1
-            axes.set_ylim(min(late) - room, max(late) + room)
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-            yield Plot(f"{split} loss while learning.", svg_of(axes))
+            if any(len(self._in_units(read(o), o)) > 1 for arm in self.coloured for o in arm.completed):
+                yield from (plot for cost in (None, *costs) for plot in self._curve(split, read, cost))
+                costs = []
+
+    def _curve(self, split: str, read: Callable[[Outcome], Curve], cost: str | None) -> Iterator[Plot]:
+        def against_cost(outcome: Outcome) -> list[tuple[float, float]]:
+            curve = self._in_units(read(outcome), outcome)
+            steps = [step for step, _ in curve]
+            spent = steps if cost is None else outcome.spent_by(steps, cost)
+            return [] if spent is None else [(x, loss) for x, (_, loss) in zip(spent, curve, strict=True)]
+
+        bands = [(arm, _pooled(list(map(against_cost, arm.completed)))) for arm in self.coloured]
+        if not any(points for _, points in bands):
+            return
+        y = f"{split.lower()} loss" if self.each.same_tokens else "bits per byte"
+        axes = new_axes("step" if cost is None else SPENT[cost], y)
+        for arm, points in bands:
+            _band(axes, points, self.colour(arm))
+        # The first steps would flatten the part where the arms differ.
+        late = [p.mean or 0 for _, points in bands for x, p in points.items() if 8 * x >= max(points)]
+        room = 0.1 * (max(late) - min(late)) or 0.1
+        axes.set_ylim(min(late) - room, max(late) + room)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=cost is None))
+        if cost in ("tokens", "flops"):
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        caption = f"{split} loss while learning." if cost is None else f"{split} loss against {SPENT[cost]}."
+        yield self.plot(f"{split}-loss-{cost or 'steps'}", caption, axes)
 
     def _in_units(self, curve: Curve, outcome: Outcome) -> Curve:
         """Losses under different tokenizers are drawn in bits per byte, or not at all."""
@@ -109,21 +131,20 @@ class Plots:
             axes.set_xlim(0, 1.15 * max(arm.costs[key] for arm in arms))
             axes.xaxis.set_major_locator(MaxNLocator(3))
             axes.xaxis.set_major_formatter(EngFormatter(unit))
-            yield Plot(f"Quality against {label}.", svg_of(axes))
+            yield self.plot(f"cost-{key}", f"Quality against {label}.", axes)
 
 
-def _pooled(curves: Sequence[Curve]) -> dict[int, Estimate]:
-    """A run's points are averaged down to CURVE_POINTS, since single batches are noisy."""
-    by_step: dict[int, list[float]] = {}
+def _pooled(curves: Sequence[Sequence[tuple[float, float]]]) -> dict[float, Estimate]:
+    """Each run is averaged down to CURVE_POINTS, since single batches are noisy, and read at the shortest's points."""
+    smooth = []
     for curve in filter(None, curves):
         size = math.ceil(len(curve) / CURVE_POINTS)
-        for start in range(0, len(curve), size):
-            steps, losses = zip(*curve[start : start + size], strict=True)
-            by_step.setdefault(round(fmean(steps)), []).append(fmean(losses))
-    return {step: estimate(losses) for step, losses in sorted(by_step.items())}
+        smooth.append(np.array([np.mean(curve[start : start + size], 0) for start in range(0, len(curve), size)]).T)
+    shortest = min((x for x, _ in smooth), key=max, default=())
+    return {x: estimate([float(np.interp(x, *run)) for run in smooth]) for x in shortest}
 
 
-def _band(axes: Axes, points: dict[int, Estimate], colour: str, marker: str = "") -> None:
+def _band(axes: Axes, points: Mapping[float, Estimate], colour: str, marker: str = "") -> None:
     known = {x: (found.mean, found.margin or 0) for x, found in points.items() if found.mean is not None}
     lows, highs = ([mean + sign * margin for mean, margin in known.values()] for sign in (-1, 1))
     axes.fill_between(list(known), lows, highs, color=colour, alpha=0.15, linewidth=0)

@@ -9,6 +9,9 @@ from dataclasses import asdict
 from plugformer.composition.overrides import parse
 from plugformer.composition.spec import Tree
 from plugformer.sweeps.reporting.caveats import caveats
+from plugformer.sweeps.reporting.scaling import COSTS, Fit, Ladder, LadderArm, ladders_of, ratios
+from plugformer.sweeps.reporting.scaling_tables import scaling_notes
+from plugformer.sweeps.reporting.statistics import BASELINE, Estimate
 from plugformer.sweeps.reporting.summary import ArmSummary, Summary
 
 FORMAT = 1
@@ -33,6 +36,7 @@ def as_json(summary: Summary) -> str:
         "arms": arm_records(summary),
         "groups": groups,
         "notes": summary.sweep.notes,
+        **({"scaling": scaling} if (scaling := scaling_records(summary)) else {}),
     }
     return json.dumps(report, indent=2, ensure_ascii=False) + "\n"
 
@@ -41,13 +45,22 @@ def arm_records(summary: Summary) -> list[Tree]:
     return [_arm(arm) for arm in summary.arms]
 
 
+def scaling_records(summary: Summary) -> list[Tree]:
+    """One for each arm of each ladder."""
+    return [_scaling(ladder, arm) for ladder in ladders_of(summary) for arm in ladder.arms]
+
+
 def run_rows(summary: Summary) -> list[Tree]:
     """One flat row for each run, all with the same keys. Factors and costs come after the columns that were first."""
     notes: dict[ArmSummary, str] = {}
     for each in summary.groups:
         common = [*summary.sweep.notes, *caveats(each)]
         notes |= {arm: " ".join([*common, *arm.notes]) for arm in each.arms}
-    pairs = [(_row(arm, run) | {"notes": notes[arm]}, _about(arm)) for arm in summary.arms for run in _runs(arm)]
+    pairs = [
+        (_row(arm, run) | {"notes": notes[arm]}, _about(arm) | outcome.spent)
+        for arm in summary.arms
+        for run, (_, outcome) in zip(_runs(arm), arm.runs, strict=True)
+    ]
     blank = dict.fromkeys(key for side in zip(*pairs, strict=True) for row in side for key in row)
     return [blank | about | {key: v for key, v in row.items() if v is not None} for row, about in pairs]
 
@@ -84,18 +97,19 @@ def _level(factor: str, label: str) -> object:
 
 
 def _arm(arm: ArmSummary) -> Tree:
-    difference = {key: value for key, value in asdict(arm.difference).items() if key != "verdict"}
     reported = dict.fromkeys(metric for outcome in arm.completed for metric in outcome.metrics)
     return {
         "name": arm.arm.name,
         "overrides": arm.arm.overrides,
         "group": arm.group.name,
+        **({"size": arm.arm.size} if arm.arm.size else {}),
         "metric": arm.group.metric,
         **asdict(arm.quality),
         "verdict": arm.verdict,
-        "difference": difference if arm.difference.n else None,
+        "difference": _difference(arm),
         "metrics": {metric: asdict(arm.estimate(metric)) for metric in reported},
         "lr": arm.lr,
+        **arm.spent,
         **arm.costs,
         "matched": arm.arm.matched,
         "changes": arm.changes,
@@ -103,6 +117,43 @@ def _arm(arm: ArmSummary) -> Tree:
         "command": arm.command,
         "runs": _runs(arm),
     }
+
+
+def _scaling(ladder: Ladder, arm: LadderArm) -> Tree:
+    def multiplier(found: Estimate, extrapolated: bool) -> Tree:
+        values = ratios(found) if arm.fits else (1.0, 1.0, 1.0)
+        return dict(zip(("compute_multiplier", "ci_low", "ci_high"), values, strict=True), extrapolated=extrapolated)
+
+    def whole(fit: Fit) -> Tree:
+        return {
+            **multiplier(fit.overall, fit.extrapolated),
+            "n": fit.overall.n if arm.fits else min(rung.quality.n for rung in arm.rungs.values()),
+            "verdict": fit.overall.verdict if arm.fits else BASELINE,
+            "trend": fit.trend,
+            "change_per_tenfold": dict(zip(("mean", "ci_low", "ci_high"), ratios(fit.slope), strict=True)),
+            "declined": fit.declined,
+        }
+
+    flops, seconds = (arm.fits.get(cost, Fit()) for cost in COSTS)
+    sizes = [
+        {
+            "size": size,
+            **rung.spent,
+            "mean": rung.quality.mean,
+            "difference": _difference(rung),
+            "verdict": rung.verdict,
+        }
+        | multiplier(*flops.at(size))
+        | {"by_time": multiplier(*seconds.at(size))}
+        for size, rung in arm.rungs.items()
+    ]
+    about = {"name": arm.first.arm.name, "overrides": arm.first.arm.unsized, "group": arm.first.group.problem}
+    notes = list(scaling_notes(ladder, arm)) if arm.fits else []
+    return about | whole(flops) | {"by_time": whole(seconds), "sizes": sizes, "notes": notes}
+
+
+def _difference(arm: ArmSummary) -> Tree | None:
+    return {key: v for key, v in asdict(arm.difference).items() if key != "verdict"} if arm.difference.n else None
 
 
 def _runs(arm: ArmSummary) -> list[Tree]:

@@ -10,9 +10,15 @@ from plugformer.composition.spec import Tree
 from plugformer.composition.stored import with_added_options
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, InputError
-from plugformer.sweeps.manifest import BOOKKEEPING, Arm, Run, Sweep, metrics_of, settings_of
+from plugformer.sweeps.manifest import BOOKKEEPING, MANIFEST, Arm, Run, Sweep, metrics_of, settings_of
 from plugformer.training.folder import RESULT, RUN, read_record
 from plugformer.training.migration import task_of
+
+
+def sweep_in(folder: Path) -> Sweep:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Name the out= folder of `plugformer ablate` or `train -m`.")
+    return Sweep.read(folder) if (folder / MANIFEST).exists() else gather(folder)
 
 
 def gather(folder: Path) -> Sweep:

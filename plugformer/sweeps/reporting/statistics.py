@@ -1,14 +1,16 @@
 """Intervals and verdicts over seeds: Student's t on paired values, with Holm's correction."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
-from scipy.special import stdtr, stdtrit  # Student's t; scipy.stats wraps these, and takes a second longer to import
+from scipy.special import nctdtr, stdtr, stdtrit  # scipy.stats wraps these, and takes a second longer to import
 
 ALPHA = 0.05
+POWER, MOST_SEEDS_NEEDED = 0.8, 1000
 ROUNDING = 1e-5
 """Two ways to compute one function agree to this share of its value, so a smaller difference is none."""
 BASELINE, BETTER, WORSE, UNDETECTED = "baseline", "better", "worse", "no detectable difference"
@@ -38,6 +40,8 @@ class Finding(Estimate):
     detectable: float | None = None
     """The size that the mean had to exceed, with this spread, to be called better or worse."""
     verdict: str | None = None
+    seeds_needed: int | None = None
+    """Without a verdict: the seeds that would give one with POWER, if the mean and the spread are the true ones."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(len(values), mean, mean - margin, mean + margin)
 
 
-def judge(family: Sequence[Contrast]) -> list[Finding]:
+def judge(family: Sequence[Contrast], counts_seeds: bool = False) -> list[Finding]:
     """If no contrast has a true effect, the chance that any is called better or worse is at most ALPHA."""
     findings = [Finding(**vars(estimate(contrast.values))) for contrast in family]
     p_values = {i: contrast.p_value() for i, contrast in enumerate(family) if len(contrast.values) > 1}
@@ -80,11 +84,28 @@ def judge(family: Sequence[Contrast]) -> list[Finding]:
         contrast = family[i]
         # Each other contrast that passes without this one's help lowers the bar for it.
         passed = np.cumprod(np.delete(ranked, rank) * rivals[:-1] < ALPHA).sum()
-        detectable = max(_margin(contrast.values, ALPHA / (len(order) - passed)), contrast.rounding)
+        detectable = max(_margin(contrast.values, alpha := ALPHA / (len(order) - passed)), contrast.rounding)
         gained = (fmean(contrast.values) > 0) == contrast.higher_is_better
         verdict = UNDETECTED if corrected[rank] >= ALPHA else BETTER if gained else WORSE
         findings[i] = replace(findings[i], p=float(corrected[rank]), detectable=detectable, verdict=verdict)
+        if verdict == UNDETECTED and counts_seeds:
+            findings[i] = replace(findings[i], seeds_needed=seeds_needed(contrast, alpha))
     return findings
+
+
+def seeds_needed(contrast: Contrast, alpha: float) -> int | None:
+    """In all, and more than it has. None if there is no difference to find, or it would take over MOST_SEEDS_NEEDED."""
+    had, mean = len(contrast.values), abs(fmean(contrast.values))
+    if mean <= contrast.rounding:
+        return None
+    effect = mean / max(_standard_error(contrast.values) * math.sqrt(had), 1e-3 * mean)
+
+    def enough(seeds: int) -> bool:
+        """By the noncentral t. SciPy gives NaN far out in its tail, where the power is all but 1."""
+        return not nctdtr(seeds - 1, effect * math.sqrt(seeds), stdtrit(seeds - 1, 1 - alpha / 2)) > 1 - POWER
+
+    candidates = range(had + 1, MOST_SEEDS_NEEDED + 1)
+    return next(iter(candidates[bisect_left(candidates, True, key=enough) :]), None)
 
 
 def _standard_error(values: Sequence[float]) -> float:

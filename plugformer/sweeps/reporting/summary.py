@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from statistics import fmean, median
 
+from plugformer.composition.run import BUDGETS
 from plugformer.composition.spec import Tree
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.identities import identities_of
@@ -70,11 +71,23 @@ class ArmSummary:
         told = (note for _, outcome in self.runs for note in outcome.result.get("notes", ()))
         return list(dict.fromkeys([*self.arm.notes, *told]))
 
-    @cached_property
+    @property
     def budget(self) -> tuple[float, float] | None:
         """The steps and the tokens that its completed runs trained for."""
-        spent = [(o.result["steps"], o.result["tokens"]) for o in self.completed if {"steps", "tokens"} <= {*o.result}]
-        return (median(steps for steps, _ in spent), median(tokens for _, tokens in spent)) if spent else None
+        return (self.spent["steps"], self.spent["tokens"]) if {"steps", "tokens"} <= self.spent.keys() else None
+
+    @cached_property
+    def spent(self) -> dict[str, float]:
+        """The median steps, tokens, FLOPs and seconds of its completed runs."""
+        runs = [outcome.spent for outcome in self.completed]
+        known = {key: [its for run in runs if (its := run[key]) is not None] for key in (runs[0] if runs else ())}
+        return {key: median(values) for key, values in known.items() if values}
+
+    @property
+    def stated_budget(self) -> str | None:
+        """The override that stands in for `train.steps`."""
+        given = ((key, self.arm.settings.get(f"train.{key}")) for key in BUDGETS)
+        return next((f"train.{key}={value:g}" for key, value in given if value is not None), None)
 
     @property
     def verdict(self) -> str | None:
@@ -158,7 +171,7 @@ def summarise(sweep: Sweep, folder: Path, metric: str | None = None) -> Summary:
 def _compare(groups: Sequence[GroupSummary]) -> None:
     pairs = [(arm, each.arms[0]) for each in groups for arm in each.arms[1:]]
     family = [Contrast.of([(1, arm.scores), (-1, base.scores)], arm.group.higher_is_better) for arm, base in pairs]
-    for (arm, _), finding in zip(pairs, judge(family), strict=True):
+    for (arm, _), finding in zip(pairs, judge(family, counts_seeds=True), strict=True):
         arm.difference = finding
 
 

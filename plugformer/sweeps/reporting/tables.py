@@ -4,12 +4,13 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from plugformer.sweeps.outcomes import COMPLETED, DIVERGED
 from plugformer.sweeps.reporting.caveats import caveats, remarks
-from plugformer.sweeps.reporting.statistics import Estimate, Finding
+from plugformer.sweeps.reporting.statistics import BETTER, WORSE, Estimate, Finding
 from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
 
 METHOD = (
@@ -17,10 +18,15 @@ METHOD = (
     "Holm-corrected for their number and intervals are not, so an interval may exclude zero without a verdict. "
     "'Detectable' is the smallest difference that these seeds could have shown."
 )
+BRIEF_METHOD = (
+    "± gives the 95% interval over seeds, and differences from the first row are paired by seed. * marks one that a "
+    "t-test with Holm's correction calls better or worse at 5%. The best mean is bold."
+)
 EFFECTS = (
     "A main effect is averaged over the other factors. An interaction (\N{MULTIPLICATION SIGN}) is how far two "
     "changes together depart from the sum of their effects."
 )
+STARRED = "* marks a difference that is called better or worse."
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,14 @@ class Table:
     """The columns that hold words. The others hold figures."""
     arms: Sequence[ArmSummary] = field(default=(), repr=False)
     """The arm of each row, if there is one."""
+    kind: str = ""
+    """A word for its LaTeX label."""
+    best: AbstractSet[tuple[int, int]] = frozenset()
+    """The row and column of each best figure."""
+    budget: str = ""
+    """What its runs trained for, as a sentence."""
+    compact: "Table | None" = None
+    """What a paper gets in its place."""
 
 
 def _size(value: float) -> str:
@@ -65,6 +79,25 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def star(arm: ArmSummary) -> str:
+    return "*" * (arm.verdict in (BETTER, WORSE))
+
+
+def budget_of(arms: Sequence[ArmSummary]) -> str:
+    def span(values: Iterable[float], form: str) -> str:
+        known = sorted(values)
+        return " to ".join(dict.fromkeys(format(value, form) for value in (*known[:1], *known[-1:])))
+
+    units = {"steps": ("steps", ",.0f"), "tokens": ("tokens", ",.0f"), "flops": ("FLOPs", ".2g")}
+    spans = {unit: span((a.spent[key] for a in arms if key in a.spent), form) for key, (unit, form) in units.items()}
+    stated = {arm.stated_budget for arm in arms}
+    spent = ", ".join(f"{text} {unit}" for unit, text in spans.items() if text)
+    if spans["steps"] in ("", "0"):
+        return "No run was trained." * bool(spent)
+    asked = f" ({stated.pop()})" if len(stated) == 1 and None not in stated else ""
+    return f"Budget of a run: {spent}{asked}. Seeds: {span((len(arm.scores) for arm in arms), ',')}."
+
+
 class Tables:
     """The tables of one group. All its figures have the same number of decimals."""
 
@@ -81,18 +114,26 @@ class Tables:
 
     def verdicts(self) -> Table:
         rows = [
-            [_seeds(arm), self._figure(arm.quality), *self._finding(arm.difference), arm.verdict or ""]
+            [_seeds(arm), self.figure(arm.quality), *self._finding(arm.difference), arm.verdict or ""]
             for arm in self.arms
         ]
         title = f"{self.metric}, {'higher' if self.each.group.higher_is_better else 'lower'} is better"
         columns = ("n", "mean", "difference", "detectable", "verdict")
-        return self._by_arm(title, columns, rows, [*caveats(self.each), *remarks(self.each), METHOD], words=(0, 5))
+        notes, best = [*caveats(self.each), *remarks(self.each)], self._best([arm.quality for arm in self.arms])
+        brief = [[row[1], row[2] + star(arm)] for arm, row in zip(self.arms, rows, strict=True)]
+        counts = [f"{arm.arm.name} has n = {_seeds(arm)}." for arm in self.arms if len(arm.scores) < len(arm.counted)]
+        compact = self._by_arm("verdicts", title, columns[1:3], brief, [*counts, *notes, BRIEF_METHOD])
+        table = self._by_arm("verdicts", title, columns, rows, [*notes, METHOD], words=(0, 5))
+        return replace(table, compact=replace(compact, best={(row, 1) for row in best}))
 
     def lengths(self) -> Table:
         lengths = self.each.lengths
-        rows = [[self._figure(arm.estimate(metric)) for metric in lengths.values()] for arm in self.arms]
+        rows = [[self.figure(arm.estimate(metric)) for metric in lengths.values()] for arm in self.arms]
         metric = next(iter(lengths.values()), "").partition("@")[0]
-        return self._by_arm(f"{metric} by evaluation length", [f"{n:,} tokens" for n in lengths], rows)
+        table = self._by_arm("lengths", f"{metric} by evaluation length", [f"{n:,} tokens" for n in lengths], rows)
+        columns = enumerate(lengths.values(), 1)
+        best = {(row, i) for i, name in columns for row in self._best([a.estimate(name) for a in self.arms], name)}
+        return replace(table, best=best)
 
     def effects(self) -> Table:
         rows = [
@@ -100,22 +141,35 @@ class Tables:
             for levels, found in self.each.effects
         ]
         columns = ("change", "n", "effect", "detectable", "verdict")
-        return Table("Main effects and interactions", columns, rows, [EFFECTS], words=(0, 4))
+        return Table(
+            "Main effects and interactions",
+            columns,
+            rows,
+            [EFFECTS],
+            (0, 4),
+            kind="effects",
+            budget=budget_of(self.arms),
+        )
 
     def rates(self) -> Table:
         def cell(arm: ArmSummary, rate: float) -> str:
-            found, seeds = arm.estimate(self.metric, rate), len(arm.counted)
+            found, seeds = arm.estimate(self.metric, rate), len(arm.counted) * (rate in arm.rates)
             lost = f" ({found.n} of {seeds})" if found.n < seeds else ""
             return f"{'* ' if rate == arm.lr and found.n else ''}{self._number(found.mean)}{lost}".strip()
 
-        rates = [rate for rate in self.arms[0].rates if rate is not None]
+        rates = list(dict.fromkeys(rate for arm in self.arms for rate in arm.rates if rate is not None))
+        if self.arms[0].arm.size and all(len(arm.rates) == 1 for arm in self.arms):
+            rates = []  # they were carried up from another size, as the notes say
         rows = [[cell(arm, rate) for rate in rates] for arm in self.arms]
         note = "* marks the rate that each arm is reported at: the best of those that complete the most seeds."
-        return self._by_arm(f"{self.metric} by learning rate", [f"{rate:g}" for rate in rates], rows, [note])
+        table = self._by_arm("rates", f"{self.metric} by learning rate", [f"{rate:g}" for rate in rates], rows, [note])
+        return replace(table, best={(i, 1 + rates.index(a.lr)) for i, a in enumerate(self.arms) if a.lr in rates})
 
     def costs(self) -> Table:
         keys = costs_shown([arm.costs for arm in self.arms])
-        return self._by_arm("Costs", [COSTS[key][0] for key in keys], [cost_cells(a.costs, keys) for a in self.arms])
+        return self._by_arm(
+            "costs", "Costs", [COSTS[key][0] for key in keys], [cost_cells(a.costs, keys) for a in self.arms]
+        )
 
     def lost(self) -> Table:
         rows = [
@@ -129,10 +183,13 @@ class Tables:
             for run, outcome in arm.runs
             if outcome.status != COMPLETED
         ]
-        return Table("Runs that did not complete", ("arm", "seed", "status", "reason"), rows, words=(0, 2, 3))
+        return Table(
+            "Runs that did not complete", ("arm", "seed", "status", "reason"), rows, (), (0, 2, 3), kind="lost"
+        )
 
     def _by_arm(
         self,
+        kind: str,
         title: str,
         columns: Sequence[str],
         rows: Sequence[Sequence[str]],
@@ -140,16 +197,22 @@ class Tables:
         words: Sequence[int] = (0,),
     ) -> Table:
         named = [[arm.arm.name, *row] for arm, row in zip(self.arms, rows, strict=True)]
-        return Table(title, ("arm", *columns), named, notes, words, self.arms)
+        return Table(title, ("arm", *columns), named, notes, words, self.arms, kind, budget=budget_of(self.arms))
+
+    def _best(self, estimates: Sequence[Estimate], metric: str | None = None) -> list[int]:
+        """The rows that show the best mean, unless that is all of them."""
+        means = {row: round(e.mean, self.decimals) for row, e in enumerate(estimates) if e.mean is not None}
+        best = (max if self.arms[0].arm.metrics.get(metric or self.metric) else min)(means.values(), default=None)
+        return [row for row, mean in means.items() if mean == best] if len(set(means.values())) > 1 else []
 
     def _number(self, value: float | None, sign: str = "") -> str:
         return "" if value is None else f"{value:{sign}z.{self.decimals}f}"
 
-    def _figure(self, found: Estimate, sign: str = "") -> str:
+    def figure(self, found: Estimate, sign: str = "") -> str:
         return self._number(found.mean, sign) + ("" if found.margin is None else f" ± {self._number(found.margin)}")
 
     def _finding(self, found: Finding) -> tuple[str, str]:
-        return self._figure(found, "+"), self._number(found.detectable)
+        return self.figure(found, "+"), self._number(found.detectable)
 
 
 def changes_table(arm: ArmSummary) -> Table:

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from plugformer.sweeps.reporting.scaling import ladders_of
+from plugformer.sweeps.reporting.scaling_tables import ladder_tables
 from plugformer.sweeps.reporting.statistics import BETTER, WORSE
 from plugformer.sweeps.reporting.summary import Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, printable
@@ -19,9 +21,10 @@ def show(summary: Summary, console: Console) -> None:
     """Each group's verdicts come last, where they stay on the screen."""
     for note in summary.sweep.notes:
         console.print(Text(printable(note)), soft_wrap=True)
-    for each in summary.groups:
-        console.print(Text(f"\n{printable(each.group.name)}", "bold underline"))
-        verdicts, *others = Tables(each)
+    sections = [(each.group.name, list(Tables(each))) for each in summary.groups]
+    sections += [(ladder.name, ladder_tables(ladder)) for ladder in ladders_of(summary)]
+    for name, (verdicts, *others) in sections:
+        console.print(Text(f"\n{printable(name)}", "bold underline"))
         for table in (*others, verdicts):
             show_table(table, console)
 

@@ -1,0 +1,26 @@
+"""The constants that a parametrization puts in a model's forward pass. As hooks, they reach parts of any class."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from plugformer.components.kernels.torch_internals import hooked
+
+Place = tuple[Literal["logits", "scores", "branch"], str]
+"""What is multiplied, and the path of the module in which that happens."""
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """A forward hook that multiplies a module's output, or a pre-hook that multiplies its first input."""
+
+    factor: float
+
+    def __call__(self, module: nn.Module, inputs: tuple[Any, ...], output: Tensor | None = None) -> Any:
+        return (inputs[0] * self.factor, *inputs[1:]) if output is None else output * self.factor
+
+
+def hooked_by_user(module: nn.Module) -> bool:
+    """A multiplier is part of the model: its spec gives it back, and it holds no state."""
+    return hooked(module, but=Multiplier)

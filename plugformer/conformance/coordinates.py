@@ -1,0 +1,103 @@
+"""The coordinate check: whether, in training, each output keeps its size as the model widens (Yang et al. 2022)."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, linear_regression
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from plugformer.blueprint import plan_model
+from plugformer.components.architectures import Model
+from plugformer.components.model.evaluation_mode import evaluating
+from plugformer.components.seeds import stream
+from plugformer.composition.config import Config
+from plugformer.composition.overrides import key_of
+from plugformer.registry.errors import ConfigError
+from plugformer.training.job import Job
+from plugformer.training.stages import hearing
+from plugformer.training.trainer import Trainer
+
+WIDTHS, HEAD_WIDTH, STEPS = (64, 128, 256, 512), 16, 10
+LEVEL = 0.25
+"""The largest power of the width that still counts as level. A wrongly scaled layer grows as its root, or faster."""
+RUN = ("depth=2", "train.batch_size=8", "train.length=16", "train.warmup=0", "schedule=constant", "train.lr=5e-3")
+
+Configure = Callable[[Sequence[str]], Config]
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    overrides: Sequence[str]
+    sizes: dict[str, list[float]]
+    """Each module's mean absolute output over the steps, at each of WIDTHS. Modules come as their outputs do."""
+
+    @property
+    def powers(self) -> dict[str, float]:
+        """Of the width, that each output grows as. It is infinite where training has diverged."""
+        return {path: _power(sizes) for path, sizes in self.sizes.items()}
+
+    @property
+    def growing(self) -> list[str]:
+        return [path for path, power in self.powers.items() if power > LEVEL]
+
+    def __str__(self) -> str:
+        widths, powers = f"from width {WIDTHS[0]} to {WIDTHS[-1]}", self.powers
+        if not (growing := self.growing):
+            return f"all {len(powers)} outputs stay level {widths} (at most width^{max(powers.values()):.2f})"
+        first, sizes = growing[0], self.sizes[growing[0]]
+        more = f", and {len(growing) - 1} later outputs grow too" * (len(growing) > 1)
+        return f"{first} grows as width^{powers[first]:.2f}: {sizes[0]:.3g} to {sizes[-1]:.3g} {widths}{more}"
+
+
+def measure_coordinates(overrides: Sequence[str], configure: Configure) -> Coordinates:
+    """Train the composition briefly at each width. Heads are added, unless `overrides` fixes their number."""
+    if own := [text for text in overrides if key_of(text) in ("dim", "pretrained", "train.steps")]:
+        raise ConfigError(f"{own[0]} would do nothing: the coordinate check makes its own runs. Leave it out.")
+    given = [*RUN, *_base(overrides, configure), *overrides, f"train.steps={STEPS}"]
+    found = [_sizes([*_sized(dim), *given], configure) for dim in WIDTHS]
+    always = [path for path in found[0] if all(sizes.get(path, 0) != 0 for sizes in found)]
+    return Coordinates(overrides, {path: [sizes[path] for sizes in found] for path in always})
+
+
+def _base(overrides: Sequence[str], configure: Configure) -> list[str]:
+    """The narrowest model is the base."""
+    spec = plan_model(configure([*_sized(WIDTHS[0]), *overrides]), None).spec
+    base = {"base_dim": spec.dim, "base_heads": spec.stacks[-1].own.heads}
+    return [f"parametrization.{key}={value}" for key, value in base.items() if key in spec.parametrization.options]
+
+
+def _sized(dim: int) -> list[str]:
+    return [f"dim={dim}", f"heads={dim // HEAD_WIDTH}"]
+
+
+def _sizes(overrides: Sequence[str], configure: Configure) -> dict[str, float]:
+    heard: dict[str, list[float]] = defaultdict(list)
+
+    def hear(path: str, inputs: tuple[Any, ...], output: Tensor) -> None:
+        heard[path].append(float(output.float().abs().mean()))
+
+    job = Job.prepare(configure(overrides))
+    trainer, batch = Trainer(job), job.hardware.move(job.task.batch(job.run.seed, STEPS, job.run.train.batch_size))
+    trainer.checks_each_step = False  # a model that diverges should fail the check, and not end it
+    for step in range(STEPS):
+        with stream("coordinates"), torch.enable_grad():
+            trainer.step(step)
+        with evaluating(trainer.model), job.hardware.autocast(), hearing(_watched(trainer.model), hear):
+            job.task.loss(trainer.model, batch)
+    return {path: fmean(sizes) for path, sizes in heard.items()}
+
+
+def _watched(model: Model) -> dict[str, nn.Module]:
+    """Each module that has weights in it and is called as a whole."""
+    modules = ((path, m) for path, m in model.named_modules() if path and next(m.parameters(), None) is not None)
+    return {path: module for path, module in modules if type(module).forward is not nn.Module.forward}
+
+
+def _power(sizes: Sequence[float]) -> float:
+    if not all(map(math.isfinite, sizes)):
+        return math.inf
+    return linear_regression([math.log(width) for width in WIDTHS], [math.log(size) for size in sizes]).slope

@@ -1,0 +1,65 @@
+"""The runs of a folder as points for one scaling law."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from plugformer.composition.overrides import as_tree
+from plugformer.composition.run import LENGTH_KEYS
+from plugformer.registry.errors import InputError, suggest
+from plugformer.sweeps.identities import identities_of
+from plugformer.sweeps.manifest import dotted
+from plugformer.sweeps.reporting.run_discovery import sweep_in
+from plugformer.sweeps.reporting.summary import ArmSummary, summarise
+
+SIZE_WORDS = {"dim", "depth", "heads", "hidden", "warmup", "lr", "size", "accumulate", "every", "length"}
+"""A key that ends in one of these, such as `attention.kv_heads`, may follow a run's size. Any other makes an arm."""
+HOW_IT_RAN = ("device", "compile", "parallel", "train.activation_checkpointing", "train.diagnostics")
+
+
+def law_points(folder: Path, where: str, metric: str) -> tuple[list[float], list[float], list[float]]:
+    """Each run's parameters, tokens and `metric`. Where rates were tried, each size and budget has its best one."""
+    arms = _matching([arm for arm in summarise(sweep_in(folder), folder).arms if arm.budget and arm.budget[1]], where)
+    if not (scored := [arm for arm in arms if arm.estimate(metric).n]):
+        known = {name for arm in arms for name in arm.arm.metrics}
+        hint = f" that reports {metric}. {suggest(metric, known)}" if arms else "."
+        raise InputError(f"{folder} holds no completed training run{hint}")
+    if any(arm.arm.metrics.get(metric) for arm in scored):
+        raise InputError(f"A scaling law is of a loss, and {metric} is better when higher.")
+    _refuse_mixed(scored, metric)
+    tuned: dict[str, list[ArmSummary]] = {}
+    for arm in scored:
+        tuned.setdefault(json.dumps(arm.arm.settings | {"train.lr": None}, sort_keys=True), []).append(arm)
+    best = (min(alike, key=lambda arm: arm.estimate(metric).mean or 0) for alike in tuned.values())
+    runs = [outcome for arm in best for outcome in arm.completed if metric in outcome.metrics]
+    parameters, tokens = ([outcome.result[key] for outcome in runs] for key in ("parameters", "tokens"))
+    return parameters, tokens, [outcome.metrics[metric] for outcome in runs]
+
+
+def _matching(arms: list[ArmSummary], where: str) -> list[ArmSummary]:
+    for key, value in dotted(as_tree(shlex.split(where))).items():
+        if not (kept := [arm for arm in arms if _setting(arm, key) == value]) and arms:
+            found = ", ".join(dict.fromkeys(str(_setting(arm, key)) for arm in arms))
+            raise InputError(f"where: no completed run has {key}={value}. They have: {found}.")
+        arms = kept
+    return arms
+
+
+def _setting(arm: ArmSummary, key: str) -> object:
+    """Settings leave out a few keys where those are not in use."""
+    unused = {"parametrization": "standard", "loops": 1}.get(key, False if key.startswith("modifiers.") else None)
+    return arm.arm.settings.get(key, unused)
+
+
+def _refuse_mixed(arms: Sequence[ArmSummary], metric: str) -> None:
+    free = {*LENGTH_KEYS, *HOW_IT_RAN, *(text.partition("=")[0] for arm in arms for text in shlex.split(arm.arm.size))}
+    for key in sorted({key for arm in arms for key in arm.arm.settings} - free):
+        values = dict.fromkeys(json.dumps(_setting(arm, key)).strip('"') for arm in arms)
+        if len(values) > 1 and key.replace("_", ".").rpartition(".")[2] not in SIZE_WORDS:
+            raise InputError(
+                f"These runs differ in {key} ({', '.join(values)}), and a law is of one design. Choose one, as in "
+                f"where='{key}={next(iter(values))}'."
+            )
+    if len({its.get(metric) for its in identities_of([arm.arm for arm in arms])}) > 1:
+        raise InputError(f"{metric} is not scored on the same targets in all of these runs, so no law can join them.")

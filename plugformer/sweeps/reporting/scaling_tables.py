@@ -1,0 +1,102 @@
+"""A ladder as tables of plain text."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+
+from plugformer.sweeps.reporting.multipliers import FURTHEST
+from plugformer.sweeps.reporting.scaling import Fit, Ladder, LadderArm, ratios
+from plugformer.sweeps.reporting.statistics import BASELINE, BETTER, WORSE, Estimate
+from plugformer.sweeps.reporting.tables import STARRED, Table, Tables, budget_of, star
+
+MARK = "\N{DAGGER}"
+METHOD = (
+    "A multiplier is the compute that the baseline needs to reach the arm's score, over the arm's own: above 1 is a "
+    "gain. It is a geometric mean over the sizes, with a 95% interval over seeds. 'Holds' means that it differs from "
+    "1 and that no change with size was detected. Times compare only if each run had the machine to itself."
+)
+EXTRAPOLATED = f"{MARK} marks a figure that follows the baseline's curve beyond the compute that it was run at."
+DIFFERS = "* marks one that is shown to differ from 1."
+BY = {"flops": "by FLOPs", "seconds": "by time"}
+
+
+def ladder_tables(ladder: Ladder) -> list[Table]:
+    """The multipliers come first."""
+    budget = budget_of([rung for arm in ladder.arms for rung in arm.rungs.values()])
+    tables = [_multipliers(ladder), *(_by_size(ladder, arm) for arm in ladder.arms[1:]), _sizes(ladder)]
+    return [replace(table, budget=budget) for table in tables[len(ladder.arms) == 1 :]]
+
+
+def scaling_notes(ladder: Ladder, arm: LadderArm) -> Iterator[str]:
+    name, flops, seconds = arm.first.arm.name, arm.fits["flops"], arm.fits["seconds"]
+    if flops.declined and flops.declined == seconds.declined:
+        yield f"No multiplier for {name}: {flops.declined}."
+        return
+    for cost, fit in arm.fits.items():
+        if fit.declined:
+            yield f"No multiplier {BY[cost]} for {name}: {fit.declined}."
+        elif far := [size for size in fit.sizes if fit.at(size)[0].mean is None]:
+            yield (
+                f"The multiplier {BY[cost]} for {name} leaves out {', '.join(far)}, where the baseline's curve does "
+                f"not reach its score within {FURTHEST} times the compute tried."
+            )
+    if flops.found and (lost := [size for size in ladder.arms[0].rungs if size not in flops.sizes]):
+        yield f"Warning: {name} and the baseline have no completed pair at {', '.join(lost)}, which may flatter one."
+    if flops.found and flops.overall.n < max(len(rung.counted) for rung in arm.rungs.values()):
+        yield f"For {name}, only the seeds that completed at every size are counted."
+
+
+def _multipliers(ladder: Ladder) -> Table:
+    rows, notes = [[ladder.arms[0].first.arm.name, "1", "", "1", "", BASELINE]], list[str]()
+    for arm in ladder.arms[1:]:
+        flops, seconds = arm.fits["flops"], arm.fits["seconds"]
+        cells = [_overall(flops), flops.trend or "", _overall(seconds), _ratio(flops.slope), flops.overall.verdict]
+        rows.append([arm.first.arm.name, *(cell or "" for cell in cells)])
+        notes += scaling_notes(ladder, arm)
+    means = [0.0, *(arm.fits["flops"].overall.mean for arm in ladder.arms[1:])]
+    known = {row: mean for row, mean in enumerate(means) if mean is not None}
+    best = {(max(known, key=known.__getitem__), 1)} if len(known) > 1 else set()
+    notes += [*[EXTRAPOLATED] * any(MARK in cell for row in rows for cell in row[1:]), METHOD]
+    columns = ("arm", BY["flops"], "trend", BY["seconds"], "change per 10\N{MULTIPLICATION SIGN} FLOPs", "verdict")
+    title = f"Compute multipliers for {ladder.groups[0].group.metric}"
+    table = Table(title, columns, rows, notes, (0, 2, 5), [arm.first for arm in ladder.arms], "multipliers", best)
+    brief = [[row[0], row[1] + "*" * (row[5] in (BETTER, WORSE)), *row[2:4]] for row in rows]
+    return replace(table, compact=replace(table, columns=columns[:4], rows=brief, notes=[*notes, DIFFERS]))
+
+
+def _by_size(ladder: Ladder, arm: LadderArm) -> Table:
+    tables = Tables(ladder.groups[0])
+    rows = [
+        [_side(size, 2), tables.figure(rung.difference, "+") + star(rung), *(_ratio(*arm.fits[c].at(size)) for c in BY)]
+        for size, rung in arm.rungs.items()
+    ]
+    notes = [STARRED, *[EXTRAPOLATED] * any(fit.extrapolated for fit in arm.fits.values())]
+    columns = (_side(arm.first.arm.size, 0), "difference", "multiplier", BY["seconds"])
+    title = f"{arm.first.arm.name} against {ladder.arms[0].first.arm.name} at each size"
+    return Table(title, columns, rows, notes, kind="by-size")
+
+
+def _sizes(ladder: Ladder) -> Table:
+    tables, rungs = Tables(ladder.groups[0]), ladder.arms[0].rungs
+    forms = {"parameters": ",.0f", "tokens": ",.0f", "flops": ".2e", "seconds": ",.1f"}
+    rows = []
+    for size, rung in rungs.items():
+        costs = rung.costs | rung.spent
+        cells = (format(costs[key], form) if key in costs else "" for key, form in forms.items())
+        rows.append([_side(size, 2), tables.figure(rung.quality), *cells])
+    columns = (_side(next(iter(rungs)), 0), ladder.groups[0].group.metric, "parameters", "tokens", "FLOPs", "seconds")
+    return Table("The baseline at each size", columns, rows, kind="sizes")
+
+
+def _side(size: str, side: int) -> str:
+    """The keys (0) or the values (2) of a size's overrides."""
+    return ", ".join(text.partition("=")[side] for text in shlex.split(size))
+
+
+def _overall(fit: Fit) -> str:
+    return _ratio(fit.overall, fit.extrapolated)
+
+
+def _ratio(found: Estimate, extrapolated: bool = False) -> str:
+    mean, low, high = ("" if r is None else f"{r:.2f}" if r < 100 else f"{r:.2g}" for r in ratios(found))
+    return mean + f" [{low}, {high}]" * bool(low) + MARK * extrapolated
