@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
+from plugformer.components.heads import LanguageHead
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.trial import trial_inputs
 from plugformer.components.seeds import same_noise
@@ -39,10 +40,11 @@ def refuse_lost_multipliers(model: Model, registry: Registry) -> None:
                 f"{name} scales the output of {path}, but {fault}. Give the block a branch_ends() that lists the "
                 "modules whose outputs it adds to the residual stream."
             )
-        if what == "logits" and path != "head" and path in calls and path not in in_loss:
+        hooked = not isinstance(modules[path], LanguageHead)  # which applies its own
+        if what == "logits" and hooked and path in calls and path not in in_loss:
             raise ConfigError(
                 f"{name} scales the input of {path}, which head={model.spec.head.name} does not call in its loss. "
-                "Read a layer's weight only if plugformer.is_plain(layer), and call the layer otherwise."
+                "Call it there, or subclass plugformer.LanguageHead, whose loss has the multiplier in it."
             )
 
 
@@ -54,7 +56,7 @@ def _calls(model: Model, inputs: dict[str, Tensor]) -> Calls:
 
     with ExitStack() as stack:
         for path, module in model.named_modules():
-            if "." in path and ".positionals" not in path and ".modifiers" not in path:
+            if path and ".positionals" not in path and ".modifiers" not in path:
                 stack.enter_context(module.register_forward_hook(partial(note, path)))
         model(**inputs)
     return calls

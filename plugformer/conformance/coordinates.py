@@ -21,10 +21,10 @@ from plugformer.training.job import Job
 from plugformer.training.stages import hearing
 from plugformer.training.trainer import Trainer
 
-WIDTHS, HEAD_WIDTH, STEPS = (64, 128, 256, 512), 16, 10
+WIDTHS, HEAD_WIDTH, STEPS, SEEDS = (64, 128, 256, 512), 16, 10, 4
 LEVEL = 0.25
 """The largest power of the width that still counts as level. A wrongly scaled layer grows as its root, or faster."""
-RUN = ("depth=2", "train.batch_size=8", "train.length=16", "train.warmup=0", "schedule=constant", "train.lr=5e-3")
+RUN = ("depth=2", "train.batch_size=8", "train.warmup=0", "schedule=constant", "train.lr=5e-3")
 
 Configure = Callable[[Sequence[str]], Config]
 
@@ -57,10 +57,17 @@ def measure_coordinates(overrides: Sequence[str], configure: Configure) -> Coord
     """Train the composition briefly at each width. Heads are added, unless `overrides` fixes their number."""
     if own := [text for text in overrides if key_of(text) in ("dim", "pretrained", "train.steps")]:
         raise ConfigError(f"{own[0]} would do nothing: the coordinate check makes its own runs. Leave it out.")
-    given = [*RUN, *_base(overrides, configure), *overrides, f"train.steps={STEPS}"]
-    found = [_sizes([*_sized(dim), *given], configure) for dim in WIDTHS]
-    always = [path for path in found[0] if all(sizes.get(path, 0) != 0 for sizes in found)]
-    return Coordinates(overrides, {path: [sizes[path] for sizes in found] for path in always})
+    windowed = "length" in (config := configure(overrides)).registry["task"].find(config.run.task.name).needs
+    given = [*RUN, *["train.length=24"] * windowed, *_base(overrides, configure), *overrides, f"train.steps={STEPS}"]
+    runs: list[list[dict[str, float]]] = []
+    for seed in range(config.run.seed, config.run.seed + SEEDS):
+        runs.append([_sizes([*_sized(dim), *given, f"seed={seed}"], configure) for dim in WIDTHS])
+        heard = [path for path in runs[0][0] if all(sizes.get(path, 0) != 0 for run in runs for sizes in run)]
+        means = {path: [fmean(run[i][path] for run in runs) for i in range(len(WIDTHS))] for path in heard}
+        found = Coordinates(overrides, means)
+        if len(runs) == 1 and not LEVEL / 2 < max(found.powers.values()) < 3 * LEVEL:
+            break  # a narrow output is noisy, but this is no near thing
+    return found
 
 
 def _base(overrides: Sequence[str], configure: Configure) -> list[str]:

@@ -140,7 +140,8 @@ class TrainingLoop:
         if self.callbacks.hear_steps:
             self.settle()
             self.tell("on_step", {"loss": history.losses[-1], "grad_norm": history.grad_norms[-1], "lr": self.lr})
-        if logged(history.step, self.trainer.steps):
+        first_timing = history.step == 1 and self.job.run.train.seconds is not None
+        if first_timing or logged(history.step, trainer.steps):
             self.record_loss()
             self.follow_clock()
         self.after_step()

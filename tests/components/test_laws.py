@@ -19,7 +19,7 @@ ONE_IN = {"decoder_only": 1, "encoder_only": 2, "encoder_decoder": 3}
 MODEL_PARTS = [
     f"{kind}={name}"
     for kind, name in components_of("plugformer", installed())
-    if kind in (*SLOTS, "architecture", "embedding", "head", "decoding", "processor")
+    if kind in (*SLOTS, "architecture", "embedding", "head", "parametrization", "decoding", "processor")
 ]
 
 

@@ -9,7 +9,7 @@ MODEL_KINDS = "architecture attention pattern backend positional norm activation
 
 
 def test_there_is_a_template_for_every_model_kind_and_for_decoding():
-    assert set(kinds()) == {*MODEL_KINDS.split(), "modifier", "decoding", "processor"}
+    assert set(kinds()) == {*MODEL_KINDS.split(), "modifier", "parametrization", "decoding", "processor"}
 
 
 @pytest.mark.parametrize("kind", kinds())

@@ -1,9 +1,11 @@
 """report.tex: tables to `\\input` into a paper that loads booktabs. Each fits one column of two."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from plugformer.sweeps.reporting.figures import slug
 from plugformer.sweeps.reporting.scaling import ladders_of
@@ -11,8 +13,8 @@ from plugformer.sweeps.reporting.scaling_tables import ladder_tables
 from plugformer.sweeps.reporting.summary import Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, printable
 
-LONGEST_CELL, MOST_ROWS, MOST_WAITING = 80, 30, 40
-LINE = 24.0
+LONGEST_CELL, MOST_LINES, MOST_WAITING = 80, 36, 40
+LINE = 23.5
 """One column of two, in ems of the tables' type. ACL's 7.7 cm at 9 pt is the tightest of the usual styles."""
 GAP, NARROWEST, WIDEST_WORDS = 0.7, 6.0, 8.0
 """In ems: between columns, the least that is left for the first, and the most that any other with words takes."""
@@ -50,11 +52,24 @@ def latex(summary: Summary, name: str = "") -> str:
 
 def _pages(table: Table) -> Iterator[Table]:
     """A table that is too long for a page becomes several. The last has the notes."""
-    count = max(4, MOST_ROWS // len(_blocks(table)))
-    for first in range(0, len(table.rows), count):
-        best = {(row - first, column) for row, column in table.best}
-        notes = table.notes if first + count >= len(table.rows) else ()
-        yield replace(table, rows=table.rows[first : first + count], best=best, notes=notes)
+    rooms = [_rooms(table, columns) for columns in _blocks(table)]
+    edges, used = [len(table.rows)], _lines(" ".join(table.notes), LINE)
+    for index, row in reversed(list(enumerate(table.rows))):
+        lines = sum(max(_lines(_cut(row[column]), room) for column, room in block.items()) for block in rooms)
+        if index + 1 < edges[0] and used + lines > MOST_LINES - 2 * len(rooms):
+            edges, used = [index + 1, *edges], 0
+        used += lines
+    for first, end in pairwise([0, *edges]):
+        best, notes = {(row - first, column) for row, column in table.best}, table.notes if end == edges[-1] else ()
+        yield replace(table, rows=table.rows[first:end], best=best, notes=notes)
+
+
+def _lines(text: str, room: float) -> int:
+    return 1 if (width := _ems(text)) <= room else math.ceil(width / max(room - 2, room / 2))  # words leave gaps
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= LONGEST_CELL else f"{text[:LONGEST_CELL]}..."
 
 
 def _float(table: Table, section: str, label: str) -> str:
@@ -62,7 +77,8 @@ def _float(table: Table, section: str, label: str) -> str:
     caption, notes = _prose(f"{table.title} ({section}). {table.budget}".strip()), _prose(" ".join(table.notes))
     opening = [r"\begin{table}[htbp]", rf"\caption{{\sloppy {caption}}}", rf"\label{{tab:{label}}}"]
     style = r"\smallskip\centering\footnotesize\setlength{\tabcolsep}{" + f"{GAP / 2}em}}"
-    tabulars = "\n\\par\\smallskip\n".join(_tabular(table, columns) for columns in _blocks(table))
+    blocks = _blocks(table)
+    tabulars = "\n\\par\\smallskip\n".join(_tabular(table, columns, len(blocks) > 1) for columns in blocks)
     beneath = [rf"\par\smallskip\parbox{{\linewidth}}{{\raggedright {notes}}}"] if notes else []
     return "\n".join([*opening, style, tabulars, *beneath, r"\end{table}"])
 
@@ -71,15 +87,16 @@ def _blocks(table: Table) -> list[list[int]]:
     """The columns after the first, in as many blocks as it takes to fit. The blocks are set one beneath the other."""
     blocks: list[list[int]] = [[]]
     for column in range(1, len(table.columns)):
-        if blocks[-1] and _room(table, [*blocks[-1], column]) < min(NARROWEST, _width(table, 0)):
+        if blocks[-1] and _rooms(table, [*blocks[-1], column])[0] < min(NARROWEST, _width(table, 0)):
             blocks.append([])
         blocks[-1].append(column)
     return blocks
 
 
-def _room(table: Table, columns: Sequence[int]) -> float:
-    """What these columns leave for the first."""
-    return LINE - sum(GAP + _width(table, column) for column in columns)
+def _rooms(table: Table, columns: Sequence[int]) -> dict[int, float]:
+    """The width of each of these columns, and what they leave for the first."""
+    widths = {column: _width(table, column) for column in columns}
+    return {0: max(1.0, LINE - sum(GAP + width for width in widths.values()))} | widths
 
 
 def _width(table: Table, column: int) -> float:
@@ -92,23 +109,23 @@ def _width(table: Table, column: int) -> float:
 
 def _ems(text: str) -> float:
     """A little over its width in Computer Modern, which is wider than Times."""
-    widths = {" .,:[]()iljtfr": 0.36, "mw=+±%": 0.82}
+    widths = {" .,:[]()iljtfr": 0.36, "mw=+±%<>&#@": 0.82, "MW": 1.06}
     return sum(
         next((w for chars, w in widths.items() if c in chars), 0.78 if c.isupper() else 0.54)
         for c in text.replace(" ± ", "±")
     )
 
 
-def _tabular(table: Table, columns: Sequence[int]) -> str:
-    room = {0: _room(table, columns)} | {column: _width(table, column) for column in columns}
+def _tabular(table: Table, columns: Sequence[int], stretched: bool) -> str:
+    """Blocks that lie one beneath the other are `stretched` to one width."""
+    room = _rooms(table, columns)
 
     def cell(text: str, row: int, column: int) -> str:
         words = column in table.words
         if row >= 0 and not words:
             figure = re.sub(r"\{\*\}$", "$^*$", re.sub(r"^\{-\}", "$-$", _escape(text.replace(" ± ", "±"))))
             return rf"\textbf{{{figure}}}" if (row, column) in table.best else figure
-        text = text if len(text) <= LONGEST_CELL else f"{text[:LONGEST_CELL]}..."
-        if _ems(text) <= room[column]:
+        if _ems(text := _cut(text)) <= room[column]:
             return _escape(text)
         place, side = "b" if row < 0 else "t", "right" if words else "left"
         return rf"\parbox[{place}]{{{room[column]:.1f}em}}{{\ragged{side} {_prose(text, room[column])}\strut}}"
@@ -118,8 +135,9 @@ def _tabular(table: Table, columns: Sequence[int]) -> str:
         for row, cells in enumerate((table.columns, *table.rows), -1)
     )
     alignment = "".join("l" if column in table.words else "r" for column in room)
-    lines = [rf"\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-    return "\n".join([*lines, r"\end{tabular}"])
+    name, edge = ("tabular*", rf"{{{LINE:g}em}}{{@{{\extracolsep{{\fill}}}}") if stretched else ("tabular", "{@{}")
+    lines = [rf"\begin{{{name}}}{edge}{alignment}@{{}}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*lines, rf"\end{{{name}}}"])
 
 
 def _prose(text: str, room: float = LINE / 2) -> str:

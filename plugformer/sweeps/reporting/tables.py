@@ -121,8 +121,10 @@ class Tables:
         columns = ("n", "mean", "difference", "detectable", "verdict")
         notes, best = [*caveats(self.each), *remarks(self.each)], self._best([arm.quality for arm in self.arms])
         brief = [[row[1], row[2] + star(arm)] for arm, row in zip(self.arms, rows, strict=True)]
-        counts = [f"{arm.arm.name} has n = {_seeds(arm)}." for arm in self.arms if len(arm.scores) < len(arm.counted)]
-        compact = self._by_arm("verdicts", title, columns[1:3], brief, [*counts, *notes, BRIEF_METHOD])
+        counts = ["n"] if any(len(arm.scores) < len(arm.counted) for arm in self.arms) else []
+        for row, arm in zip(brief, self.arms, strict=True) if counts else ():
+            row.append(f"{len(arm.scores)}/{len(arm.counted)}")
+        compact = self._by_arm("verdicts", title, [*columns[1:3], *counts], brief, [*notes, BRIEF_METHOD])
         table = self._by_arm("verdicts", title, columns, rows, [*notes, METHOD], words=(0, 5))
         return replace(table, compact=replace(compact, best={(row, 1) for row in best}))
 

@@ -5,10 +5,20 @@ import pytest
 
 from support.sweeps import report
 
+RUNS = {"demo": 9, "warmup": 12, "gated": 16, "recall": 9}
+RUNS |= {"mup": 56, "muon": 40, "parity": 10, "convolution": 12, "qk_norm": 30}
 
-@pytest.mark.parametrize(("name", "runs"), [("demo", 9), ("warmup", 12), ("gated", 16), ("recall", 9)])
+
+@pytest.mark.parametrize(("name", "runs"), [*RUNS.items(), pytest.param("sinks", 3, marks=pytest.mark.hub)])
 def test_each_bundled_experiment_can_start(command, name, runs):
     assert f"{runs} to run" in command("ablate", f"experiment={name}", "--dry-run").out
+
+
+def test_a_users_experiment_keeps_a_name_that_is_now_bundled(command):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/muon.yaml").write_text("# @package _global_\ndim: 24\n")
+    printed = command("describe", "--json", "--config-dir", "conf", "experiment=muon").out
+    assert json.loads(printed)["model"]["dim"] == 24
 
 
 def test_the_shakespeare_experiment_trains_on_any_text(command):

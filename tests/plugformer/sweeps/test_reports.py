@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import re
+import shutil
+import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -64,13 +66,37 @@ def test_odd_names_stay_text_in_every_format(cli):
     assert [row["arm"] for row in rows[::4]] == [f"'{name}" if name[0] in "=@" else name for name in NAMES]
     assert not any(cell.startswith(("=", "+", "-", "@")) for row in rows for cell in row.values())
 
-    assert [line.partition(" & ")[0] for line in read("report.tex").splitlines() if line.endswith(r"\\")][1:6] == [
+    tex = re.sub(r"\\allowbreak\{\}|\\parbox\[t\]\S*raggedright |\\strut\}", "", read("report.tex"))
+    assert [line.partition(" & ")[0] for line in tex.splitlines() if line.endswith(r"\\")][1:6] == [
         r"\textless{}script\textgreater{}alert(1)\textless{}/script\textgreater{}",
         r"a\textbar{}b",
         r"\_x\_ my\_arm",
         "=1+1",
         r"{[}red{]}\$\textbackslash{}x\$ {*}\&amp;{*} \%\#\{\textasciitilde{}\textasciicircum{}\}",
     ]
+
+
+def test_latex_has_labels_and_the_best_in_bold(command):
+    made_up("out", {"a": [0.5, 0.6, 0.7], "b": [0.8, 0.91, 1.0], "c": [0.5, 0.7, "failed"]}, "accuracy", higher=True)
+    command("report", "out")
+    tex = read("report.tex")
+    assert re.findall(r"(?m)^(\w) & \\textbf", tex) == ["b"]
+    assert re.findall(r"(?m)^(\w) .*\$\^\*\$", tex) == ["b"]
+    assert re.findall(r"\\label\{(.*)\}", tex) == ["tab:out-verdicts", "tab:out-costs", "tab:out-lost"]
+
+
+@pytest.mark.skipif(shutil.which("pdflatex") is None, reason="no pdflatex")
+@pytest.mark.parametrize("size", ["10pt", "11pt"])
+def test_latex_compiles_and_fits_one_column_of_two(command, size):
+    names = [*NAMES, "attention.negative_eigenvalues=True norm=layer", "W" * 70, *(f"arm {i}" for i in range(40))]
+    made_up("out", {name: [1200 + i + 0.3 * i * s for s in range(3)] + ["failed"] for i, name in enumerate(names)})
+    command("report", "out")
+    Path("paper.tex").write_text(
+        rf"\documentclass[twocolumn,{size}]{{article}}\usepackage{{booktabs}}\textwidth=16cm\columnsep=0.6cm"
+        r"\begin{document}Text.\input{out/report.tex}\end{document}"
+    )
+    log = subprocess.run(["pdflatex", "-interaction=nonstopmode", "paper.tex"], capture_output=True, errors="replace")
+    assert log.returncode == 0 and not re.findall("Overfull.*|.*too large.*|.*multiply defined", log.stdout), log.stdout
 
 
 def test_odd_names_come_through_yaml(ablate, experiment):
@@ -102,14 +128,19 @@ def test_the_page_holds_every_plot_and_fetches_nothing(cli):
         "Differences from the baseline",
         "Length extrapolation",
         "Validation loss while learning",
+        *(f"Validation loss against {cost}" for cost in ("training tokens", "training FLOPs", "seconds of training")),
         "Training loss while learning",
         *(f"Quality against {cost}" for cost in ("parameters", "FLOPs/token", "tokens/s", "peak memory", "cache")),
     ]
     page = Parsed(text)
-    assert page.tags.count("svg") == 9 and all(link.startswith("#") for link in page.links)
+    assert page.tags.count("svg") == 12 and all(link.startswith("#") for link in page.links)
     assert "//" not in text and "@import" not in text
     assert ["positional", "rope", "alibi"] in page.rows
     assert report()["arms"][1]["command"] in page.texts
+    drawings = sorted(Path("out/report-figures").glob("*.svg"))
+    assert len(drawings) == 12 and all("positional=alibi" in path.read_text() for path in drawings)
+    assert all(b"Type3" not in path.with_suffix(".pdf").read_bytes() for path in drawings)
+    assert "Budget of a run: 4 steps, 512 tokens" in read("report.tex")
 
 
 def test_plots_draw_the_figures_of_the_tables(tmp_path, monkeypatch):

@@ -111,3 +111,20 @@ def test_a_factor_that_an_arm_leaves_unset_is_at_a_level_of_its_own():
     assert found(arms) == {"default a": [-1], "default b": [-10], "default a default b": [0]}
     assert found(arms[::-1]) == {"a1": [1], "b1": [10], "b1 a1": [0]}
     assert not found([*arms[:3], ({"c": "c1"}, {0: 100})])  # c would pass for an effect of a and b
+
+
+@pytest.mark.parametrize("values", [[0.1, -0.02, 0.04], [0.3, -0.2, 0.1, 0.02], [0.1, 0.04]])
+def test_the_seeds_needed_are_the_fewest_with_80_percent_power(values):
+    (found,) = judge([Contrast(values, 0, True)], counts_seeds=True)
+
+    def power(seeds):
+        drawn = np.random.default_rng(0).normal(np.mean(values), np.std(values, ddof=1), (40_000, seeds))
+        return np.mean(stats.ttest_1samp(drawn, 0, axis=1).pvalue < 0.05)
+
+    assert found.verdict == UNDETECTED
+    assert power(found.seeds_needed - 1) - 0.006 < 0.8 < power(found.seeds_needed) + 0.006
+
+
+@pytest.mark.parametrize("values", [[0.0, 0.0], [1.0, -0.999], [1.0, 1.01, 1.02]])
+def test_no_seeds_are_asked_for_where_none_would_help(values):
+    assert judge([Contrast(values, 1e-9, True)], counts_seeds=True)[0].seeds_needed is None

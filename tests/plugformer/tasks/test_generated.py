@@ -44,3 +44,8 @@ def test_a_small_model_learns_them(task, tmp_path):
     keys = ("dim=32", "depth=2", "optimizer=muon", "train.steps=150", "train.batch_size=32", "task.examples=100")
     found = train(job(*task.split(), *keys), tmp_path)
     assert found["metrics"][found["headline"]] > 0.9
+
+
+def test_parity_counts_the_ones_so_far():
+    for row in rows("task=parity", "train.length=9"):
+        assert row["targets"] == [row["inputs"][: i + 1].count(1) % 2 for i in range(9)]
