@@ -55,7 +55,10 @@ def run(parser: ArgumentParser, args: Namespace) -> int:
         base = {} if config.preset is None else {"model": config.preset}
         overlay = merged(config.layers)
         overlay |= {key: {"name": name} for key, name in overlay.items() if key in SLOTS and isinstance(name, str)}
-        print(OmegaConf.to_yaml({**base, **overlay, **config.run.to_data()}), end="")
+        keys = config.run.to_data()
+        if config.run.train.budget is not None:
+            del keys["train"]["steps"]
+        print(OmegaConf.to_yaml({**base, **overlay, **keys}), end="")
     return 0
 
 

@@ -34,8 +34,12 @@ class Widening:
         """The growth of one size of the module at `path`."""
         now, growth = size(self.model.get_submodule(path)), 1.0
         for factor, wider in self._wider_models if now else ():
+            try:
+                doubled = size(wider.get_submodule(path))
+            except AttributeError:
+                raise ConfigError(f"{self._method}, and {path} is not the same there.") from None
             # Widths are rounded, such as to multiples of 8, so the power is rounded too.
-            growth *= factor ** (round(2 * math.log2(size(wider.get_submodule(path)) / now)) / 2)
+            growth *= factor ** (round(2 * math.log2(doubled / now)) / 2)
         return growth
 
     @cached_property
@@ -45,10 +49,12 @@ class Widening:
         try:
             return [(factor, self.outline(self._doubled(heads))) for factor, heads in ways if factor != 1]
         except ConfigError as error:
-            raise ConfigError(
-                f"parametrization={self.spec.parametrization.name} tells which weights grow by outlining the model at "
-                f"twice its width, and that is refused: {error}"
-            ) from None
+            raise ConfigError(f"{self._method}, and that is refused: {error}") from None
+
+    @property
+    def _method(self) -> str:
+        name = self.spec.parametrization.name
+        return f"parametrization={name} tells which weights grow by outlining the model at twice its width"
 
     def _doubled(self, heads: int) -> ModelSpec:
         def choice(slot: str, chosen: Choice) -> Choice:

@@ -9,7 +9,8 @@ from matplotlib.ticker import NullLocator
 from plugformer.analysis.drawings import write_picture
 from plugformer.conformance.coordinates import STEPS, WIDTHS, Coordinates
 
-MOST_NAMED = 8
+MOST_NAMED = 7
+"""The next colour is grey, as the other lines are."""
 
 
 def draw_coordinates(found: Coordinates, path: Path) -> None:
@@ -31,5 +32,5 @@ def draw_coordinates(found: Coordinates, path: Path) -> None:
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_title(" ".join(found.overrides), parse_math=False, wrap=True, fontsize=10)
     if named:
-        axes.legend(fontsize=7, title="These grow, in the order that they run", title_fontsize=7)
+        axes.legend(fontsize=7, title="The first that grow", title_fontsize=7)
     write_picture(figure, path)

@@ -22,8 +22,9 @@ from plugformer.training.stages import hearing
 from plugformer.training.trainer import Trainer
 
 WIDTHS, HEAD_WIDTH, STEPS, SEEDS = (64, 128, 256, 512), 16, 10, 4
-LEVEL = 0.25
-"""The largest power of the width that still counts as level. A wrongly scaled layer grows as its root, or faster."""
+LEVEL = 0.33
+"""The largest power of the width that still counts as level. A wrongly scaled layer grows as its root, or faster,
+and a right one may approach its limit as slowly as the fourth root, as the shared values of `mqa` do."""
 RUN = ("depth=2", "train.batch_size=8", "train.warmup=0", "schedule=constant", "train.lr=5e-3")
 
 Configure = Callable[[Sequence[str]], Config]
@@ -65,7 +66,7 @@ def measure_coordinates(overrides: Sequence[str], configure: Configure) -> Coord
         heard = [path for path in runs[0][0] if all(sizes.get(path, 0) != 0 for run in runs for sizes in run)]
         means = {path: [fmean(run[i][path] for run in runs) for i in range(len(WIDTHS))] for path in heard}
         found = Coordinates(overrides, means)
-        if len(runs) == 1 and not LEVEL / 2 < max(found.powers.values()) < 3 * LEVEL:
+        if len(runs) == 1 and not LEVEL / 1.5 < max(found.powers.values()) < 1.5 * LEVEL:
             break  # a narrow output is noisy, but this is no near thing
     return found
 

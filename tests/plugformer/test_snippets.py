@@ -83,9 +83,14 @@ def fine_tuning(run, names):
     assert after["val_loss"] < before["val_loss"]
 
 
+def scaling(run, names):
+    run()
+    assert (names["fit"].alpha, names["fit"].beta) == pytest.approx((0.34, 0.28), abs=1e-3)
+
+
 USES = {"README.md": readme} | {
     f"docs/{use.__name__.replace('_', '-')}.md": use
-    for use in (architecture, layers, plugins, pretrained, python, fine_tuning)
+    for use in (architecture, layers, plugins, pretrained, python, fine_tuning, scaling)
 }
 
 

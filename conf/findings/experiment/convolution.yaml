@@ -6,10 +6,11 @@ dim: 64
 depth: 2
 heads: 2
 optimizer: muon
-train: {steps: 800, batch_size: 24, length: 24}
-eval: {every: 50}
+train: {steps: 300, batch_size: 24, length: 24}
+eval: {every: 25}
 match: parameters
-seeds: 6
+seed: 100 # the budget was chosen after a look at seeds 0 to 5
+seeds: 10
 hydra:
   sweeper:
     params:

@@ -1,6 +1,7 @@
 """The runs of a folder as points for one scaling law."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -52,10 +53,16 @@ def _setting(arm: ArmSummary, key: str) -> object:
     return arm.arm.settings.get(key, unused)
 
 
+def _has_place_for(arm: ArmSummary, key: str) -> bool:
+    """A shallower model lacks the later layers, and so their settings."""
+    layer, settings = re.match(r"(\w+)\.layers\.(\d+)\.", key), arm.arm.settings
+    return layer is None or int(layer[2]) < settings.get(f"{layer[1]}.depth", settings["depth"])
+
+
 def _refuse_mixed(arms: Sequence[ArmSummary], metric: str) -> None:
     free = {*LENGTH_KEYS, *HOW_IT_RAN, *(text.partition("=")[0] for arm in arms for text in shlex.split(arm.arm.size))}
     for key in sorted({key for arm in arms for key in arm.arm.settings} - free):
-        values = dict.fromkeys(json.dumps(_setting(arm, key)).strip('"') for arm in arms)
+        values = dict.fromkeys(json.dumps(_setting(arm, key)).strip('"') for arm in arms if _has_place_for(arm, key))
         if len(values) > 1 and key.replace("_", ".").rpartition(".")[2] not in SIZE_WORDS:
             raise InputError(
                 f"These runs differ in {key} ({', '.join(values)}), and a law is of one design. Choose one, as in "

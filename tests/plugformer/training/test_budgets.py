@@ -122,3 +122,7 @@ def test_a_run_says_when_it_will_repeat_its_data(workplace):
     assert f"{6400 / tokens:.1f} times over" in notes(*RUN, "train.tokens=6400")[0]
     rows = "task=classify", "data=tsv", f"data.path={table('rows.tsv', reviews(100))}", "data.validation=0.2"
     assert "3.0 times over" in notes(*rows, "train.steps=15")[0]
+
+
+def test_a_printed_config_has_only_the_budget_that_counts(cli):
+    assert " steps:" not in cli("train", "--cfg", "job", "train.tokens=1e6").out
