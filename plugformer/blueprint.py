@@ -153,8 +153,9 @@ def _refuse_other_multipliers(old: Model, new: Model) -> None:
     """Weights that were trained under one multiplier compute something else under another."""
     before, after = old.parametrized_multipliers, new.parametrized_multipliers
     swapped = old.spec.parametrization != new.spec.parametrization
-    for place in sorted(before.keys() | after.keys() if swapped else before.keys() & after.keys()):
-        if (was := before.get(place, 1)) != (now := after.get(place, 1)):
+    for place in sorted(before.keys() | after.keys()):
+        stays = (place in before and place in after) or old.built_from.get(place[1]) is new.built_from.get(place[1])
+        if (swapped or stays) and (was := before.get(place, 1)) != (now := after.get(place, 1)):
             raise ConfigError(
                 f"parametrization={new.spec.parametrization.name} would multiply the {place[0]} of {place[1]} by "
                 f"{now:.3g}, and the pretrained weights have learnt with {was:.3g}. Keep the model's parametrization, "

@@ -1,5 +1,7 @@
 """Fitting loss = E + A / parameters^alpha + B / tokens^beta (Hoffmann et al. 2022, their third approach)."""
 
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
 from statistics import correlation
@@ -15,6 +17,8 @@ HUBER = 1e-3
 """Of the residuals of the log loss. Beyond it they count by their size, and not by their square."""
 NAMES = ("E", "A", "B", "alpha", "beta")
 FEWEST_VALUES, FEWEST_POINTS, MOST_RESAMPLES = 3, 6, 100_000
+STEEPEST = 3
+"""Published exponents are below 1."""
 COLLINEAR = 0.995
 """Past this correlation of log parameters and log tokens, their terms cannot be told apart."""
 
@@ -39,8 +43,8 @@ class ScalingLaw:
 
 
 def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike, resamples: int, seed: int) -> ScalingLaw:
-    if not 0 <= resamples <= MOST_RESAMPLES:
-        raise InputError(f"resamples={resamples} must be from 0 to {MOST_RESAMPLES:,}.")
+    if not (isinstance(resamples, int) and 0 <= resamples <= MOST_RESAMPLES and isinstance(seed, int) and seed >= 0):
+        raise InputError(f"resamples={resamples} must be a whole number up to {MOST_RESAMPLES:,}, and seed at least 0.")
     logs = np.log(_checked({"parameters": parameters, "tokens": tokens, "losses": losses}))
     if (fault := _why_undetermined(logs)) is not None:
         raise InputError(f"These {logs.shape[1]} runs cannot determine a scaling law: {fault}.")
@@ -48,10 +52,14 @@ def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike, resampl
     centres = logs.mean(1)
     points = logs - centres[:, None]
     starts = product((-2, -0.3), (-3, -1), (-3, -1), (0.15, 0.6), (0.15, 0.6))
-    best = min((_minimum(np.array(start), points) for start in starts), key=lambda found: _misfit(found, points)[0])
+    best = _best_from([np.array(start) for start in starts], points)
+    for doubt in _doubts(best, points):
+        warnings.warn(f"This scaling law should not be trusted: {doubt}.", stacklevel=3)
+    # No gradient would bring a refit back from a term that has all but vanished, and its interval would look tight.
+    restarts = np.unique([best, best.clip([-2, -4, -4, 0.05, 0.05], [np.inf, np.inf, np.inf, 1, 1])], axis=0)
     random, count = np.random.default_rng(seed), points.shape[1]
     draws = (points[:, random.integers(count, size=count)] for _ in range(resamples))
-    refits = [_coefficients(_minimum(best, draw), centres) for draw in draws]
+    refits = [_coefficients(_best_from(restarts, draw), centres) for draw in draws]
     ends = np.percentile(refits, [2.5, 97.5], axis=0, method="nearest").T.tolist() if refits else []
     intervals = {name: (low, high) for name, (low, high) in zip(NAMES, ends, strict=False)}
     return ScalingLaw(**dict(zip(NAMES, _coefficients(best, centres), strict=True)), intervals=intervals, runs=count)
@@ -85,6 +93,19 @@ def _why_undetermined(logs: Array) -> str | None:
     if abs(correlation(logs[0].tolist(), logs[1].tolist())) > COLLINEAR:
         return "parameters and tokens move together, so their effects are one. Train each size for several budgets"
     return None
+
+
+def _doubts(guess: Array, points: Array) -> Iterator[str]:
+    terms = zip(("parameters", "tokens"), NAMES[3:], guess[1:3], guess[3:], points[:2], strict=True)
+    for size, name, level, exponent, logs in terms:
+        if exponent <= 0 or np.ptp(np.exp(level - exponent * logs)) < HUBER:
+            yield f"the loss does not fall with the {size}"
+        elif exponent > STEEPEST:
+            yield f"{name} is {exponent:.3g}, so only the runs with fewest {size} bear on it"
+
+
+def _best_from(starts: Iterable[Array], points: Array) -> Array:
+    return min((_minimum(start, points) for start in starts), key=lambda found: _misfit(found, points)[0])
 
 
 def _minimum(start: Array, points: Array) -> Array:

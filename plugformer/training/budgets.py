@@ -52,8 +52,11 @@ def steps_in_time(budget: float, steps: int, seconds: float) -> int:
     return max(steps, math.ceil(steps * budget / max(seconds, 1e-6))) if steps else FIRST_GUESS
 
 
-def repetition_note(task: Task, run: RunSpec, steps: int) -> list[str]:
-    rows = task.rows_in_training_data()
-    if not rows or (passes := steps * run.train.batch_size / rows) < 1.05:
-        return []
-    return [f"This run repeats its training data: {steps:,} steps read it {passes:,.1f} times over."]
+def length_notes(task: Task, run: RunSpec, steps: int) -> list[str]:
+    """What follows from the number of steps, which a budget may have set unseen."""
+    notes, rows = [], task.rows_in_training_data()
+    if rows and (passes := steps * run.train.batch_size / rows) >= 1.05:
+        notes.append(f"This run repeats its training data: {steps:,} steps read it {passes:,.1f} times over.")
+    if run.train.budget is not None and (run.train.warmup or 0) >= steps:
+        notes.append(f"Warning: the budget gives {steps:,} steps, all within train.warmup={run.train.warmup}.")
+    return notes

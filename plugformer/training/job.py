@@ -16,7 +16,7 @@ from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
-from plugformer.training.budgets import repetition_note, with_budget
+from plugformer.training.budgets import length_notes, with_budget
 from plugformer.training.callbacks import create_callbacks
 from plugformer.training.decay import steps_before_decay
 from plugformer.training.freezing import freeze
@@ -87,7 +87,7 @@ class Job:
                 "documents, so the figures are too poor. A model of a single stream is scored on one, with data=text."
             )
         if self.run.train.seconds is None:
-            notes += repetition_note(self.task, self.run, self.run.train.steps)
+            notes += length_notes(self.task, self.run, self.run.train.steps)
         return [*notes, *unset_base(self.blueprint.spec.parametrization) * bool(self.run.train.steps)]
 
     @property

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.callback import Callback, RunContext
-from plugformer.training.budgets import repetition_note, steps_in_time
+from plugformer.training.budgets import length_notes, steps_in_time
 from plugformer.training.callbacks import Callbacks, create_callbacks
 from plugformer.training.claim import claimed, describe
 from plugformer.training.decay import steps_before_decay
@@ -110,7 +110,7 @@ class TrainingLoop:
             if self.history.step < self.trainer.steps:
                 ending["stopped"] = self.wind_up()
             if self.job.run.train.seconds is not None:
-                self.notes += repetition_note(self.job.task, self.job.run, self.history.step)
+                self.notes += length_notes(self.job.task, self.job.run, self.history.step)
             metrics = self.validate(final=True)
             save_model(self.trainer, self.folder / CHECKPOINT)
             self.notes += prove_checkpoint(self.trainer)

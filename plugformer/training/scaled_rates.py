@@ -1,5 +1,6 @@
 """Giving each parameter the rate, weight decay and eps that the model's parametrization asks for."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +8,13 @@ import torch
 from torch import nn
 
 from plugformer.components.architectures import Model
+from plugformer.components.weights import Drawn
 from plugformer.composition.parametrize import parametrization_of, power_of_dim
 from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.parametrization import UpdateScale
 from plugformer.registry.contracts.training import Optimizer, UpdateRule
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.errors import ConfigError, PluginWarning
 
 
 def scale_rates(
@@ -26,10 +28,14 @@ def scale_rates(
     def scale_of(parameter: nn.Parameter, rule: UpdateRule) -> UpdateScale:
         name = names[parameter]
         scale = rules.update(growth := model.weight_growth[name], rule)
-        # A table that is multiplied by more than at the base is kept smaller by as much, and so are its updates.
-        excess = growth.width ** power_of_dim(model.get_submodule(name.rpartition(".")[0]))
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if growth.role == "hidden" and growth.inputs != growth.outputs and not isinstance(owner, nn.Linear | Drawn):
+            message = f"The rate of {name} is scaled as if it were [outputs, inputs]. If not, use plugformer.Linear."
+            warnings.warn(message, PluginWarning, stacklevel=2)
         if growth.role != "embedding":
             return scale
+        # A table that is multiplied by more than at the base is kept smaller by as much, and so are its updates.
+        excess = growth.width ** power_of_dim(owner)
         return UpdateScale(scale.lr / excess, scale.weight_decay * excess, scale.eps * excess)
 
     for optimizer in optimizers:

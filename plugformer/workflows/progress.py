@@ -7,7 +7,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.callback import Callback
-from plugformer.training.budgets import repetition_note
+from plugformer.training.budgets import length_notes
 from plugformer.training.job import Job
 from plugformer.training.runs import train
 from plugformer.workflows.session import Terminal
@@ -36,7 +36,7 @@ def train_with_progress(job: Job, folder: Path, terminal: Terminal, callbacks: S
     if "divergence" in result:
         terminal.say(f"train: {result['error']}")
     if job.run.train.seconds is not None:  # its steps were not known before
-        for note in repetition_note(job.task, job.run, result["steps"]):
+        for note in length_notes(job.task, job.run, result["steps"]):
             terminal.note(note)
     if "stopped" in result:
         terminal.say(f"train: stopped after {result['steps']:,} steps: {result['stopped']}")

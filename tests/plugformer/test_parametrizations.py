@@ -173,7 +173,9 @@ def test_checkpoints_and_resumed_runs_keep_it(workplace):
     assert plugformer.evaluate("pretrained=whole", quiet=True)["val_loss"] == pytest.approx(whole.metrics["val_loss"])
     trained("depth=2", "out=standard")
     assert "parametrization" not in json.loads((workplace / "standard/checkpoint/plugformer.json").read_text())["model"]
-    for source, change in [("whole", ["parametrization=standard"]), ("whole", ["depth=3"]), ("standard", MUP[:2])]:
+    assert plugformer.load("whole", "head=classifier", "attention=mqa").head.labels
+    changes = "parametrization=standard", "depth=3", "depth=1"
+    for source, change in [("standard", MUP[:2]), *(("whole", [text]) for text in changes)]:
         with pytest.raises(plugformer.ConfigError, match="pretrained weights have learnt with"):
             plugformer.load(source, *change)
 
@@ -250,6 +252,20 @@ def test_an_optimizer_of_unknown_kind_is_refused(registry):
     plugformer.register("optimizer", "descent", Descent)
     with pytest.raises(plugformer.ConfigError, match="cannot tell how optimizer=descent"):
         Trainer(job("task=copy", "optimizer=descent", *MUP[:2]))
+
+
+def test_a_bare_matrix_whose_layout_matters_is_warned_of(registry):
+    class Bare(plugformer.FeedForward):
+        def __init__(self, dim: int):
+            super().__init__()
+            self.low = nn.Parameter(torch.zeros(dim, 4))
+
+        def forward(self, x, context):
+            return x @ self.low @ self.low.T
+
+    plugformer.register("feedforward", "bare", Bare)
+    with pytest.warns(plugformer.PluginWarning, match=r"feedforward.low.*\[outputs, inputs\]"):
+        Trainer(job("task=copy", "feedforward=bare", *MUP[:2]))
 
 
 def test_a_run_says_when_it_has_no_base():

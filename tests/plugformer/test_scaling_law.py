@@ -58,6 +58,18 @@ def test_refusals(arguments, message):
         plugformer.fit_scaling_law(*arguments)
 
 
+@pytest.mark.parametrize("losses", [law(1e8, D), law(N.max() / N * 1e7, D)])
+def test_a_loss_that_does_not_fall_with_size_is_warned_of(losses):
+    with pytest.warns(UserWarning, match="should not be trusted.*parameters"):
+        plugformer.fit_scaling_law(N, D, losses, resamples=0)
+
+
+def test_a_floor_that_the_runs_cannot_pin_down_gets_a_wide_interval():
+    losses = (law(N, D) - 1.72) * np.exp(0.03 * np.random.default_rng(1).normal(size=len(N)))
+    low, high = plugformer.fit_scaling_law(N, D, losses, resamples=40).intervals["E"]
+    assert low < 1e-3 < high
+
+
 def test_a_folder_of_runs(workplace):
     """Real runs, whose losses are then replaced by a law's. The second design and the second rate are worse."""
     given = *DATA, "depth=1", "heads=1", "train.batch_size=2", "device=cpu", "out=out"
@@ -70,5 +82,10 @@ def test_a_folder_of_runs(workplace):
         path.write_text(json.dumps(result))
     with pytest.raises(plugformer.InputError, match=r"differ in norm \(rms, layer\).*where='norm=rms'"):
         plugformer.fit_scaling_law("out")
-    fit = plugformer.fit_scaling_law(Path("out"), where="norm=rms", resamples=0)
+    with pytest.raises(plugformer.InputError, match="must be text"):
+        plugformer.fit_scaling_law("out", where="dim=4,8")
+    plugformer.train(*given, "dim=4", "train.steps=1", "train.warmup=1", "out=out/warm", quiet=True)
+    with pytest.raises(plugformer.InputError, match=r"differ in train.warmup"):
+        plugformer.fit_scaling_law("out", where="norm=rms train.lr=3e-3")
+    fit = plugformer.fit_scaling_law(Path("out"), where="norm=rms train.warmup=null", resamples=0)
     assert (fit.runs, fit.alpha, fit.beta) == pytest.approx((9, 0.34, 0.28), rel=0.01)

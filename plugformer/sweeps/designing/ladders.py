@@ -6,26 +6,29 @@ from pathlib import Path
 
 from plugformer.sweeps.designing.variants import Variant
 from plugformer.sweeps.manifest import Arm, Sweep
-from plugformer.sweeps.reporting.summary import summarise
+from plugformer.sweeps.reporting.summary import ArmSummary, summarise
 from plugformer.training.job import Job
 
 
 def smallest_rungs(arms: Sequence[Arm]) -> list[int]:
-    """For each arm, the place of the same arm at the size where it has fewest parameters; of equals, the first."""
+    """For each arm, the place of the same arm at the size where it has fewest parameters, and then fewest steps."""
     keys = [(arm.task, *arm.unsized) for arm in arms]
+    sizes = [(arm.costs["parameters"], arm.settings["train.steps"]) for arm in arms]
     smallest: dict[tuple[str, ...], int] = {}
-    for place in sorted(range(len(arms)), key=lambda place: arms[place].costs["parameters"]):
+    for place in sorted(range(len(arms)), key=sizes.__getitem__):
         smallest.setdefault(keys[place], place)
     return [smallest[key] for key in keys]
 
 
-def with_base(variant: Variant, job: Job, smallest: Job) -> Variant:
+def with_base(variant: Variant, job: Job, smallest: Job, rungs: Sequence[Job]) -> Variant:
     """The variant, with its smallest size for whichever of its parametrization's bases are not given."""
     options, spec = job.blueprint.spec.parametrization.options, smallest.blueprint.spec
     sizes = {"base_dim": spec.dim}
-    if options.get("base_dim") in (None, spec.dim):  # the heads of some other width are not known
+    same_heads = len({rung.blueprint.spec.stacks[-1].own.heads for rung in rungs}) == 1
+    if same_heads or options.get("base_dim") in (None, spec.dim):  # or else the base's heads are not known
         sizes["base_heads"] = spec.stacks[-1].own.heads
-    sizes["base_depth"] = len(spec.stacks[-1].layers)
+    if len(depths := {len(stack.layers) for stack in spec.stacks}) == 1:  # or else the runs say that they have none
+        sizes["base_depth"] = depths.pop()
     added = [f"parametrization.{key}={size}" for key, size in sizes.items() if options.get(key, 0) is None]
     return replace(variant, shared=[*variant.shared, *added]) if added and job.run.pretrained is None else variant
 
@@ -35,10 +38,18 @@ def with_carried_rates(sweep: Sweep, folder: Path) -> Sweep:
     summaries, arms = summarise(sweep, folder).arms, []
     for place, (arm, smallest) in enumerate(zip(sweep.arms, smallest_rungs(sweep.arms), strict=True)):
         if place != smallest:
-            rate = summaries[smallest].lr
-            note = f"train.lr={rate:g} is carried up from {sweep.arms[smallest].size}."
-            if "parametrization" not in arm.settings:
-                note = f"Warning: {note} Without parametrization=mup, it is likely to be too high for a wider model."
-            arm = replace(arm, runs=[run for run in arm.runs if run.lr == rate], notes=[*arm.notes, note])
+            tuned = summaries[smallest]
+            runs = [run for run in arm.runs if run.lr == tuned.lr]
+            arm = replace(arm, runs=runs, notes=[*arm.notes, _carrying_note(tuned, arm)])
         arms.append(arm)
     return replace(sweep, arms=arms)
+
+
+def _carrying_note(tuned: ArmSummary, arm: Arm) -> str:
+    if not tuned.scores:
+        return f"Warning: no rate has completed at {tuned.arm.size}, so train.lr={tuned.lr:g} is only the grid's first."
+    note = f"train.lr={tuned.lr:g} is carried up from {tuned.arm.size}."
+    for size, remedy in (("dim", "mup"), ("depth", "completep")):
+        if arm.settings[size] != tuned.arm.settings[size] and f"parametrization.base_{size}" not in arm.settings:
+            return f"Warning: {note} Without parametrization={remedy}, it may not suit another {size}."
+    return note

@@ -95,8 +95,9 @@ class Planner:
         jobs = [self._check(variant, variant.overrides) for variant in self.variants]
         self._refuse_varying_out()
         arms = [self._arm(variant, variant.overrides, job) for variant, job in zip(self.variants, jobs, strict=True)]
-        for i, smallest in enumerate(smallest_rungs(arms) if self.spec.ladder else ()):
-            if (variant := with_base(self.variants[i], jobs[i], jobs[smallest])) is not self.variants[i]:
+        for i, smallest in enumerate(bases := smallest_rungs(arms) if self.spec.ladder else []):
+            rungs = [job for job, base in zip(jobs, bases, strict=True) if base == smallest]
+            if (variant := with_base(self.variants[i], jobs[i], jobs[smallest], rungs)) is not self.variants[i]:
                 self.variants[i], jobs[i] = variant, self._check(variant, variant.overrides)
                 arms[i] = self._arm(variant, variant.overrides, jobs[i])
         groups = group_arms(arms, self.spec.metric)

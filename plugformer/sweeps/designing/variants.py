@@ -92,7 +92,7 @@ def _rungs(ladder: Mapping[str, Any], taken: set[str]) -> list[dict[str, str]]:
         if key.partition(".")[0] in (*WHOLE_SWEEP, "experiment"):
             raise ConfigError(f"ladder.{key}: {key} belongs to the whole sweep, and cannot differ by size.")
         if key in taken:
-            raise ConfigError(f"{key} is set by ladder.{key}, and also for the arms. Keep one of the two.")
+            raise ConfigError(f"{key} is set by ladder.{key}, and also outside the ladder. Keep one of the two.")
     if len({len(values) for values in lists.values()}) > 1:
         counts = ", ".join(f"ladder.{key} has {len(values)}" for key, values in lists.items())
         raise ConfigError(f"A ladder's lists are zipped, so each needs one value for every size: {counts}.")

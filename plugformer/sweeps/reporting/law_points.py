@@ -8,14 +8,14 @@ from pathlib import Path
 
 from plugformer.composition.overrides import as_tree
 from plugformer.composition.run import LENGTH_KEYS
-from plugformer.registry.errors import InputError, suggest
+from plugformer.registry.errors import ConfigError, InputError, suggest
 from plugformer.sweeps.identities import identities_of
 from plugformer.sweeps.manifest import dotted
 from plugformer.sweeps.reporting.run_discovery import sweep_in
 from plugformer.sweeps.reporting.summary import ArmSummary, summarise
 
-SIZE_WORDS = {"dim", "depth", "heads", "hidden", "warmup", "lr", "size", "accumulate", "every", "length"}
-"""A key that ends in one of these, such as `attention.kv_heads`, may follow a run's size. Any other makes an arm."""
+SIZE_WORDS = {"dim", "depth", "heads", "hidden", "warmup", "size", "accumulate", "every", "length"}
+"""A key that ends in one of these, such as `attention.kv_heads`, may differ between sizes and budgets alone."""
 HOW_IT_RAN = ("device", "compile", "parallel", "train.activation_checkpointing", "train.diagnostics")
 
 
@@ -39,16 +39,24 @@ def law_points(folder: Path, where: str, metric: str) -> tuple[list[float], list
 
 
 def _matching(arms: list[ArmSummary], where: str) -> list[ArmSummary]:
-    for key, value in dotted(as_tree(shlex.split(where))).items():
+    try:
+        wanted = dotted(as_tree(shlex.split(where)))
+    except (ValueError, AttributeError, ConfigError):
+        raise InputError(f"where={where!r} must be text with one value for each key, as in 'norm=rms'.") from None
+    for key, value in wanted.items():
         if not (kept := [arm for arm in arms if _setting(arm, key) == value]) and arms:
             found = ", ".join(dict.fromkeys(str(_setting(arm, key)) for arm in arms))
-            raise InputError(f"where: no completed run has {key}={value}. They have: {found}.")
+            known = {name for arm in arms for name in arm.arm.settings}
+            hint = f"They have: {found}." if found != "None" else suggest(key, known)
+            raise InputError(f"where: no completed run has {key}={value}. {hint}")
         arms = kept
     return arms
 
 
 def _setting(arm: ArmSummary, key: str) -> object:
     """Settings leave out a few keys where those are not in use."""
+    if key == "train.lr":
+        return arm.completed[0].result.get("lr")
     unused = {"parametrization": "standard", "loops": 1}.get(key, False if key.startswith("modifiers.") else None)
     return arm.arm.settings.get(key, unused)
 
@@ -56,17 +64,22 @@ def _setting(arm: ArmSummary, key: str) -> object:
 def _has_place_for(arm: ArmSummary, key: str) -> bool:
     """A shallower model lacks the later layers, and so their settings."""
     layer, settings = re.match(r"(\w+)\.layers\.(\d+)\.", key), arm.arm.settings
-    return layer is None or int(layer[2]) < settings.get(f"{layer[1]}.depth", settings["depth"])
+    return layer is None or int(layer[2]) < int(settings.get(f"{layer[1]}.depth") or settings["depth"])
 
 
 def _refuse_mixed(arms: Sequence[ArmSummary], metric: str) -> None:
     free = {*LENGTH_KEYS, *HOW_IT_RAN, *(text.partition("=")[0] for arm in arms for text in shlex.split(arm.arm.size))}
-    for key in sorted({key for arm in arms for key in arm.arm.settings} - free):
-        values = dict.fromkeys(json.dumps(_setting(arm, key)).strip('"') for arm in arms if _has_place_for(arm, key))
-        if len(values) > 1 and key.replace("_", ".").rpartition(".")[2] not in SIZE_WORDS:
-            raise InputError(
-                f"These runs differ in {key} ({', '.join(values)}), and a law is of one design. Choose one, as in "
-                f"where='{key}={next(iter(values))}'."
-            )
+    points: dict[object, list[ArmSummary]] = {}
+    for arm in arms:
+        points.setdefault((arm.costs["parameters"], arm.stated_budget or arm.budget), []).append(arm)
+    for key in sorted({key for arm in arms for key in arm.arm.settings} - {*free, "train.lr"}):
+        follows_size = key.replace("_", ".").rpartition(".")[2] in SIZE_WORDS
+        for rivals in points.values() if follows_size else [arms]:
+            values = dict.fromkeys(json.dumps(_setting(a, key)).strip('"') for a in rivals if _has_place_for(a, key))
+            if len(values) > 1:
+                raise InputError(
+                    f"These runs differ in {key} ({', '.join(values)}), and a law is of one design. Choose one, as in "
+                    f"where='{key}={next(iter(values))}'."
+                )
     if len({its.get(metric) for its in identities_of([arm.arm for arm in arms])}) > 1:
         raise InputError(f"{metric} is not scored on the same targets in all of these runs, so no law can join them.")

@@ -19,6 +19,10 @@ LEAST_SPAN = 2
 """The largest size's compute over the smallest's."""
 FURTHEST = 10
 """The curve is followed to so many times less or more compute than the baseline has been run at."""
+OUT_OF_REACH = (
+    f"the baseline's curve does not reach the arm's score within {FURTHEST} times the compute tried, or does so only "
+    "thanks to one seed. More seeds or sizes may help"
+)
 WORST_MISFIT = 0.1
 """Of the baseline's whole fall."""
 EXPONENTS = np.linspace(-1, 1.5, 1001)
@@ -97,7 +101,7 @@ def multipliers(baseline: Points, arm: Points) -> Multipliers:
     beyond = np.maximum(sizes.min() - (own_sizes + logs[0]), own_sizes + logs[0] - sizes.max())
     usable = np.isfinite(logs).all(0) & (beyond <= math.log(FURTHEST))
     if not usable.any():
-        raise Unsupported(f"the baseline's curve does not reach its scores within {FURTHEST} times the compute tried")
+        raise Unsupported(OUT_OF_REACH)
     decades = own_sizes[usable] / math.log(10)
     trend = _jackknife(np.polyfit(decades, logs[:, usable].T, 1)[0]) if np.ptp(decades) else None
     by_size = [_jackknife(column) if ok else None for column, ok in zip(logs.T, usable, strict=True)]

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from plugformer.sweeps.reporting.multipliers import FURTHEST
+from plugformer.sweeps.reporting.multipliers import OUT_OF_REACH
 from plugformer.sweeps.reporting.scaling import Fit, Ladder, LadderArm, ratios
 from plugformer.sweeps.reporting.statistics import BASELINE, BETTER, WORSE, Estimate
 from plugformer.sweeps.reporting.tables import STARRED, Table, Tables, budget_of, star
@@ -36,10 +36,7 @@ def scaling_notes(ladder: Ladder, arm: LadderArm) -> Iterator[str]:
         if fit.declined:
             yield f"No multiplier {BY[cost]} for {name}: {fit.declined}."
         elif far := [size for size in fit.sizes if fit.at(size)[0].mean is None]:
-            yield (
-                f"The multiplier {BY[cost]} for {name} leaves out {', '.join(far)}, where the baseline's curve does "
-                f"not reach its score within {FURTHEST} times the compute tried."
-            )
+            yield f"Warning: the multiplier {BY[cost]} for {name} leaves out {'; '.join(far)}, where {OUT_OF_REACH}."
     if flops.found and (lost := [size for size in ladder.arms[0].rungs if size not in flops.sizes]):
         yield f"Warning: {name} and the baseline have no completed pair at {', '.join(lost)}, which may flatter one."
     if flops.found and flops.overall.n < max(len(rung.counted) for rung in arm.rungs.values()):
@@ -47,21 +44,22 @@ def scaling_notes(ladder: Ladder, arm: LadderArm) -> Iterator[str]:
 
 
 def _multipliers(ladder: Ladder) -> Table:
-    rows, notes = [[ladder.arms[0].first.arm.name, "1", "", "1", "", BASELINE]], list[str]()
+    rows, notes = [[ladder.arms[0].first.arm.name, "1", BASELINE, "", "", "1"]], list[str]()
     for arm in ladder.arms[1:]:
         flops, seconds = arm.fits["flops"], arm.fits["seconds"]
-        cells = [_overall(flops), flops.trend or "", _overall(seconds), _ratio(flops.slope), flops.overall.verdict]
+        cells = [_overall(flops), flops.overall.verdict, flops.trend, _ratio(flops.slope), _overall(seconds)]
         rows.append([arm.first.arm.name, *(cell or "" for cell in cells)])
         notes += scaling_notes(ladder, arm)
     means = [0.0, *(arm.fits["flops"].overall.mean for arm in ladder.arms[1:])]
     known = {row: mean for row, mean in enumerate(means) if mean is not None}
     best = {(max(known, key=known.__getitem__), 1)} if len(known) > 1 else set()
     notes += [*[EXTRAPOLATED] * any(MARK in cell for row in rows for cell in row[1:]), METHOD]
-    columns = ("arm", BY["flops"], "trend", BY["seconds"], "change per 10\N{MULTIPLICATION SIGN} FLOPs", "verdict")
+    columns = ("arm", BY["flops"], "verdict", "trend", "change per 10\N{MULTIPLICATION SIGN} FLOPs", BY["seconds"])
     title = f"Compute multipliers for {ladder.groups[0].group.metric}"
-    table = Table(title, columns, rows, notes, (0, 2, 5), [arm.first for arm in ladder.arms], "multipliers", best)
-    brief = [[row[0], row[1] + "*" * (row[5] in (BETTER, WORSE)), *row[2:4]] for row in rows]
-    return replace(table, compact=replace(table, columns=columns[:4], rows=brief, notes=[*notes, DIFFERS]))
+    table = Table(title, columns, rows, notes, (0, 2, 3), [arm.first for arm in ladder.arms], "multipliers", best)
+    brief = [[row[0], row[1] + "*" * (row[2] in (BETTER, WORSE)), *row[3::2]] for row in rows]
+    compact = replace(table, columns=columns[:2] + columns[3::2], rows=brief, words=(0, 2), notes=[*notes, DIFFERS])
+    return replace(table, compact=compact)
 
 
 def _by_size(ladder: Ladder, arm: LadderArm) -> Table:

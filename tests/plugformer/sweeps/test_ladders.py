@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import plugformer
 from plugformer.sweeps.reporting import page
 from support.sweeps import DATA, report, results
 
@@ -110,3 +111,16 @@ def test_arms_at_equal_flops_are_not_called_unequal(command):
 def test_refusals(command, overrides, message):
     assert message in command("ablate", *BASE, *overrides, status=2).err
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "added"),
+    [
+        (["parametrization.base_dim=4"], {"base_dim=4", "base_heads=2", "base_depth=1"}),
+        (["architecture=encoder_decoder", "encoder.depth=3"], {"base_dim=8", "base_heads=2"}),
+    ],
+)
+def test_the_base_is_taken_only_where_the_ladder_shows_it(workplace, overrides, added):
+    given = "task=reverse", "depth=1", "heads=2", "ladder.dim=[8,16]", "parametrization=completep"
+    for arm in plugformer.ablate(*given, *overrides, dry_run=True, quiet=True).arms:
+        assert set(re.findall(r"base_\w+=\d+", arm["command"])) == added

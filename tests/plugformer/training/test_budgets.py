@@ -126,3 +126,8 @@ def test_a_run_says_when_it_will_repeat_its_data(workplace):
 
 def test_a_printed_config_has_only_the_budget_that_counts(cli):
     assert " steps:" not in cli("train", "--cfg", "job", "train.tokens=1e6").out
+
+
+def test_a_budget_that_ends_within_the_warm_up_is_warned_of():
+    (note,) = job("task=copy", "train.tokens=2048", "train.warmup=200").notes
+    assert "2 steps, all within train.warmup=200" in note
