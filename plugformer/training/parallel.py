@@ -18,6 +18,10 @@ from plugformer.composition.run import RunSpec
 from plugformer.registry.errors import ConfigError
 from plugformer.training.hardware import Hardware
 
+_last_group: list[object] = []
+"""Kept so that DDP's wrapper is not the group's last owner. That would wait for Gloo's threads while it holds Python's
+lock, which a thread may still need in order to free the last tensor that it reduced, and the rank would hang."""
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -64,6 +68,7 @@ class Ranks:
         try:
             yield
         finally:
+            _last_group[:] = [dist.group.WORLD]
             dist.destroy_process_group()
 
     def sum(self, tensor: Tensor) -> Tensor:

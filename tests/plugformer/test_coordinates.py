@@ -27,9 +27,10 @@ def measure(*overrides):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_every_bundled_mixer_and_feedforward_layer_passes_under_mup_and_fails_without(layer, device):
-    assert measure(layer, f"device={device.type}", "parametrization=mup").growing == []
+    mup, standard = (measure(layer, f"device={device.type}", f"parametrization={name}") for name in ("mup", "standard"))
+    assert mup.growing == [] and standard.growing
     own = "decoder.layers.0" + ("" if layer == "feedforward=none" else f".{layer.partition('=')[0]}")
-    assert [path for path in measure(layer, f"device={device.type}").growing if path.startswith(own)]
+    assert max(power - mup.powers[path] for path, power in standard.powers.items() if path.startswith(own)) > 0.2
 
 
 @pytest.mark.parametrize(
