@@ -7,7 +7,7 @@ from plugformer.components.model.network import Network
 from plugformer.registry.contracts.optional import GivesExamples
 
 
-def trial_inputs(model: Network, rows: int, length: int) -> dict[str, Tensor]:
+def trial_inputs(model: Network, rows: int = 2, length: int = 8) -> dict[str, Tensor]:
     """Arguments that it can take, from PyTorch's generator. They are shorter if its positions end sooner."""
     if isinstance(model.embedding, GivesExamples):
         drawn = [model.embedding.example(rows).to(next(model.parameters()).dtype) for _ in model.stacks]

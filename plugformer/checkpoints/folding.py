@@ -19,7 +19,6 @@ from plugformer.composition.spec import STANDARD
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
 
-ROWS, LENGTH = 2, 8
 ROUNDING = 1e-4
 CARRIED = ("origin", "tokenizer", "start_token", "eos", "max_new_tokens", "decoding", "processors")
 
@@ -33,7 +32,7 @@ def folded(model: Model, registry: Registry) -> Model:
     for name in CARRIED:
         setattr(plain, name, getattr(model, name))
     with same_noise("folding"):
-        inputs = trial_inputs(model, ROWS, LENGTH)
+        inputs = trial_inputs(model)
     for place, factor in model.parametrized_multipliers.items():
         for parameter in _absorbing(plain, place, inputs):
             parameter.detach().mul_(factor)

@@ -19,7 +19,6 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import claim
 from plugformer.registry.errors import CheckpointError, PluginWarning
 
-ROWS, LENGTH = 2, 8
 ROUNDING = 1e-5
 TRAINING_ONLY = ("training", "dropout", "p", "std", "init_gain", "role", "notes")
 """Attributes that do not change what a model computes in evaluation."""
@@ -110,7 +109,7 @@ def _outputs(model: Model, rebuilt: Model) -> list[Tensor] | Exception:
     devices = [model.device] if model.device.type == "cuda" else []
     try:
         with evaluating(model), same_noise("proof"), torch.random.fork_rng(devices), without_autocast(model.device):
-            out = model(**trial_inputs(rebuilt, ROWS, LENGTH))
+            out = model(**trial_inputs(rebuilt))
         return [out.logits.float(), out.hidden.float()]
     except Exception as error:
         return error

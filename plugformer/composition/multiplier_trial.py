@@ -14,15 +14,13 @@ from plugformer.components.seeds import same_noise
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
 
-ROWS, LENGTH = 2, 8
-
 Calls = dict[str, tuple[tuple[Any, ...], Any]]
 """The inputs and the output of each module that was called, by its path."""
 
 
 def refuse_lost_multipliers(model: Model, registry: Registry) -> None:
     with evaluating(model), same_noise("multipliers"):
-        inputs = trial_inputs(model, ROWS, LENGTH)
+        inputs = trial_inputs(model)
         try:
             calls = in_loss = _calls(model, inputs)
             if model.takes_targets and model.head.predicts_tokens and not inputs["inputs"].is_floating_point():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 from torch import nn
@@ -65,7 +65,10 @@ class _Scaling:
     def __init__(self, model: Model, rules: Parametrization, widening: Widening) -> None:
         self.model, self.rules, self.widening = model, rules, widening
         self.depths = {s.name: len(s.layers) / (rules.base_depth or len(s.layers)) for s in model.spec.stacks}
-        self.paths = {module: path for path, module in model.named_modules()}
+
+    @cached_property
+    def paths(self) -> dict[nn.Module, str]:
+        return {module: path for path, module in self.model.named_modules()}
 
     def growth(self, name: str) -> Growth:
         path, _, leaf = name.rpartition(".")

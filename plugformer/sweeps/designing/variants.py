@@ -78,8 +78,7 @@ def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry)
     if not spec.ladder:
         return _where_options_fit(found, registry)
     rungs = _rungs(spec.ladder, {key_of(text) for variant in found for text in variant.overrides})
-    if (size := len(rungs) * len(found)) > MOST_JOBS:
-        raise ConfigError(f"These overrides make {size:,} arms, and the limit is {MOST_JOBS:,}.")
+    _refuse_too_many(len(rungs) * len(found))
     return [variant for rung in rungs for variant in _where_options_fit([_at(rung, v) for v in found], registry)]
 
 
@@ -115,6 +114,11 @@ def told_apart(compared: list[Variant]) -> list[Variant]:
     return [replace(variant, unnamed=variant.unnamed - varying) for variant in compared]
 
 
+def _refuse_too_many(arms: int) -> None:
+    if arms > MOST_JOBS:
+        raise ConfigError(f"These overrides make {arms:,} arms, and the limit is {MOST_JOBS:,}.")
+
+
 def _first_levels(factors: dict[str, Factor]) -> dict[str, str]:
     return {key: next(iter(factor)) for key, factor in factors.items()}
 
@@ -123,8 +127,7 @@ def _combinations(factors: dict[str, Factor], problems: set[str], grid: bool) ->
     """Whatever the design, every arm runs on every task."""
     crossed = {key: factor for key, factor in factors.items() if grid or key in problems}
     steps = [{}, *({key: label} for key in factors if key not in crossed for label in list(factors[key])[1:])]
-    if (size := math.prod(map(len, crossed.values())) * len(steps)) > MOST_JOBS:
-        raise ConfigError(f"These overrides make {size:,} arms, and the limit is {MOST_JOBS:,}.")
+    _refuse_too_many(math.prod(map(len, crossed.values())) * len(steps))
     first = _first_levels(factors)
     for labels, step in product(product(*crossed.values()), steps):
         yield first | dict(zip(crossed, labels, strict=True)) | step
