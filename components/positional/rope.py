@@ -6,7 +6,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from plugformer.components.kernels.elementwise import half_turn, worth_fusing
 from plugformer.components.positional.absolute import frequencies
 from plugformer.components.positional.rope_scaling import RopeScaling, Scaling
 from plugformer.registry.contracts.positional import Positional, Rotation
@@ -79,8 +78,8 @@ class Rotary(Positional):
         """(a, b) to (a cos - b sin, b cos + a sin); `sin` carries the signs."""
         if self.width < x.shape[-1]:
             return torch.cat([self._turn(x[..., : self.width], cos, sin), x[..., self.width :]], -1)
-        if self.layout == "half" and worth_fusing(x) and not cos.requires_grad:
-            return half_turn(x, cos, sin, 1)
+        if x.is_cpu:
+            x = x.contiguous()  # a CPU then runs over all of a head's tokens at once, and not a few channels at a time
         if self.layout == "half":
             partners = x.roll(self.width // 2, -1)
         else:

@@ -59,6 +59,7 @@ def describe(job: Job) -> Tree:
         "device": job.hardware.device.type,
         "precision": job.hardware.precision,
         "threads": torch.get_num_threads(),
+        "runs_at_once": job.runs_at_once,
         "ranks": job.ranks.size,
         "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
         "plugins": plugins,

@@ -48,10 +48,12 @@ def evaluate(model: Model, task: Task, hardware: Hardware, batch_size: int, rank
 
 def final_metrics(model: Model, job: Job) -> dict[str, float]:
     """The metrics, and again as `name@length` for each of `eval.lengths`, in batches of no more tokens."""
-    metrics = evaluate(model, job.task, job.hardware, job.pass_size, job.ranks)
+    usual = evaluate(model, job.task, job.hardware, job.pass_size, job.ranks)
+    metrics = dict(usual)
     for length, task in job.at_lengths.items():
         size = max(1, job.pass_size * job.run.train.length // max(length, job.run.train.length))
-        found = evaluate(model, task, job.hardware, size, job.ranks)
+        scored = length == job.run.train.length and "length" in job.config.registry["task"][job.run.task.name].needs
+        found = usual if scored else evaluate(model, task, job.hardware, size, job.ranks)
         metrics |= {f"{name}@{length}": value for name, value in found.items()}
     if job.harness is not None and job.task.tokenizer is not None and math.isfinite(metrics.get("val_loss", 0)):
         with job.hardware.computing():

@@ -1,8 +1,11 @@
 """A run that has been checked and can start."""
 
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+
+import torch
 
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.checkpoints.opening import open_pretrained
@@ -23,9 +26,10 @@ from plugformer.training.freezing import freeze
 from plugformer.training.hardware import Hardware
 from plugformer.training.harness import Harness
 from plugformer.training.inherited_config import dropped_options, earlier_run, harness_alone, inherited
-from plugformer.training.memory import check_memory
+from plugformer.training.memory import ample_memory, check_memory
 from plugformer.training.parallel import Ranks
 from plugformer.training.task_setup import Base, create_task, tokenizer_for
+from plugformer.utils.host import SCHEDULER_STATISTICS, unqueued_time
 
 FINE_TUNING_SLOWDOWN = 30
 
@@ -47,6 +51,8 @@ class Job:
     harness: Harness | None = None
     migrated: bool = False
     """Whether it continues a run as an earlier release began it."""
+    runs_at_once: int = 1
+    """How many runs its sweep puts on the machine at a time."""
 
     @classmethod
     def prepare(cls, config: Config, tokenizer: Tokenizer | None = None) -> "Job":
@@ -129,18 +135,35 @@ class Job:
         return self.run.train.lr or (usual if self.run.pretrained is None else usual / FINE_TUNING_SLOWDOWN)
 
     @property
+    def clock(self) -> Callable[[], float]:
+        """What times its steps. A run that shares the cores is not charged for the time that it waits for one."""
+        one_core = self.runs_at_once > 1 and not self.hardware.cuda and torch.get_num_threads() == 1
+        return unqueued_time if one_core and SCHEDULER_STATISTICS.exists() else time.perf_counter
+
+    @property
     def pass_size(self) -> int:
         """The most examples in one forward pass."""
         return math.ceil(self.run.train.batch_size / (self.ranks.size * self.run.train.accumulate))
+
+    def ample_host_memory(self) -> int:
+        """More of the host's bytes than its tensors are likely to take. A GPU holds its own activations."""
+        length = max([self.run.train.length, *self.run.eval.lengths])
+        tokens = max(self._tokens_per_pass() if self.run.train.steps else 0, self.pass_size * length)
+        return ample_memory(self.blueprint.outline(), self._state_copies(), 0 if self.hardware.cuda else tokens, length)
 
     def _check_fits(self, outline: Model) -> None:
         train = self.run.train
         freeze(outline, train.freeze)
         if self.ranks.sharded and (scalars := [name for name, p in outline.named_parameters() if not p.ndim]):
             raise ConfigError(f"parallel=fsdp cannot shard {scalars[0]}, which has no axis. Give it the shape [1].")
-        tokens = self.pass_size * self.task.tokens(self.task.batch(self.run.seed, 0, 1)) if train.steps else 0
-        copies = self.config.registry["optimizer"].find(self.run.optimizer.name).cls.state_copies
-        check_memory(outline, train, copies, tokens, self.hardware, self.ranks)
+        tokens = self._tokens_per_pass() if train.steps else 0
+        check_memory(outline, train, self._state_copies(), tokens, self.hardware, self.ranks)
+
+    def _tokens_per_pass(self) -> int:
+        return self.pass_size * self.task.tokens(self.task.batch(self.run.seed, 0, 1))
+
+    def _state_copies(self) -> int:
+        return int(self.config.registry["optimizer"].find(self.run.optimizer.name).cls.state_copies)
 
 
 def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:

@@ -44,6 +44,18 @@ def check_memory(model: Model, train: Train, state_copies: int, tokens: int, har
         )
 
 
+def ample_memory(model: Model, state_copies: int, tokens: int, length: int) -> int:
+    """A generous estimate of a run's bytes, for deciding how many runs fit side by side.
+
+    It allows for a spare copy of the weights, and for a backend that writes out every attention score.
+    """
+    count = sum(parameter.numel() for parameter in model.parameters())
+    mixers = [wiring.attention for stack in model.stacks for wiring in stack.visits]
+    scores = length * sum(mixer.heads.query for mixer in mixers if mixer.heads is not None)
+    per_token = 4 * KEPT_PER_LAYER * len(mixers) * model.spec.dim + 3 * (scores + model.spec.vocab_size)
+    return int(FLOAT * ((3 + state_copies) * count + tokens * per_token))
+
+
 class Footprint:
     """The bytes in a set of tensors, with shared storage counted once."""
 

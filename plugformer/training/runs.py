@@ -87,7 +87,7 @@ class TrainingLoop:
         self.saved_step, self.saved_at = history.step, time.monotonic()
         self.pending: list[tuple[Tensor, Tensor]] = []
         """Each step's loss and gradient norm, still on the device, where waiting for each would stall it."""
-        self.started = 0.0
+        self.clock, self.started = self.job.clock, 0.0
         self.notes: list[str] = []
         self.log = MetricsLog(folder, history.records) if leads else None
         self.context = RunContext(trainer.model, folder, describe(self.job), run.train.steps, history.records, leads)
@@ -134,7 +134,7 @@ class TrainingLoop:
         """One update, and whatever falls due after it."""
         history, trainer = self.history, self.trainer
         if not self.pending:
-            self.started = time.perf_counter()
+            self.started = self.clock()
         self.pending.append((trainer.step(history.step), trainer.grad_norm))
         history.step += 1
         if self.callbacks.hear_steps:
@@ -217,7 +217,7 @@ class TrainingLoop:
             self.history.losses += losses
             self.history.grad_norms += norms
             self.job.hardware.synchronise()
-            self.history.seconds += time.perf_counter() - self.started
+            self.history.seconds += self.clock() - self.started
             self.pending = []
         if not all(map(math.isfinite, self.history.losses)):
             raise Diverged
@@ -257,13 +257,13 @@ class TrainingLoop:
     def validate(self, final: bool) -> dict[str, float]:
         self.settle()
         job, model = self.job, self.trainer.model
-        started = time.perf_counter()
+        started = self.clock()
         with self.saving_on_error(), self.signals.promptly(job.ranks.size == 1):
             if final:
                 metrics = final_metrics(model, job)
             else:
                 metrics = evaluate(model, job.task, job.hardware, job.pass_size, job.ranks)
-        self.history.eval_seconds += time.perf_counter() - started
+        self.history.eval_seconds += self.clock() - started
         if not math.isfinite(metrics.get("val_loss", 0)):
             raise Diverged
         record = self.record(metrics)

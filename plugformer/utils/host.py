@@ -1,8 +1,12 @@
 """What the machine has."""
 
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
+
+SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
+"""Linux's count of the nanoseconds for which a thread has run, and then of those for which it has waited to run."""
 
 
 def host_memory() -> int | None:
@@ -13,3 +17,17 @@ def host_memory() -> int | None:
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return min(limits, default=None)
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container with no quota says "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return cores
+
+
+def unqueued_time() -> float:
+    """A clock in seconds that stands still while this thread waits for a core. It needs `SCHEDULER_STATISTICS`."""
+    return time.perf_counter() - int(SCHEDULER_STATISTICS.read_text().split()[1]) / 1e9

@@ -12,9 +12,10 @@ from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.sweeps.designing.grid import Grid, refuse_varying_out
 from plugformer.sweeps.manifest import MANIFEST
-from plugformer.sweeps.running.launch import launch
+from plugformer.sweeps.running.launch import launch, resources_for
 from plugformer.sweeps.running.launcher import Launcher
 from plugformer.sweeps.running.numbering import clear, numbered, places_for
+from plugformer.sweeps.running.sharing import Demand
 from plugformer.sweeps.running.worker import Cell, reason_for
 from plugformer.training import causality
 from plugformer.training.folder import output_folder
@@ -39,7 +40,7 @@ def run_grid(given: Sequence[str], workspace: Workspace, terminal: Terminal) -> 
     launcher, folder = launcher_and_folder(grid, first)
     overrides = [[*grid.fixed, *own] for own in grid.arms]
     refuse_varying_out(workspace, overrides)
-    runs, with_init, notes = [], [], []
+    runs, demands, with_init, notes = [], [], [], []
     probed: set[ModelSpec] = set()
     for index, own in enumerate(grid.arms):
         try:
@@ -49,6 +50,7 @@ def run_grid(given: Sequence[str], workspace: Workspace, terminal: Terminal) -> 
         except PlugformerError as error:
             raise type(error)(f"In the job {' '.join([f'#{index}', *own])}: {error}") from None
         runs.append(job.run)
+        demands.append(Demand.of(job))
         notes += [*job.notes, job.starting_note]
         if job.blueprint.typed_init:
             with_init.append(job.blueprint)
@@ -57,12 +59,13 @@ def run_grid(given: Sequence[str], workspace: Workspace, terminal: Terminal) -> 
         terminal.note(note)
     if first.run.overwrite and not first.run.resume:
         clear(folder, [run.pretrained for run in runs if run.pretrained is not None])
+    places = places_for(overrides, folder)
     cells = [
-        Cell(" ".join([f"#{place.name}", *own]), texts, place, run.train.steps)
-        for own, texts, place, run in zip(grid.arms, overrides, places_for(overrides, folder), runs, strict=True)
+        Cell(" ".join([f"#{place.name}", *own]), texts, place, run.train.steps, demand=demand)
+        for own, texts, place, run, demand in zip(grid.arms, overrides, places, runs, demands, strict=True)
     ]
     begun = len({cell.folder for cell in cells} & {*numbered(folder)})
     terminal.say(f"{len(cells):,} jobs{f', {begun:,} of them begun earlier' if begun else ''}, in {folder}")
-    errors = launch(cells, launcher, workspace, folder, {}, terminal.console())
+    errors = launch(cells, launcher, resources_for(cells, launcher, workspace), workspace, folder, {}, terminal.console())
     terminal.say(f"Results are in {folder}. Compare them with `plugformer report`.")
     return {cell.folder: error for cell, error in zip(cells, errors, strict=True)}

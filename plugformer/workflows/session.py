@@ -1,5 +1,6 @@
 """What every workflow does alike: starting afresh, printing, and leaving its caller's process as it found it."""
 
+import os
 import sys
 import threading
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,16 @@ PIPED_WIDTH = 160
 
 _one_at_a_time = threading.RLock()
 """PyTorch's generator belongs to the whole process, so runs in two threads would draw each other's dropout."""
+
+
+def _unlock() -> None:
+    """A sweep forks its workers while it holds the lock, and a callback there may start a workflow of its own."""
+    global _one_at_a_time
+    _one_at_a_time = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock)
 
 
 class MultirunAsked(ConfigError):

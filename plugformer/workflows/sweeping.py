@@ -16,7 +16,7 @@ from plugformer.sweeps.reporting.files import FIGURES, FILES, write_report
 from plugformer.sweeps.reporting.summary import Summary, summarise
 from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, costs_shown, printable
 from plugformer.sweeps.reporting.terminal import show, show_table
-from plugformer.sweeps.running.launch import launch
+from plugformer.sweeps.running.launch import launch, resources_for
 from plugformer.sweeps.running.worker import Cell
 from plugformer.training.folder import RESULT, RUN
 from plugformer.utils.storage import remove
@@ -37,13 +37,15 @@ def carry_out(plan: Plan, workspace: Workspace, terminal: Terminal, dry_run: boo
     waiting = _waiting(plan, plan.cells)
     for cell in waiting if plan.overwrite else ():
         (cell.folder / RESULT).unlink(missing_ok=True)
+    # Going by all the runs, and not those that are left, gives a resumed run the threads that it would have had.
+    resources = resources_for(plan.cells, plan.launcher, workspace)
     try:
         for stage in _stages(plan):
             (current := plan.as_it_stands()).sweep.write(folder)
             due = {cell.folder for cell in waiting} & {cell.folder for cell in current.cells}
             if cells := [cell for cell in stage if cell.folder in due]:
                 keys = {"resume": not plan.overwrite, "overwrite": plan.overwrite}
-                launch(cells, plan.launcher, workspace, folder, keys, terminal.console())
+                launch(cells, plan.launcher, resources, workspace, folder, keys, terminal.console())
     except KeyboardInterrupt:
         terminal.note(f"The runs so far are in {folder}. Run the command again to carry on.")
         raise

@@ -14,7 +14,7 @@ from plugformer.components.kernels.tile_bias import altered_bias
 from plugformer.components.kernels.tiling import bounds_from_shape, fits_one_tile
 from plugformer.components.kernels.torch_internals import forward_mode, transformed
 from plugformer.plugins.flash.cuda_kernels import ALIGNMENT, SWITCHES, CudaKernels, cuda_kernels
-from plugformer.plugins.flash.masks import additive_mask, form_of, needs_mask
+from plugformer.plugins.flash.masks import additive_mask, farthest_apart, form_of, needs_mask
 from plugformer.registry.contracts.backend import Kernel, Request
 
 STRIP = 256
@@ -53,8 +53,7 @@ def name(request: Request) -> str:
 
 
 def plan(request: Request) -> Kernel:
-    sight, cuda = request.sight, _kernels(request)
-    call = partial(_plan_call, cuda, sight.keys.length - 1 if sight.counted and sight.offset == 0 else None)
+    call = partial(_plan_call, _kernels(request), farthest_apart(request.sight))
     if _in_strips(request):
         return partial(by_strips, call, request, bounds_from_shape(request, STRIP))
     return call(request)

@@ -28,6 +28,11 @@ def needs_mask(sight: Sight) -> bool:
     return form_of(sight) == "masked" or sight.keys.mask is not None
 
 
+def farthest_apart(sight: Sight) -> int | None:
+    """The most by which two positions differ, where that is known without reading them."""
+    return sight.keys.length - 1 if sight.counted and sight.offset == 0 else None
+
+
 def additive_mask(request: Request, dtype: torch.dtype, farthest: int | None) -> tuple[Tensor | None, Tensor | None]:
     """What to add to the scores, and which queries see a key. Positions differ by at most `farthest`, if known."""
     sight, form = request.sight, form_of(request.sight)

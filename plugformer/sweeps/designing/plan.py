@@ -29,6 +29,7 @@ from plugformer.sweeps.fingerprint import fingerprint, settings
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep, metrics_of
 from plugformer.sweeps.running.launcher import Launcher, searches
+from plugformer.sweeps.running.sharing import Demand
 from plugformer.sweeps.running.worker import Cell, reason_for
 from plugformer.training import causality
 from plugformer.training.budgets import planned_flops
@@ -237,6 +238,7 @@ class Planner:
         overrides = self._overrides(arm)
         task = [label for factor, label in variant.levels.items() if factor in variant.problems & variant.unnamed]
         flops = planned_flops(job.task, job.run, job.blueprint.outline())
+        demand = Demand.of(job)
         for rate in self.rates:
             own = [] if rate is None else [f"train.lr={rate!r}"]
             at_rate = Job.prepare(self._configure([*overrides, *own])) if own else job
@@ -246,7 +248,7 @@ class Planner:
                 name = f"{RUNS}/{digest(mark, job.hardware.device.type, job.hardware.precision)}/seed-{seed}"
                 texts = [*own, f"seed={seed}"]
                 label = " ".join([*task, arm.name, *texts])
-                cell = Cell(label, [*overrides, *texts], self.folder / name, job.run.train.steps, mark)
+                cell = Cell(label, [*overrides, *texts], self.folder / name, job.run.train.steps, mark, demand)
                 self.cells.setdefault(cell.folder, (place, cell))
                 self.flops[name] = flops
                 yield Run(seed, name, rate)

@@ -19,10 +19,12 @@ from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.running.launcher import DIRECTORY, Launcher
+from plugformer.sweeps.running.pool import Pool, start_method
 from plugformer.sweeps.running.progress import Monitor
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.sharing import Resources
 from plugformer.sweeps.running.worker import Cell, Worker, reason_for, record_failure
+from plugformer.utils.host import usable_cores
 
 BARE: Tree = {
     "defaults": ["_self_", {"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}],
@@ -33,21 +35,31 @@ QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_sub
 """What our primary configs say, for a user's."""
 
 
+def resources_for(cells: Sequence[Cell], launcher: Launcher, workspace: Workspace) -> Resources:
+    """How a sweep of these runs divides the machine."""
+    if not launcher.default:
+        return Resources() if launcher.workers is None else Resources.among(min(launcher.workers, len(cells)))
+    # A callback from `plugformer.register` may report to the caller's own variables, which a worker cannot reach.
+    if start_method() is None or any(entry.kind.name == "callback" for entry in workspace.registered):
+        return Resources()
+    return Resources.filled_by([cell.demand for cell in cells], min(launcher.threads, usable_cores()))
+
+
 def launch(
-    cells: Sequence[Cell], launcher: Launcher, workspace: Workspace, folder: Path, keys: Tree, console: Console
+    cells: Sequence[Cell], launcher: Launcher, resources: Resources, workspace: Workspace, folder: Path, keys: Tree, console: Console
 ) -> list[str]:
     """Try every cell, with `keys` laid over its own. Returns for each why it failed to run, or else nothing."""
-    resources = Resources() if launcher.workers is None else Resources.among(min(launcher.workers, len(cells)))
     with ProgressFiles.within(folder) as progress_files:
         worker = Worker(workspace, progress_files, resources, keys)
         rounds = [(worker, list(range(len(cells))))]
-        with Monitor(cells, progress_files, console).watching():
+        monitor = Monitor(cells, progress_files, console)
+        with monitor.watching():
             while rounds:
                 (its_worker, indices), finished = rounds.pop(), progress_files.finished()
                 if not (waiting := {i: cells[i] for i in indices if i not in finished}):
                     continue
                 try:
-                    _multirun(waiting, its_worker, launcher, folder)
+                    _multirun(waiting, its_worker, launcher, folder, monitor)
                 except Exception as error:
                     suspects = _after_crash(waiting, progress_files, reason_for(error).strip().partition("\n")[0])
                     again = replace(worker, keys=keys | {"resume": True})
@@ -71,7 +83,7 @@ def _after_crash(cells: dict[int, Cell], progress_files: ProgressFiles, reason: 
     return []
 
 
-def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder: Path) -> None:
+def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder: Path, monitor: Monitor) -> None:
     files = worker.workspace.files()
     jobs = [list(cells)] if launcher.in_turn else [[index] for index in cells]
     arguments = [
@@ -91,10 +103,13 @@ def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder
         for index in jobs[config.job]:
             worker.run(index, cells[index])
 
+    def pooled(config: DictConfig) -> None:
+        Pool(worker, monitor.printing).run(cells)
+
     with files.own_hydra():
         ConfigStore.instance().store("sweep", BARE)
         primary = files.config_name or ("sweep" if launcher.experiment is None else PRIMARY)
-        hydra_multirun(job, files.primary_path, primary, arguments)
+        hydra_multirun(pooled if launcher.default and worker.resources.at_once > 1 else job, files.primary_path, primary, arguments)
 
 
 def hydra_multirun(job: Callable[[DictConfig], Any], path: str | None, primary: str, arguments: list[str]) -> None:

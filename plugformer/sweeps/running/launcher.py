@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from plugformer.composition.config import Config
-from plugformer.composition.overrides import parse, quoted
+from plugformer.composition.overrides import key_of, parse, quoted
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.running.sharing import natural_workers
@@ -36,6 +36,8 @@ class Launcher:
     """`hydra.sweep.dir`, which is Hydra's name for `out`."""
     experiment: str | None = None
     """The override that selects it, if it may have a say in how the jobs are launched."""
+    threads: int = field(default_factory=torch.get_num_threads)
+    """PyTorch's, from before any arm was checked, since that applies the arm's own `threads`."""
 
     @classmethod
     def of(cls, axes: Mapping[str, list[str]], config: Config) -> "Launcher":
@@ -85,6 +87,11 @@ class Launcher:
     def in_turn(self) -> bool:
         """One job can do all the runs, and save Hydra half a second of composing for each, if nothing would tell."""
         return self._target == "BasicLauncher" and not self.settings.get("callbacks")
+
+    @property
+    def default(self) -> bool:
+        """Whether nobody chose a launcher, so that plugformer may start workers of its own."""
+        return self.in_turn and "hydra/launcher" not in map(key_of, self.overrides)
 
     @property
     def _options(self) -> Tree:

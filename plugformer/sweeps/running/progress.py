@@ -23,6 +23,8 @@ class Monitor:
         self.weights = [max(1, cell.steps) for cell in cells]
         self.seen: set[int] = set()
         self.started = time.monotonic()
+        self.printing = threading.Lock()
+        """A process that was forked in the middle of a line would find the terminal locked for ever."""
         text = TextColumn("{task.description}", markup=False)
         self.bar = Progress(
             BarColumn(), text, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
@@ -35,7 +37,8 @@ class Monitor:
 
         def watch() -> None:
             while not stop.wait(SECONDS_BETWEEN_LOOKS):
-                self.look()
+                with self.printing:
+                    self.look()
 
         thread = threading.Thread(target=watch, daemon=True)
         with self.bar:

@@ -1,7 +1,6 @@
 """Dividing one machine's threads and GPUs among the runs that share it."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -10,16 +9,58 @@ from pathlib import Path
 import torch
 from filelock import FileLock, Timeout
 
+from plugformer.training.job import Job
+from plugformer.utils.host import SCHEDULER_STATISTICS, host_memory, usable_cores
+
+PROCESS_BYTES = 500_000_000
+"""What a worker takes besides its run's tensors."""
+MEMORY_SHARE = 0.5
+"""Of the machine's memory, the most that runs side by side are expected to take."""
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What one run needs of the machine."""
+
+    memory: int = 0
+    cuda: bool = False
+    threads: int | None = None
+    timed: bool = False
+    """Whether `train.seconds` sets its length, so that a neighbour would change its result."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Demand":
+        return cls(job.ample_host_memory(), job.hardware.cuda, job.run.threads, job.run.train.seconds is not None)
+
 
 @dataclass(frozen=True)
 class Resources:
     threads: int | None = None
     """Each run's, unless it sets `threads`. None leaves them to PyTorch or the cluster's scheduler."""
-    parallel: bool = False
+    at_once: int = 1
+    spare: int = 0
+    """How many more runs may join those and take turns on their cores, so that none is idle at a sweep's end."""
+    gpus: bool = True
+    """Whether the runs may use GPUs."""
 
     @classmethod
     def among(cls, workers: int) -> "Resources":
-        return cls(max(1, torch.get_num_threads() // workers), workers > 1)
+        return cls(max(1, torch.get_num_threads() // workers), workers)
+
+    @classmethod
+    def filled_by(cls, demands: Sequence[Demand], cores: int) -> "Resources":
+        """A run for each GPU, or else for each core, as far as memory allows."""
+        cuda, threads = any(each.cuda for each in demands), max(each.threads or 1 for each in demands)
+        places = torch.cuda.device_count() if cuda else cores // threads
+        each_takes = PROCESS_BYTES + max(each.memory for each in demands)
+        fitting = len(demands) if (memory := host_memory()) is None else int(MEMORY_SHARE * memory / each_takes)
+        at_once = min(places, fitting, len(demands))
+        if at_once < 2 or any(each.timed for each in demands):
+            return cls()
+        share = max(1, cores // at_once)
+        # Runs can take turns on a core only if their clocks leave out the waiting.
+        turns = not cuda and share == threads == 1 and SCHEDULER_STATISTICS.exists()
+        return cls(share, at_once, (fitting - at_once) * turns, cuda)
 
     @contextmanager
     def claimed(self, folder: Path) -> Iterator[None]:
@@ -27,7 +68,7 @@ class Resources:
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads or before)
         try:
-            if self.parallel and (gpus := torch.cuda.device_count()) > 1:
+            if self.at_once > 1 and self.gpus and (gpus := torch.cuda.device_count()) > 1:
                 with _seat(folder) as seat:
                     torch.cuda.set_device(seat % gpus)
                     try:
@@ -42,8 +83,7 @@ class Resources:
 
 def natural_workers() -> int:
     """One run for each GPU, or else for each core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return torch.cuda.device_count() or cores or 1
+    return torch.cuda.device_count() or usable_cores()
 
 
 @contextmanager

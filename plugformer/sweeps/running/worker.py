@@ -3,7 +3,7 @@
 import shutil
 import time
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from uuid import uuid4
 
@@ -15,7 +15,7 @@ from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.sweeps.fingerprint import fingerprint
 from plugformer.sweeps.outcomes import FAILED, Outcome
 from plugformer.sweeps.running.progress_files import ProgressFiles
-from plugformer.sweeps.running.sharing import Resources
+from plugformer.sweeps.running.sharing import Demand, Resources
 from plugformer.training.claim import describe
 from plugformer.training.folder import CHECKPOINT, RESULT, RESULT_FORMAT
 from plugformer.training.job import Job
@@ -35,6 +35,7 @@ class Cell:
     steps: int
     fingerprint: str | None = None
     """In an ablation, what the run must still be when its turn comes."""
+    demand: Demand = field(default_factory=Demand)
 
     def turn(self) -> FileLock:
         """Held while it runs. A sweep that is restarted so waits for any worker that outlived the last one."""
@@ -77,6 +78,7 @@ class Worker:
                 with self.resources.claimed(self.progress_files.folder):
                     requeued = {"resume": True, "overwrite": False} if cell.begun_by(self.launch) else {}
                     job = Job.prepare(self.workspace.configure(cell.overrides).using(**self.keys | requeued))
+                    job = replace(job, runs_at_once=self.resources.at_once)
                     about = describe(job)
                     self._train(index, cell, job)
             except Exception as raised:

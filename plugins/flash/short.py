@@ -1,0 +1,55 @@
+"""Training on short sequences on a CPU, where plain matrix products beat PyTorch's fused kernel.
+
+That kernel works out the hidden half of a causal square as well, and all of it again in the backward pass. Here each
+strip of queries meets only the keys that it may see, and its attention weights are kept for the backward pass.
+"""
+
+import torch
+from torch import Tensor
+
+from plugformer.components.kernels.tiling import bounds_from_shape
+from plugformer.plugins.flash.masks import additive_mask, farthest_apart, form_of
+from plugformer.registry.contracts.backend import Kernel, Request
+
+NAME = "matrix products, for a short sequence"
+SHORTEST, LONGEST = 32, 256
+KEYS_PER_CHANNEL = 8
+"""A query has at most this many keys for each channel of its head, which keeps the weights' memory linear."""
+STRIP = 64
+
+
+def serves(request: Request) -> bool:
+    usual = request.device.type == "cpu" and request.dtype == torch.float32 and not torch.compiler.is_compiling()
+    if not (usual and request.gradients) or request.dropout or request.extras:
+        return False
+    longest = min(LONGEST, KEYS_PER_CHANNEL * request.heads.key_width)
+    return all(SHORTEST <= span.length <= longest for span in (request.sight.queries, request.sight.keys))
+
+
+def plan(request: Request) -> Kernel:
+    sight = request.sight
+    shape = request.batch, request.heads.query, sight.queries.length, sight.keys.length
+    mask, seeing = additive_mask(request, request.dtype, farthest_apart(sight))
+    if mask is None:
+        mask = torch.zeros(shape[2:], dtype=request.dtype, device=request.device)
+    if form_of(sight) == "causal":
+        mask = torch.full_like(mask, -torch.inf).triu(1)
+    strips = bounds_from_shape(request, STRIP if sight.causal else sight.queries.length)
+    masks = [mask.expand(shape)[:, :, first:last, start:stop].flatten(0, 1) for first, last, start, stop in strips]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        query, key, value = (_by_query_head(x, request.heads.query) for x in (query, key, value))
+        queries = query.split([last - first for first, last, _, _ in strips], 1) if len(strips) > 1 else [query]
+        outs = []
+        for (_, _, start, stop), strip, its_mask in zip(strips, queries, masks, strict=True):
+            weights = torch.baddbmm(its_mask, strip, key[:, start:stop].mT, alpha=request.scale).softmax(-1)
+            outs.append(torch.bmm(weights, value[:, start:stop]).unflatten(0, shape[:2]).transpose(1, 2))
+        out = torch.cat(outs, 1).transpose(1, 2)  # laid out by token, so that merging the heads copies nothing
+        return out if seeing is None else out * seeing
+
+    return attend
+
+
+def _by_query_head(x: Tensor, heads: int) -> Tensor:
+    """[batch, its heads, length, width] to [batch x `heads`, length, width]. A shared head is repeated."""
+    return (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)).flatten(0, 1)
