@@ -54,13 +54,17 @@ class Contest:
     """Says how well the answers agree, or raises AssertionError."""
     targets: Mapping[str, float] = field(default_factory=dict)
     """How many times as fast as each peer plugformer should be."""
-    amount: tuple[float, str] = (1, "turns")
-    """What one turn gets done."""
+    amount: tuple[float, str] | None = None
+    """What one turn gets done. Without it, a turn's seconds are shown."""
     flops: float = 0
     weight_bytes: float = 0
     """The least that a turn must compute and read, which gives its share of the machine's limit."""
     rounds: int | None = None
     """Set when the turns are the parts of one job."""
+    most_rounds: int = 1000
+    """For turns that take minutes."""
+    commands: bool = False
+    """Whether the turns run in further processes, whose memory is not measured."""
     lean: bool = False
     """Whether plugformer should also take no more memory than any peer."""
     of_peak: float = 0
@@ -84,7 +88,7 @@ def hold(contest: Contest, setting: Setting, rounds: int) -> tuple[dict[str, Mea
         far_end.close()
         lines[name].recv()
     names, times = list(lines), {name: [] for name in lines}
-    for index in range(contest.rounds or rounds):
+    for index in range(contest.rounds or min(rounds, contest.most_rounds)):
         for name in names[:: -1 if index % 2 else 1]:
             times[name].append(ask(name, "turn"))
     last = {name: ask(name, "answer") for name in names}

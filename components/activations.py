@@ -3,7 +3,6 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.components.kernels.elementwise import silu_gate
 from plugformer.registry.options import Positive
 
 
@@ -59,7 +58,7 @@ class SwiGLU(nn.Module):
     gated = True
 
     def forward(self, gate: Tensor, value: Tensor) -> Tensor:
-        return silu_gate(gate, value)
+        return F.silu(gate) * value
 
 
 class GeGLU(nn.Module):

@@ -2,7 +2,6 @@
 
 from torch import Tensor, nn
 
-from plugformer.components.kernels.elementwise import rms_norm, worth_fusing
 from plugformer.registry.options import Positive
 
 
@@ -25,5 +24,4 @@ class RMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         # Autocast hands over half-precision inputs, and the fused kernel wants the gain's type.
-        x = x.to(self.weight.dtype)
-        return rms_norm(x, self.weight, self.eps) if worth_fusing(x, self.weight) else super().forward(x)
+        return super().forward(x.to(self.weight.dtype))

@@ -16,7 +16,6 @@ MOVES = {
     "components.cpu.entropy": "components.kernels.cross_entropy",
     "components.cpu.entropy:ChunkedEntropy": "components.kernels.cross_entropy:ChunkedCrossEntropy",
     "components.cpu.entropy:chunked_entropy": "components.kernels.cross_entropy:chunked_cross_entropy",
-    "components.cpu.fused": "components.kernels.elementwise",
     "components.cpu.products": "components.kernels.matmul",
     "components.cpu.tape": "components.kernels.tape",
     "components.cpu.witness": "components.kernels.trace_guard",

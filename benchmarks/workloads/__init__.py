@@ -2,12 +2,14 @@
 
 from transformers.utils import logging
 
-from workloads import decoding, embedding, shakespeare, step
+from workloads import cpu_paths, decoding, embedding, shakespeare, step, sweep
 
 logging.set_verbosity_error()
 logging.disable_progress_bar()
 
 WORKLOADS = {
+    "sweep": sweep.sweep,
+    "own-loop": step.own_loop,
     "gpt2": decoding.gpt2,
     "t5": decoding.t5,
     "minilm": embedding.minilm,
@@ -15,4 +17,6 @@ WORKLOADS = {
     "step-compiled": step.compiled,
     "step-bfloat16": step.bfloat16,
     "shakespeare": shakespeare.shakespeare,
+    "cpu-paths": cpu_paths.cpu_paths,
 }
+CPU_ONLY = ("sweep", "own-loop", "cpu-paths")

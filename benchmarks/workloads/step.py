@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import count
+from pathlib import Path
 
 import torch
 import torch._dynamo  # the optimizers import it on first use
@@ -51,6 +52,22 @@ class Shape:
 SHAPES = {"cpu": Shape(256, 4, 4, 688, 8192, 8, 256, 4), "cuda": Shape(768, 12, 12, 2048, 50304, 16, 1024, 10)}
 
 
+SMALL = [Shape(64, 2, 4, 176, 256, 16, 64, 20), Shape(128, 4, 4, 344, 256, 16, 128, 8), SHAPES["cpu"]]
+
+
+def own_loop(setting: Setting) -> list[Contest]:
+    """Our model in the very loop that the peer gets. The widest is also timed with its head left to take the loss."""
+    contests = []
+    for shape, make in [*((shape, _plugformer) for shape in SMALL), (SMALL[-1], _plugformer_with_targets)]:
+        job = (shape, _first_weights(shape, setting), setting.device, setting.dtype, False)
+        rivals = {OURS: partial(_loop, make, *job), "transformers": partial(_loop, _transformers, *job)}
+        title = f"Own loop, width {shape.dim}" + ", targets=" * (make is _plugformer_with_targets)
+        tokens = shape.steps * shape.batch * shape.length
+        work = (tokens, "tokens"), tokens * shape.flops_per_token
+        contests.append(Contest(title, rivals, partial(same_losses, 1e-4), {"transformers": 1.3}, *work))
+    return contests
+
+
 def eager(setting: Setting) -> list[Contest]:
     on_cpu = setting.device.type == "cpu"
     return [_contest("Llama step", setting, setting.dtype, False, 1.4 if on_cpu else None)]
@@ -65,22 +82,27 @@ def bfloat16(setting: Setting) -> list[Contest]:
     return [_contest("Llama step, bfloat16", setting, torch.bfloat16, False, None)]
 
 
-def _contest(title: str, setting: Setting, dtype: torch.dtype, compiled: bool, target: float | None) -> Contest:
-    shape, folder = SHAPES[setting.device.type], setting.scratch / "llama"
+def _first_weights(shape: Shape, setting: Setting) -> Path:
+    folder = setting.scratch / f"llama-{shape.dim}"
     sizes = (shape.vocabulary, shape.dim, shape.hidden, shape.depth, shape.heads)
     names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     torch.manual_seed(0)
     # x-transformers' norm has next to no epsilon, and no option for one.
     config = LlamaConfig(**dict(zip(names, sizes, strict=True)), rms_norm_eps=1e-12, use_cache=False)
     LlamaForCausalLM(config).save_pretrained(folder)
-    job = (shape, folder, setting.device, dtype, compiled)
+    return folder
+
+
+def _contest(title: str, setting: Setting, dtype: torch.dtype, compiled: bool, target: float | None) -> Contest:
+    shape = SHAPES[setting.device.type]
+    job = (shape, _first_weights(shape, setting), setting.device, dtype, compiled)
     rivals = {OURS: partial(_ours, *job), "transformers": partial(_loop, _transformers, *job)}
     if HAS_X_TRANSFORMERS:
         rivals["x-transformers"] = partial(_loop, _x_transformers, *job)
     targets = {name: target for name in rivals if target and name != OURS}
     tokens = shape.steps * shape.batch * shape.length
     flops = tokens * shape.flops_per_token if dtype == setting.dtype else 0
-    judge = partial(_same_losses, 1e-4 if dtype == torch.float32 else 2e-2)
+    judge = partial(same_losses, 1e-4 if dtype == torch.float32 else 2e-2)
     return Contest(
         title, rivals, judge, targets, (tokens, "tokens"), flops, lean=not compiled, of_peak=0.4 if compiled else 0
     )
@@ -119,13 +141,13 @@ def _ours(shape, folder, device, dtype, compiled) -> Entry:
 
 def _loop(make, shape, folder, device, dtype, compiled) -> Entry:
     """The usual loop, with the fused optimizer. Compilation covers the loss too."""
-    model, logits_of = make(shape, folder)
+    model, mean_loss = make(shape, folder)
     weights = [weight for weight in model.to(device).train().parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, RATE, BETAS, weight_decay=0, fused=True)
 
     def loss_of(tokens):
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            return F.cross_entropy(logits_of(tokens[:, :-1]).flatten(0, 1).float(), tokens[:, 1:].flatten())
+            return mean_loss(tokens[:, :-1], tokens[:, 1:])
 
     forward = torch.compile(loss_of) if compiled else loss_of
 
@@ -145,9 +167,23 @@ def _entry(shape, step) -> Entry:
     )
 
 
+def _cross_entropy(logits, targets):
+    return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
+def _plugformer(shape, folder):
+    model = plugformer.load(folder)
+    return model, lambda inputs, targets: _cross_entropy(model(inputs).logits, targets)
+
+
+def _plugformer_with_targets(shape, folder):
+    model = plugformer.load(folder)
+    return model, lambda inputs, targets: model(inputs, targets=targets).loss / targets.numel()
+
+
 def _transformers(shape, folder):
     model = LlamaForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
-    return model, lambda tokens: model(tokens).logits
+    return model, lambda inputs, targets: _cross_entropy(model(inputs).logits, targets)
 
 
 def _x_transformers(shape, folder):
@@ -168,10 +204,10 @@ def _x_transformers(shape, folder):
         feedforward[0].proj.weight.data = torch.cat([own["up_proj"], own["gate_proj"]])
         feedforward[0].proj.bias = None
         feedforward[-1].weight.data = own["down_proj"]
-    return model, model
+    return model, lambda inputs, targets: _cross_entropy(model(inputs), targets)
 
 
-def _same_losses(tolerance: float, answers: dict[str, list[float]]) -> str:
+def same_losses(tolerance: float, answers: dict[str, list[float]]) -> str:
     ours = torch.tensor(answers[OURS])
     apart = max(float((torch.tensor(losses) / ours - 1).abs().max()) for losses in answers.values())
     assert apart <= tolerance, f"the losses differ: {answers}"

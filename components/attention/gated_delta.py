@@ -6,7 +6,6 @@ from torch import Tensor
 from plugformer.components.attention.gates import require_causal, without_padding
 from plugformer.components.attention.heads import head_width, split_heads
 from plugformer.components.attention.scan_mixer import ScanMixer
-from plugformer.components.kernels.elementwise import rms_norm, silu_gate, worth_fusing
 from plugformer.components.precision import at_least_float32
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Context
@@ -67,7 +66,7 @@ class GatedDelta(ScanMixer):
         state = context.load()["matrix"]
         mixed, state = context.scan(query, key, value, -rate * step, state, beta=beta)
         context.store(matrix=state)
-        gated = silu_gate(self.gate(x), self.norm(mixed.transpose(1, 2)).flatten(2))
+        gated = F.silu(self.gate(x)) * self.norm(mixed.transpose(1, 2)).flatten(2)
         out: Tensor = self.out(without_padding(gated, context.mask))
         return out
 
@@ -75,6 +74,4 @@ class GatedDelta(ScanMixer):
 def _unit(x: Tensor, heads: int, length: float) -> Tensor:
     """Split into heads of that length. They stay in float32, since a key rounded to above 1 could make S grow."""
     x = at_least_float32(x).unflatten(-1, (heads, -1))
-    width = x.shape[-1]
-    gain, eps = x.new_full((width,), length * width**-0.5), 1e-6 / width  # x / sqrt(sum(x^2) + 1e-6), as an RMS norm
-    return (rms_norm(x, gain, eps) if worth_fusing(x) else F.rms_norm(x, (width,), gain, eps)).transpose(1, 2)
+    return (x * (length * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt())).transpose(1, 2)

@@ -1,12 +1,12 @@
 """Mamba-2."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plugformer.components.attention.gates import require_causal, without_padding
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
 from plugformer.components.attention.scan_mixer import ScanMixer
-from plugformer.components.kernels.elementwise import silu_gate
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.parts import Factory
@@ -76,7 +76,7 @@ class Mamba2(ScanMixer):
         step, state = step.clamp(self.min_step, self.max_step), context.load()["matrix"]
         mixed, state = context.scan(query, key, value * step[..., None], -rate * step, state)
         context.store(matrix=state)
-        gated = silu_gate(self.gate(x), merge_heads(mixed.to(value.dtype) + self.skip[:, None, None] * value))
+        gated = F.silu(self.gate(x)) * merge_heads(mixed.to(value.dtype) + self.skip[:, None, None] * value)
         normed = [norm(group) for norm, group in zip(self.norms, gated.chunk(self.key_heads, -1), strict=True)]
         out: Tensor = self.out(without_padding(torch.cat(normed, -1), context.mask))
         return out

@@ -85,7 +85,7 @@ class SoftmaxAttention(Attention):
 
 
 def regroup_heads(before: int, after: int, queries: int, tensor: Tensor) -> Tensor:
-    """Rows that go key head by key head, for another number of those."""
+    """Convert a key or value projection from `before` heads to `after`, by averaging or repeating heads."""
     per_query = tensor.reshape(before, -1).repeat_interleave(queries // before, 0)
     return per_query.view(after, queries // after, -1).mean(1).view(-1, *tensor.shape[1:])
 

@@ -190,9 +190,6 @@ class Cache:
         """A replay repeats a step's writes to the tensors, but not this count on the host."""
         self.length += 1
 
-    def make_static(self) -> None:
-        self.static = True
-
     @contextmanager
     def static_up_to(self, horizon: int) -> Iterator[None]:
         before, self.static, self.horizon = (self.static, self.horizon), True, horizon

@@ -19,5 +19,5 @@ def steps_for(model: Network, cache: Cache, count: int) -> steps.Steps:
         return steps.Steps(model, cache)
     if isinstance(cache, ReusableCache) and graphed_steps.can_graph(model):
         return graphed_steps.GraphedSteps(model, cache)
-    on_cpu = model.device.type == "cpu" and autocast_dtype(model.device) is None  # a tape would miss its switching
+    on_cpu = model.device.type == "cpu" and autocast_dtype(model.device) is None  # a tape does not replay autocast
     return (steps.TapedSteps if on_cpu and steps.replayable(model) else steps.Steps)(model, cache)

@@ -60,7 +60,7 @@ class RecordedSteps(Steps):
     possible = True
 
     def outdated(self) -> bool:
-        """True once after each change."""
+        """Whether the model has changed since the snapshot. Each change is reported once."""
         if self.snapshot is None or not self.snapshot.changed():
             return False
         self.snapshot = None

@@ -12,7 +12,7 @@ from plugformer.components.precision import autocast_dtype
 from plugformer.registry.contracts.parts import IGNORED, cross_entropy
 
 LOGITS, FEWEST_ROWS = 1 << 22, 256
-"""A chunk has about this many logits, but rows enough to repay reading the weight."""
+"""A chunk has about LOGITS logits, but at least FEWEST_ROWS rows, so that reading the weight pays off."""
 
 
 def linear_cross_entropy(
@@ -77,7 +77,7 @@ def _loss_and_gradients(
     dtype: torch.dtype,
     needed: list[bool],
 ) -> list[Tensor]:
-    total, of_x, of_weight, of_bias = results = _blank(x, weight, bias, targets, smoothing, dtype, needed)
+    total, grad_x, grad_weight, grad_bias = results = _blank(x, weight, bias, targets, smoothing, dtype, needed)
     x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     (scored,) = (targets != IGNORED).nonzero(as_tuple=True)
     size = max(FEWEST_ROWS, LOGITS // len(weight))
@@ -87,11 +87,11 @@ def _loss_and_gradients(
         total += _loss_and_grad_logits(logits, targets[rows][:, None], smoothing)
         grad_logits = logits.to(dtype)
         if needed[0]:
-            of_x[rows] = linear(grad_logits, weight.T).to(of_x.dtype)
+            grad_x[rows] = linear(grad_logits, weight.T).to(grad_x.dtype)
         if needed[1]:
-            of_weight += weight_gradient(grad_logits, chunk)
+            grad_weight += weight_gradient(grad_logits, chunk)
         if needed[2]:
-            of_bias += logits.sum(0)
+            grad_bias += logits.sum(0)
     return results
 
 

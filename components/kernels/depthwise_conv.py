@@ -7,8 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plugformer.components.kernels.modes import plain_cpu
+from plugformer.components.precision import autocast_dtype
+
+LARGE = 1 << 14
+"""With fewer numbers than this, setting oneDNN up costs more than it saves."""
 BLOCK = 1 << 17
 """The weight's gradient is summed over this many numbers at a time, which stay in the processor's cache."""
+
+
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    usable = plain_cpu(x, weight) and torch.backends.mkldnn.enabled and autocast_dtype(x.device) is None
+    return usable and x.numel() >= LARGE
 
 
 class DepthwiseConv(torch.autograd.Function):

@@ -20,7 +20,7 @@ Form = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 LARGE = 1 << 18
 """Weights in a matrix that takes longer to fetch from memory than any form takes to set up."""
 MUCH = 1 << 22
-"""Multiplications that repay oneDNN's set-up."""
+"""From this many multiplications on, oneDNN's set-up time pays off."""
 STREAMS = 16
 
 

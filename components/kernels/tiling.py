@@ -36,7 +36,7 @@ class Strip:
 
     @property
     def bounds(self) -> Bounds:
-        """A strip with no tiles sees no key, which any one hidden key stands for."""
+        """A strip with no tiles gets one masked key, since a kernel needs at least one."""
         keys = (self.tiles[0].keys.start, self.tiles[-1].keys.stop) if self.tiles else (0, 1)
         return self.queries.start, self.queries.stop, *keys
 

@@ -41,9 +41,9 @@ class Network(Architecture):
     longest_trained = 0
     """The greatest `train.length` of those runs, if it is known."""
     weight_growth: Mapping[str, Growth] = {}
-    """By each parameter's name, if the model is not of its parametrization's base size."""
+    """Each parameter's size relative to the parametrization's base model, by name. Empty at the base size."""
     parametrized_multipliers: Mapping[Place, float] = {}
-    """Those that its parametrization has put in the forward pass."""
+    """The multipliers that its parametrization has put in the forward pass."""
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
     start_token: int | None = None

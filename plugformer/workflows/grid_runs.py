@@ -66,6 +66,8 @@ def run_grid(given: Sequence[str], workspace: Workspace, terminal: Terminal) -> 
     ]
     begun = len({cell.folder for cell in cells} & {*numbered(folder)})
     terminal.say(f"{len(cells):,} jobs{f', {begun:,} of them begun earlier' if begun else ''}, in {folder}")
-    errors = launch(cells, launcher, resources_for(cells, launcher, workspace), workspace, folder, {}, terminal.console())
+    errors = launch(
+        cells, launcher, resources_for(cells, launcher, workspace), workspace, folder, {}, terminal.console()
+    )
     terminal.say(f"Results are in {folder}. Compare them with `plugformer report`.")
     return {cell.folder: error for cell, error in zip(cells, errors, strict=True)}

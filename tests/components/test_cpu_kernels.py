@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import plugformer
-from plugformer.components.kernels import cross_entropy, depthwise_conv, elementwise, matmul
+from plugformer.components.kernels import cross_entropy, depthwise_conv, matmul
 from support import assert_close, gradients_of, small, tokens
 
 needs_onednn = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="no oneDNN")
@@ -33,7 +33,6 @@ def each_make(request, monkeypatch):
     """Both rules run on any x86 processor. Here they apply at every size."""
     monkeypatch.setattr(matmul, "RULE", request.param)
     monkeypatch.setattr(matmul, "LARGE", 1)
-    monkeypatch.setattr(elementwise, "LARGE", 1)
 
 
 @needs_onednn
@@ -104,23 +103,6 @@ def test_function_transforms_and_autocast_still_work(each_make):
     assert_close(slope, sum(gradient.square().sum() for gradient in expected))
     with torch.autocast("cpu", torch.bfloat16):
         assert model(x).logits.dtype == torch.bfloat16
-
-
-@pytest.mark.parametrize("order", [1, 2])
-def test_fused_layers(order):
-    x, other, gain = torch.randn(3, 5, 2, 16).transpose(1, 2), torch.randn(3, 2, 5, 16), torch.randn(16)
-    cos, sin = torch.randn(2, 5, 8)
-    cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-
-    def rms(x, gain):
-        return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * gain
-
-    def turned(x):
-        return (x * cos + x.roll(8, -1) * sin).sin()
-
-    assert_same_function(lambda *t: elementwise.RMS.apply(*t, 0.1), rms, x, gain, order=order)
-    assert_same_function(lambda x: elementwise.HalfTurn.apply(x, cos, sin, 1).sin(), turned, x, order=order)
-    assert_same_function(elementwise.GatedSiLU.apply, lambda a, b: a * a.sigmoid() * b, x, other, order=order)
 
 
 @needs_onednn

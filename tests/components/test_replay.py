@@ -7,7 +7,7 @@ import torch
 
 import plugformer
 from plugformer.components.generation import steps
-from plugformer.components.kernels import elementwise, matmul
+from plugformer.components.kernels import matmul
 from plugformer.components.kernels.tape import Tape
 from support import assert_close, small, tokens
 from support.grid import flat, pairwise
@@ -55,7 +55,7 @@ def test_a_model_with_experts_is_not_replayed_since_each_token_may_take_others(r
 @pytest.mark.parametrize("rule", {matmul.RULE, matmul.RULE and matmul.for_amd})
 @pytest.mark.parametrize("overrides", [(), ("model=t5",), ("model=gpt2",)])
 def test_the_fast_kernels_replay_while_a_search_drops_rows(overrides, rule, replays, monkeypatch):
-    for module, name, value in ((matmul, "RULE", rule), (matmul, "LARGE", 1), (elementwise, "LARGE", 1)):
+    for module, name, value in ((matmul, "RULE", rule), (matmul, "LARGE", 1)):
         monkeypatch.setattr(module, name, value)
     search = plugformer.component("decoding", "beam", beams=3, early_stopping=True)
     assert_as_direct(small(*overrides), monkeypatch, decoding=search, eos=list(range(10, 16)))

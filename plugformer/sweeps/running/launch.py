@@ -46,7 +46,13 @@ def resources_for(cells: Sequence[Cell], launcher: Launcher, workspace: Workspac
 
 
 def launch(
-    cells: Sequence[Cell], launcher: Launcher, resources: Resources, workspace: Workspace, folder: Path, keys: Tree, console: Console
+    cells: Sequence[Cell],
+    launcher: Launcher,
+    resources: Resources,
+    workspace: Workspace,
+    folder: Path,
+    keys: Tree,
+    console: Console,
 ) -> list[str]:
     """Try every cell, with `keys` laid over its own. Returns for each why it failed to run, or else nothing."""
     with ProgressFiles.within(folder) as progress_files:
@@ -109,7 +115,9 @@ def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder
     with files.own_hydra():
         ConfigStore.instance().store("sweep", BARE)
         primary = files.config_name or ("sweep" if launcher.experiment is None else PRIMARY)
-        hydra_multirun(pooled if launcher.default and worker.resources.at_once > 1 else job, files.primary_path, primary, arguments)
+        hydra_multirun(
+            pooled if launcher.default and worker.resources.at_once > 1 else job, files.primary_path, primary, arguments
+        )
 
 
 def hydra_multirun(job: Callable[[DictConfig], Any], path: str | None, primary: str, arguments: list[str]) -> None:
