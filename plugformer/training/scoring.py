@@ -10,7 +10,7 @@ from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.run import BUDGETS, Eval
 from plugformer.composition.spec import Tree
-from plugformer.data.files import reader_of
+from plugformer.data.files import HELD_OUT, reader_of
 from plugformer.registry.contracts.data import Mixture, TokenData
 from plugformer.registry.errors import ConfigError
 from plugformer.training.inherited_config import dropped_options, earlier_run, given_name, given_options, harness_alone
@@ -51,7 +51,7 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
             raise ConfigError(f"--input {file} would do nothing beside data.path, or a task that makes its own data.")
         config = replace(config, typed=merged([config.typed, {"data": {"path": file}}]))
     if config.given("data"):
-        defaults["data"] = _whole(config, task.cls.file_data, (past.get("data") or {}).get("name"))
+        defaults["data"] = _data_defaults(config, task.cls.file_data, past.get("data") or {})
     elif "data" in task.needs:
         if not past:
             raise ConfigError("eval needs data to score. Add --input FILE, or data=NAME with its options.")
@@ -69,7 +69,7 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     if record is not None and not config.given("data"):
         if record["data_hash"] != job.data_hash:
             notes.append("The data has changed since this model was trained.")
-    elif past.get("data") and job.run.data is not None and _scores_training_data(job.run.data.options, past["data"]):
+    elif past.get("data") and job.run.data is not None and _scores_training_data(job.run.data.to_data(), past["data"]):
         notes.append("This scores data that the model was trained on. Name no data to score its validation split.")
     return job, notes
 
@@ -84,21 +84,32 @@ def _refuse_idle_keys(config: Config) -> None:
 
 
 def _scores_training_data(now: Tree, before: Tree) -> bool:
-    places = [[Path(str(side[key])).expanduser().resolve() for key in FILES if side.get(key)] for side in (now, before)]
-    return now.get("validation") == 1 and bool(set(places[0]) & set(places[1]))
+    """Whether the same data is scored with a larger share than the run held out from training."""
+    files = [{Path(str(side[key])).expanduser().resolve() for key in FILES if side.get(key)} for side in (now, before)]
+    same = bool(files[0] & files[1]) if any(files) else now["name"] == before["name"]
+    has_validation_files = any(value for key, value in before.items() if key.startswith("validation_"))
+    scored, held_out = now.get("validation"), 0 if has_validation_files else before.get("validation") or HELD_OUT
+    return same and isinstance(scored, int | float) and isinstance(held_out, int | float) and scored > held_out
 
 
-def _whole(config: Config, usual: str, trained_on: str | None) -> Tree:
-    """The source that reads the user's files, with all of them held out unless a split was asked for."""
+def _data_defaults(config: Config, usual: str, trained_on: Tree) -> Tree:
+    """What goes under the command's `data` keys. `trained_on` is the run's own data, and `usual` the task's reader.
+
+    Data that the command names is all held out, unless a split is asked for. Other keys adjust the run's own data,
+    whose files and split `Job.prepare` fills in.
+    """
     given = given_options(config, "data")
-    name = given_name(config, "data") or _reader(given, usual, trained_on)
+    name = given_name(config, "data") or _reader(given, usual, trained_on.get("name"))
     source = config.registry["data"].find(name)
     if issubclass(source.cls, Mixture) and isinstance(parts := given.get("sources"), dict):
         unsplit = [
             part for part, its in parts.items() if isinstance(its, dict) and "path" in its and not _is_split(its)
         ]
         return {"name": name, "sources": {part: {"validation": 1.0} for part in unsplit}}
-    whole = source.required and "validation" in source.options and not _is_split(given)
+    names_data = any(key in given for key in ("name", "path", *source.required))
+    if not names_data and not source.required:  # a source with no files, whose options nothing else fills in
+        return {"name": name, **trained_on}
+    whole = names_data and source.required and "validation" in source.options and not _is_split(given)
     return {"name": name, "validation": 1.0} if whole else {"name": name}
 
 
@@ -107,10 +118,15 @@ def _is_split(options: Tree) -> bool:
 
 
 def _reader(given: Tree, usual: str, trained_on: str | None) -> str:
-    """The one that the files' names ask for. A table is scored as prose only by a model that learnt from prose."""
+    """The `data=` for a command that gives none: by the suffix of `data.path`, or with no path the run's own.
+
+    A table is scored as prose only by a model that learnt from prose.
+    """
     if "sources" in given:
         return "mixture"
-    named = reader_of(Path(str(given["path"])).expanduser()) if "path" in given else None
+    if "path" not in given:
+        return trained_on or usual
+    named = reader_of(Path(str(given["path"])).expanduser())
     if named == "csv" and (usual != "text" or trained_on in ("csv", "tsv")):
         return trained_on if trained_on in ("csv", "tsv") else named
     return named if named in ("jsonl", "parquet", "tokens") else usual

@@ -4,8 +4,12 @@ import json
 
 import pytest
 
+import plugformer
+from plugformer.composition.config import configure
+from plugformer.registry.contracts.data import TextData
 from plugformer.registry.discovery import load_file
-from support.runs import TINY, result, reviews, table, write
+from plugformer.training.scoring import scoring_job
+from support.runs import TINY, json_lines, result, reviews, table, write
 
 BOOK = ("data=text", "data.path=book.txt", "train.length=8")
 NORM = """
@@ -59,6 +63,43 @@ def test_eval_says_what_it_scored(cli, train):
     assert json.loads(printed.out)["length"] == 8
     assert "train.length=8" in printed.err and "trained on" not in printed.err
     assert "was trained on" in cli("eval", "pretrained=run", "--input", "./book.txt").err
+
+
+class Repeated(TextData):
+    def __init__(self, *, word: str = "a", times: int = 50):
+        self.text = word * times
+
+    def texts(self):
+        return self.text, self.text
+
+
+@pytest.mark.parametrize(
+    ("trained_with", "given", "changes", "warns"),
+    [
+        ("", "data.validation=0.2", {"validation": 0.2}, True),
+        ("", "data.validation=0.05", {"validation": 0.05}, False),
+        ("data=repeated data.word=xy", "data.times=9", {"times": 9}, False),
+        ("data=text data.path=book.txt", "data.documents=line", {"documents": "line"}, False),
+        ("data=jsonl data.path=a.jsonl", "data.validation=0.5", {"validation": 0.5}, True),
+        ("data=jsonl data.path=a.jsonl", "data.validation_path=b.jsonl", {"validation_path": "b.jsonl"}, False),
+        ("task=classify data=tsv data.path=a.tsv", "data.header=false", {"header": False}, False),
+        (
+            "task=seq2seq data=pairs data.source=book.txt data.target=book.txt max_new_tokens=1",
+            "data.source=a.tsv data.target=a.tsv",
+            {"source": "a.tsv", "target": "a.tsv", "validation": 1.0},
+            False,
+        ),
+    ],
+)
+def test_eval_applies_data_options_to_the_runs_own_source(train, registry, trained_with, given, changes, warns):
+    plugformer.register("data", "repeated", Repeated)
+    table("a.tsv", reviews())
+    for name in ("a.jsonl", "b.jsonl"):
+        json_lines(name, [{"text": text} for text, _ in reviews()])
+    train(*TINY, *trained_with.split(), "tokenizer=byte", "train.steps=0", "out=run")
+    job, notes = scoring_job(configure(["pretrained=run", *given.split()]))
+    assert job.run.data.to_data() == result("run")["run"]["data"] | changes
+    assert any("data that the model was trained on" in note for note in notes) == warns
 
 
 def test_refusals_say_what_to_do(cli, train):
