@@ -15,8 +15,9 @@ from plugformer.registry.errors import InputError
 from plugformer.utils.extras import require
 
 ROWS, BUFFER = 128, 1 << 20
+"""How many rows become Python objects at a time, and the bytes of the read buffer."""
 INDEX = "__index_level_"
-"""How the columns begin in which pandas saves its index."""
+"""The prefix of the columns in which pandas saves its index."""
 
 
 class Parquet(Records):
@@ -40,7 +41,7 @@ class Parquet(Records):
             return [path]
         found = files_under(path)
         tables = [file for file in found if reader_for(file) == "parquet" or first_bytes(file, 4) == PARQUET]
-        tables = [file for file in tables if not file.name.startswith("_") and _listed(file)]
+        tables = [file for file in tables if not file.name.startswith("_") and _is_data_file(file)]
         if not tables:
             hint = next((f" {file.name}: {text}" for file in found if (text := advice(file))), "")
             raise InputError(f"{path} holds no Parquet or Arrow files.{hint}")
@@ -51,8 +52,8 @@ class Arrow(Parquet):
     """The same reader as `parquet`, which knows Arrow's files by itself."""
 
 
-def _listed(file: Path) -> bool:
-    """A saved dataset names its own files. Any others in its folder are caches of what was made from it."""
+def _is_data_file(file: Path) -> bool:
+    """False for a cache file of the datasets library: one that the state.json beside it does not list as data."""
     try:
         state = json.loads(read_text(file.with_name("state.json")))
         return file.name in [each["filename"] for each in state["_data_files"]]

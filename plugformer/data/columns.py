@@ -39,10 +39,11 @@ UNLIKE = {
     **dict.fromkeys(("text", "pair", "source", "words", "image"), ("label", "score", "tags")),
     **dict.fromkeys(("label", "score", "tags"), ("text", "pair", "words")),
 }
-"""For each field, those whose usual names cannot stand for it."""
+"""For each field, the fields that it must not be mistaken for: a column called `label` is never read as the text."""
 
 
 def plain(name: str) -> str:
+    """A column's name without case, spaces, `_` or `-`, for comparing."""
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
@@ -53,7 +54,11 @@ def usual_names(fields: Iterable[str]) -> set[str]:
 def choose_columns(
     names: Sequence[str] | None, width: int, fields: tuple[str, ...], columns: Sequence[Column] | None, where: str
 ) -> list[int]:
-    """By `columns`, else by usual names, and then in order if exactly the right number are left."""
+    """The index of each field's column. `names` is the header, if there is one.
+
+    Unless the user gave `columns`, fields are found by their usual names. Those still missing take the remaining
+    columns in order, provided that there are exactly as many.
+    """
     if columns is not None:
         if len(columns) != len(fields):
             raise InputError(f"data.columns={list(columns)} must give one column for each of: {', '.join(fields)}.")
@@ -72,7 +77,7 @@ def choose_columns(
             f"data.columns=[...], by name or by position from 0."
         )
     for field, index in zip(missing, spare, strict=False):
-        if names is not None and _says_otherwise(names[index], field):
+        if names is not None and _name_contradicts(names[index], field):
             raise InputError(
                 f"{where} has no {field} column: it has {', '.join(map(repr, names))}, and the name {names[index]!r} "
                 f"says that it is something else. If it does hold the {field}, say so with data.columns=[...]."
@@ -81,7 +86,7 @@ def choose_columns(
     return [found[field] for field in fields]
 
 
-def _says_otherwise(name: str, field: str) -> bool:
+def _name_contradicts(name: str, field: str) -> bool:
     other_fields = usual_names(UNLIKE.get(field, ())) - usual_names(["target"])  # a target may be a text or a label
     numbers_classes = field in ("label", "tags") and plain(name).startswith(tuple(usual_names([field])))  # label_id
     return plain(name) in other_fields or (bool(ABOUT_THE_ROW.fullmatch(name.strip())) and not numbers_classes)
@@ -112,15 +117,15 @@ class Records(FileExamples, TextData):
     def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]: ...
 
     def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
-        """Each row's place, and its values by name or in a list. Conversations come in several sets of columns."""
+        """Each row's file and line, and all its values. Conversations need them all, as their columns vary."""
         return ((row.where, dict(zip(MESSAGES, row.values, strict=True))) for row in self.rows(path, MESSAGES))
 
     def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]:
-        return list(self._complete(path, fields))
+        return list(self._complete_rows(path, fields))
 
     def texts(self) -> tuple[Text, Text]:
         def documents(path: Path) -> Iterator[Passage]:
-            return (Passage(as_text(row, 0), True) for row in self._complete(path, ("text",)))
+            return (Passage(as_text(row, 0), True) for row in self._complete_rows(path, ("text",)))
 
         parts = [Passages(partial(documents, path)) for path in self.paths]
         return split_documents(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
@@ -138,7 +143,8 @@ class Records(FileExamples, TextData):
             yield Example((messages,), where)
         self.notes += [f"{path}: {summary}" for summary in list(summaries)[:3]]
 
-    def _complete(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+    def _complete_rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+        """The rows with a value in every field. Any other is an error, or is skipped with `skip_incomplete`."""
         skipped = 0
         for row in self._conversations(path) if fields == MESSAGES else self.rows(path, fields):
             empty = [field for field, value in zip(fields, row.values, strict=True) if _blank(value)]
@@ -157,7 +163,7 @@ class Records(FileExamples, TextData):
 
 
 def left_out(names: Sequence[str], chosen: Sequence[int]) -> str:
-    """The end of a note on what was read."""
+    """A sentence for the log that lists the columns that were not chosen; empty if all were."""
     unused = [name for index, name in enumerate(names) if name and index not in chosen]
     return f" Not read: {', '.join(unused[:8])}{', ...' * (len(unused) > 8)}." if unused else ""
 
@@ -165,11 +171,11 @@ def left_out(names: Sequence[str], chosen: Sequence[int]) -> str:
 def as_text(example: Example, index: int) -> str:
     value = example.values[index]
     if not isinstance(value, str | int | float):
-        raise InputError(f"{example.where}: expected text, not {str(value)[:60]}. {_instead(value)}")
+        raise InputError(f"{example.where}: expected text, not {str(value)[:60]}. {_non_text_advice(value)}")
     return str(value)
 
 
-def _instead(value: object) -> str:
+def _non_text_advice(value: object) -> str:
     first = value[0] if isinstance(value, list) and value else None
     if isinstance(first, dict) and first.keys() & {"role", "from"}:
         return "Conversations are for task=chat."
@@ -180,7 +186,7 @@ def _instead(value: object) -> str:
 
 
 def as_number(value: object) -> float | None:
-    """With a decimal point or a decimal comma."""
+    """A number written with a decimal point or a decimal comma; None for anything else."""
     number = re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", normalize("NFKC", str(value)).strip())
     return None if number is None else float(number[0].replace(",", "."))
 

@@ -57,7 +57,7 @@ class Conll(FileExamples):
             for numbers in sentences
         ]
         word, tag = (f"column {column % width}" + (f" ({names[column]})" if names else "") for column in columns)
-        if self.columns == OUTERMOST and _numbered([example.values[0] for example in examples]):
+        if self.columns == OUTERMOST and _are_ids([example.values[0] for example in examples]):
             raise InputError(
                 f"{path}: {word} numbers the words, or names their document. Say where words and tags are, as in "
                 "data.columns=[1,-1]."
@@ -72,8 +72,8 @@ class Conll(FileExamples):
         widths = Counter(len(cells) for cells in rows.values() if cells)
         width = widths.most_common(1)[0][0] if widths else 2
         self._check_width(path, width)
-        header = next((n for n, cells in list(rows.items())[:10] if len(cells) == width and self._names(cells)), 0)
-        kept = {n: cells for n, cells in rows.items() if n > header and not _remark(cells, width)}
+        header = next((n for n, cells in list(rows.items())[:10] if len(cells) == width and self._is_header(cells)), 0)
+        kept = {n: cells for n, cells in rows.items() if n > header and not _is_comment(cells, width)}
         if skipped := sum(bool(rows[number]) for number in rows.keys() - kept.keys()):
             self.notes.append(f"{path}: skipped {skipped:,} title, header, comment or -DOCSTART- line(s).")
         return kept, width, self.columns
@@ -91,7 +91,7 @@ class Conll(FileExamples):
         if width < 2 or not all(-width <= column < width for column in self.columns):
             raise InputError(f"{path} has {width} column(s), too few for a word and a tag at {list(self.columns)}.")
 
-    def _names(self, cells: list[str]) -> bool:
+    def _is_header(self, cells: list[str]) -> bool:
         return all(plain(cells[c]) in usual_names([field]) for c, field in zip(self.columns, FIELDS, strict=True))
 
 
@@ -104,8 +104,8 @@ def _conllu_names(lines: list[str], rows: Rows) -> Sequence[str]:
     return names if "FORM" in names and 2 * nodes > len(filled) else ()
 
 
-def _numbered(sentences: list[list[str]]) -> bool:
-    """Whether nearly every word is one above the word before it, or all are the same, as in CoNLL-2012."""
+def _are_ids(sentences: list[list[str]]) -> bool:
+    """Whether the "words" are really ids: they count upwards, or all name one document, as in CoNLL-2012."""
     pairs = [pair for words in sentences[:100] for pair in pairwise(words)]
     rising = sum(a.isdecimal() and len(a) < 16 and b == str(int(a) + 1) for a, b in pairs)
     return rising > 0.8 * len(pairs) or (len(pairs) > 3 and all(a == b for a, b in pairs))
@@ -124,7 +124,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-def _remark(cells: list[str], width: int) -> bool:
-    """A hashtag is a word, and so is a lone #. A comment is a # followed by a space and other than a tag."""
+def _is_comment(cells: list[str], width: int) -> bool:
+    """Whether a line is a comment or -DOCSTART-. `#topic` is a word, and so is a `#` with only its tags after it."""
     first = cells[0] if cells else ""
     return first == "-DOCSTART-" or first.startswith("# ") or (first == "#" and len(cells) > width)

@@ -27,7 +27,7 @@ CONTINUES = "continues"
 
 
 def named_by_position(count: int) -> tuple[str, ...]:
-    """What so many `data.columns` stand for."""
+    """The fields that one, two or three unnamed columns are taken to hold."""
     if not 1 <= count <= 3:
         raise InputError(f"data.columns has {count} entries, and a conversation is made of: {FORMS}.")
     return [MESSAGES, ("prompt", "completion"), ("instruction", "input", "output")][count - 1]
@@ -42,7 +42,7 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
     found = {field: [keys[name] for name in names if name in keys] for field, names in NAMES.items()}
     used = {field: next((k for k in its if row[k] is not None), its[0]) for field, its in found.items() if its}
     values = {field: row[key] for field, key in used.items()}
-    # Beside an instruction, a prompt is the same again, in some model's format.
+    # Where a row has both, the prompt only repeats the instruction in some model's template, so it is not read.
     asking = [field for field in ("instruction" if "instruction" in used else "prompt", "input") if field in used]
     if "messages" in used and (values["messages"] is not None or "reply" not in used):
         fields, messages = ["messages"], _turns(values["messages"], where)
@@ -64,7 +64,7 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
 
 
 def _exchange(prompts: list[Any], reply: Any, continues: bool, where: str) -> list[Message]:
-    """Either side may itself be a list of messages. Replies within the prompt are then not learnt."""
+    """A prompt and its reply as messages. Either may be a list of messages; the prompt's are not trained on."""
     prompts, reply = [_if_turns(prompts[0]), *prompts[1:]], _if_turns(reply)
     if isinstance(prompts[0], list):
         asked = [{**turn, "weight": 0} for turn in _turns(prompts[0], where)]
@@ -79,7 +79,7 @@ def _exchange(prompts: list[Any], reply: Any, continues: bool, where: str) -> li
 
 
 def _if_turns(value: Any) -> Any:
-    """In a table, a list of messages is written as JSON."""
+    """The messages, if `value` is a JSON list of them as a CSV cell would hold it; otherwise `value` itself."""
     if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):
         with suppress(ValueError, RecursionError):
             if all(isinstance(turn, dict) and "role" in turn for turn in json.loads(value)):

@@ -26,7 +26,7 @@ from plugformer.utils.storage import replacing, write_json
 
 FORMAT = 2
 CACHED_ABOVE = 4_000_000
-"""Characters."""
+"""A corpus of more characters than this is cached on disk. A smaller one is tokenised in memory each time."""
 MOST_FITTED = 32_000_000
 """A vocabulary is learnt from about this many characters at most, which bounds the memory that learning takes."""
 FILES = ("training", "training-starts", "held_out", "held_out-starts")
@@ -39,7 +39,7 @@ class Corpus:
     held_out_bytes: int | None
     """None where the text is not known."""
     held_out_hash: str
-    """Of its text, whatever the tokenizer."""
+    """A hash of the held-out text, so the same under every tokenizer."""
     lossless: bool
     """Whether the held-out tokens give their text back."""
     opening: tuple[int, ...]
@@ -60,7 +60,7 @@ def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True) -> Corpus:
 
 
 def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool) -> Corpus:
-    entry = cache_folder() / _key(data, tokenizer, bos)
+    entry = cache_folder() / _cache_key(data, tokenizer, bos)
     if (cached := _from_cache(entry, data, tokenizer)) is not None:
         return cached
     texts = [passages(text) for text in data.texts()]
@@ -77,7 +77,7 @@ def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool) -> Corpus:
             with ExitStack() as stack:
                 paths = [stack.enter_context(replacing(entry / name)) for name in FILES]
                 facts = _encode(texts, tokenizer, bos, [stack.enter_context(path.open("wb")) for path in paths])
-            facts["notes"] += dict.fromkeys(data.notes)  # a later run does not read the source, and still counts
+            facts["notes"] += dict.fromkeys(data.notes)  # stored, since a cache hit does not read the source again
             write_json(entry / "corpus.json", facts | {"tokenizer": None if tokenizer.restored else tokenizer.state()})
             cached = _from_cache(entry, data, tokenizer)
     assert cached is not None
@@ -89,7 +89,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PLUGFORMER_CACHE") or default).expanduser() / "tokens"
 
 
-def _key(data: TextData, tokenizer: Tokenizer, bos: bool) -> str:
+def _cache_key(data: TextData, tokenizer: Tokenizer, bos: bool) -> str:
     try:  # a tokenizer that is being worked on must not be served its old tokens
         code = Path(inspect.getfile(type(tokenizer))).read_bytes()
     except (OSError, TypeError):
@@ -133,11 +133,11 @@ def _corpus(facts: Tree, arrays: list[Any], data: TextData, tokenizer: Tokenizer
         held_out["lossless"] and not held_out["unknown"],
         opening,
         boundary,
-        [*_remarks(training, held_out, data), *facts["notes"]],
+        [*_notes(training, held_out, data), *facts["notes"]],
     )
 
 
-def _remarks(training: Tree, held_out: Tree, data: TextData) -> Iterator[str]:
+def _notes(training: Tree, held_out: Tree, data: TextData) -> Iterator[str]:
     documents = training["documents"], held_out["documents"]
     packed = ", packed from {:,} and {:,} documents".format(*documents) if any(documents) else ""
     yield f"{training['size']:,} training and {held_out['size']:,} validation tokens{packed}."
@@ -172,7 +172,10 @@ def _encode(texts: list[Iterable[Passage]], tokenizer: Tokenizer, bos: bool, fil
 
 
 def fit_to_sample(tokenizer: Tokenizer, training: Iterable[Passage], held_out: Iterable[Passage]) -> list[str]:
-    """Passages that are left out of the sample are offered with the held-out ones, so the alphabet is whole."""
+    """Fit on every nth training passage, up to `MOST_FITTED` characters, and return notes for the log.
+
+    The other passages are passed with the held-out ones, so that a character tokenizer still meets every character.
+    """
     stride = max(1, math.ceil(sum(len(passage.text) for passage in training) / MOST_FITTED))
 
     def sample(chosen: bool) -> Iterator[str]:

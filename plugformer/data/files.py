@@ -20,7 +20,7 @@ from plugformer.registry.limits import LARGEST_FILE
 from plugformer.registry.options import Bounds
 
 HELD_OUT = 0.1
-"""The share that validates, unless another or a file is given."""
+"""The default share of the data that is held out for validation."""
 
 SPLITS = {"validation": {"dev", "val", "valid", "validation"}, "test": {"test"}, "train": {"train", "training"}}
 
@@ -84,7 +84,7 @@ def files_under(path: Path) -> list[Path]:
 
 
 def reader_of(path: Path) -> str | None:
-    """The `data=` that a file's name asks for or, of a folder, the one for most of its bytes."""
+    """`reader_for`, extended to folders and patterns: the `data=` that suits most of their bytes."""
     sizes = Counter[str | None]()
     for file in files_under(path):
         sizes[reader_for(file)] += file.stat().st_size
@@ -92,7 +92,7 @@ def reader_of(path: Path) -> str | None:
 
 
 def hash_files(paths: Iterable[Path], *settings: object) -> str:
-    """Names count only within a folder, so the data may be moved."""
+    """A hash of the contents and `settings`. Only names relative to each path count, so the data may be moved."""
     digest = hashlib.sha256(repr(settings).encode())
     for path in paths:
         for file in files_under(path):
@@ -162,7 +162,7 @@ def split_named(name: str) -> str | None:
 
 
 def _binary_advice(path: Path) -> str:
-    """A name such as data.csv explains nothing, where the file is in another encoding."""
+    """Advice for a file that is not UTF-8. A text format's suffix gives none: data.csv may just be in UTF-16."""
     return advice(path, failed="" if (reader := reader_for(path)) in ("parquet", "tokens") else reader or "")
 
 

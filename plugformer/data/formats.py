@@ -21,7 +21,7 @@ SUFFIXES = {
     "parquet": (".parquet", ".pq", ".parq", ".arrow", ".feather", ".ipc"),
     "tokens": (".bin", ".npy"),
 }
-"""By the reader that they ask for."""
+"""The file suffixes of each `data=`."""
 ADVICE = {
     PARQUET: "It is a Parquet file, which data=parquet reads.",
     **dict.fromkeys((ARROW_FILE, ARROW_STREAM), "It is an Arrow file, which data=parquet reads."),
@@ -31,7 +31,7 @@ ADVICE = {
     b"\x28\xb5\x2f\xfd": "It is compressed with zstd. A text format is read so if its name ends in .zst.",
     b"PK\x03\x04": "It is a zip archive or a workbook. Unpack it, or save the sheet as CSV for data=csv.",
 }
-"""By a file's first bytes."""
+"""What to tell the user about a file in the wrong format, by its magic number."""
 DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError)
 """What reading a compressed file may raise."""
 
@@ -55,7 +55,7 @@ def open_bytes(path: Path) -> Any:
 
 
 def suffix_of(path: Path) -> str:
-    """Apart from that of compression."""
+    """The suffix that names the format: `.jsonl` for a.jsonl.gz."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 

@@ -20,7 +20,7 @@ from plugformer.registry.contracts.data import Passage
 from plugformer.registry.contracts.tokenizer import Tokenizer, with_opening
 
 POSITION = "q"
-"""64 bits, to both NumPy and `array`."""
+"""The type code of stored positions. It means int64 to both NumPy and `array`."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class MarkedStream(Stream):
     boundary: int
 
     def offsets(self, starts: Tensor, length: int) -> Tensor:
-        """Only whether each is 0 is known, which is all that matters where no token goes unscored."""
+        """0 at a boundary token and 1 elsewhere. With `unscored` at 0, callers only ask where documents start."""
         return (self.windows(starts, length) != self.boundary).long()
 
     def last_start(self, after: int, position: int) -> int | None:
@@ -101,7 +101,7 @@ def write_split(
         write(with_opening(opening, tokens), opens=bool(opening))
         facts["documents"] += passage.opens
         facts["bytes"] += len(raw := passage.text.encode())
-        facts["lossless"] = facts["lossless"] and _plain(tokenizer.decode(tokens)) == _plain(passage.text)
+        facts["lossless"] = facts["lossless"] and _normalised(tokenizer.decode(tokens)) == _normalised(passage.text)
         digest.update(b"\xfe" * passage.opens + raw)
         facts["unknown"] += 0 if tokenizer.unknown_id is None else tokens.count(tokenizer.unknown_id)
     if facts["documents"]:
@@ -109,8 +109,8 @@ def write_split(
     return facts | {"text_hash": digest.hexdigest()[:16]}
 
 
-def _plain(text: str) -> str:
-    """Without what sound tokenizers also drop: a leading space, and the choice among Unicode's equal spellings."""
+def _normalised(text: str) -> str:
+    """Without the differences that even a lossless tokenizer may make: leading spaces and Unicode normalisation."""
     return unicodedata.normalize("NFC", text).lstrip(" ")
 
 

@@ -19,7 +19,7 @@ SPACE = re.compile(r"\s*")
 def records_in(path: Path) -> Iterator[tuple[str, Any]]:
     """Each record, an object or a list, with its place for messages."""
     with open_text(path) as file:
-        in_lines = _in_lines(file.read(CHUNK).lstrip(), suffix_of(path))
+        in_lines = _is_json_lines(file.read(CHUNK).lstrip(), suffix_of(path))
     with open_text(path) as file:
         records = _lines(file, path) if in_lines else _Values(file, path).records()
         first = list(islice(records, 2))
@@ -29,8 +29,11 @@ def records_in(path: Path) -> Iterator[tuple[str, Any]]:
             yield from chain(first, records)
 
 
-def _in_lines(head: str, suffix: str) -> bool:
-    """A line may be an array too, so a file is one array only if its first line is not a record among others."""
+def _is_json_lines(head: str, suffix: str) -> bool:
+    """Whether a file that starts with `head` is JSON Lines, rather than one array or pretty-printed objects.
+
+    A leading `[` does not settle it, since each line of JSON Lines may be an array.
+    """
     line, _, rest = head.partition("\n")
     if not line.startswith("["):
         return line.strip() != "{"
@@ -54,7 +57,7 @@ def _lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
             continue
         where = f"{path}, line {number}"
         try:
-            record = _whole_characters(json.loads(line), line)
+            record = _check_surrogates(json.loads(line), line)
         except (ValueError, RecursionError) as error:
             raise _invalid(where, error, advice(path, "jsonl") or "Put one whole record on each line.") from None
         if not isinstance(record, dict | list):
@@ -89,7 +92,7 @@ class _Values:
             try:
                 value, end = self.decoder.raw_decode(self.text, self.at)
                 if end < len(self.text) or not self._read_more():  # a number may go on in the next chunk
-                    value = _whole_characters(value, self.text[self.at : end])
+                    value = _check_surrogates(value, self.text[self.at : end])
                     break
             except (ValueError, RecursionError) as error:
                 if not (isinstance(error, json.JSONDecodeError) and self._read_more()):
@@ -122,7 +125,7 @@ class _Values:
         return bool(more)
 
 
-def _whole_characters(record: Any, text: str) -> Any:
+def _check_surrogates(record: Any, text: str) -> Any:
     """Raises ValueError for half of a surrogate pair, which is no character."""
     if "\\ud" in text or "\\uD" in text:
         json.dumps(record, ensure_ascii=False).encode()

@@ -36,7 +36,7 @@ def choose_keys(
 
 
 def value_at(value: Any, key: Key) -> Any:
-    """In any letter case. None if it is missing."""
+    """The value under `key`, whose names match in any letter case. None if it is missing."""
     for part in key:
         if isinstance(part, int):
             value = value[part] if isinstance(value, list) and part < len(value) else None

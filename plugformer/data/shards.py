@@ -28,7 +28,7 @@ class Shard:
 
 
 class Shards:
-    """A slice is read. Scattered positions are looked up in mapped files.
+    """Indexed like one array of ids. A slice is read from the files, and an array of positions is memory-mapped.
 
     A file is mapped for one lookup at a time, so that neither resident pages nor open descriptors build up.
     """

@@ -15,6 +15,7 @@ from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
 
 NAME = re.compile(r"(?!(nan?|n/a|null|inf|infinity)$)(#\d* ?)?[^\W\d][\w./-]*( [\w()]+){0,2}", re.IGNORECASE)
+"""What a column's name looks like: up to three words, and not a spelling of a missing or infinite number."""
 TOTALS = ("total", "totals", "grandtotal", "sum")
 
 
@@ -59,7 +60,10 @@ class Csv(Records):
         return read_rows(path, self.delimiter, wanted)
 
     def _header_and_body(self, rows: list[Row], fields: tuple[str, ...], path: Path) -> tuple[Row | None, list[Row]]:
-        """At the commonest width. Leading rows of one cell are titles above a header, and else incomplete rows."""
+        """The header, if there is one, and the other rows, all padded to the commonest width.
+
+        Leading rows with one filled cell count as titles if a header follows them, and as incomplete rows if not.
+        """
         width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
 
         def is_title(row: Row) -> bool:
@@ -67,7 +71,7 @@ class Csv(Records):
             return sum(map(bool, row.cells)) == 1 < width and not after_index
 
         titles = list(takewhile(is_title, rows[:-1]))
-        first, *body = _squared(rows[len(titles) :], width, path)
+        first, *body = _padded(rows[len(titles) :], width, path)
         if self._has_header(first, body, fields, path):
             headless = [row for row in body if row.cells != first.cells]
             if skipped := len(titles) + len(body) - len(headless):
@@ -78,7 +82,7 @@ class Csv(Records):
                 f"{path}, line {titles[0].line}: {max(titles[0].cells)[:40]!r} is a title or an incomplete row, "
                 "and no header follows to tell which. Remove it, or set data.skip_incomplete=true."
             )
-        return None, [*_squared(titles, width, path), first, *body]
+        return None, [*_padded(titles, width, path), first, *body]
 
     def _choose(self, names: list[str] | None, rows: list[Row], fields: tuple[str, ...], path: Path) -> list[int]:
         """Each field's column. Empty columns count only when `columns` gives positions."""
@@ -127,14 +131,14 @@ def _are_ids(cells: list[str]) -> bool:
 
 
 def _is_total(last: Row, above: list[Row]) -> bool:
-    """It says so, and holds a number that no other row does."""
+    """Whether the last row starts with a word such as "Total", and holds a number that no row above does."""
     numbers = [index for index, cell in enumerate(last.cells) if as_number(cell) is not None]
     return plain(last.cells[0]).rstrip(":") in TOTALS and any(
         all(row.cells[index] != last.cells[index] for row in above) for index in numbers
     )
 
 
-def _squared(rows: list[Row], width: int, path: Path) -> list[Row]:
+def _padded(rows: list[Row], width: int, path: Path) -> list[Row]:
     """Rows of one width. Empty cells at the end of a row may come or go."""
     for line, cells in rows:
         if any(cells[width:]):

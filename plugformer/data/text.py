@@ -14,7 +14,7 @@ from plugformer.registry.contracts.data import Passage, Text, TextData
 from plugformer.registry.errors import InputError
 
 PASSAGE = 1 << 18
-"""Characters."""
+"""How many characters of a file are read at a time."""
 
 
 @dataclass(frozen=True)
@@ -115,14 +115,14 @@ def _read(files: list[Path], unit: str | None) -> Iterator[Passage]:
     for path in files:
         with open_text(path, "data.path=") as file:
             if unit in (None, "file"):
-                yield from _stretches(file, opens=unit == "file")
+                yield from _chunks(file, opens=unit == "file")
             elif unit == "line":
                 yield from (Passage(line.removesuffix("\n"), True) for line in file if line.strip())
             else:
                 yield from _paragraphs(file)
 
 
-def _stretches(file: TextIO, opens: bool) -> Iterator[Passage]:
+def _chunks(file: TextIO, opens: bool) -> Iterator[Passage]:
     """A whole file, in passages that end between words."""
     rest = ""
     while text := rest + (more := file.read(PASSAGE)):

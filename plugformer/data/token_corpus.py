@@ -16,7 +16,7 @@ CHUNK = 1 << 18
 
 
 def adopt(data: TokenData, tokenizer: Tokenizer) -> Corpus:
-    """The ids are used as they are. One pass over them finds any that the model has no row for."""
+    """A corpus of the ids as they are, after one pass to check that all are within the vocabulary."""
     if not tokenizer.restored:
         refuse_learning(tokenizer)
         tokenizer.fit([], [])
@@ -65,7 +65,7 @@ def _check(ids: Any, vocab_size: int, boundary: int | None) -> bool:
 
 
 def _hash(ids: Any) -> str:
-    """The same whatever their type."""
+    """A hash of the ids that does not depend on the dtype they are stored in."""
     digest = hashlib.sha256()
     for chunk in _chunks(ids):
         digest.update(chunk.astype("<u4").data)

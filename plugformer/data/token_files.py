@@ -114,11 +114,11 @@ def _npy(path: Path) -> Shard:
 
 
 def _is_text(head: bytes) -> bool:
-    """The last character may be cut."""
+    """Whether the bytes are printable UTF-8. The end is ignored, since the sample may stop inside a character."""
     text = head.decode(errors="replace")[:-3]
     return bool(text) and "\N{REPLACEMENT CHARACTER}" not in text and all(c >= " " or c in "\t\r\n" for c in text)
 
 
 def _is_wider(numbers: Any) -> bool:
-    """The high halves of 32-bit ids are all but empty."""
+    """Whether these uint16s look like halves of 32-bit ids: every second one, the high half, is about 0."""
     return len(numbers) >= 64 and 64 * int(numbers[1::2].max()) < int(numbers[::2].max())

@@ -16,7 +16,7 @@ from plugformer.utils.scripts import marks
 
 PIECE = 1 << 16
 WORD = re.compile(r"\w+(?:['-]\w+)*|\S")
-"""Cuts words at their combining marks. It serves the stored vocabularies that were learnt so."""
+"""The older word pattern, which splits at combining marks. Stored vocabularies that were learnt with it need it."""
 NUMBER = re.compile(r"[^\s,]+")
 WORD_START = re.compile(r"(?<=\S)\s\S")
 
@@ -214,12 +214,16 @@ def _word_with_marks() -> re.Pattern[str]:
 
 
 def _cut_at_marks(words: list[str]) -> bool:
-    """Whether a vocabulary has marks as words of their own, and none inside a word but the dot that lower() adds."""
+    """Whether a vocabulary was learnt with `WORD`, which leaves combining marks only as words of their own.
+
+    The dot that lower() adds to a Turkish capital I does not count, since it is added after splitting.
+    """
     marked = [word for word in filter(re.compile(f"[{marks()}]").search, words) if "i\u0307" not in word]
     return bool(marked) and all(len(word) == 1 for word in marked)
 
 
 def _unmerged(vocabulary: dict[str, int], decoder: Any) -> str:
+    """A tokenizer.json for a vocabulary of single characters or bytes, written as a BPE with no merges."""
     model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     model.decoder = decoder
     return str(model.to_str())
