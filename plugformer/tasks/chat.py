@@ -72,7 +72,7 @@ class Chat(TextExampleTask):
         return []
 
     def rows_for_mixture(self, seed: int, step: int, count: int) -> Batch:
-        """Drawn with replacement, since an epoch is made of batches of one size."""
+        """Drawn with replacement: `count` varies from step to step, and an epoch's order needs a fixed batch size."""
         self.require_training()
         generator = torch.Generator().manual_seed(derive(seed, "data", step))
         return self.collate(torch.randint(self.training_size, (count,), generator=generator))
@@ -99,7 +99,7 @@ class Chat(TextExampleTask):
         return MetricIdentity("cross-entropy", targets, f"token of {tokens_digest(self.tokenizer)}")
 
     def _cut(self, turns: Turns, examples: Sequence[Example], split: str) -> list[Labelled]:
-        """Each row's start, up to the length. One with no reply there is left out."""
+        """The conversations as rows, truncated to the length. A row that loses all of its reply is left out."""
         whole = [row for example in examples for row in _rows(turns, example)]
         cut = [Labelled(row.ids[: self.length + 1], row.labels[: self.length + 1]) for row in whole]
         kept = [row for row in cut if any(label != IGNORED for label in row.labels[1:])]
@@ -107,10 +107,10 @@ class Chat(TextExampleTask):
             fit = f"train.length={max(len(row.ids) for row in whole) - 1} would hold them all."
             if not kept:
                 raise InputError(f"No {split} conversation reaches its reply within train.length={self.length}. {fit}")
+            lead = "Warning: truncated" if 10 * long > len(whole) else "Truncated"
             self.notes.append(
-                f"{'Warning: t' if 10 * long > len(whole) else 'T'}runcated {long:,} of {len(whole):,} {split} "
-                f"conversations to train.length={self.length}, and left out the {len(cut) - len(kept):,} that do not "
-                f"reach a reply. {fit}"
+                f"{lead} {long:,} of {len(whole):,} {split} conversations to train.length={self.length}, and left out "
+                f"the {len(cut) - len(kept):,} that do not reach a reply. {fit}"
             )
         return kept
 

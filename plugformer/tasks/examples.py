@@ -23,7 +23,7 @@ from plugformer.registry.errors import ConfigError, InputError
 from plugformer.tasks.tokens import check_one_stack, check_reads
 
 POOL = 64
-"""Batches whose examples are sorted by length together. It leaves little padding, and much of the shuffle."""
+"""Length bucketing: this many batches' examples are sorted together, which saves padding and keeps most randomness."""
 METRIC_BATCH = 64
 
 
@@ -48,7 +48,7 @@ class ExampleTask(Task):
     file_data = "csv"
     decodes = False
     lengths: Tensor
-    """Of each example, for putting similar ones in a batch."""
+    """Each example's length, by which similar ones are batched together."""
 
     def read(self, data: Data, *fields: str) -> list[Example]:
         if not isinstance(data, ExampleData):
@@ -93,12 +93,14 @@ class ExampleTask(Task):
 
 
 class TextExampleTask(ExampleTask):
+    """Examples that are texts, which are tokenised once and padded batch by batch."""
+
     tokenizer: Tokenizer
     length: int
     segmented = False
 
     def fit(self, tokenizer: Tokenizer, length: int, texts: Sequence[Iterable[str]]) -> None:
-        """`texts` holds those of each example."""
+        """Fit the tokenizer to each example's `texts`, unless it came with a checkpoint."""
         self.tokenizer, self.length = tokenizer, length
         if not tokenizer.restored:
             tokenizer.fit(list(chain(*texts[: self.training_size])), list(chain(*texts[self.training_size :])))
@@ -114,6 +116,10 @@ class TextExampleTask(ExampleTask):
             )
         self.note_unknown([encoding.ids for encoding in whole], what)
         return [encoding.cut(self.length) for encoding in whole]
+
+    def encode_column(self, examples: Sequence[Example], texts: Iterable[Sequence[str]], index: int, what: str) -> Rows:
+        """The ids of each example's text at `index`, encoded by itself rather than as half of a pair."""
+        return Rows([encoding.ids for encoding in self.encode(examples, [[row[index]] for row in texts], what)])
 
     def note_unknown(self, rows: Sequence[list[int]], what: str) -> None:
         if (token := self.tokenizer.unknown_id) is not None and (unknown := sum(row.count(token) for row in rows)):

@@ -23,7 +23,7 @@ from plugformer.tasks.labels import class_labels
 from plugformer.tasks.tokens import check_one_stack, check_positions, for_head, token_loss
 
 KEPT_BYTES = 2**30
-"""Of decoded images. A larger set is read from its files again in each epoch."""
+"""The most memory that decoded images are cached in. The rest are read from their files in each epoch."""
 
 
 class ImageClassification(ExampleTask):

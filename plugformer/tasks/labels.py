@@ -16,7 +16,7 @@ class Labels:
     names: list[str]
     """The head's outputs."""
     ids: dict[str, int]
-    """By the data's own spelling, after `label_text`."""
+    """The index in `names` of each label, as the data spells it after `label_text`."""
     notes: list[str]
 
     @classmethod

@@ -168,7 +168,7 @@ class LanguageModelling(TextTask):
         return MetricIdentity("cross-entropy", self.corpus.held_out_hash, unit)
 
     def _whole_windows(self, stream: Stream) -> Iterator[tuple[int, int]]:
-        """Each window's start and number of inputs."""
+        """Each window's start and number of inputs. Where it can, a window ends at the start of a document."""
         start, last = 0, len(stream) - 1
         while start < last:
             stop = min(start + self.length, last)
@@ -196,10 +196,11 @@ class MaskedModelling(TextTask):
         super().__init__(data, tokenizer, length, **text)
         self.rate, self.mask = rate, tokenizer.reserve("mask")
         self.special = torch.tensor(sorted(tokenizer.special_ids))
+        # Encoding one token's text shows what the tokenizer puts around a text, such as BERT's [CLS] and [SEP].
         sample = tokenizer.prepare(tokenizer.text(self.corpus.held_out.ids[1:2].tolist()))
         text_at = [index for index, part in enumerate(sample.parts) if part is not None] or [1, len(sample.ids) - 2]
-        own = tokenizer.special("start") is not None  # a frame such as BERT's; an EOS alone only parts documents
-        self.frame = [sample.ids[: text_at[0]], sample.ids[text_at[-1] + 1 :]] if own else [[], []]
+        framed = tokenizer.special("start") is not None  # an EOS alone is no frame: it only separates documents
+        self.frame = [sample.ids[: text_at[0]], sample.ids[text_at[-1] + 1 :]] if framed else [[], []]
         entropy = _entropy(self.corpus.held_out.ids, tokenizer.total_size)
         self.notes.append(f"The validation tokens' unigram entropy is {entropy:.4f} nats.")
 
@@ -224,18 +225,19 @@ class MaskedModelling(TextTask):
     def batch(self, seed: int, step: int, size: int) -> Batch:
         generator = torch.Generator().manual_seed(derive(seed, "data", step))
         starts = self._random_starts(generator, size, self.width)
-        return self._hidden(self.corpus.training, starts, self.width, generator, masked=0.8)
+        return self._masked(self.corpus.training, starts, self.width, generator, masked=0.8)
 
     def validation(self, size: int) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(derive("validation"))
         windows = self._consecutive_starts(size, self.width, 0)
-        return (self._hidden(self.corpus.held_out, *window, generator, masked=1.0) for window in windows)
+        return (self._masked(self.corpus.held_out, *window, generator, masked=1.0) for window in windows)
 
     def metric_identity(self, metric: str) -> MetricIdentity:
         """Which tokens are masked depends on the windows' width."""
         return MetricIdentity(metric, digest(self.corpus.held_out_hash, self.width), tokens_digest(self.tokenizer))
 
-    def _hidden(self, stream: Stream, starts: Tensor, width: int, generator: torch.Generator, masked: float) -> Batch:
+    def _masked(self, stream: Stream, starts: Tensor, width: int, generator: torch.Generator, masked: float) -> Batch:
+        """Of the chosen tokens, the share `masked` become the mask token. Half the rest are random, and half stay."""
         windows = stream.windows(starts, width)
         before, after = (torch.tensor(ids, dtype=torch.long).expand(len(windows), -1) for ids in self.frame)
         rows = torch.cat([before, windows, after], 1)

@@ -12,7 +12,7 @@ from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.options import Rate
-from plugformer.tasks.examples import METRIC_BATCH, Rows, TextExampleTask, texts_of
+from plugformer.tasks.examples import METRIC_BATCH, TextExampleTask, texts_of
 from plugformer.tasks.overlap import BleuTokenizer, bleu_tokenizer_for, overlap_scores
 from plugformer.tasks.tokens import check_fits, check_translator, for_head, token_loss
 from plugformer.utils.extras import require
@@ -44,16 +44,15 @@ class SequenceToSequence(TextExampleTask):
         texts = [(prefix + source, target) for source, target in texts_of(examples, 2)]
         self.fit(tokenizer, length, texts)
         self.eos, self.smoothing = tokenizer.reserve("eos"), smoothing
-        self.sources, self.targets = (
-            Rows([encoding.ids for encoding in self.encode(examples, [[pair[side]] for pair in texts], what)])
-            for side, what in enumerate(("sources", "targets"))
-        )
+        self.sources = self.encode_column(examples, texts, 0, "sources")
+        self.targets = self.encode_column(examples, texts, 1, "targets")
         self.references = [target for _, target in texts[self.training_size :]]
         self.bleu_tokenizer = bleu_tokenizer_for(self.references) if bleu_tokenizer == "auto" else bleu_tokenizer
         self.notes.append(f"BLEU uses sacreBLEU's tokenizer {self.bleu_tokenizer} (task.bleu_tokenizer).")
         if self.bleu_tokenizer == "13a" and all(len(text.split()) < 4 for text in self.references):
             self.notes.append("No reference has four words, so BLEU may be 0 even for exact outputs. Go by rouge1.")
-        self.lengths = self.targets.lengths * (length + 1) + self.sources.lengths  # a target token costs more
+        # A sort key for batching: by the target's length first, since padding costs more there, then by the source's.
+        self.lengths = self.targets.lengths * (length + 1) + self.sources.lengths
 
     def model_settings(self) -> dict[str, Any]:
         return super().model_settings() | (
@@ -87,12 +86,12 @@ class SequenceToSequence(TextExampleTask):
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         most = model.max_new_tokens or min(self.length, model.stacks[-1].limit or self.length)
-        guesses = [""] * len(self.references)
+        hypotheses = [""] * len(self.references)
         for indices in self.held_out(METRIC_BATCH):
             sources = [row[real].tolist() for row, real in zip(*self.sources.padded(indices), strict=True)]
             for index, result in zip(indices.tolist(), model.generate(sources, most, seed=0), strict=True):
-                guesses[index - self.training_size] = self.tokenizer.text(result.tokens).strip()
-        return overlap_scores(guesses, self.references, self.bleu_tokenizer)
+                hypotheses[index - self.training_size] = self.tokenizer.text(result.tokens).strip()
+        return overlap_scores(hypotheses, self.references, self.bleu_tokenizer)
 
     def metric_identity(self, metric: str) -> MetricIdentity:
         if metric != "val_loss":

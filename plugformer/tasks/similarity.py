@@ -13,7 +13,7 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.options import Positive
-from plugformer.tasks.examples import Rows, TextExampleTask, texts_of
+from plugformer.tasks.examples import TextExampleTask, texts_of
 
 
 class Similarity(TextExampleTask):
@@ -39,8 +39,8 @@ class Similarity(TextExampleTask):
         self.targets = torch.tensor(scores) / self._divisor
         self.fit(tokenizer, length, texts := texts_of(examples, 2))
         self.sides = [
-            Rows([encoding.ids for encoding in self.encode(examples, [[pair[side]] for pair in texts], what)])
-            for side, what in enumerate(("first sentences", "second sentences"))
+            self.encode_column(examples, texts, 0, "first sentences"),
+            self.encode_column(examples, texts, 1, "second sentences"),
         ]
         self.lengths = torch.maximum(self.sides[0].lengths, self.sides[1].lengths)
 

@@ -31,7 +31,7 @@ class Row(NamedTuple):
     sentence: int
     """Its number among the validation sentences; negative in training."""
     words: list[int]
-    """Those of the sentence whose first tokens it holds."""
+    """The indices, in the sentence, of the words that start in this row."""
     ids: list[int]
     targets: list[int]
 
@@ -102,15 +102,15 @@ class Tagging(TextExampleTask):
         if not self.entities:
             return {}
         spelling = dict(enumerate(self.labels.names)) | {index: name for name, index in self.labels.ids.items()}
-        guesses = [["O"] * len(tags) for tags in self.truth]
+        predicted = [["O"] * len(tags) for tags in self.truth]
         for indices, batch in self.scored(model):
             best, scored = self.run(model, batch).logits.argmax(-1).cpu(), batch["targets"].cpu() != IGNORED
             for index, ids, firsts in zip(indices.tolist(), best, scored, strict=True):
                 sentence, words = self.origins[index]
                 for word, tag in zip(words, ids[firsts].tolist(), strict=True):
-                    guesses[sentence][word] = spelling[tag]
+                    predicted[sentence][word] = spelling[tag]
         score = require("seqeval.metrics.sequence_labeling", "metrics", "task=tag").precision_recall_fscore_support
-        precision, recall, f1, _ = score(self.truth, guesses, average="micro", zero_division=0)
+        precision, recall, f1, _ = score(self.truth, predicted, average="micro", zero_division=0)
         return {"f1": float(f1), "precision": float(precision), "recall": float(recall)}
 
     def _rows(self, sentence: int, example: Example, words: list[str], tags: list[str]) -> Iterator[Row]:

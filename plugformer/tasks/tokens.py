@@ -14,9 +14,9 @@ from plugformer.registry.errors import ConfigError
 
 
 def for_head(model: Forward, targets: Tensor, smoothing: float = 0.0) -> dict[str, Any]:
-    """The arguments that make the model return its head's `loss` in place of logits; none where logits must serve.
+    """The arguments that make the model return its head's `loss` in place of logits, which can save memory.
 
-    That is in validation, and where an architecture, a hook or a wrapper might read or change the logits.
+    There are none in validation, or where an architecture, a hook or a wrapper might read or change the logits.
     """
     wanted = torch.is_grad_enabled() and isinstance(model, TakesTargets) and model.takes_targets
     return {"targets": targets, "smoothing": smoothing} if wanted else {}

@@ -10,7 +10,7 @@ from plugformer.registry.contracts.tokenizer import Message, Tokenizer
 from plugformer.registry.errors import InputError
 
 MERGED_TOKENS = 2
-"""A reply's first characters may merge with so many tokens before it, as a word does with a space."""
+"""How many of a prompt's last tokens may change once the reply follows, as a space merges with the next word."""
 
 
 class Labelled(NamedTuple):
@@ -39,13 +39,16 @@ class Turns:
 
     @cached_property
     def ending(self) -> Ending:
-        """From two replies that differ, and that the plain template's own letters can spell."""
+        """Found as the common suffix of two transcripts that differ only in their reply.
+
+        The replies are "a" and "s", since even a character vocabulary has the letters of "assistant".
+        """
         tokenizer = self.tokenizer
         try:
             one, other = (tokenizer.transcript([_turn("user", "a"), _turn("assistant", reply)]) for reply in "as")
         except InputError as error:
             raise InputError(f"the chat template cannot be written. {error}") from None
-        after = one[len(one) - _shared(one[::-1], other[::-1]) :]
+        after = one[len(one) - _common_prefix_length(one[::-1], other[::-1]) :]
         if ends := [index for index, token in enumerate(after, 1) if token in tokenizer.special_ids]:
             return Ending(after[: ends[0]], len(after) - ends[0], [])
         return Ending([*after, tokenizer.reserve("eos")], 0, [tokenizer.reserve("eos")])
@@ -77,9 +80,9 @@ class Turns:
         """The ids up to the end of the last turn, and where its reply starts."""
         ending = self.ending
         prompt, whole = self.tokenizer.chat(messages[:-1]), self.tokenizer.transcript(messages)
-        if (start := _shared(prompt, whole)) >= len(prompt) - MERGED_TOKENS:
+        if (start := _common_prefix_length(prompt, whole)) >= len(prompt) - MERGED_TOKENS:
             return whole[: len(whole) - ending.trailing] + ending.added, start
-        # The template asks for a reply in another way than it shows one. The model will be asked.
+        # The template's generation prompt differs from how it writes a finished turn. Train on what inference will use.
         return prompt + self.tokenizer.encode(messages[-1]["content"]) + ending.closing, len(prompt)
 
 
@@ -87,6 +90,5 @@ def _turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _shared(one: list[int], other: list[int]) -> int:
-    """How many first tokens are the same."""
+def _common_prefix_length(one: list[int], other: list[int]) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
