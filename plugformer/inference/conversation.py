@@ -34,7 +34,7 @@ class Conversation:
         self.tokenizer.chat([*self.messages, {"role": "user", "content": "a"}])  # refuses before anything is typed
 
     def reply(self, text: str, write: Callable[[str], None] | None = None) -> Reply:
-        """Answer one turn. `write` hears the answer piece by piece."""
+        """Answer one turn. `write` is called with each piece of the answer as it is generated."""
         model, asked = self.model, [*self.messages, {"role": "user", "content": text}]
         prompt = with_opening(self.tokenizer.trained_opening, self.tokenizer.chat(asked))
         stream = TextStream(self.tokenizer, write=write)

@@ -103,17 +103,17 @@ class Predictor:
         """Each item's encoding (empty for an image) and its logits, without padding."""
         model, tokenizer, image = self.model, tokenizer_of(self.model), self.model.embedding.image_format
         if image is not None:
-            for batch in _parts(items, self.batch_size):
+            for batch in _batched(items, self.batch_size):
                 for row in self._logits({"inputs": torch.stack([read_image(item.input, image) for item in batch])}):
                     yield Encoding([], [], [], []), row
             return
         # Logits over a vocabulary are too large to hold while other batches run.
-        for window in _parts(items, self.batch_size * (1 if model.head.predicts_tokens else SORTED_BATCHES)):
+        for window in _batched(items, self.batch_size * (1 if model.head.predicts_tokens else SORTED_BATCHES)):
             prepared = [(tokenizer.prepare(item.input, item.pair, offsets=offsets), item.input) for item in window]
             encodings = [fitted(model, encoding, text, self.truncate) for encoding, text in prepared]
             lengths = [len(encoding.ids) for encoding in encodings]
             rows: dict[int, Tensor] = {}
-            for indices in _parts(sorted(range(len(window)), key=lengths.__getitem__), self.batch_size):
+            for indices in _batched(sorted(range(len(window)), key=lengths.__getitem__), self.batch_size):
                 inputs = {"inputs": _padded([encodings[index].ids for index in indices])}
                 inputs["mask"] = _padded([[True] * lengths[index] for index in indices])
                 if model.embedding.segment_count > 1:
@@ -128,7 +128,7 @@ class Predictor:
         return logits.float().cpu()
 
 
-def _parts(whole: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+def _batched(whole: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (whole[first : first + size] for first in range(0, len(whole), size))
 
 

@@ -62,7 +62,7 @@ class Speculative(Decoding):
             yield PromptLookup(session.inputs, self.ngram)
             return
         if isinstance(self.draft, str):  # loaded on first use, since `describe` builds decoders too
-            with _blamed():
+            with _draft_errors():
                 self.draft = create_model(configure([]).using(pretrained=self.draft)).to(session.logits.device)
         if self.draft.vocab_size != (size := session.logits.shape[1]):
             raise ConfigError(
@@ -70,14 +70,14 @@ class Speculative(Decoding):
                 "Choose a draft with the same tokenizer, or leave it out to look guesses up in the prompt."
             )
         with ExitStack() as stack:
-            with _blamed():
+            with _draft_errors():
                 its_session = stack.enter_context(self.draft.open_session(session.inputs, session.max_new_tokens))
             yield DraftModel(its_session)
 
 
 @contextmanager
-def _blamed() -> Iterator[None]:
-    """So that a refusal of the draft is not read as one of the model."""
+def _draft_errors() -> Iterator[None]:
+    """Prefix errors with `decoding.draft`, so that they are not taken to be about the main model."""
     try:
         yield
     except PlugformerError as error:
@@ -95,7 +95,9 @@ class Lookahead(Session):
         self.guesses: list[tuple[Tensor, Tensor]] = []
         """The tokens that the real session is ahead by, each with the logits after it."""
         self.count, self.hits = min(2, most), 0
+        """How many tokens to guess next, and how many of the last guess have been accepted."""
         self.pause, self.waiting = 0, 0
+        """The length in steps of the back-off after a wholly wrong guess, and how many of those steps are left."""
 
     def extend(self, tokens: Tensor) -> Tensor:
         self.ended |= self.ends(tokens)

@@ -28,6 +28,6 @@ class TextStream:
             self.text = whole
 
     def finish(self, tokens: Sequence[int]) -> str:
-        """The text of a whole result. A search announces no token on the way, so all of it may be new."""
+        """The text of the finished `tokens`. Beam search streams nothing on the way, so all of it may be new."""
         self.add(tokens[len(self.tokens) :])
         return self.text

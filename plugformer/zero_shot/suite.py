@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stderr
 from functools import lru_cache
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from plugformer.checkpoints.digests import digest
 from plugformer.components.architectures import Model
@@ -22,14 +22,20 @@ FEW_SHOT_SEED = 1234
 NO_FILTER = "none"
 
 
-class Suite:
-    """A metric is TASK/NAME, or TASK/NAME/FILTER where a task filters its answers.
+class _Score(NamedTuple):
+    task: str
+    metric: str
+    value: float
 
-    The tasks are rehearsed on made-up answers, which shows their metrics, and any fault before a model has trained.
+
+class Suite:
+    """Loaded tasks. A metric is called TASK/NAME, or TASK/NAME/FILTER where a task filters its answers.
+
+    Loading includes a dry run on made-up answers, to learn the metrics' names and to find faults before training.
     """
 
     def __init__(self, names: tuple[str, ...], path: str | None, limit: int | None, shots: int | None) -> None:
-        with _blaming(names):
+        with _task_errors(names):
             self.loaded, self.limit = _manager(names, path).load(list(names)), limit
             from plugformer.zero_shot.rehearsal import Rehearsal
 
@@ -38,19 +44,20 @@ class Suite:
                 if getattr(task, "UNSAFE_CODE", False):
                     raise ConfigError(f"The task {name} runs a model's code. Use `python -m plugformer.harness`.")
                 own = task.get_config("num_fewshot")
-                task.set_config(key="num_fewshot", value=own or 0 if shots is None or own == 0 else shots)
+                keeps_own = shots is None or own == 0  # a task that is defined as zero-shot stays so
+                task.set_config(key="num_fewshot", value=(own or 0) if keeps_own else shots)
             results = self._run(rehearsal := Rehearsal())
-            marks = {name: _asked_and_expected(task) for name, task in tasks.items()}
+            hashes = {name: _task_hash(task) for name, task in tasks.items()}
         for name, group in self.loaded["groups"].items():
-            marks[name] = digest([marks[task.task_name] for task in group.get_all_tasks()])
+            hashes[name] = digest([hashes[task.task_name] for task in group.get_all_tasks()])
         self.characters, self.most_generated = rehearsal.characters, rehearsal.most_generated
         self.directions: dict[str, Literal["lower", "higher"]] = {}
         self.targets: dict[str, str] = {}
         """For each metric, a hash of all that its task asks and expects."""
-        order = [*names, *marks]
-        for key, (task, metric, _) in sorted(_figures(results).items(), key=lambda item: order.index(item[1][0])):
+        order = [*names, *hashes]
+        for key, (task, metric, _) in sorted(_scores(results).items(), key=lambda item: order.index(item[1].task)):
             higher = results["higher_is_better"].get(task, {}).get(metric)
-            self.directions[key], self.targets[key] = "lower" if higher is False else "higher", marks[task]
+            self.directions[key], self.targets[key] = "lower" if higher is False else "higher", hashes[task]
 
     def notes_for(self, tokenizer: Tokenizer) -> list[str]:
         """Raises now what the tokenizer would raise only once the model has been trained."""
@@ -66,8 +73,8 @@ class Suite:
         from plugformer.zero_shot.adapter import Adapter
 
         with _quietly():
-            found = _figures(self._run(Adapter(model, tokenizer, length)))
-        return {name: found[name][2] for name in self.directions if name in found}
+            found = _scores(self._run(Adapter(model, tokenizer, length)))
+        return {name: found[name].value for name in self.directions if name in found}
 
     def _run(self, model: Any) -> Any:
         for task in self.loaded["tasks"].values():
@@ -105,22 +112,19 @@ def _manager(names: tuple[str, ...], path: str | None) -> Any:
     return found
 
 
-def _figures(results: Any) -> dict[str, tuple[str, str, float]]:
-    """By our name for each: its task, its metric and its value. The harness calls it METRIC,FILTER."""
+def _scores(results: Any) -> dict[str, _Score]:
+    """The harness's results under our metric names. Its own keys are METRIC,FILTER."""
     found = {}
     for task, figures in results["results"].items():
         for key, value in figures.items():
             metric, comma, answer_filter = key.partition(",")
             if comma and isinstance(value, Real) and not metric.endswith("_stderr"):
-                found[f"{task}/{metric}" + f"/{answer_filter}" * (answer_filter != NO_FILTER)] = (
-                    task,
-                    metric,
-                    float(value),
-                )
+                suffix = "" if answer_filter == NO_FILTER else f"/{answer_filter}"
+                found[f"{task}/{metric}{suffix}"] = _Score(task, metric, float(value))
     return found
 
 
-def _asked_and_expected(task: Any) -> str:
+def _task_hash(task: Any) -> str:
     return digest([(request.args, request.doc, task.doc_to_target(request.doc)) for request in task.instances])
 
 
@@ -132,8 +136,8 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(names: tuple[str, ...]) -> Iterator[None]:
-    """A task file may fail in any way: its data may be missing, or its template wrong."""
+def _task_errors(names: tuple[str, ...]) -> Iterator[None]:
+    """Report any exception as bad input, since a task file can fail in any way: missing data, a wrong template."""
     try:
         with _quietly():
             yield
