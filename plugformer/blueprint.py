@@ -52,7 +52,7 @@ class Blueprint:
 
     @cached_property
     def idle_init(self) -> tuple[str, ...]:
-        """`typed_init`, if the checkpoint leaves it no weight to draw."""
+        """The overrides of `init`, if they would have no effect because every weight comes from the checkpoint."""
         if not self.typed_init or self.transfer is None or uses_init(self.transfer, self.original, self.outline()):
             return ()
         return self.typed_init
@@ -61,14 +61,14 @@ class Blueprint:
         """`tokenizer` is for an embedding that looks its first weights up by word."""
         model = self._with_weights(tokenizer)
         if model.parametrized_multipliers and plugins_used(self.spec.choices(), self.registry):
-            refuse_lost_multipliers(model, self.registry)  # the tests try the bundled parts
+            refuse_lost_multipliers(model, self.registry)  # the test suite already checks this for bundled parts
         return model
 
     def _with_weights(self, tokenizer: Tokenizer | None) -> Model:
         transfer = self.transfer
         with torch.device("cpu"):
             model = assemble(self.spec, self.registry, self.seed)
-        _check_room(model, 4 if self.checkpoint is None else 2)
+        _check_room(model, bytes_per_weight=4 if self.checkpoint is None else 2)
         if self.checkpoint is None or transfer is None:
             return _primed(initialise(model, self.registry, self.seed), tokenizer)
         initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted})
@@ -88,7 +88,7 @@ class Blueprint:
         return outline(resolve(self.checkpoint.base, [], self.registry), self.registry)
 
     def _fill(self, model: Model, checkpoint: Pretrained, transfer: Transfer) -> None:
-        """One tensor at a time, each taking the place of an undrawn one, so that no second copy builds up."""
+        """Load the weights one at a time, each replacing an uninitialised one, so memory never holds two models."""
         targets, kept = tensors_of(model), set(transfer.kept)
         for name, tensor in checked(checkpoint, self.original):
             if name in kept:
@@ -96,14 +96,15 @@ class Blueprint:
             for target, conversion in transfer.converted.items():
                 if conversion.source == name:
                     _put_rows(target, targets[target].data, conversion.apply(tensor))
-        weights = (weight for name, weight in model.named_parameters() if name in kept)  # a buffer may be more exact
+        # New weights take the stored dtype. Buffers say nothing about it, since some are kept at a higher precision.
+        weights = (weight for name, weight in model.named_parameters() if name in kept)
         stored_types = {weight.dtype for weight in weights if weight.is_floating_point()}
         if transfer.changes and len(stored_types) == 1:
             model.to(stored_types.pop())
 
 
 def _check_room(model: Model, bytes_per_weight: int) -> None:
-    """Undrawn weights take no memory yet. Drawing too many would get the process killed with no message."""
+    """Refuse a model that is too large while its weights are untouched. Filling them would get the process killed."""
     count, host = sum(parameter.numel() for parameter in model.parameters()), host_memory()
     if host is not None and count * bytes_per_weight > host:
         raise ConfigError(
@@ -154,17 +155,18 @@ def _refuse_other_multipliers(old: Model, new: Model) -> None:
     before, after = old.parametrized_multipliers, new.parametrized_multipliers
     swapped = old.spec.parametrization != new.spec.parametrization
     for place in sorted(before.keys() | after.keys()):
-        stays = (place in before and place in after) or old.built_from.get(place[1]) is new.built_from.get(place[1])
+        what, path = place
+        stays = (place in before and place in after) or old.built_from.get(path) is new.built_from.get(path)
         if (swapped or stays) and (was := before.get(place, 1)) != (now := after.get(place, 1)):
             raise ConfigError(
-                f"parametrization={new.spec.parametrization.name} would multiply the {place[0]} of {place[1]} by "
+                f"parametrization={new.spec.parametrization.name} would multiply the {what} of {path} by "
                 f"{now:.3g}, and the pretrained weights have learnt with {was:.3g}. Keep the model's parametrization, "
                 "and its sizes in the same ratio to the base's."
             )
 
 
 def refuse_idle_init(*blueprints: Blueprint) -> None:
-    """Refuse an `init` that none of a command's models draws from. In a sweep, it may be for some of them only."""
+    """Refuse an override of `init` that affects no model. In a sweep, it is enough that it affects one."""
     used = {text for blueprint in blueprints if not blueprint.idle_init for text in blueprint.typed_init}
     if idle := [text for blueprint in blueprints for text in blueprint.idle_init if text not in used]:
         raise ConfigError(

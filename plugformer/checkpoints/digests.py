@@ -48,19 +48,20 @@ def code_digest(origin: Origin) -> str:
         points = [p for p in entry_points(group=ENTRY_POINT_GROUP) if p.dist and p.dist.name == origin.package]
         files = [Path(origin.file)] if origin.file else [f for p in points for f in _files(p.module.partition(".")[0])]
         seen = {"plugformer"}
-        for file in files:  # it grows
+        for file in files:  # a worklist: the files that each one imports are appended
             for name in sorted(set(_imports(file)) - seen):
                 seen.add(name)
                 files += _files(name, only_local=True)
     sources = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in set(files))
     if (component := origin.component) is None:
         return digest(origin.version, sources)
-    # A later cell may redefine a function that it calls. A list may be changed by the run itself, so is not read again.
+    # The code is hashed again now, since a later notebook cell may have redefined a function that the class calls.
+    # Mutable data counts only as it was at registration (`snapshot`), since the run itself may change it.
     return digest(sources, origin.snapshot, behaviour_of(component, component.__module__.__eq__, mutable=False))
 
 
 def origin_in_session(component: type) -> Origin:
-    """Of a class that is registered by a call, in a script or a notebook."""
+    """The origin of a class that was registered by a call in a script or a notebook, rather than by a plugin."""
 
     def is_own(module: str) -> bool:
         top = module.partition(".")[0]

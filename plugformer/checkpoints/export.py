@@ -75,7 +75,10 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
 
 
 def _weighted_modules(model: Model) -> set[str]:
-    """Their paths in any layer. They help find the nearest family, since one difference may hide many."""
+    """The paths of the modules that have parameters, without layer numbers.
+
+    They help to rank families by nearness, since `differences` reports a swapped module once, however much it holds.
+    """
     return {re.sub(r"\d+", "#", name.rpartition(".")[0]) for name, _ in model.named_parameters()}
 
 

@@ -21,6 +21,7 @@ from plugformer.registry.errors import ConfigError
 
 ROUNDING = 1e-4
 CARRIED = ("origin", "tokenizer", "start_token", "eos", "max_new_tokens", "decoding", "processors")
+"""The model's attributes that are copied to the folded one."""
 
 
 def folded(model: Model, registry: Registry) -> Model:

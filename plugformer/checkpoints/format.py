@@ -46,7 +46,7 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
 
 
 def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
-    """For a model that nobody can have changed since it was built, such as the trainer's."""
+    """`save` without its check that the model still matches its spec. For one that must, such as the trainer's."""
     if (folder / "config.json").exists() and not (folder / DESCRIPTION).exists() and (folder / WEIGHTS).exists():
         raise CheckpointError(f"{folder} holds another library's {WEIGHTS}, which would be lost. Choose a new folder.")
     spec = replace(model.spec, start_token=model.start_token, eos=model.eos, max_new_tokens=model.max_new_tokens)
@@ -73,7 +73,7 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
     try:
         json.dumps(description)
         with replacing(folder / WEIGHTS) as temporary:  # the old files stay until both new ones are on the disk
-            save_file(_apart(tensors_of(model)), temporary)
+            save_file(_unshared(tensors_of(model)), temporary)
             flush(temporary)
             write_json(folder / DESCRIPTION, description)
         shutil.copymode(folder / DESCRIPTION, folder / WEIGHTS)  # safetensors ignores the umask
@@ -81,7 +81,7 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
         raise CheckpointError(f"Cannot write a checkpoint to {folder}: {error}") from error
 
 
-def _apart(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """On the CPU, each in memory of its own, as safetensors requires."""
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
@@ -138,7 +138,7 @@ class Checkpoint(Pretrained):
             raise CheckpointError(f"{folder / DESCRIPTION} is damaged: {error!r}") from error
 
     def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
-        """Copies in their stored type, largest first. A mapping that stayed open would double the memory in use."""
+        """Copies in their stored dtype, largest first. Keeping the file memory-mapped would double the memory used."""
         try:
             with safe_open(self.folder / WEIGHTS, "pt") as file:
                 names = file.keys()

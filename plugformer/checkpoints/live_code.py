@@ -15,7 +15,7 @@ import torch
 
 CONSTANTS = (numbers.Number, str, bytes, type(None), type(...))
 MOST_VISITS = 100_000
-"""A class may refer to a whole data set."""
+"""The most objects that are looked at for one class, since it may refer to a whole data set."""
 
 
 def behaviour_of(component: type, is_own: Callable[[str], bool], mutable: bool) -> list[Any]:
@@ -57,11 +57,12 @@ class _Walk:
             yield from self.visit(self._contents(thing))
 
     def _first_time(self, thing: Any) -> bool:
-        new, self.seen[id(thing)] = id(thing) not in self.seen, thing  # held, so that its id is not used again
+        new = id(thing) not in self.seen
+        self.seen[id(thing)] = thing  # kept alive, so that no other object gets its id
         return new
 
     def _contents(self, thing: Any) -> Any:
-        """Of a library's object other than these, only its class is known."""
+        """What stands for a mutable object in the hash. For most objects of other libraries, it is only the class."""
         if isinstance(thing, torch.Tensor) and thing.layout == torch.strided and not thing.is_meta:
             thing = thing.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
         if isinstance(thing, np.ndarray):

@@ -73,7 +73,7 @@ def _structural_faults(model: Model, rebuilt: Model) -> Iterator[str]:
 
 
 def _same_class(model: Model, path: str, module: nn.Module, its: nn.Module) -> bool:
-    """The trial shows whether a subclass matters, or a class that a notebook has registered anew since."""
+    """A subclass passes, as does a class that a notebook has since replaced. The trial input then compares them."""
     return isinstance(module, type(its) | model.built_from.get(path, type(its)))
 
 

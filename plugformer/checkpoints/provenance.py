@@ -25,13 +25,13 @@ def plugins_used(choices: Iterable[tuple[str, Choice]], registry: Registry) -> l
 
 
 def plugin_code(records: list[Tree], registry: Registry) -> dict[str, str]:
-    """A hash of the source of each of those, by KIND=NAME."""
+    """A hash of the source of each component in the `records` of `plugins_used`, by KIND=NAME."""
     origins = {f"{used['kind']}={used['name']}": registry[used["kind"]].find(used["name"]).origin for used in records}
     return {name: code for name, origin in origins.items() if (code := _code_of(origin))}
 
 
 def _code_of(origin: Origin) -> str | None:
-    """None for a loose file that has gone since it was imported."""
+    """The hash of its source; None for a `--plugin` file that was deleted after it was imported."""
     return code_digest(origin) if not origin.file or Path(origin.file).is_file() else None
 
 
@@ -54,17 +54,17 @@ def with_same_plugins(data: Tree, records: list[Tree], code: dict[str, str], reg
 def _name_now(record: Tree, code: dict[str, str], registry: Registry, owner: str) -> str:
     kind, package, version = record["kind"], record["package"], record["version"]
     shelf, bare = registry[kind], record["name"].rpartition(":")[2]
-    what, loose = f"{kind}={bare}", record["file"] is not None
+    what, unpackaged = f"{kind}={bare}", record["file"] is not None
     if (entry := shelf.get(f"{package}:{bare}")) is not None:
         saved = code.get(f"{kind}={record['name']}")
         if entry.origin.version != version and version:
             message = f"{owner} was saved with {package} {version}, and {entry.origin.version} is installed."
             warnings.warn(message, PluginWarning, stacklevel=2)
-        elif saved and _code_of(entry.origin) not in (saved, None):  # a loose file has no version to change
+        elif saved and _code_of(entry.origin) not in (saved, None):  # edited with no change of version
             message = f"The code of {what} was edited after {owner} was saved, so the model may give other results."
             warnings.warn(message, PluginWarning, stacklevel=2)
         return bare if shelf.get(bare) is entry else f"{package}:{bare}"
-    if loose and (entry := shelf.get(bare)) is not None and not entry.origin.bundled:  # it has since been packaged
+    if unpackaged and (entry := shelf.get(bare)) is not None and not entry.origin.bundled:  # it has since been packaged
         message = (
             f"{owner} took {what} from {record['file'] or 'a session'}, and now takes it from {entry.origin.package}."
         )
@@ -72,7 +72,7 @@ def _name_now(record: Tree, code: dict[str, str], registry: Registry, owner: str
         return str(bare)
     if package in registry.failures:
         fix = f"{package} is installed but failed to load: {registry.failures[package]}"
-    elif loose:
+    elif unpackaged:
         fix = (
             f"Pass --plugin {record['file'] or 'FILE.py'}, or call plugformer.register('{kind}', '{bare}', ...) first."
         )

@@ -52,7 +52,7 @@ class Transfer:
         counts = ", ".join(f"{len(names)} {fate}" for fate, names in self.to_data().items())
         converted = [f"{name} ({conversion.how})" for name, conversion in self.converted.items()]
         fates = {"converted": converted, "new, untrained": self.new, "dropped": self.dropped}
-        return "\n".join([counts, *(f"  {fate}: {name}" for fate, names in fates.items() for name in _folded(names))])
+        return "\n".join([counts, *(f"  {fate}: {name}" for fate, names in fates.items() for name in _grouped(names))])
 
 
 def uses_init(transfer: Transfer, old: Model, new: Model) -> bool:
@@ -68,7 +68,7 @@ def brings_weights(old: Model, new: Model) -> bool:
     return type(new.embedding) is not type(old.embedding) and type(new.embedding).prime is not Embedding.prime
 
 
-def _folded(names: Iterable[str]) -> Iterator[str]:
+def _grouped(names: Iterable[str]) -> Iterator[str]:
     """The names that differ only in their layer, on one line."""
     groups: dict[str, list[str]] = {}
     for name in names:

@@ -18,11 +18,14 @@ from plugformer.training.job import Job
 from plugformer.training.migration import task_of
 
 KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "threads", "deterministic")
+"""The run keys that eval takes. Under `train` and `eval`, it takes only those in `SECTIONS`."""
 SECTIONS = {"train": ("length", "batch_size"), "eval": tuple(key for key in vars(Eval()) if key != "every")}
 FILES = ("path", "source")
+"""The options of a data source that name its training files."""
 DECODING = ("decoding", "processors", "max_new_tokens", "eos")
 UNTRAINED: Tree = {"train": {"steps": 0, **dict.fromkeys(BUDGETS), "accumulate": 1, "freeze": [], "extendable": False}}
 LONGEST, TOKENS_PER_PASS = 1024, 4096
+"""The cap on the default length where no run gives one, and the tokens in a default batch."""
 
 
 def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]]:
@@ -148,7 +151,7 @@ def _task_for(model: Model) -> str:
 
 
 def _check_trained(job: Job, original: Model) -> None:
-    """A score from a head that was never trained for these outputs would look like any other."""
+    """Refuse a head or embedding that was never trained for this task. Its score would look valid and mean nothing."""
     transfer, labels = job.blueprint.transfer, job.blueprint.outline().head.labels
     if labels and tuple(labels) != tuple(original.head.labels):
         raise ConfigError(

@@ -7,6 +7,7 @@ from plugformer.registry.errors import ConfigError
 
 
 def require(module: str, extra: str, user: str) -> Any:
+    """Import `module`, or say that `user`, such as "data=parquet", needs that extra installed."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -11,7 +11,7 @@ from typing import Any
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Put the file's name on an error in writing it. That of a full disk comes with none."""
+    """Add `path` to an OSError that names no file, as the error for a full disk does not."""
     try:
         yield
     except OSError as error:
