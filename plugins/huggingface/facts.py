@@ -31,12 +31,12 @@ class Facts:
 
     @cached_property
     def layers(self) -> list["Facts"]:
-        """Those of each layer of the stack."""
+        """The facts of each layer of the stack."""
         layers = self.model.stacks[self._stack].layers  # fewer if one was deleted, which the export will refuse
         return [Facts(self.model, self._stack, index) for index in range(min(self.depth, len(layers)))]
 
     def first(self, test: Callable[["Facts"], object]) -> "Facts":
-        """Those of the first layer that passes the test or, if none does, these."""
+        """The facts of the first layer that passes the test, or `self` if none does."""
         return next(filter(test, self.layers), self)
 
     def option(self, slot: str, name: str, default: Any = None, layer: int | None = None) -> Any:

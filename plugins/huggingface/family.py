@@ -83,7 +83,7 @@ class Family(ModelFamily):
     @classmethod
     @abstractmethod
     def describe(cls, facts: Facts) -> Tree:
-        """The config of the nearest model in this family. Keys that start with `_` stand in for `inspect`."""
+        """For export, the config of the nearest model in this family. Keys that start with `_` are `inspect`'s."""
 
     @classmethod
     def documents(cls, facts: Facts) -> Tree:
@@ -91,7 +91,7 @@ class Family(ModelFamily):
         return {}
 
     def inspect(self, stored: Mapping[str, Tensor]) -> Tree:
-        """What the config leaves to the tensors, under keys that start with `_`."""
+        """Settings that only the stored tensors show, such as whether there is a bias. Keys start with `_`."""
         return {}
 
     @property
@@ -159,7 +159,7 @@ class Family(ModelFamily):
 
 
 def activation_name(facts: Facts, gated: bool = False) -> str:
-    """What transformers calls the model's activation; the first name it has, if it has none for this one."""
+    """What transformers calls the model's activation. If it has no name, any serves: the export is then refused."""
     ours = facts.layer.activation
     table: Mapping[str, Any] = GATED_ACTIVATIONS if gated else ACTIVATIONS
     return next((name for name, value in table.items() if value in (ours.name, ours.to_data())), next(iter(table)))

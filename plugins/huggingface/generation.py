@@ -21,13 +21,14 @@ NEUTRAL_IN_SAMPLING: Tree = {
 
 
 def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) -> Tree:
+    """Our generation keys for the contents of generation_config.json. A setting that we lack is refused."""
     stored = {key: value for key, value in stored.items() if value is not None}
     for key, neutral in (NEUTRAL | (NEUTRAL_IN_SAMPLING if stored.get("do_sample") else {})).items():
         if stored.get(key) and stored[key] != neutral:
             family.refuse(f"the generation setting {key}", stored[key])
 
     def ids(*keys: str) -> list[int]:
-        """Those of the first key that has any. Default ids may lie beyond a small model's vocabulary."""
+        """The ids under the first key that has any in range. transformers' defaults may exceed a small vocabulary."""
         values = (stored.get(key, []) for key in keys)
         lists = ([t for t in (v if isinstance(v, list) else [v]) if 0 <= t < vocab_size] for v in values)
         return next(filter(None, lists), [])

@@ -80,6 +80,7 @@ class HubModel(Pretrained):
         if self.tokenizer is not None:
             self.tokenizer.trained_length = sentences.trained_length(repository.document)
         self.origin = {"huggingface": {key: self.family.config.get(key) for key in ("model_type", "pad_token_id")}}
+        # The options that the family's other heads have, for when a task swaps the head. Its first form of each wins.
         heads = [self.family.head(form) for form in reversed([*self.family.forms.values()])]
         self.heads = {
             head["name"]: {key: value for key, value in head.items() if key not in ("name", "labels", "scores")}

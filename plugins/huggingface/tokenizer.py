@@ -104,7 +104,7 @@ class HubTokenizer(Tokenizer):
         return with_opening(self.trained_opening, self.rendered(messages, asks=False))
 
     def rendered(self, messages: Sequence[Message], asks: bool = True) -> list[int]:
-        """Just what the template gives."""
+        """The chat template's tokens, without the trained opening. `asks` adds the generation prompt."""
         if self._renderer is None:
             self._renderer = library().PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
         try:
@@ -146,7 +146,7 @@ class HubTokenizer(Tokenizer):
         backend.no_truncation()  # a stored limit would cut text silently
         backend.no_padding()
         self.backend, self._size, self._renderer = backend, int(backend.get_vocab_size()), None
-        unknown = self.settings.get("unk_token")  # GPT-2 has no need of one, and names its EOS
+        unknown = self.settings.get("unk_token")  # GPT-2 never gives an unknown token, and names its EOS as one
         self.unknown_id = (
             backend.token_to_id(unknown) if unknown not in (None, self.settings.get("eos_token")) else None
         )

@@ -73,7 +73,7 @@ class Stored(Mapping[str, Tensor]):
 
 
 def read(stored: Stored, family: Family, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
-    """Our tensors in float32. The largest come first, while there is most room for a mapping beside its copy."""
+    """Our tensors in float32. Each is briefly in memory twice, so the largest come first, while there is most room."""
     places = {name: _found(family.place(name), stored) for name in wanted}
     pieces = [piece for place in places.values() for piece in place.pieces()]
     missing = {piece.names[0]: None for piece in pieces if not _present(piece, stored)}
@@ -130,9 +130,8 @@ def write(tensors: Mapping[str, Tensor], family: Family, folder: Path) -> None:
     written = {}
     for names, members in groups.items():
         members.sort(key=lambda member: member[0].part)
-        written[family.stored_name(names[0])] = tensor = (
-            members[0][0].layout.write([t for _, t in members]).contiguous()
-        )
+        tensor = members[0][0].layout.write([t for _, t in members]).contiguous()
+        written[family.stored_name(names[0])] = tensor
         # transformers ties nothing in an untied model, so each name needs its own copy.
         written |= {} if family.tied else {family.stored_name(name): tensor.clone() for name in names[1:]}
     try:

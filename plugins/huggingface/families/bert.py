@@ -26,7 +26,7 @@ def _masked(dense: str, norm: str, output: str, bias: str) -> Form:
 
 
 def encoder_body(family: Family, config: Tree, activation: str = "hidden_act") -> Tree:
-    """What the keys that BERT's and ViT's configs share say."""
+    """The part of a composition that comes from the config keys that BERT and ViT share."""
     return {
         "dim": config["hidden_size"],
         "depth": config["num_hidden_layers"],
@@ -88,7 +88,7 @@ class Bert(Family):
     keys: ClassVar[dict[str, str]] = {}
     """The config keys that a relative spells differently."""
     constants: ClassVar[Tree] = {}
-    """Those that it lacks, with the values that it always has."""
+    """BERT's config keys that a relative lacks, with the values that it always has."""
 
     def place(self, ours: str) -> Place:
         """The output bias is stored twice. In an untied model only the projection's own copy is in use."""

@@ -55,7 +55,7 @@ class Decoder(Family):
     keys: ClassVar[Tree] = {}
     """Llama's config keys that the family spells differently."""
     constants: ClassVar[Tree] = {}
-    """Those that it does not read, with the values that it always has."""
+    """Llama's config keys that the family does not read, with the values that it always has."""
     windows: ClassVar[str | None] = None
     """Which layers `sliding_window` applies to: "all", "by_type" for those that `layer_types` names, or none."""
     window_switch: ClassVar[bool] = False
@@ -171,6 +171,9 @@ class Decoder(Family):
     def _rope(cls, facts: Facts) -> Tree:
         if cls.rope_by_type:
             return {"rope_parameters": rotary.by_layer_type(facts)}
-        turning = facts.first(lambda layer: layer.wiring.rotation is not None)
-        config = {"rope_theta": turning.option("positional", "base", 10000.0), "rope_scaling": rotary.scaling(turning)}
-        return config | ({"partial_rotary_factor": rotary.fraction(turning)} if cls.partial_rope else {})
+        with_rope = facts.first(lambda layer: layer.wiring.rotation is not None)
+        config = {
+            "rope_theta": with_rope.option("positional", "base", 10000.0),
+            "rope_scaling": rotary.scaling(with_rope),
+        }
+        return config | ({"partial_rotary_factor": rotary.fraction(with_rope)} if cls.partial_rope else {})

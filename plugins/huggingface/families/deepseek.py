@@ -36,7 +36,7 @@ class DeepSeekV3(WithExperts):
 
     def __init__(self, config: Tree, architecture: str, source: str) -> None:
         super().__init__(config, architecture, source)
-        # The layer after the last predicts a further token, in training alone.
+        # One more layer is stored, for multi-token prediction, which only training uses.
         self.ignored += (rf"layers\.{config['num_hidden_layers']}\..*",)
         self.ignored += () if config["n_shared_experts"] else (r".*\.shared_experts\..*",)  # they are empty
 

@@ -22,7 +22,7 @@ def has_experts(facts: Facts) -> bool:
 
 
 def routed(facts: Facts) -> tuple[Routing, int]:
-    """The rule of the first layer that has experts, and the width of each."""
+    """The routing and the experts' hidden width in the first layer that has experts; placeholders if none has."""
     if not has_experts(layer := facts.first(has_experts)):
         return Routing(2, 1, "softmax", True, 1.0, 1, 1), facts.hidden
     return layer.feedforward.rule, layer.feedforward.experts.up.weight.shape[1]

@@ -24,5 +24,5 @@ class SmolLM3(Decoder):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        turning = [int(layer.wiring.rotation is not None) for layer in facts.layers]
-        return super().describe(facts) | {"no_rope_layers": turning}
+        uses_rope = [int(layer.wiring.rotation is not None) for layer in facts.layers]
+        return super().describe(facts) | {"no_rope_layers": uses_rope}

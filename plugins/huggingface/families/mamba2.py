@@ -80,7 +80,8 @@ class Mamba2(Family):
         limits = [mixer.min_step, mixer.max_step or math.inf]
         return config | {
             "num_heads": mixer.value_heads,
-            # transformers wants a whole `expand`. Any that it accepts lets the refusal name the width.
+            # transformers needs an integer `expand`. If ours is not, give sizes that it accepts, so that the export
+            # gets as far as comparing the models and can name the width as the difference.
             "head_dim": facts.spec.dim if rest else mixer.value_width,
             "expand": mixer.value_heads if rest else expand,
             "state_size": mixer.key_width,

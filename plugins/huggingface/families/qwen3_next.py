@@ -35,7 +35,7 @@ class Qwen3Next(Qwen3Moe):
         **in_layers({"feedforward.shared_gate": "mlp.shared_expert_gate"}),
     }
     layouts = {ours: (LessOne(), 0) for ours in names if "norm" in ours}
-    ignored = (*Qwen3Moe.ignored, r"mtp\..*")  # it predicts a further token, for speculative decoding
+    ignored = (*Qwen3Moe.ignored, r"mtp\..*")  # multi-token prediction, for speculative decoding
     fixed = {"hidden_act": "silu"}  # the convolutions use it too
 
     def is_linear(self, layer: int | None) -> bool:
