@@ -103,6 +103,9 @@ class Entry:
     def create(self, options: Mapping[str, Any], **provided: Any) -> Any:
         return self.cls(**{name: provided[name] for name in self.needs}, **options)
 
+    def create_with_defaults(self) -> Any:
+        return self.create(self.check({}, self.kind.name))
+
 
 def _check_modifier(component: type[Modifier], label: str) -> None:
     known = [f"modify_{stage}" for stage in STAGES]

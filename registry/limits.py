@@ -30,6 +30,8 @@ MOST_JOBS = 100_000
 
 LARGEST_FILE = 512 * 2**20
 """Bytes, in a file that is read whole."""
+LARGEST_RECORD = 2**27
+"""Characters, in a JSON array. An unclosed quotation mark would otherwise be followed to the end of the file."""
 DEEPEST_NESTING = 32
 """Of brackets, dotted keys and YAML."""
 MOST_CONFIG_VALUES = 100_000
@@ -39,7 +41,3 @@ MOST_CONFIG_VALUES = 100_000
 def refuse_above(limit: int, size: float, what: str) -> None:
     if size > limit:
         raise ConfigError(f"{what} is past the limit of {limit:,}.")
-
-
-LARGEST_RECORD = 2**27
-"""Characters, in a JSON array. An unclosed quotation mark would otherwise be followed to the end of the file."""

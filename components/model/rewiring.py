@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from torch import nn
 
-from plugformer.components.model.wiring import Attached, Wiring, stateful_modules
+from plugformer.components.model.wiring import Attached, Wiring, claim_plain_attend, stateful_modules
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.modifier import Modifier
-from plugformer.registry.contracts.optional import claim
 from plugformer.registry.errors import ConfigError
 
 
@@ -32,7 +31,7 @@ def rewired(wiring: Wiring, layer: nn.Module) -> Wiring:
         cross_attention=cross,
         modifiers=tuple(Attached(name, modifier, modifier.changes()) for name, modifier in modifiers.items()),
         stateful=stateful_modules(layer, attention),
-        plain_attend=all(claim(each, "plain_attend", False) for each in (attention, cross) if each is not None),
+        plain_attend=claim_plain_attend(attention, cross),
     )
 
 

@@ -9,7 +9,7 @@ from plugformer.components.cache.layouts import Ring
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
 from plugformer.registry.contracts.modifier import Modifier
-from plugformer.registry.contracts.optional import Float32, Shapes, Stateful
+from plugformer.registry.contracts.optional import Float32, Shapes, Stateful, claim
 from plugformer.registry.contracts.pattern import Pattern, Reach
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.scan import Scan
@@ -82,6 +82,11 @@ class Wiring:
             return False
         marks = self.pattern.reads_marks or not other.pattern.reads_marks
         return marks and theirs.distance <= ours.distance and theirs.leading <= ours.leading
+
+
+def claim_plain_attend(attention: Attention, cross: Attention | None) -> bool:
+    """For `Wiring.plain_attend`."""
+    return all(claim(each, "plain_attend", False) for each in (attention, cross) if each is not None)
 
 
 def stateful_modules(layer: nn.Module, attention: Attention) -> tuple[tuple[str, Stateful], ...]:

@@ -64,9 +64,9 @@ class PartBuilder:
 def plain_backends(registry: Registry) -> dict[str, Backend]:
     """Each backend that computes attention itself and needs no option, by name."""
     entries = registry["backend"].items()
-    return {name: e.create(e.check({}, "backend")) for name, e in entries if not e.needs and not e.required}
+    return {name: e.create_with_defaults() for name, e in entries if not e.needs and not e.required}
 
 
 def plain_scans(registry: Registry) -> dict[str, Scan]:
     """Each kernel for linear recurrences that needs no option, by name."""
-    return {name: e.create(e.check({}, "scan")) for name, e in registry["scan"].items() if not e.required}
+    return {name: e.create_with_defaults() for name, e in registry["scan"].items() if not e.required}

@@ -8,12 +8,11 @@ from typing import Any
 from torch import nn
 
 from plugformer.components.model.stack import Stack
-from plugformer.components.model.wiring import Attached, Wiring, stateful_modules
+from plugformer.components.model.wiring import Attached, Wiring, claim_plain_attend, stateful_modules
 from plugformer.composition.part_builder import PartBuilder
 from plugformer.composition.spec import Choice, LayerSpec, StackSpec
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.modifier import Modifier
-from plugformer.registry.contracts.optional import claim
 from plugformer.registry.contracts.parts import Block, StackRole
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.errors import ConfigError
@@ -79,7 +78,7 @@ class StackBuilder:
             block_name=spec.block.name,
             modifiers=modifiers,
             stateful=stateful_modules(block, attention),
-            plain_attend=all(claim(each, "plain_attend", False) for each in (attention, cross) if each is not None),
+            plain_attend=claim_plain_attend(attention, cross),
             scans=builder.scans,
         )
 

@@ -195,10 +195,10 @@ def replay(subject: Subject, length: int) -> None:
     sized=False,
 )
 def declining(subject: Subject, length: int) -> None:
-    entry = subject.registry["importer"].find(subject.overrides[0].partition("=")[2])
+    entry = subject.entry("importer")
     subject.trying = "an empty folder"
     with tempfile.TemporaryDirectory() as folder:
-        if not entry.create(entry.check({}, "importer")).declines(folder):
+        if not entry.create_with_defaults().declines(folder):
             raise Violation("it accepts")
 
 
@@ -211,7 +211,7 @@ def declining(subject: Subject, length: int) -> None:
     sized=False,
 )
 def naming(subject: Subject, length: int) -> None:
-    entry = subject.registry["family"].find(subject.overrides[0].partition("=")[2])
+    entry = subject.entry("family")
     if (declared := getattr(entry.cls, "model_type", None)) != entry.name:
         raise Violation(f"its model_type is {declared!r}")
 

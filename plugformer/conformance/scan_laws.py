@@ -25,8 +25,7 @@ ROWS, HEADS, KEY_WIDTH, VALUE_WIDTH = 2, 4, 32, 64
     sized=False,
 )
 def recurrence(subject: Subject, length: int) -> None:
-    entry = subject.registry["scan"].find(subject.overrides[0].partition("=")[2])
-    scan = entry.create(entry.check({}, "scan"))
+    scan = subject.entry("scan").create_with_defaults()
     for (turn, length), delta in product(enumerate(LENGTHS), (False, True)):
         given = _random(subject, length, HEADS >> turn % 3, delta)
         subject.trying = f"{length} tokens and {given.key.shape[1]} key heads, {'with' if delta else 'without'} beta"

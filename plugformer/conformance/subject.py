@@ -17,6 +17,7 @@ from plugformer.composition.config import configure
 from plugformer.conformance.comparison import TF32_TOLERANCE, TOLERANCES, Comparison, Violation, gap
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import GivesExamples
+from plugformer.registry.entries import Entry
 from plugformer.registry.errors import BackendError
 
 VOCABULARY = 23
@@ -49,6 +50,10 @@ class Subject:
     skips: list[str] = field(default_factory=list, init=False)
     """Why parts of the current check could not run."""
     _twins: dict[str, Model] = field(default_factory=dict, init=False)
+
+    def entry(self, kind: str) -> Entry:
+        """The component that the first override names, for a law that needs no model."""
+        return self.registry[kind].find(self.overrides[0].partition("=")[2])
 
     def blueprint(self, *changes: str) -> Blueprint:
         return plan_model(configure([*SIZES, *self.overrides, *changes], registry=self.registry), None)
