@@ -61,7 +61,7 @@ class Model(Network, NoticesMoves):
         eos: int | Sequence[int] | None = None,
         seed: int | None = None,
     ) -> AbstractContextManager[Session]:
-        """What a decoder would be given, to drive by hand in a `with` block, as a decoder does a second model's."""
+        """A generation session to step by hand in a `with` block, such as for speculative decoding's draft model."""
         return open_session(self, prompts, max_new_tokens, processors, eos, seed)
 
     def release_graphs(self) -> None:

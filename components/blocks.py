@@ -80,7 +80,7 @@ class OutputNorm(Sublayers):
         dropout: float,
     ) -> None:
         super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
-        # Named as in `sandwich`, so that a swap keeps the gains that did this job, and no others.
+        # Named as in `sandwich`, so that a checkpoint's output norms load here and its input norms do not.
         self.output_norms = self.norms
         del self.norms
 

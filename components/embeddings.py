@@ -41,7 +41,7 @@ class Token(Embedding):
         return x + _look_up(self.segments, segments, "segment", "embedding.segments")
 
     def table(self) -> Tensor:
-        """A wrapper is called on every id, so that merging a LoRA changes nothing. peft's `weight` leaves it out."""
+        """If the table is wrapped, as by peft, look up every id: the wrapper's `weight` would leave out the LoRA."""
         if isinstance(self.tokens, nn.Embedding):
             return self.tokens.weight
         return rows_of(self.tokens, _size(self.tokens) or self._vocab_size, next(self.parameters()).device)
@@ -113,7 +113,7 @@ def _look_up(table: Table, ids: Tensor, what: str, key: str) -> Tensor:
             f"{what} ids must be a non-empty [batch, length] tensor of int64 or int32, "
             f"not {list(ids.shape)} of {ids.dtype}."
         )
-    # Ids that cannot be read are checked by the lookup itself, with PyTorch's own message.
+    # Where the ids cannot be read here, as under torch.compile, PyTorch's own bounds check is the only one.
     if readable(known := on_host(ids)) and (rows := _size(table)) is not None:
         lowest, highest = torch.stack(known.aminmax()).tolist()
         if lowest < 0 or highest >= rows:

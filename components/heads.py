@@ -103,7 +103,7 @@ class LanguageHead(Head):
         return self._z_loss > 0 or super().has_own_loss()
 
     def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
-        """Without the whole batch's logits, unless a z-loss, a cap, a subclass or a hook needs them."""
+        """Avoids holding the whole batch's logits, unless a z-loss, a cap, a subclass or a hook needs them."""
         if self._z_loss:
             logits, scored = at_least_float32(self(hidden, context.mask)), targets != IGNORED
             context.add_loss(self._z_loss * (logits.logsumexp(-1).square() * scored).sum() / scored.sum().clamp(min=1))
@@ -138,7 +138,7 @@ class Pooled(Head):
 
     def __init__(self, causal: bool, *, pooling: Pooling = "mean", normalize: bool = False) -> None:
         super().__init__()
-        self.pooling, self.normalize = _sensible(pooling, causal), normalize
+        self.pooling, self.normalize = _checked_pooling(pooling, causal), normalize
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         vectors = pool(hidden, mask, self.pooling)
@@ -168,7 +168,7 @@ class Classifier(Head):
         scores: Literal["softmax", "sigmoid", "raw"] = "softmax",
     ) -> None:
         super().__init__()
-        self.labels, self.pooling = _names(labels), _sensible(pooling, causal)
+        self.labels, self.pooling = _label_names(labels), _checked_pooling(pooling, causal)
         self.transform, self.reading = transform, scores
         self.dense = None if transform is None else Linear(dim, dim, bias=True)
         self.dropout = nn.Dropout(dropout)
@@ -194,7 +194,7 @@ class Tagger(Head):
 
     def __init__(self, dim: int, *, labels: Labels = ("O", "B", "I"), dropout: Rate = 0.0) -> None:
         super().__init__()
-        self.labels = _names(labels)
+        self.labels = _label_names(labels)
         self.dropout = nn.Dropout(dropout)
         self.tags = Linear(dim, len(labels), bias=True, role="head")
 
@@ -216,13 +216,13 @@ def pool(hidden: Tensor, mask: Tensor | None, pooling: Pooling) -> Tensor:
     return (total / mask.sum(1, keepdim=True).clamp(min=1)).to(hidden.dtype)
 
 
-def _sensible(pooling: Pooling, causal: bool) -> Pooling:
+def _checked_pooling(pooling: Pooling, causal: bool) -> Pooling:
     if causal and pooling == "first":
         raise ConfigError("head.pooling=first would see one token alone in a causal model. Use head.pooling=last.")
     return pooling
 
 
-def _names(labels: Labels) -> tuple[str, ...]:
+def _label_names(labels: Labels) -> tuple[str, ...]:
     if not labels:
         raise ConfigError("head.labels=[] leaves nothing to predict. Name them, as in head.labels=[bad,good].")
     return tuple(map(str, labels))

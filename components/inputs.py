@@ -39,7 +39,7 @@ class Inputs:
 
 
 def new_tally(batch: int, device: torch.device) -> Tensors:
-    """Where each row stands: real tokens in its current document, that document's number, and the caller's id."""
+    """What a cache counts for each row: the real tokens in its current document, that document's number and its id."""
     count, document, label = (torch.full((batch, 1), start, device=device) for start in (0, 0, NO_LABEL))
     return {"count": count, "document": document, "label": label}
 
@@ -95,7 +95,7 @@ def _flags(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:
 
 
 def _hides_nothing(mask: Tensor) -> bool:
-    """Such a mask is dropped wherever that shows without a wait, since the fastest kernels take none."""
+    """Whether it is cheap to read and all true. Such a mask is dropped, since the fastest kernels take none."""
     return readable(known := on_host(mask)) and bool(known.all())
 
 

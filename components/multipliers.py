@@ -22,5 +22,5 @@ class Multiplier:
 
 
 def hooked_by_user(module: nn.Module) -> bool:
-    """A multiplier is part of the model: its spec gives it back, and it holds no state."""
+    """Whether it has a hook other than a `Multiplier`, which has no state and is rebuilt from the model's spec."""
     return hooked(module, but=Multiplier)

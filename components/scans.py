@@ -15,8 +15,8 @@ class Recurrent(Scan):
 
     def __call__(self, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
         r, state, outputs = recurrence, recurrence.state, []
-        shared = r.value.shape[1] // r.key.shape[1]
-        queries, keys = (x.repeat_interleave(shared, 1) if shared > 1 else x for x in (r.query, r.key))
+        group_size = r.value.shape[1] // r.key.shape[1]
+        queries, keys = (x.repeat_interleave(group_size, 1) if group_size > 1 else x for x in (r.query, r.key))
         rows = [x.to(state.dtype).split(1, 2) for x in (queries, keys, r.value, r.log_decay.exp()[..., None])]
         betas = [None] * len(rows[0]) if r.beta is None else r.beta[..., None].split(1, 2)
         for query, key, value, decay, beta in zip(*rows, betas, strict=True):

@@ -27,7 +27,7 @@ class Origin:
     component: type | None = None
     """Set when it is one class that was given to `plugformer.register`."""
     snapshot: str = ""
-    """A hash of all that this class used at that moment."""
+    """A hash of that class and of all that it used, taken when it was registered."""
 
     @property
     def bundled(self) -> bool:

@@ -30,8 +30,8 @@ class Kind:
     shared: tuple[str, ...] = ()
     """Options that keep their value when one component of this kind is swapped for another."""
     on_request: tuple[str, ...] = ()
-    """More such arguments, which are passed only to a parameter with no default. A plugin may be older than they
-    are, and use one of their names for something else."""
+    """Like `provides`, but passed only to a parameter with no default. These were added later, so an older plugin
+    may use one of their names for something else."""
     listed_as: str | None = None
     """For a kind of which any number may be turned on, the key that lists them."""
 

@@ -17,7 +17,7 @@ LARGEST_MATRIX = 2**40
 
 LONGEST_SEQUENCE = 2**24
 MOST_DRAWN_TOKENS = 2**28
-"""That a generated task draws at once."""
+"""Tokens that a synthetic task draws at once."""
 LONGEST_INPUT = 2**17
 """Tokens in a prompt, for a model whose positions have no limit of their own."""
 MOST_NEW_TOKENS = 10_000_000

@@ -31,5 +31,5 @@ FIRST_NAMES = {
 
 
 def is_reserved(group: str, name: str) -> bool:
-    """In a kind that came later, such as `modifier`, every bundled name is."""
+    """In a kind added after the first release, such as `modifier`, every bundled name is reserved."""
     return group not in FIRST_NAMES or name in FIRST_NAMES[group].split()

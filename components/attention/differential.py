@@ -58,7 +58,7 @@ class DifferentialAttention(SoftmaxAttention):
         return {"key": key, "value": split_heads(self.value(x), self.heads.key_value)}
 
     def forward_flops(self, usual: float, length: int) -> float:
-        """Both softmaxes weigh the pair's whole values, which makes its products half as many again."""
+        """Each of the two softmaxes multiplies the double-width values, so attention's products cost 1.5 x as much."""
         weights = sum(2 * weight.numel() for weight in self.parameters() if weight.ndim > 1)
         return usual + (usual - weights) / 2
 

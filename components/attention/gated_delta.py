@@ -58,8 +58,8 @@ class GatedDelta(ScanMixer):
         self.extra_flops = 6 * self.key_width * values  # S^T k, the write and S^T q
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        query = _unit(self.convolved("query", x, context), self.key_heads, self.key_width**-0.5)
-        key = _unit(self.convolved("key", x, context), self.key_heads, 1.0)
+        query = _l2_normalized(self.convolved("query", x, context), self.key_heads, self.key_width**-0.5)
+        key = _l2_normalized(self.convolved("key", x, context), self.key_heads, 1.0)
         value = split_heads(self.convolved("value", x, context), self.value_heads)
         step, rate = self.decay(x)
         beta = self.beta(x).to(step.dtype).sigmoid().mT * (2 if self.negative_eigenvalues else 1)
@@ -71,7 +71,7 @@ class GatedDelta(ScanMixer):
         return out
 
 
-def _unit(x: Tensor, heads: int, length: float) -> Tensor:
-    """Split into heads of that length. They stay in float32, since a key rounded to above 1 could make S grow."""
+def _l2_normalized(x: Tensor, heads: int, length: float) -> Tensor:
+    """Split into heads of L2 norm `length`. They stay in float32: a key whose norm rounded above 1 could grow S."""
     x = at_least_float32(x).unflatten(-1, (heads, -1))
     return (x * (length * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt())).transpose(1, 2)

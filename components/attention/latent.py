@@ -1,5 +1,6 @@
 """Multi-head latent attention."""
 
+import math
 from functools import partial
 
 import torch
@@ -48,7 +49,7 @@ class LatentAttention(Attention):
         super().__init__()
         self.width = head_dim or head_width(dim, heads)
         self.latent_dim = latent_dim or max(4, dim // 4)
-        self.rotary_dim = rotary_dim or 2 * -(-self.width // 4)
+        self.rotary_dim = rotary_dim or 2 * math.ceil(self.width / 4)
         self.heads = Heads(heads, heads, self.width + self.rotary_dim, value_dim or self.width, self.rotary_dim)
         self.scale, self.dropout = scale or self.heads.key_width**-0.5, dropout
         norm = norm if latent_eps is None else partial(RMSNorm, eps=latent_eps)

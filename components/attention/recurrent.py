@@ -91,6 +91,6 @@ class LSTM(Recurrent):
     carried = ("hidden", "cell")
 
     def step(self, gates: Tensor, state: State) -> State:
-        write, forget, candidate, read = gates.chunk(4, -1)
-        cell = forget.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
-        return read.sigmoid() * cell.tanh(), cell
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
+        cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * cell.tanh(), cell

@@ -76,7 +76,10 @@ class Beam(Decoding):
 
 
 def best_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk`, which is slow over a whole vocabulary. The best lie in the blocks with the best maxima, or past them."""
+    """A faster `logits.topk(count)` for a large vocabulary.
+
+    It searches only the `count` blocks of tokens with the highest maxima, and the tokens after the last whole block.
+    """
     blocks, vocabulary = logits.shape[1] // BLOCK, logits.shape[1]
     if blocks < 4 * count:
         return logits.topk(count)

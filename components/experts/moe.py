@@ -91,7 +91,7 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
             raise ConfigError(
                 f"feedforward.groups={groups} needs feedforward.active_groups, to say how many a token uses."
             )
-        # One weight that is scaled to 1 would leave the router without a gradient.
+        # With one active expert, a renormalized weight is always 1, and the router would get no gradient.
         renormalize = active > 1 if renormalize is None else renormalize
         self.rule = Routing(experts, active, routing, renormalize, scale, groups, active_groups or 1)
         self.balance, self.balance_over, self.bias_rate = balance, balance_over, bias_rate

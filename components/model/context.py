@@ -22,7 +22,7 @@ from plugformer.registry.errors import ConfigError, PluginError, PluginWarning
 
 @dataclass(frozen=True)
 class Recalled:
-    """What a layer recalled, and which keys those tensors stand for."""
+    """A layer's keys and values, kept for later layers that reuse them through `recall_from`."""
 
     tensors: Tensors
     wiring: Wiring
@@ -44,7 +44,7 @@ class SelfContext(LayerContext):
         self.borrows = False
 
     def afresh(self, shared: Pass) -> "SelfContext":
-        """A context for running the same layer again. Call it before this one is used."""
+        """A copy for recomputing the layer under activation checkpointing. Call it before this one is used."""
         twin = type(self)(shared, self.wiring, self.cache, self.keys, self.rotation)
         if self.cross is not None:
             twin.cross = CrossContext(shared, self.wiring, self.cache, self.cross.queries, self.cross.source)
@@ -83,11 +83,11 @@ class SelfContext(LayerContext):
         seen = self.with_past(project(x))
         if self.shared.keeps_recalled:
             self.recalled = self.recalled | {name: handed_on(tensor) for name, tensor in seen.items()}
-            _leave(self, Recalled(self.recalled, self.wiring, self.keys, self.layout))
+            _share_recalled(self, Recalled(self.recalled, self.wiring, self.keys, self.layout))
         return seen
 
     def recall_from(self, layer: int) -> Tensors:
-        earlier = _earlier(self, layer)
+        earlier = _recalled_by(self, layer)
         if not earlier.wiring.caches_enough_for(self.wiring):
             raise ConfigError(
                 f"{self.path} takes its keys from layer {earlier.wiring.index}, whose pattern lets the cache drop "
@@ -96,7 +96,7 @@ class SelfContext(LayerContext):
         if self.recalled and earlier.layout != self.layout:
             raise ConfigError(self._unaligned())
         self.keys, self.layout, self.borrows = earlier.keys, earlier.layout, True
-        _leave(self, replace(earlier, tensors=earlier.tensors | self.recalled))
+        _share_recalled(self, replace(earlier, tensors=earlier.tensors | self.recalled))
         return dict(earlier.tensors)
 
     def with_past(self, new: Tensors, prefix: str = "") -> Tensors:
@@ -111,7 +111,7 @@ class SelfContext(LayerContext):
         if self.layout != self.cache.layout:
             raise ConfigError(self._unaligned())
         seen = {name: self.keys.join(self.cache.history, prefix + name, tensor) for name, tensor in new.items()}
-        # Single numbers are cached in float32 unasked, so they go back to the type that they came in.
+        # Tensors of width 1 are always cached in float32 or better, so cast them back to the caller's type.
         return {name: t.to(new[name].dtype) if t.shape[3] == 1 else t for name, t in seen.items()}
 
     def _unaligned(self) -> str:
@@ -146,15 +146,15 @@ class CrossContext(LayerContext):
             seen = dict(self.cache.source)
         if self.shared.keeps_recalled:
             self.recalled = self.recalled | {name: handed_on(tensor) for name, tensor in seen.items()}
-            _leave(self, Recalled(self.recalled, self.wiring))
+            _share_recalled(self, Recalled(self.recalled, self.wiring))
         return seen
 
     def recall_from(self, layer: int) -> Tensors:
-        _leave(self, earlier := _earlier(self, layer))
+        _share_recalled(self, earlier := _recalled_by(self, layer))
         return dict(earlier.tensors)
 
     def _projected(self, hidden: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
-        """Meanwhile this context describes the source, so that a convolution on the keys skips the right padding."""
+        """Call `project` with the source's mask and documents in view, which a convolution on the keys would read."""
         span, cache = self.source.span, self.cache
         self.look_at(locate(Inputs(span.mask, span.documents), hidden, None)[0], self.source.tokens)
         self.cache = None
@@ -164,11 +164,11 @@ class CrossContext(LayerContext):
         return projected
 
 
-def _leave(context: LayerContext, recalled: Recalled) -> None:
+def _share_recalled(context: LayerContext, recalled: Recalled) -> None:
     context.shared.exchange.put(f"{context.slot} {context.wiring.label}", recalled)
 
 
-def _earlier(context: LayerContext, layer: int) -> Recalled:
+def _recalled_by(context: LayerContext, layer: int) -> Recalled:
     layer = operator.index(layer)  # a plain number, where the compiler may have made it a symbol
     if not 0 <= layer < context.wiring.index:
         raise PluginError(f"{context.path} calls recall_from({layer}), but that is not an earlier layer of its stack.")

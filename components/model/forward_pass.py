@@ -48,7 +48,7 @@ class EncoderOutput:
 
     hidden: Tensor | None
     span: Span
-    """Its `documents` are the caller's own ids, by which targets meet their sources."""
+    """Its `documents` are the caller's own ids: a target token attends to the source tokens with the same id."""
     tokens: Tensor | None = None
 
 
@@ -78,6 +78,7 @@ class Pass:
     x: Tensor
     span: Span
     counted: bool
+    """Whether the positions were counted by the framework, and not given by the caller."""
     record: Record
     tokens: Tensor | None
     exchange: Exchange

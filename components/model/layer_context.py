@@ -44,7 +44,7 @@ class LayerContext(Context):
         return f"{self.wiring.path}.{self.slot}"
 
     @property
-    def _multiplier(self) -> float:
+    def _parametrized_scale(self) -> float:
         cross = self.wiring.cross_attention if self.slot == "cross_attention" else None
         return (self.wiring.attention if cross is None else cross).parametrized_scale
 
@@ -61,7 +61,7 @@ class LayerContext(Context):
         return []
 
     def check_heads(self, count: int) -> None:
-        """Called with the number of query heads in a request, which a bias takes for all of the layer's."""
+        """Check a request's number of query heads. A positional bias assumes that one call has all of the layer's."""
 
     def attend(
         self,
@@ -82,22 +82,23 @@ class LayerContext(Context):
         record, mods, backend = self.shared.record, own + self.score_mods(), self.wiring.backend
         dtype = value.dtype if value.dtype == torch.float64 else autocast_dtype(value.device) or query.dtype
         shapes = (*query.shape[1::2], *key.shape[1:3], value.shape[3])
-        alike = (*self._view(), *shapes, scale, dropout, dtype, return_lse, torch.is_grad_enabled(), self._multiplier)
-        # Under FSDP each layer is compiled alone, and a plan could not leave its graph.
+        settings = (scale, dropout, dtype, return_lse, torch.is_grad_enabled(), self._parametrized_scale)
+        plan_key = (*self._sight_key(), *shapes, *settings)
+        # Layers share a planned kernel, but not when compiled: under FSDP each layer is a graph of its own.
         shareable = not mods and not torch.compiler.is_compiling()
         with without_autocast(query.device):
             tensors = query.to(dtype), key.to(dtype), value.to(dtype)
-            if shareable and alike in self.shared.plans:
-                name, kernel = self.shared.plans[alike]
+            if shareable and plan_key in self.shared.plans:
+                name, kernel = self.shared.plans[plan_key]
                 result = kernel(*tensors)
             else:
                 request = self._request(query, key, value.shape[3], scale, dtype, mods, dropout, return_lse)
                 if (reason := refusal(backend, request)) is not None:
                     raise BackendError(f"backend={self.wiring.backend_name} cannot serve {self.path}: {reason}")
                 result = (kernel := backend.plan(request))(*tensors)
-                name = backend.kernel_name(request)  # asked last, since a kernel that fails to compile gives way
+                name = backend.kernel_name(request)  # after the call, which may have fallen back on another kernel
                 if shareable:
-                    self.shared.plans[alike] = name, kernel
+                    self.shared.plans[plan_key] = name, kernel
         self._report_largest_score(query, key, scale, mods)
         record.kernels[self.path] = name
         if record.weights:
@@ -113,7 +114,7 @@ class LayerContext(Context):
         if (visible := request.sight.mask()) is not None:
             scores = scores.masked_fill(~visible, -torch.inf)
         self.shared.record.kernels[self.path] = DENSE_SCORES
-        return scores if mixed else scores.to(query.dtype)  # without autocast, they must be able to meet the values
+        return scores if mixed else scores.to(query.dtype)  # without autocast, match the values' type
 
     def scan(
         self,
@@ -201,7 +202,7 @@ class LayerContext(Context):
             "and be a submodule of that layer from the time that the model is built."
         )
 
-    def _view(self) -> tuple[object, ...]:
+    def _sight_key(self) -> tuple[object, ...]:
         """Equal for contexts of one pass that have the same sight."""
         return self.slot, self.wiring.group, self.layout
 
@@ -227,7 +228,7 @@ class LayerContext(Context):
             sight,
             query.shape[0],
             Heads(query.shape[1], key.shape[1], key.shape[3], value_width, 0),
-            (query.shape[3] ** -0.5 if scale is None else scale) * self._multiplier,
+            (query.shape[3] ** -0.5 if scale is None else scale) * self._parametrized_scale,
             query.device,
             dtype,
             dropout,
@@ -235,6 +236,6 @@ class LayerContext(Context):
             self.shared.record.weights,
             combined(mods, sight, query, key, self.path) if mods else None,
             return_lse,
-            self.shared.scratch.setdefault(self._view(), {}),
+            self.shared.scratch.setdefault(self._sight_key(), {}),
             (self.wiring.attention if self.slot == "attention" else self.wiring.cross_attention) if mods else None,
         )

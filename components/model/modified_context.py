@@ -35,7 +35,7 @@ class ModifiedContext(SelfContext):
         self.mods: list[ScoreMod] | None = None
 
     def finish(self) -> None:
-        """Refuse a modifier that the attention passed by. Borrowed keys and values were modified in their own layer."""
+        """Refuse a modifier that was never applied. Keys and values reused from another layer were modified there."""
         for stage, call in HANDED_OVER_BY.items():
             if (
                 stage in self.modified
@@ -105,7 +105,7 @@ class ModifiedContext(SelfContext):
         return super().scores(query, key, scale)
 
     def _output(self, out: Tensor) -> Tensor:
-        """Those that read `lse` belong to each softmax. The others belong to the attention's one result."""
+        """Apply the output modifiers to the attention's final result. `attend` has applied those that read `lse`."""
         for attached in self._changing("output"):
             if attached.modifier.needs_lse:
                 continue

@@ -32,7 +32,7 @@ class Output:
 
 
 def _flatten(out: Output) -> tuple[list[Any], Any]:
-    """The rest is text, which `torch.export` can store, unless there are counts, whose owners are modules."""
+    """Pytree leaves and context. Without counts, the context is a string, so that `torch.export` can store it."""
     present = {name: value for name in TENSORS if (value := getattr(out, name)) is not None}
     rest, owners = json.dumps([list(present), out.kernels]), tuple(owner for owner, _ in out.counts)
     return [*present.values(), *(counts for _, counts in out.counts)], (rest, owners) if owners else rest

@@ -67,7 +67,7 @@ def _fitted(data: Tensor, shape: tuple[int, ...], heads: int, name: str, where: 
 
 
 def _frozen(rule: Rule) -> Rule:
-    """The rule with its closure as it is now. The backward pass calls it again, when a loop may have moved on."""
+    """A copy of the rule whose closure is fixed, since a loop variable in it may change before the backward pass."""
     if torch.compiler.is_compiling() or not isinstance(rule, FunctionType) or not rule.__closure__:
         return rule
     cells = list(rule.__closure__)

@@ -84,7 +84,7 @@ class Stack(nn.Module):
             kind = ModifiedContext if wiring.modifiers else SelfContext
             context = kind(shared, wiring, state, its_keys, rotations.get(wiring.group))
             if source is not None:
-                # Targets meet their sources by the caller's document ids, not by the documents' own numbers.
+                # Cross-attention pairs documents by the caller's ids, not by their numbers along the row.
                 context.cross = CrossContext(shared, wiring, state, replace(span, documents=inputs.documents), source)
             x = layer(x, context)
             context.finish()
@@ -95,7 +95,7 @@ class Stack(nn.Module):
         return out
 
     def rewire(self) -> None:
-        """Follow the parts that someone has put in the place of others."""
+        """Update the wirings if a layer, an attention, a modifier or a positional has been replaced by hand."""
         if len(self.layers) != len(self.wirings):
             raise ConfigError(
                 f"This stack was built with {len(self.wirings)} layers, and now has {len(self.layers)}. Build or load "

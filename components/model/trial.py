@@ -8,7 +8,7 @@ from plugformer.registry.contracts.optional import GivesExamples
 
 
 def trial_inputs(model: Network, rows: int = 2, length: int = 8) -> dict[str, Tensor]:
-    """Arguments that it can take, from PyTorch's generator. They are shorter if its positions end sooner."""
+    """Random arguments for the model, from PyTorch's generator. `length` is cut to its limit on positions."""
     if isinstance(model.embedding, GivesExamples):
         drawn = [model.embedding.example(rows).to(next(model.parameters()).dtype) for _ in model.stacks]
     else:
@@ -17,9 +17,10 @@ def trial_inputs(model: Network, rows: int = 2, length: int = 8) -> dict[str, Te
 
 
 def gradient_reaches(model: Network, inputs: dict[str, Tensor], changed: Tensor) -> bool:
-    """Whether the outputs at other tokens have a gradient by the `changed` ones' vectors.
+    """Whether the other tokens' outputs have a gradient with respect to the embeddings of the `changed` tokens.
 
-    It takes one pass, so it judges a model whose noise moves with its inputs. It misses a leak that has no gradient.
+    This finds a leak in one pass, so it works even if the model's noise depends on its inputs. It misses a leak that
+    has no gradient.
     """
     vectors: list[Tensor] = []
 

@@ -27,6 +27,8 @@ class Attached:
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
+    """The parts that one layer's attention works with: its pattern, positional, backend and modifiers."""
+
     path: str
     attention: Attention
     cross_attention: Attention | None
@@ -58,7 +60,7 @@ class Wiring:
         return Sight(queries, keys, self.causal, self.pattern, self.bias, offset, counted)
 
     def history(self) -> Shapes:
-        """All that the layer caches per token. Single numbers cost little, and are often sums that need float32."""
+        """All that the layer caches per token. Width-1 tensors are kept in float32: they are small, and often sums."""
         shapes = dict(self.attention.history())
         for attached in self.modifiers:
             shapes |= {f"{attached.name}.{name}": shape for name, shape in attached.modifier.history().items()}
@@ -68,7 +70,7 @@ class Wiring:
         return {prefix + name: shape for prefix, module in self.stateful for name, shape in module.state().items()}
 
     def ring(self, max_length: int, marked: bool = False) -> Reach | None:
-        """The pattern's reach, if caching only that saves room. Any old token may be seen by a marked one."""
+        """The reach of a ring-buffer cache, or None if one would save no room or a global token may see any key."""
         if self.pattern is None or (marked and self.pattern.reads_marks):
             return None
         reach = self.pattern.reach()

@@ -51,7 +51,7 @@ def _has_grid(embedding: object) -> bool:
 
 
 def _resampled(old: PatchGrid, new: PatchGrid, rows: int, table: Tensor) -> Tensor:
-    """Tokens that lead the patches, such as a class token, keep their positions. New ones start at zero."""
+    """Interpolate the patches' rows to the new grid. Rows before them, such as a class token's, are kept or zero."""
     had, has = (embedding.length - embedding.grid[0] * embedding.grid[1] for embedding in (old, new))
     grid = table[had : old.length].T.reshape(1, -1, *old.grid)
     patches = F.interpolate(grid, new.grid, mode="bicubic")[0].flatten(1).T

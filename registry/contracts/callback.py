@@ -38,7 +38,7 @@ class Callback:
     """True if it only writes down what it hears. It then runs on the leading rank alone, and is no part of an arm."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Other libraries' names, such as `on_step_end`, would never be called."""
+        """Refuse an unknown `on_*` method, such as another library's `on_step_end`, which would never be called."""
         super().__init_subclass__(**options)
         events = [name for name in vars(Callback) if name.startswith("on_")]
         for name, member in vars(cls).items():

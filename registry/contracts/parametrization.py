@@ -7,21 +7,21 @@ from plugformer.registry.contracts.training import ParameterRole, UpdateRule
 
 @dataclass(frozen=True)
 class Growth:
-    """How many times larger things are around one parameter than they would be in the base model."""
+    """One parameter's sizes as multiples of those in the base model: muP's width multipliers."""
 
     role: ParameterRole
     """A head's last matrix counts as "head" whether or not it says so."""
     inputs: float = 1.0
-    """Of a matrix's fan-in. It is 1 for a table or a vector."""
+    """The growth of a matrix's fan-in. It is 1 for a table or a vector."""
     outputs: float = 1.0
     width: float = 1.0
-    """Of the model's `dim`."""
+    """The growth of the model's `dim`."""
     depth: float = 1.0
-    """Of its stack's layers. It is 1 outside the layers."""
+    """The growth of its stack's number of layers. It is 1 outside the layers."""
     aspect: float = 1.0
     """A matrix's outputs over its inputs, at its present size."""
     std: float = 1.0
-    """Of a `std` that its part has set, perhaps from `dim`."""
+    """The growth of its layer's own `std`, which a part may have computed from `dim`."""
 
 
 @dataclass(frozen=True)
@@ -42,20 +42,20 @@ class Parametrization:
     base_depth: int | None = None
 
     def initial_std(self, growth: Growth) -> float:
-        """For a `Linear` or `Table`, on the spread that the model's `init` would give it in the base model."""
+        """Multiplies the standard deviation that `init` would give a `Linear` or `Table` in the base model."""
         return 1.0
 
     def update(self, growth: Growth, rule: UpdateRule) -> UpdateScale:
         return UpdateScale()
 
     def logits(self, inputs: float) -> float:
-        """On what the head's last matrix reads, given the growth of its fan-in."""
+        """Multiplies the input of the head's last matrix, given the growth of its fan-in."""
         return 1.0
 
     def scores(self, head_width: float) -> float:
-        """On the scale that attention's scores have in the base model, given the growth of a head's width."""
+        """Multiplies the scale that attention's scores have in the base model, given the growth of a head's width."""
         return float(head_width**-0.5)
 
     def branch(self, depth: float) -> float:
-        """On what each sublayer adds to the residual stream, given the growth of its stack's depth."""
+        """Multiplies what each sublayer adds to the residual stream, given the growth of its stack's depth."""
         return 1.0

@@ -22,6 +22,7 @@ class Span:
     mask: Tensor | None = None
     documents: Tensor | None = None
     marks: Tensor | None = None
+    """The caller's `global_mask`: true at global tokens."""
 
     @property
     def length(self) -> int:
@@ -32,7 +33,7 @@ class Span:
         return Span(change(self.order), change(self.positions), mask, documents, marks)
 
     def part(self, columns: slice) -> "Span":
-        """A function that closed over the slice would make torch.compile fix its ends, and so the length."""
+        """A range of the tokens. The slice is unpacked, since torch.compile would specialise on one in a closure."""
         start, stop, step = columns.start, columns.stop, columns.step
         return self.map(lambda tensor: tensor[:, start:stop:step])
 

@@ -159,7 +159,7 @@ class Tokenizer(ABC):
         return self.chat(messages[:-1]) + self._reply(messages[-1])
 
     def has_chat_template(self) -> bool:
-        """Of its own, as opposed to the plain one."""
+        """Whether it has a template of its own, as opposed to the plain one that `chat` falls back on."""
         return type(self).chat is not Tokenizer.chat
 
     def text(self, tokens: Sequence[int]) -> str:

@@ -63,7 +63,7 @@ class Task(ABC):
     tokenizer: Tokenizer | None = None
     """The fitted tokenizer, which is saved with the model."""
     content_hash: str | None = None
-    """Of what it has read, for a source that gives no fingerprint. With None, a run hashes some batches."""
+    """A hash of what it has read, for a source that gives no fingerprint. With None, a run hashes some batches."""
     notes: Sequence[str] = ()
     """Lines for the run's log, such as how many examples were truncated."""
     comparable_options: ClassVar[tuple[str, ...]] = ()
@@ -188,7 +188,7 @@ class Optimizer(ABC):
         """PyTorch optimizers that between them update every parameter once."""
 
     def update_rule_of(self, optimizer: torch.optim.Optimizer) -> UpdateRule | None:
-        """For one that `create` gave. A parametrization must know it in order to scale the rates."""
+        """The rule of an optimizer from `create`, or None if unknown. A parametrization needs it to scale the rates."""
         return "adam" if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) else None
 
 
