@@ -12,8 +12,8 @@ from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.sight import Span
 from plugformer.registry.errors import ConfigError, InputError
 
-LONGEST_PATTERN, LONGEST_PROMPT, MOST_PANELS, LABELLED = 4096, 512, 48, 40
-COLUMNS, INCHES = 4, 3.4
+LONGEST_PATTERN, LONGEST_PROMPT, MOST_PANELS, MOST_LABELS = 4096, 512, 48, 40
+COLUMNS, PANEL_INCHES = 4, 3.4
 
 
 def draw_patterns(model: Model, length: int | None, path: Path) -> None:
@@ -55,7 +55,7 @@ def draw_weights(blueprint: Blueprint, prompt: str, path: Path) -> None:
     shown = {
         name: w[0].float().mean(0) for name, w in out.attention_weights.items() if name.startswith(model.roles[0].name)
     }
-    labels = [repr(model.tokenizer.decode([token]))[1:-1] for token in ids] if len(ids) <= LABELLED else None
+    labels = [repr(model.tokenizer.decode([token]))[1:-1] for token in ids] if len(ids) <= MOST_LABELS else None
     _save({name.removesuffix(".attention"): weights for name, weights in shown.items()}, labels, path)
 
 
@@ -64,7 +64,7 @@ def _save(panels: dict[str, Tensor], labels: list[str] | None, path: Path) -> No
         raise ConfigError("--draw has nothing to show: no layer of this model uses attention weights or a pattern.")
     shown = list(panels.items())[:: -(-len(panels) // MOST_PANELS)]
     columns, rows = min(COLUMNS, len(shown)), -(-len(shown) // COLUMNS)
-    figure = Figure(figsize=(INCHES * columns, INCHES * rows), dpi=130, layout="constrained")
+    figure = Figure(figsize=(PANEL_INCHES * columns, PANEL_INCHES * rows), dpi=130, layout="constrained")
     for place, (title, values) in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, place, xlabel="key", ylabel="query")
         axes.set_title(title, fontsize=10)

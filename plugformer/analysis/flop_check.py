@@ -1,4 +1,4 @@
-"""Holding the FLOPs that a model's parts declare against those that PyTorch counts in a pass."""
+"""Comparing the FLOPs that a model's parts declare with those that PyTorch counts in a pass."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ ADVICE = "A part declares its own count with `extra_flops` or `forward_flops`."
 
 
 def doubts_about_flops(blueprint: Blueprint, length: int) -> Iterator[str]:
-    """The counter sees matrix products alone, so a mixer that declares nothing is in doubt whatever it finds."""
+    """Warnings. PyTorch counts only matrix products, so a mixer that declares no FLOPs gets one in any case."""
     model = Blueprint(_on_reference(blueprint.spec), blueprint.registry).create().eval()
     yield from dict.fromkeys(_undeclared(model))
     with stream("flops"):
@@ -47,7 +47,7 @@ def _undeclared(model: Model) -> Iterator[str]:
 
 
 def _on_reference(spec: ModelSpec) -> ModelSpec:
-    """That backend multiplies every pair of tokens, with products that the counter knows."""
+    """The spec with `backend=reference`, which skips no pair of tokens and uses products that PyTorch counts."""
     backend = Choice("reference")
     stacks = (
         replace(s, own=replace(s.own, backend=backend), layers=tuple(replace(x, backend=backend) for x in s.layers))

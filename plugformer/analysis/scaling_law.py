@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 from plugformer.registry.errors import InputError
 from plugformer.registry.limits import MOST_JOBS
 
-HUBER = 1e-3
-"""Of the residuals of the log loss. Beyond it they count by their size, and not by their square."""
+HUBER_DELTA = 1e-3
+"""A residual of the log loss that is larger than this counts by its size, and not by its square."""
 NAMES = ("E", "A", "B", "alpha", "beta")
 FEWEST_VALUES, FEWEST_POINTS, MOST_RESAMPLES = 3, 6, 100_000
 STEEPEST = 3
-"""Published exponents are below 1."""
+"""A fitted exponent above this gets a warning. Published ones are below 1."""
 COLLINEAR = 0.995
 """Past this correlation of log parameters and log tokens, their terms cannot be told apart."""
 
@@ -48,14 +48,15 @@ def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike, resampl
     logs = np.log(_checked({"parameters": parameters, "tokens": tokens, "losses": losses}))
     if (fault := _why_undetermined(logs)) is not None:
         raise InputError(f"These {logs.shape[1]} runs cannot determine a scaling law: {fault}.")
-    # About their means, a term's size and its exponent hardly depend on each other, and the search is quick.
+    # Centring the logarithms makes each term's coefficient and exponent nearly independent, which speeds up the fit.
     centres = logs.mean(1)
     points = logs - centres[:, None]
     starts = product((-2, -0.3), (-3, -1), (-3, -1), (0.15, 0.6), (0.15, 0.6))
     best = _best_from([np.array(start) for start in starts], points)
     for doubt in _doubts(best, points):
         warnings.warn(f"This scaling law should not be trusted: {doubt}.", stacklevel=3)
-    # No gradient would bring a refit back from a term that has all but vanished, and its interval would look tight.
+    # Each bootstrap fit also starts from a clipped copy of the best. A term that is nearly zero has no gradient, so
+    # from the best alone it would never move, and its interval would look tight.
     restarts = np.unique([best, best.clip([-2, -4, -4, 0.05, 0.05], [np.inf, np.inf, np.inf, 1, 1])], axis=0)
     random, count = np.random.default_rng(seed), points.shape[1]
     draws = (points[:, random.integers(count, size=count)] for _ in range(resamples))
@@ -98,34 +99,34 @@ def _why_undetermined(logs: Array) -> str | None:
 def _doubts(guess: Array, points: Array) -> Iterator[str]:
     terms = zip(("parameters", "tokens"), NAMES[3:], guess[1:3], guess[3:], points[:2], strict=True)
     for size, name, level, exponent, logs in terms:
-        if exponent <= 0 or np.ptp(np.exp(level - exponent * logs)) < HUBER:
+        if exponent <= 0 or np.ptp(np.exp(level - exponent * logs)) < HUBER_DELTA:
             yield f"the loss does not fall with the {size}"
         elif exponent > STEEPEST:
             yield f"{name} is {exponent:.3g}, so only the runs with fewest {size} bear on it"
 
 
 def _best_from(starts: Iterable[Array], points: Array) -> Array:
-    return min((_minimum(start, points) for start in starts), key=lambda found: _misfit(found, points)[0])
+    return min((_minimum(start, points) for start in starts), key=lambda found: _huber_loss(found, points)[0])
 
 
 def _minimum(start: Array, points: Array) -> Array:
     from scipy.optimize import minimize  # `plugformer.build` should not have to wait for it
 
-    return np.asarray(minimize(_misfit, start, (points,), "BFGS", jac=True, options={"gtol": 1e-6}).x)
+    return np.asarray(minimize(_huber_loss, start, (points,), "BFGS", jac=True, options={"gtol": 1e-6}).x)
 
 
-def _misfit(guess: Array, points: Array) -> tuple[float, Array]:
-    """The mean Huber loss over HUBER, and its gradient. `guess` has the three terms' logarithms, alpha and beta."""
+def _huber_loss(guess: Array, points: Array) -> tuple[float, Array]:
+    """The mean loss over HUBER_DELTA, and its gradient. `guess` has the three terms' logarithms, alpha and beta."""
     parameters, tokens, losses = points
     terms = np.stack([np.full_like(losses, guess[0]), guess[1] - guess[3] * parameters, guess[2] - guess[4] * tokens])
     predicted = np.logaddexp.reduce(terms)
-    pull = np.clip((residuals := predicted - losses) / HUBER, -1, 1)
+    pull = np.clip((residuals := predicted - losses) / HUBER_DELTA, -1, 1)
     shares = pull * np.exp(terms - predicted) / len(losses)
     gradient = np.array([*shares.sum(1), -shares[1] @ parameters, -shares[2] @ tokens])
-    return float(np.mean(pull * (residuals - pull * HUBER / 2))), gradient
+    return float(np.mean(pull * (residuals - pull * HUBER_DELTA / 2))), gradient
 
 
 def _coefficients(guess: Array, centres: Array) -> list[float]:
-    """In the order of NAMES."""
+    """E, A, B, alpha and beta, from a fit to logarithms that had `centres` subtracted."""
     logs = guess[:3] + centres[2] + np.array([0, guess[3] * centres[0], guess[4] * centres[1]])
     return [*np.exp(logs.clip(max=700)).tolist(), *guess[3:].tolist()]

@@ -40,7 +40,7 @@ class Listener(Backend):
 
 
 def trace(outline: Model) -> dict[str, Request | None]:
-    """By attention path: its request in training, or None if it calls `scores`. This spoils the outline.
+    """By attention path: its request in training, or None if it calls `scores`. `outline` is unusable afterwards.
 
     The meta device has no values, so a layer that reads any stops early, with whatever error.
     An attention that it did not reach is absent.

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             if command not in COMMANDS:
                 raise PlugformerError(f"'{command}' is not a command. {suggest(command, COMMANDS)}")
-            return _run(command, _glued(rest))
+            return _run(command, _with_prompts_joined(rest))
         except PlugformerError as error:
             print(f"error: {error}", file=sys.stderr)
             return 2
@@ -100,7 +100,7 @@ def _run(command: str, arguments: list[str]) -> int:
     return status
 
 
-def _glued(arguments: list[str]) -> list[str]:
+def _with_prompts_joined(arguments: list[str]) -> list[str]:
     """Join --prompt to its text, which argparse would take for a flag if it began with a dash."""
     words = iter(arguments)
     return [

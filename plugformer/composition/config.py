@@ -32,7 +32,7 @@ HYDRAS_DEFAULTS = {
     "run": "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}",
     "sweep": "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}",
 }
-"""Its own folders, which are not ours."""
+"""Hydra's default output folders. A `hydra.MODE.dir` that equals its default counts as not set."""
 
 
 @dataclass(frozen=True)

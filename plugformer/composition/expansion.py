@@ -24,7 +24,7 @@ def check_override(text: str) -> None:
 
 
 def check_yaml(file: TextIO) -> None:
-    """Goes by the parser's events, which come without recursion and leave aliases unexpanded."""
+    """Refuse YAML that is too deep or too large. Parser events are counted, so no alias is ever expanded."""
     sizes: dict[str | None, int] = {}
     unclosed: list[tuple[str | None, int]] = []
     count, name = 0, getattr(file, "name", "the YAML")
@@ -45,7 +45,7 @@ def check_yaml(file: TextIO) -> None:
 
 
 def check_interpolations(tree: Tree) -> None:
-    """A reference is taken for the largest value under a key of that name, wherever it lies."""
+    """Refuse `${...}` that expands too far. Each is assumed to mean the largest value under any key of that name."""
     named: dict[str, list[Any]] = defaultdict(list)
     for key, value in _entries(tree):
         named[key].append(value)
@@ -57,7 +57,7 @@ def check_interpolations(tree: Tree) -> None:
         names = REFERENCE.findall(str(value))
         for name in names:
             if name not in sizes:
-                sizes[name] = 1  # a circle is for OmegaConf to report
+                sizes[name] = 1  # ends a circular reference, which OmegaConf will report
                 sizes[name] = max(map(size_of, named[name]), default=1)
         return 1 + sum(sizes[name] for name in names)
 

@@ -37,7 +37,7 @@ CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
 SLOTS = (*(kind for kind in KINDS if kind not in (*LISTS.values(), *UNCHOSEN)), "cross_attention")
 """The config groups that the registry fills."""
 LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
-"""Those of the `launchers` extra."""
+"""The Hydra launchers that the `launchers` extra installs."""
 HYDRAS_FOLDERS = ("hydra.sweep.dir", "hydra.run.dir")
 
 _lock = threading.RLock()
@@ -124,7 +124,7 @@ class Files:
 
     @cached_property
     def _groups_in_defaults(self) -> Container[str]:
-        """Hydra wants a `+` before any other. It is asked for within `own_hydra`, which may be entered again."""
+        """The groups in the primary config's defaults list. Hydra needs a `+` to select from any other."""
         if self.config_name is None:
             return (*SLOTS, *CONFIG_GROUPS)
         return set(self.compose([]).hydra.runtime.choices)
@@ -187,7 +187,7 @@ class Files:
 
 
 def _load_checked(load: Callable[[Any], Any], file: Any) -> Any:
-    """Hydra reads every YAML file through `OmegaConf.load`, which has no limits."""
+    """Stands in for `OmegaConf.load`, through which Hydra reads YAML, to refuse a file that is too deep or large."""
     if isinstance(file, str | Path):
         with Path(file).open(encoding="utf-8") as opened:
             check_yaml(opened)

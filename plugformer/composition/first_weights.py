@@ -17,7 +17,7 @@ from plugformer.registry.contracts.parametrization import Growth
 from plugformer.registry.contracts.parts import Init, Role
 
 SAMPLES = 2**16
-"""Weights that are drawn to measure an init's spread, which is then known to about 0.3%."""
+"""Weights that are drawn to measure an init's standard deviation, which is then known to about 0.3%."""
 
 
 def initialise(model: Model, registry: Registry, seed: int, only: set[str] | None = None) -> Model:
@@ -30,14 +30,14 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
         init: Init = entry.create(spec.init.options, dim=dim, depth=depth)
         return init
 
-    spread = cache(lambda dim, depth, shape, role: _spread(init_at(dim, depth), shape, role))
+    std_at = cache(lambda dim, depth, shape, role: _measured_std(init_at(dim, depth), shape, role))
     for path, module in model.named_modules():
         if isinstance(module, Drawn) and (only is None or f"{path}.weight" in only):
             depth = depths.get(path.split(".")[0], 1)
             init, gain = init_at(spec.dim, depth), 1.0 if isinstance(module, Table) else module.init_gain
             if (growth := model.weight_growth.get(f"{path}.weight")) is not None:
                 gain *= rules.initial_std(growth) * growth.width ** -power_of_dim(module)
-                gain *= _back_to_base(module, growth, spec.dim, depth, spread)
+                gain *= _std_ratio_to_base(module, growth, spec.dim, depth, std_at)
             with stream(seed, "weights", path), torch.no_grad():
                 if module.std is None:
                     for matrix in module.weight.detach() if isinstance(module, GroupedLinear) else [module.weight]:
@@ -49,18 +49,18 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
     return model
 
 
-def _back_to_base(module: Drawn, growth: Growth, dim: int, depth: int, spread: Callable[..., float]) -> float:
-    """The spread that the weight would be drawn with in the base model, over its own. It holds for any `init`."""
+def _std_ratio_to_base(module: Drawn, growth: Growth, dim: int, depth: int, std_at: Callable[..., float]) -> float:
+    """The weight's initial std in the base model, over that in this one. Both are measured, to suit any `init`."""
     if module.std is not None:
         return 1 / growth.std if module.std else 1.0
     rows, columns = module.weight.shape[-2:]
     grown = (growth.inputs, growth.outputs) if isinstance(module, nn.Embedding) else (growth.outputs, growth.inputs)
     base = tuple(max(1, round(size / factor)) for size, factor in zip((rows, columns), grown, strict=True))
-    here = spread(dim, depth, (rows, columns), module.role)
-    return spread(round(dim / growth.width), round(depth / growth.depth), base, module.role) / here if here else 1.0
+    here = std_at(dim, depth, (rows, columns), module.role)
+    return std_at(round(dim / growth.width), round(depth / growth.depth), base, module.role) / here if here else 1.0
 
 
-def _spread(init: Init, shape: tuple[int, int], role: Role) -> float:
+def _measured_std(init: Init, shape: tuple[int, int], role: Role) -> float:
     weights = torch.empty(math.ceil(SAMPLES / math.prod(shape)), *shape, device="cpu")
     with stream("spread"):
         for matrix in weights:

@@ -32,8 +32,9 @@ def parse(text: str) -> Override:
         raise ConfigError(f"'{text}' is not an override. {fix}")
     # The grammar allows only ASCII outside quotes, and a path is often more than that.
     plain = not re.search(r"""[,\[\]{}'"]|^\w+\(""", value)
+    readable = f"{key}={quoted(value)}" if plain and _needs_quotes(value) else text
     try:
-        return OverridesParser.create().parse_override(f"{key}={quoted(value)}" if plain and _odd(value) else text)
+        return OverridesParser.create().parse_override(readable)
     except HydraException as error:
         if re.search(r".,$", value):
             raise ConfigError(f"{text} ends in a comma. Write several values with no space between them.") from None
@@ -46,7 +47,7 @@ def check_strings(overrides: Sequence[object]) -> None:
         raise ConfigError(f"Each override is one string, as in 'dim=64', not {odd[0]!r}.")
 
 
-def _odd(value: str) -> bool:
+def _needs_quotes(value: str) -> bool:
     return not value.isascii() or any(character in value for character in "()=~!&#;^<>")
 
 
@@ -101,7 +102,7 @@ def as_tree(overrides: Sequence[str], tree: Tree | None = None) -> Tree:
             raise ConfigError(f"{text} has several values. Add -m to run each, or use `plugformer ablate`.")
         if override.is_delete():
             raise ConfigError(f"{text}: there is nothing to delete here. Leave it out.")
-        _lay(tree, override.key_or_group.split("."), override.value())
+        _merge_at(tree, override.key_or_group.split("."), override.value())
     return tree
 
 
@@ -109,7 +110,7 @@ def merged(trees: Iterable[Tree]) -> Tree:
     result: Tree = {}
     for tree in trees:
         for key, value in tree.items():
-            _lay(result, [key], value)
+            _merge_at(result, [key], value)
     return result
 
 
@@ -130,8 +131,11 @@ def delete(tree: Tree, text: str) -> bool:
     return True
 
 
-def _lay(tree: Tree, path: list[str], value: Any, listed: bool = False) -> None:
-    """`listed` is true directly under a key such as `modifiers`, where `NAME=true` must not erase NAME's options."""
+def _merge_at(tree: Tree, path: list[str], value: Any, listed: bool = False) -> None:
+    """Set the value at `path` in place. A name and a mapping of options at one key merge into {"name": ..., ...}.
+
+    `listed` is true directly under a key such as `modifiers`, where `NAME=true` must not erase NAME's options.
+    """
     key, *rest = path
     present = tree.get(key)
     if not rest and not isinstance(value, dict):
@@ -143,4 +147,4 @@ def _lay(tree: Tree, path: list[str], value: Any, listed: bool = False) -> None:
     if not isinstance(present, dict):
         present = tree[key] = {"name": present} if isinstance(present, str) else {}
     for its_path, item in [(rest, value)] if rest else [([str(name)], item) for name, item in value.items()]:
-        _lay(present, its_path, item, key in LISTS)
+        _merge_at(present, its_path, item, key in LISTS)

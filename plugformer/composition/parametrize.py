@@ -87,7 +87,7 @@ class _Scaling:
         elif role == "embedding":
             return Growth(role, outputs=inputs, **sizes)  # a table is [rows, dim], and reads one row at a time
         elif role == "head":
-            role = "hidden"  # no multiplier can reach a bare matrix, so it takes a lower rate in place of one
+            role = "hidden"  # a bare parameter has no forward to hook a multiplier on, so scale its rate instead
         return Growth(role, inputs, outputs, **sizes, aspect=parameter.shape[axes[1]] / parameter.shape[axes[0]])
 
     def logits(self) -> Iterator[tuple[Place, float]]:
@@ -116,7 +116,7 @@ class _Scaling:
         for module, path in self.paths.items():
             if isinstance(module, Attention) and module.heads is not None:
                 growth = self.widening.of(path, _key_width)
-                # Unless it is set outright, the scale has already fallen by the root of the growth.
+                # The default scale, head_dim^-0.5, has already shrunk by sqrt(growth), so undo that.
                 yield ("scores", path), self.rules.scores(growth) * (1 if module in fixed else growth**0.5)
 
     def branches(self) -> Iterator[tuple[Place, float]]:

@@ -17,6 +17,8 @@ from plugformer.registry.options import Option
 
 
 class Level(IntEnum):
+    """Where a setting comes from, weakest first: default.yaml, a preset or checkpoint, the task, and the user."""
+
     DEFAULT = 0
     BASE = 1
     TASK = 2
@@ -36,6 +38,8 @@ MODEL = Site()
 
 @dataclass(frozen=True, eq=False)
 class Setting:
+    """One value, with its source and its scope: the whole model, a `stack`, layer `index`, or `every` nth layer."""
+
     key: str
     option: str | None
     """None for a plain value, and "name" for the choice of a component."""
@@ -156,7 +160,7 @@ class Settings:
         return chosen
 
     def refuse_misfits(self, key: str | None = None) -> None:
-        """Refuse an option that no component under it has."""
+        """Refuse an option that was given, but that the chosen component lacks in every layer where it applies."""
         for setting, (entry, shelf) in self._misfits.items():
             if setting not in self._fitted and key in (None, setting.key):
                 owners = [name for name, other in shelf.items() if setting.option in other.options]

@@ -40,8 +40,9 @@ class Law:
     number: int | None = None
     """Its number among the seven; None for a law of one kind."""
     shrinks: bool = True
+    """Whether a failure is retried on shorter inputs, so that the report shows the smallest."""
     sized: bool = True
-    """False if it builds no model whose windows the length should fill."""
+    """Whether the length is chosen to fill the model's attention windows. False if it does not use that model."""
     thorough: bool = False
     """Whether it is also tried on long inputs, and in training mode."""
     always_long: bool = False
@@ -92,7 +93,7 @@ class Check:
         return reason
 
     def run(self) -> str | None:
-        """The same without the warning."""
+        """Like calling it, but without the warning."""
         __tracebackhide__ = True
         skips: list[str] = []
         for subject, length in self._trials():
@@ -104,7 +105,7 @@ class Check:
         return next(iter(skips), None)
 
     def _trials(self) -> Iterator[tuple[Subject, int | None]]:
-        """The first is at the subject's own length. The others come only once that has shown that it can be built."""
+        """Each subject and length to try; None is the default length. Lazy, since a long length needs a built model."""
         subject = self.subject
         yield subject, None
         if self.law.thorough or self.law.always_long:
@@ -133,6 +134,7 @@ class Check:
         ) from (None if isinstance(error, Violation) else error)
 
     def _failure(self, subject: Subject, length: int | None) -> tuple[Exception, str] | None:
+        """The error and the input that caused it, or None if the law holds up to rounding."""
         found, error = self._run(subject, length)
         miss, exact = next((comparison for comparison in found if not comparison.holds), None), []
         if miss is not None and error is None and subject.dtype != torch.float64:
@@ -148,7 +150,7 @@ class Check:
         return None if error is None else (error, subject.trying)
 
     def _recurs(self, subject: Subject, length: int | None, draw: int) -> bool:
-        """On other tokens. On one input, rounding can tip a ReLU or a router over, which moves results by far more."""
+        """Whether it fails on other random tokens too. On one input, rounding alone can flip a ReLU or a router."""
         twins = subject, subject.in_float64
         for twin in twins:
             twin.draw += draw

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-5, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-"""Of the largest output or gradient. Half precision can show only gross faults."""
+"""The error allowed, relative to the largest output or gradient. Half precision can show only gross faults."""
 TF32_TOLERANCE = TOLERANCES[torch.float16]
 """TF32 keeps 10 bits of each factor, as float16 does."""
 NOISE = 10
@@ -41,7 +41,7 @@ def gap(actual: Tensor, expected: Tensor, largest: float) -> float:
 
 
 def vector_errors(actual: Tensor, expected: Tensor, least: Tensor | None = None) -> Tensor:
-    """Each last-axis vector's error, over the most of its own size, a typical one's and `least`. NaN is infinite."""
+    """Each last-axis vector's error, over max(its norm, the RMS of all the norms, `least`). NaN counts as infinite."""
     actual, expected = actual.detach().double(), expected.detach().double()
     sizes = expected.norm(dim=-1)
     sizes = sizes.maximum(sizes.square().mean().sqrt()).clamp(min=1e-12)

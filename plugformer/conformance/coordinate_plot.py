@@ -10,7 +10,7 @@ from plugformer.analysis.drawings import write_picture
 from plugformer.conformance.coordinates import STEPS, WIDTHS, Coordinates
 
 MOST_NAMED = 7
-"""The next colour is grey, as the other lines are."""
+"""Lines in the legend. The palette's eighth colour is grey, which is kept for the unnamed lines."""
 
 
 def draw_coordinates(found: Coordinates, path: Path) -> None:

@@ -23,8 +23,8 @@ from plugformer.training.trainer import Trainer
 
 WIDTHS, HEAD_WIDTH, STEPS, SEEDS = (64, 128, 256, 512), 16, 10, 4
 LEVEL = 0.33
-"""The largest power of the width that still counts as level. A wrongly scaled layer grows as its root, or faster,
-and a right one may approach its limit as slowly as the fourth root, as the shared values of `mqa` do."""
+"""An output fails if it grows faster than width^LEVEL. A wrongly scaled layer grows as width^0.5 or faster, and a
+correct one may still grow as width^0.25 at these widths, as the shared values of `mqa` do."""
 RUN = ("depth=2", "train.batch_size=8", "train.warmup=0", "schedule=constant", "train.lr=5e-3")
 
 Configure = Callable[[Sequence[str]], Config]
@@ -34,11 +34,11 @@ Configure = Callable[[Sequence[str]], Config]
 class Coordinates:
     overrides: Sequence[str]
     sizes: dict[str, list[float]]
-    """Each module's mean absolute output over the steps, at each of WIDTHS. Modules come as their outputs do."""
+    """Each module's mean absolute output over the steps, at each of WIDTHS, in the order that the modules finish."""
 
     @property
     def powers(self) -> dict[str, float]:
-        """Of the width, that each output grows as. It is infinite where training has diverged."""
+        """For each module, the p for which its output grows as width^p. It is infinite where training has diverged."""
         return {path: _power(sizes) for path, sizes in self.sizes.items()}
 
     @property
@@ -67,7 +67,7 @@ def measure_coordinates(overrides: Sequence[str], configure: Configure) -> Coord
         means = {path: [fmean(run[i][path] for run in runs) for i in range(len(WIDTHS))] for path in heard}
         found = Coordinates(overrides, means)
         if len(runs) == 1 and not LEVEL / 1.5 < max(found.powers.values()) < 1.5 * LEVEL:
-            break  # a narrow output is noisy, but this is no near thing
+            break  # so far from the threshold that more seeds would not change the verdict
     return found
 
 

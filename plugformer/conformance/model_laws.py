@@ -19,7 +19,7 @@ from plugformer.composition.config import configure
 from plugformer.composition.part_builder import plain_backends
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
-from plugformer.conformance.sequence_laws import RANDOM, ROWS, untidied
+from plugformer.conformance.sequence_laws import RANDOM, ROWS, padded_and_packed
 from plugformer.conformance.subject import Subject
 from plugformer.registry.contracts.parts import IGNORED
 
@@ -45,7 +45,7 @@ def backends(subject: Subject, length: int) -> None:
         subject.skips.append(RANDOM)
         return
     if subject.takes_tokens:
-        cases.append(untidied(subject, subject.inputs(ROWS, length)))
+        cases.append(padded_and_packed(subject, subject.inputs(ROWS, length)))
     for inputs in cases:
         subject.attempt(inputs)
         expected, gradients = differentiate(subject, reference, inputs)
@@ -179,7 +179,7 @@ def _leaves(total: Tensor) -> set[Tensor]:
 def moving(subject: Subject, length: int) -> None:
     length = min(length, 4)  # the meta device is slow, and length has no bearing here
     inputs = subject.inputs(2, length)
-    untidy = untidied(subject, subject.inputs(ROWS, length)) if subject.takes_tokens else inputs
+    untidy = padded_and_packed(subject, subject.inputs(ROWS, length)) if subject.takes_tokens else inputs
     for dtype in (torch.float64, torch.bfloat16):
         subject.attempt(inputs, f"after .to({dtype})")
         given = {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}

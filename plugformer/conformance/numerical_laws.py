@@ -17,7 +17,7 @@ from plugformer.registry.contracts.optional import SurrogateGradients
 from plugformer.registry.contracts.positional import Positional
 
 STEPS = (1e-7, 1e-5, 1e-3)
-"""The larger ones are for a part that always works in float32, whose rounding would drown the smallest."""
+"""Finite-difference steps. The larger are for a part that always works in float32, where the smallest rounds away."""
 SLOPE_TOLERANCE = 0.01
 NOT_HOOKED = (ScriptModule, Positional, Modifier)
 DRIFT_LENGTH, DRIFT_TOLERANCE = 2048, 0.03
@@ -52,7 +52,7 @@ def derivatives(subject: Subject, length: int) -> None:
     largest = max(float(gradient.norm()) for gradient in gradients.values())
     inputs = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
     for names in [[name] for name in gradients] if short else [list(gradients)]:
-        # Noise shows a gradient that points astray, and the gradient itself one of the wrong size.
+        # Move along noise, to catch a wrong direction, plus the gradient itself, to catch a wrong magnitude.
         moves = [torch.randn_like(g) + g / g.norm().clamp(min=1e-30) for g in map(gradients.__getitem__, names)]
         claimed = sum(float((gradients[name] * move).sum()) for name, move in zip(names, moves, strict=True))
         size = max(0.01 * largest, sum(float(gradients[name].square().sum()) for name in names) ** 0.5)

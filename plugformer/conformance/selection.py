@@ -35,7 +35,7 @@ SEVEN_LAWS = (
     *(model_laws.backends, model_laws.determinism, model_laws.saving),
     *(model_laws.gradients, numerical_laws.derivatives, model_laws.moving),
 )
-TRYING_COMPANY = {
+DEMANDING_OVERRIDES = {
     "attention": [["pattern=local", "pattern.window=3", "positional=alibi"]],
     "modifier": [["attention=gqa", "pattern=local", "pattern.window=3", "positional=alibi"], ["attention=mla"]],
     "backend": [
@@ -43,7 +43,7 @@ TRYING_COMPANY = {
         ["attention=mla", "pattern=dilated", "pattern.window=3", "positional=alibi"],
     ],
 }
-"""Parts that ask more of a kind than the default model does."""
+"""For each kind, other parts to check it with, which exercise more of it than the default model does."""
 RUN_KINDS = tuple(LISTS.get(key, key) for key in RUN_ROOTS)
 LAWS_WITHOUT_A_MODEL = {"importer": kind_laws.declining, "family": kind_laws.naming, "scan": scan_laws.recurrence}
 
@@ -174,7 +174,7 @@ def _variants(kind: str, name: str, entry: Entry, given: set[str]) -> list[list[
         variants = [[choice]]
     else:
         variants = [[choice, *options] for options in option_sets(key, entry)]
-    variants += [[*company, *variants[0]] for company in TRYING_COMPANY.get(kind, [])]
+    variants += [[*others, *variants[0]] for others in DEMANDING_OVERRIDES.get(kind, [])]
     if kind == "attention":
         variants.append([f"cross_{text}" for text in variants[0]])
     return variants

@@ -64,13 +64,13 @@ def cache(subject: Subject, length: int) -> None:
     steps = [1] * length if length <= 16 else [1, 1, length - 2 - few, *[1] * few]
     chunks = [length // 3, 1, length // 2, length]
     _in_chunks(subject, {name: value[:1] for name, value in plain.items()}, steps)
-    untidy = untidied(subject, plain)
+    untidy = padded_and_packed(subject, plain)
     _in_chunks(subject, untidy, chunks, parents=[2, 0, 0])
     if length > subject.length:  # the rest differ from these in ways that length has no bearing on
         return
     _in_chunks(subject, plain, chunks)
     _in_chunks(subject, untidy, [length - few, *[1] * few], parents=[1, 2, 1, 0], static=True)
-    if "global_mask" in untidy:  # without marks, such a pattern gets a ring
+    if "global_mask" in untidy:  # the cache can be a ring buffer only without global tokens, so try that too
         _in_chunks(subject, {name: value for name, value in untidy.items() if name != "global_mask"}, steps)
 
 
@@ -107,7 +107,7 @@ def _in_chunks(
 )
 def padding(subject: Subject, length: int) -> None:
     if subject.is_random:
-        _with_the_rest_changed(subject, untidied(subject, subject.inputs(ROWS, length)))
+        _with_the_rest_changed(subject, padded_and_packed(subject, subject.inputs(ROWS, length)))
         return
     expected = subject.run(alone := subject.inputs(1, length))
     subject.attempt(rows := subject.inputs(ROWS, length), "together, and the last row alone")
@@ -151,7 +151,7 @@ def _with_the_rest_changed(subject: Subject, inputs: dict[str, Any]) -> None:
         _unmoved_by(subject, inputs, subject.run(inputs), ~watched, "the last document's outputs move")
 
 
-def untidied(subject: Subject, inputs: dict[str, Any]) -> dict[str, Any]:
+def padded_and_packed(subject: Subject, inputs: dict[str, Any]) -> dict[str, Any]:
     """Three rows of tokens with padding on each side and within, documents, and marks where a pattern reads them."""
     untidy = dict(inputs)
     for (name, tokens), stack in zip(inputs.items(), reversed(subject.model.stacks), strict=False):
@@ -170,4 +170,5 @@ def untidied(subject: Subject, inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _about(name: str, fact: str) -> str:
+    """The name of the argument that holds `fact`, such as the mask, for "inputs" or for "source"."""
     return fact if name == "inputs" else f"source_{fact}"

@@ -25,9 +25,9 @@ SIZES = ("dim=32", "heads=4", "depth=2", f"vocab_size={VOCABULARY}", "max_length
 SHORT, LONG, LONGEST = 12, 300, 1200
 """`LONG` is past the length that backends serve as one tile, and off the tile grid."""
 DROPOUT = 1e-9
-"""In training mode. It takes the code that dropout takes, and yet drops nothing, so results can be compared."""
+"""The rate in training mode. It runs dropout's code path and yet drops nothing, so results can be compared."""
 SPREAD = 0.3
-"""Of the noise added to every parameter. Near-zero weights make attention uniform, which hides positional faults."""
+"""The std of noise added to each parameter. Near-zero weights make attention uniform, which hides positional faults."""
 
 
 @dataclass
@@ -141,7 +141,7 @@ class Subject:
 
     @contextmanager
     def may_decline(self) -> Iterator[None]:
-        """A backend may refuse a request, aloud. That breaks no law, and shows nothing either."""
+        """Record a backend's refusal as a skip, since refusing a request breaks no law."""
         try:
             yield
         except BackendError as refusal:
@@ -173,7 +173,7 @@ class Subject:
 
     @property
     def long(self) -> int:
-        """Past the tiles, the windows, and any whole-number option, which may be the size of a chunk."""
+        """A length beyond one tile, every window, and any whole-number option, which may be the size of a chunk."""
         options = (value for _, choice in self.model.spec.choices() for _, value in choice.pairs)
         sizes = [value + SHORT for value in options if isinstance(value, int) and value + SHORT <= LONGEST]
         room = [stack.limit * 2 // 3 - 2 for stack in self.model.stacks if stack.limit]  # packing adds a half
@@ -190,6 +190,7 @@ class Subject:
         return dict(zip(("inputs", "source") if self.model.reads_source else ("inputs",), drawn, strict=False))
 
     def attempt(self, inputs: dict[str, Any], how: str = "") -> None:
+        """Note the inputs that are about to be tried, for the report if the law fails."""
         shown = [f"{name}={_short(value)}" for name, value in inputs.items() if isinstance(value, Tensor)]
         self.trying = ", ".join([*shown, *filter(None, [how])])
 

@@ -14,7 +14,7 @@ from plugformer.registry.contracts.scan import Recurrence, Scan
 from plugformer.registry.errors import PluginWarning
 
 WIDTHS = (32, 64, 128, 256)
-"""Of keys and values. The library's kernels work in tiles, and its models use these."""
+"""The key and value widths that are accepted. The library's kernels work in tiles, and its own models use these."""
 FORGETS_ALL = -40.0
 """Stands for minus infinity, which the kernels' running sums cannot hold. exp(-40) is far under any rounding."""
 
@@ -57,14 +57,14 @@ def suits_device(tensor: Tensor) -> bool:
 
 
 def miscompiles(device: torch.device) -> bool:
-    """The library's later releases refuse this case themselves, but only in the backward pass."""
+    """Whether Triton gets the gradients wrong on this card. The library's own check waits for the backward pass."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
         return False
     return (3, 4) <= tuple(map(int, re.findall(r"\d+", import_module("triton").__version__)[:3])) < (3, 7, 1)
 
 
 def product_dtype(recurrence: Recurrence) -> torch.dtype:
-    """The narrowest type among the three. A mixer may have left the others in float32 for an exact kernel's sake."""
+    """The narrowest type of query, key and value. A mixer may keep some in float32, for the kernels that use that."""
     return min(
         (x.dtype for x in (recurrence.query, recurrence.key, recurrence.value)), key=lambda dtype: dtype.itemsize
     )

@@ -16,12 +16,13 @@ from plugformer.registry.contracts.pattern import Reach
 from plugformer.registry.contracts.sight import Sight, Span
 
 DOCUMENT = 1 << 26
-"""More than twice any document's length."""
+"""What `moment` adds for each document: more than twice any document's length."""
 CLASS = 1 << 46
+"""What `place` adds for each residue class: more than any `moment`."""
 
 
 def moment(span: Span, packed: bool) -> Tensor:
-    """Grows along a row, and jumps between documents by more than any reach."""
+    """Each token's position, offset by its document so that no window spans two documents."""
     return span.order + span.documents * DOCUMENT if packed and span.documents is not None else span.order
 
 
@@ -37,6 +38,8 @@ def is_global(span: Span, reach: Reach) -> Tensor:
 
 @dataclass(frozen=True)
 class Arrangement:
+    """A permutation of the queries and of the keys, and the mask's rules in that order."""
+
     sight: Sight
     queries: Tensor | None = None
     """[batch or 1, length]: the original column of each query; None if nothing moved."""

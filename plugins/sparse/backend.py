@@ -17,9 +17,9 @@ from plugformer.plugins.sparse.mask_cache import cached_mask
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 
 SHORT = 256
-"""With no more queries than this there is too little to skip to pay for looking."""
+"""Up to this many queries, finding the empty tiles costs more than skipping them saves."""
 SHORT_FOR_BLOCKS_ON_CUDA = 4096
-"""Finding the blocks waits for the device, and each tile takes several launches, where `flash` takes one a strip."""
+"""The same without FlexAttention: finding the blocks syncs with the GPU, and each tile takes several launches."""
 
 
 class Sparse(Backend):

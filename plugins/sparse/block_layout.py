@@ -12,12 +12,14 @@ from plugformer.registry.contracts.sight import Sight, Span
 GRAIN = 32
 """Keys are kept or skipped in blocks of this many."""
 KEPT_PER_QUERY = 512
+"""How many mask entries may be precomputed for each query, which keeps memory linear in the length."""
 FAR = 1 << 62
 PIECE = 4096
 """How many keys at a time an unbounded pattern is tried on."""
 
 
 def occupied_strips(request: Request) -> list[Strip]:
+    """For each strip of queries, the tiles of keys that it may see."""
     sight = request.sight
     height, width = tile_shape(request)
     occupied = _by_bounds(sight, height)
@@ -111,7 +113,7 @@ def _blocks(values: Tensor, size: int, fill: int) -> Tensor:
 
 
 def _by_trial(sight: Sight, height: int, candidates: Tensor) -> Tensor:
-    """For a pattern that promises nothing: evaluate it, one piece at a time."""
+    """For a pattern with no `reach`: evaluate its mask over the `candidates`, one piece at a time."""
     occupied = torch.zeros_like(candidates)
     length = sight.keys.length
     piece = min(PIECE, GRAIN * max(4, length // (4 * GRAIN)))

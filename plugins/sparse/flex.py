@@ -31,7 +31,7 @@ def suits(request: Request) -> bool:
     # A rule's captured gradients would need one atomic addition per score, into tensors of any shape.
     if altered_bias(request) or (request.score_mod is not None and request.score_mod.captures_gradients):
         return False
-    # Those of a bias or of a rule's data are added that way too, in no fixed order.
+    # The gradients of a bias or of a rule's data use atomic additions too, which are not deterministic.
     learned = [*request.bias_parameters, *(() if request.score_mod is None else request.score_mod.tensors())]
     if torch.are_deterministic_algorithms_enabled() and any(tensor.requires_grad for tensor in learned):
         return False
@@ -73,7 +73,7 @@ def score_function(request: Request) -> Callable[[Tensor, Tensor, Tensor, Tensor
 
 
 def _tokens(sight: Sight, by_column: bool, row: Tensor, query: Tensor, key: Tensor) -> tuple[Span, Span]:
-    """The facts about one query and one key. When columns say it all, the kernel need load nothing."""
+    """The spans of one query and one key. With `by_column` they are the indices, so the kernel loads no tensor."""
     if by_column:
         query = query + sight.offset if sight.offset else query
         return Span(query, query), Span(key, key)

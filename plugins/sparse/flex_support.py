@@ -13,10 +13,10 @@ from plugformer.components.kernels.torch_internals import compiler_errors
 from plugformer.registry.contracts.backend import Request
 from plugformer.registry.errors import PluginWarning
 
-ROOMY = 160 * 1024
-"""The shared memory of an A100, for which PyTorch's kernels are sized. On a card with less, some do not fit."""
+A100_SHARED_MEMORY = 160 * 1024
+"""In bytes. PyTorch's kernels are sized for it, so some do not fit on a card with less."""
 USUAL_WIDTH = 128
-"""Nor do all wider heads, on any card."""
+"""The kernel for a wider head may not fit in shared memory on any card."""
 
 _outcomes: dict[tuple[object, ...], str | None] = {}
 """For each kind of kernel that has been tried: why it failed, or None."""
@@ -34,7 +34,7 @@ def ruled_out(request: Request) -> str | None:
 
 
 def obstacle(request: Request) -> str | None:
-    """The same, or else how an earlier try failed."""
+    """Why FlexAttention cannot be used: it is `ruled_out`, or an earlier try to compile it failed."""
     return ruled_out(request) or _failure(*_kind(request))
 
 
@@ -78,7 +78,7 @@ def _ruled_out(in_larger_graph: bool, *kind: Any) -> str | None:
         return "needs Triton, which is not installed"
     if card.major < (8 if dtype == torch.bfloat16 else 7):
         return f"needs a newer card for {str(dtype).removeprefix('torch.')}"
-    fits = getattr(card, "shared_memory_per_block_optin", 0) >= ROOMY and max(widths) <= USUAL_WIDTH
+    fits = getattr(card, "shared_memory_per_block_optin", 0) >= A100_SHARED_MEMORY and max(widths) <= USUAL_WIDTH
     if in_larger_graph and kind not in _outcomes and not fits:  # a failure there would take the whole graph with it
         return "is untried on this card, which one uncompiled pass would mend"
     return None

@@ -24,7 +24,7 @@ def cached_mask(request: Request, what: str, make: Callable[[], T]) -> T:
     # A batch-wide span makes a batch-wide mask, and one made in inference mode cannot be used in training.
     shape = (*sight.queries.order.shape, sight.keys.length, request.device, torch.is_inference_mode_enabled())
     key = (what, id(sight.pattern), sight.causal, *shape)
-    _kept[key] = _kept.pop(key) if key in _kept else (sight.pattern, make())  # holding it keeps its id unique
+    _kept[key] = _kept.pop(key) if key in _kept else (sight.pattern, make())  # held, so that its id is not reused
     value: T = _kept[key][1]
     if len(_kept) > LIMIT:
         del _kept[next(iter(_kept))]

@@ -12,7 +12,7 @@ from plugformer.plugins.sparse.windows import Windowed
 from plugformer.registry.contracts.backend import Kernel, Request
 
 MEAN_KEYS = 512
-"""Each strip's keys and mask are kept for the backward pass, which is linear only while strips are narrow."""
+"""The most keys per strip, on average. Each strip's keys and mask are saved for backward, so more is too costly."""
 GROUP = 8
 """Strips whose gradients are held at once."""
 

@@ -86,7 +86,7 @@ def compare(decode: Decode, mode: Mode, outcome: Outcome) -> None:
 
 
 def _noting(kernel_name: Callable[[Request], str], outcome: Outcome, planned: list[int], request: Request) -> str:
-    """A hook on the model would show the kernels too, but would stop the replay."""
+    """Wraps a backend's `kernel_name` to record its calls. A forward hook would do too, but would turn replay off."""
     outcome.kernels.add(name := kernel_name(request))
     planned.append(request.sight.queries.length)
     return name

@@ -26,11 +26,11 @@ PATTERNS = {
     "longformer": Longformer(window=11, global_tokens=2),
 }
 SHARPNESS = 2.0
-"""The spread of the scores. A few keys then decide each query, so a wrong mask changes it by about its own size."""
+"""The std of the scores. A few keys then dominate each query, so a wrong mask gives a large error."""
 TOLERANCES = {"float32": 1e-4, "tf32": 8 * 2**-10, "float16": 4 * 2**-10, "bfloat16": 4 * 2**-7}
-"""Of a query's result, in steps of the type's last bit: a fused kernel rounds the bias, the weights and the result.
-TF32 may cut bits off where float16 rounds, which doubles the error. Float32's is for long sums and fast exponentials.
-Gradients are rounded twice as often, and get twice as much."""
+"""The relative error allowed in a query's result. Half precision gets 4 ulps, since a fused kernel rounds the bias,
+the weights and the result. TF32 gets 8, since it may truncate where float16 rounds. Float32's allows for long sums and
+fast exponentials. Gradients are rounded twice as often, and get twice as much."""
 
 
 @dataclass(frozen=True)

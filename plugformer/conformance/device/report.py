@@ -9,8 +9,10 @@ from plugformer.conformance.device.case import Case, Outcome
 from plugformer.conformance.device.machine import anonymous, facts
 from plugformer.conformance.device.plan import Plan
 
-SHOWN_ALIKE, SHOWN, LONGEST_TEXT = 2, 20, 1200
-"""Of failures in one kernel and precision, and in all; and characters of each. A report must fit in one comment."""
+# These keep a report short enough for one comment in a bug tracker.
+SHOWN_ALIKE = 2  # failures with the same kernel and precision
+SHOWN = 20  # failures in all
+LONGEST_TEXT = 1200  # characters of each
 VERDICTS = ("passed", "failed", "skipped", "not run")
 
 

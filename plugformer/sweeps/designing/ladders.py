@@ -27,7 +27,7 @@ def with_base(variant: Variant, job: Job, smallest: Job, rungs: Sequence[Job]) -
     same_heads = len({rung.blueprint.spec.stacks[-1].own.heads for rung in rungs}) == 1
     if same_heads or options.get("base_dim") in (None, spec.dim):  # or else the base's heads are not known
         sizes["base_heads"] = spec.stacks[-1].own.heads
-    if len(depths := {len(stack.layers) for stack in spec.stacks}) == 1:  # or else the runs say that they have none
+    if len(depths := {len(stack.layers) for stack in spec.stacks}) == 1:  # stacks of unequal depth have no one base
         sizes["base_depth"] = depths.pop()
     added = [f"parametrization.{key}={size}" for key, size in sizes.items() if options.get(key, 0) is None]
     return replace(variant, shared=[*variant.shared, *added]) if added and job.run.pretrained is None else variant
