@@ -3,15 +3,18 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 PEERS = $(VENV)/.peers
-DATA ?= $(firstword $(wildcard data ../shared/data) data)
+DATA ?= data
 
-.PHONY: demo test lint catalogue bench bench-attention bench-ideas bench-parts gpu-check
+.PHONY: demo test test-hub lint catalogue bench bench-attention bench-ideas bench-parts gpu-check
 
 demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal $(OPTIONS)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -m "not hub" $(OPTIONS)
+
+test-hub: $(READY)
+	$(BIN)/pytest -n 2 --dist worksteal -m hub $(OPTIONS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

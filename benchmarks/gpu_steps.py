@@ -54,7 +54,7 @@ def steps(data: Path) -> list[Step]:
         tests("tests", 6, *(f"--ignore={path}" for path in (*CONTRACT, *GRID))),
         tests("contract", 6, *CONTRACT),
         Step("ranks", ("benchmarks/two_gpus.py", "ranks"), 5, gpus=2),
-        Step("sweep", ("benchmarks/two_gpus.py", "sweep"), 3, ("hydra_plugins.hydra_joblib_launcher",), gpus=2),
+        Step("sweep", ("benchmarks/two_gpus.py", "sweep"), 3, gpus=2),
         tests("grid", 10, *GRID),
         Step("decoding", (*SPEED, "gpt2"), 6, ("transformers",)),
         Step("attention", ("benchmarks/attention.py", "--suite", "cuda"), 4),

@@ -46,14 +46,15 @@ def ranks(device: str, folder: Path) -> bool:
 def sweep(device: str, folder: Path) -> bool:
     """Each run's norm notes where it ran, which its result does not say."""
     grid = ("ablate", "--plugin", str(PLUGIN), *RUN, f"device={device}", "precision=float32", "norm=noting", "seeds=3")
-    launchers = {"one": (), "two": ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")}
-    for name, launcher in launchers.items():
+    for name, launcher in {"one": ["hydra/launcher=basic"], "two": []}.items():
         os.environ["PLACES"] = str(places := folder / f"{name}.txt")
-        _here(*grid, "positional=rope,alibi", *launcher, f"out={folder / name}")
+        arguments = [*grid, "positional=rope,alibi", *launcher, f"out={folder / name}"]
+        if (command := subprocess.Popen([sys.executable, "-m", "plugformer", *arguments], stdout=sys.stderr)).wait():
+            raise SystemExit(command.returncode)
     runs = [path.parent.relative_to(folder / "one") for path in (folder / "one").rglob("result.json")]
     apart = max(_apart(folder / "two" / run, folder / "one" / run) for run in runs)
-    # This process probes each arm before the workers train it. On a CPU, the workers stand for the devices.
-    noted = [line.split() for line in places.read_text().splitlines() if not line.startswith(f"{os.getpid()} ")]
+    # The command itself probes each arm before the workers train it. On a CPU, the workers stand for the devices.
+    noted = [line.split() for line in places.read_text().splitlines() if not line.startswith(f"{command.pid} ")]
     used = {where if device == "cuda" else process for process, where in noted if where.startswith(device)}
     return _row(f"a sweep of {len(runs)} runs", len(used), apart, TOLERANCES["float32"])
 
@@ -88,7 +89,7 @@ def _apart(folder: Path, expected: Path) -> float:
 
 
 def _row(title: str, devices: int, apart: float, allowed: float) -> bool:
-    met = devices == 2 and apart <= allowed
+    met = devices >= 2 and apart <= allowed
     print(f"| {title} | {devices} | {apart:.1e} | {allowed:.0e} | {'yes' if met else 'NO'} |", flush=True)
     return met
 

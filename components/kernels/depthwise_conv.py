@@ -18,7 +18,7 @@ BLOCK = 1 << 17
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     usable = plain_cpu(x, weight) and torch.backends.mkldnn.enabled and autocast_dtype(x.device) is None
-    return usable and x.numel() >= LARGE
+    return bool(usable) and x.numel() >= LARGE
 
 
 class DepthwiseConv(torch.autograd.Function):

@@ -106,7 +106,8 @@ def _check_parts(targets: list[str], options: list[str], hardware: Hardware, reg
     try:
         components = [f"{kind}={name}" for target in targets for kind, name in components_of(target, registry)]
     except PluginError as error:
-        print(f"FAILED: {error}")
+        failure = {"component": " ".join(targets), "checks": 0, "passed": 0, "broken": {"loading": str(error)}}
+        print(json.dumps([failure], indent=2) if as_json else f"FAILED: {error}")
         return 1
     outcomes: list[Tree] = []
     for component in components:

@@ -64,7 +64,9 @@ class Widening:
 
         def layer(spec: LayerSpec) -> LayerSpec:
             slots: Tree = {slot: choice(slot, its) for slot, its in vars(spec).items() if isinstance(its, Choice)}
-            return replace(spec, heads=heads * spec.heads, **slots)
+            modifiers = tuple(choice("modifier", its) for its in spec.modifiers)
+            return replace(spec, heads=heads * spec.heads, modifiers=modifiers, **slots)
 
         stacks = (replace(s, own=layer(s.own), layers=tuple(map(layer, s.layers))) for s in self.spec.stacks)
-        return replace(self.spec, dim=2 * self.spec.dim, head=choice("head", self.spec.head), stacks=tuple(stacks))
+        ends: Tree = {slot: choice(slot, getattr(self.spec, slot)) for slot in ("embedding", "head")}
+        return replace(self.spec, dim=2 * self.spec.dim, stacks=tuple(stacks), **ends)

@@ -60,6 +60,7 @@ def describe(job: Job) -> Tree:
         "precision": job.hardware.precision,
         "threads": torch.get_num_threads(),
         "runs_at_once": job.runs_at_once,
+        **({"crowded": True} if job.crowded else {}),
         "ranks": job.ranks.size,
         "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
         "plugins": plugins,

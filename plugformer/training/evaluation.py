@@ -52,13 +52,24 @@ def final_metrics(model: Model, job: Job) -> dict[str, float]:
     metrics = dict(usual)
     for length, task in job.at_lengths.items():
         size = max(1, job.pass_size * job.run.train.length // max(length, job.run.train.length))
-        scored = length == job.run.train.length and "length" in job.config.registry["task"][job.run.task.name].needs
-        found = usual if scored else evaluate(model, task, job.hardware, size, job.ranks)
+        found = (
+            usual
+            if size == job.pass_size and _same_task(task, job.task)
+            else evaluate(model, task, job.hardware, size, job.ranks)
+        )
         metrics |= {f"{name}@{length}": value for name, value in found.items()}
     if job.harness is not None and job.task.tokenizer is not None and math.isfinite(metrics.get("val_loss", 0)):
         with job.hardware.computing():
             metrics |= job.harness.suite.score(model, job.task.tokenizer, job.harness.length)
     return metrics
+
+
+def _same_task(task: Task, other: Task) -> bool:
+    """Whether one is an unchanged copy of the other, as a task at its own length usually is."""
+    ours, theirs = vars(task), vars(other)
+    if type(task) is not type(other) or ours.keys() != theirs.keys():
+        return False
+    return all(value is theirs[key] or (type(value) is int and value == theirs[key]) for key, value in ours.items())
 
 
 def _over_sources(found: dict[str, dict[str, float]], shares: dict[str, float]) -> dict[str, float]:

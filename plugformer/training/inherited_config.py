@@ -58,8 +58,13 @@ def _names_files(given: Tree, required: Sequence[str]) -> bool:
 
 
 def _replaced(reader: Entry, given: Tree) -> Sequence[str]:
-    alternatives = reader.declares.alternatives
-    return alternatives if given.keys() & set(alternatives) else ()
+    """The run's options that the given ones rule out. Another split replaces every option of the old one."""
+    if not given.keys() & set(alternatives := reader.declares.alternatives):
+        return ()
+    return [
+        *alternatives,
+        *(key for key in reader.options if "validation" in alternatives and key.startswith("validation_")),
+    ]
 
 
 def dropped_options(config: Config) -> list[str]:

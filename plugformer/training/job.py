@@ -29,7 +29,7 @@ from plugformer.training.inherited_config import dropped_options, earlier_run, h
 from plugformer.training.memory import ample_memory, check_memory
 from plugformer.training.parallel import Ranks
 from plugformer.training.task_setup import Base, create_task, tokenizer_for
-from plugformer.utils.host import SCHEDULER_STATISTICS, unqueued_time
+from plugformer.utils.host import SCHEDULER_STATISTICS, unqueued_time, usable_cores
 
 FINE_TUNING_SLOWDOWN = 30
 
@@ -139,6 +139,14 @@ class Job:
         """What times its steps. A run that shares the cores is not charged for the time that it waits for one."""
         one_core = self.runs_at_once > 1 and not self.hardware.cuda and torch.get_num_threads() == 1
         return unqueued_time if one_core and SCHEDULER_STATISTICS.exists() else time.perf_counter
+
+    @property
+    def crowded(self) -> bool:
+        """Whether its times include waiting for a GPU or for cores that another run of its sweep has."""
+        if self.runs_at_once == 1 or self.clock is unqueued_time:
+            return False
+        places = torch.cuda.device_count() if self.hardware.cuda else usable_cores() // torch.get_num_threads()
+        return self.runs_at_once > places
 
     @property
     def pass_size(self) -> int:

@@ -36,5 +36,5 @@ def as_begun(job: Job, folder: Path) -> Job:
         begun = Job.prepare(replace(job.config, experiment=merged([stored, job.config.experiment])), tokenizer)
     except PlugformerError:  # it has saved nothing yet, or is another run, which is refused later
         return job
-    begun = replace(begun, earlier_runs=0, migrated=True)
+    begun = replace(begun, earlier_runs=0, migrated=True, runs_at_once=job.runs_at_once)
     return job if obstacle_to(folder, describe(begun)) else begun

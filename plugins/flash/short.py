@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.kernels.tiling import bounds_from_shape
+from plugformer.components.kernels.torch_internals import transformed
 from plugformer.plugins.flash.masks import additive_mask, farthest_apart, form_of
 from plugformer.registry.contracts.backend import Kernel, Request
 
@@ -19,8 +20,9 @@ STRIP = 64
 
 
 def serves(request: Request) -> bool:
-    usual = request.device.type == "cpu" and request.dtype == torch.float32 and not torch.compiler.is_compiling()
-    if not (usual and request.gradients) or request.dropout or request.extras:
+    if request.device.type != "cpu" or request.dtype not in (torch.float32, torch.float64) or not request.gradients:
+        return False
+    if request.dropout or request.extras or torch.compiler.is_compiling() or transformed():
         return False
     longest = min(LONGEST, KEYS_PER_CHANNEL * request.heads.key_width)
     return all(SHORTEST <= span.length <= longest for span in (request.sight.queries, request.sight.keys))

@@ -1,5 +1,7 @@
 """The kit must bite: each component here has one fault, and must fail the law that is about it."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -237,3 +239,9 @@ def test_the_command_exits_1_and_names_the_law(cli, registry):
 @pytest.mark.parametrize("target", ["decoding=beam", "optimizer=muon", "importer=huggingface"])
 def test_the_command_exits_0_for_a_sound_part(cli, target):
     assert "checks passed" in cli("check", target).out
+
+
+def test_a_plugin_that_does_not_load_fails_in_json_too(cli, registry, monkeypatch):
+    monkeypatch.setitem(registry.failures, "mine", "it has no hook")
+    (outcome,) = json.loads(cli("check", "mine", "--json", status=1).out)
+    assert "it has no hook" in outcome["broken"]["loading"]

@@ -1,4 +1,4 @@
-"""The manual's commands run, and its links and catalogue are current. The tutorial runs with the install tests."""
+"""The manual's commands run, and its links and catalogue are current. The plugin guide runs with the install tests."""
 
 import re
 import shlex
@@ -28,6 +28,13 @@ def test_links_lead_somewhere(page):
 def test_commands_run(cli, page):
     for line in blocks(page, "sh")[0].replace("\\\n", " ").splitlines():
         assert cli(*shlex.split(line)[1:]).out
+
+
+def test_the_tutorial_runs_with_short_trainings(registry, cli, tmp_path):
+    (tmp_path / "reglu.py").write_text(blocks("docs/tutorial.md", "python")[0])
+    for line in "".join(blocks("docs/tutorial.md", "sh")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line.replace("train.steps=300", "train.steps=2"))
+        assert cli(*words[1:], *["--dry-run"] * ("ablate" in words)).out
 
 
 def test_the_experiment_file_composes(cli, tmp_path):

@@ -271,3 +271,17 @@ def test_a_bare_matrix_whose_layout_matters_is_warned_of(registry):
 def test_a_run_says_when_it_has_no_base():
     notes = job("task=copy", "parametrization=completep", "parametrization.base_dim=8").notes
     assert len(notes) == 1 and "has no base_depth" in notes[0]
+
+
+def test_a_modifiers_width_option_grows_like_a_layers(registry):
+    class Bottleneck(plugformer.Modifier):
+        def __init__(self, dim: int, *, hidden: int = 8):
+            super().__init__()
+            self.down, self.up = plugformer.Linear(dim, hidden), plugformer.Linear(hidden, 1)
+
+        def modify_value(self, value, x, context):
+            return value * self.up(self.down(x))[:, None]
+
+    plugformer.register("modifier", "bottleneck", Bottleneck)
+    found = settings(*WIDE, "parametrization=mup", "modifiers.bottleneck.hidden=64")
+    assert [rate for name, (rate, *_) in found.items() if name.endswith("bottleneck.up")] == [1 / 4] * 2

@@ -88,9 +88,15 @@ def scaling(run, names):
     assert (names["fit"].alpha, names["fit"].beta) == pytest.approx((0.34, 0.28), abs=1e-3)
 
 
+def tutorial(run, names):
+    run()
+    assert plugformer.build("activation=reglu", "depth=1").decoder.layers[0].feedforward.gate is not None
+    assert names["ReGLU"]()(torch.tensor([-1.0, 2.0]), torch.tensor([5.0, 3.0])).tolist() == [0, 6]
+
+
 USES = {"README.md": readme} | {
     f"docs/{use.__name__.replace('_', '-')}.md": use
-    for use in (architecture, layers, plugins, pretrained, python, fine_tuning, scaling)
+    for use in (architecture, layers, plugins, pretrained, python, fine_tuning, scaling, tutorial)
 }
 
 

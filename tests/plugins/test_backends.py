@@ -242,9 +242,10 @@ def test_flash_skips_the_future():
     ("overrides", "length", "kernel"),
     [
         ([], 300, "flash: fused CPU kernel"),
-        (["positional=alibi"], 64, "flash: fused CPU kernel with a one-tile mask"),
+        (["positional=alibi"], 64, "flash: matrix products, for a short sequence"),
+        (["positional=alibi"], 200, "flash: fused CPU kernel with a one-tile mask"),
         (["positional=alibi"], 300, "flash: tiles, for a bias"),
-        (["positional=t5"], 64, "flash: tiles, for a learned bias"),
+        (["positional=t5"], 200, "flash: tiles, for a learned bias"),
         (["pattern=local"], 300, "sparse: blocks"),
     ],
 )

@@ -36,6 +36,7 @@ def caveats(each: GroupSummary) -> Iterator[str]:
         used = {o.result.get(key) for arm in arms for _, o in arm.counted if o.status == COMPLETED}
         if len(used) > 1 and not any(key in arm.changes for arm in arms):
             yield f"The runs differ in {key} ({', '.join(sorted(map(str, used)))}), which may move the figures."
+    yield from _speeds(arms)
 
 
 def remarks(each: GroupSummary) -> Iterator[str]:
@@ -60,6 +61,20 @@ def _budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
     for (*budget, meant), those in unequal.items():
         opening = f"At {stated}," if meant else "Unequal budgets:"
         yield f"{opening} {_names(those)} trained for {spent(*budget)}, and the baseline for {spent(*usual)}."
+
+
+def _speeds(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    timed = [outcome.result for arm in arms for outcome in arm.completed if outcome.result.get("seconds")]
+    shares = sorted({(result.get("runs_at_once", 1), result.get("threads") or 0) for result in timed})
+    listed = " and ".join(
+        f"{runs} at a time with {threads} thread{'s' * (threads != 1)} each" for runs, threads in shares
+    )
+    if any(result.get("crowded") for result in timed):
+        yield "Speeds and times are not comparable: runs had to wait for each other's cores or GPU."
+    elif len(shares) > 1:
+        yield f"Speeds and times are not comparable: the runs went {listed}."
+    elif shares and shares[0][0] > 1:
+        yield f"The runs went {listed}. Their speeds compare with each other, but not with a run that had the machine."
 
 
 def _undecided(arms: Sequence[ArmSummary]) -> Iterator[str]:

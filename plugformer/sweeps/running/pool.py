@@ -78,7 +78,7 @@ class Pool:
         return lost
 
     def _start(self) -> Connection:
-        pipe, far_end = self.context.Pipe()
+        pipe, far_end = multiprocessing.Pipe()
         process = self.context.Process(target=_serve, args=(self.worker, far_end))
 
         def start() -> None:

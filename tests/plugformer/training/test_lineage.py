@@ -89,6 +89,13 @@ class Repeated(TextData):
             {"source": "a.tsv", "target": "a.tsv", "validation": 1.0},
             False,
         ),
+        (
+            "task=seq2seq data=pairs data.source=a.tsv data.target=a.tsv max_new_tokens=1 "
+            "data.validation_source=book.txt data.validation_target=book.txt",
+            "data.validation=0.2",
+            {"validation": 0.2, "validation_source": None, "validation_target": None},
+            True,
+        ),
     ],
 )
 def test_eval_applies_data_options_to_the_runs_own_source(train, registry, trained_with, given, changes, warns):

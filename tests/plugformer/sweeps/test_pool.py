@@ -1,0 +1,194 @@
+"""The default launcher: how many runs share the machine, and that sharing it changes and loses nothing."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import plugformer
+from plugformer.components.norms import RMSNorm
+from plugformer.sweeps.running import launch, sharing
+from plugformer.sweeps.running.sharing import Demand, Resources
+from plugformer.utils import host
+from support.sweeps import TINY, figures, made_up, report
+
+GB = 10**9
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and signals a process group")
+two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="one core")
+forks = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="no forks here")
+
+
+@pytest.fixture
+def cores(command, monkeypatch):
+    """Makes this process see so many cores."""
+
+    def see(count):
+        monkeypatch.setattr(launch, "usable_cores", lambda: count)
+        torch.set_num_threads(count)
+
+    return see
+
+
+def runs(folder="out"):
+    return [json.loads(path.read_text()) for path in sorted(Path(folder).rglob("result.json"))]
+
+
+def shares(folder="out"):
+    return {(run["runs_at_once"], run["threads"]) for run in runs(folder)}
+
+
+@pytest.mark.parametrize(
+    ("demands", "at_once", "threads"),
+    [
+        ([Demand()] * 20, 8, 1),
+        ([Demand()] * 3, 3, 2),
+        ([Demand()], 1, None),
+        ([Demand(threads=4)] * 9, 2, 4),
+        ([Demand(threads=8)] * 9, 1, None),
+        ([Demand(), Demand(memory=7 * GB)] * 5, 2, 4),
+        ([Demand(memory=9 * GB)] * 9, 1, None),
+        ([Demand(), Demand(timed=True)] * 5, 1, None),
+        ([Demand(cuda=True)] * 9, 4, 2),
+    ],
+)
+def test_runs_fill_eight_cores_or_four_gpus_within_half_of_the_memory(monkeypatch, demands, at_once, threads):
+    monkeypatch.setattr(sharing, "host_memory", lambda: 32 * GB)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    resources = Resources.filled_by(demands, 8)
+    assert (resources.at_once, resources.threads) == (at_once, threads)
+    assert not resources.spare or threads == 1
+
+
+@forks
+def test_workers_give_the_figures_of_runs_in_turn(command, cores):
+    sweep = "ablate", "--plugin", "gain.py", *TINY, "dropout=0.1", "norm=rms,gain,layer", "seeds=1"
+    cores(2)
+    printed = command(*sweep, "out=out").out
+    command(*sweep, "hydra/launcher=basic", "threads=1", "out=alone")
+    assert (shares("out"), shares("alone")) == ({(2, 1)}, {(1, 1)})
+    assert figures("out") == figures("alone")
+    assert "[3/3] norm=" in printed
+    assert "2 at a time with 1 thread each" in Path("out/report.md").read_text()
+    assert "at a time" not in Path("alone/report.md").read_text()
+
+
+@forks
+def test_a_run_whose_worker_dies_is_tried_again_alone(ablate, cores):
+    cores(2)
+    arms = ablate("--plugin", "gain.py", "norm=gain", "norm.fault=kill", "norm.after=2", "seeds=3")
+    assert Path("killed").exists()
+    assert arms[0]["n"] == 3
+
+
+@forks
+def test_a_run_that_always_kills_its_worker_fails_alone(ablate, cores):
+    cores(2)
+    usual, killer = ablate("--plugin", "gain.py", "norm=rms,gain", "norm.fault=kill", "seeds=1", status=1)
+    assert usual["n"] == 1
+    assert killer["runs"][0]["error"] == "Its process ended early, on signal 9."
+
+
+@forks
+def test_workers_see_what_the_caller_patched_and_use_several_threads(cores, monkeypatch):
+    """The caller has used its own threads before, which hangs a careless fork."""
+    monkeypatch.setattr(RMSNorm, "forward", lambda self, x: (x * self.weight).tanh())
+    sweep = *TINY, "dim=128", "train.batch_size=32", "seeds=2"
+    cores(4)
+    plugformer.ablate(*sweep, "hydra/launcher=basic", "threads=2", "out=alone", quiet=True)
+    plugformer.ablate(*sweep, "out=out", quiet=True)
+    assert shares() == {(2, 2)}
+    assert figures("out") == figures("alone")
+
+
+@forks
+def test_a_resumed_sweep_gives_its_last_run_the_threads_of_the_others(ablate, cores):
+    cores(2)
+    ablate("seeds=2")
+    ablate("seeds=3")
+    assert (len(runs()), shares()) == (3, {(2, 1)})
+
+
+def test_a_registered_callback_keeps_the_runs_in_its_process(registry, cores):
+    ended = []
+
+    class Ends(plugformer.Callback):
+        def on_end(self, run, result):
+            ended.append(result["seed"])
+
+    plugformer.register("callback", "ends", Ends)
+    cores(2)
+    plugformer.ablate(*TINY, "callbacks.ends=true", "seeds=2", "out=out", quiet=True)
+    assert ended == [0, 1]
+
+
+def test_new_processes_serve_where_a_fork_would_not(command, cores, monkeypatch):
+    """As on a GPU machine, or under macOS."""
+    sweep = "train", "-m", "--plugin", "gain.py", *TINY, "norm=gain", "seed=0,1"
+    monkeypatch.setattr("plugformer.sweeps.running.pool.start_method", lambda: "spawn")
+    monkeypatch.setattr(launch, "start_method", lambda: "spawn")
+    cores(2)
+    command(*sweep, "out=out")
+    command(*sweep, "threads=1", "hydra/launcher=basic", "out=alone")
+    assert shares() == {(2, 1)}
+    assert [run["metrics"] for run in runs()] == [run["metrics"] for run in runs("alone")]
+
+
+@on_linux
+@two_cores
+def test_ctrl_c_and_a_kill_leave_saved_runs_and_no_worker(command):
+    sweep = "ablate", *TINY, "train.steps=600", "seeds=2"
+
+    def stopped(how):
+        """Its output, which ends only when every worker has. It is stopped once both runs have logged more steps."""
+
+        def logged():
+            return [path.stat().st_size for path in sorted(Path("out").rglob("metrics.jsonl"))]
+
+        before, piped = logged() or [0, 0], {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        arguments, environment = [sys.executable, "-m", "plugformer", *sweep, "out=out"], {"OMP_NUM_THREADS": "2"}
+        process = subprocess.Popen(arguments, env=os.environ | environment, start_new_session=True, **piped)
+        while process.poll() is None and sum(now > old for now, old in zip(logged(), before, strict=False)) < 2:
+            time.sleep(0.01)
+        how(process.pid)
+        printed = process.communicate(timeout=120)[0]
+        assert [run["status"] for run in runs()] == ["interrupted"] * 2, printed
+        assert "Traceback" not in printed
+        return process.returncode, printed
+
+    status, printed = stopped(lambda pid: os.killpg(pid, signal.SIGINT))
+    assert status == 130
+    assert "Run the command again" in printed
+    assert stopped(lambda pid: os.kill(pid, signal.SIGKILL))[0] == -signal.SIGKILL
+    command(*sweep, "threads=1", "out=out")
+    command(*sweep, "threads=1", "hydra/launcher=basic", "out=alone")
+    assert figures("out") == figures("alone")
+
+
+def test_the_clock_of_a_shared_core_leaves_out_the_wait_for_it(monkeypatch, tmp_path):
+    (statistics := tmp_path / "schedstat").write_text("7000000000 2500000000 31\n")
+    monkeypatch.setattr(host, "SCHEDULER_STATISTICS", statistics)
+    monkeypatch.setattr(host.time, "perf_counter", lambda: 10.0)
+    assert host.unqueued_time() == 7.5
+
+
+@pytest.mark.parametrize(
+    ("second", "said"),
+    [
+        ({"runs_at_once": 2, "threads": 1}, "Their speeds compare with each other"),
+        ({"threads": 2}, "not comparable: the runs went 1 at a time with 2 threads each and 2 at a time"),
+        ({"runs_at_once": 2, "threads": 1, "crowded": True}, "not comparable: runs had to wait"),
+    ],
+)
+def test_the_report_says_whether_speeds_compare(command, second, said):
+    made_up("out", {"a": [1.0], "b": [2.0]})
+    paths = sorted(Path("out").rglob("result.json"))
+    for path, share in zip(paths, [{"runs_at_once": 2, "threads": 1}, second], strict=True):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 1.0} | share))
+    command("report", "out")
+    assert said in " ".join(report()["groups"][0]["notes"])
