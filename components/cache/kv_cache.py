@@ -72,7 +72,7 @@ class Cache:
         self.tally = new_tally(batch_size, device)
         self.ancestry = Ancestry(batch_size)
         self.source: Tensors = {}
-        """The facts of the source's span, for an encoder-decoder."""
+        """The source's tokens, positions, mask and documents, for an encoder-decoder."""
         self.started = self.padded = self.packed = self.marked = self.positioned = False
         self.saved: tuple[int, list[Tensors]] | None = None
         """The length at the last `save_point`, and copies of what later tokens overwrite."""

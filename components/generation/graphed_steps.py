@@ -36,7 +36,7 @@ class Recording:
 
 @dataclass
 class Kept:
-    """What goes with one cache."""
+    """The graphs and cast weights that are kept with one cache."""
 
     user: weakref.ref[object]
     """The session or conversation that has the cache. Once that is gone, another may take it."""

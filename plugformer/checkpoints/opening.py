@@ -1,5 +1,7 @@
 """Finding what `pretrained=` names: a checkpoint of our own, or another library's through an importer."""
 
+from pathlib import Path
+
 from plugformer.checkpoints.format import Checkpoint, choice_of
 from plugformer.composition.config import Config
 from plugformer.composition.spec import Tree
@@ -25,9 +27,8 @@ def open_pretrained(config: Config) -> Pretrained | None:
                 imported.base = base
             return imported
         reasons.append(f"\n  {name}: {reason}")
-    raise CheckpointError(
-        f"pretrained={source}: there is no plugformer.json there, and no importer can read it.{''.join(reasons)}"
-    )
+    lack = "no plugformer.json there" if Path(source).expanduser().exists() else "no such file or folder"
+    raise CheckpointError(f"pretrained={source}: there is {lack}, and no importer can read it.{''.join(reasons)}")
 
 
 def _adopted(imported: Pretrained, registry: Registry) -> Pretrained:

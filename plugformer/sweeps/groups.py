@@ -17,7 +17,7 @@ Identities = Sequence[dict[str, MetricIdentity]]
 class Group:
     name: str
     members: list[int]
-    """Places among the sweep's arms. The first is the baseline."""
+    """Indices into the sweep's arms. The first is the baseline."""
     metric: str
     higher_is_better: bool
     note: str = ""

@@ -16,7 +16,7 @@ from plugformer.composition.spec import ModelSpec
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.training.job import Job
 
-ROWS, LONGEST = 2, 512
+ROWS, LONGEST, VOCABULARY = 2, 512, 1024
 HALVINGS, LARGEST_LOGIT = 8, 1e4
 TOLERANCE = 1e-4
 """Of the largest logit. A causal model usually gives exactly 0, but a mixture of experts regroups its tokens."""
@@ -24,23 +24,25 @@ ROUNDING = " So little may be rounding: see whether the part works in less than 
 
 
 def _shallow(job: Job) -> ModelSpec:
-    """Each distinct layer once, since causal layers in sequence are causal.
+    """Each distinct layer once, since causal layers in sequence are causal, and a small vocabulary.
 
     A plugin's layers are all kept: they may differ by their place in the stack, or read what earlier ones left.
     """
     spec = job.blueprint.spec
     if in_doubt(job):
         return spec
+    if spec.vocab_size > VOCABULARY:  # the settings for generation name tokens that it would lack
+        spec = replace(spec, vocab_size=VOCABULARY, start_token=spec.start_token and 0, eos=None, processors=())
     return replace(spec, stacks=tuple(replace(s, layers=tuple(dict.fromkeys(s.layers)), loops=1) for s in spec.stacks))
 
 
 def in_doubt(job: Job) -> bool:
-    """Whether the model holds a plugin's part. The tests hold the bundled parts causal."""
+    """Whether the model holds a plugin's part. The test suite already shows that the bundled parts are causal."""
     return bool(plugins_used(job.blueprint.spec.choices(), job.config.registry))
 
 
 def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
-    """Probe a model unless its like has `passed`. A crash is returned, and left for the job's own run to meet."""
+    """Probe a model unless an equal one is in `passed`. A crash is returned, and its run will then report it."""
     if (spec := _shallow(job)) not in passed:
         try:
             probe(job)
@@ -128,7 +130,7 @@ def _trials(length: int) -> Iterator[tuple[Tensor, str, str]]:
 
 
 def _unsettled(model: Model) -> Model:
-    """Noise opens the gates that start at zero, behind which a leak would hide until training."""
+    """Add noise to the weights. A gate that starts at zero would otherwise hide a leak until training opened it."""
     for parameter in model.parameters():
         spread = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
         parameter.add_(torch.randn_like(parameter), alpha=spread)

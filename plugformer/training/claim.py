@@ -35,6 +35,7 @@ from plugformer.training.folder import (
 )
 from plugformer.training.identities import metric_identities
 from plugformer.training.job import Job
+from plugformer.training.timing import crowded
 from plugformer.utils.storage import remove, write_json
 
 FREE_ON_RESUME = (
@@ -60,7 +61,7 @@ def describe(job: Job) -> Tree:
         "precision": job.hardware.precision,
         "threads": torch.get_num_threads(),
         "runs_at_once": job.runs_at_once,
-        **({"crowded": True} if job.crowded else {}),
+        **({"crowded": True} if crowded(job) else {}),
         "ranks": job.ranks.size,
         "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
         "plugins": plugins,

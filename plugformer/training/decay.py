@@ -8,7 +8,7 @@ from plugformer.registry.errors import ConfigError
 from plugformer.training.schedules import rate_factors, warmup_of
 
 FAR = 1000
-"""So many times its length stands for any longer run."""
+"""A run this many times as long stands in for all longer runs."""
 
 
 def with_steps(run: RunSpec, steps: int) -> RunSpec:

@@ -12,7 +12,7 @@ from plugformer.training.parallel import Ranks
 from plugformer.training.stages import hearing, layers_of, stages_of
 
 JUMP = 1e6
-"""A stage that enlarges its input so many times has gone, even if the numbers overflow only in a later one."""
+"""A stage that enlarges its input this many times gets the blame, even if the overflow comes in a later one."""
 QUANTITIES = ("weights", "output", "gradient")
 """In the order in which each would spoil the next."""
 

@@ -37,6 +37,7 @@ SHAPES: dict[str, Any] = {
         "eval": {"lengths": [int]},
     },
 }
+"""What the fields of `run.json` and `result.json` must look like, in the notation of `_fits`."""
 
 
 def output_folder(run: RunSpec, command: str) -> Path:

@@ -1,11 +1,8 @@
 """A run that has been checked and can start."""
 
 import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-
-import torch
 
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.checkpoints.opening import open_pretrained
@@ -29,7 +26,6 @@ from plugformer.training.inherited_config import dropped_options, earlier_run, h
 from plugformer.training.memory import ample_memory, check_memory
 from plugformer.training.parallel import Ranks
 from plugformer.training.task_setup import Base, create_task, tokenizer_for
-from plugformer.utils.host import SCHEDULER_STATISTICS, unqueued_time, usable_cores
 
 FINE_TUNING_SLOWDOWN = 30
 
@@ -47,7 +43,7 @@ class Job:
     """Of the data's content and split, whatever the file's name or the tokenizer."""
     blueprint: Blueprint
     earlier_runs: int = 0
-    """Those that trained the model that it starts from."""
+    """How many runs have already trained the model that it starts from."""
     harness: Harness | None = None
     migrated: bool = False
     """Whether it continues a run as an earlier release began it."""
@@ -112,7 +108,7 @@ class Job:
 
     @property
     def starting_note(self) -> str | None:
-        """A run from a trained model takes over its task and data, and one might expect the same of these."""
+        """The steps, sizes and rate of a run from a trained model. Unlike the task and data, they are not inherited."""
         if self.run.pretrained is None or not (train := self.run.train).steps:
             return None
         sizes = {"length": train.length} if "length" in self.config.registry["task"][self.run.task.name].needs else {}
@@ -133,20 +129,6 @@ class Job:
         """The peak rate. One that suits new weights would wipe out what pretrained ones have learnt."""
         usual: float = self.config.registry["optimizer"].find(self.run.optimizer.name).cls.default_lr
         return self.run.train.lr or (usual if self.run.pretrained is None else usual / FINE_TUNING_SLOWDOWN)
-
-    @property
-    def clock(self) -> Callable[[], float]:
-        """What times its steps. A run that shares the cores is not charged for the time that it waits for one."""
-        one_core = self.runs_at_once > 1 and not self.hardware.cuda and torch.get_num_threads() == 1
-        return unqueued_time if one_core and SCHEDULER_STATISTICS.exists() else time.perf_counter
-
-    @property
-    def crowded(self) -> bool:
-        """Whether its times include waiting for a GPU or for cores that another run of its sweep has."""
-        if self.runs_at_once == 1 or self.clock is unqueued_time:
-            return False
-        places = torch.cuda.device_count() if self.hardware.cuda else usable_cores() // torch.get_num_threads()
-        return self.runs_at_once > places
 
     @property
     def pass_size(self) -> int:

@@ -31,6 +31,7 @@ from plugformer.training.results import curves, measurements
 from plugformer.training.saving import prove_checkpoint, save_model
 from plugformer.training.signals import Signals, Stop
 from plugformer.training.state import History, latest_state, load_state, save_state
+from plugformer.training.timing import clock_for
 from plugformer.training.trainer import Trainer
 from plugformer.utils.storage import write_json
 
@@ -87,7 +88,7 @@ class TrainingLoop:
         self.saved_step, self.saved_at = history.step, time.monotonic()
         self.pending: list[tuple[Tensor, Tensor]] = []
         """Each step's loss and gradient norm, still on the device, where waiting for each would stall it."""
-        self.clock, self.started = self.job.clock, 0.0
+        self.clock, self.started = clock_for(self.job), 0.0
         self.notes: list[str] = []
         self.log = MetricsLog(folder, history.records) if leads else None
         self.context = RunContext(trainer.model, folder, describe(self.job), run.train.steps, history.records, leads)
@@ -123,7 +124,8 @@ class TrainingLoop:
         if self.job.ranks.leads:
             write_json(self.folder / RESULT, result)
             if ending["status"] == "interrupted":
-                print(f"Saved step {self.saved_step} in {self.folder}. Add resume=true to continue.", file=sys.stderr)
+                way_on = "" if self.job.run.resume else " Add resume=true to continue."
+                print(f"Saved step {self.saved_step} in {self.folder}.{way_on}", file=sys.stderr)
             else:
                 shutil.rmtree(self.folder / STATE, ignore_errors=True)
         self.job.ranks.wait()

@@ -49,7 +49,7 @@ def _bare_ids(config: Config, checkpoint: Pretrained | None) -> Choice:
 
 
 class Base(dict[str, Any]):
-    """A checkpoint's model settings, as a key of the tasks' memory."""
+    """A checkpoint's model settings, made hashable for the cache of `create_task`."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return len(self)

@@ -142,7 +142,7 @@ class Trainer:
             mean = loss.total / _at_least_one(loss.count)
             self.scaler.scale(mean if loss.auxiliary is None else mean + loss.auxiliary).backward()
             return mean.detach()
-        # The count of targets is known only once every part has run, so a stand-in divides the sums until then.
+        # The targets are counted only as the parts run. So divide by the tokens first, and correct that at the end.
         stand_in = max(1, self.job.task.tokens(batch))
         sums = torch.zeros(2, dtype=torch.float64, device=self.job.hardware.device)
         first = ranks.rank * accumulate
@@ -163,7 +163,7 @@ class Trainer:
         return torch.div(total, count.clamp(min=1)).float()
 
     def finite(self) -> bool:
-        """Whether the weights are. One bad gradient spoils them a step before the loss shows it."""
+        """Whether the weights are finite. One bad gradient spoils them a step before the loss shows it."""
         return bool(whole(torch.nn.utils.get_total_norm([p.detach() for p in self.trainable])).isfinite())
 
     def _batch(self, step: int) -> Batch:

@@ -1,12 +1,8 @@
 """What the machine has."""
 
 import os
-import time
 from contextlib import suppress
 from pathlib import Path
-
-SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
-"""Linux's count of the nanoseconds for which a thread has run, and then of those for which it has waited to run."""
 
 
 def host_memory() -> int | None:
@@ -26,8 +22,3 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, max(1, quota // period))
     return cores
-
-
-def unqueued_time() -> float:
-    """A clock in seconds that stands still while this thread waits for a core. It needs `SCHEDULER_STATISTICS`."""
-    return time.perf_counter() - int(SCHEDULER_STATISTICS.read_text().split()[1]) / 1e9

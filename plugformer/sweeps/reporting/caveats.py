@@ -66,15 +66,13 @@ def _budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
 def _speeds(arms: Sequence[ArmSummary]) -> Iterator[str]:
     timed = [outcome.result for arm in arms for outcome in arm.completed if outcome.result.get("seconds")]
     shares = sorted({(result.get("runs_at_once", 1), result.get("threads") or 0) for result in timed})
-    listed = " and ".join(
-        f"{runs} at a time with {threads} thread{'s' * (threads != 1)} each" for runs, threads in shares
-    )
+    ways = [f"{runs} at a time on {threads} thread{'s' * (threads != 1)} each" for runs, threads in shares]
     if any(result.get("crowded") for result in timed):
         yield "Speeds and times are not comparable: runs had to wait for each other's cores or GPU."
     elif len(shares) > 1:
-        yield f"Speeds and times are not comparable: the runs went {listed}."
+        yield f"Speeds and times are not comparable: some runs went {', and others '.join(ways)}."
     elif shares and shares[0][0] > 1:
-        yield f"The runs went {listed}. Their speeds compare with each other, but not with a run that had the machine."
+        yield f"The runs went {ways[0]}. Their speeds compare with each other, but not with those of a run made alone."
 
 
 def _undecided(arms: Sequence[ArmSummary]) -> Iterator[str]:

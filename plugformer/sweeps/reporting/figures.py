@@ -44,7 +44,7 @@ class Plot:
     caption: str
     svg: str
     name: str
-    """Of its files."""
+    """The name of its files, without their suffixes."""
     axes: Axes
     legend: Mapping[str, str] = field(default_factory=dict)
     """Each colour's arm. The page has one legend for several plots, and each file gets its own."""

@@ -24,9 +24,9 @@ OUT_OF_REACH = (
     "thanks to one seed. More seeds or sizes may help"
 )
 WORST_MISFIT = 0.1
-"""Of the baseline's whole fall."""
+"""As a share of how far the baseline's score falls from the smallest size to the largest."""
 EXPONENTS = np.linspace(-1, 1.5, 1001)
-"""Those that are tried. A floor that few sizes cannot pin down is left free, so a curve may bend either way."""
+"""The exponents that are tried. A few sizes cannot pin the floor down, so the curve may bend either way."""
 
 Array = NDArray[np.float64]
 

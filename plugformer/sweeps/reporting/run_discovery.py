@@ -73,7 +73,7 @@ def _arm(record: Tree) -> Arm:
 
 
 def _named(arms: list[Arm]) -> list[Arm]:
-    """By the overrides that not all of them have."""
+    """Name each arm by those of its overrides that not all the arms have."""
     common = set.intersection(*(set(arm.command) for arm in arms))
     owns = [[text for text in arm.command if text not in common] for arm in arms]
     names = [" ".join(own) or "baseline" for own in owns]

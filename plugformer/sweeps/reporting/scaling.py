@@ -20,7 +20,7 @@ class Fit:
     """An arm against its baseline, by one measure of compute. Findings and estimates are of logarithms."""
 
     sizes: list[str] = field(default_factory=list)
-    """Those that both completed."""
+    """The sizes that both the arm and its baseline completed."""
     found: Multipliers | None = None
     declined: str | None = None
     """Why there is no fit."""

@@ -13,7 +13,8 @@ MARK = "\N{DAGGER}"
 METHOD = (
     "A multiplier is the compute that the baseline needs to reach the arm's score, over the arm's own: above 1 is a "
     "gain. It is a geometric mean over the sizes, with a 95% interval over seeds. 'Holds' means that it differs from "
-    "1 and that no change with size was detected. Times compare only if each run had the machine to itself."
+    "1 and that no change with size was detected. Times compare only between "
+    "runs with equal shares of the machine."
 )
 EXTRAPOLATED = f"{MARK} marks a figure that follows the baseline's curve beyond the compute that it was run at."
 DIFFERS = "* marks one that is shown to differ from 1."

@@ -94,7 +94,7 @@ def judge(family: Sequence[Contrast], counts_seeds: bool = False) -> list[Findin
 
 
 def seeds_needed(contrast: Contrast, alpha: float) -> int | None:
-    """In all, and more than it has. None if there is no difference to find, or it would take over MOST_SEEDS_NEEDED."""
+    """The total of seeds for a likely verdict. None with no difference to find, or beyond MOST_SEEDS_NEEDED."""
     had, mean = len(contrast.values), abs(fmean(contrast.values))
     if mean <= contrast.rounding:
         return None

@@ -57,7 +57,7 @@ class ArmSummary:
 
     @cached_property
     def costs(self) -> dict[str, float]:
-        """Those worked out from the spec, and the median of those measured."""
+        """The costs that follow from its spec, and the medians of those that its runs measured."""
         found: dict[str, list[float]] = {}
         for outcome in self.completed:
             for key, value in outcome.measured.items():
@@ -105,7 +105,7 @@ class ArmSummary:
 
     @property
     def command(self) -> str:
-        """It repeats the arm's first run."""
+        """The command line that repeats the arm's first run."""
         rate = [] if self.lr is None else [f"train.lr={self.lr!r}"]
         return shlex.join(["plugformer", "train", *self.arm.command, *rate, f"seed={self.runs[0][0].seed}"])
 

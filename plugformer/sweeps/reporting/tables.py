@@ -46,7 +46,7 @@ class Table:
     budget: str = ""
     """What its runs trained for, as a sentence."""
     compact: "Table | None" = None
-    """What a paper gets in its place."""
+    """A shorter table that report.tex gets in place of this one."""
 
 
 def _size(value: float) -> str:
@@ -65,7 +65,7 @@ COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def costs_shown(arms: Sequence[Mapping[str, float]], keys: Iterable[str] = COSTS) -> list[str]:
-    """Those that some arm has. Active parameters are left out where they only repeat the total."""
+    """The costs that some arm has. Active parameters are left out where they only repeat the total."""
     sparse = any(costs.get("active_parameters") not in (None, costs.get("parameters")) for costs in arms)
     return [key for key in keys if any(costs.get(key) for costs in arms) and (sparse or key != "active_parameters")]
 

@@ -32,7 +32,7 @@ BARE: Tree = {
 }
 """A primary config without the groups, which composes twice as fast. Each run composes its own."""
 QUIET = ("hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.output_subdir=null")
-"""What our primary configs say, for a user's."""
+"""Our own primary configs turn Hydra's logs and files off. These do the same for a user's."""
 
 
 def resources_for(cells: Sequence[Cell], launcher: Launcher, workspace: Workspace) -> Resources:

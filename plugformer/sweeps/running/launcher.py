@@ -85,7 +85,7 @@ class Launcher:
 
     @property
     def in_turn(self) -> bool:
-        """One job can do all the runs, and save Hydra half a second of composing for each, if nothing would tell."""
+        """Whether one Hydra job may do all the runs, which saves half a second each. Hydra's callbacks would notice."""
         return self._target == "BasicLauncher" and not self.settings.get("callbacks")
 
     @property

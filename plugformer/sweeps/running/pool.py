@@ -18,6 +18,7 @@ import torch
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.running.worker import Cell, Worker, record_failure
 from plugformer.training.signals import Signals
+from plugformer.training.task_setup import create_task
 
 SECONDS_BETWEEN_CHECKS = 0.1
 
@@ -119,6 +120,7 @@ class Pool:
 def _serve(worker: Worker, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep hears Ctrl-C, and then stops its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    create_task.cache_clear()  # a task may hold open files, and forks would move each other's place in them
     threading.Thread(target=_follow_parent, daemon=True).start()
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while (task := pipe.recv()) is not None:

@@ -13,6 +13,7 @@ from plugformer.sweeps.outcomes import COMPLETED, Outcome
 from plugformer.sweeps.reporting.tables import printable
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.worker import Cell
+from plugformer.training.folder import RESULT
 
 SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -65,7 +66,7 @@ class Monitor:
 
     def _ending(self, index: int) -> str:
         if error := self.progress_files.error(index):
-            return f"failed: {error}"
+            return f"failed: {error} (see {self.cells[index].folder / RESULT})"
         outcome = Outcome.read(self.cells[index].folder)
         if outcome.status != COMPLETED:
             return f"{outcome.status}: {outcome.error}" if outcome.error else outcome.status

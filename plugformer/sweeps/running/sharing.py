@@ -10,7 +10,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from plugformer.training.job import Job
-from plugformer.utils.host import SCHEDULER_STATISTICS, host_memory, usable_cores
+from plugformer.training.timing import SCHEDULER_STATISTICS
+from plugformer.utils.host import host_memory, usable_cores
 
 PROCESS_BYTES = 500_000_000
 """What a worker takes besides its run's tensors."""
@@ -64,7 +65,10 @@ class Resources:
 
     @contextmanager
     def claimed(self, folder: Path) -> Iterator[None]:
-        """Take the first free seat, and the GPU that goes with it. A process that dies gives its seat up."""
+        """Take this run's threads and a GPU. Each run locks the first free seat, a numbered file, and so gets its GPU.
+
+        A process that dies gives its lock up.
+        """
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads or before)
         try:

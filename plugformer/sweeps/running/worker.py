@@ -34,11 +34,11 @@ class Cell:
     folder: Path
     steps: int
     fingerprint: str | None = None
-    """In an ablation, what the run must still be when its turn comes."""
+    """In an ablation, the hash of its config, data and code as planned. It must not have changed when it starts."""
     demand: Demand = field(default_factory=Demand)
 
     def turn(self) -> FileLock:
-        """Held while it runs. A sweep that is restarted so waits for any worker that outlived the last one."""
+        """Held while it runs, so that a restarted sweep waits for any worker that outlived the last one."""
         self.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / ".turn")
 

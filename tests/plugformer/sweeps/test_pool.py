@@ -15,8 +15,9 @@ import plugformer
 from plugformer.components.norms import RMSNorm
 from plugformer.sweeps.running import launch, sharing
 from plugformer.sweeps.running.sharing import Demand, Resources
+from plugformer.training import timing
 from plugformer.utils import host
-from support.sweeps import TINY, figures, made_up, report
+from support.sweeps import MODEL, TINY, figures, made_up, report
 
 GB = 10**9
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and signals a process group")
@@ -74,7 +75,7 @@ def test_workers_give_the_figures_of_runs_in_turn(command, cores):
     assert (shares("out"), shares("alone")) == ({(2, 1)}, {(1, 1)})
     assert figures("out") == figures("alone")
     assert "[3/3] norm=" in printed
-    assert "2 at a time with 1 thread each" in Path("out/report.md").read_text()
+    assert "2 at a time on 1 thread each" in Path("out/report.md").read_text()
     assert "at a time" not in Path("alone/report.md").read_text()
 
 
@@ -104,6 +105,25 @@ def test_workers_see_what_the_caller_patched_and_use_several_threads(cores, monk
     plugformer.ablate(*sweep, "out=out", quiet=True)
     assert shares() == {(2, 2)}
     assert figures("out") == figures("alone")
+
+
+@forks
+def test_each_worker_opens_the_data_for_itself(registry, cores):
+    """Forks that read one open file would move each other's place in it."""
+
+    class Opened(registry["task"]["copy"].cls):
+        def __init__(self, length: int):
+            super().__init__(length)
+            self.opened_by = os.getpid()
+
+        def batch(self, *arguments):
+            assert self.opened_by == os.getpid()
+            return super().batch(*arguments)
+
+    plugformer.register("task", "opened", Opened)
+    cores(2)
+    assert plugformer.ablate(*MODEL, "task=opened", "train.steps=2", "seeds=2", "out=out", quiet=True).whole
+    assert shares() == {(2, 1)}
 
 
 @forks
@@ -172,16 +192,16 @@ def test_ctrl_c_and_a_kill_leave_saved_runs_and_no_worker(command):
 
 def test_the_clock_of_a_shared_core_leaves_out_the_wait_for_it(monkeypatch, tmp_path):
     (statistics := tmp_path / "schedstat").write_text("7000000000 2500000000 31\n")
-    monkeypatch.setattr(host, "SCHEDULER_STATISTICS", statistics)
-    monkeypatch.setattr(host.time, "perf_counter", lambda: 10.0)
-    assert host.unqueued_time() == 7.5
+    monkeypatch.setattr(timing, "SCHEDULER_STATISTICS", statistics)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: 10.0)
+    assert timing.unqueued_time() == 7.5
 
 
 @pytest.mark.parametrize(
     ("second", "said"),
     [
         ({"runs_at_once": 2, "threads": 1}, "Their speeds compare with each other"),
-        ({"threads": 2}, "not comparable: the runs went 1 at a time with 2 threads each and 2 at a time"),
+        ({"threads": 2}, "not comparable: some runs went 1 at a time on 2 threads each, and others 2"),
         ({"runs_at_once": 2, "threads": 1, "crowded": True}, "not comparable: runs had to wait"),
     ],
 )

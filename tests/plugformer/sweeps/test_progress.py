@@ -18,4 +18,6 @@ def test_the_time_remaining_follows_the_steps_done(tmp_path):
     monitor.look()
     monitor.look()
     (line,) = screen.getvalue().splitlines()
-    assert line.startswith("[1/3] [run] 0: failed: it broke (0:30:")  # a quarter took ten minutes
+    assert line.startswith(
+        f"[1/3] [run] 0: failed: it broke (see {cells[0].folder / 'result.json'}) (0:30:"
+    )  # a quarter took ten minutes

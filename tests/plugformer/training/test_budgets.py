@@ -6,7 +6,7 @@ import types
 import pytest
 
 import plugformer
-from plugformer.training import runs
+from plugformer.training import timing
 from support.runs import TINY, assert_same_weights, job, log_of, reviews, table, write
 from support.sweeps import TEXT
 
@@ -50,7 +50,7 @@ def test_examples_of_unequal_lengths_meet_the_budget_under_any_seed(workplace):
 def clock(monkeypatch):
     """Each reading is an eighth of a second after the last."""
     ticks = itertools.count()
-    monkeypatch.setattr(runs, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 8, monotonic=lambda: 0))
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 8))
 
 
 class Ticking(plugformer.Callback):
