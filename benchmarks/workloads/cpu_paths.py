@@ -43,6 +43,12 @@ def cpu_paths(setting: Setting) -> list[Contest]:
     mixer = "dim=256 depth=1 attention=gated_delta feedforward=none positional=none train.length=8192"
     paths = [
         FastPath(
+            "The forms of products",
+            partial(_generation, "model=gpt2", 32, 32, 4),
+            "components.kernels.matmul:RULE",
+            None,
+        ),
+        FastPath(
             "The tape",
             partial(_generation, f"{small} vocab_size=256", 32, 256),
             "components.generation.steps:REPLAY_FROM",

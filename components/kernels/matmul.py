@@ -54,13 +54,20 @@ def for_amd(rows: int, weights: int, gradients: bool) -> Form | None:
     return Differentiable.apply if gradients else onednn
 
 
+def for_older_amd(rows: int, weights: int, gradients: bool) -> Form | None:
+    """Without AVX-512, MKL is as fast as any with hundreds of rows. With a few, it leaves all cores but one idle."""
+    if gradients or weights < LARGE or rows > 128:
+        return None
+    return streamed if 1 < rows <= 16 else onednn
+
+
 def _rule() -> Callable[[int, int, bool], Form | None] | None:
     features = torch.cpu.get_capabilities()
-    if not (features.get("avx512_f") and torch.backends.mkl.is_available()):
+    if not (features.get("avx2") and torch.backends.mkl.is_available() and HAS_ONEDNN_LINEAR):
         return None
-    if not HAS_ONEDNN_LINEAR:
-        return None
-    return for_amd if features["sse4a"] else for_intel  # only AMD has SSE4a
+    if features["sse4a"]:  # only AMD has it
+        return for_amd if features["avx512_f"] else for_older_amd
+    return for_intel if features["avx512_f"] else None
 
 
 RULE = _rule()

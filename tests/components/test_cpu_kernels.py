@@ -28,9 +28,9 @@ def assert_same_function(ours, formula, *inputs, order=1):
         assert_close(actual.double(), wanted)
 
 
-@pytest.fixture(params=[matmul.for_intel, matmul.for_amd], ids=["intel", "amd"])
+@pytest.fixture(params=[matmul.for_intel, matmul.for_amd, matmul.for_older_amd], ids=["intel", "amd", "older amd"])
 def each_make(request, monkeypatch):
-    """Both rules run on any x86 processor. Here they apply at every size."""
+    """Every rule runs on any x86 processor. Here they apply at every size."""
     monkeypatch.setattr(matmul, "RULE", request.param)
     monkeypatch.setattr(matmul, "LARGE", 1)
 
