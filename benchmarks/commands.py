@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 
 from plugformer.sweeps.manifest import Run, Sweep
@@ -39,15 +40,16 @@ def multiplied(source: Path, folder: Path, arms: int, seeds: int) -> Path:
 
 
 def overhead(folder: Path) -> tuple[str, bool]:
-    """The demo's nine runs, each lengthened to about 20 s. Whatever its runs do not time as their own is overhead."""
-    timed("train", "experiment=demo", "train.steps=100", f"out={folder}-trial")
+    """The demo's nine runs, each lengthened to about 20 s. A core's time outside steps and validation is overhead."""
+    timed("train", "experiment=demo", "train.steps=100", "threads=1", f"out={folder}-trial")
     trial = json.loads(Path(f"{folder}-trial", "result.json").read_text("utf-8"))
     steps = round((RUN_SECONDS - trial["eval_seconds"]) / trial["seconds"] * 100)
     wall = timed("ablate", "experiment=demo", f"train.steps={steps}", f"out={folder}")
     runs = [json.loads(path.read_text("utf-8")) for path in folder.rglob("result.json")]
-    inside = sum(run["seconds"] + run["eval_seconds"] for run in runs)
-    share = (wall - inside) / (wall - inside + len(runs) * RUN_SECONDS)
-    measured = f"{wall - inside:.1f} s beside {len(runs)} runs of {inside / len(runs):.0f} s"
+    each, at_once = fmean(run["seconds"] + run["eval_seconds"] for run in runs), runs[0]["runs_at_once"]
+    outside = wall - each * len(runs) / at_once
+    share = outside / (outside + RUN_SECONDS * len(runs) / at_once)
+    measured = f"{outside:.1f} s beside {len(runs)} runs of {each:.0f} s, {at_once} at a time"
     return f"{measured}: {share:.1%} at {RUN_SECONDS} s a run", share < MOST_OVERHEAD
 
 

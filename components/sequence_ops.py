@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from plugformer.components.kernels.depthwise_conv import depthwise_conv, suits_onednn
 from plugformer.components.precision import at_least_float32
 from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.optional import Float32, Shapes, Stateful
@@ -49,8 +48,6 @@ class CausalConv(nn.Module, Stateful):
     def _convolve(self, joined: Tensor, order: Tensor | None) -> Tensor:
         """`joined` has `size` - 1 earlier tokens in front. With `order`, no tap reaches into another document."""
         length = joined.shape[1] - self.size + 1
-        if order is None and length > self.size and suits_onednn(joined, self.weight):
-            return depthwise_conv(joined, self.weight)
         taps = self.weight[:, 0].T.contiguous()
         out = joined.narrow(1, self.size - 1, length) * taps[-1]
         for back in range(1, self.size):

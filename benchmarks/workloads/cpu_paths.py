@@ -38,9 +38,8 @@ class FastPath:
 
 
 def cpu_paths(setting: Setting) -> list[Contest]:
-    small, wide = "dim=128 depth=4", "dim=256 depth=4 train.length=256"
+    small = "dim=128 depth=4"
     window = "dim=128 depth=2 pattern=local pattern.window=128 train.length=4096 train.batch_size=1"
-    mixer = "dim=256 depth=1 attention=gated_delta feedforward=none positional=none train.length=8192"
     paths = [
         FastPath(
             "The forms of products",
@@ -61,26 +60,12 @@ def cpu_paths(setting: Setting) -> list[Contest]:
             _whole_rows,
         ),
         FastPath("Narrow strips", partial(_training, window, 4), "plugins.sparse.narrow:MEAN_KEYS", 0),
-        FastPath(
-            "The heap setting",
-            partial(_training, f"{wide} tokenizer=bpe tokenizer.size=4096", 1),
-            "training.trainer:keep_freed_memory",
-            _nothing,
-        ),
-        FastPath(
-            "Short sequences", partial(_training, f"{small} train.length=128", 6), "plugins.flash.short:LONGEST", 0
-        ),
+        FastPath("Short sequences", partial(_training, "dim=64 depth=2", 30), "plugins.flash.short:LONGEST", 0),
         FastPath(
             "The chunked loss",
             partial(_training, f"{small} train.length=128 tokenizer=bpe tokenizer.size=8192", 3),
             "components.heads:linear_cross_entropy",
             _whole_logits,
-        ),
-        FastPath(
-            "Short convolutions",
-            partial(_training, f"{mixer} train.batch_size=1", 2),
-            "components.kernels.depthwise_conv:LARGE",
-            NEVER,
         ),
     ]
     return [
@@ -109,10 +94,6 @@ def _same(answers: dict[str, list]) -> str:
         return same_losses(1e-4, answers)
     assert answers[OURS] == answers[WITHOUT], f"the tokens differ: {answers}"
     return "the tokens are the same."
-
-
-def _nothing() -> None:
-    return None
 
 
 def _whole_rows(parents, *changes):

@@ -1,5 +1,6 @@
 """Training steps of a Llama. Every library starts from the same weights and sees the same batches."""
 
+import sys
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -79,6 +80,11 @@ def compiled(setting: Setting) -> list[Contest]:
 
 
 def bfloat16(setting: Setting) -> list[Contest]:
+    if setting.device.type == "cpu" and not any(
+        has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name
+    ):
+        print("This processor has no bfloat16 instructions, so step-bfloat16 is left out.", file=sys.stderr)
+        return []
     return [_contest("Llama step, bfloat16", setting, torch.bfloat16, False, None)]
 
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import plugformer
-from plugformer.components.kernels import cross_entropy, depthwise_conv, matmul
-from support import assert_close, gradients_of, small, tokens
+from plugformer.components.kernels import cross_entropy, matmul
+from support import assert_close, small, tokens
 
 needs_onednn = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="no oneDNN")
 
@@ -121,22 +121,3 @@ def test_chunked_entropy(each_make, monkeypatch, smoothing, spread, order):
     assert_same_function(
         lambda *t: cross_entropy.chunked_cross_entropy(*t, targets, smoothing), formula, *inputs, order=order
     )
-
-
-@pytest.mark.parametrize("size", [1, 4])
-def test_the_depthwise_convolution_equals_conv1d_up_to_second_derivatives(size, monkeypatch):
-    monkeypatch.setattr(depthwise_conv, "BLOCK", 100)
-    x, weight = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 19, 6), (6, 1, size)))
-    assert_close(depthwise_conv.depthwise_conv(x, weight), torch.conv1d(x.mT, weight, groups=6).mT, 1e-12)
-    assert torch.autograd.gradcheck(depthwise_conv.depthwise_conv, (x, weight))
-    assert torch.autograd.gradgradcheck(depthwise_conv.depthwise_conv, (x, weight))
-
-
-def test_a_large_causal_convolution_is_the_same_without_onednn():
-    model, ids, results = small("attention=short_conv", "attention.bias=true"), tokens(4, 200), []
-    for enabled in (True, False):
-        with torch.backends.mkldnn.flags(enabled=enabled):
-            logits = model(ids, torch.arange(200) % 9 != 4).logits
-            results.append((logits, gradients_of(logits.square().sum(), model)))
-    for ours, plain in zip(*results, strict=True):
-        assert_close(ours, plain)

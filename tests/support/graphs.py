@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from plugformer.components.generation import graphed_steps, steps
-from plugformer.components.kernels import cuda_graph, depthwise_conv, matmul
+from plugformer.components.kernels import cuda_graph, matmul
 
 
 class Graph(TorchDispatchMode):
@@ -74,8 +74,7 @@ def imitate_graphs(monkeypatch):
     monkeypatch.setattr(cuda_graph, "clear_cublas_workspaces", lambda: setattr(stream, "workspace", False))
     monkeypatch.setattr(cuda_graph, "_side_stream", lambda device: stream)
     monkeypatch.setattr(graphed_steps, "can_graph", steps.replayable)
-    for kernels in (matmul, depthwise_conv):
-        monkeypatch.setattr(kernels, "plain_cpu", lambda *tensors: False)
+    monkeypatch.setattr(matmul, "plain_cpu", lambda *tensors: False)
     return captured
 
 
