@@ -22,6 +22,7 @@ from plugformer.training.diagnostics import Diagnostics
 from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.forward import TrainingForward
 from plugformer.training.freezing import freeze
+from plugformer.training.heap import keep_freed_memory
 from plugformer.training.job import Job
 from plugformer.training.log import logged
 from plugformer.training.memory import Footprint
@@ -49,6 +50,8 @@ class Trainer:
         self.forward = ranks.replicate(forward)
         self.counters = Counters(self.model, job.hardware.device, frozen)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
+        if not job.hardware.cuda:
+            keep_freed_memory()
         self.lr = job.lr
         self.create_optimizers(stacks=True)
         self.aim_for(run.train.steps if run.train.seconds is None else steps_in_time(run.train.seconds, 0, 0))
