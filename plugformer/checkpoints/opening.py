@@ -44,4 +44,4 @@ def as_meant(base: Tree, importer: str, registry: Registry) -> Tree:
 
 
 def importers(registry: Registry) -> dict[str, Importer]:
-    return {name: entry.create(entry.check({}, "importer")) for name, entry in registry["importer"].items()}
+    return {name: entry.create_with_defaults() for name, entry in registry["importer"].items()}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from plugformer.analysis.costs import count_parameters
 from plugformer.components.architectures import Model
 from plugformer.composition.run import Train
 from plugformer.registry.errors import ConfigError
@@ -20,7 +21,7 @@ KEPT_PER_LAYER = 8
 
 def check_memory(model: Model, train: Train, state_copies: int, tokens: int, hardware: Hardware, ranks: Ranks) -> None:
     """Compare a lower bound with the device's capacity. `tokens` is the size of one forward pass."""
-    count = sum(parameter.numel() for parameter in model.parameters())
+    count = count_parameters(model)
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad and train.steps)
     weights = FLOAT * (count + (1 + state_copies) * trained) // (ranks.size if ranks.sharded else 1)
     depth = min(len(stack.visits) for stack in model.stacks)
@@ -49,7 +50,7 @@ def ample_memory(model: Model, state_copies: int, tokens: int, length: int) -> i
 
     It allows for a spare copy of the weights, and for a backend that writes out every attention score.
     """
-    count = sum(parameter.numel() for parameter in model.parameters())
+    count = count_parameters(model)
     mixers = [wiring.attention for stack in model.stacks for wiring in stack.visits]
     scores = length * sum(mixer.heads.query for mixer in mixers if mixer.heads is not None)
     per_token = 4 * KEPT_PER_LAYER * len(mixers) * model.spec.dim + 3 * (scores + model.spec.vocab_size)
