@@ -1,0 +1,1 @@
+49ce0eaddf734ffb8081ed216fa69cea

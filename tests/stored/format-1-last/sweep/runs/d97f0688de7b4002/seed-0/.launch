@@ -1,0 +1,1 @@
+46db5a4be29b4d0ea1a84cae9449f84c
