@@ -14,7 +14,7 @@ import torch
 import plugformer
 from plugformer.composition.config import configure
 from plugformer.training.job import Job
-from plugformer.training.runs import TrainingLoop
+from plugformer.training.loop import TrainingLoop
 from plugformer.training.signals import Signals
 from plugformer.training.trainer import Trainer
 
@@ -32,11 +32,10 @@ def bare() -> Callable[[], None]:
 
     def advance() -> None:
         step = next(steps)
-        for group, peak in trainer.peaks:
-            group["lr"] = peak * trainer.factor(step)
+        trainer.optimisation.set_lr(step)
         trainer.backward(trainer.job.task.batch(0, step, trainer.job.run.train.batch_size), step)
         torch.nn.utils.clip_grad_norm_(trainer.trainable, 1.0, foreach=True)
-        trainer.optimizers[0].step()
+        trainer.optimisation.optimizers[0].step()
         trainer.model.zero_grad()
 
     return advance

@@ -10,8 +10,8 @@ from torch import Tensor
 from plugformer.components.decoding.stepwise import Greedy
 from plugformer.components.generation.generate import generate, open_session
 from plugformer.components.generation.graphed_steps import release
-from plugformer.components.kernels.torch_internals import NoticesMoves
 from plugformer.components.model.network import Network
+from plugformer.components.torch_internals import NoticesMoves
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.contracts.parts import StackRole
 
@@ -24,6 +24,11 @@ class Model(Network, NoticesMoves):
     max_new_tokens: int | None = None
     decoding: Decoding = Greedy()
     processors: Sequence[Processor] = ()
+
+    def copy_settings_from(self, other: "Model") -> None:
+        """Take over what a spec and the weights do not give: the tokenizer, the lineage and how to generate."""
+        for name in ("lineage", "tokenizer", "start_token", "eos", "max_new_tokens", "decoding", "processors"):
+            setattr(self, name, getattr(other, name))
 
     def generate(
         self,

@@ -5,8 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from plugformer.components.kernels.host_copies import on_host
-from plugformer.components.kernels.modes import readable
+from plugformer.components.modes import on_host, readable
 from plugformer.components.weights import Linear, Table, rows_of
 from plugformer.registry.contracts.parts import Embedding, ImageFormat
 from plugformer.registry.errors import ConfigError, InputError

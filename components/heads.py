@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from plugformer.components.kernels.cross_entropy import linear_cross_entropy
 from plugformer.components.kernels.matmul import linear
-from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.precision import at_least_float32
+from plugformer.components.torch_internals import hooked
 from plugformer.components.weights import Linear, is_plain
 from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
 from plugformer.registry.contracts.parts import IGNORED, Embedding, Factory, Head, LossContext, cross_entropy

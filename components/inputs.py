@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from plugformer.components.kernels.host_copies import on_host
-from plugformer.components.kernels.modes import left_to_device, readable
-from plugformer.components.kernels.torch_internals import assert_on_device
+from plugformer.components.modes import left_to_device, on_host, readable
+from plugformer.components.torch_internals import assert_on_device
 from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.sight import Span
 from plugformer.registry.errors import InputError

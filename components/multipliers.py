@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from plugformer.components.kernels.torch_internals import hooked
+from plugformer.components.torch_internals import hooked
 
 Place = tuple[Literal["logits", "scores", "branch"], str]
 """What is multiplied, and the path of the module in which that happens."""

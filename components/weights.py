@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from plugformer.components.kernels.grouped_matmul import grouped_linear
 from plugformer.components.kernels.matmul import linear
-from plugformer.components.kernels.torch_internals import hooked
+from plugformer.components.torch_internals import hooked
 from plugformer.registry.contracts.parts import Role
 from plugformer.registry.limits import LARGEST_MATRIX, refuse_above
 
@@ -108,3 +108,9 @@ def rows_of(table: nn.Module, count: int, device: torch.device) -> Tensor:
     """All `count` rows of a `Table`, or of whatever stands in its place."""
     rows: Tensor = cast(Table, table).weight if is_plain(table) else table(torch.arange(count, device=device))
     return rows
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """The live parameters and persistent buffers. A tensor that is tied under several names comes once."""
+    first_names = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    return dict(reversed(first_names.values()))

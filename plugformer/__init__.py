@@ -7,10 +7,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from plugformer import moves
-
-moves.install()
-
 # In a checkout, registry/, components/, plugins/ and conf/ lie beside this folder and not inside it.
 _here = Path(__file__).resolve().parent
 if not (_here / "registry").is_dir():
@@ -23,7 +19,7 @@ else:
     def __getattr__(name: str) -> Any:
         if name == "__version__":
             return import_module("importlib.metadata").version("plugformer")
-        submodule = name in moves.MOVES or (_here / name).is_dir() or (_here / f"{name}.py").is_file()
+        submodule = (_here / name).is_dir() or (_here / f"{name}.py").is_file()
         if submodule and not name.startswith("_"):
             return import_module(f"plugformer.{name}")
         if name == "__all__" or not name.startswith("_"):

@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 
 from plugformer.analysis.scaling_law import ScalingLaw
 from plugformer.blueprint import create_model
-from plugformer.checkpoints.digests import origin_in_session
 from plugformer.checkpoints.export import export
 from plugformer.checkpoints.format import save
 from plugformer.components.architectures import Model
@@ -22,6 +21,7 @@ from plugformer.components.sequence_ops import CausalConv, RunningSum
 from plugformer.components.weights import GroupedLinear, Linear, Table, is_plain
 from plugformer.composition.config import configure
 from plugformer.composition.spec import ModelSpec
+from plugformer.identity.code import origin_in_session
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.contracts.attention import Attention, Context, Heads
 from plugformer.registry.contracts.backend import Backend, Kernel, Request

@@ -9,22 +9,23 @@ from torch import Tensor
 
 from plugformer.checkpoints.format import checked
 from plugformer.checkpoints.opening import open_pretrained
-from plugformer.checkpoints.provenance import plugins_used
-from plugformer.checkpoints.tensors import tensors_of
 from plugformer.checkpoints.transfer import Transfer, brings_weights, uses_init
 from plugformer.components.architectures import Model
+from plugformer.components.model.network import Lineage
+from plugformer.components.weights import tensors_of
 from plugformer.composition.builder import assemble, outline
 from plugformer.composition.config import Config
 from plugformer.composition.first_weights import initialise
-from plugformer.composition.multiplier_trial import refuse_lost_multipliers
 from plugformer.composition.overrides import root_of
 from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import STANDARD, ModelSpec, Tree
+from plugformer.identity.plugins import plugins_used
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.utils.host import host_memory
+from plugformer.verify.multipliers import refuse_lost_multipliers
 
 log = logging.getLogger("plugformer")
 
@@ -50,6 +51,12 @@ class Blueprint:
             return None
         return Transfer.between(self.original, self.original if self.original.spec == self.spec else self.outline())
 
+    @property
+    def lineage(self) -> Lineage:
+        if (start := self.checkpoint) is None:
+            return Lineage()
+        return Lineage(start.origin, start.earlier_runs, start.longest_trained, self.transfer)
+
     @cached_property
     def idle_init(self) -> tuple[str, ...]:
         """The overrides of `init`, if they would have no effect because every weight comes from the checkpoint."""
@@ -60,7 +67,7 @@ class Blueprint:
     def create(self, tokenizer: Tokenizer | None = None) -> Model:
         """`tokenizer` is for an embedding that looks its first weights up by word."""
         model = self._with_weights(tokenizer)
-        if model.parametrized_multipliers and plugins_used(self.spec.choices(), self.registry):
+        if model.construction.multipliers and plugins_used(self.spec.choices(), self.registry):
             refuse_lost_multipliers(model, self.registry)  # the test suite already checks this for bundled parts
         return model
 
@@ -73,8 +80,7 @@ class Blueprint:
             return _primed(initialise(model, self.registry, self.seed), tokenizer)
         initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted})
         self._fill(model, self.checkpoint, transfer)
-        model.tokenizer, model.origin, model.transfer = self.checkpoint.tokenizer, self.checkpoint.origin, transfer
-        model.earlier_runs, model.longest_trained = self.checkpoint.earlier_runs, self.checkpoint.longest_trained
+        model.tokenizer, model.lineage = self.checkpoint.tokenizer, self.lineage
         if transfer.changes:
             log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
         if brings_weights(self.original, model):
@@ -152,11 +158,13 @@ def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | N
 
 def _refuse_other_multipliers(old: Model, new: Model) -> None:
     """Weights that were trained under one multiplier compute something else under another."""
-    before, after = old.parametrized_multipliers, new.parametrized_multipliers
+    before, after = old.construction.multipliers, new.construction.multipliers
     swapped = old.spec.parametrization != new.spec.parametrization
     for place in sorted(before.keys() | after.keys()):
         what, path = place
-        stays = (place in before and place in after) or old.built_from.get(path) is new.built_from.get(path)
+        stays = (place in before and place in after) or old.construction.classes.get(
+            path
+        ) is new.construction.classes.get(path)
         if (swapped or stays) and (was := before.get(place, 1)) != (now := after.get(place, 1)):
             raise ConfigError(
                 f"parametrization={new.spec.parametrization.name} would multiply the {what} of {path} by "

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from plugformer import conf
-from plugformer.data import arrow, conll, images, jsonl, mixture, pairs, tables, text, token_files, tokenizers, vectors
+from plugformer.data import tokenizers
+from plugformer.data.readers import arrow, conll, images, json_files, mixture, pairs, tables, text, token_files
 from plugformer.inference import speculative
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.hooks import hookimpl
@@ -19,7 +20,8 @@ from plugformer.tasks import (
     similarity,
     tagging,
 )
-from plugformer.training import loggers, optimizers, schedules
+from plugformer.training import callbacks
+from plugformer.training.optimisation import optimizers, schedules
 
 
 @hookimpl
@@ -42,8 +44,8 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("data", "text", text.TextFiles)
     registry.add("data", "csv", tables.Csv)
     registry.add("data", "tsv", tables.Tsv)
-    registry.add("data", "jsonl", jsonl.JsonLines)
-    registry.add("data", "json", jsonl.Json)
+    registry.add("data", "jsonl", json_files.JsonLines)
+    registry.add("data", "json", json_files.Json)
     registry.add("data", "parquet", arrow.Parquet)
     registry.add("data", "arrow", arrow.Arrow)
     registry.add("data", "tokens", token_files.TokenFiles)
@@ -56,7 +58,6 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("tokenizer", "bpe", tokenizers.BytePairs)
     registry.add("tokenizer", "word", tokenizers.Words)
     registry.add("tokenizer", "ids", tokenizers.Ids)
-    registry.add("embedding", "word2vec", vectors.Word2Vec)
     registry.add("decoding", "speculative", speculative.Speculative)
     registry.add("optimizer", "adamw", optimizers.AdamW)
     registry.add("optimizer", "muon", optimizers.Muon)
@@ -64,8 +65,8 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("schedule", "cosine", schedules.Cosine)
     registry.add("schedule", "constant", schedules.Constant)
     registry.add("schedule", "inverse_sqrt", schedules.InverseSqrt)
-    registry.add("callback", "tensorboard", loggers.TensorBoard)
-    registry.add("callback", "wandb", loggers.WeightsAndBiases)
+    registry.add("callback", "tensorboard", callbacks.TensorBoard)
+    registry.add("callback", "wandb", callbacks.WeightsAndBiases)
     registry.add_configs(Path(conf.__file__).parent)
     # Hydra searches these folders last, so a user's or a plugin's file of the same name keeps its meaning.
     registry.add_configs(Path(conf.__file__).parent / "families")

@@ -13,8 +13,8 @@ from plugformer.components.architectures import Model
 from plugformer.composition.overrides import quoted
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError, PlugformerError
-from plugformer.training.hardware import Hardware
-from plugformer.training.harness import check_scorable, reading_length
+from plugformer.training.devices.hardware import Hardware
+from plugformer.training.setup.harness import check_scorable, reading_length
 from plugformer.zero_shot.adapter import TOKENS_PER_PASS, Adapter
 
 
@@ -54,7 +54,7 @@ class HarnessModel(Adapter):
         check_scorable(model, model.tokenizer)
         assert model.tokenizer is not None
 
-        length = reading_length(run, model, start=model)
+        length = reading_length(run, model, start=model.lineage)
         super().__init__(model.to(place), model.tokenizer, length, hardware.computing, tokens_per_pass)
 
 

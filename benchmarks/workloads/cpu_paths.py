@@ -16,7 +16,7 @@ from plugformer.composition.config import configure
 from plugformer.registry.contracts.parts import cross_entropy
 from plugformer.training.job import Job
 from plugformer.training.trainer import Trainer
-from workloads.step import eager, same_losses
+from workloads.step import same_losses
 
 WORTHWHILE = 1.05
 WITHOUT = "without it"
@@ -59,7 +59,6 @@ def cpu_paths(setting: Setting) -> list[Contest]:
             "components.cache.kv_cache:Move",
             _whole_rows,
         ),
-        FastPath("The heap setting", eager(setting)[0].rivals[OURS], "training.trainer:keep_freed_memory", _nothing),
         FastPath("Narrow strips", partial(_training, window, 4), "plugins.sparse.narrow:MEAN_KEYS", 0),
         FastPath("Short sequences", partial(_training, "dim=64 depth=2", 30), "plugins.flash.short:LONGEST", 0),
         FastPath(
@@ -95,10 +94,6 @@ def _same(answers: dict[str, list]) -> str:
         return same_losses(1e-4, answers)
     assert answers[OURS] == answers[WITHOUT], f"the tokens differ: {answers}"
     return "the tokens are the same."
-
-
-def _nothing() -> None:
-    return None
 
 
 def _whole_rows(parents, *changes):

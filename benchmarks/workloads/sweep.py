@@ -15,7 +15,7 @@ from contest import OURS, Contest, Entry, Setting
 
 from plugformer.composition.config import configure
 from plugformer.training.job import Job
-from plugformer.training.schedules import rate_factors
+from plugformer.training.optimisation.schedules import lr_factors
 
 ROOT = Path(__file__).parents[2]
 FIRST_RELEASE = "0a15f3f"
@@ -102,7 +102,7 @@ def _prepared(job: Job, positional: str) -> dict:
         "config": dict(zip(names.split(), sizes, strict=True)),
         "weights": weights,
         "batches": [job.task.batch(job.data_seed, step, train.batch_size) for step in range(train.steps)],
-        "schedule": list(map(rate_factors(job.run, job.config.registry), range(train.steps))),
+        "schedule": list(map(lr_factors(job.run, job.config.registry), range(train.steps))),
         "validation": {
             f"val_loss@{length}": list(task.validation(train.batch_size * train.length // length))
             for length, task in job.at_lengths.items()

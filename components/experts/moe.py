@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from plugformer.components.experts.routing import Routing, imbalance
 from plugformer.components.feedforward import MLP, hidden_width
-from plugformer.components.kernels.torch_internals import KeepsExactBuffers
 from plugformer.components.precision import at_least_float32, without_autocast
+from plugformer.components.torch_internals import KeepsExactBuffers
 from plugformer.components.weights import GroupedLinear, Linear
 from plugformer.registry.contracts.attention import Context, Shapes, Tensors
 from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap

@@ -10,13 +10,13 @@ from torch import Tensor
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.cache.reusable_cache import ReusableCache
 from plugformer.components.generation.steps import RecordedSteps, Steps, replayable
-from plugformer.components.kernels.cast_weights import CastWeights
-from plugformer.components.kernels.cuda_graph import CudaGraph, warm_up
-from plugformer.components.kernels.modes import unreadable
-from plugformer.components.kernels.operator_log import OperatorLog
-from plugformer.components.kernels.snapshot import WeightSnapshot
 from plugformer.components.model.network import Network
+from plugformer.components.modes import unreadable
 from plugformer.components.precision import autocast_dtype
+from plugformer.components.replay.cast_weights import CastWeights
+from plugformer.components.replay.cuda_graph import CudaGraph, warm_up
+from plugformer.components.replay.operator_log import OperatorLog
+from plugformer.components.snapshot import WeightSnapshot
 
 SLOTS = 128
 """A cache's length is rounded up to a multiple of this. A step attends over this many slots times a power of two."""

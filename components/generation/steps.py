@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import Cache
-from plugformer.components.kernels.snapshot import WeightSnapshot
-from plugformer.components.kernels.tape import Tape
 from plugformer.components.model.network import Network
 from plugformer.components.multipliers import hooked_by_user
+from plugformer.components.replay.tape import Tape
+from plugformer.components.snapshot import WeightSnapshot
 from plugformer.registry.contracts.optional import claim
 
 REPLAY_FROM = 16

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.kernels.matmul import linear, weight_gradient
-from plugformer.components.kernels.torch_internals import transformed
 from plugformer.components.precision import autocast_dtype
+from plugformer.components.torch_internals import transformed
 from plugformer.registry.contracts.parts import IGNORED, cross_entropy
 
 LOGITS, FEWEST_ROWS = 1 << 22, 256

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.kernels.matmul import linear_into
-from plugformer.components.kernels.torch_internals import transformed
 from plugformer.components.precision import autocast_dtype, without_autocast
+from plugformer.components.torch_internals import transformed
 
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.kernels.modes import plain_cpu
-from plugformer.components.kernels.torch_internals import HAS_ONEDNN_LINEAR, onednn
+from plugformer.components.modes import plain_cpu
+from plugformer.components.torch_internals import HAS_ONEDNN_LINEAR, onednn
 
 Form = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """[rows, inputs], [outputs, inputs] and [outputs] to [rows, outputs]."""

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.kernels import dense_attention
-from plugformer.components.kernels.snapshot import Snapshot
 from plugformer.components.kernels.strips import by_strips
 from plugformer.components.kernels.tile_bias import altered_bias, tile_bias
 from plugformer.components.kernels.tile_score_mod import TileScoreMod
@@ -26,8 +25,9 @@ from plugformer.components.kernels.tiling import (
     penalty_of,
     strips_from_shape,
 )
-from plugformer.components.kernels.torch_internals import transformed
 from plugformer.components.precision import without_autocast
+from plugformer.components.snapshot import Snapshot
+from plugformer.components.torch_internals import transformed
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.errors import BackendError
 

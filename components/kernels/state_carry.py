@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plugformer.components.kernels.torch_internals import transformed
+from plugformer.components.torch_internals import transformed
 
 
 def carry(decay: Tensor, added: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from plugformer.components.kernels.snapshot import Snapshot
 from plugformer.components.kernels.tiling import Bounds
-from plugformer.components.kernels.torch_internals import transformed
+from plugformer.components.snapshot import Snapshot
+from plugformer.components.torch_internals import transformed
 from plugformer.registry.contracts.backend import Kernel, Request
 
 Planner = Callable[[Request], Kernel]

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.kernels.torch_internals import hooked
+from plugformer.components.torch_internals import hooked
 from plugformer.registry.contracts.backend import Request
 from plugformer.registry.contracts.positional import Positional
 

@@ -1,7 +1,7 @@
 """The network: embedding, stacks and head."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import ismethod, signature
 from typing import Any, cast
@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate, token_ids
-from plugformer.components.kernels.torch_internals import hooked
 from plugformer.components.model.forward_pass import EncoderOutput, Record
 from plugformer.components.model.head_context import HeadContext
 from plugformer.components.model.output import Output
 from plugformer.components.model.stack import Stack
 from plugformer.components.multipliers import Place
 from plugformer.components.precision import autocast_dtype
+from plugformer.components.torch_internals import hooked
 from plugformer.registry.contracts.parametrization import Growth
 from plugformer.registry.contracts.parts import Architecture, Embedding, Head
 from plugformer.registry.contracts.sight import Span
@@ -25,25 +25,38 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError
 
 
+@dataclass(frozen=True)
+class Construction:
+    """What building a model from its spec has worked out. Any model of the same spec has the same."""
+
+    classes: Mapping[str, type] = field(default_factory=dict)
+    """The class at each module's path."""
+    weight_growth: Mapping[str, Growth] = field(default_factory=dict)
+    """Each parameter's size relative to the parametrization's base model, by name. Empty at the base size."""
+    multipliers: Mapping[Place, float] = field(default_factory=dict)
+    """The multipliers that its parametrization has put in the forward pass."""
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Where a model's weights come from. It goes wherever they go."""
+
+    origin: Any = None
+    """What an importer noted about the model that it read. Checkpoints keep it, for export."""
+    earlier_runs: int = 0
+    """How many runs have trained it, one after another. Each draws other batches than those before."""
+    longest_trained: int = 0
+    """The greatest `train.length` of those runs, if it is known."""
+    transfer: Any = None
+
+
 class Network(Architecture):
     """The forward pass. `plugformer.Model` adds generation to it."""
 
     spec: Any = None
     """What `plugformer.build` or `plugformer.load` made this model from."""
-    built_from: Mapping[str, type] = {}
-    """The class at each module's path, as the spec made it."""
-    origin: Any = None
-    """What an importer noted about where the weights came from. Checkpoints keep it, for export."""
-    transfer: Any = None
-    """For a loaded model, which weights were kept, converted, new and dropped."""
-    earlier_runs = 0
-    """How many runs have trained it, one after another. Each draws other batches than those before."""
-    longest_trained = 0
-    """The greatest `train.length` of those runs, if it is known."""
-    weight_growth: Mapping[str, Growth] = {}
-    """Each parameter's size relative to the parametrization's base model, by name. Empty at the base size."""
-    parametrized_multipliers: Mapping[Place, float] = {}
-    """The multipliers that its parametrization has put in the forward pass."""
+    construction = Construction()
+    lineage = Lineage()
     tokenizer: Tokenizer | None = None
     vocab_size: int | None = None
     start_token: int | None = None
@@ -63,6 +76,11 @@ class Network(Architecture):
             return
         if hasattr(value, "table") or old not in value.modules():
             _follow(self.head, old, value)
+
+    @property
+    def transfer(self) -> Any:
+        """For a loaded model, which weights were kept, converted, new and dropped."""
+        return self.lineage.transfer
 
     @property
     def stacks(self) -> list[Stack]:

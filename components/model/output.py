@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from plugformer.components.kernels.torch_internals import register_container
 from plugformer.components.model.forward_pass import Counts
+from plugformer.components.torch_internals import register_container
 from plugformer.registry.contracts.optional import Tensors
 
 TENSORS = ("logits", "hidden", "aux_loss", "loss", "attention_weights")

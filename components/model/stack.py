@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate
-from plugformer.components.kernels.modes import left_to_device, readable
-from plugformer.components.kernels.torch_internals import assert_on_device, hooks_own_call
 from plugformer.components.model.context import CrossContext, SelfContext
 from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
 from plugformer.components.model.modified_context import ModifiedContext
 from plugformer.components.model.rewiring import rewired
 from plugformer.components.model.wiring import Wiring
+from plugformer.components.modes import left_to_device, readable
+from plugformer.components.torch_internals import assert_on_device, hooks_own_call
 from plugformer.registry.contracts.parts import Block
 from plugformer.registry.contracts.positional import Positional, Rotation
 from plugformer.registry.contracts.sight import Span

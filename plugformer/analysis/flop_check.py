@@ -9,10 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from plugformer.analysis.costs import dense_flops
 from plugformer.blueprint import Blueprint
 from plugformer.components.architectures import Model
-from plugformer.components.model.trial import trial_inputs
 from plugformer.components.seeds import stream
 from plugformer.composition.spec import Choice, ModelSpec
 from plugformer.registry.contracts.optional import ExtraFlops, OwnFlops
+from plugformer.verify.trial import trial_inputs
 
 LONGEST = 256
 TOLERANCE = 0.02

@@ -13,9 +13,8 @@ from torch import nn
 
 from plugformer.checkpoints.folding import folded
 from plugformer.checkpoints.opening import as_meant, importers
-from plugformer.checkpoints.proof import prove
 from plugformer.components.architectures import Model
-from plugformer.components.kernels.torch_internals import uncompiled
+from plugformer.components.torch_internals import uncompiled
 from plugformer.composition.builder import outline
 from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import STANDARD
@@ -23,6 +22,7 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import TrainingOnly
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, ConfigError
+from plugformer.verify.round_trip import prove
 
 SHOWN = 4
 UNIMPORTANT = ("training", "dropout", "power_of_dim")

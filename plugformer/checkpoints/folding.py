@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from plugformer.components.architectures import Model
 from plugformer.components.heads import LanguageHead
 from plugformer.components.model.evaluation_mode import evaluating
-from plugformer.components.model.trial import trial_inputs
 from plugformer.components.multipliers import Place
 from plugformer.components.precision import without_autocast
 from plugformer.components.seeds import same_noise
@@ -18,10 +17,9 @@ from plugformer.composition.builder import assemble
 from plugformer.composition.spec import STANDARD
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
+from plugformer.verify.trial import trial_inputs
 
 ROUNDING = 1e-4
-CARRIED = ("origin", "tokenizer", "start_token", "eos", "max_new_tokens", "decoding", "processors")
-"""The model's attributes that are copied to the folded one."""
 
 
 def folded(model: Model, registry: Registry) -> Model:
@@ -30,11 +28,10 @@ def folded(model: Model, registry: Registry) -> Model:
         plain = assemble(replace(model.spec, parametrization=STANDARD), registry)
     plain.load_state_dict({name: tensor.clone() for name, tensor in model.state_dict().items()}, assign=True)
     plain.to(model.device)
-    for name in CARRIED:
-        setattr(plain, name, getattr(model, name))
+    plain.copy_settings_from(model)
     with same_noise("folding"):
         inputs = trial_inputs(model)
-    for place, factor in model.parametrized_multipliers.items():
+    for place, factor in model.construction.multipliers.items():
         for parameter in _absorbing(plain, place, inputs):
             parameter.detach().mul_(factor)
     expected, actual = _logits(model, inputs), _logits(plain, inputs)

@@ -14,21 +14,21 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Size, Tensor, nn
 
-from plugformer.checkpoints.inferred_opening import inferred_opening
-from plugformer.checkpoints.proof import prove
-from plugformer.checkpoints.provenance import plugin_code, plugins_used, with_same_plugins
-from plugformer.checkpoints.tensors import tensors_of
 from plugformer.components.architectures import Model
-from plugformer.components.kernels.torch_internals import uncompiled
+from plugformer.components.torch_internals import uncompiled
+from plugformer.components.weights import tensors_of
 from plugformer.composition.spec import Choice, Tree
+from plugformer.identity.plugins import plugin_code, plugins_used, with_same_plugins
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, PlugformerError
+from plugformer.stored.descriptions import read_checkpoint
+from plugformer.stored.formats import FORMAT
 from plugformer.utils.storage import flush, replacing, write_json
+from plugformer.verify.round_trip import prove
 
-FORMAT = 1
 DESCRIPTION, WEIGHTS = "plugformer.json", "model.safetensors"
 
 
@@ -60,15 +60,15 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
         "plugins": plugins,
         "plugin_code": plugin_code(plugins, registry),
         "model": spec.to_data(),
-        "origin": model.origin,
+        "origin": model.lineage.origin,
         "tokenizer": tokenizer,
         "tokenizer_state": None if model.tokenizer is None else model.tokenizer.state(),
         "tokenizer_reserved": [] if model.tokenizer is None else model.tokenizer.reserved,
         "trained_opening": None if model.tokenizer is None else model.tokenizer.trained_opening,
         "trained_length": None if model.tokenizer is None else model.tokenizer.trained_length,
-        **({"plain_turns": True} if model.tokenizer is not None and model.tokenizer.plain_turns else {}),
-        "earlier_runs": model.earlier_runs,
-        "longest_trained": model.longest_trained,
+        "plain_turns": model.tokenizer is not None and model.tokenizer.plain_turns,
+        "earlier_runs": model.lineage.earlier_runs,
+        "longest_trained": model.lineage.longest_trained,
     }
     try:
         json.dumps(description)
@@ -118,19 +118,22 @@ class Checkpoint(Pretrained):
         """Read the description, and no weights."""
         if (folder := cls.find(source)) is None:
             raise CheckpointError(f"pretrained={source}: there is no {DESCRIPTION} there. Name a checkpoint's folder.")
-        try:
-            description = json.loads((folder / DESCRIPTION).read_text(encoding="utf-8-sig"))
-            if description["format"] > FORMAT:
-                raise CheckpointError(
-                    f"{folder} has format {description['format']}, and this release reads {FORMAT}. Upgrade it."
-                )
+
+        def restore(description: Tree) -> tuple[Tree, Tokenizer | None]:
             stored = {"model": description["model"], "tokenizer": description["tokenizer"]}
-            code = description.get("plugin_code", {})
-            stored = with_same_plugins(stored, description["plugins"], code, registry, str(folder))
-            tokenizer = _tokenizer(stored["tokenizer"], description, folder, registry) if stored["tokenizer"] else None
-            checkpoint = cls(folder, dict(stored["model"]), tokenizer, description.get("origin"))
-            checkpoint.earlier_runs = int(description.get("earlier_runs", 1))
-            checkpoint.longest_trained = int(description.get("longest_trained", 0))
+            plugins, code = description["plugins"], description["plugin_code"]
+            stored = with_same_plugins(stored, plugins, code, registry, str(folder))
+            return dict(stored["model"]), stored["tokenizer"] and _tokenizer(stored["tokenizer"], description, registry)
+
+        def eos_of(description: Tree) -> int | None:
+            _, tokenizer = restore(description)
+            return None if tokenizer is None else tokenizer.special("eos")
+
+        try:
+            description = read_checkpoint(folder / DESCRIPTION, eos_of)
+            checkpoint = cls(folder, *restore(description), description["origin"])
+            checkpoint.earlier_runs = int(description["earlier_runs"])
+            checkpoint.longest_trained = int(description["longest_trained"])
             return checkpoint
         except PlugformerError:
             raise
@@ -172,18 +175,16 @@ def _copy(path: Path, name: str) -> Tensor:
         return tensor.clone()
 
 
-def _tokenizer(choice: Tree, description: Tree, folder: Path, registry: Registry) -> Tokenizer:
+def _tokenizer(choice: Tree, description: Tree, registry: Registry) -> Tokenizer:
     entry = registry["tokenizer"].find(choice["name"])
     options = entry.check({key: value for key, value in choice.items() if key != "name"}, "tokenizer")
     tokenizer: Tokenizer = entry.create(options)
     tokenizer.choice, tokenizer.restored = Choice(choice["name"], tuple(options.items())), True
     tokenizer.restore(description["tokenizer_state"])
     tokenizer.reserved = tuple(description["tokenizer_reserved"])
-    if "trained_opening" not in description:
-        tokenizer.trained_opening = inferred_opening(folder, description, tokenizer)
-    elif description["trained_opening"] is not None:
+    if description["trained_opening"] is not None:
         tokenizer.trained_opening = tuple(map(operator.index, description["trained_opening"]))
-    if description.get("trained_length") is not None:
+    if description["trained_length"] is not None:
         tokenizer.trained_length = operator.index(description["trained_length"])
-    tokenizer.plain_turns = bool(description.get("plain_turns"))
+    tokenizer.plain_turns = bool(description["plain_turns"])
     return tokenizer

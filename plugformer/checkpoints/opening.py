@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from plugformer.checkpoints.format import Checkpoint, choice_of
+from plugformer.composition.bundled_names import with_bundled_names
 from plugformer.composition.config import Config
 from plugformer.composition.spec import Tree
-from plugformer.composition.stored import with_bundled_names
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Importer, Pretrained
 from plugformer.registry.errors import CheckpointError, ConfigError

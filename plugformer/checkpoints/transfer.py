@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from plugformer.checkpoints.tensors import tensors_of
 from plugformer.components.architectures import Model
-from plugformer.components.weights import Drawn
+from plugformer.components.weights import Drawn, tensors_of
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.conversion import Conversion, ConvertsWeights, Swap
 from plugformer.registry.contracts.parts import Embedding

@@ -10,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 from plugformer.composition.overrides import key_of
-from plugformer.composition.run import RUN_ROOTS
+from plugformer.composition.run import RUN_ROOTS, hardware_keys
 from plugformer.composition.spec import Tree
 from plugformer.conformance import Check, LawBroken, checks
 from plugformer.conformance.coordinates import WIDTHS, measure_coordinates
@@ -20,9 +20,8 @@ from plugformer.conformance.device.worker import supervised
 from plugformer.conformance.selection import components_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError, PluginError
-from plugformer.training.hardware import Hardware
+from plugformer.training.devices.hardware import Hardware
 
-HARDWARE_KEYS = ("device", "precision", "threads", "deterministic")
 Skipped = list[tuple[Check, str]]
 """Each with its reason."""
 
@@ -45,7 +44,7 @@ def run(args: Namespace) -> int:
         raise ConfigError("--draw plots the coordinate check. Add --coordinates.")
     if args.coordinates:
         return _check_coordinates(words, args)
-    machine = [text for text in words if "=" in text and key_of(text) in HARDWARE_KEYS]
+    machine = [text for text in words if "=" in text and key_of(text) in hardware_keys()]
     target, *options = [text for text in words if text not in machine] or [""]
     if args.workspace.plugins and args.target in machine and "=" in target:  # an option for the files' parts
         target, options = "", [target, *options]

@@ -18,7 +18,7 @@ from plugformer.composition.spec import Choice, Tree, kind_of
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.kinds import LISTS
 from plugformer.registry.limits import LONGEST_SEQUENCE
-from plugformer.training.hardware import Hardware
+from plugformer.training.devices.hardware import Hardware
 from plugformer.training.job import Job
 
 

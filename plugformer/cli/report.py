@@ -7,7 +7,7 @@ from plugformer.cli.shared import console
 from plugformer.composition.overrides import as_tree
 from plugformer.composition.sweep import resolve_sweep
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.reporting.run_discovery import sweep_in
+from plugformer.sweeps.discovery import sweep_in
 from plugformer.workflows.sweeping import publish
 
 

@@ -10,10 +10,10 @@ from plugformer.cli.shared import configs
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
 from plugformer.composition.spec import Tree
-from plugformer.data.files import read_text
+from plugformer.data.readers.files import read_text
 from plugformer.registry.errors import ConfigError, InputError
-from plugformer.training.hardware import Hardware
-from plugformer.training.inherited_config import earlier_run
+from plugformer.training.devices.hardware import Hardware
+from plugformer.training.setup.inherited import earlier_run
 
 
 def count(text: str) -> int:

@@ -6,6 +6,7 @@ from itertools import count
 import torch
 
 from plugformer.components.architectures import Model
+from plugformer.components.model.network import Construction
 from plugformer.components.model.stack import Stack
 from plugformer.components.weights import skip_init
 from plugformer.composition.parametrize import parametrize
@@ -53,7 +54,7 @@ class Builder(PartBuilder):
             raise PluginError(f"architecture={spec.architecture.name} must be a subclass of plugformer.Model.")
         model.spec, model.eos, model.max_new_tokens = spec, spec.eos, spec.max_new_tokens
         model.vocab_size = spec.vocab_size
-        model.built_from = {path: type(module) for path, module in model.named_modules()}
+        model.construction = Construction({path: type(module) for path, module in model.named_modules()})
         if spec.start_token is not None:
             model.start_token = spec.start_token
         model.decoding = self.create("decoding", spec.decoding, "decoding")

@@ -14,13 +14,13 @@ from hydra.core.utils import setup_globals
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from plugformer.composition.bundled_names import with_bundled_names
 from plugformer.composition.expansion import check_interpolations
 from plugformer.composition.files import Files
 from plugformer.composition.keys import MODEL_ROOTS
 from plugformer.composition.overrides import as_tree, check_strings, delete, key_of, merged, parse
 from plugformer.composition.run import RUN_KEYS, RUN_ROOTS, RunSpec, resolve_run
 from plugformer.composition.spec import Tree
-from plugformer.composition.stored import with_bundled_names
 from plugformer.composition.sweep import SWEEP_ROOTS
 from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed

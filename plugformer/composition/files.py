@@ -29,9 +29,9 @@ from plugformer.composition.spec import kind_of
 from plugformer.registry.catalog import CONFIG_GROUPS, Registry
 from plugformer.registry.entries import ConfigFile, Entry
 from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.extras import require
 from plugformer.registry.kinds import KINDS, LISTS, UNCHOSEN
 from plugformer.registry.reserved import is_reserved
-from plugformer.utils.extras import require
 
 CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
 SLOTS = (*(kind for kind in KINDS if kind not in (*LISTS.values(), *UNCHOSEN)), "cross_attention")

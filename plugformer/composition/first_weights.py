@@ -35,7 +35,7 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
         if isinstance(module, Drawn) and (only is None or f"{path}.weight" in only):
             depth = depths.get(path.split(".")[0], 1)
             init, gain = init_at(spec.dim, depth), 1.0 if isinstance(module, Table) else module.init_gain
-            if (growth := model.weight_growth.get(f"{path}.weight")) is not None:
+            if (growth := model.construction.weight_growth.get(f"{path}.weight")) is not None:
                 gain *= rules.initial_std(growth) * growth.width ** -power_of_dim(module)
                 gain *= _std_ratio_to_base(module, growth, spec.dim, depth, std_at)
             with stream(seed, "weights", path), torch.no_grad():

@@ -1,7 +1,8 @@
 """Applying a parametrization to a model that has been assembled: each weight's growth, and the multipliers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -47,10 +48,11 @@ def parametrize(model: Model, outline: Outline, registry: Registry) -> Model:
     scaling = _Scaling(model, rules, Widening(model, model.spec, rules, outline, registry))
     if {scaling.widening.width, scaling.widening.heads, *scaling.depths.values()} == {1}:
         return model
-    model.weight_growth = {name: scaling.growth(name) for name, _ in model.named_parameters()}
-    found = (*scaling.logits(), *scaling.scores(), *scaling.branches())
-    model.parametrized_multipliers = {place: factor for place, factor in found if not math.isclose(factor, 1)}
-    for (what, path), factor in model.parametrized_multipliers.items():
+    growth = {name: scaling.growth(name) for name, _ in model.named_parameters()}
+    found = (*scaling.logits(growth), *scaling.scores(), *scaling.branches())
+    multipliers = {place: factor for place, factor in found if not math.isclose(factor, 1)}
+    model.construction = replace(model.construction, weight_growth=growth, multipliers=multipliers)
+    for (what, path), factor in multipliers.items():
         module = model.get_submodule(path)
         if what == "branch":
             module.register_forward_hook(Multiplier(factor))
@@ -90,9 +92,9 @@ class _Scaling:
             role = "hidden"  # a bare parameter has no forward to hook a multiplier on, so scale its rate instead
         return Growth(role, inputs, outputs, **sizes, aspect=parameter.shape[axes[1]] / parameter.shape[axes[0]])
 
-    def logits(self) -> Iterator[tuple[Place, float]]:
+    def logits(self, weight_growth: Mapping[str, Growth]) -> Iterator[tuple[Place, float]]:
         head, width = self.model.head, self.widening.width
-        growths = self.model.weight_growth.items()
+        growths = weight_growth.items()
         readouts = {name.rpartition(".")[0]: growth.inputs for name, growth in growths if growth.role == "head"}
         if isinstance(head, LanguageHead):
             tied, inputs = head.output is None, readouts.pop("head.output", width)

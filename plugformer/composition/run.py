@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
+from enum import Enum, auto
 from typing import Annotated, Any, Literal
 
 from plugformer.composition.keys import read_key, read_list
@@ -14,42 +15,65 @@ from plugformer.registry.options import Bounds, Count, Index, Option, Positive
 
 Precision = Literal["auto", "float32", "tf32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
 Length = Annotated[int, Bounds(at_least=1, at_most=LONGEST_SEQUENCE)]
-BUDGETS = ("tokens", "flops", "seconds", "tokens_per_parameter")
-"""The keys under `train` that say how long a run is, in place of `steps`."""
-LENGTH_KEYS = tuple(f"train.{key}" for key in ("steps", *BUDGETS))
+
+
+class Affects(Enum):
+    """What the value of a run key can change. Resuming, sweeps and scaling laws all go by this."""
+
+    RESULT = auto()
+    """What is learnt or scored. A run cannot resume with another value."""
+    LENGTH = auto()
+    """How long the run trains. Only an extendable run can resume with another value."""
+    FINAL_SCORES = auto()
+    """How the finished model is scored. It may change until that has happened."""
+    PROCEDURE = auto()
+    """How the same training is computed or watched, which can move the figures a little. It may change on resuming."""
+    SPEED = auto()
+    """Time and memory. Like `PROCEDURE`, but runs that differ in it may also share a scaling law."""
+    NOTHING = auto()
+    """No figure, as with the folder. Runs that differ only in such keys belong to one arm."""
+
+
+def run_key(default: Any, affects: Affects, *, hardware: bool = False) -> Any:
+    """Declare a run key. A `hardware` key is also taken by `plugformer eval` and `plugformer check`."""
+    return field(default=default, metadata={"affects": affects, "hardware": hardware})
 
 
 @dataclass(frozen=True)
 class Train:
-    steps: Index = 1000
-    batch_size: Count = 16
+    steps: Index = run_key(1000, Affects.LENGTH)
+    """Optimizer updates."""
+    batch_size: Count = run_key(16, Affects.RESULT)
     """Examples in one update, over all ranks and accumulated parts."""
-    length: Length = 64
-    lr: Positive | None = None
-    """The peak rate; null takes the optimizer's own, or a thirtieth of it with `pretrained`."""
-    warmup: Index | None = None
-    """Steps; null takes a tenth of the run, up to 200."""
-    clip: Positive | None = 1.0
-    accumulate: Count = 1
-    """How many parts each rank cuts its share of a batch into."""
-    activation_checkpointing: bool = False
-    save_every: Count | None = None
-    """Steps; null saves every ten minutes."""
-    tensorboard: bool = False
+    length: Length = run_key(64, Affects.RESULT)
+    """Tokens in a training sequence."""
+    lr: Positive | None = run_key(None, Affects.RESULT)
+    """The peak learning rate; null takes the optimizer's own, or a thirtieth of it with `pretrained`."""
+    warmup: Index | None = run_key(None, Affects.RESULT)
+    """Steps of linear warm-up; null takes a tenth of the run, up to 200."""
+    clip: Positive | None = run_key(1.0, Affects.RESULT)
+    """The gradient norm to clip to; null turns clipping off."""
+    accumulate: Count = run_key(1, Affects.PROCEDURE)
+    """Gradient accumulation: how many micro-batches each rank cuts its share of a batch into."""
+    activation_checkpointing: bool = run_key(False, Affects.SPEED)
+    """Recompute each layer in the backward pass, to save memory."""
+    save_every: Count | None = run_key(None, Affects.NOTHING)
+    """Steps between saves; null saves every ten minutes."""
+    tensorboard: bool = run_key(False, Affects.NOTHING)
     """The same as `callbacks.tensorboard=true`."""
-    freeze: tuple[str, ...] = ()
+    freeze: tuple[str, ...] = run_key((), Affects.RESULT)
     """Patterns of the names of parameters, or of modules, that are not to be trained."""
-    diagnostics: bool = False
+    diagnostics: bool = run_key(False, Affects.SPEED)
     """Also log each layer's activation size, largest attention logit and update size."""
-    extendable: bool = False
-    """Keep the state from before the rate decays, so that the run can be resumed with more steps."""
-    tokens: Positive | None = None
+    extendable: bool = run_key(False, Affects.NOTHING)
+    """Keep the state from before the learning rate decays, so that the run can be resumed with more steps."""
+    tokens: Positive | None = run_key(None, Affects.LENGTH)
     """In place of `steps`: train until so many tokens have been read."""
-    flops: Positive | None = None
-    """In place of `steps`: at three times the forward FLOPs for each token."""
-    seconds: Positive | None = None
-    """In place of `steps`: of updates alone. The schedule then follows the clock."""
-    tokens_per_parameter: Positive | None = None
+    flops: Positive | None = run_key(None, Affects.LENGTH)
+    """In place of `steps`: training FLOPs, counted as three times the forward FLOPs of each token."""
+    seconds: Positive | None = run_key(None, Affects.LENGTH)
+    """In place of `steps`: seconds of updates, without validation. The schedule then follows the clock."""
+    tokens_per_parameter: Positive | None = run_key(None, Affects.LENGTH)
     """In place of `steps`: tokens for each of the model's parameters."""
 
     @property
@@ -60,46 +84,62 @@ class Train:
 
 @dataclass(frozen=True)
 class Eval:
-    every: Count | None = None
+    every: Count | None = run_key(None, Affects.PROCEDURE)
     """Steps between validations; null validates at the end alone."""
-    lengths: tuple[Length, ...] = ()
+    lengths: tuple[Length, ...] = run_key((), Affects.RESULT)
     """Further lengths to validate the final model at."""
-    harness: tuple[str, ...] = ()
+    harness: tuple[str, ...] = run_key((), Affects.FINAL_SCORES)
     """Tasks of lm-evaluation-harness to score the final model on."""
-    harness_path: str | None = None
+    harness_path: str | None = run_key(None, Affects.PROCEDURE)
     """A folder with task files of the user's own."""
-    harness_limit: Count | None = None
+    harness_limit: Count | None = run_key(None, Affects.FINAL_SCORES)
     """Score only so many of each task's first rows."""
-    harness_shots: Index | None = None
+    harness_shots: Index | None = run_key(None, Affects.FINAL_SCORES)
     """Solved examples in each prompt; null takes each task's own number."""
-    harness_length: Length | None = None
+    harness_length: Length | None = run_key(None, Affects.FINAL_SCORES)
     """The most tokens that the model reads at once; null takes the length that it was trained at."""
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    task: Choice = Choice("lm")
-    data: Choice | None = None
-    """Null takes the task's own."""
-    tokenizer: Choice = Choice("char")
-    optimizer: Choice = Choice("adamw")
-    schedule: Choice = Choice("trapezoid")
+    task: Choice = run_key(Choice("lm"), Affects.RESULT)
+    """What the model is trained to do, and how it is scored."""
+    data: Choice | None = run_key(None, Affects.RESULT)
+    """The source of the data; null takes the task's own."""
+    tokenizer: Choice = run_key(Choice("char"), Affects.RESULT)
+    """How text becomes token ids. A pretrained model keeps its own."""
+    optimizer: Choice = run_key(Choice("adamw"), Affects.RESULT)
+    """The rule that updates the weights."""
+    schedule: Choice = run_key(Choice("trapezoid"), Affects.RESULT)
+    """The learning-rate schedule, which follows the warm-up."""
     train: Train = field(default_factory=Train)
     eval: Eval = field(default_factory=Eval)
-    pretrained: str | None = None
-    seed: Annotated[int, Bounds(at_least=0, at_most=LARGEST_SEED)] = 0
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Precision = "auto"
-    compile: bool = False
-    threads: Annotated[int, Bounds(at_least=1, at_most=MOST_THREADS)] | None = None
-    parallel: Literal["ddp", "fsdp"] | None = None
-    """Null is ddp under torchrun."""
-    out: str | None = None
-    overwrite: bool = False
-    resume: bool = False
-    deterministic: bool = False
+    pretrained: str | None = run_key(None, Affects.RESULT)
+    """The checkpoint, run folder or hub model to start from."""
+    seed: Annotated[int, Bounds(at_least=0, at_most=LARGEST_SEED)] = run_key(0, Affects.RESULT)
+    """Seeds the first weights, the order of the data and dropout."""
+    device: Literal["auto", "cpu", "cuda"] = run_key("auto", Affects.SPEED, hardware=True)
+    """`auto` takes CUDA if there is a GPU."""
+    precision: Precision = run_key("auto", Affects.PROCEDURE, hardware=True)
+    """What matmuls run in; weights stay float32. `auto` takes bfloat16 on a GPU that has it, and else float32."""
+    compile: bool = run_key(False, Affects.SPEED)
+    """Train through `torch.compile`."""
+    threads: Annotated[int, Bounds(at_least=1, at_most=MOST_THREADS)] | None = run_key(
+        None, Affects.NOTHING, hardware=True
+    )
+    """PyTorch's CPU threads; null leaves them to PyTorch, or to the sweep."""
+    parallel: Literal["ddp", "fsdp"] | None = run_key(None, Affects.SPEED)
+    """How a run is spread over the ranks of torchrun; null is `ddp` there."""
+    out: str | None = run_key(None, Affects.NOTHING)
+    """The folder for the results; null takes one under `runs/`."""
+    overwrite: bool = run_key(False, Affects.NOTHING)
+    """Replace the results that `out` holds."""
+    resume: bool = run_key(False, Affects.NOTHING)
+    """Continue the run that `out` holds."""
+    deterministic: bool = run_key(False, Affects.PROCEDURE, hardware=True)
     """Use only kernels that add in a fixed order, so that a run on a GPU repeats bit for bit."""
-    callbacks: tuple[Choice, ...] = ()
+    callbacks: tuple[Choice, ...] = run_key((), Affects.PROCEDURE)
+    """Each is turned on by `callbacks.NAME=true`."""
 
     def choices(self) -> list[tuple[str, Choice]]:
         """Each chosen component, with its kind."""
@@ -125,6 +165,30 @@ def run_keys(section: Any = RunSpec, prefix: str = "") -> Iterator[tuple[str, Op
 
 
 RUN_KEYS = dict(run_keys())
+
+
+def _declared(section: Any = RunSpec, prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for f in fields(section):
+        if is_dataclass(f.type) and f.type is not Choice:
+            yield from _declared(f.type, f"{prefix}{f.name}.")
+        elif "affects" not in f.metadata:
+            raise TypeError(f"Declare {prefix}{f.name} with run_key(DEFAULT, Affects.WHAT), to say what it affects.")
+        else:
+            yield prefix + f.name, f.metadata
+
+
+def keys_affecting(*what: Affects) -> tuple[str, ...]:
+    """The dotted run keys that declare one of these."""
+    return tuple(key for key, declared in _declared() if declared["affects"] in what)
+
+
+def hardware_keys() -> tuple[str, ...]:
+    return tuple(key for key, declared in _declared() if declared["hardware"])
+
+
+LENGTH_KEYS = keys_affecting(Affects.LENGTH)
+BUDGETS = tuple(key.removeprefix("train.") for key in LENGTH_KEYS if key != "train.steps")
+"""The keys under `train` that say how long a run is, in place of `steps`."""
 
 
 def resolve_run(trees: Sequence[Tree], registry: Registry) -> RunSpec:
@@ -153,12 +217,6 @@ def _with_one_budget(found: list[Setting]) -> list[Setting]:
     if len(stated) > 1 and stated[0].source == stated[1].source:
         raise ConfigError(f"{stated[0]} and {stated[1]} both say how long to train. Give only one of them.")
     return [setting for setting in found if setting not in budgets or setting in stated[:1]]
-
-
-def with_added_keys(run: Tree) -> Tree:
-    """A stored run with the defaults of the keys that have been added since."""
-    usual = RunSpec().to_data()
-    return usual | run | {section: usual[section] | run[section] for section in ("train", "eval")}
 
 
 def _read(tree: Mapping[str, Any], scope: Setting, prefix: str = "") -> Iterator[Setting]:

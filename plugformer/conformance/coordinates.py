@@ -18,8 +18,8 @@ from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of
 from plugformer.registry.errors import ConfigError
 from plugformer.training.job import Job
-from plugformer.training.stages import hearing
 from plugformer.training.trainer import Trainer
+from plugformer.verify.observing import forward_hooks
 
 WIDTHS, HEAD_WIDTH, STEPS, SEEDS = (64, 128, 256, 512), 16, 10, 4
 LEVEL = 0.33
@@ -94,7 +94,7 @@ def _sizes(overrides: Sequence[str], configure: Configure) -> dict[str, float]:
     for step in range(STEPS):
         with stream("coordinates"), torch.enable_grad():
             trainer.step(step)
-        with evaluating(trainer.model), job.hardware.autocast(), hearing(_watched(trainer.model), hear):
+        with evaluating(trainer.model), job.hardware.autocast(), forward_hooks(_watched(trainer.model), hear):
             job.task.loss(trainer.model, batch)
     return {path: fmean(sizes) for path, sizes in heard.items()}
 

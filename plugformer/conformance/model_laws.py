@@ -11,10 +11,9 @@ from torch import Tensor, nn
 
 from plugformer.blueprint import create_model
 from plugformer.checkpoints.format import write_checkpoint
-from plugformer.checkpoints.proof import prove
 from plugformer.components.architectures import Model
-from plugformer.components.kernels.torch_internals import DispatchMode
 from plugformer.components.precision import without_autocast
+from plugformer.components.torch_internals import DispatchMode
 from plugformer.composition.config import configure
 from plugformer.composition.part_builder import plain_backends
 from plugformer.conformance.check import law
@@ -22,6 +21,7 @@ from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import RANDOM, ROWS, padded_and_packed
 from plugformer.conformance.subject import Subject
 from plugformer.registry.contracts.parts import IGNORED
+from plugformer.verify.round_trip import prove
 
 
 @law(

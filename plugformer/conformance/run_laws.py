@@ -16,10 +16,10 @@ from plugformer.conformance.comparison import Violation
 from plugformer.conformance.coordinates import measure_coordinates
 from plugformer.conformance.subject import SIZES, Subject
 from plugformer.registry.errors import ConfigError
-from plugformer.training import causality
+from plugformer.training import checks
+from plugformer.training.folder.checkpoint import LOADS_AS_ANOTHER
 from plugformer.training.job import Job
-from plugformer.training.runs import train
-from plugformer.training.saving import LOADS_AS_ANOTHER
+from plugformer.training.loop import train
 
 SET_BY_THE_CHECK = ("dim", "parametrization.base_dim", "parametrization.base_heads")
 
@@ -101,7 +101,7 @@ def _is_language_model(subject: Subject) -> bool:
     applies=_is_language_model,
 )
 def training(subject: Subject, length: int) -> None:
-    length = min(causality.LONGEST, subject.model.stacks[0].limit or causality.LONGEST)
+    length = min(checks.LONGEST, subject.model.stacks[0].limit or checks.LONGEST)
     run = ["train.steps=2", "train.batch_size=2", f"train.length={length}", "data.validation=0.005"]
     subject.trying = " ".join(run)
     try:
@@ -112,7 +112,7 @@ def training(subject: Subject, length: int) -> None:
         subject.skips.append(f"these options do not suit task=lm: {error}")
         return
     try:
-        causality.probe(job)
+        checks.probe(job)
     except ConfigError as error:
         raise Violation(str(error).partition(" `plugformer check")[0]) from None
     with warnings.catch_warnings():

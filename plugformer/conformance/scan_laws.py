@@ -5,11 +5,11 @@ from itertools import product
 import torch
 import torch.nn.functional as F
 
-from plugformer.analysis.scan_trial import outputs_and_gradients
 from plugformer.components.scans import Recurrent
 from plugformer.conformance.check import law
 from plugformer.conformance.subject import Subject
 from plugformer.registry.contracts.scan import Recurrence
+from plugformer.verify.scans import outputs_and_gradients
 
 LENGTHS = (2, 63, 64, 65, 128, 150)
 """On and off the usual sizes of a chunk."""

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from plugformer.components.model.output import Output
-from plugformer.components.model.trial import gradient_reaches
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.subject import VOCABULARY, Subject, per_token
+from plugformer.verify.trial import gradient_reaches
 
 ROWS = 3
 RANDOM = "it draws noise in training mode, so two ways of running it cannot be compared there."

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from plugformer.composition.spec import Tree
+from plugformer.identity.runs import DATA_HASH, PROBLEM_ROOTS, problem_of
 from plugformer.registry.contracts.training import MetricIdentity
 from plugformer.registry.errors import ConfigError, suggest
-from plugformer.sweeps.identities import identities_of
-from plugformer.sweeps.manifest import DATA_HASH, PROBLEM_ROOTS, Arm, problem_of
+from plugformer.sweeps.manifest import Arm
 
 Identities = Sequence[dict[str, MetricIdentity]]
 
@@ -28,7 +28,7 @@ class Group:
 def group_arms(arms: Sequence[Arm], wanted: str | None) -> list[Group]:
     """An arm that lacks the `wanted` metric keeps its headline. Named tasks and sizes are always kept apart."""
     _check_reported(arms, wanted)
-    identities = identities_of(arms)
+    identities = [{metric: MetricIdentity(*arm.identities[metric]) for metric in arm.metrics} for arm in arms]
     groups = [
         group
         for members in _split(range(len(arms)), lambda i: (arms[i].task, arms[i].size))
@@ -49,9 +49,9 @@ def _check_reported(arms: Sequence[Arm], wanted: str | None) -> None:
     if wanted not in known:
         hint = " Add its length to eval.lengths=[...]." if "@" in wanted else ""
         raise ConfigError(f"metric={wanted}: no arm reports that. {suggest(wanted, known)}{hint}")
-    reporting = [(arm.task, problem_of(arm)) for arm in arms if wanted in arm.metrics]
+    reporting = [(arm.task, problem_of(arm.settings)) for arm in arms if wanted in arm.metrics]
     for arm in (arm for arm in arms if wanted not in arm.metrics and wanted.partition("@")[0] in arm.metrics):
-        if (arm.task, problem_of(arm)) in reporting:
+        if (arm.task, problem_of(arm.settings)) in reporting:
             raise ConfigError(f"metric={wanted}: the arm {arm.name} does not report that. Choose one that all arms do.")
 
 
@@ -81,7 +81,7 @@ def _comparable(members: list[int], arms: Sequence[Arm], identities: Identities,
 
 def _named(groups: list[Group], arms: Sequence[Arm], identities: Identities) -> list[Group]:
     """By task and data. Groups that share those are told apart by their baselines, and say why they are apart."""
-    problems = [_common([problem_of(arms[i]) for i in group.members]) for group in groups]
+    problems = [_common([problem_of(arms[i].settings) for i in group.members]) for group in groups]
     keys = [(arms[g.members[0]].task, json.dumps(p, sort_keys=True)) for g, p in zip(groups, problems, strict=True)]
     siblings = _split(range(len(groups)), keys.__getitem__)
     names = _names([keys[alike[0]][0] for alike in siblings], [problems[alike[0]] for alike in siblings])

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from plugformer.composition.spec import Tree
-from plugformer.training.folder import RESULT, parse_record
+from plugformer.stored.runs import RESULT, parse_record
 
 MEASURED = ("parameters", "seconds", "tokens_per_second", "peak_memory_bytes")
 COMPLETED, DIVERGED, FAILED, UNFINISHED = "completed", "diverged", "failed", "unfinished"
@@ -36,7 +36,8 @@ class Outcome:
         except FileNotFoundError:
             return cls(UNFINISHED)
         except (ValueError, KeyError, OSError) as error:
-            return cls(FAILED, f"{RESULT} is damaged: {'it lacks ' * isinstance(error, KeyError)}{error}")
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            return cls(FAILED, f"{RESULT} is damaged: {reason}")
 
     @property
     def settled(self) -> bool:
@@ -49,13 +50,8 @@ class Outcome:
 
     @property
     def spent(self) -> dict[str, float | None]:
-        """What its training took in all. An older run's FLOPs are worked out from its costs."""
-        found = {key: self.result.get(key) for key in ("steps", "tokens", "flops", "seconds")}
-        per_token = self.result.get("costs", {}).get("flops_per_token")
-        if found["flops"] is None and per_token and found["tokens"] is not None:
-            two_stacks = self.result.get("model", {}).get("architecture", {}).get("name") == "encoder_decoder"
-            found["flops"] = 3 * per_token * found["tokens"] / (2 if two_stacks else 1)
-        return found
+        """What its training took in all."""
+        return {key: self.result.get(key) for key in ("steps", "tokens", "flops", "seconds")}
 
     def spent_by(self, steps: Sequence[int], cost: str) -> list[float] | None:
         """The "tokens", "flops" or "seconds" up to each of those steps. Without a record, they grow evenly."""

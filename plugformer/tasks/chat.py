@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.components.seeds import derive
-from plugformer.data.conversations import MESSAGES
+from plugformer.data.readers.conversations import MESSAGES
+from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.contracts.parts import IGNORED, perplexity
 from plugformer.registry.contracts.tokenizer import Tokenizer

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from plugformer.components.seeds import derive
-from plugformer.data.columns import as_text
-from plugformer.data.corpus import unknown_share
+from plugformer.data.corpora.text_corpus import unknown_share
+from plugformer.data.readers.columns import as_text
 from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Task

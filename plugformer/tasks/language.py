@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.components.seeds import derive
-from plugformer.data.corpus import fit_to_sample, tokenise
-from plugformer.data.framing import Stream
-from plugformer.data.text import Passages
-from plugformer.data.token_corpus import adopt, refuse_learning
+from plugformer.data.corpora.framing import Stream
+from plugformer.data.corpora.text_corpus import fit_to_sample, tokenise
+from plugformer.data.corpora.token_corpus import adopt, refuse_learning
+from plugformer.data.readers.text import Passages
+from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.data import Data, TextData, TokenData, passages
 from plugformer.registry.contracts.parts import IGNORED, perplexity
 from plugformer.registry.contracts.tokenizer import Tokenizer

@@ -6,7 +6,7 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import Literal
 
-from plugformer.utils.extras import require
+from plugformer.registry.extras import require
 from plugformer.utils.scripts import HAN, KANA, UNSPACED, marks
 
 ROUGES = ("rouge1", "rouge2", "rougeL")

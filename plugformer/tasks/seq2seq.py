@@ -6,16 +6,16 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.checkpoints.digests import digest, tokens_digest
+from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
+from plugformer.registry.extras import require
 from plugformer.registry.options import Rate
 from plugformer.tasks.examples import METRIC_BATCH, TextExampleTask, texts_of
 from plugformer.tasks.overlap import BleuTokenizer, bleu_tokenizer_for, overlap_scores
 from plugformer.tasks.tokens import check_fits, check_translator, for_head, token_loss
-from plugformer.utils.extras import require
 
 
 class SequenceToSequence(TextExampleTask):

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from plugformer.checkpoints.digests import digest
 from plugformer.composition.spec import Tree
+from plugformer.identity.hashing import digest
 from plugformer.registry.contracts.data import Data, Example
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.registry.errors import InputError
+from plugformer.registry.extras import require
 from plugformer.tasks.examples import Rows, TextExampleTask
 from plugformer.tasks.labels import Labels, label_text
 from plugformer.tasks.tokens import for_head, token_loss
-from plugformer.utils.extras import require
 
 ENTITY_TAG = re.compile(r"O|[BIES](-.+)?")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from plugformer.data.conversations import CONTINUES
+from plugformer.data.readers.conversations import CONTINUES
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Message, Tokenizer
 from plugformer.registry.errors import InputError

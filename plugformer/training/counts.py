@@ -9,7 +9,7 @@ from torch import nn
 from plugformer.components.model.forward_pass import Counts
 from plugformer.registry.contracts.optional import Counting, Tensors
 from plugformer.registry.errors import PluginError, PluginWarning
-from plugformer.training.parallel import Ranks
+from plugformer.training.devices.parallel import Ranks
 
 
 class Counters:

@@ -14,9 +14,9 @@ from plugformer.components.architectures import Model
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.seeds import same_noise
 from plugformer.registry.contracts.training import Batch
+from plugformer.training.devices.parallel import whole
 from plugformer.training.job import Job
-from plugformer.training.parallel import whole
-from plugformer.training.stages import hearing, layers_of
+from plugformer.verify.observing import forward_hooks, layers_of
 
 ACTIVATION, LOGIT, UPDATE = "activation_rms", "max_attention_logit", "update_ratio"
 QUANTITIES = (ACTIVATION, LOGIT, UPDATE)
@@ -32,7 +32,7 @@ class Diagnostics:
         with ExitStack() as stack:
             for manager in (evaluating(model), same_noise("diagnostics"), job.hardware.autocast()):
                 stack.enter_context(manager)
-            stack.enter_context(hearing(self.layers, self._hear_output))
+            stack.enter_context(forward_hooks(self.layers, self._hear_output))
             for path, layer in self.layers.items():
                 stack.enter_context(layer.register_forward_pre_hook(partial(self._ask_for_logits, path)))
             job.task.loss(model, job.hardware.move(batch))

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from plugformer.components.architectures import Model
-from plugformer.training.parallel import Ranks
-from plugformer.training.stages import hearing, layers_of, stages_of
+from plugformer.training.devices.parallel import Ranks
+from plugformer.verify.observing import forward_hooks, layers_of, stages_of
 
 JUMP = 1e6
 """A stage that enlarges its input this many times gets the blame, even if the overflow comes in a later one."""
@@ -52,7 +52,7 @@ def trace(model: Model, ranks: Ranks, step: int, run_again: Callable[[], object]
     """`run_again` makes a forward pass, and perhaps a backward one. All ranks must call this, and get one answer."""
     tracer = _Tracer(model)
     model.zero_grad()
-    with hearing(tracer.modules, tracer.hear):
+    with forward_hooks(tracer.modules, tracer.hear):
         run_again()
     faults = [(quantity, place) for quantity in QUANTITIES for place in tracer.places]
     fault = tracer.first_fault()

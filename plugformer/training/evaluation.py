@@ -10,10 +10,10 @@ from torch import Tensor
 from plugformer.components.architectures import Model
 from plugformer.registry.contracts.parts import perplexity
 from plugformer.registry.contracts.training import Task
-from plugformer.training.hardware import Hardware
+from plugformer.training.devices.hardware import Hardware
+from plugformer.training.devices.parallel import ALONE, Ranks
 from plugformer.training.job import Job
-from plugformer.training.mixing import Mixed
-from plugformer.training.parallel import ALONE, Ranks
+from plugformer.training.setup.mixture import Mixed
 
 
 @torch.no_grad()

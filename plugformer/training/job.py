@@ -5,29 +5,37 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from plugformer.blueprint import Blueprint, plan_model
+from plugformer.checkpoints.format import checked
 from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive
 from plugformer.composition.config import Config
 from plugformer.composition.parametrize import unset_base
 from plugformer.composition.run import RunSpec
-from plugformer.composition.spec import Choice
+from plugformer.composition.spec import Choice, Tree
+from plugformer.identity.code import code_digest
+from plugformer.identity.hashing import tokens_digest, weights_digest
+from plugformer.identity.metrics import metric_identities, metrics_of
+from plugformer.identity.runs import arm_settings, fingerprint
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
-from plugformer.training.budgets import length_notes, with_budget
 from plugformer.training.callbacks import create_callbacks
-from plugformer.training.decay import steps_before_decay
-from plugformer.training.freezing import freeze
-from plugformer.training.hardware import Hardware
-from plugformer.training.harness import Harness
-from plugformer.training.inherited_config import dropped_options, earlier_run, harness_alone, inherited
-from plugformer.training.memory import ample_memory, check_memory
-from plugformer.training.parallel import Ranks
-from plugformer.training.task_setup import Base, create_task, tokenizer_for
+from plugformer.training.devices.hardware import Hardware
+from plugformer.training.devices.memory import ample_memory, check_memory
+from plugformer.training.devices.parallel import Ranks
+from plugformer.training.optimisation.parameters import freeze
+from plugformer.training.optimisation.schedules import steps_before_decay
+from plugformer.training.setup.budgets import length_notes, with_budget
+from plugformer.training.setup.harness import Harness
+from plugformer.training.setup.inherited import dropped_options, earlier_run, harness_alone, inherited
+from plugformer.training.setup.task import Base, create_task, tokenizer_for
+from plugformer.zero_shot.suite import load_suite
 
 FINE_TUNING_SLOWDOWN = 30
+_weights_digests: dict[str, str] = {}
+"""By the source of each pretrained model that this command has read."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +53,8 @@ class Job:
     earlier_runs: int = 0
     """How many runs have already trained the model that it starts from."""
     harness: Harness | None = None
-    migrated: bool = False
-    """Whether it continues a run as an earlier release began it."""
+    pinned_settings: Tree | None = None
+    """Set where it resumes a stored run that began under other defaults: the settings that it must keep."""
     runs_at_once: int = 1
     """How many runs its sweep puts on the machine at a time."""
 
@@ -90,7 +98,41 @@ class Job:
             )
         if self.run.train.seconds is None:
             notes += length_notes(self.task, self.run, self.run.train.steps)
-        return [*notes, *unset_base(self.blueprint.spec.parametrization) * bool(self.run.train.steps)]
+        if self.run.train.steps:
+            notes += unset_base(self.blueprint.spec.parametrization)
+        return notes
+
+    @property
+    def choices(self) -> list[tuple[str, Choice]]:
+        """Each chosen component of the model and of the run, with its kind."""
+        return [*self.blueprint.spec.choices(), *self.run.choices()]
+
+    @property
+    def settings(self) -> Tree:
+        """What it shares with the other seeds of its arm, by dotted key."""
+        return arm_settings(self.blueprint.spec.to_data(), self.run.to_data(), self.data_hash)
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that decides its result but its seed."""
+        return fingerprint(
+            self.settings,
+            self.choices,
+            self.config.registry,
+            start=(_pretrained_digest(self.blueprint), self.earlier_runs, self.task.document_opening),
+            tokens=tokens_digest(self.task.tokenizer),
+            harness=self.harness and (self.harness.suite.targets, self.harness.length),
+        )
+
+    @property
+    def metrics(self) -> dict[str, bool]:
+        """Every metric that it will report, with whether higher is better."""
+        return metrics_of(self.task.metric_names, self.run.eval.lengths, self.harness_metrics)
+
+    @property
+    def metric_identities(self) -> dict[str, list[str]]:
+        harness_targets = {} if self.harness is None else self.harness.suite.targets
+        return metric_identities(self.run.task, self.task, self.at_lengths, self.data_hash, harness_targets)
 
     @property
     def harness_metrics(self) -> Mapping[str, str]:
@@ -108,7 +150,7 @@ class Job:
 
     @property
     def starting_note(self) -> str | None:
-        """The steps, sizes and rate of a run from a trained model. Unlike the task and data, they are not inherited."""
+        """The steps, sizes and learning rate of a run from a trained model, which are not inherited."""
         if self.run.pretrained is None or not (train := self.run.train).steps:
             return None
         sizes = {"length": train.length} if "length" in self.config.registry["task"][self.run.task.name].needs else {}
@@ -126,7 +168,7 @@ class Job:
 
     @property
     def lr(self) -> float:
-        """The peak rate. One that suits new weights would wipe out what pretrained ones have learnt."""
+        """The peak learning rate. One that suits new weights would wipe out what pretrained ones have learnt."""
         usual: float = self.config.registry["optimizer"].find(self.run.optimizer.name).cls.default_lr
         return self.run.train.lr or (usual if self.run.pretrained is None else usual / FINE_TUNING_SLOWDOWN)
 
@@ -154,6 +196,22 @@ class Job:
 
     def _state_copies(self) -> int:
         return int(self.config.registry["optimizer"].find(self.run.optimizer.name).cls.state_copies)
+
+
+def forget_inputs() -> None:
+    """Plugins' source, pretrained weights and data are read once, and remembered until this is called."""
+    code_digest.cache_clear()
+    create_task.cache_clear()
+    load_suite.cache_clear()
+    _weights_digests.clear()
+
+
+def _pretrained_digest(blueprint: Blueprint) -> str | None:
+    if (checkpoint := blueprint.checkpoint) is None:
+        return None
+    if checkpoint.source not in _weights_digests:
+        _weights_digests[checkpoint.source] = weights_digest(checked(checkpoint, blueprint.original))
+    return _weights_digests[checkpoint.source]
 
 
 def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:

@@ -8,16 +8,22 @@ from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
-from plugformer.composition.run import BUDGETS, Eval
+from plugformer.composition.run import BUDGETS, Eval, hardware_keys
 from plugformer.composition.spec import Tree
-from plugformer.data.files import HELD_OUT, reader_of
+from plugformer.data.readers.files import HELD_OUT, reader_of
 from plugformer.registry.contracts.data import Mixture, TokenData
 from plugformer.registry.errors import ConfigError
-from plugformer.training.inherited_config import dropped_options, earlier_run, given_name, given_options, harness_alone
 from plugformer.training.job import Job
-from plugformer.training.migration import task_of
+from plugformer.training.setup.inherited import (
+    dropped_options,
+    earlier_run,
+    given_name,
+    given_options,
+    harness_alone,
+    inherited_task,
+)
 
-KEYS = ("pretrained", "task", "data", "train", "eval", "device", "precision", "threads", "deterministic")
+KEYS = ("pretrained", "task", "data", "train", "eval", *hardware_keys())
 """The run keys that eval takes. Under `train` and `eval`, it takes only those in `SECTIONS`."""
 SECTIONS = {"train": ("length", "batch_size"), "eval": tuple(key for key in vars(Eval()) if key != "every")}
 FILES = ("path", "source")
@@ -39,8 +45,8 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     original = plan_model(_only(config), checkpoint).outline()
     record = earlier_run(config)
     past = {} if record is None else record["run"]
-    if record is not None and file is None and not config.given("data"):  # so that the run's own figures repeat
-        past = past | {"task": task_of(record)}
+    if record is not None and (file is not None or config.given("data")):  # or else the run's own figures must repeat
+        past = past | {"task": inherited_task(record)}
     defaults: Tree = {"task": past.get("task") or {"name": given_name(config, "task") or _task_for(original)}}
     task = config.registry["task"].find(defaults["task"]["name"])
     if not task.cls.decodes and (idle := config.typed.keys() & set(DECODING)):

@@ -2,36 +2,55 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from plugformer.checkpoints.tensors import tensors_of
 from plugformer.components.architectures import Model
+from plugformer.components.model.output import Output
 from plugformer.components.seeds import derive
+from plugformer.components.weights import tensors_of
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
-from plugformer.training.budgets import steps_in_time
-from plugformer.training.compiling import compiled
+from plugformer.training.checks import compare_with_reference
 from plugformer.training.counts import Counters
-from plugformer.training.decay import with_steps
+from plugformer.training.devices.activation_checkpointing import recompute_layers
+from plugformer.training.devices.compiling import compiled
+from plugformer.training.devices.memory import Footprint
+from plugformer.training.devices.parallel import shard_like, whole
 from plugformer.training.diagnostics import Diagnostics
 from plugformer.training.divergence import Diverged, Divergence, finite, trace
-from plugformer.training.forward import TrainingForward
-from plugformer.training.freezing import freeze
-from plugformer.training.heap import keep_freed_memory
 from plugformer.training.job import Job
-from plugformer.training.log import logged
-from plugformer.training.memory import Footprint
-from plugformer.training.parallel import shard_like, whole
-from plugformer.training.parameters import check_coverage, sort_parameters
-from plugformer.training.preflight import compare_with_reference
-from plugformer.training.recompute import recompute_layers
-from plugformer.training.scaled_rates import scale_rates
-from plugformer.training.schedules import rate_factors
+from plugformer.training.optimisation.optimisation import Optimisation
+from plugformer.training.optimisation.parameters import freeze
+from plugformer.training.setup.budgets import steps_in_time
+
+CURVE_POINTS, LONGEST_STRETCH = 100, 50
+
+
+def is_logged(done: int, steps: int) -> bool:
+    """Whether a stretch of steps ends once so many are `done`, and gets its line in the log."""
+    return done == steps or done % max(1, min(LONGEST_STRETCH, steps // CURVE_POINTS)) == 0
+
+
+class TrainingForward:
+    """Calls the model, which may be compiled or distributed, and notes what the trainer needs from its output."""
+
+    def __init__(self, forward: Callable[..., Output], takes_targets: bool, counters: Counters) -> None:
+        self.forward, self.takes_targets, self.counters = forward, takes_targets, counters
+        self.kernels: list[str] = []
+        self.head_gave_loss = False
+
+    def __call__(self, *inputs: Any, **named: Any) -> Output:
+        out = self.forward(*inputs, **named)
+        self.kernels = self.kernels or sorted(set(out.kernels.values()))
+        self.head_gave_loss |= out.loss is not None
+        self.counters.add(out.counts)
+        return out
 
 
 class Trainer:
@@ -50,12 +69,9 @@ class Trainer:
         self.forward = ranks.replicate(forward)
         self.counters = Counters(self.model, job.hardware.device, frozen)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
-        if not job.hardware.cuda:
-            keep_freed_memory()
-        self.lr = job.lr
-        self.create_optimizers(stacks=True)
-        self.aim_for(run.train.steps if run.train.seconds is None else steps_in_time(run.train.seconds, 0, 0))
-        self.scaler = _scaler(job)
+        self.optimisation = Optimisation(self.model, run, job.lr, job.hardware, job.config.registry)
+        if run.train.seconds is not None:
+            self.optimisation.set_total_steps(steps_in_time(run.train.seconds, 0, 0))
         self.checks_each_step = not job.hardware.cuda
         """Whether a step that is not finite raises Diverged before it spoils the weights. That would stall a GPU."""
         self.grad_norm = torch.zeros(())
@@ -72,60 +88,38 @@ class Trainer:
         if job.hardware.cuda and run.train.steps:
             self.preflight()
 
-    def aim_for(self, steps: int) -> None:
-        """Lay the schedule over so many steps. A timed run revises them as it goes."""
-        self.steps, self.factor = steps, rate_factors(with_steps(self.job.run, steps), self.job.config.registry)
-
     def preflight(self) -> None:
         """Compare the attention kernels with `reference`, on what this rank's first pass will read."""
-        compare_with_reference(self.model, self.job.task, self._first_part(self._batch(0)), self.job.hardware)
+        compare_with_reference(self.model, self.job.task, self._first_micro_batch(self._batch(0)), self.job.hardware)
 
     def restart(self) -> None:
         """Go back to before the first step, without a second model on the device."""
         fresh = tensors_of(self.job.blueprint.create(self.job.task.tokenizer).float())
         for name, tensor in tensors_of(self.model).items():
             tensor.detach().copy_(shard_like(tensor, fresh[name].detach().to(tensor.device)))
-        self.create_optimizers(self.stacks)
-        self.scaler, self.tokens = _scaler(self.job), 0
-
-    def create_optimizers(self, stacks: bool) -> None:
-        """Without `stacks`, the optimizer is not told which parameters are stacked matrices."""
-        choice, parameters = self.job.run.optimizer, sort_parameters(self.model)
-        optimizer = self.job.config.registry["optimizer"].find(choice.name).create(choice.options)
-        parameters, self.stacks = parameters if stacks else replace(parameters, stacked=[]), stacks
-        self.optimizers: list[torch.optim.Optimizer] = optimizer.create(parameters, self.lr)
-        check_coverage(choice.name, self.optimizers, parameters)
-        scale_rates(self.model, choice, optimizer, self.optimizers, self.job.config.registry)
-        self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
+        self.optimisation.reset(self.optimisation.stacked_matrices)
+        self.tokens = 0
 
     def step(self, step: int) -> Tensor:
         """One update. Its data and its dropout depend on the seed and `step` alone. Returns the task's mean loss."""
-        run, task, factor = self.job.run, self.job.task, self.factor(step)
-        for group, peak in self.peaks:
-            group["lr"] = peak * factor
+        run, optimisation = self.job.run, self.optimisation
+        optimisation.set_lr(step)
         batch = self._batch(step)
         footprint = None if self.tensor_bytes else Footprint()
-        diagnose = run.train.diagnostics and logged(step + 1, self.steps)
+        diagnose = run.train.diagnostics and is_logged(step + 1, optimisation.total_steps)
         try:
-            diagnostics = Diagnostics(self.model, self.job, self._first_part(batch)) if diagnose else None
+            diagnostics = Diagnostics(self.model, self.job, self._first_micro_batch(batch)) if diagnose else None
             mean = self.backward(batch, step, footprint)
         except torch.OutOfMemoryError:
             raise ConfigError(
                 f"The device ran out of memory at step {step + 1}. Raise train.accumulate, which keeps the batch, "
                 "or set train.activation_checkpointing=true, and add resume=true."
             ) from None
-        for optimizer in self.optimizers:
-            self.scaler.unscale_(optimizer)
-        gradients = [parameter.grad for parameter in self.trainable if parameter.grad is not None]
-        self.grad_norm = whole(norm := torch.nn.utils.get_total_norm(gradients, foreach=True))
-        if run.train.clip is not None:
-            torch.nn.utils.clip_grads_with_norm_(self.trainable, run.train.clip, norm, foreach=True)
-        if self.checks_each_step and not self._sound(mean, gradients):
+        self.grad_norm = optimisation.unscale_and_clip(self.trainable)
+        if self.checks_each_step and not self._step_is_finite(mean):
             raise Diverged(self._trace(batch, step))
-        self.tokens += task.tokens(batch)
-        for optimizer in self.optimizers:
-            self.scaler.step(optimizer)
-        self.scaler.update()
+        self.tokens += self.job.task.tokens(batch)
+        optimisation.update()
         self.counters.deliver(self.job.ranks)
         if footprint is not None:
             self._measure(footprint)
@@ -137,23 +131,24 @@ class Trainer:
     def backward(self, batch: Batch, step: int, footprint: Footprint | None = None) -> Tensor:
         """Leave the gradients of the mean loss over all the batch's targets, however the batch is cut up."""
         ranks, accumulate = self.job.ranks, self.job.run.train.accumulate
+        scaler = self.optimisation.scaler
         if ranks.size * accumulate == 1:
             loss = self._loss(batch, derive(self.job.data_seed, "dropout", step), footprint)
             mean = loss.total / _at_least_one(loss.count)
-            self.scaler.scale(mean if loss.auxiliary is None else mean + loss.auxiliary).backward()
+            scaler.scale(mean if loss.auxiliary is None else mean + loss.auxiliary).backward()
             return mean.detach()
-        # The targets are counted only as the parts run. So divide by the tokens first, and correct that at the end.
+        # Targets are counted only as the micro-batches run. So divide by the tokens first, and correct that later.
         stand_in = max(1, self.job.task.tokens(batch))
         sums = torch.zeros(2, dtype=torch.float64, device=self.job.hardware.device)
         first = ranks.rank * accumulate
         for index in range(first, first + accumulate):
-            quiet = ranks.parallel == "ddp" and index < first + accumulate - 1
-            with self.forward.no_sync() if quiet else nullcontext():
-                part = _part(batch, index, ranks.size * accumulate)
+            skips_sync = ranks.parallel == "ddp" and index < first + accumulate - 1
+            with self.forward.no_sync() if skips_sync else nullcontext():
+                micro_batch = _micro_batch(batch, index, ranks.size * accumulate)
                 seed = derive(self.job.data_seed, "dropout", step, index)
-                loss = self._loss(part, seed, footprint if index == first else None)
+                loss = self._loss(micro_batch, seed, footprint if index == first else None)
                 total = loss.total if loss.auxiliary is None else loss.total + loss.count * loss.auxiliary
-                self.scaler.scale(total / stand_in).backward()
+                scaler.scale(total / stand_in).backward()
             sums[0] += loss.total.detach()
             sums[1] += loss.count
         total, count = ranks.sum(sums)
@@ -162,25 +157,29 @@ class Trainer:
             (gradient.to_local() if hasattr(gradient, "to_local") else gradient).mul_(correction)
         return torch.div(total, count.clamp(min=1)).float()
 
-    def finite(self) -> bool:
-        """Whether the weights are finite. One bad gradient spoils them a step before the loss shows it."""
+    def weights_are_finite(self) -> bool:
+        """One bad gradient spoils them a step before the loss shows it."""
         return bool(whole(torch.nn.utils.get_total_norm([p.detach() for p in self.trainable])).isfinite())
 
     def _batch(self, step: int) -> Batch:
         return self.job.task.batch(self.job.data_seed, step, self.job.run.train.batch_size)
 
-    def _first_part(self, batch: Batch) -> Batch:
+    def _first_micro_batch(self, batch: Batch) -> Batch:
         """What this rank's first pass reads of it."""
         ranks, accumulate = self.job.ranks, self.job.run.train.accumulate
-        return batch if ranks.size * accumulate == 1 else _part(batch, ranks.rank * accumulate, ranks.size * accumulate)
+        return (
+            batch
+            if ranks.size * accumulate == 1
+            else _micro_batch(batch, ranks.rank * accumulate, ranks.size * accumulate)
+        )
 
-    def _sound(self, loss: Tensor, gradients: Sequence[Tensor]) -> bool:
+    def _step_is_finite(self, loss: Tensor) -> bool:
         """Under float16, a step whose gradients overflow is skipped. The norm may also overflow where they do not."""
         if not math.isfinite(loss):
             return False
-        if self.scaler.is_enabled() or math.isfinite(self.grad_norm):
+        if self.optimisation.scaler.is_enabled() or math.isfinite(self.grad_norm):
             return True
-        return self.job.ranks.agree(not finite(gradients)) == [0]
+        return self.job.ranks.agree(not finite(parameter.grad for parameter in self.trainable)) == [0]
 
     def _trace(self, batch: Batch, step: int) -> Divergence:
         usual, self.call = self.call, TrainingForward(self.model, self.call.takes_targets, self.counters)  # uncompiled
@@ -209,14 +208,14 @@ class Trainer:
         activations.add(self.model.parameters())
         rest = Footprint()
         rest.add(parameter.grad for parameter in self.trainable)
-        rest.add(value for each in self.optimizers for state in each.state.values() for value in state.values())
+        rest.add(value for _, _, state in self.optimisation.states() for value in state.values())
         self.tensor_bytes = activations.nbytes + rest.nbytes
 
 
 def _note_training(model: Model, job: Job) -> None:
     """What its checkpoints must know in order to use the model as it was trained."""
-    task, model.earlier_runs = job.task, job.earlier_runs + 1
-    model.longest_trained = max(model.longest_trained, job.run.train.length)
+    task, longest = job.task, max(model.lineage.longest_trained, job.run.train.length)
+    model.lineage = replace(model.lineage, earlier_runs=job.earlier_runs + 1, longest_trained=longest)
     stops = [] if model.eos is None else [model.eos] if isinstance(model.eos, int) else list(model.eos)
     if task.document_closing is not None and task.document_closing not in stops:
         model.eos = (*stops, task.document_closing) if stops else task.document_closing
@@ -228,15 +227,11 @@ def _note_training(model: Model, job: Job) -> None:
             tokenizer.trained_length = max(tokenizer.trained_length, job.run.train.length)
 
 
-def _scaler(job: Job) -> torch.amp.GradScaler:
-    return torch.amp.GradScaler(job.hardware.device.type, enabled=job.hardware.dtype == torch.float16)
-
-
 def _at_least_one(count: int | Tensor) -> int | Tensor:
     return count.clamp(min=1) if isinstance(count, Tensor) else max(1, count)
 
 
-def _part(batch: Batch, index: int, parts: int) -> Batch:
+def _micro_batch(batch: Batch, index: int, parts: int) -> Batch:
     rows = {tensor.shape[:1] for tensor in batch.values()}
     if len(rows) > 1 or min(rows) < (parts,):
         shapes = {name: list(tensor.shape) for name, tensor in batch.items()}

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from plugformer.blueprint import refuse_idle_init
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
-from plugformer.training.causality import refuse_leaks
+from plugformer.training.checks import refuse_leaks
 from plugformer.training.evaluation import final_metrics
+from plugformer.training.folder.log import finite_or_null
 from plugformer.training.job import Job
-from plugformer.training.log import finite_or_null
 from plugformer.training.scoring import scoring_job
 from plugformer.workflows.session import Terminal, afresh, configs, refuse_hydra_keys, refuse_multirun
 

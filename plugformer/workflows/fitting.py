@@ -31,6 +31,6 @@ def fit_scaling_law(
         return fit_law(parameters, tokens, losses, resamples, seed)
     if tokens is not None or losses is not None:
         raise InputError("A folder's runs have their own tokens and losses. Give the folder alone.")
-    from plugformer.sweeps.reporting.law_points import law_points  # it needs SciPy, which is slow to import
+    from plugformer.sweeps.analysis.law_points import law_points  # it needs SciPy, which is slow to import
 
     return fit_law(*law_points(Path(parameters).expanduser(), where, metric or "val_loss"), resamples, seed)

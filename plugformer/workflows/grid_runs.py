@@ -17,8 +17,8 @@ from plugformer.sweeps.running.launcher import Launcher
 from plugformer.sweeps.running.numbering import clear, numbered, places_for
 from plugformer.sweeps.running.sharing import Demand
 from plugformer.sweeps.running.worker import Cell, reason_for
-from plugformer.training import causality
-from plugformer.training.folder import output_folder
+from plugformer.training import checks
+from plugformer.training.folder.claim import output_folder
 from plugformer.training.job import Job
 from plugformer.workflows.session import Terminal
 
@@ -45,7 +45,7 @@ def run_grid(given: Sequence[str], workspace: Workspace, terminal: Terminal) -> 
     for index, own in enumerate(grid.arms):
         try:
             job = Job.prepare(workspace.configure(overrides[index]).for_model("train", *RUN_ROOTS))
-            if causality.in_doubt(job) and (crash := causality.probe_once(job, probed)):
+            if checks.uses_plugin_parts(job) and (crash := checks.probe_once(job, probed)):
                 terminal.note(f"warning: causality could not be probed: {reason_for(crash)}")
         except PlugformerError as error:
             raise type(error)(f"In the job {' '.join([f'#{index}', *own])}: {error}") from None

@@ -7,9 +7,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.callback import Callback
-from plugformer.training.budgets import length_notes
 from plugformer.training.job import Job
-from plugformer.training.runs import train
+from plugformer.training.loop import train
+from plugformer.training.setup.budgets import length_notes
 from plugformer.workflows.session import Terminal
 
 

@@ -16,7 +16,6 @@ from plugformer.composition.sweep import resolve_sweep
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError, PlugformerError, suggest
 from plugformer.sweeps.designing.grid import Grid, with_stored
-from plugformer.sweeps.manifest import metrics_of
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.launch import BARE, hydra_multirun
 from plugformer.sweeps.running.launcher import DIRECTORY
@@ -24,7 +23,7 @@ from plugformer.sweeps.running.numbering import clear, numbered
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.sharing import Resources
 from plugformer.sweeps.running.worker import Cell, Worker, reason_for, record_failure
-from plugformer.training import causality
+from plugformer.training import checks
 from plugformer.training.job import Job
 from plugformer.workflows.grid_runs import launcher_and_folder
 from plugformer.workflows.session import Terminal
@@ -55,7 +54,7 @@ class Trials:
         number, own = self.first_number + int(hydra.job.num), list(hydra.overrides.task)
         cell = Cell(" ".join([f"#{number}", *own]), [*self.fixed, *own], self.folder / str(number), 0)
         try:
-            causality.refuse_leaks(Job.prepare(self.worker.workspace.configure(cell.overrides)), "trained")
+            checks.refuse_leaks(Job.prepare(self.worker.workspace.configure(cell.overrides)), "trained")
         except Exception as error:
             record_failure(cell, reason_for(error), {})
         else:
@@ -76,7 +75,7 @@ def run_search(given: Sequence[str], workspace: Workspace, terminal: Terminal) -
     first = workspace.configure(corner)
     job = Job.prepare(first.for_model("train", *RUN_ROOTS, "metric"))
     launcher, folder = launcher_and_folder(Grid({key_of(text): [text] for text in corner}), first)
-    metrics = metrics_of(job.task.metric_names, job.run.eval.lengths, job.harness_metrics)
+    metrics = job.metrics
     if (metric := resolve_sweep(*first.layers).metric or job.headline) not in metrics:
         raise ConfigError(f"metric={metric}: the runs do not report that. {suggest(metric, metrics)}")
     primary = _primary(first.hydra, swept, _direction(first.hydra["sweeper"], fixed, metric, metrics[metric]))

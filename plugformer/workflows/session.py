@@ -15,7 +15,7 @@ from plugformer.composition.config import Config
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.designing.grid import Grid
-from plugformer.sweeps.fingerprint import forget
+from plugformer.training.job import forget_inputs
 
 PIPED_WIDTH = 160
 
@@ -59,7 +59,7 @@ class Terminal:
 def afresh() -> Iterator[None]:
     """Files and classes may have changed since the last call. A run sets the threads, and reseeds PyTorch."""
     with _one_at_a_time, stream("workflow"), torch.inference_mode(False), torch.enable_grad():
-        forget()
+        forget_inputs()
         threads = torch.get_num_threads()
         try:
             yield

@@ -8,17 +8,17 @@ from rich.console import Console
 
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
+from plugformer.stored.runs import RESULT, RUN
+from plugformer.sweeps.analysis.summary import Summary, summarise
 from plugformer.sweeps.designing.ladders import smallest_rungs
 from plugformer.sweeps.designing.plan import RUNS, Plan
 from plugformer.sweeps.manifest import MANIFEST, Sweep
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.reporting.files import FIGURES, FILES, write_report
-from plugformer.sweeps.reporting.summary import Summary, summarise
 from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, costs_shown, printable
 from plugformer.sweeps.reporting.terminal import show, show_table
 from plugformer.sweeps.running.launch import launch, resources_for
 from plugformer.sweeps.running.worker import Cell
-from plugformer.training.folder import RESULT, RUN
 from plugformer.utils.storage import remove
 from plugformer.workflows.session import Terminal
 
@@ -28,7 +28,7 @@ def carry_out(plan: Plan, workspace: Workspace, terminal: Terminal, dry_run: boo
     folder = plan.folder
     if any((place / name).exists() for place in (folder, folder / "0") for name in (RUN, RESULT)):
         raise ConfigError(f"out={folder} holds the results of `plugformer train`. Choose another folder.")
-    expected = plan.as_it_stands()
+    expected = plan.pruned_by_carried_lr()
     _announce(expected, _waiting(plan, expected.cells), terminal.console())
     if dry_run:
         return summarise(expected.sweep, folder)
@@ -41,7 +41,7 @@ def carry_out(plan: Plan, workspace: Workspace, terminal: Terminal, dry_run: boo
     resources = resources_for(plan.cells, plan.launcher, workspace)
     try:
         for stage in _stages(plan):
-            (current := plan.as_it_stands()).sweep.write(folder)
+            (current := plan.pruned_by_carried_lr()).sweep.write(folder)
             due = {cell.folder for cell in waiting} & {cell.folder for cell in current.cells}
             if cells := [cell for cell in stage if cell.folder in due]:
                 keys = {"resume": not plan.overwrite, "overwrite": plan.overwrite}

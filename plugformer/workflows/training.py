@@ -13,8 +13,9 @@ from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
 from plugformer.registry.contracts.callback import Callback, RunContext
 from plugformer.registry.errors import CheckpointError, ConfigError
-from plugformer.training import causality
-from plugformer.training.folder import RESULT, RUN, output_folder, read_record
+from plugformer.stored.runs import RESULT, RUN, read_record
+from plugformer.training import checks
+from plugformer.training.folder.claim import output_folder
 from plugformer.training.job import Job
 from plugformer.workflows.progress import train_with_progress
 from plugformer.workflows.session import Terminal, afresh, refuse_hydra_keys, refuse_multirun
@@ -69,7 +70,7 @@ def train(
         folder = output_folder(job.run, "train")
         if not (job.run.resume and (folder / RUN).exists()):  # a sweep's job goes on with the overrides it began with
             refuse_idle_init(job.blueprint)
-        causality.refuse_leaks(job, "trained")
+        checks.refuse_leaks(job, "trained")
         for note in filter(None, [*job.notes, job.starting_note]) if job.ranks.leads else ():
             terminal.note(note)
         result = train_with_progress(job, folder, terminal, [*callbacks, *[keeper] * (not job.ranks.sharded)])

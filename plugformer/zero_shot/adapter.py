@@ -8,10 +8,10 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from torch import Tensor
 
-from plugformer.checkpoints.digests import tokens_digest
 from plugformer.components.architectures import Model
 from plugformer.components.decoding.stepwise import Greedy, Sample
 from plugformer.components.model.evaluation_mode import evaluating
+from plugformer.identity.hashing import tokens_digest
 from plugformer.registry.contracts.decoding import Decoding, Processor, Session
 from plugformer.registry.contracts.tokenizer import Message, Tokenizer
 from plugformer.registry.errors import ConfigError

@@ -9,13 +9,13 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from plugformer.checkpoints.digests import digest
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import same_noise
 from plugformer.composition.run import Eval
+from plugformer.identity.hashing import digest
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError, PlugformerError, suggest
-from plugformer.utils.extras import require
+from plugformer.registry.extras import require
 
 FEW_SHOT_SEED = 1234
 """The harness's own default, so that prompts hold the same examples as under its command."""

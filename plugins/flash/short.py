@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.kernels.tiling import bounds_from_shape
-from plugformer.components.kernels.torch_internals import transformed
+from plugformer.components.torch_internals import transformed
 from plugformer.plugins.flash.masks import additive_mask, farthest_apart, form_of
 from plugformer.registry.contracts.backend import Kernel, Request
 

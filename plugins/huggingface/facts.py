@@ -27,7 +27,9 @@ class Facts:
         self.attention_dropout: float = self.option("attention", "dropout", 0.0)
         self.window: int | None = self.option("pattern", "window")
         self.tied: bool = self.spec.head.options.get("tied", True)
-        self.origin: dict[str, Any] = model.origin.get("huggingface", {}) if isinstance(model.origin, dict) else {}
+        self.origin: dict[str, Any] = (
+            model.lineage.origin.get("huggingface", {}) if isinstance(model.lineage.origin, dict) else {}
+        )
 
     @cached_property
     def layers(self) -> list["Facts"]:

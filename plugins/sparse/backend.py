@@ -9,7 +9,7 @@ from torch import Tensor
 from plugformer.components.kernels import dense_attention
 from plugformer.components.kernels.online_softmax import tiled
 from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, fits_one_tile, open_length
-from plugformer.components.kernels.torch_internals import transformed
+from plugformer.components.torch_internals import transformed
 from plugformer.plugins.sparse import flex, flex_support, narrow
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.block_layout import occupied_strips

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from plugformer.components.kernels.torch_internals import compiler_errors
+from plugformer.components.torch_internals import compiler_errors
 from plugformer.registry.contracts.backend import Request
 from plugformer.registry.errors import PluginWarning
 

@@ -10,7 +10,7 @@ import plugformer
 from plugformer.analysis.costs import costs
 from plugformer.components.experts import moe
 from plugformer.components.kernels import grouped_matmul
-from plugformer.training.runs import train
+from plugformer.training.loop import train
 from support import SMALL, assert_close, gradients_of, small, tokens
 from support.runs import TINY, job, weights
 

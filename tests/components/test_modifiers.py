@@ -8,7 +8,7 @@ import torch
 
 import plugformer
 from plugformer.conformance import LawBroken, checks
-from plugformer.sweeps.manifest import dotted
+from plugformer.identity.runs import dotted
 from support import SMALL, assert_close, small, tokens
 from support.kit import quickly
 

@@ -11,7 +11,7 @@ from plugformer.analysis.costs import costs
 from plugformer.analysis.flop_check import doubts_about_flops
 from plugformer.blueprint import plan_model
 from plugformer.composition.config import configure
-from plugformer.training.runs import train
+from plugformer.training.loop import train
 from support import SMALL, assert_close, gradients_of, small, tokens
 from support.runs import job
 

@@ -8,7 +8,7 @@ import torch
 import plugformer
 from plugformer.components.generation import steps
 from plugformer.components.kernels import matmul
-from plugformer.components.kernels.tape import Tape
+from plugformer.components.replay.tape import Tape
 from support import assert_close, small, tokens
 from support.grid import flat, pairwise
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import plugformer
-from plugformer.analysis.scan_trial import outputs_and_gradients
 from plugformer.components.kernels import chunked_scan
 from plugformer.components.scans import Chunked, Recurrent
 from plugformer.conformance import checks
 from plugformer.conformance.check import LawBroken
+from plugformer.verify.scans import outputs_and_gradients
 from support import assert_close, gradients_of, small, tokens
 
 MIXERS = ["gated_delta", "mamba2"]

@@ -14,7 +14,7 @@ from torch.nn.utils import prune
 
 import plugformer
 from plugformer.components.generation import steps
-from plugformer.components.model.trial import trial_inputs
+from plugformer.verify.trial import trial_inputs
 from support import assert_close, gradients_of, small, tokens
 from support.grid import flat, pairwise
 from support.parts import Experts

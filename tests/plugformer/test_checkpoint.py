@@ -23,7 +23,7 @@ def edit(folder, change):
 
 def test_a_checkpoint_is_versioned_json_and_safetensors(saved):
     assert sorted(path.name for path in saved.iterdir()) == ["model.safetensors", "plugformer.json"]
-    assert json.loads((saved / "plugformer.json").read_text())["format"] == 1
+    assert json.loads((saved / "plugformer.json").read_text())["format"] == 2
     assert load_file(saved / "model.safetensors").keys() == small("head.tied=true").state_dict().keys()
 
 

@@ -20,7 +20,7 @@ from plugformer.conformance.device import plan as planning
 from plugformer.conformance.device.case import Case, Mode
 from plugformer.conformance.device.machine import anonymous
 from plugformer.conformance.device.plan import Plan
-from plugformer.training.hardware import Hardware
+from plugformer.training.devices.hardware import Hardware
 from support import faulty_backends as faulty
 
 pytestmark = pytest.mark.usefixtures("registry")

@@ -16,7 +16,7 @@ from plugformer.components.backends import reference
 from plugformer.components.seeds import generator_states
 from plugformer.composition.config import configure
 from plugformer.conformance import CheckSkipped, LawBroken, checks
-from plugformer.training.causality import probe
+from plugformer.training.checks import probe
 from plugformer.training.job import Job
 from support.runs import TINY, result
 

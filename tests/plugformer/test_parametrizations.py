@@ -81,7 +81,7 @@ def settings(*overrides):
         names[parameter].removesuffix(".weight").removeprefix("decoder.layers.0."): (
             (peak, group["weight_decay"], group.get("eps"))
         )
-        for group, peak in trainer.peaks
+        for group, peak in trainer.optimisation.peaks
         for parameter in group["params"]
     }
 
@@ -222,7 +222,7 @@ def test_a_block_that_would_undo_the_branch_multiplier_is_refused(registry):
     with pytest.raises(plugformer.ConfigError, match="a norm follows it"):
         small(*COMPLETE, "block=normed")
     assert (
-        small(*COMPLETE, "block=declared").parametrized_multipliers["branch", "decoder.layers.1.norms.attention"] == 0.5
+        small(*COMPLETE, "block=declared").construction.multipliers["branch", "decoder.layers.1.norms.attention"] == 0.5
     )
 
 

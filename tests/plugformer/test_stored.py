@@ -11,9 +11,9 @@ import plugformer
 STORED = Path(__file__).parents[1] / "stored"
 
 
-@pytest.fixture(params=sorted(folder.name for folder in STORED.iterdir()), autouse=True)
-def stored(request, tmp_path):
-    shutil.copytree(STORED / request.param, tmp_path, dirs_exist_ok=True)
+@pytest.fixture(autouse=True)
+def stored(tmp_path):
+    shutil.copytree(STORED / "format-1", tmp_path, dirs_exist_ok=True)
 
 
 def read(path):

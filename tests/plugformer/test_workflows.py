@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import plugformer
-from plugformer.checkpoints.digests import code_digest
+from plugformer.identity.code import code_digest
 from support.runs import assert_same_weights, result, trained, write
 from support.sweeps import TINY, report, results
 

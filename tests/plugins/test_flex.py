@@ -11,8 +11,8 @@ from plugformer import PluginWarning, ScoreMod, component
 from plugformer.plugins.sparse import flex, flex_support
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.mask_cache import cached_mask
-from plugformer.training.hardware import Hardware
-from plugformer.training.recompute import recompute_layers
+from plugformer.training.devices.activation_checkpointing import recompute_layers
+from plugformer.training.devices.hardware import Hardware
 from support import assert_close, gradients_of, small, tokens
 from support.attention import attend, backend, request
 from support.on_cuda import model_on

@@ -9,9 +9,9 @@ import torch
 
 import plugformer
 from plugformer.blueprint import create_model
-from plugformer.checkpoints.digests import code_digest
 from plugformer.checkpoints.format import save
 from plugformer.composition.config import configure
+from plugformer.identity.code import code_digest
 from plugformer.registry.discovery import discover
 from support import SMALL, tokens
 

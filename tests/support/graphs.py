@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from plugformer.components.generation import graphed_steps, steps
-from plugformer.components.kernels import cuda_graph, matmul
+from plugformer.components.kernels import matmul
+from plugformer.components.replay import cuda_graph
 
 
 class Graph(TorchDispatchMode):

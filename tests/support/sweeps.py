@@ -84,7 +84,6 @@ def made_up(folder, arms, metric="val_loss", higher=False):
             Path(folder, run.folder).mkdir(parents=True)
             Path(folder, run.folder, "result.json").write_text(json.dumps(result))
         settings = {"task": "lm", "label": name}
-        listed.append(
-            Arm(name=name, overrides=[name], runs=runs, settings=settings, metrics={metric: higher}, command=[name])
-        )
+        measures = {"metrics": {metric: higher}, "identities": {metric: [metric, "targets", ""]}}
+        listed.append(Arm(name=name, overrides=[name], runs=runs, settings=settings, command=[name], **measures))
     Sweep(arms=listed, command=["plugformer", "ablate", *arms]).write(Path(folder))

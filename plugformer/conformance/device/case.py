@@ -12,7 +12,7 @@ from plugformer.conformance.check import LawBroken
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.subject import Subject
 from plugformer.registry.discovery import installed
-from plugformer.training.hardware import Hardware
+from plugformer.training.devices.hardware import Hardware
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from plugformer.training.hardware import Hardware
+from plugformer.training.devices.hardware import Hardware
 
 FOLDERS = re.compile(r"(?:(?<![\w.:/\\])|(?<=\s-\w))(?:[A-Za-z]:|~|\\)?(?:[/\\]+[^\s/\\'\"]+)*[/\\]+(?=[^\s/\\'\"])")
 """All of an absolute path but its last name, also where a compiler's flag is joined to it."""

@@ -17,7 +17,7 @@ from plugformer.conformance.device.case import Case, Mode, Outcome
 from plugformer.conformance.device.generation import Decode
 from plugformer.conformance.device.kernels import Call
 from plugformer.registry.discovery import installed
-from plugformer.training.hardware import AMPERE, Hardware
+from plugformer.training.devices.hardware import AMPERE, Hardware
 
 LENGTHS = sorted({193, *(block + step for block in (16, 32, 64, 128, 256) for step in (-1, 0, 1))})
 WIDTHS = (8, 20, 64, 128, 256)

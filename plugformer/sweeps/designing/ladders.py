@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from plugformer.sweeps.analysis.summary import ArmSummary, summarise
 from plugformer.sweeps.designing.variants import Variant
 from plugformer.sweeps.manifest import Arm, Sweep
-from plugformer.sweeps.reporting.summary import ArmSummary, summarise
 from plugformer.training.job import Job
 
 

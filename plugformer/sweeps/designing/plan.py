@@ -11,13 +11,13 @@ from typing import Any
 from plugformer.analysis.costs import costs
 from plugformer.analysis.flop_check import doubts_about_flops
 from plugformer.blueprint import refuse_idle_init
-from plugformer.checkpoints.digests import digest, tokens_digest
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, parse, root_of
 from plugformer.composition.run import LENGTH_KEYS, RUN_KEYS
 from plugformer.composition.spec import Choice, ModelSpec
 from plugformer.composition.sweep import SweepSpec, resolve_sweep
 from plugformer.composition.workspace import Workspace
+from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.errors import ConfigError, PluginWarning
 from plugformer.registry.limits import MOST_JOBS
 from plugformer.sweeps.designing import matching
@@ -25,16 +25,14 @@ from plugformer.sweeps.designing.grid import refuse_varying_out, sweep_axes
 from plugformer.sweeps.designing.idle_patterns import idle_at
 from plugformer.sweeps.designing.ladders import smallest_rungs, with_base, with_carried_rates
 from plugformer.sweeps.designing.variants import Variant, refuse_swept_settings, told_apart, variants
-from plugformer.sweeps.fingerprint import fingerprint, settings
 from plugformer.sweeps.groups import Group, group_arms
-from plugformer.sweeps.manifest import Arm, Run, Sweep, metrics_of
+from plugformer.sweeps.manifest import Arm, Run, Sweep
 from plugformer.sweeps.running.launcher import Launcher, searches
 from plugformer.sweeps.running.sharing import Demand
 from plugformer.sweeps.running.worker import Cell, reason_for
-from plugformer.training import causality
-from plugformer.training.budgets import planned_flops
-from plugformer.training.identities import metric_identities
+from plugformer.training import checks
 from plugformer.training.job import Job
+from plugformer.training.setup.budgets import planned_flops
 
 DEFAULT_SEEDS = 3
 RUNS = "runs"
@@ -55,7 +53,7 @@ class Plan:
     """What each run will spend on training, by its folder; None under `train.seconds`."""
     carries_lr: bool = False
 
-    def as_it_stands(self) -> "Plan":
+    def pruned_by_carried_lr(self) -> "Plan":
         """With `carry_lr`, the plan without the runs that the smallest size's results so far rule out."""
         if not self.carries_lr:
             return self
@@ -177,10 +175,10 @@ class Planner:
             levels=variant.levels,
             task=variant.levels.get("tasks", ""),
             size=variant.size,
-            settings=settings(job),
-            metrics=metrics_of(job.task.metric_names, job.run.eval.lengths, job.harness_metrics),
+            settings=job.settings,
+            metrics=job.metrics,
             tokenizer=tokens_digest(job.task.tokenizer),
-            identities=metric_identities(job),
+            identities=job.metric_identities,
             notes=_notes(job),
             costs=_costs(job),
             command=[*self.flags, *overrides],
@@ -226,9 +224,9 @@ class Planner:
         return arm.command[len(self.flags) :]
 
     def _probe(self, arm: Arm, job: Job) -> None:
-        if crash := causality.probe_once(job, self.probed):
+        if crash := checks.probe_once(job, self.probed):
             self.notes.append(f"The causality of {arm.name} could not be probed: {reason_for(crash)}")
-        if self.spec.match == "flops" and causality.in_doubt(job):
+        if self.spec.match == "flops" and checks.uses_plugin_parts(job):
             doubts = doubts_about_flops(job.blueprint, job.run.train.length)
             self.notes += [f"Warning: match=flops may miscount {arm.name}. {doubt}" for doubt in doubts]
         if length := idle_at(job):
@@ -242,9 +240,9 @@ class Planner:
         for rate in self.rates:
             own = [] if rate is None else [f"train.lr={rate!r}"]
             at_rate = Job.prepare(self._configure([*overrides, *own])) if own else job
-            steady = fingerprint(at_rate) if self._seed_is_all([*overrides, *own], at_rate.config) else None
+            steady = at_rate.fingerprint if self._seed_is_all([*overrides, *own], at_rate.config) else None
             for place, seed in enumerate(self.seeds):
-                mark = steady or fingerprint(Job.prepare(self._configure([*overrides, *own], seed)))
+                mark = steady or Job.prepare(self._configure([*overrides, *own], seed)).fingerprint
                 name = f"{RUNS}/{digest(mark, job.hardware.device.type, job.hardware.precision)}/seed-{seed}"
                 texts = [*own, f"seed={seed}"]
                 label = " ".join([*task, arm.name, *texts])

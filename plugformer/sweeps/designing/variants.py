@@ -13,11 +13,11 @@ from plugformer.composition.files import SLOTS
 from plugformer.composition.overrides import key_of, parse, quoted, root_of
 from plugformer.composition.spec import kind_of
 from plugformer.composition.sweep import SWEEP_ROOTS, SweepSpec
+from plugformer.identity.runs import PROBLEM_ROOTS, dotted
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.kinds import LISTS
 from plugformer.registry.limits import MOST_JOBS
-from plugformer.sweeps.manifest import PROBLEM_ROOTS, dotted
 
 WHOLE_SWEEP = ("seed", "out", "overwrite", "resume", "hydra", *SWEEP_ROOTS)
 """Keys that no arm may set for itself."""

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from plugformer.sweeps.analysis.scaling import ladders_of
+from plugformer.sweeps.analysis.summary import Summary
 from plugformer.sweeps.reporting.figures import slug
-from plugformer.sweeps.reporting.scaling import ladders_of
 from plugformer.sweeps.reporting.scaling_tables import ladder_tables
-from plugformer.sweeps.reporting.summary import Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, printable
 
 LONGEST_CELL, MOST_LINES, MOST_WAITING = 80, 36, 40

@@ -4,9 +4,9 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from plugformer.sweeps.reporting.scaling import ladders_of
+from plugformer.sweeps.analysis.scaling import ladders_of
+from plugformer.sweeps.analysis.summary import Summary
 from plugformer.sweeps.reporting.scaling_tables import ladder_tables
-from plugformer.sweeps.reporting.summary import Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
 
 MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")

@@ -7,15 +7,15 @@ from dataclasses import replace
 from importlib.resources import files
 from string import Template
 
+from plugformer.sweeps.analysis.scaling import Ladder, ladders_of
+from plugformer.sweeps.analysis.statistics import BETTER, WORSE
+from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary, Summary
 from plugformer.sweeps.outcomes import DIVERGED
 from plugformer.sweeps.reporting.diagnostic_plots import diagnosed_run, diagnostic_plots
 from plugformer.sweeps.reporting.figures import Plot
 from plugformer.sweeps.reporting.plots import Plots
-from plugformer.sweeps.reporting.scaling import Ladder, ladders_of
 from plugformer.sweeps.reporting.scaling_plots import ScalingPlots
 from plugformer.sweeps.reporting.scaling_tables import ladder_tables
-from plugformer.sweeps.reporting.statistics import BETTER, WORSE
-from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary, Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
 
 MOST_PLOTTED_GROUPS, MOST_DIAGNOSED_ARMS = 10, 10

@@ -8,11 +8,11 @@ from dataclasses import asdict
 
 from plugformer.composition.overrides import parse
 from plugformer.composition.spec import Tree
-from plugformer.sweeps.reporting.caveats import caveats
-from plugformer.sweeps.reporting.scaling import COSTS, Fit, Ladder, LadderArm, ladders_of, ratios
+from plugformer.sweeps.analysis.caveats import caveats
+from plugformer.sweeps.analysis.scaling import COSTS, Fit, Ladder, LadderArm, ladders_of, ratios
+from plugformer.sweeps.analysis.statistics import BASELINE, Estimate
+from plugformer.sweeps.analysis.summary import ArmSummary, Summary
 from plugformer.sweeps.reporting.scaling_tables import scaling_notes
-from plugformer.sweeps.reporting.statistics import BASELINE, Estimate
-from plugformer.sweeps.reporting.summary import ArmSummary, Summary
 
 FORMAT = 1
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.axes import Axes
 
+from plugformer.sweeps.analysis.scaling import COSTS, Ladder, LadderArm, ratios
 from plugformer.sweeps.reporting.figures import Plot, log_scale, new_axes, styled
 from plugformer.sweeps.reporting.plots import PALETTE, SPENT, Plots
-from plugformer.sweeps.reporting.scaling import COSTS, Ladder, LadderArm, ratios
 
 
 class ScalingPlots(Plots):

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from plugformer.sweeps.reporting.multipliers import OUT_OF_REACH
-from plugformer.sweeps.reporting.scaling import Fit, Ladder, LadderArm, ratios
-from plugformer.sweeps.reporting.statistics import BASELINE, BETTER, WORSE, Estimate
+from plugformer.sweeps.analysis.compute_multipliers import OUT_OF_REACH
+from plugformer.sweeps.analysis.scaling import Fit, Ladder, LadderArm, ratios
+from plugformer.sweeps.analysis.statistics import BASELINE, BETTER, WORSE, Estimate
 from plugformer.sweeps.reporting.tables import STARRED, Table, Tables, budget_of, star
 
 MARK = "\N{DAGGER}"

@@ -8,10 +8,10 @@ from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field, replace
 from statistics import median
 
+from plugformer.sweeps.analysis.caveats import caveats, remarks
+from plugformer.sweeps.analysis.statistics import BETTER, WORSE, Estimate, Finding
+from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary
 from plugformer.sweeps.outcomes import COMPLETED, DIVERGED
-from plugformer.sweeps.reporting.caveats import caveats, remarks
-from plugformer.sweeps.reporting.statistics import BETTER, WORSE, Estimate, Finding
-from plugformer.sweeps.reporting.summary import ArmSummary, GroupSummary
 
 METHOD = (
     "± gives the 95% interval over seeds. Differences from the baseline are paired by seed. Verdicts are "

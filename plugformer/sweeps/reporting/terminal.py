@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from plugformer.sweeps.reporting.scaling import ladders_of
+from plugformer.sweeps.analysis.scaling import ladders_of
+from plugformer.sweeps.analysis.statistics import BETTER, WORSE
+from plugformer.sweeps.analysis.summary import Summary
 from plugformer.sweeps.reporting.scaling_tables import ladder_tables
-from plugformer.sweeps.reporting.statistics import BETTER, WORSE
-from plugformer.sweeps.reporting.summary import Summary
 from plugformer.sweeps.reporting.tables import Table, Tables, printable
 
 PROSE_WIDTH, MOST_ROWS = 96, 100

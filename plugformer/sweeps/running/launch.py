@@ -77,7 +77,7 @@ def launch(
 def _after_crash(cells: dict[int, Cell], progress_files: ProgressFiles, reason: str) -> list[int]:
     """Record the run whose process died. If several died together, return them, to be tried one at a time."""
     for index in progress_files.running().keys() & cells.keys():
-        with cells[index].turn():
+        with cells[index].folder_lock():
             pass  # those that are still alive have now ended
     lost = sorted((progress_files.running().keys() & cells.keys()) - progress_files.finished())
     if not lost:
@@ -91,7 +91,7 @@ def _after_crash(cells: dict[int, Cell], progress_files: ProgressFiles, reason: 
 
 def _multirun(cells: dict[int, Cell], worker: Worker, launcher: Launcher, folder: Path, monitor: Monitor) -> None:
     files = worker.workspace.files()
-    jobs = [list(cells)] if launcher.in_turn else [[index] for index in cells]
+    jobs = [list(cells)] if launcher.runs_in_process else [[index] for index in cells]
     arguments = [
         files.search_path(),
         *map(files.selection, filter(None, [launcher.experiment, *launcher.overrides])),

@@ -12,7 +12,7 @@ from plugformer.composition.overrides import key_of, parse, quoted
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.running.sharing import natural_workers
-from plugformer.training.parallel import Ranks
+from plugformer.training.devices.parallel import Ranks
 
 DIRECTORY = "hydra.sweep.dir"
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -55,7 +55,7 @@ class Launcher:
         folder = None if named is None else Path(named)
         typed = [texts[0] for key, texts in own.items() if key != DIRECTORY]
         launcher, experiment = cls(typed, config.hydra, folder), axes.get("experiment", [])
-        if len(experiment) == 1 and (not launcher.in_turn or config.hydra["job"]["env_set"]):
+        if len(experiment) == 1 and (not launcher.runs_in_process or config.hydra["job"]["env_set"]):
             return replace(launcher, experiment=experiment[0])
         return launcher
 
@@ -84,14 +84,14 @@ class Launcher:
         return limits
 
     @property
-    def in_turn(self) -> bool:
+    def runs_in_process(self) -> bool:
         """Whether one Hydra job may do all the runs, which saves half a second each. Hydra's callbacks would notice."""
         return self._target == "BasicLauncher" and not self.settings.get("callbacks")
 
     @property
     def default(self) -> bool:
         """Whether nobody chose a launcher, so that plugformer may start workers of its own."""
-        return self.in_turn and "hydra/launcher" not in map(key_of, self.overrides)
+        return self.runs_in_process and "hydra/launcher" not in map(key_of, self.overrides)
 
     @property
     def _options(self) -> Tree:

@@ -5,11 +5,10 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from plugformer.composition.overrides import key_of, root_of
+from plugformer.identity.runs import significant_overrides
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.manifest import BOOKKEEPING
+from plugformer.stored.runs import OWNED, RESULT, RUN, read_record
 from plugformer.sweeps.running.worker import LAUNCH
-from plugformer.training.folder import OWNED, RESULT, RUN, read_record
 from plugformer.utils.storage import remove
 
 
@@ -43,5 +42,4 @@ def clear(folder: Path, needed: Sequence[str]) -> None:
 
 
 def _identity(overrides: Sequence[str]) -> frozenset[str]:
-    incidental = set(BOOKKEEPING) - {"seed"}
-    return frozenset(text for text in overrides if key_of(text) not in incidental and root_of(text) != "hydra")
+    return frozenset(significant_overrides(overrides))

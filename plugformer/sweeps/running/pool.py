@@ -17,8 +17,8 @@ import torch
 
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.running.worker import Cell, Worker, record_failure
+from plugformer.training.setup.task import create_task
 from plugformer.training.signals import Signals
-from plugformer.training.task_setup import create_task
 
 SECONDS_BETWEEN_CHECKS = 0.1
 
@@ -58,11 +58,9 @@ class Pool:
     def _round(self, cells: dict[int, Cell], signals: Signals) -> dict[int, str]:
         """Try each cell once. Returns those whose worker died, and how."""
         waiting, lost, at_once = deque(cells), {}, self.worker.resources.at_once
-        # Nine runs on two cores take as long as five runs, unless the last three share both: then as four and a half.
-        odd = rest if (rest := len(cells) % at_once) <= self.worker.resources.spare else 0
         try:
             while (waiting or self.busy) and not signals.received:
-                while waiting and len(self.busy) < at_once + odd * (len(waiting) <= odd):
+                while waiting and len(self.busy) < at_once:
                     pipe = next((pipe for pipe in self.processes if pipe not in self.busy), None) or self._start()
                     self.busy[pipe] = index = waiting.popleft()
                     with suppress(OSError):  # a worker that has died is noticed below

@@ -9,11 +9,11 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from plugformer.stored.runs import RESULT
 from plugformer.sweeps.outcomes import COMPLETED, Outcome
 from plugformer.sweeps.reporting.tables import printable
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.worker import Cell
-from plugformer.training.folder import RESULT
 
 SECONDS_BETWEEN_LOOKS = 1.0
 

@@ -10,7 +10,6 @@ import torch
 from filelock import FileLock, Timeout
 
 from plugformer.training.job import Job
-from plugformer.training.timing import SCHEDULER_STATISTICS
 from plugformer.utils.host import host_memory, usable_cores
 
 PROCESS_BYTES = 500_000_000
@@ -39,8 +38,6 @@ class Resources:
     threads: int | None = None
     """Each run's, unless it sets `threads`. None leaves them to PyTorch or the cluster's scheduler."""
     at_once: int = 1
-    spare: int = 0
-    """How many more runs may join those and take turns on their cores, so that none is idle at a sweep's end."""
     gpus: bool = True
     """Whether the runs may use GPUs."""
 
@@ -58,10 +55,7 @@ class Resources:
         at_once = min(places, fitting, len(demands))
         if at_once < 2 or any(each.timed for each in demands):
             return cls()
-        share = max(1, cores // at_once)
-        # Runs can take turns on a core only if their clocks leave out the waiting.
-        turns = not cuda and share == threads == 1 and SCHEDULER_STATISTICS.exists()
-        return cls(share, at_once, (fitting - at_once) * turns, cuda)
+        return cls(max(1, cores // at_once), at_once, cuda)
 
     @contextmanager
     def claimed(self, folder: Path) -> Iterator[None]:

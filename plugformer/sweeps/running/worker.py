@@ -12,14 +12,14 @@ from filelock import FileLock
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError, PlugformerError
-from plugformer.sweeps.fingerprint import fingerprint
+from plugformer.stored.formats import FORMAT
+from plugformer.stored.runs import CHECKPOINT, RESULT
 from plugformer.sweeps.outcomes import FAILED, Outcome
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.sharing import Demand, Resources
-from plugformer.training.claim import describe
-from plugformer.training.folder import CHECKPOINT, RESULT, RESULT_FORMAT
+from plugformer.training.folder.record import describe
 from plugformer.training.job import Job
-from plugformer.training.runs import train
+from plugformer.training.loop import train
 from plugformer.utils.storage import write_json, write_text
 
 SECONDS_BETWEEN_POSTS = 1.0
@@ -37,7 +37,7 @@ class Cell:
     """In an ablation, the hash of its config, data and code as planned. It must not have changed when it starts."""
     demand: Demand = field(default_factory=Demand)
 
-    def turn(self) -> FileLock:
+    def folder_lock(self) -> FileLock:
         """Held while it runs, so that a restarted sweep waits for any worker that outlived the last one."""
         self.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / ".turn")
@@ -54,7 +54,7 @@ def record_failure(cell: Cell, reason: str, about: Tree) -> None:
     """A finished result is never replaced by a failure."""
     if not Outcome.read(cell.folder).settled:
         failure = {"status": FAILED, "error": reason, "metrics": {"val_loss": None}}
-        write_json(cell.folder / RESULT, {"format": RESULT_FORMAT, "overrides": cell.overrides, **about, **failure})
+        write_json(cell.folder / RESULT, {"format": FORMAT, "overrides": cell.overrides, **about, **failure})
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Worker:
     def run(self, index: int, cell: Cell) -> None:
         about: Tree = {}
         error = ""
-        with cell.turn():
+        with cell.folder_lock():
             self.progress_files.post(index, 0.0)
             try:
                 with self.resources.claimed(self.progress_files.folder):
@@ -86,7 +86,7 @@ class Worker:
             self.progress_files.finish(index, error)
 
     def _train(self, index: int, cell: Cell, job: Job) -> None:
-        if cell.fingerprint is not None and cell.fingerprint != fingerprint(job):
+        if cell.fingerprint is not None and cell.fingerprint != job.fingerprint:
             raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
         if not Outcome.read(cell.folder).settled:
             (cell.folder / RESULT).unlink(missing_ok=True)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import plugformer
-from plugformer.data import corpus, text
+from plugformer.data.corpora import text_corpus
+from plugformer.data.readers import text
 from support.runs import write
 
 WORDS = ["the", "naïve", "cat's", "🙂", "sat,", "on\n", "a\n\n", "mat.", " ", "1984"]
@@ -23,13 +24,13 @@ def workplace(tmp_path, monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Scales the limits down, so that a few kilobytes are a large corpus."""
-    monkeypatch.setattr(corpus, "CACHED_ABOVE", 1000)
+    monkeypatch.setattr(text_corpus, "CACHED_ABOVE", 1000)
     monkeypatch.setattr(text, "PASSAGE", 500)
 
 
 def tokenise(name, tokenizer="char", **options):
     made = plugformer.component("tokenizer", tokenizer)
-    return corpus.tokenise(plugformer.component("data", name, **options), made), made
+    return text_corpus.tokenise(plugformer.component("data", name, **options), made), made
 
 
 def documents(stream, tokenizer):
@@ -55,7 +56,7 @@ def test_the_cache_is_keyed_by_content_and_mends_itself(large, monkeypatch, tmp_
     first, _ = tokenise("text", path=write("book.txt", PROSE))
     expected = first.training.ids.tolist()
     with monkeypatch.context() as patch:
-        patch.setattr(corpus, "_encode", lambda *_: pytest.fail("it was tokenised again"))
+        patch.setattr(text_corpus, "_encode", lambda *_: pytest.fail("it was tokenised again"))
         assert tokenise("text", path=write("moved.txt", PROSE))[0].training.ids.tolist() == expected
     del first
     next(tmp_path.glob("cache/tokens/*/training")).write_bytes(b"cut short")
@@ -71,14 +72,14 @@ def test_a_small_corpus_leaves_no_cache(tmp_path):
 
 
 def test_a_sampled_fit_keeps_the_whole_alphabet(large, monkeypatch):
-    monkeypatch.setattr(corpus, "MOST_FITTED", 2000)
+    monkeypatch.setattr(text_corpus, "MOST_FITTED", 2000)
     found, tokenizer = tokenise("text", path=write("book.txt", PROSE[:700] + "§" + PROSE[700:]))
     assert "§" in tokenizer.decode(found.training.ids.tolist())
     assert any("one training passage in" in note for note in found.notes)
 
 
 def test_memory_does_not_grow_with_the_corpus(monkeypatch):
-    monkeypatch.setattr(corpus, "CACHED_ABOVE", 1000)
+    monkeypatch.setattr(text_corpus, "CACHED_ABOVE", 1000)
     monkeypatch.setattr(text, "PASSAGE", 20_000)
 
     def peak(copies):

@@ -16,7 +16,7 @@ import pyarrow.parquet
 import pytest
 
 import plugformer
-from plugformer.data import json_records
+from plugformer.data.readers import json_files
 from support.runs import json_lines, trained, write
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -108,9 +108,9 @@ def test_an_array_is_read_whole_wherever_its_chunks_end(seed, monkeypatch):
     draw = random.Random(seed)
     items = [draw.choice([*RECORDS, 12345678, "a, ]", [1, [2]]]) for _ in range(12)]
     write("a.json", json.dumps([RECORDS[0], *items], indent=draw.choice([None, 1])))
-    monkeypatch.setattr(json_records, "CHUNK", draw.randint(2, 60))
+    monkeypatch.setattr(json_files, "CHUNK", draw.randint(2, 60))
     expected = [item if isinstance(item, dict | list) else [item] for item in [RECORDS[0], *items]]
-    assert [record for _, record in json_records.records_in(Path("a.json"))] == expected
+    assert [record for _, record in json_files.records_in(Path("a.json"))] == expected
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from plugformer.sweeps.reporting.multipliers import Points, Unsupported, multipliers
-from plugformer.sweeps.reporting.statistics import BETTER, UNDETECTED, WORSE, judge
+from plugformer.sweeps.analysis.compute_multipliers import Points, Unsupported, multipliers
+from plugformer.sweeps.analysis.statistics import BETTER, UNDETECTED, WORSE, judge
 
 LADDERS = 1000
 SAMPLING_ERROR = 3 * math.sqrt(0.05 * 0.95 / LADDERS)

@@ -15,7 +15,6 @@ import plugformer
 from plugformer.components.norms import RMSNorm
 from plugformer.sweeps.running import launch, sharing
 from plugformer.sweeps.running.sharing import Demand, Resources
-from plugformer.training import timing
 from plugformer.utils import host
 from support.sweeps import MODEL, TINY, figures, made_up, report
 
@@ -63,7 +62,6 @@ def test_runs_fill_eight_cores_or_four_gpus_within_half_of_the_memory(monkeypatc
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     resources = Resources.filled_by(demands, 8)
     assert (resources.at_once, resources.threads) == (at_once, threads)
-    assert not resources.spare or threads == 1
 
 
 @forks
@@ -188,13 +186,6 @@ def test_ctrl_c_and_a_kill_leave_saved_runs_and_no_worker(command):
     command(*sweep, "threads=1", "out=out")
     command(*sweep, "threads=1", "hydra/launcher=basic", "out=alone")
     assert figures("out") == figures("alone")
-
-
-def test_the_clock_of_a_shared_core_leaves_out_the_wait_for_it(monkeypatch, tmp_path):
-    (statistics := tmp_path / "schedstat").write_text("7000000000 2500000000 31\n")
-    monkeypatch.setattr(timing, "SCHEDULER_STATISTICS", statistics)
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: 10.0)
-    assert timing.unqueued_time() == 7.5
 
 
 @pytest.mark.parametrize(

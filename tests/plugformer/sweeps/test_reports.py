@@ -11,9 +11,9 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
+from plugformer.sweeps.analysis.summary import summarise
 from plugformer.sweeps.manifest import Sweep
 from plugformer.sweeps.reporting import plots
-from plugformer.sweeps.reporting.summary import summarise
 from plugformer.sweeps.reporting.terminal import show
 from support.sweeps import TEXT, TINY, made_up, report
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 import plugformer
-from plugformer.data import corpus
+from plugformer.data.corpora import text_corpus
 from support.peers import byte_tokenizer, tiny
 from support.runs import job, result, write
 
@@ -58,7 +58,7 @@ def answers(cli, source, prompts, *keys):
 @pytest.mark.parametrize(("layout", "opening"), [(None, [EOS]), ("<s> $A", []), ("$A </s>", [EOS])])
 def test_rows_that_hold_eos_are_scored_whole(cli, monkeypatch, layout, opening, length, cached):
     """The rows start with a BOS of their own, which is not doubled."""
-    monkeypatch.setattr(corpus, "CACHED_ABOVE", 10 if cached else 10**6)
+    monkeypatch.setattr(text_corpus, "CACHED_ABOVE", 10 if cached else 10**6)
     theirs, tokenizer = llama(layout)
     total, count = surprise(theirs, [[*opening, *tokenizer.encode(t, add_special_tokens=False), EOS] for t in CHATS])
     found = scored(cli, "llama", "--input", rows(CHATS), f"train.length={length}", "train.batch_size=3")
@@ -154,13 +154,13 @@ def test_smollm2_scores_conversations_as_transformers_does(cli):
 
 
 def test_a_token_cache_of_the_older_form_is_not_reused(monkeypatch):
-    monkeypatch.setattr(corpus, "CACHED_ABOVE", 10)
+    monkeypatch.setattr(text_corpus, "CACHED_ABOVE", 10)
     keys = ("data=jsonl", f"data.path={rows(CHATS)}")
     with monkeypatch.context() as patch:
-        patch.setattr(corpus, "FORMAT", 1)
+        patch.setattr(text_corpus, "FORMAT", 1)
         job(*keys)
     job(*keys)
-    assert sorted(json.loads(path.read_text())["format"] for path in Path("cache").rglob("corpus.json")) == [1, 2]
+    assert sorted(json.loads(path.read_text())["format"] for path in Path("cache").rglob("text_corpus.json")) == [1, 2]
 
 
 def test_training_further_draws_new_batches_and_prints_its_settings(cli):

@@ -1,7 +1,7 @@
 import pytest
 
 from plugformer.tasks.tokens import IGNORED
-from plugformer.training.runs import train
+from plugformer.training.loop import train
 from support.runs import job
 
 

@@ -1,12 +1,13 @@
 """Budgets in tokens, FLOPs and seconds, and the note on repeated data."""
 
 import itertools
+import time
 import types
 
 import pytest
 
 import plugformer
-from plugformer.training import timing
+from plugformer.training import loop
 from support.runs import TINY, assert_same_weights, job, log_of, reviews, table, write
 from support.sweeps import TEXT
 
@@ -50,7 +51,9 @@ def test_examples_of_unequal_lengths_meet_the_budget_under_any_seed(workplace):
 def clock(monkeypatch):
     """Each reading is an eighth of a second after the last."""
     ticks = itertools.count()
-    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 8))
+    monkeypatch.setattr(
+        loop, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks) / 8, monotonic=time.monotonic)
+    )
 
 
 class Ticking(plugformer.Callback):

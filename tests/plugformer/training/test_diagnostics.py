@@ -7,7 +7,7 @@ import torch
 
 import plugformer
 from plugformer.components.kernels import dense_attention
-from plugformer.training.runs import train
+from plugformer.training.loop import train
 from plugformer.training.trainer import Trainer
 from support import unstable
 from support.runs import assert_same_weights, job, log_of, trained

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import plugformer
-from plugformer.training import claim
+from plugformer.training.folder import claim
 from support.runs import assert_same_weights, result, trained
 
 pytestmark = pytest.mark.usefixtures("workplace")

@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import plugformer
-from plugformer.components.kernels import modes
-from plugformer.components.kernels.host_copies import moved
-from plugformer.training.hardware import Hardware
-from plugformer.training.runs import train
+from plugformer.components import modes
+from plugformer.components.modes import moved
+from plugformer.training.devices.hardware import Hardware
+from plugformer.training.loop import train
 from plugformer.training.trainer import Trainer
 from support import assert_close, faulty_backends, small, tokens
 from support.runs import assert_same_weights, job, result, reviews, table

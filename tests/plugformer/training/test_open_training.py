@@ -17,9 +17,9 @@ from plugformer.registry.discovery import load_file
 from plugformer.tasks.probes import Copy
 from plugformer.training import trainer as trainer_module
 from plugformer.training.evaluation import evaluate
-from plugformer.training.muon import BatchedMuon
-from plugformer.training.parameters import sort_parameters
-from plugformer.training.runs import train
+from plugformer.training.loop import train
+from plugformer.training.optimisation.muon import BatchedMuon
+from plugformer.training.optimisation.parameters import sort_parameters
 from plugformer.training.trainer import Trainer
 from support import assert_close, parts, small
 from support.runs import assert_same_weights, job

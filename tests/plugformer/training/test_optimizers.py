@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import plugformer
-from plugformer.training.muon import BatchedMuon, orthogonalise
-from plugformer.training.parameters import sort_parameters
-from plugformer.training.schedules import rate_factor
+from plugformer.training.optimisation.muon import BatchedMuon, orthogonalise
+from plugformer.training.optimisation.parameters import sort_parameters
+from plugformer.training.optimisation.schedules import lr_factor
 from support import small
 
 
@@ -68,4 +68,4 @@ def test_weight_decay_goes_by_shape_and_not_by_class_name(name, shape):
 def test_schedules(name, expected):
     schedule = plugformer.component("schedule", name)
     for step, factor in {0: 0.1, 4: 0.5, **expected}.items():
-        assert rate_factor(schedule, step, steps=100, warmup=9) == pytest.approx(factor)
+        assert lr_factor(schedule, step, steps=100, warmup=9) == pytest.approx(factor)

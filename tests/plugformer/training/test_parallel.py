@@ -13,9 +13,9 @@ import torch
 
 from plugformer.cli.main import main
 from plugformer.registry.errors import ConfigError
-from plugformer.training.hardware import Hardware
-from plugformer.training.parallel import Ranks
-from plugformer.training.runs import train
+from plugformer.training.devices.hardware import Hardware
+from plugformer.training.devices.parallel import Ranks
+from plugformer.training.loop import train
 from support import IDEAS, assert_close, parts, ranks, unstable
 from support.runs import TINY, assert_same_weights, job, result, weights
 

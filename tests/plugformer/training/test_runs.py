@@ -8,8 +8,8 @@ import torch
 from filelock import FileLock
 
 import plugformer
-from plugformer.training import state
-from plugformer.training.runs import train
+from plugformer.training.folder import state
+from plugformer.training.loop import train
 from support.runs import TINY, assert_same_weights, job, result, reviews, table, weights, write
 
 RUN = ("task=classify", "data=tsv", "data.path=reviews.tsv", "dropout=0.1", "train.steps=12", "train.batch_size=8")
@@ -154,7 +154,9 @@ def test_a_signal_or_failure_in_the_last_validation_loses_no_step(monkeypatch):
         assert_same_weights("unbroken", folder)
 
 
-@pytest.mark.parametrize("writer", ["plugformer.training.state.save_file", "plugformer.checkpoints.format.save_file"])
+@pytest.mark.parametrize(
+    "writer", ["plugformer.training.folder.state.save_file", "plugformer.checkpoints.format.save_file"]
+)
 def test_a_failed_write_leaves_the_last_checkpoint_whole(writer, monkeypatch):
     def full_disk(tensors, path):
         Path(path).write_bytes(b"half of a file")

@@ -1,0 +1,74 @@
+"""Warming up and capturing a CUDA graph, in the way of PyTorch's notes on CUDA semantics."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from plugformer.components.torch_internals import clear_cublas_workspaces
+from plugformer.registry.errors import BackendError
+
+Step = Callable[[Tensor], Tensor]
+_lock = threading.Lock()
+"""A process can capture one graph at a time."""
+
+
+def warm_up(step: Step, given: Tensor) -> Tensor:
+    """Run it on the stream that captures, so that libraries have set themselves up beforehand."""
+    with _lock, torch.cuda.device(given.device):
+        side, main = _side_stream(given.device), torch.cuda.current_stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            result = step(given)
+        main.wait_stream(side)
+        return result.clone()
+
+
+class CudaGraph:
+    """Capturing runs the step's Python and none of its kernels. It shares its working memory with `beside`."""
+
+    def __init__(self, step: Step, given: Tensor, beside: "CudaGraph | None") -> None:
+        self.given, self.graph = given, torch.cuda.CUDAGraph()
+        pool, side = None if beside is None else beside.graph.pool(), _side_stream(given.device)
+        with _capturing(given.device), torch.cuda.graph(self.graph, pool, side, capture_error_mode="thread_local"):
+            self.result = step(given)
+
+    def replay(self) -> Tensor:
+        """On what `given` now holds. The result is a copy, since the next replay of any graph may overwrite it."""
+        with torch.cuda.device(self.given.device):
+            self.graph.replay()
+        return self.result.clone()
+
+
+@contextmanager
+def _capturing(device: torch.device) -> Iterator[None]:
+    """Destroying any graph frees the cuBLAS workspace of its stream, which the surviving graphs would go on using.
+    So, as in Inductor, each is made to allocate one in its own pool."""
+    # The caller's stream is entered only to be restored: a capture that fails does not do that.
+    with _lock, torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream()):
+        collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph now would spoil this one
+        clear_cublas_workspaces()
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise BackendError(
+                f"A decoding step could not be captured as a CUDA graph: {error}\n"
+                "If a plugin's part needs the host in its step, it must not set graph_safe = True. "
+                "To generate without graphs, set graph_safe = False on the model."
+            ) from error
+        finally:
+            clear_cublas_workspaces()
+            if collecting:
+                gc.enable()
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,55 @@
+"""A record of all that a CUDA graph would fix, to tell whether one made earlier still does what the code does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugformer.components.replay.trace_guard import by_mask, reads_values
+from plugformer.components.torch_internals import DispatchMode
+
+aten = torch.ops.aten
+COPIES = {aten.to, aten._to_copy, aten.copy_, aten.type_as}
+
+
+class OperatorLog(DispatchMode):
+    """Each operator with its arguments. A tensor is known by the operator that made it, or else by its address."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.device = device
+        self.entries: list[object] = [torch.backends.cuda.matmul.fp32_precision]
+        self.capturable = True
+        """False once an operator has needed the host, which a graph cannot wait for."""
+        self.made: dict[int, tuple[int, Tensor]] = {}
+        """By id. The tensor is held so that no later one takes that id."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        self.capturable &= not (reads_values(func, args) or self._needs_host(func, args, out))
+        self.entries.append((func, self._described(args), self._described([*(kwargs or {}).items()])))
+        for result in out if isinstance(out, tuple | list) else [out]:
+            if isinstance(result, Tensor) and result.device == self.device:
+                self.made.setdefault(id(result), (len(self.made), result))
+        return out
+
+    def _needs_host(self, func: Any, args: Sequence[Any], out: Any) -> bool:
+        if func.overloadpacket in COPIES:
+            return len({each.device for each in (*args, out) if isinstance(each, Tensor)}) > 1
+        if func.overloadpacket in (aten.index_put, aten.index_put_):
+            return by_mask(args[1])
+        # torch.tensor(...), or a list used as an index, has been copied from the host by the time that it shows here.
+        return func.overloadpacket is aten.lift_fresh and out.device == self.device
+
+    def _described(self, value: Any) -> object:
+        if isinstance(value, tuple | list):
+            return [self._described(each) for each in value]
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) in self.made:
+            return self.made[id(value)][0]
+        if value.device != self.device:  # a number on the host is fixed in the graph, and more cannot be copied there
+            self.capturable &= value.numel() <= 1
+            return value.tolist() if value.numel() <= 1 else None
+        return value.data_ptr(), value.shape, value.stride(), value.dtype

@@ -1,0 +1,1 @@
+"""Text or token files as one stream of token ids, from which language modelling draws its batches."""

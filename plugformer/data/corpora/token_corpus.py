@@ -1,0 +1,72 @@
+"""A corpus from ids that were tokenised elsewhere."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from plugformer.data.corpora.framing import MarkedStream, Stream
+from plugformer.data.corpora.text_corpus import Corpus
+from plugformer.registry.contracts.data import TokenData
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.errors import ConfigError, InputError
+
+CHUNK = 1 << 18
+
+
+def adopt(data: TokenData, tokenizer: Tokenizer) -> Corpus:
+    """A corpus of the ids as they are, after one pass to check that all are within the vocabulary."""
+    if not tokenizer.restored:
+        refuse_learning(tokenizer)
+        tokenizer.fit([], [])
+    splits, boundary = data.tokens(), data.boundary
+    has_boundary = [_check(ids, tokenizer.total_size, boundary) for ids in splits]
+    if boundary is not None and not any(has_boundary):
+        raise InputError(f"data.boundary={boundary}, but the data holds no such token. Leave it out.")
+    training, held_out = (
+        Stream(ids, (), 0) if boundary is None else MarkedStream(ids, (), 0, boundary) for ids in splits
+    )
+    return Corpus(
+        training,
+        held_out,
+        held_out_bytes=None,
+        held_out_hash=_hash(held_out.ids),
+        lossless=False,
+        opening=() if boundary is None else (boundary,),
+        boundary=boundary,
+        notes=[f"{len(training):,} training and {len(held_out):,} validation tokens."],
+    )
+
+
+def refuse_learning(tokenizer: Tokenizer) -> None:
+    if tokenizer.learns_vocabulary:
+        raise ConfigError(
+            "This data is tokenised already, so no tokenizer can learn its vocabulary from it. Give vocab_size=N, or "
+            "the tokenizer that wrote it, as in tokenizer=huggingface tokenizer.source=openai-community/gpt2."
+        )
+
+
+def _chunks(ids: Any) -> Iterator[Any]:
+    return (np.asarray(ids[first : first + CHUNK]) for first in range(0, len(ids), CHUNK))
+
+
+def _check(ids: Any, vocab_size: int, boundary: int | None) -> bool:
+    """Refuse an id beyond the vocabulary. Returns whether the boundary is among them."""
+    has_boundary = False
+    for chunk in _chunks(ids):
+        if (lowest := int(chunk.min())) < 0 or chunk.max() >= vocab_size:
+            raise InputError(
+                f"The data holds the id {lowest if lowest < 0 else int(chunk.max())}, and the vocabulary has the ids 0 "
+                f"to {vocab_size - 1}. Check vocab_size or the tokenizer, and data.dtype."
+            )
+        has_boundary = has_boundary or (boundary is not None and boundary in chunk)
+    return has_boundary
+
+
+def _hash(ids: Any) -> str:
+    """A hash of the ids that does not depend on the dtype they are stored in."""
+    digest = hashlib.sha256()
+    for chunk in _chunks(ids):
+        digest.update(chunk.astype("<u4").data)
+    return digest.hexdigest()[:16]

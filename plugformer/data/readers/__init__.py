@@ -1,0 +1,1 @@
+"""The sources behind `data=`, which read users' files."""

@@ -1,0 +1,109 @@
+"""Parquet and Arrow files, read a few rows at a time through pyarrow."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from plugformer.data.readers.columns import Records
+from plugformer.data.readers.files import files_under, read_text
+from plugformer.data.readers.formats import ARROW_FILE, ARROW_STREAM, PARQUET, advice, first_bytes, reader_for
+from plugformer.data.readers.keys import choose_keys, value_at
+from plugformer.registry.contracts.data import Example
+from plugformer.registry.errors import InputError
+from plugformer.registry.extras import require
+
+ROWS, BUFFER = 128, 1 << 20
+"""How many rows become Python objects at a time, and the bytes of the read buffer."""
+INDEX = "__index_level_"
+"""The prefix of the columns in which pandas saves its index."""
+
+
+class Parquet(Records):
+    """Parquet or Arrow: a file, or a folder of them such as `save_to_disk` of the datasets library writes."""
+
+    def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
+        return (row for file in self._files(path) for row in _rows(file, None, _partition(file, path)))
+
+    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+        if (first := next(self.whole_rows(path), None)) is None:
+            return
+        keys, summary = choose_keys(first[1], fields, self.columns, first[0].removesuffix(", row 1"))
+        self.notes.append(f"{path}: {summary}")
+        for file in self._files(path):
+            for where, record in _rows(file, [str(key[0]) for key in keys], _partition(file, path)):
+                yield Example(tuple(value_at(record, key) for key in keys), where)
+
+    def _files(self, path: Path) -> list[Path]:
+        """Writers leave other files beside the data, such as _SUCCESS and dataset_info.json."""
+        if path.is_file():
+            return [path]
+        found = files_under(path)
+        tables = [file for file in found if reader_for(file) == "parquet" or first_bytes(file, 4) == PARQUET]
+        tables = [file for file in tables if not file.name.startswith("_") and _is_data_file(file)]
+        if not tables:
+            hint = next((f" {file.name}: {text}" for file in found if (text := advice(file))), "")
+            raise InputError(f"{path} holds no Parquet or Arrow files.{hint}")
+        return tables
+
+
+class Arrow(Parquet):
+    """The same reader as `parquet`, which knows Arrow's files by itself."""
+
+
+def _is_data_file(file: Path) -> bool:
+    """False for a cache file of the datasets library: one that the state.json beside it does not list as data."""
+    try:
+        state = json.loads(read_text(file.with_name("state.json")))
+        return file.name in [each["filename"] for each in state["_data_files"]]
+    except (InputError, ValueError, KeyError, TypeError):
+        return True
+
+
+def _partition(file: Path, top: Path) -> dict[str, str]:
+    """The columns that a partitioned dataset keeps in its folders' names, as in label=good/part-0.parquet."""
+    pairs = (folder.partition("=") for folder in (file.relative_to(top).parts[:-1] if top.is_dir() else ()))
+    return {name: unquote(value) for name, equals, value in pairs if equals}
+
+
+def _rows(file: Path, wanted: Sequence[str] | None, common: dict[str, str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    wanted = None if wanted is None else [name for name in wanted if name not in common]
+    arrow, number = require("pyarrow", "data", "data=parquet"), 0
+    try:
+        for batch in _batches(arrow, file, wanted):
+            batch = batch.select(_columns(batch.schema.names, wanted, file))
+            for first in range(0, batch.num_rows, ROWS):
+                for record in batch.slice(first, ROWS).to_pylist():
+                    yield f"{file}, row {(number := number + 1)}", record | common
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{file} is damaged or cut short: {str(error).strip()}") from None
+
+
+def _batches(arrow: Any, file: Path, wanted: Sequence[str] | None) -> Iterator[Any]:
+    head = first_bytes(file)
+    if head.startswith(PARQUET):  # buffered, since one group of rows may be the whole file
+        parquet = require("pyarrow.parquet", "data", "data=parquet")
+        with parquet.ParquetFile(file, buffer_size=BUFFER, pre_buffer=False) as table:
+            columns = _columns(table.schema_arrow.names, wanted, file)
+            for group in range(table.num_row_groups):
+                yield from table.iter_batches(ROWS, [group], columns, use_threads=False)
+    elif head.startswith(ARROW_FILE):
+        with arrow.OSFile(str(file)) as source:
+            reader = arrow.ipc.open_file(source)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+    elif head.startswith(ARROW_STREAM):
+        with arrow.OSFile(str(file)) as source:
+            yield from arrow.ipc.open_stream(source)
+    else:
+        pointer = "It is a pointer of Git LFS: fetch the file with `git lfs pull`." * head.startswith(b"version ")
+        raise InputError(f"{file} is neither Parquet nor Arrow. {pointer or advice(file, 'parquet')}".strip())
+
+
+def _columns(names: Sequence[str], wanted: Sequence[str] | None, file: Path) -> list[str]:
+    if wanted is None:
+        return [name for name in names if not name.startswith(INDEX)]
+    spelt = {name.casefold(): name for name in names} | {name: name for name in names}
+    if missing := [name for name in wanted if name not in spelt and name.casefold() not in spelt]:
+        raise InputError(f"{file} has {', '.join(map(repr, names))}, and lacks {missing[0]!r} of the files before it.")
+    return list(dict.fromkeys(spelt.get(name) or spelt[name.casefold()] for name in wanted))

@@ -1,0 +1,74 @@
+"""Two files whose lines correspond, as parallel corpora come."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from plugformer.data.readers.files import HELD_OUT, Part, hash_files, hold_out, read_text
+from plugformer.registry.contracts.data import Example, ExampleData
+from plugformer.registry.errors import ConfigError, InputError
+
+
+class AlignedLines(ExampleData):
+    """Line n of `source` goes with line n of `target`."""
+
+    alternatives = ("validation", "validation_source")
+
+    def __init__(
+        self,
+        *,
+        source: str,
+        target: str,
+        validation: Part | None = None,
+        validation_source: str | None = None,
+        validation_target: str | None = None,
+        skip_incomplete: bool = False,
+    ) -> None:
+        if (validation_source is None) != (validation_target is None):
+            raise ConfigError("data.validation_source and data.validation_target go together. Give both or neither.")
+        given = (source, target, validation_source, validation_target)
+        self.paths = [Path(path).expanduser() for path in given if path is not None]
+        self.validation, self.skip_incomplete = validation or HELD_OUT, skip_incomplete
+        self.notes: list[str] = []
+
+    def fingerprint(self) -> str:
+        return hash_files(self.paths, "pairs", self.validation, self.skip_incomplete)
+
+    def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
+        if len(fields) != 2:
+            raise ConfigError(f"data=pairs gives two texts, and the task needs: {', '.join(fields)}. Use data=csv.")
+        first = self._read(*self.paths[:2])
+        return (first, self._read(*self.paths[2:])) if self.paths[2:] else hold_out(first, self.validation)
+
+    def _read(self, *paths: Path) -> list[Example]:
+        examples, skipped = [], 0
+        for (number, source), (_, target) in zip(*self._aligned(paths), strict=True):
+            if source and target:
+                examples.append(Example((source, target), f"{paths[0]}, line {number}"))
+            elif source or target:
+                if not self.skip_incomplete:
+                    raise InputError(
+                        f"{paths[bool(source)]}, line {number}, is empty, and the other file's is not. If the files "
+                        "are still aligned, set data.skip_incomplete=true to leave such pairs out."
+                    )
+                skipped += 1
+        if not examples:
+            raise InputError(f"{paths[0]} and {paths[1]} hold no pairs.")
+        if skipped:
+            self.notes.append(f"{paths[0]}: skipped {skipped:,} pair(s) with an empty side.")
+        return examples
+
+    def _aligned(self, paths: Sequence[Path]) -> list[list[tuple[int, str]]]:
+        """Each file's numbered lines. Empty ones are left out only as far as it takes to even the counts."""
+        texts = [read_text(path) for path in paths]
+        for trimmed in ([text.removesuffix("\n") for text in texts], [text.rstrip() for text in texts]):
+            sides = [list(enumerate(map(str.strip, text.split("\n")), 1)) for text in trimmed]
+            if len(sides[0]) == len(sides[1]):
+                return sides
+        filled = [[(number, line) for number, line in side if line] for side in sides]
+        if len(filled[0]) != len(filled[1]):
+            raise InputError(
+                f"{paths[0]} has {len(filled[0]):,} lines of text and {paths[1]} has {len(filled[1]):,}, so they "
+                "cannot be aligned. Look for a title on line 1, or a missing or broken line."
+            )
+        self.notes.append(f"{paths[0]} and {paths[1]} align once their empty lines are left out.")
+        return filled

@@ -1,0 +1,149 @@
+"""CSV and TSV, as people and spreadsheets save them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, pairwise, takewhile
+from pathlib import Path
+from typing import Any
+
+from plugformer.data.readers.columns import Records, as_number, choose_columns, left_out, plain, usual_names
+from plugformer.data.readers.conversations import NAMES as CHAT_NAMES
+from plugformer.data.readers.delimited import Row, read_rows
+from plugformer.data.readers.formats import advice, reader_for
+from plugformer.registry.contracts.data import Example
+from plugformer.registry.errors import ConfigError, InputError
+
+NAME = re.compile(r"(?!(nan?|n/a|null|inf|infinity)$)(#\d* ?)?[^\W\d][\w./-]*( [\w()]+){0,2}", re.IGNORECASE)
+"""What a column's name looks like: up to three words, and not a spelling of a missing or infinite number."""
+TOTALS = ("total", "totals", "grandtotal", "sum")
+
+
+class Csv(Records):
+    """A table with or without a header. The `delimiter` and `header` are worked out unless they are given."""
+
+    def __init__(self, *, header: bool | None = None, delimiter: str | None = None, **records: Any) -> None:
+        super().__init__(**records)
+        self.header, self.delimiter = header, {"tab": "\t", r"\t": "\t"}.get(delimiter or "", delimiter)
+        if self.delimiter is not None and len(self.delimiter) != 1:
+            raise ConfigError(f"data.delimiter={delimiter} must be one character, or the word tab.")
+
+    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+        if not (rows := self._read(path, len(fields))):
+            return
+        header, body = self._header_and_body(rows, fields, path)
+        if len(body) > 1 and _is_total(body[-1], body[:-1]):
+            raise InputError(f"{path}, line {body[-1].line}: {body[-1].cells} is a row of totals. Remove it.")
+        names = None if header is None else header.cells
+        chosen = self._choose(names, body if header is None else [header, *body], fields, path)
+        roles = (f"{f} from column {names[i] if names else i}" for f, i in zip(fields, chosen, strict=True))
+        summary = f"{path}: {len(body):,} rows{'' if names else ' and no header'}; {', '.join(roles)}."
+        self.notes.append(summary + left_out(names or (), chosen))
+        guessed = self.columns is None and names is None and "text" in fields
+        if guessed and _are_ids([row.cells[chosen[fields.index("text")]] for row in body]):
+            raise InputError(
+                f"{path} has no text column: the one in its place holds rising numbers, as ids are. If they are the "
+                "text, say so with data.columns=[...]."
+            )
+        for row in body:
+            yield Example(tuple(row.cells[index] for index in chosen), f"{path}, line {row.line}")
+
+    def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
+        if rows := self._read(path, 1):
+            header, body = self._header_and_body(rows, tuple(chain(*CHAT_NAMES.values())), path)
+            for line, cells in body:
+                yield f"{path}, line {line}", cells if header is None else dict(zip(header.cells, cells, strict=True))
+
+    def _read(self, path: Path, wanted: int) -> list[Row]:
+        if reader_for(path) == "jsonl":
+            raise InputError(f"{path} would be cut up at its commas. {advice(path)}")
+        return read_rows(path, self.delimiter, wanted)
+
+    def _header_and_body(self, rows: list[Row], fields: tuple[str, ...], path: Path) -> tuple[Row | None, list[Row]]:
+        """The header, if there is one, and the other rows, all padded to the commonest width.
+
+        Leading rows with one filled cell count as titles if a header follows them, and as incomplete rows if not.
+        """
+        width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
+
+        def is_title(row: Row) -> bool:
+            after_index = width == 2 and not row.cells[0] and plain(row.cells[-1]) in usual_names(fields)  # by pandas
+            return sum(map(bool, row.cells)) == 1 < width and not after_index
+
+        titles = list(takewhile(is_title, rows[:-1]))
+        first, *body = _padded(rows[len(titles) :], width, path)
+        if self._has_header(first, body, fields, path):
+            headless = [row for row in body if row.cells != first.cells]
+            if skipped := len(titles) + len(body) - len(headless):
+                self.notes.append(f"{path}: skipped {skipped} title or repeated header row(s).")
+            return first, headless
+        if titles and not self.skip_incomplete:
+            raise InputError(
+                f"{path}, line {titles[0].line}: {max(titles[0].cells)[:40]!r} is a title or an incomplete row, "
+                "and no header follows to tell which. Remove it, or set data.skip_incomplete=true."
+            )
+        return None, [*_padded(titles, width, path), first, *body]
+
+    def _choose(self, names: list[str] | None, rows: list[Row], fields: tuple[str, ...], path: Path) -> list[int]:
+        """Each field's column. Empty columns count only when `columns` gives positions."""
+        width, where = len(rows[0].cells), f"{path}, line {rows[0].line},"
+        if self.columns is not None:
+            return choose_columns(names, width, fields, self.columns, where)
+        used = [index for index in range(width) if any(row.cells[index] for row in rows)]
+        used_names = None if names is None else [names[index] for index in used]
+        return [used[index] for index in choose_columns(used_names, len(used), fields, None, where)]
+
+    def _has_header(self, first: Row, body: list[Row], fields: tuple[str, ...], path: Path) -> bool:
+        if self.header is not None:
+            return self.header
+        if any(isinstance(column, str) for column in self.columns or ()):
+            return True
+        spelt = {plain(cell) for cell in first.cells}
+        if len(spelt & usual_names(fields)) >= len(fields) > 1:  # even if a text below is the word "text"
+            return True
+        others = [row.cells for row in body if row.cells != first.cells]
+        columns = [(cell, [cells[i] for cells in others]) for i, cell in enumerate(first.cells) if cell]
+        if any(cell in below or as_number(cell) is not None for cell, below in columns):
+            return False
+        if spelt & usual_names(fields):
+            return True
+        above_numbers = [cell for cell, below in columns if below and None not in map(as_number, below)]
+        if above_numbers:  # one word above numbers may be a row with a bad number, unless the other cells are names too
+            return all(map(NAME.fullmatch, above_numbers if len(above_numbers) > 1 else (cell for cell, _ in columns)))
+        categories = any(len(set(below)) * 2 <= len(below) > 0 for _, below in columns)
+        prose = any(sum(" " in value for value in below) * 2 > len(below) for _, below in columns)
+        if categories or (prose and not any(" " in cell for cell in first.cells)):
+            raise InputError(
+                f"{path}, line {first.line}: {first.cells} is unlike the rows below it, and may be a header. "
+                "Say which with data.header=true or data.header=false."
+            )
+        return False
+
+
+class Tsv(Csv):
+    """The same reader as `csv`, which finds tabs by itself."""
+
+
+def _are_ids(cells: list[str]) -> bool:
+    filled = list(filter(None, cells))
+    rising = all((len(a), a) < (len(b), b) for a, b in pairwise(filled))
+    return len(filled) > 2 and all(map(str.isdecimal, filled)) and rising
+
+
+def _is_total(last: Row, above: list[Row]) -> bool:
+    """Whether the last row starts with a word such as "Total", and holds a number that no row above does."""
+    numbers = [index for index, cell in enumerate(last.cells) if as_number(cell) is not None]
+    return plain(last.cells[0]).rstrip(":") in TOTALS and any(
+        all(row.cells[index] != last.cells[index] for row in above) for index in numbers
+    )
+
+
+def _padded(rows: list[Row], width: int, path: Path) -> list[Row]:
+    """Rows of one width. Empty cells at the end of a row may come or go."""
+    for line, cells in rows:
+        if any(cells[width:]):
+            raise InputError(
+                f"{path}, line {line}: there are {len(cells)} cells, and most rows have {width}. Put quotes around "
+                "a cell that holds the delimiter, or set data.delimiter."
+            )
+    return [Row(line, (cells + [""] * width)[:width]) for line, cells in rows]

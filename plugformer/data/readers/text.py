@@ -1,0 +1,145 @@
+"""Running text, read a passage at a time so that a corpus need not fit in memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, TextIO
+
+from plugformer.data.readers.files import HELD_OUT, FileData, Part, files_under, hash_files, open_text
+from plugformer.data.readers.formats import reader_for
+from plugformer.registry.contracts.data import Passage, Text, TextData
+from plugformer.registry.errors import InputError
+
+PASSAGE = 1 << 18
+"""How many characters of a file are read at a time."""
+
+
+@dataclass(frozen=True)
+class Passages:
+    """Passages that are read afresh each time."""
+
+    read: Callable[[], Iterator[Passage]]
+
+    def __iter__(self) -> Iterator[Passage]:
+        return self.read()
+
+
+def split_characters(text: Passages, share: float) -> tuple[Text, Text]:
+    """Hold out the last `share` of the characters."""
+    cut = int(sum(len(passage.text) for passage in text) * (1 - share))
+
+    def between(start: int, stop: float) -> Iterator[Passage]:
+        position = 0
+        for passage in text:
+            if position >= stop:
+                break
+            if part := passage.text[max(0, start - position) : int(min(len(passage.text), stop - position))]:
+                yield Passage(part)
+            position += len(passage.text)
+
+    return Passages(partial(between, 0, cut)), Passages(partial(between, cut, math.inf))
+
+
+def split_documents(text: Passages, share: float) -> tuple[Text, Text]:
+    """Hold out the last `share` of the documents."""
+    count = sum(passage.opens for passage in text)
+    cut = count - max(1, round(count * share))
+
+    def side(held_out: bool) -> Iterator[Passage]:
+        opened = 0
+        for passage in text:
+            opened += passage.opens
+            if (opened > cut) == held_out:
+                yield passage
+
+    return Passages(partial(side, False)), Passages(partial(side, True))
+
+
+class TextFiles(FileData, TextData):
+    """A UTF-8 text file, or a folder of them. The last `validation` share is held out.
+
+    `documents` says what makes a document. With `auto`, one file is a single stream, and a folder's files are
+    documents.
+    """
+
+    def __init__(self, *, documents: Literal["auto", "file", "paragraph", "line"] = "auto", **files: Any) -> None:
+        super().__init__(**files)
+        self.documents = documents
+
+    def texts(self) -> tuple[Text, Text]:
+        files = [files_under(path) for path in self.paths]
+        for path, found in zip(self.paths, files, strict=True):
+            if not found:
+                raise InputError(f"data.path={path} holds no files.")
+            if odd := [file for file in found if reader_for(file) not in (None, "text")]:
+                more = f" and {len(odd) - 1:,} more such files" * (len(odd) > 1)
+                self.notes.append(
+                    f"Warning: data=text reads {odd[0]}{more} as prose, with all the markup. "
+                    f"data={reader_for(odd[0])} reads the records in such a file."
+                )
+        unit: str | None = self.documents
+        if unit == "auto":
+            unit = "file" if max(map(len, files)) > 1 else None
+        parts = [Passages(partial(_read, found, unit)) for found in files]
+        if len(parts) == 2:
+            return parts[0], parts[1]
+        return (split_characters if unit is None else split_documents)(parts[0], self.validation)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return hash_files(self.paths, "text", self.validation, self.documents)
+
+
+class LanguageReference(TextData):
+    """The language reference that ships with Python: about 0.4 MB of English, which varies with Python's version."""
+
+    notes = ("The data is pydoc, Python's language reference. data=text data.path=FILE reads your own.",)
+
+    def __init__(self, *, validation: Part = HELD_OUT) -> None:
+        self.validation = validation
+
+    def texts(self) -> tuple[str, str]:
+        from pydoc_data.topics import topics
+
+        # Topics quote each other at length. A paragraph is kept once, so that none is in both splits.
+        paragraphs = dict.fromkeys(p.strip("\n") for name in sorted(topics) for p in topics[name].split("\n\n"))
+        text = "\n\n".join(paragraphs)
+        cut = int(len(text) * (1 - self.validation))
+        return text[:cut], text[cut:]
+
+
+def _read(files: list[Path], unit: str | None) -> Iterator[Passage]:
+    for path in files:
+        with open_text(path, "data.path=") as file:
+            if unit in (None, "file"):
+                yield from _chunks(file, opens=unit == "file")
+            elif unit == "line":
+                yield from (Passage(line.removesuffix("\n"), True) for line in file if line.strip())
+            else:
+                yield from _paragraphs(file)
+
+
+def _chunks(file: TextIO, opens: bool) -> Iterator[Passage]:
+    """A whole file, in passages that end between words."""
+    rest = ""
+    while text := rest + (more := file.read(PASSAGE)):
+        cut = _last_word(text) if len(more) == PASSAGE else len(text)
+        yield Passage(text[:cut], opens)
+        opens, rest = False, text[cut:]
+
+
+def _paragraphs(file: TextIO) -> Iterator[Passage]:
+    for filled, lines in groupby(file, lambda line: bool(line.strip())):
+        if filled:
+            yield Passage("".join(lines).removesuffix("\n"), True)
+
+
+def _last_word(text: str) -> int:
+    """Where the space before the last word is: tokenizers split there anyway. The end, if there is no such place."""
+    for index in range(len(text) - 2, max(0, len(text) - 4096), -1):
+        if text[index] == " " and not text[index - 1].isspace() and not text[index + 1].isspace():
+            return index
+    return len(text)

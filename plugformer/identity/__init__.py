@@ -1,0 +1,1 @@
+"""What makes two runs, two plugins or two metrics the same one."""

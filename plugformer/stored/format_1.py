@@ -1,0 +1,127 @@
+"""Upgrading format 1 as it is read. Nothing outside this package knows how that format differs.
+
+Format 1 gained keys over time without a change of number, so what a file means is told from the keys that it lacks.
+"""
+
+import json
+import logging
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+from plugformer.composition.spec import Tree
+from plugformer.identity.runs import problem_of
+from plugformer.stored.formats import read_json
+
+
+def upgrade_run(record: Tree) -> Tree:
+    """`run.json` or `result.json`. The record of a run that failed early may hold little but its error."""
+    record = dict(record)
+    if "flops" not in record and "tokens" in record and (per_token := record.get("costs", {}).get("flops_per_token")):
+        two_stacks = record.get("model", {}).get("architecture", {}).get("name") == "encoder_decoder"
+        record["flops"] = 3 * per_token * record["tokens"] / (2 if two_stacks else 1)
+    if "run" not in record or "model" not in record:
+        return record
+    pinned = None
+    if record.pop("migrated", False) or "metric_identities" not in record:
+        pinned = _earlier_settings(record)
+        record["run"] = record["run"] | {"task": pinned.get("task", {}) | record["run"]["task"]}
+    added: Tree = {"runs_at_once": 1, "crowded": False, "plugin_code": {}, "harness_metrics": {}, "earlier_runs": 0}
+    return added | {"metric_identities": None, "pinned_settings": pinned} | record
+
+
+def _earlier_settings(record: Tree) -> Tree:
+    """The runs that recorded no metric identities were framed and validated by other rules, which these restore."""
+    settings = {key: value for key in ("start_token", "eos") if (value := record["model"].get(key)) is not None}
+    if (task := record["run"]["task"])["name"] == "lm":
+        settings["task"] = {"whole_documents": task.get("whole_documents", not _packed_documents(record))}
+    return settings
+
+
+def _packed_documents(record: Tree) -> bool:
+    return any("validation tokens, packed from" in note for note in record.get("notes", ()))
+
+
+def upgrade_state(description: Tree) -> Tree:
+    """`state.json`. A run that does not name `stacks` began with its stacked matrices under AdamW, and stays so."""
+    description = dict(description)
+    description["stacked_matrices"] = description.pop("stacks", False)
+    return description
+
+
+def upgrade_sweep(manifest: Tree) -> Tree:
+    """`sweep.json`."""
+    arms = manifest["arms"]
+    if not all(arm.get("identities", {}).keys() >= arm["metrics"].keys() for arm in arms):
+        arms = [
+            arm | {"identities": implied_identities(arm["settings"], arm.get("tokenizer", ""), list(arm["metrics"]))}
+            for arm in arms
+        ]
+    return manifest | {"arms": arms}
+
+
+def implied_identities(settings: Tree, tokenizer: str, metrics: list[str]) -> dict[str, list[str]]:
+    """Metric identities for an arm that stored none. Where its settings leave a doubt, arms are kept apart."""
+    task, problem = settings.get("task"), json.dumps(problem_of(settings), sort_keys=True)
+    loses_text = settings.get("tokenizer") == "word"
+    identities = {}
+    for metric in metrics:
+        name, at, length = metric.partition("@")
+        is_loss = name in ("val_loss", "perplexity", "bits_per_byte")
+        per_token = task == "mlm" or (is_loss and (name != "bits_per_byte" or loses_text))
+        truncated = not at and (task == "mlm" or (task == "seq2seq" and is_loss))
+        targets = f"{problem} {settings.get('train.length') if truncated else ''}"
+        identities[metric] = [("loss" if is_loss else name) + at + length, targets, tokenizer if per_token else ""]
+    return identities
+
+
+def upgrade_checkpoint(description: Tree, folder: Path, eos_of: Callable[[Tree], int | None]) -> Tree:
+    """`plugformer.json`. `eos_of` gives the EOS of the tokenizer in a description."""
+    added: Tree = {"plugin_code": {}, "origin": None, "trained_opening": None, "trained_length": None}
+    upgraded = added | {"plain_turns": False, "earlier_runs": 1, "longest_trained": 0} | description
+    if "longest_trained" not in description and (record := _run_around(folder)) and record["run"]["train"]["steps"]:
+        upgraded["longest_trained"] = record["run"]["train"]["length"]
+    if "trained_opening" not in description and description["tokenizer"]:
+        upgraded["trained_opening"] = _inferred_opening(upgraded, folder, eos_of(upgraded))
+    return upgraded
+
+
+def _inferred_opening(description: Tree, folder: Path, eos: int | None) -> list[int] | None:
+    """How texts were opened in training; None leaves prompts to the tokenizer.
+
+    Such a model saw EOS before each packed document, and nothing before a single stream, whatever its tokenizer adds.
+    The record of its run tells which it was, or else the model does.
+    """
+    model, record, imported = description["model"], _run_around(folder), description["origin"] is not None
+    if model["architecture"]["name"] in ("encoder_only", "encoder_decoder"):
+        return None
+    trained = record is not None and record["run"]["train"]["steps"] > 0
+    if record is not None and trained and eos is not None and _packed_documents(record):
+        return [eos]
+    if record is None and eos is not None and imported:
+        _admit_guess(folder, eos)
+    if imported or (record is not None and record["run"]["task"]["name"] != "lm"):
+        return None
+    if eos is not None and model["start_token"] == eos:  # as a model that was new when it met documents has
+        return [eos]
+    return [] if trained else None
+
+
+@cache
+def _admit_guess(folder: Path, eos: int) -> None:
+    logging.getLogger("plugformer").warning(
+        "%s does not say how its texts were opened, so they are opened as its tokenizer does. If it was trained on "
+        'documents, add "trained_opening": [%d] to its plugformer.json. If not, "trained_opening": null says so.',
+        folder,
+        eos,
+    )
+
+
+def _run_around(checkpoint: Path) -> Tree | None:
+    """The `run.json` of the run that wrote a checkpoint, if the checkpoint still lies in its folder."""
+    try:
+        record = read_json(checkpoint.resolve().parent / "run.json")
+        ours = checkpoint.resolve().name in ("checkpoint", "best") and record["run"]["train"]["steps"] >= 0
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return record if ours else None

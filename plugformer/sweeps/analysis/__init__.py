@@ -1,0 +1,1 @@
+"""What a sweep's runs show: intervals, verdicts and compute multipliers."""

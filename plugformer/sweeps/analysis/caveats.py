@@ -1,0 +1,102 @@
+"""What a careful reader must know before quoting a sweep's figures."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from plugformer.sweeps.analysis.statistics import MOST_SEEDS_NEEDED, POWER, UNDETECTED, Contrast
+from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary
+from plugformer.sweeps.outcomes import COMPLETED
+
+NAMED, MOST_COUNTS = 3, 10
+EQUAL_TOKENS = 0.02
+"""Batches of examples hold a few tokens more or fewer by chance."""
+
+
+def caveats(each: GroupSummary) -> Iterator[str]:
+    arms, others = each.arms, each.arms[1:]
+    if each.group.note:
+        yield each.group.note
+    if others and all(arm.difference.n < 2 for arm in others):
+        yield "A verdict needs at least two seeds that completed in both the arm and its baseline."
+    yield from _budgets(arms)
+    yield from _undecided(arms)
+    if lossy := [arm for arm in arms if 0 < len(arm.completed) < len(arm.counted)]:
+        yield f"Only the seeds that completed are counted, which may flatter {_names(lossy)}."
+    if blank := [arm for arm in arms if len(arm.scores) < len(arm.completed)]:
+        yield f"{each.group.metric} is missing or not finite in completed runs of {_names(blank)}."
+    if others and all(len(arm.scores) > 1 and len(set(arm.scores.values())) == 1 for arm in arms):
+        yield "The seed changed nothing, so the intervals are empty. They say nothing about other validation data."
+    if same := [arm for arm in others if not arm.changes]:
+        yield f"The baseline has the same resolved spec as {_names(same)}."
+    if idle := [arm for arm in others if arm.changes and _equal(arm, arms[0])]:
+        yield f"Under every seed, {_names(idle)} scored what the baseline did. The change may do nothing here."
+    if edge := [arm for arm in arms if _at_edge(arm)]:
+        yield f"The chosen rate is at an end of lr_grid for {_names(edge)}. A wider grid may do better."
+    for key in ("device", "precision"):
+        used = {o.result.get(key) for arm in arms for _, o in arm.counted if o.status == COMPLETED}
+        if len(used) > 1 and not any(key in arm.changes for arm in arms):
+            yield f"The runs differ in {key} ({', '.join(sorted(map(str, used)))}), which may move the figures."
+    yield from _speeds(arms)
+
+
+def remarks(each: GroupSummary) -> Iterator[str]:
+    """The arms' notes, each once, with the arms that it is about unless that is all of them."""
+    about: dict[str, list[ArmSummary]] = {}
+    for arm in each.arms:
+        for note in arm.notes:
+            about.setdefault(note, []).append(arm)
+    for note, arms in about.items():
+        yield note if len(arms) == len(each.arms) else f"{_names(arms)}: {note}"
+
+
+def _budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    if (usual := arms[0].budget) is None:
+        return
+    unequal: dict[tuple[float, float, bool], list[ArmSummary]] = {}
+    stated = arms[0].stated_budget
+    for arm in arms[1:]:
+        if arm.budget and (arm.budget[0] != usual[0] or abs(arm.budget[1] - usual[1]) > EQUAL_TOKENS * usual[1]):
+            unequal.setdefault((*arm.budget, stated is not None and arm.stated_budget == stated), []).append(arm)
+    spent = "{:,.0f} steps and {:,.0f} tokens".format
+    for (*budget, meant), those in unequal.items():
+        opening = f"At {stated}," if meant else "Unequal budgets:"
+        yield f"{opening} {_names(those)} trained for {spent(*budget)}, and the baseline for {spent(*usual)}."
+
+
+def _speeds(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    timed = [outcome.result for arm in arms for outcome in arm.completed if outcome.result.get("seconds")]
+    shares = sorted({(result.get("runs_at_once", 1), result.get("threads") or 0) for result in timed})
+    ways = [f"{runs} at a time on {threads} thread{'s' * (threads != 1)} each" for runs, threads in shares]
+    if any(result.get("crowded") for result in timed):
+        yield "Speeds and times are not comparable: runs had to wait for each other's cores or GPU."
+    elif len(shares) > 1:
+        yield f"Speeds and times are not comparable: some runs went {', and others '.join(ways)}."
+    elif shares and shares[0][0] > 1:
+        yield f"The runs went {ways[0]}. Their speeds compare with each other, but not with those of a run made alone."
+
+
+def _undecided(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    undecided = [arm for arm in arms[1:] if arm.verdict == UNDETECTED and not _equal(arm, arms[0])]
+    undecided.sort(key=lambda arm: arm.difference.seeds_needed or math.inf)
+    counts = [f"{a.difference.seeds_needed or f'over {MOST_SEEDS_NEEDED:,}'} for {a.arm.name}" for a in undecided]
+    if counts:
+        more = f", and at least as many for {len(counts) - MOST_COUNTS} more" * (len(counts) > MOST_COUNTS)
+        yield (
+            f"Seeds needed for an {POWER:.0%} chance of a verdict, if differences and spreads are as they seem so far: "
+            f"{', '.join(counts[:MOST_COUNTS])}{more}."
+        )
+
+
+def _equal(arm: ArmSummary, baseline: ArmSummary) -> bool:
+    contrast = Contrast.of([(1, arm.scores), (-1, baseline.scores)])
+    return bool(contrast.values) and max(map(abs, contrast.values)) <= contrast.rounding
+
+
+def _at_edge(arm: ArmSummary) -> bool:
+    rates = [rate for rate in arm.rates if rate is not None]
+    return len(rates) > 1 and bool(arm.scores) and arm.lr in (min(rates), max(rates))
+
+
+def _names(arms: Sequence[ArmSummary]) -> str:
+    more = f" and {len(arms) - NAMED} more" if len(arms) > NAMED else ""
+    return ", ".join(arm.arm.name for arm in arms[:NAMED]) + more

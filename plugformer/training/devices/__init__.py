@@ -1,0 +1,1 @@
+"""Putting a model on its devices: precision, DDP and FSDP, compiling, and memory."""

@@ -1,0 +1,96 @@
+"""What `run.json` and `result.json` say of a run: its settings, what its updates cost, and the curves in its log."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+
+import torch
+
+from plugformer.analysis.costs import costs, count_parameters, training_flops
+from plugformer.composition.spec import Tree
+from plugformer.identity.plugins import plugin_code, plugins_used
+from plugformer.stored.formats import FORMAT
+from plugformer.training.diagnostics import QUANTITIES
+from plugformer.training.folder.state import History
+from plugformer.training.job import Job
+from plugformer.training.trainer import Trainer
+from plugformer.utils.host import usable_cores
+
+
+def describe(job: Job) -> Tree:
+    """What a run records about itself before it starts, as JSON would give it back."""
+    run = job.run
+    plugins = plugins_used(job.choices, job.config.registry)
+    description = {
+        "format": FORMAT,
+        "overrides": list(job.config.overrides),
+        "seed": run.seed,
+        "data_hash": job.data_hash,
+        "device": job.hardware.device.type,
+        "precision": job.hardware.precision,
+        "threads": torch.get_num_threads(),
+        "runs_at_once": job.runs_at_once,
+        "crowded": _crowded(job),
+        "ranks": job.ranks.size,
+        "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
+        "plugins": plugins,
+        "plugin_code": plugin_code(plugins, job.config.registry),
+        "lr": job.lr,
+        "headline": job.headline,
+        "metric_names": dict(job.task.metric_names),
+        "harness_metrics": dict(job.harness_metrics),
+        "metric_identities": job.metric_identities,
+        "notes": job.notes,
+        "earlier_runs": job.earlier_runs,
+        "pinned_settings": job.pinned_settings,
+        "costs": asdict(costs(job.blueprint.outline(), run.train.length, job.hardware.dtype)),
+        "transfer": None if job.blueprint.transfer is None else job.blueprint.transfer.to_data(),
+        "run": run.to_data(),
+        "model": job.blueprint.spec.to_data(),
+    }
+    return dict(json.loads(json.dumps(description)))
+
+
+def _crowded(job: Job) -> bool:
+    """Whether its times include waiting for a GPU or for cores that another run has."""
+    places = torch.cuda.device_count() if job.hardware.cuda else usable_cores() // torch.get_num_threads()
+    return job.runs_at_once > max(1, places)
+
+
+def measurements(trainer: Trainer, history: History) -> Tree:
+    peak = torch.cuda.max_memory_allocated() if trainer.job.hardware.cuda else trainer.tensor_bytes
+    return {
+        "parameters": count_parameters(trainer.model),
+        "seconds": history.seconds,
+        "eval_seconds": history.eval_seconds,
+        "steps": history.step,
+        "tokens": trainer.tokens,
+        "flops": trainer.tokens * training_flops(trainer.job.blueprint.outline(), trainer.job.run.train.length),
+        "tokens_per_second": trainer.tokens / history.seconds if history.seconds else None,
+        "peak_memory_bytes": peak or None,
+        "kernels": trainer.kernels,
+    }
+
+
+def curves(history: History) -> Tree:
+    stretches = [record for record in history.records if "loss" in record]
+    # What the parts and the diagnostics report is named PATH/NAME.
+    last = {name: value for record in stretches[-1:] for name, value in record.items() if "/" in name}
+    names = dict.fromkeys(name for record in stretches for name in record if name.partition("/")[2] in QUANTITIES)
+    diagnostics = [
+        {"layer": name.partition("/")[0], "quantity": name.partition("/")[2], "curve": _curve(stretches, name)}
+        for name in names
+    ]
+    return {
+        "curve": _curve(stretches, "loss"),
+        "spent": [[record["step"], record["tokens"], record["seconds"]] for record in stretches if "seconds" in record],
+        "grad_norms": _curve(stretches, "grad_norm"),
+        **({"part_figures": last} if last else {}),
+        **({"diagnostics": diagnostics} if diagnostics else {}),
+        "validations": [record for record in history.records if "val_loss" in record],
+    }
+
+
+def _curve(records: Sequence[Tree], name: str) -> list[list[float]]:
+    return [[record["step"], record[name]] for record in records if record.get(name) is not None]

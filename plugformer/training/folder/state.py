@@ -1,0 +1,170 @@
+"""All that a run needs to continue exactly: `state/step-N/`, as safetensors plus JSON.
+
+A folder gets that name only when it is whole, and the one before it is removed only then. Data order and dropout
+follow from the seed and the step, so no generator is stored. Tensors are keyed by parameter name, and load under
+any number of ranks.
+"""
+
+import math
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from plugformer.components.weights import tensors_of
+from plugformer.composition.spec import Tree
+from plugformer.registry.errors import CheckpointError
+from plugformer.stored.descriptions import read_state
+from plugformer.stored.formats import FORMAT
+from plugformer.training.trainer import Trainer
+from plugformer.utils.storage import flush, write_json
+
+DESCRIPTION, TENSORS = "state.json", "tensors.safetensors"
+
+
+@dataclass
+class History:
+    """What a run has done so far."""
+
+    step: int = 0
+    seconds: float = 0.0
+    """Spent on updates, without validation and saving."""
+    eval_seconds: float = 0.0
+    losses: list[float] = field(default_factory=list)
+    """Of the steps since the last training record."""
+    grad_norms: list[float] = field(default_factory=list)
+    """Of the same steps."""
+    records: list[Tree] = field(default_factory=list)
+    """The lines of metrics.jsonl."""
+
+
+def first_bad_step(history: History) -> int:
+    """The first step whose loss is not finite, counted from 1; or else the latest."""
+    bad = [index for index, loss in enumerate(history.losses) if not math.isfinite(loss)]
+    return history.step - len(history.losses) + bad[0] + 1 if bad else history.step
+
+
+def latest_state(root: Path) -> Path | None:
+    return max(root.glob("step-*"), key=step_of, default=None)
+
+
+def step_of(state: Path) -> int:
+    return int(state.name.removeprefix("step-"))
+
+
+def save_state(root: Path, trainer: Trainer, history: History) -> None:
+    ranks, final, partial = trainer.job.ranks, root / f"step-{history.step}", root / ".partial"
+    tensors, optimisation = _model_tensors(trainer), trainer.optimisation
+    slots: dict[str, Tree] = {}
+    for name, parameter, state in optimisation.states():
+        prefix = f"optimizer.{name}"
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                tensors[f"{prefix}.{key}"] = value
+            slots.setdefault(prefix, {})[key] = _describe(value, parameter)
+    description = {
+        "format": FORMAT,
+        "history": asdict(history),
+        "trainer": {"tokens": trainer.tokens, "kernels": trainer.kernels, "tensor_bytes": trainer.tensor_bytes},
+        "stacked_matrices": optimisation.stacked_matrices,
+        "scaler": optimisation.scaler.state_dict(),
+        "groups": [{key: value for key, value in group.items() if key != "params"} for group, _ in optimisation.peaks],
+        "slots": slots,
+    }
+    try:
+        if ranks.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+        ranks.wait()
+        if ranks.sharded:
+            with _distributed_checkpoint() as dcp:
+                dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True))
+        elif ranks.leads:
+            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial / TENSORS)
+            flush(partial / TENSORS)
+        if ranks.leads:
+            write_json(partial / DESCRIPTION, description)
+            partial.rename(final)
+            for older in set(root.glob("step-*")) - {final}:
+                shutil.rmtree(older)
+    except (OSError, SafetensorError, TypeError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        kept = latest_state(root)
+        way_on = "" if kept is None else f" {kept} is whole, and resume=true continues from it."
+        raise CheckpointError(f"Cannot save step {history.step} in {root}: {error}.{way_on}") from error
+
+
+def load_state(folder: Path, trainer: Trainer) -> History:
+    try:
+        description, optimisation = read_state(folder / DESCRIPTION), trainer.optimisation
+        if description["stacked_matrices"] != optimisation.stacked_matrices:
+            optimisation.reset(description["stacked_matrices"])
+        tensors = _model_tensors(trainer)
+        for name, parameter, state in optimisation.states():
+            prefix = f"optimizer.{name}"
+            for key, slot in description["slots"].get(prefix, {}).items():
+                state[key] = _allocate(slot, parameter)
+                if isinstance(state[key], Tensor):
+                    tensors[f"{prefix}.{key}"] = state[key]
+        _fill(tensors, folder, trainer.job.ranks.sharded)
+        for (group, _), stored in zip(optimisation.peaks, description["groups"], strict=True):
+            group.update({key: tuple(v) if isinstance(group.get(key), tuple) else v for key, v in stored.items()})
+        if description["scaler"]:
+            optimisation.scaler.load_state_dict(description["scaler"])
+        counts = description["trainer"]
+        trainer.tokens, trainer.kernels = counts["tokens"], counts["kernels"]
+        trainer.tensor_bytes = counts["tensor_bytes"]
+        return History(**description["history"])
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{folder} is damaged: {error!r}. Use overwrite=true to start again.") from error
+
+
+def _model_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    return {f"model.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
+
+
+def _describe(value: Any, parameter: Tensor) -> Tree:
+    if not isinstance(value, Tensor):
+        return {"value": value}
+    host = value.is_cpu and not parameter.is_cpu
+    return {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch."), "host": host}
+
+
+def _allocate(slot: Tree, parameter: Tensor) -> Any:
+    if "value" in slot:
+        return slot["value"]
+    dtype = getattr(torch, slot["dtype"])
+    if slot["shape"] == list(parameter.shape):
+        return torch.zeros_like(parameter, dtype=dtype)  # sharded as the parameter is
+    return torch.zeros(slot["shape"], dtype=dtype, device="cpu" if slot["host"] else parameter.device)
+
+
+def _fill(tensors: dict[str, Tensor], folder: Path, sharded: bool) -> None:
+    if (folder / TENSORS).exists() and not sharded:
+        stored = load_file(folder / TENSORS)
+        for name, tensor in tensors.items():
+            tensor.copy_(stored[name])
+        return
+    with _distributed_checkpoint() as dcp:
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=not sharded)
+
+
+@contextmanager
+def _distributed_checkpoint() -> Iterator[Any]:
+    """The module, which is slow to import. Its safetensors storage is used because the default one pickles."""
+    dcp = import_module("torch.distributed.checkpoint")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield dcp
+    except dcp.CheckpointException as error:
+        raise OSError("; ".join(str(cause) for cause, _ in error.failures.values())) from error

@@ -1,0 +1,329 @@
+"""A whole run: updates, validations and saves, from the first step or the last saved one to `result.json`."""
+
+import math
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from plugformer.composition.spec import Tree
+from plugformer.registry.contracts.callback import Callback, RunContext
+from plugformer.stored.formats import read_json
+from plugformer.stored.runs import BEST, CHECKPOINT, RESULT, STATE, finished_result
+from plugformer.training.callbacks import Callbacks, create_callbacks
+from plugformer.training.divergence import Diverged, Divergence, trace
+from plugformer.training.evaluation import evaluate, final_metrics
+from plugformer.training.folder.checkpoint import prove_checkpoint, save_model
+from plugformer.training.folder.claim import claimed, with_stored_settings
+from plugformer.training.folder.extension import keep_before_decay
+from plugformer.training.folder.log import MetricsLog, finite_or_null
+from plugformer.training.folder.record import curves, describe, measurements
+from plugformer.training.folder.state import History, first_bad_step, latest_state, load_state, save_state
+from plugformer.training.job import Job
+from plugformer.training.optimisation.schedules import steps_before_decay
+from plugformer.training.setup.budgets import length_notes, steps_in_time
+from plugformer.training.signals import Signals, Stop
+from plugformer.training.trainer import Trainer, is_logged
+from plugformer.utils.storage import write_json
+
+SECONDS_BETWEEN_SAVES = 600
+BEST_METRICS = "metrics.json"
+
+Watcher = Callable[[int, float], None]
+"""Hears the number of steps done and the recent training loss."""
+
+
+def train(
+    job: Job,
+    folder: Path,
+    watch: Watcher | None = None,
+    on_claim: Callable[[], None] | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Tree:
+    """Train, evaluate and save. With `resume`, continue what the folder holds, or return its finished result.
+
+    SIGINT saves the run and then raises KeyboardInterrupt. SIGTERM and SIGUSR2 save it and raise SystemExit.
+    `on_claim` is called once the folder holds nothing but this run's own work. `callbacks` join the job's own.
+    """
+    job = with_stored_settings(job, folder)
+    with ExitStack() as stack:
+        stack.enter_context(job.hardware.in_force())
+        stack.enter_context(job.ranks.joined(job.hardware))
+        # The model is built first, so that failing to build it costs nothing that the folder holds.
+        callbacks = [*create_callbacks(job.run, job.config.registry), *callbacks]
+        trainer = None if job.run.resume and finished_result(folder) else Trainer(job)
+        job.ranks.wait()
+        if job.ranks.leads:
+            stack.enter_context(claimed(folder, job))
+            if on_claim is not None:
+                on_claim()
+        job.ranks.wait()
+        result = finished_result(folder)
+        if result is None:
+            trainer = trainer or Trainer(job)
+            with Signals() as signals:
+                loop = TrainingLoop(trainer, folder, signals, watch, callbacks)
+                with closing(loop.callbacks):
+                    result = loop.run()
+    return result
+
+
+class TrainingLoop:
+    def __init__(
+        self, trainer: Trainer, folder: Path, signals: Signals, watch: Watcher | None, callbacks: Sequence[Callback]
+    ) -> None:
+        self.trainer, self.job, self.folder, self.signals, self.watch = trainer, trainer.job, folder, signals, watch
+        run, leads, state = self.job.run, self.job.ranks.leads, latest_state(folder / STATE)
+        self.history = history = History() if state is None else load_state(state, trainer)
+        self.best = read_json(best) if (best := folder / BEST / BEST_METRICS).exists() else None
+        self.saved_step, self.saved_at = history.step, time.monotonic()
+        self.pending: list[tuple[Tensor, Tensor]] = []
+        """Each step's loss and gradient norm, still on the device, where waiting for each would stall it."""
+        self.started = 0.0
+        self.notes: list[str] = []
+        self.log = MetricsLog(folder, history.records) if leads else None
+        self.context = RunContext(trainer.model, folder, describe(self.job), run.train.steps, history.records, leads)
+        self.callbacks = Callbacks(callbacks, self.context)
+        self.stopped = False
+        """Whether a callback on any rank has ended the training."""
+        self.decay_starts = steps_before_decay(run, self.job.config.registry) if run.train.extendable else None
+        if self.job.hardware.cuda:
+            torch.cuda.reset_peak_memory_stats()
+
+    def run(self) -> Tree:
+        ending: Tree = {"status": "completed"}
+        metrics = {"val_loss": math.nan}
+        try:
+            self.fit_steps_to_time()
+            self.notify("on_start")
+            self.after_step()  # a run may have been interrupted in the middle of that
+            while self.history.step < self.total_steps and not self.stopped:
+                self.advance()
+            if self.history.step < self.total_steps:
+                ending["stopped"] = self.finish_early()
+            if self.job.run.train.seconds is not None:
+                self.notes += length_notes(self.job.task, self.job.run, self.history.step)
+            metrics = self.validate(final=True)
+            save_model(self.trainer, self.folder / CHECKPOINT)
+            self.notes += prove_checkpoint(self.trainer)
+        except Diverged as error:
+            found = error.found or self.trace_divergence()
+            ending = {"status": "diverged", "error": str(found), "divergence": asdict(found)}
+        except Stop:
+            ending = {"status": "interrupted"}
+        result = self.result(ending, metrics)
+        if self.job.ranks.leads:
+            write_json(self.folder / RESULT, result)
+            if ending["status"] == "interrupted":
+                way_on = "" if self.job.run.resume else " Add resume=true to continue."
+                print(f"Saved step {self.saved_step} in {self.folder}.{way_on}", file=sys.stderr)
+            else:
+                shutil.rmtree(self.folder / STATE, ignore_errors=True)
+        self.job.ranks.wait()
+        self.callbacks.tell("on_end", result)
+        return result
+
+    def advance(self) -> None:
+        """One update, and whatever falls due after it."""
+        history, trainer = self.history, self.trainer
+        if not self.pending:
+            self.started = time.perf_counter()
+        self.pending.append((trainer.step(history.step), trainer.grad_norm))
+        history.step += 1
+        if self.callbacks.hear_steps:
+            self.fetch_losses()
+            self.notify("on_step", {"loss": history.losses[-1], "grad_norm": history.grad_norms[-1], "lr": self.lr})
+        first_timing = history.step == 1 and self.job.run.train.seconds is not None
+        if first_timing or is_logged(history.step, self.total_steps):
+            self.record_loss()
+            self.fit_steps_to_time()
+        self.after_step()
+
+    def fit_steps_to_time(self) -> None:
+        """Under `train.seconds`, revise the steps so that the schedule is as far along as the time is."""
+        if (budget := self.job.run.train.seconds) is not None:
+            (microseconds,) = self.job.ranks.agree(round(1e6 * self.history.seconds))
+            self.trainer.optimisation.set_total_steps(steps_in_time(budget, self.history.step, microseconds / 1e6))
+            self.context.steps = self.total_steps
+
+    def after_step(self) -> None:
+        self.validate_if_due()
+        if self.history.step == self.decay_starts:
+            self.check_weights()
+            keep_before_decay(self.folder, self.trainer, self.history)
+        self.save_or_stop_if_asked()
+
+    def save_or_stop_if_asked(self) -> None:
+        """Save or stop, if the clock, a signal or a callback on any rank asks for it."""
+        every, signals = self.job.run.train.save_every, self.signals
+        overdue = every is None and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
+        asked = signals.received, overdue or signals.save_wanted, self.context.stopped is not None
+        signal, wanted, stopped = self.job.ranks.agree(*asked)
+        self.stopped = bool(stopped)
+        if signal or wanted or (self.history.step > self.saved_step and _due(self.history.step, every)):
+            signals.save_wanted = False
+            self.save()
+        if signal:
+            signals.received = signal
+            raise Stop
+
+    def finish_early(self) -> str:
+        """After a callback's stop. The final validation takes the place of one that was made at this step."""
+        history, reason = self.history, self.context.stopped or "a callback on another rank asked for it"
+        if self.just_validated():
+            history.records.pop()
+            self.log = self.log and MetricsLog(self.folder, history.records)
+        if self.pending or history.losses:
+            self.record_loss()
+        self.notes.append(f"Warning: stopped after {history.step:,} of {self.total_steps:,} steps: {reason}.")
+        return reason
+
+    def trace_divergence(self) -> Divergence:
+        """Find where a fault began that showed only after its step: in the loss, the weights or a validation."""
+        step = first_bad_step(self.history)
+        try:
+            with self.signals.promptly(self.job.ranks.size == 1):
+                return self.repeat_with_checks(step) or trace(self.trainer.model, self.job.ranks, step, self.evaluate)
+        except Stop:
+            return Divergence(step)
+
+    def repeat_with_checks(self, steps: int) -> Divergence | None:
+        """A GPU's steps go unchecked, and by now one bad gradient has spoilt every weight. So repeat them from the
+        last save, each with its check."""
+        trainer = self.trainer
+        if trainer.checks_each_step:
+            return None
+        if (state := latest_state(self.folder / STATE)) is None:
+            trainer.restart()
+        trainer.checks_each_step = True
+        try:
+            for step in range(0 if state is None else load_state(state, trainer).step, steps):
+                trainer.step(step)
+        except Diverged as error:
+            return error.found or Divergence(steps)
+        return None
+
+    def evaluate(self) -> dict[str, float]:
+        job = self.job
+        return evaluate(self.trainer.model, job.task, job.hardware, job.pass_size, job.ranks)
+
+    def notify(self, event: str, *news: Tree) -> None:
+        self.context.step = self.history.step
+        with self.saving_on_error():
+            self.callbacks.tell(event, *news)
+
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        """Around work that leaves the weights sound, whatever goes wrong. A rank cannot save without the others."""
+        try:
+            yield
+        except BaseException:
+            if self.job.ranks.size == 1:
+                self.save()
+            raise
+
+    def fetch_losses(self) -> None:
+        """Fetch the pending figures, and stop the clock."""
+        if self.pending:
+            losses, norms = (torch.stack(column).tolist() for column in zip(*self.pending, strict=True))
+            self.history.losses += losses
+            self.history.grad_norms += norms
+            self.job.hardware.synchronise()
+            self.history.seconds += time.perf_counter() - self.started
+            self.pending = []
+        if not all(map(math.isfinite, self.history.losses)):
+            raise Diverged
+
+    @property
+    def lr(self) -> float:
+        """Of the latest step."""
+        return self.job.lr * self.trainer.optimisation.lr_factor(self.history.step - 1)
+
+    @property
+    def total_steps(self) -> int:
+        return self.trainer.optimisation.total_steps
+
+    def record_loss(self) -> None:
+        self.fetch_losses()
+        trainer, history = self.trainer, self.history
+        norms = list(filter(math.isfinite, history.grad_norms))  # under float16, some steps overflow and are skipped
+        means = {"loss": fmean(history.losses), "grad_norm": fmean(norms or [math.nan])}
+        history.losses, history.grad_norms = [], []
+        progress = {**means, "lr": self.lr, "tokens": trainer.tokens, "seconds": history.seconds}
+        diagnosis, trainer.diagnosis = trainer.diagnosis, {}
+        self.record(progress | trainer.counters.figures() | diagnosis)
+        if self.watch is not None:
+            self.watch(history.step * self.job.run.train.steps // self.total_steps, means["loss"])
+
+    def record(self, values: dict[str, float]) -> Tree:
+        self.history.records.append(record := {"step": self.history.step, **finite_or_null(values)})
+        if self.log is not None:
+            self.log.write(record)
+        self.notify("on_log", record)
+        return record
+
+    def just_validated(self) -> bool:
+        return any(record["step"] == self.history.step and "val_loss" in record for record in self.history.records[-1:])
+
+    def validate_if_due(self) -> None:
+        run, step = self.job.run, self.history.step
+        if 0 < step < self.total_steps and _due(step, run.eval.every) and not self.just_validated():
+            self.validate(final=False)
+
+    def validate(self, final: bool) -> dict[str, float]:
+        self.fetch_losses()
+        job, started = self.job, time.perf_counter()
+        with self.saving_on_error(), self.signals.promptly(job.ranks.size == 1):
+            metrics = final_metrics(self.trainer.model, job) if final else self.evaluate()
+        self.history.eval_seconds += time.perf_counter() - started
+        if not math.isfinite(metrics.get("val_loss", 0)):
+            raise Diverged
+        record = self.record(metrics)
+        if job.run.eval.every is not None and job.task.metric_names and self.improves(record):
+            self.best = record
+            save_model(self.trainer, self.folder / BEST)
+            if job.ranks.leads:
+                write_json(self.folder / BEST / BEST_METRICS, record)
+        if not (self.stopped and self.history.step < self.total_steps):
+            self.notify("on_validation", metrics)
+        return metrics
+
+    def improves(self, record: Tree) -> bool:
+        name = self.job.task.headline
+        sign = 1 if self.job.task.metric_names[name] == "higher" else -1
+        return record.get(name) is not None and (self.best is None or sign * record[name] > sign * self.best[name])
+
+    def check_weights(self) -> None:
+        self.fetch_losses()
+        if not self.trainer.weights_are_finite():
+            raise Diverged
+
+    def save(self) -> None:
+        self.check_weights()
+        if self.history.step > self.saved_step:
+            save_state(self.folder / STATE, self.trainer, self.history)
+            save_model(self.trainer, self.folder / CHECKPOINT)
+        self.saved_step, self.saved_at = self.history.step, time.monotonic()
+
+    def result(self, ending: Tree, metrics: dict[str, float]) -> Tree:
+        return {
+            "format": self.context.description["format"],
+            **ending,
+            "metrics": finite_or_null(metrics),
+            "best": self.best,
+            **measurements(self.trainer, self.history),
+            **self.context.description,
+            "notes": [*self.job.notes, *self.trainer.model.embedding.notes, *self.notes],
+            **curves(self.history),
+        }
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

@@ -1,0 +1,72 @@
+"""From a model's gradients to its next weights: the optimizers, their learning-rate schedule and loss scaling."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugformer.components.architectures import Model
+from plugformer.composition.run import RunSpec
+from plugformer.registry.catalog import Registry
+from plugformer.training.devices.hardware import Hardware
+from plugformer.training.devices.parallel import whole
+from plugformer.training.optimisation.parameters import check_coverage, scale_groups, sort_parameters
+from plugformer.training.optimisation.schedules import lr_factors, with_steps
+
+
+class Optimisation:
+    def __init__(self, model: Model, run: RunSpec, lr: float, hardware: Hardware, registry: Registry) -> None:
+        self.model, self.run, self.lr, self.hardware, self.registry = model, run, lr, hardware, registry
+        self.reset(stacked_matrices=True)
+        self.set_total_steps(run.train.steps)
+
+    def reset(self, stacked_matrices: bool) -> None:
+        """Start with new optimizers. Without `stacked_matrices`, they are not told which parameters are such stacks."""
+        self.stacked_matrices = stacked_matrices
+        choice, parameters = self.run.optimizer, sort_parameters(self.model)
+        if not stacked_matrices:
+            parameters = replace(parameters, stacked=[])
+        maker = self.registry["optimizer"].find(choice.name).create(choice.options)
+        self.optimizers: list[torch.optim.Optimizer] = maker.create(parameters, self.lr)
+        check_coverage(choice.name, self.optimizers, parameters)
+        scale_groups(self.model, choice, maker, self.optimizers, self.registry)
+        self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
+        """Each parameter group, with its peak learning rate."""
+        self.scaler = torch.amp.GradScaler(self.hardware.device.type, enabled=self.hardware.dtype == torch.float16)
+
+    def set_total_steps(self, steps: int) -> None:
+        """Lay the schedule over so many steps. A timed run revises them as it goes."""
+        self.total_steps = steps
+        self.lr_factor = lr_factors(with_steps(self.run, steps), self.registry)
+
+    def set_lr(self, step: int) -> None:
+        factor = self.lr_factor(step)
+        for group, peak in self.peaks:
+            group["lr"] = peak * factor
+
+    def unscale_and_clip(self, parameters: list[torch.nn.Parameter]) -> Tensor:
+        """Returns the gradient norm from before the clipping."""
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
+        over_all_ranks = whole(norm)
+        if self.run.train.clip is not None:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self.run.train.clip, norm, foreach=True)
+        return over_all_ranks
+
+    def update(self) -> None:
+        """Under float16, a step whose gradients overflowed is skipped."""
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer)
+        self.scaler.update()
+
+    def states(self) -> Iterator[tuple[str, Tensor, dict[str, Any]]]:
+        """Each parameter's name, the parameter, and the state that its optimizer keeps for it."""
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    yield names[id(parameter)], parameter, optimizer.state[parameter]

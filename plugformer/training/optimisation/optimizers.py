@@ -1,0 +1,48 @@
+"""Optimizers. Weight decay goes by a parameter's shape, never by its module's class."""
+
+from typing import Any
+
+import torch
+
+from plugformer.registry.contracts.training import Optimizer, Parameters, UpdateRule
+from plugformer.registry.options import NonNegative, Positive, Rate
+from plugformer.training.optimisation.muon import BatchedMuon
+
+
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay on matrices and tables (Loshchilov and Hutter 2019)."""
+
+    default_lr = 3e-3
+    state_copies = 2
+
+    def __init__(
+        self, *, betas: tuple[Rate, Rate] = (0.9, 0.95), eps: Positive = 1e-8, weight_decay: NonNegative = 0.1
+    ) -> None:
+        self.betas, self.eps, self.weight_decay = betas, eps, weight_decay
+
+    def create(self, parameters: Parameters, lr: float) -> list[torch.optim.Optimizer]:
+        groups = [
+            {"params": parameters.hidden + parameters.outer, "weight_decay": self.weight_decay},
+            {"params": parameters.vectors, "weight_decay": 0.0},
+        ]
+        return [torch.optim.AdamW(groups, lr=lr, betas=self.betas, eps=self.eps, fused=True)]
+
+
+class Muon(AdamW):
+    """Orthogonalised momentum for the blocks' matrices, at `ratio` x the rate, and AdamW for the rest (Jordan 2024)."""
+
+    default_lr = 1e-2
+    state_copies = 1
+
+    def __init__(self, *, ratio: Positive = 2.0, momentum: Rate = 0.95, **adamw: Any) -> None:
+        super().__init__(**adamw)
+        self.ratio, self.momentum = ratio, momentum
+
+    def create(self, parameters: Parameters, lr: float) -> list[torch.optim.Optimizer]:
+        matrices, stacked = parameters.hidden + parameters.stacked, set(map(id, parameters.stacked))
+        outer = [parameter for parameter in parameters.outer if id(parameter) not in stacked]
+        rest = super().create(Parameters([], outer, parameters.vectors), lr)
+        return [BatchedMuon(matrices, self.ratio * lr, self.momentum, self.weight_decay), *rest] if matrices else rest
+
+    def update_rule_of(self, optimizer: torch.optim.Optimizer) -> UpdateRule | None:
+        return "muon" if isinstance(optimizer, BatchedMuon) else super().update_rule_of(optimizer)

@@ -1,0 +1,62 @@
+"""How many steps a budget of tokens, FLOPs or seconds stands for."""
+
+import math
+from statistics import fmean
+
+from plugformer.analysis.costs import count_parameters, training_flops
+from plugformer.components.architectures import Model
+from plugformer.composition.run import RunSpec
+from plugformer.registry.contracts.training import Task
+from plugformer.registry.limits import LARGEST_COUNT, refuse_above
+from plugformer.training.optimisation.schedules import with_steps
+
+SAMPLED_BATCHES = 64
+NOMINAL_STEPS = 100
+"""A timed run's `train.steps`. Its progress is told as a share of these."""
+FIRST_GUESS = 2000
+"""Of a timed run's steps, before it has made one. It is enough for the longest default warm-up."""
+
+
+def tokens_per_step(task: Task, run: RunSpec) -> float:
+    """Where batches differ in their tokens, a mean. It is of one seed, so that all seeds get the same steps."""
+    counts = [task.tokens(task.batch(0, step, run.train.batch_size)) for step in range(4)]
+    more = range(len(counts), SAMPLED_BATCHES if len(set(counts)) > 1 else 0)
+    return max(1.0, fmean([*counts, *(task.tokens(task.batch(0, step, run.train.batch_size)) for step in more)]))
+
+
+def with_budget(run: RunSpec, task: Task, outline: Model) -> RunSpec:
+    """The run with the fewest `train.steps` that spend its budget."""
+    if run.train.budget is None:
+        return run
+    key, amount = run.train.budget
+    if key == "seconds":
+        return with_steps(run, NOMINAL_STEPS)
+    if key == "flops":
+        tokens = amount / training_flops(outline, run.train.length)
+    else:
+        tokens = amount * (1 if key == "tokens" else count_parameters(outline))
+    steps = round(tokens / tokens_per_step(task, run), 6)
+    refuse_above(LARGEST_COUNT, steps, f"train.{key}={amount:g}, at {steps:.3g} steps,")
+    return with_steps(run, max(1, math.ceil(steps)))
+
+
+def planned_flops(task: Task, run: RunSpec, outline: Model) -> float | None:
+    """None for a timed run."""
+    if run.train.seconds is not None:
+        return None
+    return run.train.steps and run.train.steps * tokens_per_step(task, run) * training_flops(outline, run.train.length)
+
+
+def steps_in_time(budget: float, steps: int, seconds: float) -> int:
+    """The total of which `steps` is the same share as `seconds` is of the budget. It is `steps` once time is up."""
+    return max(steps, math.ceil(steps * budget / max(seconds, 1e-6))) if steps else FIRST_GUESS
+
+
+def length_notes(task: Task, run: RunSpec, steps: int) -> list[str]:
+    """What follows from the number of steps, which a budget may have set unseen."""
+    notes, rows = [], task.rows_in_training_data()
+    if rows and (passes := steps * run.train.batch_size / rows) >= 1.05:
+        notes.append(f"This run repeats its training data: {steps:,} steps read it {passes:,.1f} times over.")
+    if run.train.budget is not None and (run.train.warmup or 0) >= steps:
+        notes.append(f"Warning: the budget gives {steps:,} steps, all within train.warmup={run.train.warmup}.")
+    return notes

@@ -1,0 +1,140 @@
+"""One task on each source of a mixture, trained as one."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from plugformer.components.seeds import derive
+from plugformer.identity.hashing import digest
+from plugformer.registry.contracts.data import Data, Mixture, TextData
+from plugformer.registry.contracts.parts import IGNORED
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
+from plugformer.registry.errors import PlugformerError
+
+Parts = dict[str, tuple[Task, float]]
+Create = Callable[[Data, Tokenizer], Task]
+
+
+class Mixed(Task):
+    """Each row of a batch comes from a source that is drawn by weight. Metrics are SOURCE/NAME, and weighted means.
+
+    It is never validated itself: each of its `parts` is.
+    """
+
+    tokenizer: Tokenizer
+
+    def __init__(self, data: Mixture, tokenizer: Tokenizer, kind: type[Task], create: Create) -> None:
+        """`create` makes the task of that `kind` on one source. They all share the vocabulary."""
+        sources, restored = data.parts(), tokenizer.restored
+        notes = [] if restored else kind.fit_to_all(tokenizer, [source for source, _ in sources.values()])
+        tokenizer.restored = True  # so that no source fits it again
+        try:
+            self.parts = _parts(sources, tokenizer, create)
+        finally:
+            tokenizer.restored = restored
+        for name, (task, share) in self.parts.items():
+            notes.append(f"{name} gives {share:.1%} of the training rows.")
+            notes += [_about(name, note) for note in (*sources[name][0].notes, *task.notes)]
+        self.notes, tasks = notes, [task for task, _ in self.parts.values()]
+        self.tokenizer = next((t.tokenizer for t in tasks if t.tokenizer and t.tokenizer.plain_turns), tokenizer)
+        self.comparable_options = kind.comparable_options  # type: ignore[misc]
+        self.document_opening = max((task.document_opening for task in tasks), key=bool)  # a stream may have none
+        self.document_closing = next((t.document_closing for t in tasks if t.document_closing is not None), None)
+        common = {n: way for n, way in tasks[0].metric_names.items() if all(n in task.metric_names for task in tasks)}
+        own = {f"{source}/{n}": way for source, (task, _) in self.parts.items() for n, way in task.metric_names.items()}
+        self.metric_names = common | own
+
+    def model_settings(self) -> dict[str, Any]:
+        """A source may have reserved tokens that those before it know nothing of."""
+        settings = [task.model_settings() for task, _ in self.parts.values()]
+        return {key: v for its in settings for key, v in its.items()} | {"vocab_size": self.tokenizer.total_size}
+
+    def model_defaults(self) -> dict[str, Any]:
+        return self._first.model_defaults()
+
+    def check(self, model: Any) -> None:
+        for task, _ in self.parts.values():
+            task.check(model)
+
+    def suited_to(self, model: Any) -> Task:
+        return self._with({name: (task.suited_to(model), share) for name, (task, share) in self.parts.items()})
+
+    def rows_in_training_data(self) -> float | None:
+        """Until the first of its sources runs out."""
+        sizes = ((task.rows_in_training_data(), share) for task, share in self.parts.values())
+        return min((rows / share for rows, share in sizes if rows and share), default=None)
+
+    def at_length(self, length: int) -> Task | None:
+        found = {name: (_named(name, task.at_length, length), share) for name, (task, share) in self.parts.items()}
+        return None if any(task is None for task, _ in found.values()) else self._with(found)
+
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        generator = torch.Generator().manual_seed(derive(seed, "sources", step))
+        shares = torch.tensor([share for _, share in self.parts.values()], dtype=torch.float64)
+        counts = torch.multinomial(shares, size, True, generator=generator).bincount(minlength=len(shares)).tolist()
+        drawn = [(name, task, n) for (name, (task, _)), n in zip(self.parts.items(), counts, strict=True) if n]
+        return _joined([_named(name, task.rows_for_mixture, derive(seed, name), step, n) for name, task, n in drawn])
+
+    def validation(self, size: int) -> Iterator[Batch]:
+        return chain.from_iterable(task.validation(size) for task, _ in self.parts.values())
+
+    def loss(self, model: Forward, batch: Batch) -> Loss:
+        return self._first.loss(model, batch)
+
+    def metric_identity(self, metric: str) -> MetricIdentity | None:
+        source, _, name = metric.rpartition("/")
+        parts = {source: (self.parts[source][0], 1.0)} if source else self.parts
+        found = [(task.metric_identity(name), round(share, 12)) for task, share in parts.values()]
+        known = [(identity, share) for identity, share in found if identity is not None]
+        if len(known) < len(found):
+            return None
+        quantity, _, unit = known[0][0]
+        targets = digest(sorted((identity.targets, share) for identity, share in known))
+        return MetricIdentity(f"{quantity} on {source or 'all sources'}", targets, unit)
+
+    @property
+    def _first(self) -> Task:
+        return next(iter(self.parts.values()))[0]
+
+    def _with(self, parts: Mapping[str, Any]) -> "Mixed":
+        other = copy.copy(self)
+        other.parts = dict(parts)
+        return other
+
+
+def _parts(sources: Mapping[str, tuple[Data, float]], tokenizer: Tokenizer, create: Create) -> Parts:
+    """Beside documents, a stream of text gets their opening too, as it will whenever the trained model is scored."""
+    tasks = {name: _named(name, create, source, tokenizer) for name, (source, _) in sources.items()}
+    opening = max((task.document_opening for task in tasks.values()), key=bool)
+    for name, (source, _) in sources.items():
+        if opening and not tasks[name].document_opening and isinstance(source, TextData):
+            opened = copy.copy(tokenizer)
+            opened.trained_opening = opening
+            tasks[name] = _named(name, create, source, opened)
+    return {name: (tasks[name], share) for name, (_, share) in sources.items()}
+
+
+def _named(source: str, work: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return work(*arguments)
+    except PlugformerError as error:
+        raise type(error)(f"In the source {source}: {error}") from None
+
+
+def _about(source: str, note: str) -> str:
+    return f"Warning: {source}:{note.removeprefix('Warning:')}" if note.startswith("Warning:") else f"{source}: {note}"
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    """Padded on the right. A source that is one stream has no `documents`, and is one document."""
+    width, joined = max(batch["inputs"].shape[1] for batch in batches), {}
+    for name in dict.fromkeys(chain(*batches)):
+        columns = [batch[name] if name in batch else torch.zeros_like(batch["inputs"]) for batch in batches]
+        fill = IGNORED if name == "targets" else 0
+        joined[name] = torch.cat([F.pad(column, (0, width - column.shape[1]), value=fill) for column in columns])
+    return joined

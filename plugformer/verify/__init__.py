@@ -1,0 +1,1 @@
+"""Trying a model out, to see that it computes what it should."""
