@@ -1,4 +1,4 @@
-"""Folders that each stored format has written must open in every later release. Never edit those in tests/stored."""
+"""The earliest folders of format 1 lack many of its keys, and must open all the same. Never edit them."""
 
 import json
 import shutil
@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import plugformer
+from plugformer.stored.runs import read_record
 
-STORED = Path(__file__).parents[1] / "stored"
+STORED = Path(__file__).parents[2] / "stored"
 
 
 @pytest.fixture(autouse=True)
@@ -86,8 +87,12 @@ def test_an_older_run_on_documents_scores_what_it_stored(cli, documents):
 
 
 @pytest.mark.parametrize("name", ["words", "further"])
-def test_an_older_run_goes_on_with_its_own_tokens_and_batches(cli, documents, name):
+@pytest.mark.parametrize("resumed_before", [False, True])
+def test_an_older_run_goes_on_with_its_own_tokens_and_batches(cli, documents, name, resumed_before):
     """One has a vocabulary that cuts words at their marks, and the other repeats the batches of the run before it."""
+    if resumed_before:  # by the last release that wrote format 1
+        shutil.rmtree(f"{name}-interrupted")
+        shutil.copytree(STORED / f"format-1-last/resumed/{name}-interrupted", f"{name}-interrupted")
     keys = read(f"{name}-interrupted/run.json")["overrides"]
     assert "train.steps was 20" in cli("train", *keys, "train.steps=30", "resume=true", status=2).err
     for _ in range(2):  # the second finds the record that the first wrote
@@ -102,3 +107,10 @@ def test_old_and_new_runs_in_one_folder_are_compared(cli, documents):
     cli("train", *keys, "activation=relu", "out=mixed/1")
     cli("report", "mixed")
     assert [group["arms"] for group in read("mixed/report.json")["groups"]] == [[0, 1]]
+
+
+def test_a_new_run_does_not_inherit_what_was_pinned_for_an_older_one(documents):
+    assert read_record(Path("letters/run.json"))["run"]["task"]["whole_documents"] is False
+    run = plugformer.train("pretrained=letters", "train.steps=1", "train.length=24", "device=cpu", quiet=True)
+    assert run.result["run"]["task"]["whole_documents"] is True
+    assert run.result["pinned_settings"] is None
