@@ -43,7 +43,7 @@ def bare() -> Callable[[], None]:
 
 def looped(folder: Path, *overrides: str, callbacks: tuple[plugformer.Callback, ...] = ()) -> Callable[[], None]:
     trainer = Trainer(Job.prepare(configure([*RUN, *overrides])))
-    return TrainingLoop(trainer, folder, Signals(), None, callbacks).advance
+    return TrainingLoop(trainer, folder, Signals(), None, callbacks).train_step
 
 
 if __name__ == "__main__":

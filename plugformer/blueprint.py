@@ -139,7 +139,7 @@ def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | N
     """`required` is what a task decides about the model."""
     base, required = (config.preset or {}) if checkpoint is None else checkpoint.base, dict(required or {})
     if checkpoint is not None and required.get("vocab_size", 0) < base.get("vocab_size", 0):
-        required.pop("vocab_size", None)  # trained tables are often padded beyond their tokenizer
+        required.pop("vocab_size", None)  # trained embeddings are often padded beyond their tokenizer
     spec = resolve(base, config.model_overlays, config.registry, required)
     if checkpoint is not None and (style := checkpoint.heads.get(spec.head.name)) is not None:
         restyled = {**base, "head": {"name": spec.head.name, **style}}

@@ -67,7 +67,9 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
         sizes = f"dim={model.spec.dim} and heads={model.spec.stacks[-1].own.heads}"
         raise ConfigError(f"{format} has no form for architecture={model.spec.architecture.name} with {sizes}.")
     name, found = min(misfits.items(), key=lambda item: unshared[item[0]] + len(item[1]))
-    lines = [*found[:SHOWN], *([f"and {len(found) - SHOWN} more"] if len(found) > SHOWN else [])]
+    lines = found[:SHOWN]
+    if len(found) > SHOWN:
+        lines.append(f"and {len(found) - SHOWN} more")
     raise ConfigError(
         f"This composition fits no {format} family. The nearest is {name}, but:\n  " + "\n  ".join(lines) + "\n"
         "Swap those parts, or keep the model as a plugformer checkpoint."
@@ -117,10 +119,9 @@ def _compare(path: str, ours: Any, theirs: Any, names: dict[type, str]) -> Itera
         yield path, f"is {called(ours)}, where the family has {called(theirs)}"
         return
     here, there = (_settings(ours), _settings(theirs)) if path else ({}, {})
-    for key in (key for key in {**here, **there} if not _same(here.get(key), there.get(key))):
-        owner = f"({names[type(ours)]}) " if type(ours) in names else ""
+    if differing := [key for key in {**here, **there} if not _same(here.get(key), there.get(key))]:
+        key, owner = differing[0], f"({names[type(ours)]}) " if type(ours) in names else ""
         yield path, f"{owner}has {key}={here.get(key)}, where the family has {there.get(key)}"
-        break
     children = [{k: m for k, m in part.named_children() if not isinstance(m, nn.Dropout)} for part in (ours, theirs)]
     for name in {**children[0], **children[1]}:
         yield from _compare(f"{path}.{name}".lstrip("."), children[0].get(name), children[1].get(name), names)

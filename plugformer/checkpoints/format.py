@@ -24,8 +24,7 @@ from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, PlugformerError
-from plugformer.stored.descriptions import read_checkpoint
-from plugformer.stored.formats import FORMAT
+from plugformer.stored.formats import FORMAT, read_checkpoint
 from plugformer.utils.storage import flush, replacing, write_json
 from plugformer.verify.round_trip import prove
 
@@ -50,10 +49,10 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
     if (folder / "config.json").exists() and not (folder / DESCRIPTION).exists() and (folder / WEIGHTS).exists():
         raise CheckpointError(f"{folder} holds another library's {WEIGHTS}, which would be lost. Choose a new folder.")
     spec = replace(model.spec, start_token=model.start_token, eos=model.eos, max_new_tokens=model.max_new_tokens)
-    choices, tokenizer = list(spec.choices()), None
-    if model.tokenizer is not None:
-        choices.append(("tokenizer", choice := choice_of(model.tokenizer, registry)))
-        tokenizer = choice.to_data()
+    choices = list(spec.choices())
+    tokenizer = model.tokenizer
+    if tokenizer is not None:
+        choices.append(("tokenizer", choice_of(tokenizer, registry)))
     plugins = plugins_used(choices, registry)
     description = {
         "format": FORMAT,
@@ -61,12 +60,12 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
         "plugin_code": plugin_code(plugins, registry),
         "model": spec.to_data(),
         "origin": model.lineage.origin,
-        "tokenizer": tokenizer,
-        "tokenizer_state": None if model.tokenizer is None else model.tokenizer.state(),
-        "tokenizer_reserved": [] if model.tokenizer is None else model.tokenizer.reserved,
-        "trained_opening": None if model.tokenizer is None else model.tokenizer.trained_opening,
-        "trained_length": None if model.tokenizer is None else model.tokenizer.trained_length,
-        "plain_turns": model.tokenizer is not None and model.tokenizer.plain_turns,
+        "tokenizer": None if tokenizer is None else choice_of(tokenizer, registry).to_data(),
+        "tokenizer_state": None if tokenizer is None else tokenizer.state(),
+        "tokenizer_reserved": [] if tokenizer is None else tokenizer.reserved,
+        "trained_opening": None if tokenizer is None else tokenizer.trained_opening,
+        "trained_length": None if tokenizer is None else tokenizer.trained_length,
+        "plain_turns": tokenizer is not None and tokenizer.plain_turns,
         "earlier_runs": model.lineage.earlier_runs,
         "longest_trained": model.lineage.longest_trained,
     }

@@ -54,8 +54,10 @@ def origin_in_session(component: type) -> Origin:
 
     def is_own(module: str) -> bool:
         top = module.partition(".")[0]
-        if module == component.__module__ or top == "plugformer" or not (file := _file_of(top)):
-            return module == component.__module__
+        if module == component.__module__:
+            return True
+        if top == "plugformer" or not (file := _file_of(top)):
+            return False
         return not _installed(Path(file).parent if Path(file).stem == "__init__" else Path(file))
 
     snapshot = digest(behaviour_of(component, is_own, mutable=True)) if isinstance(component, type) else ""
@@ -68,6 +70,7 @@ def _file_of(module: str) -> str:
 
 
 def _files(module: str, only_local: bool = False) -> list[Path]:
+    """A module's source files. With `only_local`, there are none for a library."""
     try:
         spec = find_spec(module)
     except (ImportError, ValueError):
@@ -77,9 +80,12 @@ def _files(module: str, only_local: bool = False) -> list[Path]:
     own_file = [spec.origin] if spec.origin and spec.has_location else []
     places = [Path(place) for place in spec.submodule_search_locations or own_file]
     found: list[Path] = []
-    for place in (place for place in places if not (only_local and _installed(place))):
+    for place in places:
+        if only_local and _installed(place):
+            continue
         paths = list(islice(place.rglob("*"), LIBRARY_SIZE if only_local else None)) if place.is_dir() else [place]
-        found += [] if only_local and len(paths) == LIBRARY_SIZE else paths
+        if not (only_local and len(paths) == LIBRARY_SIZE):
+            found += paths
     return [path for path in found if path.suffix in SOURCE_SUFFIXES and path.is_file()]
 
 
@@ -98,8 +104,11 @@ def _in_a_wheel(path: Path) -> bool:
 
 
 def _imports(file: Path) -> Iterator[str]:
+    """The top-level names of the modules that a source file imports."""
+    if file.suffix != ".py":
+        return
     with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())) if file.suffix == ".py" else ():
+        for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (alias.name.partition(".")[0] for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

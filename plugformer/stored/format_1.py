@@ -11,7 +11,7 @@ from pathlib import Path
 
 from plugformer.composition.spec import Tree
 from plugformer.identity.runs import problem_of
-from plugformer.stored.formats import read_json
+from plugformer.utils.storage import read_json
 
 
 def upgrade_run(record: Tree) -> Tree:

@@ -6,27 +6,19 @@ like `format_1.py` that upgrades the last one, and store sample folders with `te
 
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import CheckpointError
+from plugformer.stored import format_1
+from plugformer.utils.storage import read_json
 
 FORMAT = 2
 
 
 class NewerFormat(CheckpointError):
     """A later release wrote the file. It must never be taken for a damaged one, which may be replaced."""
-
-
-def read_json(path: Path) -> Tree:
-    """Raises ValueError unless the file holds a JSON object."""
-    try:
-        data = json.loads(path.read_text("utf-8-sig"))
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    if not isinstance(data, dict):
-        raise ValueError("it does not hold an object")
-    return data
 
 
 def format_of(data: Tree, path: Path) -> int:
@@ -38,7 +30,20 @@ def format_of(data: Tree, path: Path) -> int:
     return number
 
 
-def read_upgraded(path: Path, from_format_1: Callable[[Tree], Tree]) -> Tree:
+def _read_upgraded(path: Path, from_format_1: Callable[[Tree], Tree]) -> Tree:
     """The file's contents in the current format. The file itself is left as it is."""
     data = read_json(path)
     return data if format_of(data, path) == FORMAT else from_format_1(data) | {"format": FORMAT}
+
+
+def read_checkpoint(path: Path, eos_of: Callable[[Tree], int | None]) -> Tree:
+    """`eos_of` gives the EOS of the tokenizer in a description, which an upgrade may need."""
+    return _read_upgraded(path, partial(format_1.upgrade_checkpoint, folder=path.parent, eos_of=eos_of))
+
+
+def read_state(path: Path) -> Tree:
+    return _read_upgraded(path, format_1.upgrade_state)
+
+
+def read_sweep(path: Path) -> Tree:
+    return _read_upgraded(path, format_1.upgrade_sweep)

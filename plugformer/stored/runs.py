@@ -9,7 +9,8 @@ from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError
 from plugformer.stored import format_1
 from plugformer.stored.defaults import with_added_defaults
-from plugformer.stored.formats import FORMAT, format_of, read_json
+from plugformer.stored.formats import FORMAT, format_of
+from plugformer.utils.storage import read_json
 
 RUN, RESULT = "run.json", "result.json"
 CHECKPOINT, BEST, STATE, METRICS, TENSORBOARD = "checkpoint", "best", "state", "metrics.jsonl", "tensorboard"

@@ -7,8 +7,7 @@ from pathlib import Path
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.training import MetricIdentity
 from plugformer.registry.errors import InputError
-from plugformer.stored.descriptions import read_sweep
-from plugformer.stored.formats import FORMAT
+from plugformer.stored.formats import FORMAT, read_sweep
 from plugformer.utils.storage import write_json
 
 MANIFEST = "sweep.json"
@@ -20,7 +19,7 @@ class Run:
     folder: str
     """Relative to the sweep's, so that a sweep can be moved."""
     lr: float | None = None
-    """Its rate from `lr_grid`."""
+    """Its learning rate from `lr_grid`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +46,7 @@ class Arm:
     costs: dict[str, int] = field(default_factory=dict)
     matched: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
-    """The arguments of `plugformer train` that give this arm, less its seed and its rate from `lr_grid`."""
+    """The arguments of `plugformer train` that give this arm, without its seed and its learning rate from `lr_grid`."""
 
     def identity(self, metric: str) -> MetricIdentity | None:
         return MetricIdentity(*self.identities[metric]) if metric in self.metrics else None

@@ -1,4 +1,4 @@
-"""Telling a run's callbacks what happens."""
+"""Calling a run's callbacks, and the bundled ones that log to TensorBoard and to Weights & Biases."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -24,20 +24,21 @@ class Callbacks:
     def __init__(self, callbacks: Sequence[Callback], context: RunContext) -> None:
         self.context = context
         self.active = [callback for callback in callbacks if context.leads or not callback.logs_only]
-        self.hear_steps = any(_hears(callback, "on_step") for callback in callbacks)
-        """The same on every rank, since fetching a step's figures is something that they do together."""
+        self.wants_steps = any(_overrides(callback, "on_step") for callback in callbacks)
+        """Whether any has `on_step`. It is the same on every rank, since they fetch a step's loss together."""
 
-    def tell(self, event: str, *news: Any) -> None:
+    def notify(self, event: str, *arguments: Any) -> None:
         """A callback may have run the model, so its modes and its empty gradients are put back."""
-        if not (hearers := [callback for callback in self.active if _hears(callback, event)]):
+        if not (listeners := [callback for callback in self.active if _overrides(callback, event)]):
             return
         modes = {module: module.training for module in self.context.model.modules()}
         try:
-            for callback in hearers:
-                getattr(callback, event)(self.context, *map(dict, news))
+            for callback in listeners:
+                getattr(callback, event)(self.context, *map(dict, arguments))
         finally:
-            for module in (module for module, mode in modes.items() if module.training != mode):
-                module.training = modes[module]
+            for module, mode in modes.items():
+                if module.training != mode:
+                    module.training = mode
             self.context.model.zero_grad()
 
     def close(self) -> None:
@@ -46,7 +47,7 @@ class Callbacks:
                 stack.callback(callback.close)
 
 
-def _hears(callback: Callback, event: str) -> bool:
+def _overrides(callback: Callback, event: str) -> bool:
     return getattr(getattr(callback, event), "__func__", None) is not getattr(Callback, event)
 
 

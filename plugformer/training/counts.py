@@ -1,4 +1,4 @@
-"""What parts count during an update, summed over its accumulated parts and its ranks."""
+"""What parts count during an update, such as the tokens of each expert, summed over micro-batches and ranks."""
 
 import warnings
 from collections.abc import Container, Mapping
@@ -47,13 +47,13 @@ class Counters:
             for total, summed in zip(totals, joined.split([total.numel() for total in totals]), strict=True):
                 total.copy_(summed.view_as(total))
         for owner, sums in self.sums.items():
-            figures = None if owner in self.frozen else owner.after_update(sums)
-            for name, figure in figures.items() if isinstance(figures, Mapping) else ():
-                self.reported[f"{self.paths[owner]}/{name}"] = figure
+            reported = None if owner in self.frozen else owner.after_update(sums)
+            if isinstance(reported, Mapping):
+                self.reported |= {f"{self.paths[owner]}/{name}": value for name, value in reported.items()}
             self.sums[owner] = self._zeros(owner)
 
-    def figures(self) -> dict[str, float]:
-        return {name: float(figure) for name, figure in self.reported.items()}
+    def logged_values(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self.reported.items()}
 
     def _zeros(self, owner: Counting) -> Tensors:
         shapes = owner.counters()

@@ -1,4 +1,4 @@
-"""`train.diagnostics`: figures for each layer that show an instability before the loss does (Wortsman et al. 2023).
+"""`train.diagnostics`: statistics of each layer that show an instability before the loss does (Wortsman et al. 2023).
 
 They come from a pass of their own, without dropout or gradients, so the training pass stays exactly as it is.
 """
@@ -32,7 +32,7 @@ class Diagnostics:
         with ExitStack() as stack:
             for manager in (evaluating(model), same_noise("diagnostics"), job.hardware.autocast()):
                 stack.enter_context(manager)
-            stack.enter_context(forward_hooks(self.layers, self._hear_output))
+            stack.enter_context(forward_hooks(self.layers, self._note_activation))
             for path, layer in self.layers.items():
                 stack.enter_context(layer.register_forward_pre_hook(partial(self._ask_for_logits, path)))
             job.task.loss(model, job.hardware.move(batch))
@@ -42,14 +42,14 @@ class Diagnostics:
         }
 
     @torch.no_grad()
-    def figures(self) -> dict[str, float]:
-        figures = {name: float(torch.stack(values).max()) for name, values in self.found.items()}
+    def statistics(self) -> dict[str, float]:
+        statistics = {name: float(torch.stack(values).max()) for name, values in self.found.items()}
         for path, pairs in self.before.items():
             if size := _norm([old for _, old in pairs]):
-                figures[f"{path}/{UPDATE}"] = _norm([new - old for new, old in pairs]) / size
-        return figures
+                statistics[f"{path}/{UPDATE}"] = _norm([new - old for new, old in pairs]) / size
+        return statistics
 
-    def _hear_output(self, path: str, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def _note_activation(self, path: str, inputs: tuple[Any, ...], output: Tensor) -> None:
         mask = inputs[1].mask
         real = output if mask is None or output.shape[:2] != mask.shape else output[mask]
         self._note(f"{path}/{ACTIVATION}", real.float().square().mean().sqrt())

@@ -1,4 +1,4 @@
-"""Finding where a run stopped being finite, by running the step again with hooks on the model."""
+"""Finding the layer in which a run diverged to NaN or infinity, by running the step again with hooks on the model."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ def trace(model: Model, ranks: Ranks, step: int, run_again: Callable[[], object]
     """`run_again` makes a forward pass, and perhaps a backward one. All ranks must call this, and get one answer."""
     tracer = _Tracer(model)
     model.zero_grad()
-    with forward_hooks(tracer.modules, tracer.hear):
+    with forward_hooks(tracer.modules, tracer.check_output):
         run_again()
     faults = [(quantity, place) for quantity in QUANTITIES for place in tracer.places]
     fault = tracer.first_fault()
@@ -71,22 +71,22 @@ Place = tuple[str, str | None]
 class _Tracer:
     def __init__(self, model: Model) -> None:
         self.stages, layers = stages_of(model), layers_of(model)
-        self.places: list[Place] = [
-            (path, part)
-            for path, stage in self.stages.items()
-            for part in [*(dict(stage.named_children()) if path in layers else ()), None]
-        ]
+        self.places: list[Place] = []
+        for path, stage in self.stages.items():
+            if path in layers:
+                self.places += [(path, part) for part, _ in stage.named_children()]
+            self.places.append((path, None))
         self.modules = {_path(place): model.get_submodule(_path(place)) for place in self.places}
         self.bad_outputs: list[str] = []
         self.bad_gradients: set[str] = set()
         """The stages whose output was handed a gradient that is not finite."""
 
-    def hear(self, path: str, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def check_output(self, path: str, inputs: tuple[Any, ...], output: Tensor) -> None:
         given = [x for x in inputs[:1] if isinstance(x, Tensor) and x.is_floating_point()]
-        if not _size(output) <= JUMP * max([1.0, *map(_size, given)]) or not finite([output]):
+        if not _largest(output) <= JUMP * max([1.0, *map(_largest, given)]) or not finite([output]):
             self.bad_outputs.append(path)
         if output.requires_grad:
-            output.register_hook(partial(self._hear_gradient, path))
+            output.register_hook(partial(self._check_gradient, path))
 
     def first_fault(self) -> tuple[str, Place] | None:
         for path, stage in self.stages.items():
@@ -104,7 +104,7 @@ class _Tracer:
             later = path
         return None
 
-    def _hear_gradient(self, path: str, gradient: Tensor | None) -> None:
+    def _check_gradient(self, path: str, gradient: Tensor | None) -> None:
         if not finite([gradient]):
             self.bad_gradients.add(path)
 
@@ -113,5 +113,5 @@ def _path(place: Place) -> str:
     return ".".join(filter(None, place))
 
 
-def _size(tensor: Tensor) -> float:
+def _largest(tensor: Tensor) -> float:
     return float(tensor.detach().abs().max())

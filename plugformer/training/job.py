@@ -228,7 +228,7 @@ def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
     if train.batch_size < ranks.size * train.accumulate:
         raise ConfigError(
             f"train.batch_size={train.batch_size} is the whole batch, and cannot be cut into train.accumulate="
-            f"{train.accumulate} parts on each of {ranks.size} rank(s). Raise it."
+            f"{train.accumulate} micro-batches on each of {ranks.size} rank(s). Raise it."
         )
     create_callbacks(run, config.registry)  # one may lack its library
     if train.extendable and train.seconds is not None:

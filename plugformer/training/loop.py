@@ -1,4 +1,4 @@
-"""A whole run: updates, validations and saves, from the first step or the last saved one to `result.json`."""
+"""The training loop: updates, validations and saves, from the first step or the last saved one to `result.json`."""
 
 import math
 import shutil
@@ -15,7 +15,6 @@ from torch import Tensor
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.callback import Callback, RunContext
-from plugformer.stored.formats import read_json
 from plugformer.stored.runs import BEST, CHECKPOINT, RESULT, STATE, finished_result
 from plugformer.training.callbacks import Callbacks, create_callbacks
 from plugformer.training.divergence import Diverged, Divergence, trace
@@ -31,13 +30,13 @@ from plugformer.training.optimisation.schedules import steps_before_decay
 from plugformer.training.setup.budgets import length_notes, steps_in_time
 from plugformer.training.signals import Signals, Stop
 from plugformer.training.trainer import Trainer, is_logged
-from plugformer.utils.storage import write_json
+from plugformer.utils.storage import read_json, write_json
 
 SECONDS_BETWEEN_SAVES = 600
 BEST_METRICS = "metrics.json"
 
 Watcher = Callable[[int, float], None]
-"""Hears the number of steps done and the recent training loss."""
+"""Is told the number of steps done and the recent training loss."""
 
 
 def train(
@@ -79,8 +78,10 @@ class TrainingLoop:
     def __init__(
         self, trainer: Trainer, folder: Path, signals: Signals, watch: Watcher | None, callbacks: Sequence[Callback]
     ) -> None:
-        self.trainer, self.job, self.folder, self.signals, self.watch = trainer, trainer.job, folder, signals, watch
-        run, leads, state = self.job.run, self.job.ranks.leads, latest_state(folder / STATE)
+        self.trainer, self.job = trainer, trainer.job
+        self.folder, self.signals, self.watch = folder, signals, watch
+        run, leads = self.job.run, self.job.ranks.leads
+        state = latest_state(folder / STATE)
         self.history = history = History() if state is None else load_state(state, trainer)
         self.best = read_json(best) if (best := folder / BEST / BEST_METRICS).exists() else None
         self.saved_step, self.saved_at = history.step, time.monotonic()
@@ -105,7 +106,7 @@ class TrainingLoop:
             self.notify("on_start")
             self.after_step()  # a run may have been interrupted in the middle of that
             while self.history.step < self.total_steps and not self.stopped:
-                self.advance()
+                self.train_step()
             if self.history.step < self.total_steps:
                 ending["stopped"] = self.finish_early()
             if self.job.run.train.seconds is not None:
@@ -122,22 +123,22 @@ class TrainingLoop:
         if self.job.ranks.leads:
             write_json(self.folder / RESULT, result)
             if ending["status"] == "interrupted":
-                way_on = "" if self.job.run.resume else " Add resume=true to continue."
-                print(f"Saved step {self.saved_step} in {self.folder}.{way_on}", file=sys.stderr)
+                advice = "" if self.job.run.resume else " Add resume=true to continue."
+                print(f"Saved step {self.saved_step} in {self.folder}.{advice}", file=sys.stderr)
             else:
                 shutil.rmtree(self.folder / STATE, ignore_errors=True)
         self.job.ranks.wait()
-        self.callbacks.tell("on_end", result)
+        self.callbacks.notify("on_end", result)
         return result
 
-    def advance(self) -> None:
+    def train_step(self) -> None:
         """One update, and whatever falls due after it."""
         history, trainer = self.history, self.trainer
         if not self.pending:
             self.started = time.perf_counter()
         self.pending.append((trainer.step(history.step), trainer.grad_norm))
         history.step += 1
-        if self.callbacks.hear_steps:
+        if self.callbacks.wants_steps:
             self.fetch_losses()
             self.notify("on_step", {"loss": history.losses[-1], "grad_norm": history.grad_norms[-1], "lr": self.lr})
         first_timing = history.step == 1 and self.job.run.train.seconds is not None
@@ -175,7 +176,7 @@ class TrainingLoop:
             raise Stop
 
     def finish_early(self) -> str:
-        """After a callback's stop. The final validation takes the place of one that was made at this step."""
+        """Close the log after early stopping, and return the reason. The final validation replaces one at this step."""
         history, reason = self.history, self.context.stopped or "a callback on another rank asked for it"
         if self.just_validated():
             history.records.pop()
@@ -214,14 +215,14 @@ class TrainingLoop:
         job = self.job
         return evaluate(self.trainer.model, job.task, job.hardware, job.pass_size, job.ranks)
 
-    def notify(self, event: str, *news: Tree) -> None:
+    def notify(self, event: str, *arguments: Tree) -> None:
         self.context.step = self.history.step
         with self.saving_on_error():
-            self.callbacks.tell(event, *news)
+            self.callbacks.notify(event, *arguments)
 
     @contextmanager
     def saving_on_error(self) -> Iterator[None]:
-        """Around work that leaves the weights sound, whatever goes wrong. A rank cannot save without the others."""
+        """Save the run if the enclosed work, which changes no weight, fails. A rank cannot save without the others."""
         try:
             yield
         except BaseException:
@@ -230,7 +231,7 @@ class TrainingLoop:
             raise
 
     def fetch_losses(self) -> None:
-        """Fetch the pending figures, and stop the clock."""
+        """Wait for the device, copy the pending losses and gradient norms from it, and stop the clock."""
         if self.pending:
             losses, norms = (torch.stack(column).tolist() for column in zip(*self.pending, strict=True))
             self.history.losses += losses
@@ -243,7 +244,7 @@ class TrainingLoop:
 
     @property
     def lr(self) -> float:
-        """Of the latest step."""
+        """The learning rate of the latest step."""
         return self.job.lr * self.trainer.optimisation.lr_factor(self.history.step - 1)
 
     @property
@@ -251,6 +252,7 @@ class TrainingLoop:
         return self.trainer.optimisation.total_steps
 
     def record_loss(self) -> None:
+        """Log the means over the steps since the last such record."""
         self.fetch_losses()
         trainer, history = self.trainer, self.history
         norms = list(filter(math.isfinite, history.grad_norms))  # under float16, some steps overflow and are skipped
@@ -258,7 +260,7 @@ class TrainingLoop:
         history.losses, history.grad_norms = [], []
         progress = {**means, "lr": self.lr, "tokens": trainer.tokens, "seconds": history.seconds}
         diagnosis, trainer.diagnosis = trainer.diagnosis, {}
-        self.record(progress | trainer.counters.figures() | diagnosis)
+        self.record(progress | trainer.counters.logged_values() | diagnosis)
         if self.watch is not None:
             self.watch(history.step * self.job.run.train.steps // self.total_steps, means["loss"])
 
@@ -278,6 +280,7 @@ class TrainingLoop:
             self.validate(final=False)
 
     def validate(self, final: bool) -> dict[str, float]:
+        """Score and log the model. With `eval.every`, keep it as the best checkpoint if it is the best so far."""
         self.fetch_losses()
         job, started = self.job, time.perf_counter()
         with self.saving_on_error(), self.signals.promptly(job.ranks.size == 1):

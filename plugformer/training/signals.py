@@ -1,4 +1,4 @@
-"""Holding back the signals that end a process until its run has been saved."""
+"""Holding back SIGINT, SIGTERM and the warning of a Slurm preemption until the run has been saved."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ class Signals:
         """The first signal that asks the run to stop."""
         self.save_wanted = False
         """Whether one has asked it to save and go on."""
-        self._prompt = False
+        self._raises_at_once = False
         self._previous: dict[int, Any] = {}
         self._warnings = _scheduler_warnings()
 
@@ -28,7 +28,7 @@ class Signals:
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.getsignal(number) for number in (*SIGNALS, *self._warnings)}
             for number in self._previous:
-                signal.signal(number, self._hear)
+                signal.signal(number, self._handle)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
@@ -43,19 +43,19 @@ class Signals:
     @contextmanager
     def promptly(self, enabled: bool) -> Iterator[None]:
         """Within this, a signal raises Stop at once."""
-        self._prompt = enabled
+        self._raises_at_once = enabled
         try:
             yield
         finally:
-            self._prompt = False
+            self._raises_at_once = False
 
-    def _hear(self, number: int, frame: object) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         if self._bypassed(number):
             self.save_wanted = True
             return
         self.received = self.received or number
-        if self._prompt:
-            self._prompt = False
+        if self._raises_at_once:
+            self._raises_at_once = False
             raise Stop
 
     def _bypassed(self, number: int) -> bool:

@@ -1,4 +1,4 @@
-"""Optimising a model on a task, one step at a time."""
+"""One training step: the forward and backward passes, with gradient accumulation, and the update."""
 
 import copy
 import math
@@ -30,6 +30,7 @@ from plugformer.training.optimisation.parameters import freeze
 from plugformer.training.setup.budgets import steps_in_time
 
 CURVE_POINTS, LONGEST_STRETCH = 100, 50
+"""A run's log gets about so many lines, and at least one for so many steps."""
 
 
 def is_logged(done: int, steps: int) -> bool:
@@ -54,6 +55,8 @@ class TrainingForward:
 
 
 class Trainer:
+    """A job's model on its devices, with its optimizers. `TrainingLoop` decides when it steps, validates and saves."""
+
     def __init__(self, job: Job) -> None:
         self.job, run, ranks = job, job.run, job.ranks
         self.model = job.blueprint.create(job.task.tokenizer).float().train()
@@ -75,14 +78,14 @@ class Trainer:
         self.checks_each_step = not job.hardware.cuda
         """Whether a step that is not finite raises Diverged before it spoils the weights. That would stall a GPU."""
         self.grad_norm = torch.zeros(())
-        """Of the latest step, before clipping."""
+        """The gradient norm of the latest step, before clipping."""
         self.diagnosis: dict[str, float] = {}
-        """With `train.diagnostics`, of the latest step that is logged."""
+        """What `train.diagnostics` found at the latest step that is logged."""
         self.trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.kernels: list[str] = []
         """The attention kernels that the first step ran."""
         self.tokens = 0
-        """Read so far, on all ranks."""
+        """The tokens read so far, on all ranks."""
         self.tensor_bytes = 0
         """Weights, gradients, optimizer state, and what the first forward pass kept for the backward pass."""
         if job.hardware.cuda and run.train.steps:
@@ -125,7 +128,7 @@ class Trainer:
             self._measure(footprint)
         self.model.zero_grad()
         if diagnostics is not None:
-            self.diagnosis = diagnostics.figures()
+            self.diagnosis = diagnostics.statistics()
         return mean
 
     def backward(self, batch: Batch, step: int, footprint: Footprint | None = None) -> Tensor:
@@ -165,7 +168,7 @@ class Trainer:
         return self.job.task.batch(self.job.data_seed, step, self.job.run.train.batch_size)
 
     def _first_micro_batch(self, batch: Batch) -> Batch:
-        """What this rank's first pass reads of it."""
+        """What this rank's first forward pass reads of a batch."""
         ranks, accumulate = self.job.ranks, self.job.run.train.accumulate
         return (
             batch
@@ -213,7 +216,7 @@ class Trainer:
 
 
 def _note_training(model: Model, job: Job) -> None:
-    """What its checkpoints must know in order to use the model as it was trained."""
+    """Note on the model what its checkpoints must know in order to use it as it was trained."""
     task, longest = job.task, max(model.lineage.longest_trained, job.run.train.length)
     model.lineage = replace(model.lineage, earlier_runs=job.earlier_runs + 1, longest_trained=longest)
     stops = [] if model.eos is None else [model.eos] if isinstance(model.eos, int) else list(model.eos)

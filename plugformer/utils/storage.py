@@ -1,4 +1,4 @@
-"""Writing files so that a reader finds the old one or the new one, and never half of either."""
+"""Reading JSON, and writing files atomically, so that a reader finds the old one or the new one and never half."""
 
 import json
 import os
@@ -45,6 +45,17 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Raises ValueError unless the file holds a JSON object."""
+    try:
+        data = json.loads(path.read_text("utf-8-sig"))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(data, dict):
+        raise ValueError("it does not hold an object")
+    return data
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Activation checkpointing: keep each layer's input alone, and run the layer again in the backward pass."""
+"""Activation (gradient) checkpointing: keep only each layer's input, and run the layer again in the backward pass."""
 
 from collections.abc import Callable
 from dataclasses import replace

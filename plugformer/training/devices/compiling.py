@@ -1,4 +1,4 @@
-"""The model under `compile=true`."""
+"""`compile=true`: the model under `torch.compile`."""
 
 from collections.abc import Callable
 from typing import Any

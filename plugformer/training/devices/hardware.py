@@ -23,9 +23,9 @@ AMPERE = 8
 class Hardware:
     device: torch.device
     dtype: torch.dtype
-    """What matrix products run in. Weights stay float32."""
+    """What matmuls run in, under autocast (mixed precision). Weights stay float32."""
     tf32: bool = False
-    """Whether float32 products round their inputs to 10 bits, for the sake of tensor cores."""
+    """Whether float32 matmuls round their inputs to 10 bits, for the sake of tensor cores."""
     deterministic: bool = False
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The ranks of a run under torchrun, and spreading a model over them. One process is the case of one rank."""
+"""Data parallelism: the ranks of a run under torchrun, and DDP or FSDP over them. One process is a single rank."""
 
 import os
 from collections.abc import Iterator
@@ -90,8 +90,8 @@ class Ranks:
         """Move the weights to the device. Under FSDP each rank keeps a slice, and gathers one layer at a time.
 
         A layer's matrices are gathered in the type that autocast would cast them to. FSDP has one type for all that
-        it gathers together, so the layers' vectors (gains, biases, decay rates) go in float32 with the tables and
-        the head. Inputs keep their types, and gradients are reduced in float32.
+        it gathers together, so the layers' vectors (norm weights, biases, decay rates) go in float32 with the
+        embeddings and the head. Inputs keep their types, and gradients are reduced in float32.
         """
         if self.sharded:
             from torch.distributed.device_mesh import init_device_mesh

@@ -1,4 +1,4 @@
-"""Turning the folder of an extendable run into that of a longer one, interrupted before the first one's decay."""
+"""`train.extendable`: turning the folder of a run into that of a longer one, interrupted before the first decays."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""All that a run needs to continue exactly: `state/step-N/`, as safetensors plus JSON.
+"""All that a run needs to resume exactly: `state/step-N/`, as safetensors plus JSON.
 
 A folder gets that name only when it is whole, and the one before it is removed only then. Data order and dropout
 follow from the seed and the step, so no generator is stored. Tensors are keyed by parameter name, and load under
@@ -23,8 +23,7 @@ from torch import Tensor
 from plugformer.components.weights import tensors_of
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import CheckpointError
-from plugformer.stored.descriptions import read_state
-from plugformer.stored.formats import FORMAT
+from plugformer.stored.formats import FORMAT, read_state
 from plugformer.training.trainer import Trainer
 from plugformer.utils.storage import flush, write_json
 
@@ -99,8 +98,8 @@ def save_state(root: Path, trainer: Trainer, history: History) -> None:
     except (OSError, SafetensorError, TypeError) as error:
         shutil.rmtree(partial, ignore_errors=True)
         kept = latest_state(root)
-        way_on = "" if kept is None else f" {kept} is whole, and resume=true continues from it."
-        raise CheckpointError(f"Cannot save step {history.step} in {root}: {error}.{way_on}") from error
+        advice = "" if kept is None else f" {kept} is whole, and resume=true continues from it."
+        raise CheckpointError(f"Cannot save step {history.step} in {root}: {error}.{advice}") from error
 
 
 def load_state(folder: Path, trainer: Trainer) -> History:

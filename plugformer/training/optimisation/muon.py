@@ -44,17 +44,17 @@ class BatchedMuon(torch.optim.Optimizer):
                 if not state:
                     state["momentum_buffer"] = torch.zeros_like(matrix)
                 average = state["momentum_buffer"].lerp_(matrix.grad, 1 - group["momentum"])
-                ahead = whole(matrix.grad.lerp(average, group["momentum"]))  # Nesterov
-                wide = ahead.mT if _tall(matrix) else ahead
+                nesterov = whole(matrix.grad.lerp(average, group["momentum"]))
+                wide = nesterov.mT if _tall(matrix) else nesterov
                 by_shape[tuple(wide.shape[-2:])].append((matrix, wide))
             for shape, pairs in by_shape.items():
                 stacks = [direction.reshape(-1, *shape) for _, direction in pairs]
                 updates = orthogonalise(torch.cat(stacks)).split([len(stack) for stack in stacks])
                 for (matrix, direction), update in zip(pairs, updates, strict=True):
-                    rate = group["lr"] * max(1, matrix.shape[-2] / matrix.shape[-1]) ** 0.5
+                    lr = group["lr"] * max(1, matrix.shape[-2] / matrix.shape[-1]) ** 0.5
                     update = update.view(direction.shape)
                     matrix.mul_(1 - group["lr"] * group["weight_decay"])
-                    matrix.sub_(shard_like(matrix, update.mT if _tall(matrix) else update), alpha=rate)
+                    matrix.sub_(shard_like(matrix, update.mT if _tall(matrix) else update), alpha=lr)
 
 
 def _tall(matrix: Tensor) -> bool:

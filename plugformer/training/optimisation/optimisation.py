@@ -1,4 +1,4 @@
-"""From a model's gradients to its next weights: the optimizers, their learning-rate schedule and loss scaling."""
+"""From gradients to new weights: the learning-rate schedule, loss scaling, gradient clipping and the optimizers."""
 
 from collections.abc import Iterator
 from dataclasses import replace

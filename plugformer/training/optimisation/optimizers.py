@@ -10,7 +10,7 @@ from plugformer.training.optimisation.muon import BatchedMuon
 
 
 class AdamW(Optimizer):
-    """Adam with decoupled weight decay on matrices and tables (Loshchilov and Hutter 2019)."""
+    """Adam with decoupled weight decay on matrices and embeddings (Loshchilov and Hutter 2019)."""
 
     default_lr = 3e-3
     state_copies = 2
@@ -29,7 +29,10 @@ class AdamW(Optimizer):
 
 
 class Muon(AdamW):
-    """Orthogonalised momentum for the blocks' matrices, at `ratio` x the rate, and AdamW for the rest (Jordan 2024)."""
+    """Orthogonalised momentum for the blocks' matrices, and AdamW for the rest (Jordan 2024).
+
+    The matrices' learning rate is `ratio` times `train.lr`.
+    """
 
     default_lr = 1e-2
     state_copies = 1

@@ -1,4 +1,4 @@
-"""Telling an optimizer what each parameter is."""
+"""An optimizer's parameter groups: which parameters are frozen, what each is, and how muP scales its updates."""
 
 import re
 import warnings
@@ -24,7 +24,7 @@ from plugformer.registry.errors import ConfigError, PluginWarning, suggest
 
 
 def sort_parameters(model: Model) -> Parameters:
-    """A parameter with at most one axis longer than 1 is a vector, so a gain of shape [1, 1, dim] is one too."""
+    """A parameter with at most one axis longer than 1 is a vector, even a norm weight of shape [1, 1, dim]."""
     layers = [layer for stack in model.modules() if isinstance(stack, Stack) for layer in stack.layers]
     modules = [module for layer in layers for module in layer.modules() if not isinstance(module, nn.Embedding)]
     inside = {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
@@ -51,13 +51,13 @@ def check_coverage(name: str, optimizers: list[torch.optim.Optimizer], parameter
     """Warn of a parameter that is updated twice or never. Freezing some may be meant, so it is not refused."""
     updates = Counter(id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
     if odd := [each for each in parameters.named if updates[id(each.parameter)] != 1]:
-        more = f", and {len(odd) - 1} more not exactly once" * (len(odd) > 1)
+        more = f", and {len(odd) - 1} more not exactly once" if len(odd) > 1 else ""
         message = f"optimizer={name} updates {odd[0].name} {updates[id(odd[0].parameter)]} times in a step{more}."
         warnings.warn(message, PluginWarning, stacklevel=2)
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
-    """Apply shell patterns in order, where one that starts with `!` takes its matches back.
+    """`train.freeze`: apply shell patterns in order, where one that starts with `!` takes its matches back.
 
     A pattern matches a parameter by its own name, or by that of a module around it. Returns the modules in which
     nothing is left to train.
@@ -95,7 +95,7 @@ def _hint(pattern: str, known: list[str]) -> str:
 def scale_groups(
     model: Model, choice: Choice, maker: Optimizer, optimizers: Sequence[torch.optim.Optimizer], registry: Registry
 ) -> None:
-    """Split each of the optimizers' groups into those whose parameters are scaled alike."""
+    """Split each parameter group by how the parametrization scales learning rate, weight decay and eps."""
     if not model.construction.weight_growth:
         return
     rules, names = parametrization_of(model.spec, registry), {p: name for name, p in model.named_parameters()}
@@ -109,7 +109,7 @@ def scale_groups(
             warnings.warn(message, PluginWarning, stacklevel=2)
         if growth.role != "embedding":
             return scale
-        # A table that is multiplied by more than at the base is kept smaller by as much, and so are its updates.
+        # An embedding whose output is scaled up with the width is kept that much smaller, and so are its updates.
         excess = growth.width ** power_of_dim(owner)
         return UpdateScale(scale.lr / excess, scale.weight_decay * excess, scale.eps * excess)
 

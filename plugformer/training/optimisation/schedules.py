@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each follows a linear warm-up."""
+"""Learning-rate schedules, each after a linear warm-up, and the step from which one depends on the length."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def warmup_of(run: RunSpec) -> int:
 
 
 def lr_factors(run: RunSpec, registry: Registry) -> Callable[[int], float]:
-    """From a step to its multiple of the peak rate."""
+    """From a step to its multiple of the peak learning rate."""
     schedule = registry["schedule"].find(run.schedule.name).create(run.schedule.options)
     return partial(lr_factor, schedule, steps=run.train.steps, warmup=warmup_of(run))
 
@@ -72,14 +72,14 @@ def with_steps(run: RunSpec, steps: int) -> RunSpec:
 
 
 def shared_steps(run: RunSpec, steps: int, registry: Registry) -> int:
-    """How many first steps have the same rate in `run` as they would have if it had `steps` steps."""
+    """How many first steps have the same learning rate in `run` as they would have if it had `steps` steps."""
     ours, theirs = lr_factors(run, registry), lr_factors(with_steps(run, steps), registry)
     both = min(run.train.steps, steps)
     return next((step for step in range(both) if ours(step) != theirs(step)), both)
 
 
 def steps_before_decay(run: RunSpec, registry: Registry) -> int:
-    """Refuses a run that shares no more than its warm-up with longer ones."""
+    """How many first steps a run shares with every longer one. Refuses a run that shares only its warm-up."""
     far = with_steps(run, FAR * max(1, run.train.steps))
     if (warmup := warmup_of(run)) != warmup_of(far):
         raise ConfigError(

@@ -14,14 +14,19 @@ SAMPLED_BATCHES = 64
 NOMINAL_STEPS = 100
 """A timed run's `train.steps`. Its progress is told as a share of these."""
 FIRST_GUESS = 2000
-"""Of a timed run's steps, before it has made one. It is enough for the longest default warm-up."""
+"""The steps that a timed run is assumed to take until it has made one. It allows for the longest default warm-up."""
 
 
 def tokens_per_step(task: Task, run: RunSpec) -> float:
-    """Where batches differ in their tokens, a mean. It is of one seed, so that all seeds get the same steps."""
-    counts = [task.tokens(task.batch(0, step, run.train.batch_size)) for step in range(4)]
-    more = range(len(counts), SAMPLED_BATCHES if len(set(counts)) > 1 else 0)
-    return max(1.0, fmean([*counts, *(task.tokens(task.batch(0, step, run.train.batch_size)) for step in more)]))
+    """The tokens in a batch, or their mean where batches differ. It uses seed 0, so all seeds get the same steps."""
+
+    def tokens_at(step: int) -> int:
+        return task.tokens(task.batch(0, step, run.train.batch_size))
+
+    counts = [tokens_at(step) for step in range(4)]
+    if len(set(counts)) > 1:
+        counts += [tokens_at(step) for step in range(len(counts), SAMPLED_BATCHES)]
+    return max(1.0, fmean(counts))
 
 
 def with_budget(run: RunSpec, task: Task, outline: Model) -> RunSpec:
@@ -41,19 +46,19 @@ def with_budget(run: RunSpec, task: Task, outline: Model) -> RunSpec:
 
 
 def planned_flops(task: Task, run: RunSpec, outline: Model) -> float | None:
-    """None for a timed run."""
+    """The FLOPs that a run will spend on training; None for a timed run."""
     if run.train.seconds is not None:
         return None
     return run.train.steps and run.train.steps * tokens_per_step(task, run) * training_flops(outline, run.train.length)
 
 
 def steps_in_time(budget: float, steps: int, seconds: float) -> int:
-    """The total of which `steps` is the same share as `seconds` is of the budget. It is `steps` once time is up."""
+    """How many steps fit in `budget` seconds, at the pace of `steps` in `seconds`. It is `steps` once time is up."""
     return max(steps, math.ceil(steps * budget / max(seconds, 1e-6))) if steps else FIRST_GUESS
 
 
 def length_notes(task: Task, run: RunSpec, steps: int) -> list[str]:
-    """What follows from the number of steps, which a budget may have set unseen."""
+    """Notes on the number of steps, which a budget may have set: several epochs, or a warm-up that never ends."""
     notes, rows = [], task.rows_in_training_data()
     if rows and (passes := steps * run.train.batch_size / rows) >= 1.05:
         notes.append(f"This run repeats its training data: {steps:,} steps read it {passes:,.1f} times over.")

@@ -1,4 +1,4 @@
-"""What a command takes over from the run that trained its `pretrained=` model."""
+"""What a fine-tuning or evaluation takes over from the run that trained its `pretrained=` model."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""One task on each source of a mixture, trained as one."""
+"""Training on a data mixture: one task for each source, whose rows are drawn by weight into one batch."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
