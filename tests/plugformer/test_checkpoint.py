@@ -99,7 +99,7 @@ def test_wrong_tensors_are_named_even_under_a_swap(saved, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda stored: stored.update(format=2), "format 2"),
+        (lambda stored: stored.update(format=3), "format 3"),
         (lambda stored: stored.pop("model"), "damaged"),
         (lambda stored: stored.update(tokenizer={"name": "bpe"}, tokenizer_state={}), "damaged"),
     ],

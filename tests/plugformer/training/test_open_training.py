@@ -15,9 +15,9 @@ import plugformer
 from plugformer.conformance import LawBroken, checks
 from plugformer.registry.discovery import load_file
 from plugformer.tasks.probes import Copy
-from plugformer.training import trainer as trainer_module
 from plugformer.training.evaluation import evaluate
 from plugformer.training.loop import train
+from plugformer.training.optimisation import optimisation
 from plugformer.training.optimisation.muon import BatchedMuon
 from plugformer.training.optimisation.parameters import sort_parameters
 from plugformer.training.trainer import Trainer
@@ -165,17 +165,18 @@ def test_muon_updates_each_matrix_of_a_stack_as_it_would_alone(shape):
 
 @pytest.mark.parametrize("under_adamw", [False, True])
 def test_a_run_resumes_with_its_stacked_matrices_under_the_optimizer_that_had_them(under_adamw, tmp_path, monkeypatch):
-    """State that has no "stacks" key was saved with them under AdamW."""
+    """State of format 1 that has no "stacks" key was saved with them under AdamW."""
     keys = (*COPY, "feedforward=experts", "optimizer=muon", "train.steps=4")
     with monkeypatch.context() as patch:
         if under_adamw:
-            patch.setattr(trainer_module, "sort_parameters", lambda model: replace(sort_parameters(model), stacked=[]))
+            patch.setattr(optimisation, "sort_parameters", lambda model: replace(sort_parameters(model), stacked=[]))
         train(job(*keys), tmp_path / "unbroken")
         with pytest.raises(SystemExit):
             train(job(*keys), tmp_path / "run", lambda done, loss: done == 2 and os.kill(os.getpid(), signal.SIGTERM))
     if under_adamw:
         state = json.loads((path := tmp_path / "run/state/step-2/state.json").read_text())
-        path.write_text(json.dumps({key: value for key, value in state.items() if key != "stacks"}))
+        del state["stacked_matrices"]
+        path.write_text(json.dumps(state | {"format": 1}))
     train(job(*keys, "resume=true"), tmp_path / "run")
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
 
