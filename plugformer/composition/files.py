@@ -30,11 +30,11 @@ from plugformer.registry.catalog import CONFIG_GROUPS, Registry
 from plugformer.registry.entries import ConfigFile, Entry
 from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.extras import require
-from plugformer.registry.kinds import KINDS, LISTS, UNCHOSEN
+from plugformer.registry.kinds import KINDS
 from plugformer.registry.reserved import is_reserved
 
 CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
-SLOTS = (*(kind for kind in KINDS if kind not in (*LISTS.values(), *UNCHOSEN)), "cross_attention")
+SLOTS = (*(kind.name for kind in KINDS.values() if kind.part_of and not kind.listed_as), "cross_attention")
 """The config groups that the registry fills."""
 LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 """The Hydra launchers that the `launchers` extra installs."""
