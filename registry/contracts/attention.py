@@ -13,24 +13,28 @@ from plugformer.registry.contracts.score_mod import Rule
 __all__ = ["STAGES", "Attention", "Context", "Heads", "Shapes", "Tensors"]
 
 STAGES = ("query", "key", "value", "scores", "output")
-"""What a modifier can change."""
+"""The tensors of an attention that a modifier can change."""
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The shape of what an attention hands to `Context.attend`."""
+    """The head counts and head widths of the tensors that an attention passes to `Context.attend`."""
 
     query: int
+    """The number of query heads."""
     key_value: int
+    """The number of key and value heads, which divides `query`."""
     key_width: int
     value_width: int
     rotary_width: int
+    """The width of each head that is passed to `Context.rotate`."""
 
 
 class Context(ABC):
-    """One layer's view of one forward pass. It hides the cache, the pattern, the positional and the backend.
+    """A layer's handle on the forward pass: the KV cache, the attention mask, the positional and the backend.
 
-    Only the core is abstract, so that a wrapper around a context need not define the rest.
+    Blocks, attentions, modifiers and feed-forward layers are given one. A chunk is the tokens of one pass, which follow
+    those in the cache. Only the core methods are abstract, so that a wrapper around a context need not define the rest.
     """
 
     mask: Tensor | None
@@ -38,25 +42,25 @@ class Context(ABC):
     starts: Tensor | None
     """[batch, length], true at the first real token of each document; None when rows are not packed."""
     order: Tensor
-    """[batch or 1, length]: how many real tokens come before each in its document, cached ones included."""
+    """Position ids, [batch or 1, length]: the real tokens before each in its document, cached ones included."""
     tokens: Tensor | None = None
-    """This chunk's ids, [batch, length]; None for pixels."""
+    """This chunk's token ids, [batch, length]; None for pixels."""
     cross: "Context | None" = None
-    """What a block passes to its cross-attention."""
+    """The context that a block passes to its cross-attention."""
     modified: frozenset[str] = frozenset()
-    """Which of `STAGES` this layer's modifiers change."""
+    """For the framework: which of `STAGES` this layer's modifiers change."""
 
     @abstractmethod
     def rotate(self, x: Tensor) -> Tensor:
-        """Apply the positional's rotation, if any, to this pass's [batch, heads, length, rotary_width]."""
+        """Apply the positional's rotation, such as RoPE, to [batch, heads, length, rotary_width]. There may be none."""
 
     @abstractmethod
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
-        """The KV cache: the tensors named in `Attention.history`, for every token that may be attended to.
+        """Update and read the KV cache: return the tensors named in `history()`, for all the tokens in view.
 
-        `project` maps [batch, length, dim] to [batch, heads, length, width] tensors. In self-attention it is
-        applied to `x` and joined to the cached past; in cross-attention, once, to the source.
-        A tensor of width 1, such as a running sum for `key_data`, is never rounded below float32.
+        `project` maps [batch, length, dim] to a dictionary of [batch, heads, length, width] tensors. In self-attention
+        it is applied to `x`, and the result is appended to the cache. In cross-attention it is applied once, to the
+        encoder's output. A tensor of width 1, such as a running sum, is cached in float32 or better.
         """
 
     @abstractmethod
@@ -75,31 +79,33 @@ class Context(ABC):
     ) -> Any:
         """softmax(score_mod(scale query key^T) + bias) value over the visible keys, all [batch, heads, length, width].
 
-        `score_mod(score, query, key)` is pointwise, and gets scores in float32 or better. `query` and `key` hold
-        "position", the entries of `query_data` [batch, heads or 1, queries] and of `key_data` [batch, key heads,
-        query heads or 1, keys], and `query` also "head". With `return_lse` the result is a pair, whose second is the
-        log of the softmax's denominator: [batch, heads, queries] in float32 or better, -inf where no key is visible.
+        As in FlexAttention, `score_mod(score, query, key)` is pointwise. It gets scores in float32 or better. `query`
+        and `key` are dictionaries that hold "position" and the entries of `query_data` or `key_data`, whose shapes
+        `ScoreMod` gives; `query` also holds "head". With `return_lse` the result is a pair, whose second is the
+        log-sum-exp of the scores: [batch, heads, queries] in float32 or better, -inf where no key is visible.
         """
 
     @abstractmethod
     def load(self, owner: Stateful | None = None, /) -> Tensors:
-        """The tensors named in `owner.state()`, as the previous chunk left them; zeros at the start.
+        """Read recurrent state: the tensors named in `owner.state()`, as the last chunk left them, or zeros at first.
 
-        The owner is the attention unless another module of the layer is given.
+        The owner is the attention or modifier, unless another module of the layer is given.
         """
 
     @abstractmethod
     def store(self, owner: Stateful | None = None, /, **state: Tensor) -> None:
-        """Keep state for the next chunk. This may overwrite what `load` returned. Without a cache it does nothing."""
+        """Write recurrent state for the next chunk. This may overwrite the tensors that `load` returned, and does
+        nothing without a cache."""
 
     @abstractmethod
     def add_loss(self, loss: Tensor) -> None:
         """Add a scalar to the output's `aux_loss`, which training adds to the task's loss."""
 
     def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
-        """scale query key^T + bias as [batch, heads, queries, keys], in quadratic memory. Keys come oldest first.
+        """The attention logits, scale query key^T + bias, as [batch, heads, queries, keys] with the oldest key first.
 
-        Hidden keys have -inf, and for a padded query that is every key: `plugformer.masked_softmax` allows for it.
+        This takes quadratic memory. Masked keys have -inf. For a padded query that is every key, where `softmax` gives
+        NaN and `masked_softmax` gives zeros.
         """
         raise NotImplementedError
 
@@ -113,23 +119,26 @@ class Context(ABC):
         *,
         beta: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """A causal linear recurrence, as `Recurrence` defines it: its outputs, and its state after this chunk.
+        """Run a causal linear recurrence, as `Recurrence` defines it, and return its outputs and its last state.
 
         It skips padding and restarts at each document.
         """
         raise NotImplementedError
 
     def add_row_losses(self, losses: Tensor) -> None:
-        """`add_loss` for one loss in each row, [batch]. Rows count by their targets, as in the task's own loss, so the
-        total is the same however a batch is cut up among ranks or accumulated passes."""
+        """Like `add_loss`, with one loss for each row, [batch].
+
+        Rows are weighted by their number of targets, so the total does not depend on how a batch is divided among ranks
+        or micro-batches.
+        """
         self.add_loss(losses.mean())
 
     def weigh(self, weights: Tensor, value: Tensor, *, dropout: float = 0.0) -> Tensor:
-        """weights @ value, for weights made from `scores` and for any number of value heads."""
+        """The matmul weights @ value, for weights made from `scores` and for any number of value heads."""
         raise NotImplementedError
 
     def recall_from(self, layer: int) -> Tensors:
-        """What `recall` gave the attention of an earlier layer of this stack."""
+        """Cross-layer KV sharing: what `recall` gave the attention of an earlier layer of this stack."""
         raise NotImplementedError
 
     def publish(self, name: str, tensor: Tensor) -> None:
@@ -141,44 +150,49 @@ class Context(ABC):
         raise NotImplementedError
 
     def count(self, owner: Counting, /, **counts: Tensor) -> None:
-        """Add to the sums that `owner.after_update` will be given. Leave out the padding, by `mask`."""
+        """Add to the sums that `owner.after_update` is given (see `Counting`). Use `mask` to leave out the padding."""
         raise NotImplementedError
 
     def modify(self, stage: Literal["query", "key", "value", "output"], tensor: Tensor, x: Tensor) -> Tensor:
-        """Pass queries or keys through the layer's modifiers, before rotating them. `x` is the attention's input.
+        """Pass a tensor through the layer's modifiers. `x` is the attention's input.
 
-        `recall` does this for a tensor named "value", and `attend` for the scores and, unless the attention
-        `combines_outputs`, the output.
+        An attention calls this for its queries and keys, before rotating them. `recall` does it for a tensor named
+        "value". `attend` does it for the scores and, unless the attention sets `combines_outputs`, for the output.
         """
         return tensor
 
 
 class Attention(nn.Module, Stateful, ABC):
-    """Mixes tokens and owns the weights that do so."""
+    """A token mixer and its weights: softmax attention, or any recurrence or convolution in its place.
+
+    For a variant of softmax attention, write a `Modifier`, or subclass `SoftmaxAttention`. The `Context` applies the
+    mask and keeps the cache. A mixer that does not call `attend`, `scores` or `scan` must itself hold its state over
+    padding, reset it where a document starts, and look ahead only when `causal` is false.
+    """
 
     uses = frozenset({"pattern", "bias", "rotation", "source"})
-    """What it honours. `attend` brings the pattern and the bias, `rotate` the rotation, and `recall` the source
-    that cross-attention needs. An override that depends on anything else is refused."""
+    """The settings that it honours; an override that depends on another is refused. `attend` and `scores` bring the
+    pattern and the bias, `rotate` the rotation, and `recall` the source that cross-attention needs."""
     heads: Heads | None = None
-    """None for a mixer that never calls `attend`."""
+    """Its head counts and widths; None for a mixer that never calls `attend`."""
     modifiable = frozenset(STAGES)
-    """What modifiers may change in it."""
+    """Which of "query", "key", "value", "scores" and "output" modifiers may change in it; by default, all."""
     combines_outputs = False
     """True if it attends more than once, and passes the combined result through `Context.modify` itself."""
     parametrized_scale = 1.0
-    """Set by the model's parametrization. `Context.attend` and `Context.scores` multiply their scale by it."""
+    """For the framework: the parametrization's multiplier on the scale of `Context.attend` and `Context.scores`."""
     scan_kernel = "auto"
     """The registered `scan` that serves its calls of `Context.scan`."""
     plain_attend = False
-    """A claim that it calls neither `scores` nor `recall_from`, and `attend` with no `score_mod` or `return_lse`.
-    A ring cache then need not sort its keys, nor a pass keep them for later layers."""
+    """A promise that it calls neither `scores` nor `recall_from`, and `attend` with no `score_mod` or `return_lse`. A
+    ring cache then need not sort its keys, nor a pass keep them for later layers."""
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[batch, length, dim] to the same shape."""
 
     def history(self) -> Shapes:
-        """The (heads, width) of each tensor that is cached per token."""
+        """The (heads, width) of each tensor in its KV cache. By default these are "key" and "value", from `heads`."""
         if (heads := self.heads) is None:
             return {}
         return {"key": (heads.key_value, heads.key_width), "value": (heads.key_value, heads.value_width)}

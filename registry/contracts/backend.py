@@ -1,4 +1,4 @@
-"""The backend contract: computes attention, and never changes the function or the weights."""
+"""The backend contract: the kernel that computes attention."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,15 +14,16 @@ from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Any]
-"""Query, key and value, each [batch, heads, length, width], to [batch, query heads, queries, value width].
-With `return_lse`, to that and [batch, query heads, queries]."""
+"""What `Backend.plan` returns: a function from query, key and value to the output, all [batch, heads, length, width].
+With `return_lse` it gives a pair, whose second is the log-sum-exp, [batch, query heads, queries]."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """Everything about one attention except its three tensors."""
+    """The arguments of an attention kernel, apart from the query, the key and the value."""
 
     sight: Sight
+    """The attention mask and the bias."""
     batch: int
     heads: Heads
     scale: float
@@ -34,58 +35,76 @@ class Request:
     weights: list[Tensor] | None = None
     """When given, each call must append its [batch, heads, queries, keys] attention weights."""
     score_mod: ScoreMod | None = None
-    """Applies to the scaled product, in float32 or better, before the bias and the mask."""
+    """To apply to the scaled scores, in float32 or better, before the bias and the mask."""
     return_lse: bool = False
+    """Whether the kernel must also return the log-sum-exp of the scores."""
     scratch: dict[str, Any] = field(default_factory=dict, compare=False)
-    """Shared by one pass's requests that have the same sight, for work such as a block mask. Keep no gradient here."""
+    """A cache for work such as a block mask, shared by a pass's requests with one sight. Keep no gradient here."""
     owner: nn.Module | None = field(default=None, compare=False)
-    """The attention, if there is a `score_mod`, which may read its weights or its modifiers'."""
+    """If there is a `score_mod`, the attention module, since the rule may read its weights or its modifiers'."""
 
     @property
     def extras(self) -> list[str]:
-        """What it asks for that a backend must opt in to."""
-        return ["score_mod"] * (self.score_mod is not None) + ["return_lse"] * self.return_lse
+        """Which of "score_mod" and "return_lse" it asks for."""
+        extras = []
+        if self.score_mod is not None:
+            extras.append("score_mod")
+        if self.return_lse:
+            extras.append("return_lse")
+        return extras
 
     def part(self, queries: slice, keys: slice) -> "Request":
-        """The same request over a range of the queries and a range of the keys."""
+        """The same request for one tile: a range of the queries and of the keys. The `score_mod`'s data is cut too."""
         score_mod = None if self.score_mod is None else self.score_mod.part(queries, keys)
         return replace(self, sight=self.sight.part(queries, keys), score_mod=score_mod, scratch={})
 
     @property
     def bias_parameters(self) -> list[Tensor]:
-        """The bias's parameters that need a gradient."""
+        """The parameters of the positional's bias that need a gradient."""
         if self.sight.positional is None or not self.gradients:
             return []
         return [parameter for parameter in self.sight.positional.parameters() if parameter.requires_grad]
 
 
 class Backend(ABC):
-    """A query with no visible key gives zeros and finite gradients. Key and value widths may differ."""
+    """An attention kernel, such as FlashAttention. It changes speed and memory, and never the function.
+
+    A query that sees no key must give zeros and finite gradients. Keys and values may differ in width, and may have
+    fewer heads than the queries. A backend that only delegates, as `auto` does, takes `backends`: the others, by name.
+    """
 
     opts_in: frozenset[str] = frozenset()
-    """Which of "score_mod" and "return_lse" it serves. A subclass with methods of its own must list them again."""
+    """Which of "score_mod" and "return_lse" it supports. It is sent no `Request` that needs another."""
     scan_kernel = "auto"
-    """The kernel for linear recurrences, in a layer that names none itself."""
+    """The `scan` for linear recurrences, in a layer that names none itself."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls.opts_in = claim(cls, "opts_in", frozenset[str]())
 
     def declines(self, request: Request) -> str | None:
-        """Why this backend cannot serve the request exactly, or None if it can."""
+        """The "is supported" check: why it cannot compute this request exactly, or None if it can."""
         return None
 
     def preference(self, request: Request) -> float:
-        """`auto` takes the highest among those that accept: `reference` has 0, `flash` 10, `sparse` 5 or 20."""
+        """Its priority under `backend=auto`, which takes the highest among the backends that do not decline.
+
+        `reference` has 0, `flash` 10, and `sparse` 5 or 20. The default is -1, so that installing a plugin changes no
+        result.
+        """
         return -1
 
     def kernel_name(self, request: Request) -> str:
-        """What `plan` would use, for `describe` and the record of a run. It must not read any tensor's values."""
+        """The kernel that `plan` would use, for `describe` and `run.json`. It must read no tensor's values."""
         return type(self).__name__.lower()
 
     @abstractmethod
     def plan(self, request: Request) -> Kernel:
-        """Prepare once per pass; the layers that ask alike share the result. A `score_mod` is planned alone."""
+        """Prepare whatever the `Request` needs, such as a mask, and return the `Kernel`.
+
+        This runs once per pass, and layers with equal requests share the result. With a `score_mod` or under
+        `torch.compile`, it runs once per layer.
+        """
 
 
 def refusal(backend: Backend, request: Request) -> str | None:

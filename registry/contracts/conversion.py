@@ -1,4 +1,4 @@
-"""How a part takes over stored weights when `pretrained=` is given another composition than it was trained in."""
+"""Weight conversion: how a part that is swapped into a pretrained model takes over the stored weights."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,33 +9,39 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Conversion:
+    """How to compute one of a part's tensors from a stored tensor."""
+
     source: str
     """The stored tensor's name in the whole model's `state_dict`."""
     how: str
     """A few words for the log."""
     apply: Callable[[Tensor], Tensor]
-    """It may give fewer rows than the target has, and the rest are drawn anew. It is also called on meta tensors."""
+    """From the stored tensor to the new one. If it gives too few rows, the rest are freshly initialised. It is also
+    called on meta tensors."""
 
 
 Conversions = Iterator[tuple[str, Conversion]]
-"""Each with its target's name in the whole model's `state_dict`. One whose source or target is absent is skipped."""
+"""Pairs of a target's name in the model's `state_dict` and its conversion. One is skipped if its source or its target
+does not exist."""
 
 
 @dataclass(frozen=True)
 class Swap:
-    """One module's place in the stored model and in the new one. Both are on the meta device."""
+    """The stored model and the new one, as `weight_conversions` is shown them. Both are on the meta device."""
 
     path: str
+    """The module's name in the model."""
     old: nn.Module | None
-    """What the stored model has at this path."""
+    """The module that the stored model has at this path."""
     old_model: Any
     new_model: Any
     before: Mapping[str, Tensor]
-    """The stored model's tensors by name."""
+    """The stored model's tensors, by name."""
     after: Mapping[str, Tensor]
+    """The new model's tensors, by name."""
 
     def keep_rows(self, *names: str) -> Conversions:
-        """For tensors of this module that may have grown or shrunk along their first axis."""
+        """Conversions that keep the first rows of this module's tensors, where their first axis has grown or shrunk."""
         for name in (f"{self.path}.{name}" for name in names):
             if name in self.before and name in self.after:
                 before, after = self.before[name].shape, self.after[name].shape
@@ -46,9 +52,15 @@ class Swap:
 @runtime_checkable
 class ConvertsWeights(Protocol):
     def weight_conversions(self, swap: Swap) -> Conversions:
-        """How its tensors follow from stored ones. Any other is kept if its name and shape match, or else is new."""
+        """Yield `(name, Conversion(source, how, apply))` for each of its tensors that follows from a stored one.
+
+        This is called when the part is swapped into a `pretrained=` model. Names are those of the whole model's
+        `state_dict`. Any other tensor is kept if its name and shape match, and is otherwise freshly initialised.
+        """
 
 
 def _first_rows(source: str, before: int, after: int) -> Conversion:
-    how = f"first {min(before, after):,} rows kept" + (f", {after - before:,} new" if after > before else "")
+    how = f"first {min(before, after):,} rows kept"
+    if after > before:
+        how += f", {after - before:,} new"
     return Conversion(source, how, lambda tensor: tensor[:after])

@@ -1,4 +1,4 @@
-"""Contracts for sources of data: running text, and examples with fields."""
+"""The data contract: sources of text, of token ids and of examples with fields."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -15,22 +15,25 @@ class Passage(NamedTuple):
 
 
 Text = str | Iterable[Passage]
-"""Text that is too large to hold, or is made of documents, comes as passages that can be read more than once."""
+"""A string, or else passages that can be iterated more than once, for text that is large or is made of documents."""
 
 
 class Example(NamedTuple):
+    """One row of a data set."""
+
     values: tuple[Any, ...]
+    """One value for each of the fields that were asked for."""
     where: str
     """Its file and line, for messages."""
 
 
 class Data:
-    """A source of data. Each task says which sort it reads."""
+    """A data source. Subclass one of the classes below, according to what the task reads."""
 
     notes: Sequence[str] = ()
     """Lines for the run's log about what has been read, such as how many rows were skipped."""
     format_options: tuple[str, ...] = ()
-    """Options that say how its files are written. They hold for other files too, when a trained model is given some."""
+    """The options that describe its files' format. They carry over when the trained model is given other files."""
 
     def fingerprint(self) -> str | None:
         """A hash of the content and its split. With None, a run hashes what its task has read."""
@@ -38,15 +41,19 @@ class Data:
 
 
 class TextData(Data, ABC):
+    """Running text."""
+
     @abstractmethod
     def texts(self) -> tuple[Text, Text]:
-        """The training text and the validation text."""
+        """The training text and the validation text. Each is a string, or a re-iterable of `Passage`."""
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for text in self.texts():
             for passage in passages(text):
-                digest.update(b"\xfe" * passage.opens + passage.text.encode(errors="surrogatepass"))
+                if passage.opens:
+                    digest.update(b"\xfe")  # like 0xff, this byte never occurs in UTF-8
+                digest.update(passage.text.encode(errors="surrogatepass"))
             digest.update(b"\xff")
         return digest.hexdigest()
 
@@ -55,7 +62,7 @@ class TokenData(Data, ABC):
     """Running text that has been tokenised already."""
 
     boundary: int | None = None
-    """The token that parts documents. With None, each split is a single stream."""
+    """The token id that separates documents. With None, each split is a single stream."""
 
     @abstractmethod
     def tokens(self) -> tuple[Any, Any]:
@@ -63,9 +70,11 @@ class TokenData(Data, ABC):
 
 
 class ExampleData(Data, ABC):
+    """Examples with named fields, such as the rows of a table."""
+
     @abstractmethod
     def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
-        """The training and validation examples, each with one value for each of `fields`.
+        """The training and the validation examples. Each `Example` has one value for each of `fields`.
 
         The built-in tasks ask for text, pair, label, score, source, target, words, tags, image (a path) and messages (a
         list of dicts with `role` and `content`).

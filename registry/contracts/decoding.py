@@ -1,4 +1,4 @@
-"""The decoding contract: from logits to sequences, with no view of the model."""
+"""The decoding contract: logits processors, and the sampling or search that turns logits into sequences."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,33 +11,40 @@ from plugformer.registry.errors import ConfigError
 
 @dataclass(frozen=True)
 class Generation:
+    """One generated sequence."""
+
     tokens: list[int]
     """The new ids, a final EOS included."""
     score: float
-    """Their summed log-probability over their count (to the power `length_penalty`, for a beam)."""
+    """Their summed log-probability, divided by their count (to the power `length_penalty`, in beam search)."""
 
 
 class Session(ABC):
-    """A batch of sequences being generated. Its logits have already been through the processors."""
+    """The state of generation for one batch, with its KV cache. Its logits have been through the processors.
+
+    `with model.open_session(prompts, max_new_tokens) as session` opens one on any model, such as a draft model.
+    """
 
     logits: Tensor
     """[rows, vocabulary] in float32, for each row's next token."""
     prompts: Tensor
-    """[rows, length]: what came before the new tokens, with -1 as padding on the left."""
+    """[rows, length]: the tokens before the generated ones, padded on the left with -1."""
     generated: Tensor
-    """[rows, steps so far]."""
+    """[rows, steps so far]: the generated tokens."""
     inputs: list[list[int]]
-    """What the caller gave for each row: its prompt or, for an encoder-decoder, its source."""
+    """Each row's prompt or, for an encoder-decoder, its source. Use these to open a session on another model."""
     max_new_tokens: int
+    """The most tokens to generate for each row."""
     eos: tuple[int, ...]
+    """The ids that end a sequence."""
 
     @abstractmethod
     def extend(self, tokens: Tensor) -> Tensor:
-        """Append one token to each row, and return the next `logits`."""
+        """One decoding step: append a token to each row, [rows], and return the next `logits`."""
 
     @abstractmethod
     def reorder(self, parents: Tensor) -> None:
-        """Make row i a copy of row `parents[i]`. The number of rows may change."""
+        """Make row i a copy of row `parents[i]`, as beam search needs. The number of rows may change."""
 
     @abstractmethod
     def sample(self, logits: Tensor) -> Tensor:
@@ -45,14 +52,19 @@ class Session(ABC):
 
     @abstractmethod
     def emit(self, tokens: Tensor) -> None:
-        """Announce one final token per row, for streaming."""
+        """Stream one token per row to the caller. Only emit tokens that are final."""
 
     def extend_many(self, tokens: Tensor) -> Tensor:
         """Append [rows, n] tokens in one pass, and return the logits after each of them, [rows, n, vocabulary]."""
         return torch.stack([self.extend(column) for column in tokens.unbind(1)], 1)
 
     def rewind(self, steps: int) -> Tensor:
-        """Take back the last `steps` generated tokens of every row, and return the `logits` as they then are."""
+        """Roll back the last `steps` generated tokens of every row, and return the `logits` as they then are.
+
+        Full attention just cuts its cache. A ring cache or a recurrent state is copied before each `extend_many`, and
+        the tokens are read again from that copy. If it must go back further, or has been reordered since, they are read
+        again from the prompt.
+        """
         raise NotImplementedError
 
     def ends(self, tokens: Tensor) -> Tensor:
@@ -64,7 +76,10 @@ class Session(ABC):
 
 
 class Processor(ABC):
-    """Edits logits before a decoder sees them."""
+    """A logits processor, such as top-k or a repetition penalty. It edits logits before the decoder sees them.
+
+    It also runs on tokens that are later rolled back, so it should keep no state: read the `Session` instead.
+    """
 
     @abstractmethod
     def __call__(self, logits: Tensor, session: Session) -> Tensor:
@@ -72,17 +87,20 @@ class Processor(ABC):
 
 
 class Decoding:
-    """Override `choose` to pick one token at a time, or `decode` to search."""
+    """A decoding strategy. Override `choose` to pick one token at a time, or `decode` to search.
+
+    It sees a `Session` and never the model. Draw random tokens with `session.sample`.
+    """
 
     log_probabilities = False
     """If true, logits are normalised before the processors run, so that a search can sum them."""
 
     def choose(self, logits: Tensor, session: Session) -> Tensor:
-        """[rows, vocabulary] to one token per row."""
+        """From [rows, vocabulary] to one token per row, [rows]."""
         raise NotImplementedError(f"{type(self).__name__} defines neither choose nor decode.")
 
     def decode(self, session: Session) -> list[Generation]:
-        """One result per row that the session starts with."""
+        """Return a `Generation` for each row that the session starts with. The default calls `choose` in a loop."""
         total = session.logits.new_zeros(len(session.logits))
         lengths = torch.zeros_like(total, dtype=torch.long)
         done = torch.zeros_like(total, dtype=torch.bool)
@@ -101,4 +119,7 @@ class Decoding:
         if stuck.any():
             raise ConfigError("There was no token to choose: the processors forbid every one.")
         rows = torch.cat([session.generated, tokens[:, None]], 1).tolist()
-        return [Generation(row[:n], s / n) for row, n, s in zip(rows, lengths.tolist(), total.tolist(), strict=True)]
+        return [
+            Generation(row[:length], log_probability / length)
+            for row, length, log_probability in zip(rows, lengths.tolist(), total.tolist(), strict=True)
+        ]

@@ -1,4 +1,4 @@
-"""The importer contract: another library's checkpoint as a composition of ordinary components, and back."""
+"""The importer contract: reading another library's checkpoint as a model of ordinary parts, and writing one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -12,64 +12,68 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 
 
 class Pretrained(ABC):
-    """A trained model that has been opened. None of its weights is in memory yet."""
+    """An opened checkpoint, whose weights are not yet in memory. An importer subclasses it and defines `tensors`."""
 
     source: str
+    """What it was opened from."""
     base: dict[str, Any]
-    """The composition, as plain data in the form of a preset."""
+    """The model's keys, as plain data in the form of a preset."""
     origin: Any = None
     """JSON data that stays with the model, through checkpoints too, for the importer's own use on export."""
     heads: Mapping[str, Mapping[str, Any]] = {}
-    """By a head's name, the options that a swap to that head starts from."""
+    """For the name of a head, the options that it starts from when it is swapped in."""
     tokenizer: Tokenizer | None = None
     """An instance of a registered class, so that checkpoints can store it."""
     longest_trained = 0
-    """The greatest `train.length` that it was trained at here, if that is known."""
+    """For the framework: the greatest `train.length` that plugformer has trained it at, or 0."""
     earlier_runs = 0
-    """How many of plugformer's own runs have trained it, one after another."""
+    """For the framework: how many of plugformer's runs have trained it, one after another."""
 
     @abstractmethod
     def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
-        """Yield each tensor of `base`'s model once, under its `state_dict` name. The model takes it over as it is.
+        """Yield each tensor of `base`'s model once, with its `state_dict` name. The model takes it without a copy.
 
-        Raise CheckpointError for a stored tensor that has no place. The framework checks names and shapes.
+        Raise `CheckpointError` for a stored tensor that has no place. The framework checks names and shapes.
         """
 
 
 @dataclass(frozen=True)
 class Draft:
-    """One way to export a model. The framework calls `write` only if `base` builds the very same function."""
+    """A candidate export. The framework calls `write` only if `base` builds a model with the very same function."""
 
     name: str
     base: dict[str, Any]
-    """What importing the written files would give."""
+    """The model's keys, as importing the written files would give them."""
     write: Callable[[Path], None]
-    """Fills an empty folder."""
+    """Writes the files into an empty folder."""
 
 
 class Importer(ABC):
-    """`pretrained=SOURCE` goes to the first importer that does not decline it, bundled ones first."""
+    """A checkpoint format. `pretrained=SOURCE` goes to the first importer that can read it, bundled ones first."""
 
     @abstractmethod
     def declines(self, source: str) -> str | None:
-        """Why this importer cannot read `source`, or None if it can."""
+        """The "is supported" check: why it cannot read `source`, or None if it can."""
 
     @abstractmethod
-    def open(self, source: str) -> Pretrained: ...
+    def open(self, source: str) -> Pretrained:
+        """Read the description of the model, and return it as a `Pretrained`."""
 
     def drafts(self, model: Any) -> Iterator[Draft]:
-        """The forms that might hold `model`, likeliest first. An importer that only reads has none."""
+        """For `export`, yield a `Draft` for each form that might hold `model`, likeliest first."""
         return iter(())
 
 
 class ModelFamily(ABC):
-    """One architecture of another library, registered under that library's name for it. An importer looks it up.
+    """One architecture of another library, registered under that library's name for it, where an importer looks it up.
 
-    For transformers, subclass `plugformer.plugins.huggingface.Family`.
+    For transformers, subclass `plugformer.plugins.huggingface.Family` and define `names`, `forms`, `body` and
+    `describe`.
     """
 
     model_type: ClassVar[str]
+    """The other library's name for the architecture."""
 
     @abstractmethod
     def body(self, documents: Callable[[str], Any]) -> dict[str, Any]:
-        """The composition that its config describes, apart from the head. `documents` reads a JSON file by name."""
+        """The model's keys that its config describes, apart from the head. `documents` reads a JSON file by name."""

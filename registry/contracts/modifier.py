@@ -1,4 +1,4 @@
-"""The modifier contract: one change to softmax attention, which goes with any head layout and with other modifiers."""
+"""The modifier contract: one change to softmax attention."""
 
 from typing import ClassVar
 
@@ -10,42 +10,52 @@ from plugformer.registry.contracts.score_mod import ScoreMod
 
 
 class Modifier(nn.Module, Stateful):
-    """Override the methods that apply. `x` is the attention's input, and the rest are [batch, heads, length, width].
+    """One change to softmax attention, such as a soft cap or a gate. It combines with any head layout and any others.
 
-    Each modifier has a context of its own, so the names that it recalls and stores cannot clash with another's.
+    Override the methods that apply. `x` is the attention's input, [batch, length, dim]; the other tensors are [batch,
+    heads, length, width]. Each modifier has its own `Context`, so the names that it caches cannot clash with another's.
+    `owns_keys` is false in a layer that takes its keys and values from an earlier one.
+
+    ```python
+    class ClipValues(plugformer.Modifier):
+        def modify_value(self, value, x, context):
+            return value.clamp(-8, 8)
+    ```
     """
 
     priority: ClassVar[float] = 0
     """A layer's modifiers run from the lowest priority to the highest, and then in the order of their names."""
     needs_lse: ClassVar[bool] = False
-    """Whether `modify_output` reads `lse`, which rules out the fused kernels. It then acts on each softmax's own
-    result, before the modifiers that do not."""
+    """Whether `modify_output` reads `lse`, the log-sum-exp of the scores, which rules out the fused kernels. It then
+    acts on the result of each softmax, before the modifiers that do not."""
 
     def modify_query(self, query: Tensor, x: Tensor, context: Context) -> Tensor:
-        """Before the rotation."""
+        """Change the queries, before they are rotated."""
         return query
 
     def modify_key(self, key: Tensor, x: Tensor, context: Context) -> Tensor:
-        """This chunk's keys, before they are rotated and cached."""
+        """Change this chunk's keys, before they are rotated and cached."""
         return key
 
     def modify_value(self, value: Tensor, x: Tensor, context: Context) -> Tensor:
-        """This chunk's values, before they are cached."""
+        """Change this chunk's values, before they are cached."""
         return value
 
     def modify_scores(self, x: Tensor, context: Context) -> ScoreMod:
-        """A pointwise rule and its data, as `Context.attend` takes them."""
+        """Return a `ScoreMod`, which is applied after the attention's own."""
         return ScoreMod(lambda score, query, key: score)
 
     def modify_output(self, out: Tensor, lse: Tensor | None, x: Tensor, context: Context) -> Tensor:
-        """Before the heads are merged. With `needs_lse`, `lse` is what `Context.attend` returned; else None."""
+        """Change the output, before the heads are merged. `lse` is None unless `needs_lse` is set."""
         return out
 
     def history(self) -> Shapes:
-        """The (heads, width) of each tensor that it recalls."""
+        """The (heads, width) of each tensor that it caches per token, through `Context.recall`."""
         return {}
 
     @classmethod
     def changes(cls) -> frozenset[str]:
-        """Which of "query", "key", "value", "scores" and "output" this class modifies."""
-        return frozenset(s for s in STAGES if getattr(cls, f"modify_{s}") is not getattr(Modifier, f"modify_{s}"))
+        """For the framework: which of `STAGES` this class modifies."""
+        return frozenset(
+            stage for stage in STAGES if getattr(cls, f"modify_{stage}") is not getattr(Modifier, f"modify_{stage}")
+        )

@@ -1,4 +1,21 @@
-"""What a part of any kind may declare or define. None of it is required, so a plain `nn.Module` is still a part."""
+"""A part of any kind may set these attributes or define these methods. It need not subclass anything to do so.
+
+```python
+class Power(nn.Module):
+    graph_safe = True
+    check_with = ({"exponent": 2}, {"exponent": 3})
+
+    def __init__(self, *, exponent: plugformer.Count = 2):
+        super().__init__()
+        self.exponent = exponent
+
+    def forward(self, x):
+        return x.relu() ** self.exponent
+```
+
+`graph_safe`, an attention's `plain_attend` and a backend's `opts_in` are promises about code. A subclass that defines
+any method but a constructor does not inherit them, and must set them again.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -18,32 +35,35 @@ class Declarations:
     """The class attributes that are read before a component is built."""
 
     alternatives: tuple[str, ...] = ()
-    """Options that say one thing in different ways. Setting one resets the others."""
+    """Options that say one thing in different ways, such as `("ratio", "hidden")`. Setting one resets the others."""
     carries: tuple[str, ...] = ()
-    """Options that keep their value in a swap to or from it, if the other component has them too."""
+    """Options that keep their value when this part is swapped for another that has them too, or the other way round."""
     check_with: tuple[Mapping[str, Any], ...] = ({},)
-    """The sets of options that the conformance kit tries."""
+    """The sets of options that `plugformer check` tries, such as `({"window": 3},)`."""
     width_options: tuple[str, ...] = ("hidden",)
-    """Options that hold a width, which a parametrization takes to have grown in step with `dim`."""
+    """The options that hold a width which users raise with `dim`. A parametrization takes any other to be fixed."""
     gated: bool = False
-    """For an activation: it is called as f(gate, value)."""
+    """True for a gated activation, which is called as `forward(gate, value)`."""
     graph_safe: bool = False
-    """Its one-token step reads no value on the host and keeps no state in Python, so generation may replay it."""
+    """A promise that its one-token step reads no tensor's value on the host and keeps no state in Python. Generation
+    replays its steps, as with a CUDA graph, only if every part promises this, and otherwise takes the slower way."""
 
     @classmethod
     def of(cls, component: type) -> "Declarations":
+        """For the framework: what a class declares, with the defaults for the rest."""
         declared = {name: getattr(component, name, default) for name, default in vars(cls()).items()}
         declared["graph_safe"] = claim(component, "graph_safe", False)
         return cls(**declared)
 
 
 def claim(part: object, name: str, default: T) -> T:
-    """An attribute by which a part, or its class, promises something about its code.
+    """Read an attribute by which a part, or its class, promises something about its code.
 
-    A subclass that defines methods of its own, other than a constructor, must make the promise again.
+    The search through the base classes stops at the first that defines a method other than a constructor, since a
+    base's promise says nothing about that method.
     """
-    own = () if isinstance(part, type) else (part,)
-    for holder in (*own, *(part if isinstance(part, type) else type(part)).__mro__):
+    holders: tuple[object, ...] = part.__mro__ if isinstance(part, type) else (part, *type(part).__mro__)
+    for holder in holders:
         members = getattr(holder, "__dict__", {})
         if name in members:
             promised: T = getattr(part, name)
@@ -54,28 +74,28 @@ def claim(part: object, name: str, default: T) -> T:
 
 
 class Float32(tuple[int, ...]):
-    """A shape in `state()` or `history()` whose tensor is cached in float32 or better: `Float32([heads, width])`."""
+    """Marks a shape in `state()` or `history()` to be cached in float32 or better: `Float32([heads, width])`."""
 
 
 class Stateful:
-    """A base for any module in a layer that carries tensors from chunk to chunk, by `Context.load` and `store`."""
+    """A base for any module of a layer that has recurrent state, which it keeps by `Context.load` and `store`."""
 
     def state(self) -> Shapes:
-        """The shape of each tensor that is cached per row, whatever the length."""
+        """The shape of each tensor of recurrent state, by name and without the batch axis."""
         return {}
 
 
 @runtime_checkable
 class Counting(Protocol):
-    """A module that reports sums through `Context.count`, and acts on them between updates."""
+    """A module that collects sums through `Context.count` and acts on them between updates, as load balancing does."""
 
     def counters(self) -> Shapes:
-        """The shape of each thing that it counts."""
+        """The shape of each sum that it collects through `Context.count`, by name."""
 
     def after_update(self, counts: Tensors) -> Tensors | None:
         """Called on every rank after each update, without gradients, with the float64 sums over the whole batch.
 
-        Any single numbers that it returns go in the run's log.
+        It may return a dictionary of single numbers, which go in the run's log.
         """
 
 
@@ -94,7 +114,7 @@ class IdleParameters(Protocol):
 @runtime_checkable
 class TrainingOnly(Protocol):
     training_only: tuple[str, ...]
-    """Its attributes that do not change what it computes in evaluation, and so do not stand in an export's way."""
+    """The names of its attributes that change nothing in evaluation, so that `export` ignores them."""
 
 
 @runtime_checkable
@@ -105,34 +125,32 @@ class OwnFlops(Protocol):
 
 @runtime_checkable
 class ScaledByWidth(Protocol):
-    """A `Table` whose rows, or a head whose input, is multiplied by a power of `dim`. A parametrization undoes that."""
-
     power_of_dim: float
+    """On a `Table` whose rows, or a head whose input, is multiplied by a power of `dim`: that power. A parametrization
+    undoes it; if it is not declared, the coordinate check shows growth."""
 
 
 @runtime_checkable
 class SurrogateGradients(Protocol):
     surrogate_gradients: bool
-    """True if its gradients are meant not to be its derivatives, as with a straight-through estimator."""
+    """True if its gradients are meant to differ from its derivatives, as with a straight-through estimator.
+    `plugformer check` then does not compare them."""
 
 
 @runtime_checkable
 class FixedLength(Protocol):
-    """An embedding that makes the same number of tokens of every input."""
-
     length: int
+    """On an embedding that turns every input, such as an image, into the same number of tokens: that number."""
 
 
 @runtime_checkable
 class PatchGrid(FixedLength, Protocol):
-    """An embedding whose last tokens are a grid of patches, row by row. Learned positions are resampled to it."""
-
     grid: tuple[int, int]
+    """On an embedding whose last tokens are a grid of patches, row by row: its rows and columns. Learned positions
+    are resampled to it."""
 
 
 @runtime_checkable
 class GivesExamples(Protocol):
-    """An embedding whose inputs are not token ids."""
-
     def example(self, rows: int) -> Tensor:
-        """Random inputs, for the conformance kit."""
+        """On an embedding whose inputs are not token ids: a batch of random inputs, for `plugformer check`."""

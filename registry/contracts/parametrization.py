@@ -1,4 +1,4 @@
-"""The parametrization contract: how first weights, rates and multipliers follow a model's width and depth."""
+"""The parametrization contract: how initial weights, learning rates and multipliers scale with width and depth."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,14 @@ from plugformer.registry.contracts.training import ParameterRole, UpdateRule
 
 @dataclass(frozen=True)
 class Growth:
-    """One parameter's sizes as multiples of those in the base model: muP's width multipliers."""
+    """muP's width multipliers: one parameter's sizes, as multiples of those in the base model."""
 
     role: ParameterRole
-    """A head's last matrix counts as "head" whether or not it says so."""
+    """As in `NamedParameter`. A head's last matrix counts as "head" whether or not it says so."""
     inputs: float = 1.0
-    """The growth of a matrix's fan-in. It is 1 for a table or a vector."""
+    """The growth of a matrix's fan-in. It is 1 for an embedding or a vector."""
     outputs: float = 1.0
+    """The growth of its fan-out."""
     width: float = 1.0
     """The growth of the model's `dim`."""
     depth: float = 1.0
@@ -26,7 +27,7 @@ class Growth:
 
 @dataclass(frozen=True)
 class UpdateScale:
-    """Multipliers for one parameter's settings in its optimizer."""
+    """Multipliers for one parameter's learning rate, weight decay and epsilon."""
 
     lr: float = 1.0
     weight_decay: float = 1.0
@@ -34,18 +35,27 @@ class UpdateScale:
 
 
 class Parametrization:
-    """Every method gives a multiplier, and must give 1 at the base size. A base that is None is the model's own."""
+    """A scaling rule, such as muP. Each method gives a multiplier, which must be 1 at the base size.
+
+    The bundled ones apply to most parts unaided, through forward hooks on the sublayers and on any head that is no
+    `LanguageHead`; saving and replayed steps allow for those hooks. A part may need to declare `Block.branch_ends`,
+    `Optimizer.update_rule_of`, `power_of_dim` or `width_options`. A head whose loss reads a weight without calling its
+    layer is refused, unless it subclasses `LanguageHead` or checks `is_plain` first.
+    """
 
     base_dim: int | None = None
+    """The base model's width; None takes the model's own."""
     base_heads: int | None = None
-    """With None, the model is taken to have grown by adding heads, from no fewer than one."""
+    """The base model's heads. With None, the model is taken to have grown by adding heads, from no fewer than one."""
     base_depth: int | None = None
+    """The base model's depth; None takes the model's own."""
 
     def initial_std(self, growth: Growth) -> float:
         """Multiplies the standard deviation that `init` would give a `Linear` or `Table` in the base model."""
         return 1.0
 
     def update(self, growth: Growth, rule: UpdateRule) -> UpdateScale:
+        """An `UpdateScale` for the parameter that `Growth` describes, under the rule "adam" or "muon"."""
         return UpdateScale()
 
     def logits(self, inputs: float) -> float:

@@ -1,4 +1,4 @@
-"""Contracts for the parts around attention."""
+"""The contracts of the parts around attention: feed-forward layer, block, embedding, head, init and architecture."""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,51 +17,66 @@ from plugformer.registry.contracts.optional import Counting
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Factory = Callable[[int], nn.Module]
-"""Makes the chosen norm or activation for a width."""
+"""The type of a constructor's `norm` and `activation`: `norm(width)` makes the norm that the user chose."""
 Role = Literal["embedding", "hidden", "residual", "head"]
-"""What a weight does: looked up, inside a sublayer, writing to the residual stream, or giving outputs."""
+"""What a weight does: it is looked up, lies inside a sublayer, writes to the residual stream, or gives the outputs."""
 Blocks = Callable[[int], nn.Module]
-"""Makes that many layers like those of the last stack, with a final norm, for `LossContext.run`."""
+"""The type of a head's `blocks`: `blocks(n)` makes n layers like the last stack's, with a final norm. They serve the
+loss alone, through `LossContext.run`, and have no cache."""
 
 IGNORED = -100
-"""The target of a position that is not scored."""
+"""The target of a position that is not scored, as PyTorch's `ignore_index`."""
 
 
 class FeedForward(nn.Module, ABC):
-    """Transforms each token alone. An activation whose class sets `gated = True` is called as f(gate, value)."""
+    """A layer's MLP, or whatever transforms each token in its place.
+
+    `activation(width)` makes the activation. If `gated` is true, call it as f(gate, value), and otherwise as f(x).
+    """
 
     absent: ClassVar[bool] = False
-    """True if it gives only zeros, so that a block may leave it out, and its norm with it."""
+    """True if it gives only zeros. `Sublayers` then leaves it out, with its norm."""
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """[batch, length, dim] to the same shape. The context has the padding mask and takes auxiliary losses."""
+        """[batch, length, dim] to the same shape. The `Context` has the padding mask and takes auxiliary losses."""
 
 
 class Block(nn.Module, ABC):
-    """Joins a layer's sublayers, norms and residual connections."""
+    """A Transformer layer: how the sublayers, norms and residual connections are joined.
+
+    Its constructor is given the sublayers ready-made; `cross_attention` may be None. `Sublayers` is a base class that
+    stores them, each with a norm.
+    """
 
     final_norm = True
-    """Whether a stack that ends with this block needs a norm after it."""
+    """Whether a stack that ends with this block needs a norm after it. Set it to False if the block ends in a norm."""
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        """Pass `context` to the attention and the feed-forward layer, and `context.cross` to cross-attention."""
+        """[batch, length, dim] to the same shape. Pass `context` to the attention and the feed-forward layer, and
+        `context.cross` to the cross-attention."""
 
     def branch_ends(self) -> list[nn.Module]:
-        """The modules whose outputs join the residual stream, for a parametrization to scale. Usually the sublayers."""
+        """The modules whose outputs are added to the residual stream, which a parametrization scales.
+
+        By default these are the sublayers. A block that puts a norm between a sublayer and the sum must list those
+        norms, or `completep` refuses it.
+        """
         return _sublayers(self)
 
 
 def _sublayers(module: nn.Module) -> list[nn.Module]:
+    if isinstance(module, FeedForward) and module.absent:
+        return []
     if isinstance(module, Attention | FeedForward):
-        return [] if isinstance(module, FeedForward) and module.absent else [module]
+        return [module]
     return [found for child in module.children() for found in _sublayers(child)]
 
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """How a picture becomes a model's input: resized, scaled to [0, 1], then (x - mean) / std for each channel."""
+    """Image preprocessing: a picture is resized, scaled to [0, 1], and normalised as (x - mean) / std per channel."""
 
     height: int
     width: int
@@ -72,32 +87,37 @@ class ImageFormat:
 
 
 class Embedding(nn.Module, ABC):
+    """The input layer, which turns token ids or pixels into vectors."""
+
     segment_count = 0
-    """How many segment ids it tells apart."""
+    """How many segment ids (BERT's token types) it tells apart."""
     image_format: ImageFormat | None = None
-    """Set by an embedding whose inputs are [batch, channels, height, width] pixels."""
+    """An `ImageFormat`, if its inputs are [batch, channels, height, width] pixels."""
     notes: Sequence[str] = ()
-    """What `prime` reported. The framework sets this."""
+    """For the framework: the lines that `prime` returned."""
 
     @abstractmethod
     def forward(self, inputs: Tensor) -> Tensor:
-        """Inputs to [batch, length, dim]. It may also take `segments`, which is passed when the caller gives it."""
+        """From the inputs to [batch, length, dim]. It may also take `segments`, passed if the caller gave it."""
 
     def table(self) -> Tensor | None:
-        """[vocab_size, dim], for a tied head; None if there is no such table."""
+        """The embedding matrix, [vocab_size, dim], for a tied head; None if there is none."""
         return None
 
     def prime(self, tokenizer: Tokenizer | None) -> list[str]:
-        """Replace newly drawn weights, such as from a file. Not called for stored ones. Returns lines for the log."""
+        """Overwrite the initial weights, such as with word vectors from a file, and return lines for the log.
+
+        It is not called when the weights come from a checkpoint.
+        """
         return []
 
     def weight_conversions(self, swap: Swap) -> Conversions:
-        """Tables called `tokens` and `segments` keep their rows when they grow or shrink."""
+        """By default, submodules called `tokens` and `segments` keep their stored rows when they grow or shrink."""
         return swap.keep_rows("tokens.weight", "segments.weight")
 
 
 class LossContext(ABC):
-    """A head's view of a training pass."""
+    """A head's handle on a training pass, for a loss of its own such as multi-token prediction."""
 
     mask: Tensor | None
     """[batch, length], true at real tokens; None when there is no padding."""
@@ -108,7 +128,7 @@ class LossContext(ABC):
 
     @abstractmethod
     def ahead(self, values: Tensor, fill: int = IGNORED) -> Tensor:
-        """For each of [batch, length], the value at the next real token of its document; `fill` if there is none."""
+        """Shift [batch, length] left: each position gets the value at its document's next real token, or `fill`."""
 
     @abstractmethod
     def embed(self, tokens: Tensor) -> Tensor:
@@ -116,7 +136,7 @@ class LossContext(ABC):
 
     @abstractmethod
     def run(self, blocks: nn.Module, x: Tensor) -> Tensor:
-        """Call what the `blocks` factory made on [batch, length, dim], with this pass's padding and documents."""
+        """Call layers from the head's `blocks` on [batch, length, dim], with this pass's padding and documents."""
 
     @abstractmethod
     def add_loss(self, loss: Tensor) -> None:
@@ -128,37 +148,49 @@ class LossContext(ABC):
 
 
 class Head(nn.Module, ABC):
+    """The output layer, which turns the last hidden states into logits.
+
+    In training, the task passes its targets to the model, and the head returns the loss, so that it need not hold the
+    logits of the whole batch. Validation always scores the logits, so `val_loss` means the same for every head. For a
+    variant of the language-model head, subclass `LanguageHead`.
+    """
+
     predicts_tokens = False
     """Whether it gives each position logits over the vocabulary, as generation needs."""
     pools = False
-    """Whether it gives one output for each row, and not one for each position."""
+    """Whether it gives one output for each row, instead of one for each position."""
     labels: tuple[str, ...] = ()
     """The name of each logit, if they stand for classes."""
 
     @abstractmethod
     def forward(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
-        """[batch, length, dim] and the padding mask to the model's `logits`."""
+        """From [batch, length, dim] and the padding mask to the model's `logits`."""
 
     def scores(self, logits: Tensor) -> Tensor:
-        """What `predict` reports for its logits."""
+        """What `plugformer predict` reports for these logits; by default, their softmax."""
         return logits.softmax(-1)
 
     def loss_for_targets(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
-        """What training minimises, summed over the targets that are not `IGNORED`. Override it for a loss of your own.
+        """The training loss, summed over the targets that are not `IGNORED`. `context` is a `LossContext`.
 
-        Validation always scores the logits, so that `val_loss` means the same for every head.
+        Override it for a loss of your own. The default is `logit_loss`.
         """
         return self.logit_loss(hidden, targets, context)
 
     def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
-        """The summed cross-entropy of `forward`'s logits. Override it only to get the same number more cheaply."""
+        """The summed cross-entropy of `forward`'s logits.
+
+        Override it only to get the same number more cheaply, as with
+        `linear_cross_entropy(x, weight, bias, targets, context.smoothing)`.
+        """
         return cross_entropy(self(hidden, context.mask), targets, context.smoothing)
 
     def has_own_loss(self) -> bool:
         return type(self).loss_for_targets is not Head.loss_for_targets
 
     def weight_conversions(self, swap: Swap) -> Conversions:
-        """`output` and `bias` keep their rows in a resized vocabulary, and reordered labels keep theirs."""
+        """By default, `output` and `bias` keep their stored rows when the vocabulary is resized or the labels are
+        reordered."""
         yield from swap.keep_rows("output.weight", "bias")
         before = swap.old_model.head.labels
         if before != self.labels and sorted(before) == sorted(self.labels):
@@ -185,22 +217,31 @@ def _rows(order: list[int], tensor: Tensor) -> Tensor:
 
 
 class Init(ABC):
-    """Draws the first weights of every `plugformer.Linear` and `plugformer.Table`."""
+    """Weight initialisation for every `Linear`, `GroupedLinear` and `Table`."""
 
     @abstractmethod
     def fill(self, weight: Tensor, role: Role) -> None:
-        """Fill [outputs, inputs] or [rows, dim] in place from PyTorch's generator, which is already seeded."""
+        """Fill [outputs, inputs] or [rows, dim] in place from PyTorch's generator, which is already seeded.
+
+        `role` is "embedding", "hidden" (inside a sublayer), "residual" (writes to the residual stream) or "head".
+        """
 
 
 @dataclass(frozen=True)
 class StackRole:
+    """One stack of layers in an architecture. Its `name` is "encoder" or "decoder"."""
+
     name: Literal["encoder", "decoder"]
     causal: bool
     cross: bool = False
-    """Whether its layers also attend to the stack before it."""
+    """Whether its layers also have cross-attention to the stack before it."""
 
 
 class Architecture(nn.Module):
-    """Joins embedding, stacks and head, and decides what is causal. Subclass `plugformer.Model`."""
+    """Joins the embedding, the stacks and the head, and decides what is causal. Subclass `Model`.
+
+    If it overrides `forward` and cannot pass `targets` on, it is refused with a head that has its own loss.
+    """
 
     roles: ClassVar[tuple[StackRole, ...]]
+    """A `StackRole` for each stack: one alone, or an encoder and then a decoder with `cross=True`."""

@@ -1,4 +1,4 @@
-"""The pattern contract: which keys a query may see."""
+"""The pattern contract: the shape of the attention mask, such as a sliding window."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Reach:
-    """A promise about a pattern, from which the cache's size and the sparse tiles follow.
+    """A bound on a pattern's sliding window, from which the cache's size and the sparse tiles follow.
 
-    Unless the query or the key is marked or among the first `leading` tokens, an allowed pair is at most
-    `distance` apart, and that distance is a multiple of `stride`.
+    It promises that the query and the key of an allowed pair are at most `distance` apart, and a multiple of `stride`
+    apart, unless one of them is among the first `leading` tokens or is marked in `global_mask`.
     """
 
     distance: int
@@ -20,17 +20,36 @@ class Reach:
 
 
 class Pattern(ABC):
-    """A frozen value. The framework adds causality, padding and document isolation to whatever it allows."""
+    """Which keys a query may attend to, like FlexAttention's `mask_mod`. It must not change once it is made.
+
+    The framework adds causality, padding and the isolation of documents.
+
+    ```python
+    class Neighbours(plugformer.Pattern):
+        def allows(self, query, key):
+            return (query - key).abs() <= 3
+
+        def reach(self):
+            return plugformer.Reach(distance=3)
+    ```
+    """
 
     unrestricted = False
     """True if `allows` is always true, which lets backends leave the mask out."""
 
     @abstractmethod
     def allows(self, query: Tensor, key: Tensor) -> Tensor:
-        """Pointwise over integer tensors that broadcast. Each counts the real tokens before it in its document."""
+        """Whether each query may see each key, pointwise over integer tensors that broadcast.
+
+        Each number counts the real tokens before that token in its document. This is traced into GPU kernels, so use
+        only tensor operations.
+        """
 
     def reach(self) -> Reach | None:
-        """A conservative bound on `allows`, or None for no bound."""
+        """A `Reach` that bounds `allows`, or None for no bound.
+
+        With one, the KV cache becomes a ring buffer, and `backend=sparse` finds its tiles without trying them all.
+        """
         return None
 
     def allows_marked(self, query: Tensor, key: Tensor, query_marked: Tensor, key_marked: Tensor) -> Tensor:

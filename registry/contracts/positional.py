@@ -1,4 +1,4 @@
-"""The positional contract: any of an added embedding, a rotation and a score bias."""
+"""The positional contract: any of an added embedding, a rotation and an attention bias."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,35 +9,47 @@ Rotation = Callable[[Tensor], Tensor]
 
 
 class Positional(nn.Module):
-    """Override the methods that apply. One instance serves all the layers of a stack that choose it."""
+    """A positional encoding. Override any of `embed`, `rotate` and `bias`, and compute angles in float32.
+
+    One instance serves all the layers of a stack that choose it.
+
+    ```python
+    class LogDistance(plugformer.Positional):
+        relative = True
+
+        def bias(self, head, query, key):
+            return -(key - query).abs().float().log1p()
+    ```
+    """
 
     limit: int | None = None
     """The number of positions it can encode, if that is finite."""
     relative = False
-    """True if `bias` depends on positions only through key - query, so that it can be tabulated by distance."""
+    """True if `bias` depends on the positions only through key - query. It is then tabulated, which is faster."""
 
     def embed(self, x: Tensor, positions: Tensor) -> Tensor:
-        """The stack's input [batch, length, dim] with positions [batch or 1, length] worked in."""
+        """Add positions, [batch or 1, length], to the stack's input, [batch, length, dim]."""
         return x
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Queries or keys [batch, heads, length, head_dim] transformed by positions [batch or 1, length]."""
+        """Transform queries or keys, [batch, heads, length, head_dim], by their positions, [batch or 1, length]."""
         return x
 
     def rotation(self, positions: Tensor) -> Rotation:
-        """`rotate` for one pass. Override it too to compute tables once for every layer."""
+        """Return `rotate` with one pass's positions bound. Override it too, to compute tables once for all layers."""
         return partial(self.rotate, positions=positions)
 
     def bias(self, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        """What to add to a scaled score. Pointwise over integer tensors that broadcast."""
+        """What to add to a scaled score, as ALiBi does: pointwise over integer tensors that broadcast. It may be
+        learned."""
         return query.new_zeros(()).float()
 
     def calls_layers(self) -> bool:
-        """Whether `bias` would now call a layer that is not plain, which a compiled GPU kernel cannot do."""
+        """Return True if `bias` calls a module, which keeps it out of compiled GPU kernels."""
         return False
 
     @classmethod
     def provides(cls) -> frozenset[str]:
-        """Which of "embedding", "rotation" and "bias" this class defines."""
+        """For the framework: which of "embedding", "rotation" and "bias" this class defines."""
         methods = {"embed": "embedding", "rotate": "rotation", "rotation": "rotation", "bias": "bias"}
         return frozenset(use for name, use in methods.items() if getattr(cls, name) is not getattr(Positional, name))

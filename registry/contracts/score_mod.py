@@ -1,4 +1,4 @@
-"""A pointwise change to attention scores, with the per-token data that it reads."""
+"""A pointwise change to attention scores (FlexAttention's `score_mod`), with the per-token data that it reads."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,18 +11,23 @@ Rule = Callable[[Tensor, Mapping[str, Tensor], Mapping[str, Tensor]], Tensor]
 
 @dataclass(frozen=True)
 class ScoreMod:
-    """In a backend's `Request`, each tensor is [batch or 1, query heads or 1, length], "position" and "head" too."""
+    """A pointwise change to attention scores (FlexAttention's `score_mod`), with the per-token data that it reads.
+
+    In a backend's `Request`, the data includes "position" and "head", and each tensor is [batch or 1, query heads or 1,
+    length].
+    """
 
     rule: Rule
+    """`rule(score, query, key)` gives the new score. `query` and `key` map names to tensors that broadcast with it."""
     query_data: Mapping[str, Tensor] = field(default_factory=dict)
-    """Each [batch, heads or 1, queries]."""
+    """Tensors by name, each [batch, heads or 1, queries]."""
     key_data: Mapping[str, Tensor] = field(default_factory=dict)
-    """Each [batch, key heads, query heads or 1, keys]."""
+    """Tensors by name, each [batch, key heads or query heads or 1, keys]."""
     captures_gradients: bool = False
     """Whether the rule closes over a tensor that needs a gradient. The framework sets this."""
 
     def apply(self, scores: Tensor) -> Tensor:
-        """The rule on [batch, heads, queries, keys], giving the same shape and type."""
+        """Apply the rule to [batch, heads, queries, keys]. The result has the same shape and dtype."""
         query = {name: data[:, :, :, None] for name, data in self.query_data.items()}
         key = {name: data[:, :, None] for name, data in self.key_data.items()}
         return self.rule(scores, query, key).to(scores.dtype).expand(scores.shape)
@@ -35,9 +40,10 @@ class ScoreMod:
         )
 
     def part(self, queries: slice, keys: slice) -> "ScoreMod":
-        """The same rule over a range of the queries and a range of the keys."""
+        """The same rule for one tile: a range of the queries and of the keys."""
         query_data = {name: data[:, :, queries] for name, data in self.query_data.items()}
-        return replace(self, query_data=query_data, key_data={name: t[:, :, keys] for name, t in self.key_data.items()})
+        key_data = {name: data[:, :, keys] for name, data in self.key_data.items()}
+        return replace(self, query_data=query_data, key_data=key_data)
 
     def tensors(self) -> list[Tensor]:
         return [*self.query_data.values(), *self.key_data.values()]

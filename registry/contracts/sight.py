@@ -1,4 +1,4 @@
-"""Who sees whom in one attention: the single definition behind every mask, tile and block mask."""
+"""The attention mask and bias: the one definition behind every dense mask, tile and block mask."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,13 +13,14 @@ from plugformer.registry.errors import PluginError
 
 @dataclass(frozen=True)
 class Span:
-    """Position ids, padding mask and document ids of a run of tokens, each [batch or 1, length] or None."""
+    """The position ids, padding mask and document ids of a run of tokens. Each is [batch or 1, length] or None."""
 
     order: Tensor
-    """Real tokens before this one in its document. Causality and patterns read this."""
+    """The number of real tokens before each in its document. Causality and patterns read this."""
     positions: Tensor
-    """What positionals read: `order`, unless the caller gave positions."""
+    """What positionals read: `order`, unless the caller gave position ids."""
     mask: Tensor | None = None
+    """True at real tokens."""
     documents: Tensor | None = None
     marks: Tensor | None = None
     """The caller's `global_mask`: true at global tokens."""
@@ -33,7 +34,8 @@ class Span:
         return Span(change(self.order), change(self.positions), mask, documents, marks)
 
     def part(self, columns: slice) -> "Span":
-        """A range of the tokens. The slice is unpacked, since torch.compile would specialise on one in a closure."""
+        """The same for a range of the tokens."""
+        # The slice is unpacked, since torch.compile would specialise on a slice that a closure holds.
         start, stop, step = columns.start, columns.stop, columns.step
         return self.map(lambda tensor: tensor[:, start:stop:step])
 
@@ -50,18 +52,18 @@ class Sight:
     positional: Positional | None = None
     """None when it has no bias."""
     offset: int | None = None
-    """If known: query i is the token at key column `offset + i`, and no later token has an earlier column."""
+    """If it is known: query i is the token at key column `offset + i`, and the columns are in the order of time."""
     counted: bool = False
-    """Whether positions are the framework's own count, and not the caller's."""
+    """True unless the caller gave position ids."""
 
     @property
     def regular(self) -> bool:
-        """Whether columns alone decide who sees whom: no padding, packing or marks."""
+        """Whether the column numbers alone decide the mask: there is no padding, packing or `global_mask`."""
         extras = (self.queries.mask, self.keys.mask, self.keys.documents, self.keys.marks)
         return self.offset is not None and all(extra is None for extra in extras)
 
     def allows(self, query: Span, key: Span) -> Tensor | None:
-        """Pointwise over spans whose tensors broadcast; None when nothing is excluded. Padding sees nothing."""
+        """The mask, pointwise over two spans whose tensors broadcast, or None. Padding sees nothing."""
         rules = [mask for mask in (query.mask, key.mask) if mask is not None]
         if self.causal:
             rules.append(key.order <= query.order)
@@ -82,11 +84,11 @@ class Sight:
         return allowed
 
     def mask(self) -> Tensor | None:
-        """`allows` for every pair, broadcastable to [batch, 1, queries, keys]. Take a `part` first to stay small."""
+        """The dense mask, true where allowed, to broadcast to [batch, 1, queries, keys]; None if all is allowed."""
         return self.allows(self.queries.map(lambda t: t[:, None, :, None]), self.keys.map(lambda t: t[:, None, None]))
 
     def bias(self, heads: int) -> Tensor | None:
-        """The bias for every pair, broadcastable to [batch, heads, queries, keys]."""
+        """The dense bias, broadcastable to [batch, heads, queries, keys]; None if there is none."""
         if self.positional is None:
             return None
         query, key = self.queries.positions, self.keys.positions
@@ -94,7 +96,7 @@ class Sight:
         return self.positional.bias(head[None, :, None, None], query[:, None, :, None], key[:, None, None])
 
     def part(self, queries: slice, keys: slice) -> "Sight":
-        """The same rules over a range of the queries and a range of the keys."""
+        """The same rules for one tile: a range of the queries and of the keys. It keeps `mask` and `bias` small."""
         return replace(
             self,
             queries=self.queries.part(queries),

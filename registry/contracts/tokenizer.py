@@ -18,31 +18,39 @@ UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 @dataclass(frozen=True)
 class Encoding:
-    """A text or a pair as a model reads it. Each list has one item for each token."""
+    """A tokenised text or pair of texts, with its special tokens. Each list has one item for each token."""
 
     ids: list[int]
     segments: list[int]
+    """The segment ids (BERT's token types)."""
     parts: list[int | None]
-    """Which text a token came from, 0 or 1; None for those that frame the texts."""
+    """Which text each token came from, 0 or 1; None for the special tokens around the texts."""
     offsets: Offsets
-    """Each token's characters in its text, if they were asked for. A framing token has (0, 0)."""
+    """Each token's range of characters in its text, if they were asked for. Those special tokens have (0, 0)."""
 
     def cut(self, limit: int) -> "Encoding":
-        """At most `limit` tokens. The longer text loses its end, and the framing stays."""
-        sizes, room = [self.parts.count(0), self.parts.count(1)], limit - self.parts.count(None)
+        """Truncate to `limit` tokens. The longer text loses its end, and the special tokens stay."""
+        sizes = [self.parts.count(0), self.parts.count(1)]
+        room = limit - self.parts.count(None)
         if sum(sizes) <= room:
             return self
         if room < 1:
             raise InputError(f"A length of {limit} leaves no room for text beside the special tokens. Raise it.")
         second = min(sizes[1], max(room // 2, room - sizes[0]))
-        left, kept = [room - second, second], []
+        left = [room - second, second]
+        kept = []
         for index, part in enumerate(self.parts):
-            if part is not None:
-                left[part] -= 1
-            if part is None or left[part] >= 0:
+            if part is None:
                 kept.append(index)
-        columns: list[Any] = [self.ids, self.segments, self.parts, self.offsets]
-        return Encoding(*([column[index] for index in kept] if column else [] for column in columns))
+            elif left[part] > 0:
+                left[part] -= 1
+                kept.append(index)
+        return Encoding(
+            ids=[self.ids[index] for index in kept],
+            segments=[self.segments[index] for index in kept] if self.segments else [],
+            parts=[self.parts[index] for index in kept],
+            offsets=[self.offsets[index] for index in kept] if self.offsets else [],
+        )
 
 
 def with_opening(opening: Sequence[int] | None, ids: list[int]) -> list[int]:
@@ -52,49 +60,53 @@ def with_opening(opening: Sequence[int] | None, ids: list[int]) -> list[int]:
 
 
 class Tokenizer(ABC):
-    """Define the abstract methods. Special tokens, pairs and offsets then work without more code."""
+    """Converts between text and token ids. Special tokens, pairs and offsets follow from the required methods."""
 
     choice: Any = None
-    """The name and options that it was made from. The framework sets this, and saves it with `state`."""
+    """For the framework: the name and options that it was made from, which are saved with `state`."""
     learns_vocabulary = True
-    """False if its vocabulary owes nothing to the text that `fit` is given, so that it can go with ready-made ids."""
+    """False if `fit` ignores its text. It can then be used with files of token ids."""
     restored = False
     """True if it came with a checkpoint, in which case a task must not fit it again."""
     reserved: tuple[Special, ...] = ()
-    """The special tokens that `reserve` has put after the vocabulary. The framework saves this too."""
+    """For the framework: the special tokens that `reserve` has put after the vocabulary. They are saved too."""
     mask_text = "[MASK]"
     """What stands for the mask token in a text given to `prepare`."""
     joins_spaces = False
-    """True if a word's token holds the space before it, so that a mask hides that space too."""
+    """True if a word's token includes the space before it, so that a mask token replaces that space too."""
     unknown_id: int | None = None
     """The token that stands for whatever is not in the vocabulary, if there is one."""
     trained_opening: tuple[int, ...] | None = None
-    """The tokens that opened each text when its model was trained here. The framework sets and saves this."""
+    """For the framework: the tokens that opened each text when plugformer trained its model. They are saved too."""
     trained_length: int | None = None
-    """The most tokens that its model was trained to read, where that is known. The framework saves this too."""
+    """For the framework: the most tokens that its model was trained to read, if that is known. It is saved too."""
     plain_turns = False
-    """True if it has no chat template, and its model learnt conversations in the plain one. This is saved too."""
+    """For the framework: true if its model learnt conversations in the fallback chat template. It is saved too."""
 
     @property
     @abstractmethod
-    def vocab_size(self) -> int: ...
+    def vocab_size(self) -> int:
+        """The number of ids, without those that `reserve` adds."""
 
     @abstractmethod
     def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
         """Learn a vocabulary from `training`. Only the alphabet may be taken from `held_out`."""
 
     @abstractmethod
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, with no special tokens added."""
 
     @abstractmethod
-    def decode(self, tokens: Sequence[int]) -> str: ...
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text of some ids."""
 
     @abstractmethod
     def state(self) -> Any:
         """What `fit` learnt, as JSON data."""
 
     @abstractmethod
-    def restore(self, state: Any) -> None: ...
+    def restore(self, state: Any) -> None:
+        """Take back what `state` returned."""
 
     @property
     def total_size(self) -> int:
@@ -106,69 +118,81 @@ class Tokenizer(ABC):
         return frozenset(range(self.vocab_size, self.total_size))
 
     def special(self, role: Special) -> int | None:
+        """The id of the "start", "separator", "eos" or "mask" token, or None if there is none."""
         return self.vocab_size + self.reserved.index(role) if role in self.reserved else None
 
     def reserve(self, role: Special) -> int:
-        """The id of a special token, which is added if there is none. Call it after `fit`."""
+        """The id of such a special token, which is added if there is none. Call it after `fit`."""
         if (token := self.special(role)) is not None:
             return token
         self.reserved = (*self.reserved, role)
         return self.total_size - 1
 
     def prepare(self, text: str, pair: str | None = None, *, offsets: bool = False) -> Encoding:
-        """start, text, separator, pair, EOS, with those of the special tokens that this tokenizer has."""
+        """An `Encoding` of start, text, separator, pair and EOS, with those of the special tokens that it has."""
         if pair is not None and self.special("separator") is None:
             raise InputError("This model was not trained on pairs: its tokenizer has no separator. Give one text.")
-        layout: list[tuple[int, Special | None]] = [(0, "start"), (0, None)]
-        layout += [(0, "eos")] if pair is None else [(0, "separator"), (1, None), (1, "eos")]
         whole = Encoding([], [], [], [])
-        for segment, role in layout:
-            if role is None:
-                ids, spans = self._masked((pair or "") if segment else text, offsets)
-            else:
-                ids, spans = ([], []) if (token := self.special(role)) is None else ([token], [(0, 0)])
+
+        def append(ids: list[int], spans: Offsets, segment: int, part: int | None) -> None:
             whole.ids.extend(ids)
             whole.segments.extend([segment] * len(ids))
-            whole.parts.extend([segment if role is None else None] * len(ids))
-            whole.offsets.extend(spans if offsets else ())
+            whole.parts.extend([part] * len(ids))
+            if offsets:
+                whole.offsets.extend(spans)
+
+        def append_special(role: Special, segment: int) -> None:
+            if (token := self.special(role)) is not None:
+                append([token], [(0, 0)], segment, part=None)
+
+        append_special("start", segment=0)
+        append(*self._encode_with_masks(text, offsets), segment=0, part=0)
+        if pair is None:
+            append_special("eos", segment=0)
+        else:
+            append_special("separator", segment=0)
+            append(*self._encode_with_masks(pair, offsets), segment=1, part=1)
+            append_special("eos", segment=1)
         return whole
 
     def bos_ids(self) -> list[int]:
-        """What this tokenizer itself puts before every text."""
+        """The BOS tokens that this tokenizer puts before every text."""
         return [] if (start := self.special("start")) is None else [start]
 
     def prompt(self, text: str) -> list[int]:
-        """The ids that a decoder continues from: the start of a document, opened as in training and not closed."""
-        return with_opening(self.bos_ids() if self.trained_opening is None else self.trained_opening, self.encode(text))
+        """The ids that a decoder continues from: the text, opened as documents were in training, and with no EOS."""
+        opening = self.bos_ids() if self.trained_opening is None else self.trained_opening
+        return with_opening(opening, self.encode(text))
 
     def chat(self, messages: Sequence[Message]) -> list[int]:
-        """A conversation in the model's own template, up to where the reply begins."""
+        """Apply the chat template, up to where the assistant's reply begins."""
         if not self.plain_turns:
             raise InputError("This model's tokenizer has no chat template. Use `plugformer generate`, or a chat model.")
         ids, pending = self.prompt(""), ""
         for message in messages:
             pending += f"{message['role']}:\n"
             if message["role"] == "assistant":
-                ids, pending = ids + self.encode(pending) + self._reply(message), ""
+                ids = ids + self.encode(pending) + self._reply(message)
+                pending = ""
             else:
                 pending += f"{message['content']}\n"
         return ids + self.encode(f"{pending}assistant:\n")
 
     def transcript(self, messages: Sequence[Message]) -> list[int]:
-        """A conversation that ends in a reply, with all that the template puts after that."""
+        """Apply the chat template to a conversation that ends in a reply, with all that the template puts after it."""
         return self.chat(messages[:-1]) + self._reply(messages[-1])
 
     def has_chat_template(self) -> bool:
-        """Whether it has a template of its own, as opposed to the plain one that `chat` falls back on."""
+        """For the framework: whether it has a template of its own, as opposed to the one that `chat` falls back on."""
         return type(self).chat is not Tokenizer.chat
 
     def text(self, tokens: Sequence[int]) -> str:
-        """`decode` without the special tokens, or ids beyond the vocabulary that a larger model may produce."""
+        """Decode, skipping the special tokens and any ids beyond the vocabulary, which a larger model may produce."""
         size = self.vocab_size
         return self.decode([token for token in tokens if token < size])
 
     def locate(self, text: str, tokens: Sequence[int]) -> Offsets:
-        """The characters behind each of `encode(text)`. Override it if decoding does not give the text back."""
+        """The character offsets of `encode(text)`'s tokens. Override it if decoding does not give the text back."""
         spans: Offsets = []
         end = 0
         for stop in range(1, len(tokens) + 1):
@@ -194,7 +218,8 @@ class Tokenizer(ABC):
     def _reply(self, message: Message) -> list[int]:
         return [*self.encode(message["content"]), self.reserve("eos")]
 
-    def _masked(self, text: str, offsets: bool) -> tuple[list[int], Offsets]:
+    def _encode_with_masks(self, text: str, offsets: bool) -> tuple[list[int], Offsets]:
+        """Encode a text in which each `mask_text` stands for the mask token."""
         mask = self.special("mask")
         pieces = [text] if mask is None else text.split(self.mask_text)
         ids: list[int] = []
@@ -203,7 +228,8 @@ class Tokenizer(ABC):
         for number, piece in enumerate(pieces, 1):
             masked = number < len(pieces)
             shown = piece.removesuffix(" ") if masked and self.joins_spaces else piece
-            ids += (tokens := self.encode(shown))
+            tokens = self.encode(shown)
+            ids += tokens
             if offsets:
                 spans += [(position + start, position + end) for start, end in self.locate(shown, tokens)]
             position += len(piece) + len(self.mask_text)

@@ -1,4 +1,4 @@
-"""Contracts for what a run is made of: task, optimizer and schedule."""
+"""The contracts of a training run's parts: task, optimizer and learning-rate schedule."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,16 +13,17 @@ from plugformer.registry.contracts.parts import Role
 from plugformer.registry.contracts.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]
-"""Each tensor has one row per example, so that a batch can be cut up among ranks and accumulated parts."""
+"""Each tensor has one row per example, so that a batch can be divided among ranks and micro-batches."""
 Forward = Callable[..., Any]
 ParameterRole = Role | Literal["vector", "filter"]
 UpdateRule = Literal["adam", "muon"]
-"""How large an update is: about the rate in each entry, or of spectral norm rate x sqrt(max(1, outputs / inputs))."""
+"""How large an update is. Under "adam" each entry is about the learning rate. Under "muon" the spectral norm is the
+learning rate times sqrt(max(1, outputs / inputs))."""
 
 
 @runtime_checkable
 class TakesTargets(Protocol):
-    """A model, or the trainer's stand-in for one, that says whether to leave the loss to its head."""
+    """A model, or the trainer's wrapper around one, that says whether to leave the loss to its head."""
 
     @property
     def takes_targets(self) -> bool: ...
@@ -30,11 +31,14 @@ class TakesTargets(Protocol):
 
 @dataclass(frozen=True)
 class Loss:
+    """A task's loss on one batch."""
+
     total: Tensor
-    """Summed over the batch's targets."""
+    """The loss, summed over the batch's targets."""
     count: int | Tensor
     """The number of targets."""
     auxiliary: Tensor | None = None
+    """The output's `aux_loss`, which training adds."""
     sums: Mapping[str, Tensor] = field(default_factory=dict)
     """Other sums over the targets. Validation reports their means: a count of right answers gives accuracy."""
 
@@ -50,16 +54,21 @@ class MetricIdentity(NamedTuple):
 
 
 class Task(ABC):
-    """What a model is trained to do. Batches depend on the seed and the step alone, so that runs repeat."""
+    """The training objective, with its batches and its metrics.
+
+    A batch is a dictionary of tensors with one row per example, so that it can be divided among ranks and
+    micro-batches. In the constructor, `length` is `train.length`, and `base` holds the keys of the `pretrained` model,
+    or is None.
+    """
 
     default_data: ClassVar[str | None] = None
     """The `data` it reads when none is chosen."""
     file_data: ClassVar[str] = "text"
     """The `data` that reads `eval --input FILE`."""
     decodes: ClassVar[bool] = True
-    """Whether its metrics may generate. If not, `eval` refuses decoding settings, which would do nothing."""
+    """Whether its metrics may generate text. If not, `plugformer eval` refuses decoding settings."""
     metric_names: Mapping[str, Literal["lower", "higher"]] = {"val_loss": "lower"}
-    """Each metric that it reports, and which way is better. The first is the headline."""
+    """Each metric that it reports, with "lower" or "higher" for which is better. The first is the headline."""
     tokenizer: Tokenizer | None = None
     """The fitted tokenizer, which is saved with the model."""
     content_hash: str | None = None
@@ -73,8 +82,8 @@ class Task(ABC):
     document_closing: int | None = None
     """The token that it puts after each text, at which the trained model then stops."""
     takes_mixtures: ClassVar[bool] = False
-    """Whether it can be made once for each source of a mixture. It then defines `fit_to_all`, and its batches hold
-    `inputs` and `targets`, perhaps with `mask` and `documents`, whose rows can be padded and put together."""
+    """Whether one can be made for each source of a `Mixture`. It then defines `fit_to_all`, and its batches hold
+    `inputs` and `targets`, perhaps with `mask` and `documents`, whose rows can be padded and concatenated."""
 
     @property
     def headline(self) -> str:
@@ -83,61 +92,69 @@ class Task(ABC):
 
     @abstractmethod
     def model_settings(self) -> dict[str, Any]:
-        """What the task decides about the model, such as `vocab_size`."""
+        """The model's keys that the task decides, such as `vocab_size`."""
 
     def model_defaults(self) -> dict[str, Any]:
-        """The components to fall back on when those of the base cannot do the task, such as its usual head."""
+        """The parts to use when those of the preset or checkpoint cannot do the task, such as its usual head."""
         return {}
 
     @abstractmethod
     def check(self, model: Any) -> None:
-        """Raise ConfigError if this model cannot honestly do the task."""
+        """Raise `ConfigError` if this model cannot do the task, or could cheat at it."""
 
     def suited_to(self, model: Any) -> "Task":
-        """The task as it feeds a model that has passed `check`. Return a copy to change it: a sweep shares tasks."""
+        """The task, adapted to a model that has passed `check`. Change only a copy, since a sweep shares tasks."""
         return self
 
     @abstractmethod
-    def batch(self, seed: int, step: int, size: int) -> Batch: ...
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        """A training batch of `size` rows. It must depend on the arguments alone, so that runs repeat and resume."""
 
     @abstractmethod
     def validation(self, size: int) -> Iterator[Batch]:
-        """The whole validation split."""
+        """The whole validation split, in batches of `size` rows."""
 
     @abstractmethod
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        """`model` is the model's forward pass, which may be compiled or distributed. Call it once.
+        """Call `model`, which may be compiled or distributed, exactly once, and return a `Loss`.
 
-        `plugformer.for_head` gives the arguments that let the head work out the loss, which some heads require.
+        To let the head compute the loss, call `model(inputs, **plugformer.for_head(model, targets))`, and use
+        `out.loss` unless it is None. A task that does not still gets logits, but is refused with a head that has its
+        own loss.
         """
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        """Figures to report beside `val_loss`."""
+        """The metrics to report beside `val_loss`."""
         return {}
 
     def metric_identity(self, metric: str) -> MetricIdentity | None:
-        """With None, the metric is taken to be over the data as a whole, whatever the tokenizer and the length.
+        """A `MetricIdentity`, which says which arms can be compared by this metric.
 
+        With None, the metric is taken to be over the data as a whole, whatever the tokenizer and the length.
         `val_loss`, `perplexity` and `accuracy` are then also tied to the `targets` of the validation batches.
         """
         return None
 
     def tokens(self, batch: Batch) -> int:
-        """The real tokens that the model reads in a batch, for `tokens_per_second`."""
-        sides = [(batch[ids], batch.get(mask)) for ids, mask in _SIDES if ids in batch]
-        return sum(ids.shape[:2].numel() if mask is None else int(mask.sum()) for ids, mask in sides)
+        """The number of real tokens that the model reads in a batch, for `tokens_per_second`."""
+        total = 0
+        for ids, mask in (("inputs", "mask"), ("source", "source_mask")):
+            if ids in batch:
+                real = batch.get(mask)
+                total += batch[ids].shape[:2].numel() if real is None else int(real.sum())
+        return total
 
     @classmethod
     def fit_to_all(cls, tokenizer: Tokenizer, sources: Sequence[Data]) -> list[str]:
-        """Fit the one tokenizer that the sources of a mixture share. Returns notes."""
+        """Fit the one tokenizer that the sources of a mixture share, and return lines for the log."""
         raise NotImplementedError
 
     def rows_for_mixture(self, seed: int, step: int, count: int) -> Batch:
-        """A source's part of a mixed batch, where `count` differs from step to step."""
+        """This source's rows of a mixed batch. `count` differs from step to step."""
         return self.batch(seed, step, count)
 
     def rows_in_training_data(self) -> float | None:
-        """How many rows of a batch it takes to read the training data once; None if the data never runs out."""
+        """The rows of a batch that make one epoch, so that a run can say when it repeats its data. None if endless."""
         return None
 
     def at_length(self, length: int) -> "Task | None":
@@ -145,16 +162,16 @@ class Task(ABC):
         return None
 
 
-_SIDES = (("inputs", "mask"), ("source", "source_mask"))
-
-
 @dataclass(frozen=True)
 class NamedParameter:
+    """A trainable parameter, with its place in the model."""
+
     name: str
     """As in the model's `state_dict`."""
     parameter: nn.Parameter
     role: ParameterRole
-    """From its `Linear` or `Table`, or its place. Gains and biases are vectors, and a convolution has filters."""
+    """One of "embedding", "hidden", "residual" and "head", as its `Linear` or `Table` says or its place suggests; or
+    "filter" for a convolution's weight; or "vector" for norm weights and biases."""
     stack: str | None
     """The name of its stack, such as "decoder"; None in the embedding and the head."""
     layer: int | None
@@ -163,36 +180,47 @@ class NamedParameter:
 
 @dataclass(frozen=True)
 class Parameters:
-    """A model's trainable parameters, sorted by role and shape."""
+    """A model's trainable parameters, in groups by role and shape."""
 
     hidden: list[nn.Parameter]
     """The matrices inside blocks."""
     outer: list[nn.Parameter]
     """Embeddings, heads and anything else with two or more axes."""
     vectors: list[nn.Parameter]
-    """Gains and biases, which are never decayed."""
+    """Those with fewer than two axes longer than 1, such as norm weights and biases. They get no weight decay."""
     stacked: list[nn.Parameter] = field(default_factory=list)
-    """Those of `outer` that are stacks of hidden matrices, [..., outputs, inputs], such as a layer's experts."""
+    """Those of `outer` that are stacks of hidden matrices, [..., outputs, inputs], such as a layer's experts. `muon`
+    updates them one matrix at a time."""
     named: list[NamedParameter] = field(default_factory=list)
-    """All of them, each once, for an optimizer that groups them its own way."""
+    """Every parameter once, as a `NamedParameter`, for an optimizer that makes its own groups."""
 
 
 class Optimizer(ABC):
+    """A factory for PyTorch optimizers."""
+
     default_lr: ClassVar[float]
-    """The peak rate when `train.lr` is not given."""
+    """The peak learning rate when `train.lr` is not given."""
     state_copies: ClassVar[int] = 0
     """At least how many numbers it keeps for each parameter, for the memory estimate."""
 
     @abstractmethod
     def create(self, parameters: Parameters, lr: float) -> list[torch.optim.Optimizer]:
-        """PyTorch optimizers that between them update every parameter once."""
+        """Return a list of optimizers that between them update each of the `Parameters` once.
+
+        A run warns of a parameter that is updated twice, or never.
+        """
 
     def update_rule_of(self, optimizer: torch.optim.Optimizer) -> UpdateRule | None:
-        """The rule of an optimizer from `create`, or None if unknown. A parametrization needs it to scale the rates."""
+        """How the updates of an optimizer from `create` scale: "adam", "muon", or None if neither.
+
+        The default knows PyTorch's Adam and AdamW. A parametrization refuses an optimizer whose rule is None.
+        """
         return "adam" if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) else None
 
 
 class Schedule(ABC):
+    """A learning-rate schedule."""
+
     @abstractmethod
     def factor(self, step: int, steps: int, warmup: int) -> float:
-        """The multiple of the peak rate at `step`, counted from 0, once the `warmup` steps are over."""
+        """The multiple of the peak learning rate at `step`, counted from 0, once the `warmup` steps are over."""
