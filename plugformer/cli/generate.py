@@ -5,8 +5,7 @@ from argparse import ArgumentParser, Namespace
 from plugformer.cli import using
 from plugformer.cli.shared import add_overrides
 from plugformer.components.architectures import Model
-from plugformer.inference.encoding import fitted, tokenizer_of
-from plugformer.inference.stream import TextStream
+from plugformer.inference.text import TextStream, fitted, tokenizer_of
 from plugformer.registry.contracts.tokenizer import with_opening
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.limits import LONGEST_INPUT

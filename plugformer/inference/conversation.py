@@ -7,8 +7,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.generation.generate import generate
 from plugformer.components.generation.session import Memory
 from plugformer.components.seeds import derive
-from plugformer.inference.encoding import tokenizer_of
-from plugformer.inference.stream import TextStream
+from plugformer.inference.text import TextStream, tokenizer_of
 from plugformer.registry.contracts.tokenizer import Message, with_opening
 from plugformer.registry.errors import ConfigError, InputError
 

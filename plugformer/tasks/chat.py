@@ -15,9 +15,10 @@ from plugformer.registry.contracts.parts import IGNORED, perplexity
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.registry.errors import InputError
+from plugformer.tasks.checks import check_decoder, check_fits
 from plugformer.tasks.examples import Rows, TextExampleTask
-from plugformer.tasks.tokens import check_decoder, check_fits, for_head, token_loss
-from plugformer.tasks.turns import Labelled, Turns
+from plugformer.tasks.loss_mask import Labelled, Turns
+from plugformer.tasks.tokens import for_head, token_loss
 
 PLAIN_WORDS = "system:\nuser:\nassistant:\n"
 """What the plain template adds, which a vocabulary that is learnt here must hold."""

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from plugformer.components.seeds import derive
 from plugformer.data.corpora.text_corpus import unknown_share
-from plugformer.data.readers.columns import as_text
+from plugformer.data.readers.records import as_text
 from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Task
 from plugformer.registry.errors import ConfigError, InputError
-from plugformer.tasks.tokens import check_one_stack, check_reads
+from plugformer.tasks.checks import check_one_stack, check_reads
 
 POOL = 64
 """Length bucketing: this many batches' examples are sorted together, which saves padding and keeps most randomness."""

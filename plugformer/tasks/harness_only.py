@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Task
 from plugformer.registry.errors import ConfigError
-from plugformer.tasks.tokens import check_decoder, check_fits
+from plugformer.tasks.checks import check_decoder, check_fits
 
 
 class HarnessOnly(Task):

@@ -18,9 +18,10 @@ from plugformer.registry.contracts.parts import ImageFormat
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Index
+from plugformer.tasks.checks import check_one_stack, check_positions
 from plugformer.tasks.examples import ExampleTask
 from plugformer.tasks.labels import class_labels
-from plugformer.tasks.tokens import check_one_stack, check_positions, for_head, token_loss
+from plugformer.tasks.tokens import for_head, token_loss
 
 KEPT_BYTES = 2**30
 """The most memory that decoded images are cached in. The rest are read from their files in each epoch."""

@@ -7,7 +7,7 @@ from typing import Any
 from unicodedata import normalize
 
 from plugformer.composition.spec import Tree
-from plugformer.data.readers.columns import as_number
+from plugformer.data.readers.records import as_number
 from plugformer.registry.errors import ConfigError, InputError
 
 

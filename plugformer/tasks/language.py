@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from plugformer.components.seeds import derive
-from plugformer.data.corpora.framing import Stream
+from plugformer.data.corpora.packing import Stream
 from plugformer.data.corpora.text_corpus import fit_to_sample, tokenise
 from plugformer.data.corpora.token_corpus import adopt, refuse_learning
-from plugformer.data.readers.text import Passages
+from plugformer.data.readers.splits import Passages
 from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.data import Data, TextData, TokenData, passages
 from plugformer.registry.contracts.parts import IGNORED, perplexity
@@ -22,7 +22,8 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.options import Share
-from plugformer.tasks.tokens import check_decoder, check_fits, check_one_stack, for_head, token_loss
+from plugformer.tasks.checks import check_decoder, check_fits, check_one_stack
+from plugformer.tasks.tokens import for_head, token_loss
 
 
 class TextTask(Task):

@@ -14,7 +14,8 @@ from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricI
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_DRAWN_TOKENS, refuse_above
 from plugformer.registry.options import Count
-from plugformer.tasks.tokens import check_decoder, check_fits, for_head, token_loss
+from plugformer.tasks.checks import check_decoder, check_fits
+from plugformer.tasks.tokens import for_head, token_loss
 
 BLANK = 0
 

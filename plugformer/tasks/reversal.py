@@ -13,7 +13,8 @@ from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_DRAWN_TOKENS, refuse_above
 from plugformer.registry.options import Count
-from plugformer.tasks.tokens import check_fits, check_translator, for_head, token_loss
+from plugformer.tasks.checks import check_fits, check_translator
+from plugformer.tasks.tokens import for_head, token_loss
 
 START, EOS, FIRST_SYMBOL = 0, 1, 2
 

@@ -10,7 +10,8 @@ from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.run import BUDGETS, Eval, hardware_keys
 from plugformer.composition.spec import Tree
-from plugformer.data.readers.files import HELD_OUT, reader_of
+from plugformer.data.readers.files import reader_of
+from plugformer.data.readers.splits import HELD_OUT
 from plugformer.registry.contracts.data import Mixture, TokenData
 from plugformer.registry.errors import ConfigError
 from plugformer.training.job import Job

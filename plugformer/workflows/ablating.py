@@ -33,7 +33,7 @@ def ablate(
     """What `plugformer ablate` does with these overrides. Called again, it runs only what is new."""
     # Reports need SciPy and Matplotlib, for which `plugformer.build` should not have to wait.
     from plugformer.sweeps.designing.plan import Planner
-    from plugformer.sweeps.reporting.records import arm_records, run_rows, scaling_records
+    from plugformer.sweeps.reporting.formats.records import arm_records, run_rows, scaling_records
     from plugformer.workflows.sweeping import carry_out
 
     workspace = Workspace.of(config_dirs, plugins, config_name)

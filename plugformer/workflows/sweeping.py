@@ -15,8 +15,8 @@ from plugformer.sweeps.designing.plan import RUNS, Plan
 from plugformer.sweeps.manifest import MANIFEST, Sweep
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.reporting.files import FIGURES, FILES, write_report
+from plugformer.sweeps.reporting.formats.terminal import show, show_table
 from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, costs_shown, printable
-from plugformer.sweeps.reporting.terminal import show, show_table
 from plugformer.sweeps.running.launch import launch, resources_for
 from plugformer.sweeps.running.worker import Cell
 from plugformer.utils.storage import remove

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from lm_eval.api.model import TemplateLM
+from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from torch import Tensor
 
@@ -133,3 +133,26 @@ class _StopAt(Processor):
                 logits[row] = -float("inf")
                 logits[row, session.eos[0]] = 0
         return logits
+
+
+class Rehearsal(LM):  # type: ignore[misc]
+    """A stand-in model for a dry run. It makes up its answers, and notes what it is asked."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.characters: set[str] = set()
+        self.most_generated = 0
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[Any]:
+        return self._answer(requests, (-1.0, False))
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[Any]:
+        return self._answer(requests, -1.0)
+
+    def generate_until(self, requests: Sequence[Any]) -> list[Any]:
+        self.most_generated = max(generation_settings(request.args[1]).most for request in requests)
+        return self._answer(requests, "an answer")
+
+    def _answer(self, requests: Sequence[Any], answer: Any) -> list[Any]:
+        self.characters.update(*(text for request in requests for text in request.args if isinstance(text, str)))
+        return [answer] * len(requests)

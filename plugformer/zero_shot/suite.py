@@ -37,7 +37,7 @@ class Suite:
     def __init__(self, names: tuple[str, ...], path: str | None, limit: int | None, shots: int | None) -> None:
         with _task_errors(names):
             self.loaded, self.limit = _manager(names, path).load(list(names)), limit
-            from plugformer.zero_shot.rehearsal import Rehearsal
+            from plugformer.zero_shot.adapter import Rehearsal
 
             tasks = self.loaded["tasks"]
             for name, task in tasks.items():

@@ -8,7 +8,6 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +16,8 @@ import numpy as np
 from filelock import FileLock
 
 from plugformer.composition.spec import Tree
-from plugformer.data.corpora.framing import POSITION, Stream, write_split
-from plugformer.data.readers.files import FileData
+from plugformer.data.corpora.packing import POSITION, Corpus, Stream, write_split
+from plugformer.data.readers.splits import FileData
 from plugformer.registry.contracts.data import Passage, TextData, passages
 from plugformer.registry.contracts.tokenizer import Tokenizer, with_opening
 from plugformer.registry.errors import InputError
@@ -30,22 +29,6 @@ CACHED_ABOVE = 4_000_000
 MOST_FITTED = 32_000_000
 """A vocabulary is learnt from about this many characters at most, which bounds the memory that learning takes."""
 FILES = ("training", "training-starts", "held_out", "held_out-starts")
-
-
-@dataclass(frozen=True)
-class Corpus:
-    training: Stream
-    held_out: Stream
-    held_out_bytes: int | None
-    """None where the text is not known."""
-    held_out_hash: str
-    """A hash of the held-out text, so the same under every tokenizer."""
-    lossless: bool
-    """Whether the held-out tokens give their text back."""
-    opening: tuple[int, ...]
-    boundary: int | None
-    """The token that closes each document; None in a single stream."""
-    notes: list[str]
 
 
 def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True) -> Corpus:

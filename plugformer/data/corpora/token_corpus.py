@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from plugformer.data.corpora.framing import MarkedStream, Stream
-from plugformer.data.corpora.text_corpus import Corpus
+from plugformer.data.corpora.packing import Corpus, MarkedStream, Stream
 from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError

@@ -6,10 +6,18 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from plugformer.data.readers.columns import Records
-from plugformer.data.readers.files import files_under, read_text
-from plugformer.data.readers.formats import ARROW_FILE, ARROW_STREAM, PARQUET, advice, first_bytes, reader_for
-from plugformer.data.readers.keys import choose_keys, value_at
+from plugformer.data.readers.columns import choose_keys, value_at
+from plugformer.data.readers.files import (
+    ARROW_FILE,
+    ARROW_STREAM,
+    PARQUET,
+    advice,
+    files_under,
+    first_bytes,
+    read_text,
+    reader_for,
+)
+from plugformer.data.readers.records import Records
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import InputError
 from plugformer.registry.extras import require

@@ -1,18 +1,9 @@
 """Which column of a table, or key of a record, holds each field that a task asks for."""
 
-import math
 import re
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
-from unicodedata import normalize
 
-from plugformer.data.readers.conversations import MESSAGES, as_messages, named_by_position
-from plugformer.data.readers.files import FileExamples
-from plugformer.data.readers.text import Passages, split_documents
-from plugformer.registry.contracts.data import Example, Passage, Text, TextData
 from plugformer.registry.errors import InputError, suggest
 
 Column = int | str
@@ -40,6 +31,11 @@ UNLIKE = {
     **dict.fromkeys(("label", "score", "tags"), ("text", "pair", "words")),
 }
 """For each field, the fields that it must not be mistaken for: a column called `label` is never read as the text."""
+DEEPEST, MOST_ITEMS = 8, 8
+"""How far into a record, and into a list in it, a key may reach."""
+
+Key = tuple[str | int, ...]
+"""The way to a value. `translation.en` is ("translation", "en"), and `answers.0` is ("answers", 0)."""
 
 
 def plain(name: str) -> str:
@@ -104,93 +100,51 @@ def _find(column: Column, names: Sequence[str] | None, width: int, where: str) -
     return matches[0]
 
 
-class Records(FileExamples, TextData):
-    """Rows with columns. As running text, each row's text is one document."""
-
-    def __init__(
-        self, *, columns: tuple[Column, ...] | None = None, skip_incomplete: bool = False, **files: Any
-    ) -> None:
-        super().__init__(**files)
-        self.columns, self.skip_incomplete = columns, skip_incomplete
-
-    @abstractmethod
-    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]: ...
-
-    def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
-        """Each row's file and line, and all its values. Conversations need them all, as their columns vary."""
-        return ((row.where, dict(zip(MESSAGES, row.values, strict=True))) for row in self.rows(path, MESSAGES))
-
-    def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]:
-        return list(self._complete_rows(path, fields))
-
-    def texts(self) -> tuple[Text, Text]:
-        def documents(path: Path) -> Iterator[Passage]:
-            return (Passage(as_text(row, 0), True) for row in self._complete_rows(path, ("text",)))
-
-        parts = [Passages(partial(documents, path)) for path in self.paths]
-        return split_documents(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
-
-    def _conversations(self, path: Path) -> Iterator[Example]:
-        if self.columns is None:
-            rows = self.whole_rows(path)
-        else:
-            names = named_by_position(len(self.columns))
-            rows = ((row.where, dict(zip(names, row.values, strict=True))) for row in self.rows(path, names))
-        summaries: dict[str, None] = {}
-        for where, row in rows:
-            messages, summary = as_messages(row, where)
-            summaries[summary] = None
-            yield Example((messages,), where)
-        self.notes += [f"{path}: {summary}" for summary in list(summaries)[:3]]
-
-    def _complete_rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
-        """The rows with a value in every field. Any other is an error, or is skipped with `skip_incomplete`."""
-        skipped = 0
-        for row in self._conversations(path) if fields == MESSAGES else self.rows(path, fields):
-            empty = [field for field, value in zip(fields, row.values, strict=True) if _blank(value)]
-            empty = ["prompt or reply"] if empty and fields == MESSAGES else empty
-            faults = [f"the {field} is empty. Fill it in" for field in empty]
-            texts = [turn["content"] for turn in row.values[0] or ()] if fields == MESSAGES else row.values
-            if any(isinstance(text, str) and "\0" in text for text in texts):
-                faults.append("it holds NUL, which is not text. Remove that")
-            if faults and not self.skip_incomplete:
-                raise InputError(f"{row.where}: {faults[0]}, or set data.skip_incomplete=true to leave such rows out.")
-            skipped += bool(faults)
-            if not faults:
-                yield row
-        if skipped:
-            self.notes.append(f"{path}: skipped {skipped:,} incomplete row(s).")
-
-
 def left_out(names: Sequence[str], chosen: Sequence[int]) -> str:
     """A sentence for the log that lists the columns that were not chosen; empty if all were."""
     unused = [name for index, name in enumerate(names) if name and index not in chosen]
     return f" Not read: {', '.join(unused[:8])}{', ...' * (len(unused) > 8)}." if unused else ""
 
 
-def as_text(example: Example, index: int) -> str:
-    value = example.values[index]
-    if not isinstance(value, str | int | float):
-        raise InputError(f"{example.where}: expected text, not {str(value)[:60]}. {_non_text_advice(value)}")
-    return str(value)
+def choose_keys(
+    record: Mapping[str, Any], fields: tuple[str, ...], columns: Sequence[Column] | None, where: str
+) -> tuple[list[Key], str]:
+    """Each field's key, and a line on what is read. A nested key is used only where `columns` names it."""
+    outer = list(record)
+    nested = {".".join(map(str, key)): key for key in _keys(record) if len(key) > 1}
+    nested = {name: key for name, key in nested.items() if name not in record}
+    try:
+        if columns is None:
+            chosen = choose_columns(outer, len(outer), fields, None, where)
+        else:
+            chosen = choose_columns([*outer, *nested], len(outer), fields, columns, where)
+    except InputError as error:
+        if columns is not None or not nested:
+            raise
+        raise InputError(f"{error} Its nested keys are {', '.join(list(nested)[:12])}.") from None
+    names, keys = [*outer, *nested], [*((name,) for name in outer), *nested.values()]
+    roles = (f"{field} from the key {names[index]}" for field, index in zip(fields, chosen, strict=True))
+    touched = [outer.index(str(keys[index][0])) for index in chosen]
+    return [keys[index] for index in chosen], f"{', '.join(roles)}.{left_out(outer, touched)}"
 
 
-def _non_text_advice(value: object) -> str:
-    first = value[0] if isinstance(value, list) and value else None
-    if isinstance(first, dict) and first.keys() & {"role", "from"}:
-        return "Conversations are for task=chat."
-    if isinstance(first, int):
-        return "If these are token ids, save them as a .npy file for data=tokens."
-    nested = " A nested key is written with a dot, as in data.columns=[outer.inner]." * isinstance(value, dict)
-    return f"Check data.columns.{nested}"
+def value_at(value: Any, key: Key) -> Any:
+    """The value under `key`, whose names match in any letter case. None if it is missing."""
+    for part in key:
+        if isinstance(part, int):
+            value = value[part] if isinstance(value, list) and part < len(value) else None
+        elif not isinstance(value, dict):
+            return None
+        elif part in value:
+            value = value[part]
+        else:
+            value = next((item for name, item in value.items() if name.casefold() == part.casefold()), None)
+    return value
 
 
-def as_number(value: object) -> float | None:
-    """A number written with a decimal point or a decimal comma; None for anything else."""
-    number = re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", normalize("NFKC", str(value)).strip())
-    return None if number is None else float(number[0].replace(",", "."))
-
-
-def _blank(value: object) -> bool:
-    missing = value is None or (isinstance(value, float) and math.isnan(value))  # as pandas writes it
-    return missing or value == [] or (isinstance(value, str) and not value.strip())
+def _keys(value: Any, way: Key = ()) -> Iterator[Key]:
+    if len(way) == DEEPEST or not isinstance(value, dict | list):
+        return
+    for part, item in value.items() if isinstance(value, dict) else enumerate(value[:MOST_ITEMS]):
+        yield (*way, part)
+        yield from _keys(item, (*way, part))

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from plugformer.data.readers.columns import plain, usual_names
-from plugformer.data.readers.delimited import unquoted
-from plugformer.data.readers.files import FileExamples, read_text
+from plugformer.data.readers.files import read_text
+from plugformer.data.readers.splits import FileExamples
+from plugformer.data.readers.tables import unquoted
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
 

@@ -1,30 +1,88 @@
-"""Opening users' files, and what the sources that read them have in common."""
+"""Finding, decompressing and opening users' files, and telling which `data=` reads each."""
 
+import bz2
 import glob
+import gzip
 import hashlib
 import io
-import random
-import re
-from abc import abstractmethod
+import lzma
+import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Any, TextIO
 
-from plugformer.data.readers.formats import DAMAGED, advice, open_bytes, reader_for
-from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.errors import InputError
+from plugformer.registry.extras import require
 from plugformer.registry.limits import LARGEST_FILE
-from plugformer.registry.options import Bounds
 
-HELD_OUT = 0.1
-"""The default share of the data that is held out for validation."""
+LLMC_TYPES = {20240520: "uint16", 20240801: "uint32"}
+"""The type of a token, by the number that opens a file of llm.c."""
+NPY, PARQUET, ARROW_FILE, ARROW_STREAM = b"\x93NUMPY", b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+SUFFIXES = {
+    "text": (".txt", ".md"),
+    "jsonl": (".jsonl", ".ndjson", ".json"),
+    "csv": (".csv", ".tsv"),
+    "conll": (".conll", ".conllu"),
+    "parquet": (".parquet", ".pq", ".parq", ".arrow", ".feather", ".ipc"),
+    "tokens": (".bin", ".npy"),
+}
+"""The file suffixes of each `data=`."""
+ADVICE = {
+    PARQUET: "It is a Parquet file, which data=parquet reads.",
+    **dict.fromkeys((ARROW_FILE, ARROW_STREAM), "It is an Arrow file, which data=parquet reads."),
+    NPY: "It is a NumPy array, which data=tokens reads.",
+    **{n.to_bytes(4, "little"): "It is a token file of llm.c, which data=tokens reads." for n in LLMC_TYPES},
+    b"\x1f\x8b\x08": "It is compressed with gzip. A text format is read so if its name ends in .gz.",
+    b"\x28\xb5\x2f\xfd": "It is compressed with zstd. A text format is read so if its name ends in .zst.",
+    b"PK\x03\x04": "It is a zip archive or a workbook. Unpack it, or save the sheet as CSV for data=csv.",
+}
+"""What to tell the user about a file in the wrong format, by its magic number."""
+DAMAGED = (OSError, EOFError, zlib.error, lzma.LZMAError)
+"""What reading a compressed file may raise."""
 
-SPLITS = {"validation": {"dev", "val", "valid", "validation"}, "test": {"test"}, "train": {"train", "training"}}
 
-Part = Annotated[float, Bounds(above=0, at_most=1)]
+def _open_zstd(path: Path) -> Any:
+    return require("pyarrow", "data", f"Reading {path}").input_stream(str(path), compression="zstd")
+
+
+COMPRESSED: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    **dict.fromkeys((".zst", ".zstd"), _open_zstd),
+}
+
+
+def open_bytes(path: Path) -> Any:
+    """The content of a file, which its last suffix may say is compressed."""
+    opener = COMPRESSED.get(path.suffix.lower())
+    return path.open("rb", buffering=0) if opener is None else opener(path)
+
+
+def suffix_of(path: Path) -> str:
+    """The suffix that names the format: `.jsonl` for a.jsonl.gz."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
+def reader_for(path: Path) -> str | None:
+    """The `data=` that a file's name asks for."""
+    return next((reader for reader, suffixes in SUFFIXES.items() if suffix_of(path) in suffixes), None)
+
+
+def first_bytes(path: Path, count: int = 8) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
+
+
+def advice(path: Path, failed: str = "") -> str:
+    """What to do with a file that the reader `failed` could not read, if it looks like another format."""
+    head = b"" if path.suffix.lower() in COMPRESSED or not path.is_file() else first_bytes(path)
+    if known := next((text for magic, text in ADVICE.items() if head.startswith(magic)), None):
+        return known
+    reader = reader_for(path)
+    return "" if reader in (None, failed) else f"By its name, it is a file for data={reader}."
 
 
 class _WithoutNul(io.BufferedReader):
@@ -100,65 +158,6 @@ def hash_files(paths: Iterable[Path], *settings: object) -> str:
                 name = file.relative_to(path) if path.exists() else Path(file.name)
                 digest.update(bytes(name) + hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()
-
-
-def hold_out(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """A random share, since files are often sorted by label. It is the same under every seed."""
-    draw = random.Random(0).random  # the one method whose stream Python promises to keep
-    order = sorted(range(len(examples)), key=lambda _: draw())
-    held = set(order[: max(1, round(share * len(examples)))])
-    return [e for i, e in enumerate(examples) if i not in held], [e for i, e in enumerate(examples) if i in held]
-
-
-class FileData(Data):
-    """Reads `path`, and validates on `validation_path` or else on the share `validation` of `path`."""
-
-    alternatives = ("validation", "validation_path")
-
-    def __init__(self, *, path: str, validation: Part | None = None, validation_path: str | None = None) -> None:
-        self.paths = [Path(given).expanduser() for given in (path, validation_path) if given is not None]
-        self.validation = validation or HELD_OUT
-        self.notes: list[str] = []
-        if len(self.paths) == 2 and self.paths[0].resolve() == self.paths[1].resolve():
-            self.notes.append(f"{path} is both the training and the validation data.")
-        if splits := _other_splits(self.paths[0]):
-            self.notes.append(
-                f"Warning: {path} is read whole, with {', '.join(splits)}. To keep the splits apart, name the training "
-                "one in data.path and the held-out one in data.validation_path."
-            )
-
-    def fingerprint(self) -> str:
-        return self._fingerprint
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        settings = {name: value for name, value in vars(self).items() if name not in ("paths", "notes")}
-        return hash_files(self.paths, type(self).__name__, settings)
-
-
-class FileExamples(FileData, ExampleData):
-    @abstractmethod
-    def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]: ...
-
-    def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
-        parts = [self.read(path, fields) for path in self.paths]
-        for path, part in zip(self.paths, parts, strict=True):
-            if not part:
-                raise InputError(f"{path} holds no examples.")
-        return hold_out(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
-
-
-def _other_splits(folder: Path) -> list[str]:
-    """What is named as held out, in a folder that also holds something named as training data."""
-    names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
-    held_out = [name for name in names if split_named(name) in ("validation", "test")]
-    return held_out[:3] if "train" in map(split_named, names) else []
-
-
-def split_named(name: str) -> str | None:
-    """The split that a word in a file's name stands for."""
-    words = set(re.split(r"[\W\d_]+", name.lower()))
-    return next((split for split, names in SPLITS.items() if words & names), None)
 
 
 def _binary_advice(path: Path) -> str:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from plugformer.data.readers.files import FileExamples, files_under
+from plugformer.data.readers.files import files_under
+from plugformer.data.readers.splits import FileExamples
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
 

@@ -7,13 +7,15 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from plugformer.data.readers.columns import Records, choose_columns
-from plugformer.data.readers.files import files_under, open_text
-from plugformer.data.readers.formats import advice, suffix_of
-from plugformer.data.readers.keys import Key, choose_keys, value_at
+from plugformer.data.readers.columns import Key, choose_columns, choose_keys, value_at
+from plugformer.data.readers.files import advice, files_under, open_text, suffix_of
+from plugformer.data.readers.records import Records
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import InputError
 from plugformer.registry.limits import LARGEST_RECORD
+
+CHUNK = 1 << 20
+SPACE = re.compile(r"\s*")
 
 
 class JsonLines(Records):
@@ -37,10 +39,6 @@ class JsonLines(Records):
 
 class Json(JsonLines):
     """The same reader as `jsonl`, which finds arrays by itself."""
-
-
-CHUNK = 1 << 20
-SPACE = re.compile(r"\s*")
 
 
 def records_in(path: Path) -> Iterator[tuple[str, Any]]:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from plugformer.data.readers.files import HELD_OUT, Part, hash_files, hold_out, read_text
+from plugformer.data.readers.files import hash_files, read_text
+from plugformer.data.readers.splits import HELD_OUT, Part, hold_out
 from plugformer.registry.contracts.data import Example, ExampleData
 from plugformer.registry.errors import ConfigError, InputError
 

@@ -1,61 +1,18 @@
 """Running text, read a passage at a time so that a corpus need not fit in memory."""
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from plugformer.data.readers.files import HELD_OUT, FileData, Part, files_under, hash_files, open_text
-from plugformer.data.readers.formats import reader_for
+from plugformer.data.readers.files import files_under, hash_files, open_text, reader_for
+from plugformer.data.readers.splits import HELD_OUT, FileData, Part, Passages, split_characters, split_documents
 from plugformer.registry.contracts.data import Passage, Text, TextData
 from plugformer.registry.errors import InputError
 
 PASSAGE = 1 << 18
 """How many characters of a file are read at a time."""
-
-
-@dataclass(frozen=True)
-class Passages:
-    """Passages that are read afresh each time."""
-
-    read: Callable[[], Iterator[Passage]]
-
-    def __iter__(self) -> Iterator[Passage]:
-        return self.read()
-
-
-def split_characters(text: Passages, share: float) -> tuple[Text, Text]:
-    """Hold out the last `share` of the characters."""
-    cut = int(sum(len(passage.text) for passage in text) * (1 - share))
-
-    def between(start: int, stop: float) -> Iterator[Passage]:
-        position = 0
-        for passage in text:
-            if position >= stop:
-                break
-            if part := passage.text[max(0, start - position) : int(min(len(passage.text), stop - position))]:
-                yield Passage(part)
-            position += len(passage.text)
-
-    return Passages(partial(between, 0, cut)), Passages(partial(between, cut, math.inf))
-
-
-def split_documents(text: Passages, share: float) -> tuple[Text, Text]:
-    """Hold out the last `share` of the documents."""
-    count = sum(passage.opens for passage in text)
-    cut = count - max(1, round(count * share))
-
-    def side(held_out: bool) -> Iterator[Passage]:
-        opened = 0
-        for passage in text:
-            opened += passage.opens
-            if (opened > cut) == held_out:
-                yield passage
-
-    return Passages(partial(side, False)), Passages(partial(side, True))
 
 
 class TextFiles(FileData, TextData):

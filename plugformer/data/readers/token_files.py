@@ -7,8 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from plugformer.data.readers.files import FileData, Part, files_under, split_named
-from plugformer.data.readers.formats import ADVICE, COMPRESSED, LLMC_TYPES, NPY, advice, first_bytes, reader_for
+from plugformer.data.readers.files import (
+    ADVICE,
+    COMPRESSED,
+    LLMC_TYPES,
+    NPY,
+    advice,
+    files_under,
+    first_bytes,
+    reader_for,
+)
+from plugformer.data.readers.splits import FileData, Part, split_named
 from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.errors import InputError
 from plugformer.registry.options import Index

@@ -9,8 +9,7 @@ from statistics import fmean, median
 
 from plugformer.composition.run import BUDGETS
 from plugformer.composition.spec import Tree
-from plugformer.sweeps.analysis.factorial import effects
-from plugformer.sweeps.analysis.statistics import BASELINE, Contrast, Estimate, Finding, estimate, judge
+from plugformer.sweeps.analysis.statistics import BASELINE, Contrast, Estimate, Finding, effects, estimate, judge
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep
 from plugformer.sweeps.outcomes import COMPLETED, DIVERGED, Outcome

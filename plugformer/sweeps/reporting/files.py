@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from plugformer.sweeps.analysis.summary import Summary
-from plugformer.sweeps.reporting.latex import latex
-from plugformer.sweeps.reporting.markdown import markdown
-from plugformer.sweeps.reporting.page import page
-from plugformer.sweeps.reporting.records import as_csv, as_json
+from plugformer.sweeps.reporting.formats.latex import latex
+from plugformer.sweeps.reporting.formats.markdown import markdown
+from plugformer.sweeps.reporting.formats.page import page
+from plugformer.sweeps.reporting.formats.records import as_csv, as_json
 from plugformer.utils.storage import write_text
 
 FILES = ("report.json", "runs.csv", "report.md", "report.tex", "report.html")

@@ -1,7 +1,7 @@
 import pytest
 
 import plugformer
-from plugformer.inference.entities import entities
+from plugformer.inference.prediction import entities
 
 
 @pytest.mark.parametrize(

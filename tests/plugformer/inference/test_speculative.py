@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 import plugformer
-from plugformer.inference.drafts import PromptLookup
+from plugformer.inference.speculative import PromptLookup
 from support import assert_close, small, tokens
 
 speculative = partial(plugformer.component, "decoding", "speculative")

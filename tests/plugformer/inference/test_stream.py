@@ -1,5 +1,5 @@
 import plugformer
-from plugformer.inference.stream import TextStream
+from plugformer.inference.text import TextStream
 
 
 def test_a_character_is_written_only_when_it_is_whole():

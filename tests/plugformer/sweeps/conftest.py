@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from plugformer.registry.discovery import installed, load_file
-from plugformer.sweeps.reporting import page
+from plugformer.sweeps.reporting.formats import page
 from support.sweeps import PLUGIN, TEXT, TINY, report
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import plugformer
-from plugformer.sweeps.reporting import page
+from plugformer.sweeps.reporting.formats import page
 from support.sweeps import DATA, report, results
 
 BASE = ("depth=1", "heads=2", "device=cpu", *DATA, "train.batch_size=4", "out=out")

@@ -13,8 +13,8 @@ from rich.console import Console
 
 from plugformer.sweeps.analysis.summary import summarise
 from plugformer.sweeps.manifest import Sweep
-from plugformer.sweeps.reporting import plots
-from plugformer.sweeps.reporting.terminal import show
+from plugformer.sweeps.reporting.formats.terminal import show
+from plugformer.sweeps.reporting.plots import comparison
 from support.sweeps import TEXT, TINY, made_up, report
 
 NAMES = ["<script>alert(1)</script>", "a|b", "_x_ my_arm", "=1+1", "[red]$\\x$ *&amp;* %#{~^}", "@`é`"]
@@ -145,8 +145,8 @@ def test_the_page_holds_every_plot_and_fetches_nothing(cli):
 
 def test_plots_draw_the_figures_of_the_tables(tmp_path, monkeypatch):
     made_up(tmp_path, {"a": [2.0, 2.2], "b": [1.0, 1.3]})
-    monkeypatch.setattr(plots, "svg_of", lambda axes: axes)
-    (differences, curves), _ = plots.Plots(summarise(Sweep.read(tmp_path), tmp_path).groups[0]).draw()
+    monkeypatch.setattr(comparison, "svg_of", lambda axes: axes)
+    (differences, curves), _ = comparison.Plots(summarise(Sweep.read(tmp_path), tmp_path).groups[0]).draw()
     margin = 12.7062 * 0.05  # Student's t at one degree of freedom, times the standard error
     bar = differences.svg.collections[0].get_segments()[0][:, 0]
     assert list(bar) == pytest.approx([-0.95 - margin, -0.95 + margin], abs=1e-4)
@@ -177,7 +177,7 @@ def test_many_arms_are_all_listed_and_only_some_are_drawn(cli):
         (None, ["."], "holds no runs"),
         (None, [".", "seeds=2"], "seeds would do nothing"),
         ("[", ["."], "sweep.json is damaged"),
-        ('{"format": 2}', ["."], "has format 2"),
+        ('{"format": 3}', ["."], "has format 3"),
     ],
 )
 def test_report_refuses_what_is_not_a_sweep(cli, manifest, arguments, message):

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from plugformer.sweeps.analysis.factorial import effects
-from plugformer.sweeps.analysis.statistics import UNDETECTED, Contrast, estimate, judge
+from plugformer.sweeps.analysis.statistics import UNDETECTED, Contrast, effects, estimate, judge
 
 SWEEPS = 4000
 SAMPLING_ERROR = 3 * math.sqrt(0.05 * 0.95 / SWEEPS)

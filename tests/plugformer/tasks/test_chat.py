@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import plugformer
-from plugformer.tasks.turns import Turns
+from plugformer.tasks.loss_mask import Turns
 from support.peers import byte_tokenizer, tiny
 from support.runs import job, json_lines, trained
 

@@ -1,6 +1,6 @@
 import pytest
 
-from plugformer.tasks.tokens import IGNORED
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.training.loop import train
 from support.runs import job
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from plugformer.tasks.tokens import IGNORED
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.training.evaluation import evaluate
 from plugformer.training.trainer import Trainer
 from support.runs import job, reviews, write

@@ -7,7 +7,7 @@ import pytest
 import sacrebleu
 
 import plugformer
-from plugformer.tasks.overlap import bleu_tokenizer_for, overlap_scores, rouge_words
+from plugformer.tasks.seq2seq import bleu_tokenizer_for, overlap_scores, rouge_words
 from support.runs import job, table, write
 
 HINDI = "काला मोर नाचता"

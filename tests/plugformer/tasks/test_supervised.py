@@ -12,9 +12,9 @@ from PIL import Image
 from scipy.stats import spearmanr
 
 import plugformer
+from plugformer.registry.contracts.parts import IGNORED
 from plugformer.tasks.labels import class_labels
 from plugformer.tasks.seq2seq import overlap_scores
-from plugformer.tasks.tokens import IGNORED
 from support.runs import job, result, reviews, table, write
 
 SMALL = ("dim=32", "depth=1", "heads=2", "optimizer=muon", "out=run")

@@ -74,6 +74,22 @@ class MarkedStream(Stream):
         return after + 1 + int(found[-1]) if len(found) else None
 
 
+@dataclass(frozen=True)
+class Corpus:
+    training: Stream
+    held_out: Stream
+    held_out_bytes: int | None
+    """None where the text is not known."""
+    held_out_hash: str
+    """A hash of the held-out text, so the same under every tokenizer."""
+    lossless: bool
+    """Whether the held-out tokens give their text back."""
+    opening: tuple[int, ...]
+    boundary: int | None
+    """The token that closes each document; None in a single stream."""
+    notes: list[str]
+
+
 def write_split(
     text: Iterable[Passage], tokenizer: Tokenizer, bos: list[int], dtype: str, files: Sequence[IO[bytes]], scored: bool
 ) -> Tree:

@@ -1,10 +1,11 @@
-"""From a user's text to the ids that a model reads."""
+"""From a user's text to the ids that a model reads, and from generated ids back to streamed text."""
 
 import logging
+from collections.abc import Callable, Sequence
 
 from plugformer.components.architectures import Model
 from plugformer.data.tokenizers import Ids
-from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
+from plugformer.registry.contracts.tokenizer import UNFINISHED, Encoding, Tokenizer
 from plugformer.registry.errors import InputError
 from plugformer.registry.limits import LONGEST_INPUT
 
@@ -35,3 +36,31 @@ def fitted(model: Model, encoding: Encoding, text: str, truncate: bool) -> Encod
         raise InputError(f"{problem} Shorten it, or add --truncate.")
     log.warning("%s The result may be poor. --truncate cuts it there.", problem)
     return encoding
+
+
+class TextStream:
+    """Passes each new piece of text to `write`, holding a character back until all its bytes have come.
+
+    Tokens are decoded together with the `context` before them, since a word's spacing can depend on it.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), write: Callable[[str], None] | None = None
+    ) -> None:
+        self.tokenizer, self.context, self.write = tokenizer, list(context), write
+        self.start = len(tokenizer.text(context))
+        self.tokens: list[int] = []
+        self.text = ""
+
+    def add(self, tokens: Sequence[int]) -> None:
+        self.tokens += tokens
+        whole = self.tokenizer.text(self.context + self.tokens)[self.start :].rstrip(UNFINISHED)
+        if len(whole) > len(self.text):
+            if self.write is not None:
+                self.write(whole[len(self.text) :])
+            self.text = whole
+
+    def finish(self, tokens: Sequence[int]) -> str:
+        """The text of the finished `tokens`. Beam search streams nothing on the way, so all of it may be new."""
+        self.add(tokens[len(self.tokens) :])
+        return self.text

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from plugformer.sweeps.analysis.scaling import ladders_of
 from plugformer.sweeps.analysis.summary import Summary
-from plugformer.sweeps.reporting.figures import slug
+from plugformer.sweeps.reporting.plots.figures import slug
 from plugformer.sweeps.reporting.scaling_tables import ladder_tables
 from plugformer.sweeps.reporting.tables import Table, Tables, printable
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 from plugformer.sweeps.analysis.statistics import Estimate, estimate
 from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary
 from plugformer.sweeps.outcomes import Curve, Outcome
-from plugformer.sweeps.reporting.figures import Plot, new_axes, styled, svg_of
+from plugformer.sweeps.reporting.plots.figures import Plot, new_axes, styled, svg_of
 from plugformer.sweeps.reporting.tables import COSTS, costs_shown, printable
 
 PALETTE = ("#4d4d4d", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b3294", "#8c564b", "#999900")

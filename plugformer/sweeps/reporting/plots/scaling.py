@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from plugformer.sweeps.analysis.scaling import COSTS, Ladder, LadderArm, ratios
-from plugformer.sweeps.reporting.figures import Plot, log_scale, new_axes, styled
-from plugformer.sweeps.reporting.plots import PALETTE, SPENT, Plots
+from plugformer.sweeps.reporting.plots.comparison import PALETTE, SPENT, Plots
+from plugformer.sweeps.reporting.plots.figures import Plot, log_scale, new_axes, styled
 
 
 class ScalingPlots(Plots):

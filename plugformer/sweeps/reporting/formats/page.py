@@ -11,10 +11,10 @@ from plugformer.sweeps.analysis.scaling import Ladder, ladders_of
 from plugformer.sweeps.analysis.statistics import BETTER, WORSE
 from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary, Summary
 from plugformer.sweeps.outcomes import DIVERGED
-from plugformer.sweeps.reporting.diagnostic_plots import diagnosed_run, diagnostic_plots
-from plugformer.sweeps.reporting.figures import Plot
-from plugformer.sweeps.reporting.plots import Plots
-from plugformer.sweeps.reporting.scaling_plots import ScalingPlots
+from plugformer.sweeps.reporting.plots.comparison import Plots
+from plugformer.sweeps.reporting.plots.diagnostics import diagnosed_run, diagnostic_plots
+from plugformer.sweeps.reporting.plots.figures import Plot
+from plugformer.sweeps.reporting.plots.scaling import ScalingPlots
 from plugformer.sweeps.reporting.scaling_tables import ladder_tables
 from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
 

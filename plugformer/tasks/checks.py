@@ -1,0 +1,58 @@
+"""Refusing a model that does not suit a task, with a message that says what to change."""
+
+from plugformer.components.architectures import Model
+from plugformer.components.model.stack import too_long
+from plugformer.registry.errors import ConfigError
+
+
+def check_decoder(model: Model, task: str) -> None:
+    """Refuse a model that cannot be trusted to predict its own next input."""
+    architecture = f"architecture={model.spec.architecture.name}"
+    if not model.causal:
+        raise ConfigError(
+            f"{architecture} can see the future, so under task={task} it would copy each next token and the loss "
+            "would mean nothing. Use architecture=decoder_only."
+        )
+    if model.reads_source:
+        raise ConfigError(
+            f"{architecture} needs a source, and task={task} has none. "
+            "Use architecture=decoder_only, or task=seq2seq or task=reverse."
+        )
+
+
+def check_translator(model: Model, task: str) -> None:
+    if not (model.reads_source and model.causal):
+        raise ConfigError(
+            f"task={task} maps a source to a target, which architecture={model.spec.architecture.name} cannot. "
+            "Use architecture=encoder_decoder."
+        )
+
+
+def check_one_stack(model: Model, task: str) -> None:
+    if model.reads_source:
+        raise ConfigError(
+            f"architecture={model.spec.architecture.name} needs a source and a target, and task={task} has one "
+            "input. Use architecture=encoder_only."
+        )
+
+
+def check_fits(model: Model, length: int, cause: str) -> None:
+    """Refuse a head that gives no tokens, and whatever `check_reads` does."""
+    if not model.head.predicts_tokens:
+        raise ConfigError(f"head={model.spec.head.name} gives no logits over tokens. Use head=lm.")
+    check_reads(model, length, cause)
+
+
+def check_reads(model: Model, length: int, cause: str) -> None:
+    """Refuse a model that cannot read `length` tokens."""
+    if model.embedding.image_format is not None:
+        raise ConfigError(
+            f"embedding={model.spec.embedding.name} reads images, and this task has tokens. Use task=image."
+        )
+    check_positions(model, length, cause)
+
+
+def check_positions(model: Model, length: int, cause: str) -> None:
+    for stack in model.stacks:
+        if stack.limit is not None and length > stack.limit:
+            raise ConfigError(f"{cause}: {too_long(length, stack.limit)}")
