@@ -5,7 +5,7 @@ READY = $(VENV)/.ready
 PEERS = $(VENV)/.peers
 DATA ?= data
 
-.PHONY: demo test test-hub lint catalogue bench bench-attention bench-ideas bench-parts gpu-check
+.PHONY: demo test test-hub lint reference docs bench bench-attention bench-ideas bench-parts gpu-check
 
 demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
@@ -21,11 +21,14 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	rm -rf .lint && mkdir -p .lint/plugformer
 	cd .lint/plugformer && ln -s ../../plugformer/* ../../registry ../../components ../../plugins ../../conf .
-	$(BIN)/mypy -p plugformer
+	$(BIN)/mypy -p plugformer -m docs.generate_reference
 	cd .lint && $(abspath $(BIN))/lint-imports --no-cache ../pyproject.toml
 
-catalogue: $(READY)
-	$(BIN)/plugformer list --markdown > docs/components.md
+reference: $(READY)
+	$(BIN)/python docs/generate_reference.py
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 bench: $(PEERS)
 	$(BIN)/python benchmarks/speed.py --data "$(DATA)" $(PARTS)

@@ -16,7 +16,9 @@ from plugformer.registry.options import REQUIRED, Option, type_name
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("kind", nargs="?", metavar="KIND", help="one kind, or `model` or `experiment`")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--markdown", action="store_true", help="print the catalogue that docs/components.md holds")
+    parser.add_argument(
+        "--markdown", action="store_true", help="print the catalogue that docs/reference/parts.md holds"
+    )
 
 
 def run(args: Namespace) -> int:
