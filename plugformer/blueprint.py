@@ -15,7 +15,7 @@ from plugformer.components.model.network import Lineage
 from plugformer.components.weights import tensors_of
 from plugformer.composition.builder import assemble, outline
 from plugformer.composition.config import Config
-from plugformer.composition.first_weights import initialise
+from plugformer.composition.initialisation import initialise
 from plugformer.composition.overrides import root_of
 from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import STANDARD, ModelSpec, Tree

@@ -9,8 +9,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.backends.auto import Auto
 from plugformer.components.model.layer_context import DENSE_SCORES
 from plugformer.components.model.wiring import Wiring
-from plugformer.composition.builder import outline
-from plugformer.composition.part_builder import plain_backends
+from plugformer.composition.builder import outline, plain_backends
 from plugformer.composition.spec import Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.backend import Backend, Request, refusal

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from plugformer.blueprint import plan_model
 from plugformer.checkpoints.opening import open_pretrained
-from plugformer.cli.commands import COMMANDS
+from plugformer.cli import COMMANDS
 from plugformer.composition.files import SLOTS, Files
 from plugformer.composition.keys import MODEL_KEYS
 from plugformer.composition.overrides import first_value, merged

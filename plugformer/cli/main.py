@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from plugformer.cli.commands import COMMANDS
+from plugformer.cli import COMMANDS
 from plugformer.cli.streams import use_utf8
 from plugformer.registry.errors import PlugformerError, PluginWarning, suggest
 

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from plugformer.registry.errors import ConfigError
-from plugformer.scaffold.writer import kinds, write_plugin
+from plugformer.scaffold import kinds, write_plugin
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -14,8 +14,8 @@ from plugformer.checkpoints.format import write_checkpoint
 from plugformer.components.architectures import Model
 from plugformer.components.precision import without_autocast
 from plugformer.components.torch_internals import DispatchMode
+from plugformer.composition.builder import plain_backends
 from plugformer.composition.config import configure
-from plugformer.composition.part_builder import plain_backends
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import RANDOM, ROWS, padded_and_packed

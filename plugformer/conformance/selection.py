@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import torch
 
+from plugformer.composition.builder import plain_backends
 from plugformer.composition.overrides import key_of, quoted
-from plugformer.composition.part_builder import plain_backends
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.conformance import (
     backend_laws,

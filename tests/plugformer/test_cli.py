@@ -9,7 +9,7 @@ import torch
 import yaml
 from matplotlib.image import imread
 
-from plugformer.cli.commands import COMMANDS
+from plugformer.cli import COMMANDS
 
 PLUGIN = '''
 import plugformer, torch

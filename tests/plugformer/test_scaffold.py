@@ -2,7 +2,7 @@ import pytest
 
 from plugformer.conformance import checks
 from plugformer.registry.discovery import load_file
-from plugformer.scaffold.writer import kinds
+from plugformer.scaffold import kinds
 from support.kit import first_of_each_architecture, quickly
 
 MODEL_KINDS = "architecture attention pattern backend positional norm activation feedforward block embedding head init"

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 
 from plugformer.components.seeds import derive
-from plugformer.composition.part_builder import plain_backends
+from plugformer.composition.builder import plain_backends
 from plugformer.conformance import model_laws, sequence_laws
 from plugformer.conformance.check import Check, Law
 from plugformer.conformance.comparison import Violation
