@@ -13,7 +13,6 @@ from plugformer.components import (
     parametrizations,
     patterns,
     scans,
-    word2vec,
 )
 from plugformer.components.attention import differential, gated_delta, latent, mamba2, recurrent, short_conv, softmax
 from plugformer.components.backends import auto, reference
@@ -80,7 +79,7 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("block", "conv_pre_norm", blocks.ConvPreNorm)
     registry.add("embedding", "token", embeddings.Token)
     registry.add("embedding", "patch", embeddings.Patch)
-    registry.add("embedding", "word2vec", word2vec.Word2Vec)
+    registry.add("embedding", "word2vec", embeddings.Word2Vec)
     registry.add("head", "lm", heads.LanguageHead)
     registry.add("head", "classifier", heads.Classifier)
     registry.add("head", "tagger", heads.Tagger)

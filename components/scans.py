@@ -1,10 +1,13 @@
 """Kernels for linear recurrences."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from plugformer.components.kernels.chunked_scan import chunked_scan
 from plugformer.registry.contracts.scan import Recurrence, Scan
+from plugformer.registry.errors import BackendError, ConfigError, PluginError, suggest
 
 
 class Recurrent(Scan):
@@ -34,3 +37,40 @@ class Chunked(Scan):
 
     def __call__(self, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
         return chunked_scan(recurrence)
+
+
+def prepared(given: Recurrence, mask: Tensor | None, starts: Tensor | None, path: str) -> Recurrence:
+    """With the types that the contract promises, and with padding and documents worked into the decay."""
+    (batch, key_heads, length, key_width), (_, heads, _, value_width) = given.key.shape, given.value.shape
+    wanted = {"query": given.key.shape, "value": (batch, heads, length, value_width)}
+    wanted |= {"log_decay": (batch, heads, length), "state": (batch, heads, key_width, value_width)}
+    for name, shape in (wanted | ({} if given.beta is None else {"beta": (batch, heads, length)})).items():
+        if (found := getattr(given, name).shape) != shape:
+            raise PluginError(f"{path} gives context.scan a {name} of shape {list(found)}, and not {list(shape)}.")
+    if heads % key_heads:
+        raise PluginError(f"{path} gives context.scan {key_heads} key heads, which do not divide its {heads} heads.")
+    exact = torch.promote_types(given.value.dtype, torch.float32)
+    key, log_decay = given.key, given.log_decay.to(exact)
+    if mask is not None:
+        key, log_decay = key.masked_fill(~mask[:, None, :, None], 0), log_decay.masked_fill(~mask[:, None], 0)
+    if starts is not None:
+        log_decay = log_decay.masked_fill(starts[:, None], -torch.inf)
+    beta = None if given.beta is None else given.beta.to(exact)
+    return Recurrence(given.query, key, given.value, log_decay, beta, given.state.to(exact))
+
+
+def choose_scan(scans: Mapping[str, Scan], asked: str, recurrence: Recurrence, path: str) -> str:
+    """One token always goes by the formula, so that a step of decoding can be replayed."""
+    if asked != "auto" and asked not in scans:
+        raise ConfigError(f"{path} asks for kernel={asked}, and no scan has that name. {suggest(asked, scans)}")
+    if recurrence.value.shape[2] == 1:
+        return "recurrent"
+    if asked != "auto":
+        if (reason := scans[asked].declines(recurrence)) is not None:
+            raise BackendError(f"kernel={asked} cannot serve {path}: {reason}")
+        return asked
+    best = "recurrent"
+    for name, scan in scans.items():  # torch.compile cannot trace max() with a key
+        if scan.declines(recurrence) is None and scan.preference(recurrence) > scans[best].preference(recurrence):
+            best = name
+    return best

@@ -3,9 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.attention.gates import require_causal, without_padding
 from plugformer.components.attention.heads import head_width, split_heads
-from plugformer.components.attention.scan_mixer import ScanMixer
+from plugformer.components.attention.linear_time import ScanMixer, require_causal, without_padding
 from plugformer.components.precision import at_least_float32
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Context

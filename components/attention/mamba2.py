@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plugformer.components.attention.gates import require_causal, without_padding
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
-from plugformer.components.attention.scan_mixer import ScanMixer
+from plugformer.components.attention.linear_time import ScanMixer, require_causal, without_padding
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.parts import Factory

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from plugformer.components.attention.gates import require_causal
+from plugformer.components.attention.linear_time import require_causal
 from plugformer.components.sequence_ops import CausalConv
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Attention, Context

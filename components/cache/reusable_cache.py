@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from plugformer.components.cache.beam_ancestry import Ancestry
-from plugformer.components.cache.kv_cache import Cache, Cached
+from plugformer.components.cache.kv_cache import Ancestry, Cache, Cached
 from plugformer.components.inputs import new_tally
 from plugformer.registry.contracts.attention import Tensors
 

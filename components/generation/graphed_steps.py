@@ -15,7 +15,7 @@ from plugformer.components.modes import unreadable
 from plugformer.components.precision import autocast_dtype
 from plugformer.components.replay.cast_weights import CastWeights
 from plugformer.components.replay.cuda_graph import CudaGraph, warm_up
-from plugformer.components.replay.operator_log import OperatorLog
+from plugformer.components.replay.guards import OperatorLog
 from plugformer.components.snapshot import WeightSnapshot
 
 SLOTS = 128

@@ -14,13 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.kernels import dense_attention
-from plugformer.components.kernels.strips import by_strips
-from plugformer.components.kernels.tile_bias import altered_bias, tile_bias
-from plugformer.components.kernels.tile_score_mod import TileScoreMod
+from plugformer.components.kernels.tile_scores import TileScoreMod, altered_bias, tile_bias
 from plugformer.components.kernels.tiling import (
     Strip,
     Tile,
     bounds_from_shape,
+    by_strips,
     fits_one_tile,
     penalty_of,
     strips_from_shape,

@@ -11,10 +11,10 @@ from torch import Tensor
 from plugformer.components.cache.kv_cache import LayerCache, stored_dtype
 from plugformer.components.kernels.dense_attention import grouped_product, largest_score, unmasked_scores
 from plugformer.components.model.forward_pass import Pass, handed_on
-from plugformer.components.model.scanning import choose_scan, prepared
 from plugformer.components.model.score_mods import combined
 from plugformer.components.model.wiring import Wiring
 from plugformer.components.precision import autocast_dtype, without_autocast
+from plugformer.components.scans import choose_scan, prepared
 from plugformer.registry.contracts.attention import Context, Heads
 from plugformer.registry.contracts.backend import Request, refusal
 from plugformer.registry.contracts.optional import Counting, Stateful, Tensors

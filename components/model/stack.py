@@ -13,8 +13,7 @@ from plugformer.components.inputs import Inputs, locate
 from plugformer.components.model.context import CrossContext, SelfContext
 from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
 from plugformer.components.model.modified_context import ModifiedContext
-from plugformer.components.model.rewiring import rewired
-from plugformer.components.model.wiring import Wiring
+from plugformer.components.model.wiring import Wiring, rewired
 from plugformer.components.modes import left_to_device, readable
 from plugformer.components.torch_internals import assert_on_device, hooks_own_call
 from plugformer.registry.contracts.parts import Block

@@ -1,7 +1,7 @@
 """What each layer's attention is connected to."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -14,6 +14,7 @@ from plugformer.registry.contracts.pattern import Pattern, Reach
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.scan import Scan
 from plugformer.registry.contracts.sight import Sight, Span
+from plugformer.registry.errors import ConfigError
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,3 +96,51 @@ def stateful_modules(layer: nn.Module, attention: Attention) -> tuple[tuple[str,
     """For `Wiring.stateful`."""
     others = ((f"{name}.", m) for name, m in layer.named_modules() if isinstance(m, Stateful) and m is not attention)
     return ("", attention), *others
+
+
+def rewired(wiring: Wiring, layer: nn.Module) -> Wiring:
+    """For the parts that `layer` now holds. It is `wiring` itself if they are the same, or are merely wrapped."""
+    attention, cross = wiring.attention, wiring.cross_attention
+    if not (_holds(layer, attention) and (cross is None or _holds(layer, cross))):
+        newcomers = [found for found in _attentions(layer) if found is not attention and found is not cross]
+        if newcomers and not _holds(layer, attention):
+            attention = newcomers.pop(0)
+        if newcomers and cross is not None and not _holds(layer, cross):
+            cross = newcomers.pop(0)
+    modifiers = _modifiers(attention, wiring)
+    same_modifiers = len(modifiers) == len(wiring.modifiers) and all(
+        modifiers.get(attached.name) is attached.modifier for attached in wiring.modifiers
+    )
+    if same_modifiers and attention is wiring.attention and cross is wiring.cross_attention:
+        return wiring
+    return replace(
+        wiring,
+        attention=attention,
+        cross_attention=cross,
+        modifiers=tuple(Attached(name, modifier, modifier.changes()) for name, modifier in modifiers.items()),
+        stateful=stateful_modules(layer, attention),
+        plain_attend=claim_plain_attend(attention, cross),
+    )
+
+
+def _holds(layer: nn.Module, part: nn.Module) -> bool:
+    return any(module is part for module in layer.modules())
+
+
+def _attentions(module: nn.Module) -> list[Attention]:
+    """In the order that they were added, without those inside another."""
+    if isinstance(module, Attention):
+        return [module]
+    return [found for child in module.children() for found in _attentions(child)]
+
+
+def _modifiers(attention: Attention, wiring: Wiring) -> dict[str, Modifier]:
+    held = next((child for name, child in attention.named_children() if name == "modifiers"), None)
+    children = dict(held.items()) if isinstance(held, nn.ModuleDict) else {}
+    for attached in wiring.modifiers:
+        if attached.name in children and not isinstance(children[attached.name], Modifier):
+            raise ConfigError(
+                f"modifiers.{attached.name} of {wiring.path} was replaced by {type(children[attached.name]).__name__}, "
+                "which would never be called. Put a plugformer.Modifier there, or delete the entry."
+            )
+    return {name: child for name, child in children.items() if isinstance(child, Modifier)}

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from plugformer.components.modes import unreadable
-from plugformer.components.replay.trace_guard import TraceGuard
+from plugformer.components.replay.guards import TraceGuard
 from plugformer.components.torch_internals import transformed
 
 ABOUT_SHAPE = {"__get__", "__len__", "dim", "size", "stride", "numel", "is_floating_point", "promote_types"}

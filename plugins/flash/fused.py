@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from plugformer.components.kernels.strips import by_strips
-from plugformer.components.kernels.tile_bias import altered_bias
-from plugformer.components.kernels.tiling import bounds_from_shape, fits_one_tile
+from plugformer.components.kernels.tile_scores import altered_bias
+from plugformer.components.kernels.tiling import bounds_from_shape, by_strips, fits_one_tile
 from plugformer.components.torch_internals import forward_mode, transformed
 from plugformer.plugins.flash.cuda_kernels import ALIGNMENT, SWITCHES, CudaKernels, cuda_kernels
 from plugformer.plugins.flash.masks import additive_mask, farthest_apart, form_of, needs_mask

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.kernels.tile_bias import bias_by_distance
+from plugformer.components.kernels.tile_scores import bias_by_distance
 from plugformer.registry.contracts.backend import Request
 from plugformer.registry.contracts.sight import Sight
 

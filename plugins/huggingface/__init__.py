@@ -3,11 +3,10 @@
 A package that adds a family of its own imports what it needs from here.
 """
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families import FAMILIES
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers
 from plugformer.plugins.huggingface.families.experts import WithExperts
-from plugformer.plugins.huggingface.family import Family, Form
+from plugformer.plugins.huggingface.family import Facts, Family, Form
 from plugformer.plugins.huggingface.importer import HuggingFace
 from plugformer.plugins.huggingface.tokenizer import HubTokenizer
 from plugformer.registry.catalog import Registrar

@@ -11,9 +11,8 @@ from typing import Any
 from torch import Size, Tensor
 
 from plugformer.components.architectures import Model
-from plugformer.plugins.huggingface import generation, sentences, tokenizer, weights
-from plugformer.plugins.huggingface.facts import Facts
-from plugformer.plugins.huggingface.family import SCORES, Documents, Family, Tree
+from plugformer.plugins.huggingface import generation, sentence_transformers, tokenizer, weights
+from plugformer.plugins.huggingface.family import SCORES, Documents, Facts, Family, Tree
 from plugformer.plugins.huggingface.hub import Repository, library
 from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
 from plugformer.registry.discovery import installed
@@ -78,7 +77,7 @@ class HubModel(Pretrained):
             log.warning("%s has no head and no modules.json here, so head=pooled takes its defaults.", self.source)
         self.tokenizer = tokenizer.HubTokenizer.of(repository)
         if self.tokenizer is not None:
-            self.tokenizer.trained_length = sentences.trained_length(repository.document)
+            self.tokenizer.trained_length = sentence_transformers.trained_length(repository.document)
         self.origin = {"huggingface": {key: self.family.config.get(key) for key in ("model_type", "pad_token_id")}}
         # The options that the family's other heads have, for when a task swaps the head. Its first form of each wins.
         heads = [self.family.head(form) for form in reversed([*self.family.forms.values()])]
@@ -103,7 +102,7 @@ def interpret(documents: Documents, source: str, stored: weights.Stored | Tree) 
     except Exception as error:  # its validators have no common base
         raise CheckpointError(f"{source}: config.json is not valid: {' '.join(str(error).split())}") from None
     try:
-        pooled = sentences.head(documents, source)
+        pooled = sentence_transformers.head(documents, source)
         bare = [name for name, form in kind.forms.items() if not form.names] if pooled else []
         family = kind(config, (bare or raw.get("architectures") or list(kind.forms))[0], source)
         config |= family.inspect(stored) if isinstance(stored, weights.Stored) else stored
@@ -141,7 +140,7 @@ def _documents(kind: type[Family], config: Tree, facts: Facts) -> Tree:
     documents: Tree = {"config.json": common | {k: v for k, v in config.items() if k[0] != "_"}}
     if fitting and "normalize" in head.options:
         length = None if model.tokenizer is None else model.tokenizer.trained_length
-        documents |= sentences.documents(head.options, facts.spec.dim, length)
+        documents |= sentence_transformers.documents(head.options, facts.spec.dim, length)
     if model.causal and model.head.predicts_tokens:
         documents["generation_config.json"] = generation.document(model)[0]
         documents["generation_config.json"] |= {"use_cache": config["use_cache"]} if "use_cache" in config else {}

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from plugformer.plugins.huggingface.facts import Facts
-from plugformer.plugins.huggingface.family import Family, Tree
+from plugformer.plugins.huggingface.family import Facts, Family, Tree
 
 OPTIONS: dict[str, dict[str, str]] = {
     "default": {},

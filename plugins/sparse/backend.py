@@ -1,7 +1,8 @@
 """Choosing between FlexAttention and the block path."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,7 +14,6 @@ from plugformer.components.torch_internals import transformed
 from plugformer.plugins.sparse import flex, flex_support, narrow
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.block_layout import occupied_strips
-from plugformer.plugins.sparse.mask_cache import cached_mask
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 
 SHORT = 256
@@ -93,3 +93,27 @@ def _in_blocks(request: Request) -> Kernel:
     arranged = arrangement.of(request)
     strips = cached_mask(request, "blocks", lambda: occupied_strips(arranged))
     return arrangement.around((narrow.kernel if narrow.serves(arranged, strips) else tiled)(arranged, strips))
+
+
+LIMIT = 32
+
+T = TypeVar("T")
+_kept: dict[tuple[object, ...], tuple[object, Any]] = {}
+
+
+def cached_mask(request: Request, what: str, make: Callable[[], T]) -> T:
+    """`make()`, reused within the pass, and by later passes of the same shape if columns alone decide who sees whom."""
+    sight = request.sight
+    if torch.compiler.is_compiling() or not sight.regular or sight.offset:
+        if what not in request.scratch:
+            request.scratch[what] = make()
+        made: T = request.scratch[what]
+        return made
+    # A batch-wide span makes a batch-wide mask, and one made in inference mode cannot be used in training.
+    shape = (*sight.queries.order.shape, sight.keys.length, request.device, torch.is_inference_mode_enabled())
+    key = (what, id(sight.pattern), sight.causal, *shape)
+    _kept[key] = _kept.pop(key) if key in _kept else (sight.pattern, make())  # held, so that its id is not reused
+    value: T = _kept[key][1]
+    if len(_kept) > LIMIT:
+        del _kept[next(iter(_kept))]
+    return value

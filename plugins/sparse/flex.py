@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
-from plugformer.components.kernels.tile_bias import altered_bias
+from plugformer.components.kernels.tile_scores import altered_bias
 from plugformer.components.torch_internals import backward_compiled_at_once, recompile_limit, transformed
 from plugformer.plugins.sparse.flex_support import NotCompiled
 from plugformer.registry.contracts.backend import Kernel, Request

@@ -11,7 +11,7 @@ import plugformer
 from plugformer.components.generation import graphed_steps, steps
 from plugformer.components.generation.generate import generate
 from plugformer.components.generation.session import Memory
-from plugformer.components.replay.operator_log import OperatorLog
+from plugformer.components.replay.guards import OperatorLog
 from plugformer.plugins.flash import fused
 from support import assert_close, small, tokens
 from support.graphs import imitate_graphs, watch_graphs

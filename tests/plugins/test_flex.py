@@ -10,7 +10,7 @@ from torch._inductor.exc import InductorError
 from plugformer import PluginWarning, ScoreMod, component
 from plugformer.plugins.sparse import flex, flex_support
 from plugformer.plugins.sparse.arrangement import arrange
-from plugformer.plugins.sparse.mask_cache import cached_mask
+from plugformer.plugins.sparse.backend import cached_mask
 from plugformer.training.devices.activation_checkpointing import recompute_layers
 from plugformer.training.devices.hardware import Hardware
 from support import assert_close, gradients_of, small, tokens

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.t5 import SHARED
 from plugformer.plugins.huggingface.family import (
     TABLE,
     Documents,
+    Facts,
     Family,
     Form,
     Tree,

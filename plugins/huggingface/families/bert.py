@@ -3,8 +3,16 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from plugformer.plugins.huggingface.facts import Facts
-from plugformer.plugins.huggingface.family import Documents, Family, Form, Tree, activation_name, projections, within
+from plugformer.plugins.huggingface.family import (
+    Documents,
+    Facts,
+    Family,
+    Form,
+    Tree,
+    activation_name,
+    projections,
+    within,
+)
 from plugformer.plugins.huggingface.layouts import Offset, Place
 
 MASKED = {"name": "lm", "tied": True, "bias": True, "transform": True}

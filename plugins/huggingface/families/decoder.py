@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 from plugformer.plugins.huggingface import rotary
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.gpt2 import LAST_TOKEN_CLASSIFIER
 from plugformer.plugins.huggingface.family import (
     Documents,
+    Facts,
     Family,
     Form,
     Tree,

@@ -4,10 +4,9 @@ import math
 from collections.abc import Mapping
 
 from plugformer.components.attention.latent import LatentAttention
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers, mlp_names
 from plugformer.plugins.huggingface.families.experts import WithExperts, expert_names, has_experts, routed
-from plugformer.plugins.huggingface.family import Tree, parts_of
+from plugformer.plugins.huggingface.family import Facts, Tree, parts_of
 from plugformer.plugins.huggingface.layouts import Layout, Split
 
 LATENT_EPS = 1e-6

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from plugformer.components.experts.moe import Experts, MixtureOfExperts
-from plugformer.components.experts.routing import Routing
-from plugformer.plugins.huggingface.facts import Facts
+from plugformer.components.experts.moe import Experts, MixtureOfExperts, Routing
 from plugformer.plugins.huggingface.families.decoder import Decoder, in_layers
-from plugformer.plugins.huggingface.family import Tree
+from plugformer.plugins.huggingface.family import Facts, Tree
 from plugformer.plugins.huggingface.layouts import Place, Split
 
 MATRICES = ("gate", "up", "down")

@@ -1,9 +1,8 @@
 """Gemma 2, with norms on both sides of each sublayer and soft caps; and Gemma 3, with QK norm for the scores' cap."""
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import HEAD_NORMS, Decoder, forms_of, in_layers
 from plugformer.plugins.huggingface.families.gpt2 import LAST_TOKEN_CLASSIFIER
-from plugformer.plugins.huggingface.family import Documents, Form, Tree
+from plugformer.plugins.huggingface.family import Documents, Facts, Form, Tree
 from plugformer.plugins.huggingface.layouts import LessOne
 
 NORMS = {

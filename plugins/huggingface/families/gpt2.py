@@ -1,7 +1,15 @@
 """GPT-2."""
 
-from plugformer.plugins.huggingface.facts import Facts
-from plugformer.plugins.huggingface.family import Documents, Family, Form, Tree, activation_name, dropouts, within
+from plugformer.plugins.huggingface.family import (
+    Documents,
+    Facts,
+    Family,
+    Form,
+    Tree,
+    activation_name,
+    dropouts,
+    within,
+)
 from plugformer.plugins.huggingface.layouts import Fused
 
 QKV = ("query", "key", "value")

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 
 from plugformer.plugins.huggingface import rotary
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers
 from plugformer.plugins.huggingface.families.experts import WithExperts, routed
-from plugformer.plugins.huggingface.family import Documents, Tree, parts_of
+from plugformer.plugins.huggingface.family import Documents, Facts, Tree, parts_of
 from plugformer.plugins.huggingface.layouts import Interleaved, Layout
 
 FUSED = {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}

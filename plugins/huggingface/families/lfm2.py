@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from plugformer.components.attention.short_conv import ShortConv
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import FULL, Decoder, forms_of, in_layers
-from plugformer.plugins.huggingface.family import Tree, parts_of, projections
+from plugformer.plugins.huggingface.family import Facts, Tree, parts_of, projections
 from plugformer.plugins.huggingface.layouts import Fused, Layout
 
 BCX = ("attention.input_gate", "attention.output_gate", "attention.value")

@@ -1,8 +1,7 @@
 """Llama; Mistral, which adds a sliding window; and SmolLM3, which leaves RoPE out of some layers."""
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of
-from plugformer.plugins.huggingface.family import Tree
+from plugformer.plugins.huggingface.family import Facts, Tree
 
 
 class Llama(Decoder):

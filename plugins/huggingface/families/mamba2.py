@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping
 
 from plugformer.components.attention import mamba2
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import forms_of, in_layers
-from plugformer.plugins.huggingface.family import Documents, Family, Tree, parts_of
+from plugformer.plugins.huggingface.family import Documents, Facts, Family, Tree, parts_of
 from plugformer.plugins.huggingface.layouts import Fused, Layout, Split
 
 INPUTS = ("attention.gate", "attention.value", "attention.key", "attention.query", "attention.decay.step")

@@ -1,9 +1,8 @@
 """Mixtral: Mistral with a mixture of experts in each layer."""
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of
 from plugformer.plugins.huggingface.families.experts import WithExperts, expert_names, routed
-from plugformer.plugins.huggingface.family import Tree
+from plugformer.plugins.huggingface.family import Facts, Tree
 
 
 class Mixtral(WithExperts):

@@ -1,11 +1,11 @@
 """ModernBERT: an encoder with RoPE, GeGLU and windows in most layers."""
 
 from plugformer.plugins.huggingface import rotary
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import FULL, GATE_UP, QKV, SLIDING
 from plugformer.plugins.huggingface.family import (
     ACTIVATIONS,
     Documents,
+    Facts,
     Family,
     Form,
     Tree,

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from plugformer.plugins.huggingface import rotary
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.gpt2 import LAST_TOKEN_CLASSIFIER, QKV
-from plugformer.plugins.huggingface.family import Documents, Family, Form, Tree, activation_name, within
+from plugformer.plugins.huggingface.family import Documents, Facts, Family, Form, Tree, activation_name, within
 from plugformer.plugins.huggingface.layouts import Fused, Place
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import GATE_UP, QKV, Decoder, forms_of, in_layers
-from plugformer.plugins.huggingface.family import Documents, Tree, parts_of
+from plugformer.plugins.huggingface.family import Documents, Facts, Tree, parts_of
 from plugformer.plugins.huggingface.layouts import Fused, Layout, Split
 
 

@@ -2,10 +2,9 @@
 
 from typing import ClassVar
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import HEAD_NORMS, Decoder, forms_of
 from plugformer.plugins.huggingface.families.experts import WithExperts, expert_names, has_experts, routed
-from plugformer.plugins.huggingface.family import Tree
+from plugformer.plugins.huggingface.family import Facts, Tree
 
 
 class Qwen2(Decoder):

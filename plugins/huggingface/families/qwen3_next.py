@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 
 from plugformer.components.attention.gated_delta import GatedDelta
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.decoder import FULL, forms_of, in_layers, mlp_names
 from plugformer.plugins.huggingface.families.experts import has_experts
 from plugformer.plugins.huggingface.families.qwen import Qwen3Moe
-from plugformer.plugins.huggingface.family import Documents, Tree, parts_of
+from plugformer.plugins.huggingface.family import Documents, Facts, Tree, parts_of
 from plugformer.plugins.huggingface.layouts import Fused, Layout, LessOne, Split
 
 LINEAR = "linear_attention"

@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.family import (
     TABLE,
     Documents,
+    Facts,
     Family,
     Form,
     Tree,

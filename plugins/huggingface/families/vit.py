@@ -4,9 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from plugformer.plugins.huggingface.facts import Facts
 from plugformer.plugins.huggingface.families.bert import CLASSIFIER, POSITIONS, encoder_body, encoder_config
-from plugformer.plugins.huggingface.family import Documents, Family, Form, Tree, projections, within
+from plugformer.plugins.huggingface.family import Documents, Facts, Family, Form, Tree, projections, within
 from plugformer.plugins.huggingface.layouts import Kernels, Place, Wrapped
 
 PREPROCESSOR = "preprocessor_config.json"
