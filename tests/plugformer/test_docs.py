@@ -6,12 +6,33 @@ from pathlib import Path
 
 import pytest
 
+from support.runs import write
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDES_WITH_DATA = "ablations data data-formats findings launchers scaling tasks training zero-shot".split()
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.S)
+
+
+def commands(page):
+    """The arguments of each `plugformer` command on a page."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("plugformer ")]
+
+
+def without_training(command):
+    """A sweep only plans, and a single run takes two steps."""
+    if command[0] == "ablate":
+        return [*command, "--dry-run"]
+    return [word.replace("train.steps=300", "train.steps=2") for word in command]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_the_catalogue_is_current(cli):
@@ -20,34 +41,50 @@ def test_the_catalogue_is_current(cli):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
 
 
-@pytest.mark.parametrize("page", ["docs/configuration.md", "docs/attention.md"])
+@pytest.mark.parametrize("page", ["docs/configuration.md", "docs/attention.md", "docs/models.md"])
 def test_commands_run(cli, page):
-    for line in blocks(page, "sh")[0].replace("\\\n", " ").splitlines():
-        assert cli(*shlex.split(line)[1:]).out
+    write("conf/experiment/windows.yaml", blocks("docs/configuration.md", "yaml")[0])
+    for command in commands(page):
+        assert cli(*without_training(command)).out
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES_WITH_DATA)])
+def test_commands_that_need_data_have_valid_keys(cli, page):
+    """Left out are those that need a download, a plugin or a package that the tests do not install."""
+    write("conf/experiment/mixers.yaml", blocks("docs/ablations.md", "yaml")[0])
+    checked = [
+        command
+        for command in commands(page)
+        if command[0] in ("describe", "train", "ablate")
+        and not any(word.startswith(("pretrained=", "--plugin", "hydra/sweeper=")) for word in command)
+    ]
+    assert checked
+    for command in checked:
+        assert cli(*command, "--cfg", "job").out
 
 
 def test_the_tutorial_runs_with_short_trainings(registry, cli, tmp_path):
     (tmp_path / "reglu.py").write_text(blocks("docs/tutorial.md", "python")[0])
-    for line in "".join(blocks("docs/tutorial.md", "sh")).replace("\\\n", " ").splitlines():
-        words = shlex.split(line.replace("train.steps=300", "train.steps=2"))
-        assert cli(*words[1:], *["--dry-run"] * ("ablate" in words)).out
+    for command in commands("docs/tutorial.md"):
+        assert cli(*without_training(command)).out
 
 
-def test_the_experiment_file_composes(cli, tmp_path):
-    (tmp_path / "conf/experiment").mkdir(parents=True)
-    (tmp_path / "conf/experiment/windows.yaml").write_text(blocks("docs/configuration.md", "yaml")[0])
+def test_the_experiment_file_composes(cli):
+    write("conf/experiment/windows.yaml", blocks("docs/configuration.md", "yaml")[0])
     assert "local (window=16)" in cli("describe", "-m", "--config-dir", "conf", "experiment=windows").out
 
 
-def test_the_models_pages_commands_run(cli):
-    for line in blocks("docs/models.md", "sh")[0].splitlines():
-        assert cli(*shlex.split(line)[1:], *["--dry-run"] * ("ablate" in line)).out
+def test_each_form_of_conversation_trains(cli):
+    write("chats.jsonl", blocks("docs/fine-tuning.md", "json")[0] * 5)
+    cli("train", "task=chat", "data=jsonl", "data.path=chats.jsonl", "dim=16", "depth=1", "train.steps=1")
 
 
 def test_the_family_example_passes_the_check(registry, tmp_path, cli):
-    (tmp_path / "arcee.py").write_text(blocks("docs/pretrained.md", "python")[1])
+    (tmp_path / "arcee.py").write_text(blocks("docs/importers.md", "python")[0])
     assert "1 checks passed" in cli("check", "--plugin", "arcee.py").out

@@ -53,6 +53,10 @@ def pretrained(run, names):
     byte_tokenizer("openai-community/gpt2")
     run()
     assert names["result"].tokens
+
+
+def importers(run, names):
+    run()
     theirs = tiny("ArceeForCausalLM", "theirs")
     ours, given = plugformer.load("theirs"), inputs(theirs.config)
     assert_close(*both(ours, theirs, given), 1e-4)
@@ -96,7 +100,7 @@ def tutorial(run, names):
 
 USES = {"README.md": readme} | {
     f"docs/{use.__name__.replace('_', '-')}.md": use
-    for use in (architecture, layers, plugins, pretrained, python, fine_tuning, scaling, tutorial)
+    for use in (architecture, layers, plugins, pretrained, importers, python, fine_tuning, scaling, tutorial)
 }
 
 
