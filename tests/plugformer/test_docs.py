@@ -10,7 +10,17 @@ from support.runs import write
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-GUIDES_WITH_DATA = "ablations data data-formats findings launchers scaling tasks training zero-shot".split()
+GUIDES_WITH_DATA = [
+    "ablations",
+    "data",
+    "data-formats",
+    "findings",
+    "launchers",
+    "scaling",
+    "tasks",
+    "training",
+    "zero-shot",
+]
 
 
 def blocks(page, language):
