@@ -326,7 +326,8 @@ def _arguments(command: str) -> list[tuple[str, str]]:
         # Python 3.13 shortened `--cfg JOB, -c JOB` to `--cfg, -c JOB`.
         *others, last = invocation.split(", ")
         spellings = ", ".join([*(other.split()[0] for other in others), last])
-        arguments.append((f"`{spellings}`", one_line(" ".join(meaning))))
+        shown = " or ".join(f"`{form}`" for form in spellings.split(" | "))  # a table cannot hold a bar inside code
+        arguments.append((shown, one_line(" ".join(meaning))))
     return arguments
 
 
