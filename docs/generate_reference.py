@@ -21,7 +21,7 @@ from typing import Any
 import yaml
 
 from plugformer import api
-from plugformer.cli.commands import COMMANDS
+from plugformer.cli import COMMANDS
 from plugformer.cli.main import main
 from plugformer.composition.keys import MODEL_KEYS, STACK_KEYS
 from plugformer.composition.run import Affects, RunSpec
