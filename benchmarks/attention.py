@@ -39,7 +39,15 @@ class Bench:
             order = torch.arange(query.shape[2], device=self.device)[None]
             span, heads = plugformer.Span(order, order), plugformer.Heads(self.heads, self.heads, WIDTH, WIDTH, 0)
             sight = plugformer.Sight(span, span, True, pattern, bias, offset=0, counted=True)
-            request = plugformer.Request(sight, self.batch, heads, WIDTH**-0.5, self.device, self.dtype, gradients=True)
+            request = plugformer.Request(
+                sight=sight,
+                batch=self.batch,
+                heads=heads,
+                scale=WIDTH**-0.5,
+                device=self.device,
+                dtype=self.dtype,
+                gradients=True,
+            )
             return chosen.plan(request)(query, key, value)
 
         return attend
@@ -51,7 +59,13 @@ class Bench:
 
     def work(self, attend: plugformer.Kernel, length: int) -> Work:
         *inputs, upstream = self.inputs(length)
-        return lambda: torch.autograd.backward(attend(*inputs), upstream.detach()) or _forget(inputs)
+
+        def forward_and_backward() -> None:
+            torch.autograd.backward(attend(*inputs), upstream.detach())
+            for tensor in inputs:
+                tensor.grad = None
+
+        return forward_and_backward
 
     def agree(self, ours: plugformer.Kernel, rival: plugformer.Kernel, length: int) -> None:
         with torch.no_grad():
@@ -84,11 +98,6 @@ class Bench:
     @property
     def passed(self) -> bool:
         return all(met for *_, met in self.targets)
-
-
-def _forget(inputs: list[Tensor]) -> None:
-    for tensor in inputs:
-        tensor.grad = None
 
 
 def in_window(row: object, head: object, query: Tensor, key: Tensor) -> Tensor:

@@ -74,28 +74,28 @@ class Contest:
 def hold(contest: Contest, setting: Setting, rounds: int) -> tuple[dict[str, Measured], dict[str, Any]]:
     """Each rival's times and peak memory, and its answer."""
     # An import that so much as counts the GPUs would spoil CUDA for a forked process.
-    context, lines = multiprocessing.get_context("spawn" if setting.device.type == "cuda" else "forkserver"), {}
+    context, pipes = multiprocessing.get_context("spawn" if setting.device.type == "cuda" else "forkserver"), {}
     context.set_forkserver_preload(["workloads"])
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # or the server of Python 3.11 would not find them
 
     def ask(name: str, request: str) -> Any:
-        lines[name].send(request)
-        return lines[name].recv()
+        pipes[name].send(request)
+        return pipes[name].recv()
 
     for name, enter in contest.rivals.items():
-        lines[name], far_end = context.Pipe()
+        pipes[name], far_end = context.Pipe()
         context.Process(target=_serve, args=(enter, setting, far_end)).start()
         far_end.close()
-        lines[name].recv()
-    names, times = list(lines), {name: [] for name in lines}
+        pipes[name].recv()
+    names, times = list(pipes), {name: [] for name in pipes}
     for index in range(contest.rounds or min(rounds, contest.most_rounds)):
-        for name in names[:: -1 if index % 2 else 1]:
+        for name in reversed(names) if index % 2 else names:
             times[name].append(ask(name, "turn"))
     last = {name: ask(name, "answer") for name in names}
     return {name: Measured(times[name], last[name][0]) for name in names}, {name: last[name][1] for name in names}
 
 
-def _serve(enter: Callable[[], Entry], setting: Setting, line: Connection) -> None:
+def _serve(enter: Callable[[], Entry], setting: Setting, pipe: Connection) -> None:
     """Peak memory covers weights and work, but not imports, loading or compilation's own peak."""
     torch.set_num_threads(setting.threads)
     before, entry = _resident("VmRSS"), enter()
@@ -105,10 +105,10 @@ def _serve(enter: Callable[[], Entry], setting: Setting, line: Connection) -> No
         torch.cuda.reset_peak_memory_stats()
     else:
         Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
-    line.send("ready")
-    while line.recv() == "turn":
-        line.send(seconds(entry.turn, setting.device))
-    line.send((torch.cuda.max_memory_allocated() if on_cuda else _resident("VmHWM") - before, entry.answer()))
+    pipe.send("ready")
+    while pipe.recv() == "turn":
+        pipe.send(seconds(entry.turn, setting.device))
+    pipe.send((torch.cuda.max_memory_allocated() if on_cuda else _resident("VmHWM") - before, entry.answer()))
 
 
 def _resident(key: str) -> int:

@@ -41,7 +41,9 @@ class Step:
 
 def steps(data: Path) -> list[Step]:
     def tests(name: str, minutes: float, *chosen: str) -> Step:
-        workers = ("-n", str(min(WORKERS, os.cpu_count() or 1)), "--dist", "worksteal") * _installed("xdist")
+        workers: tuple[str, ...] = ()
+        if _installed("xdist"):
+            workers = ("-n", str(min(WORKERS, os.cpu_count() or 1)), "--dist", "worksteal")
         selection = ("-k", "cuda", "-m", "not hub and not install", "--continue-on-collection-errors")
         arguments = ("-m", "pytest", "-q", "--tb=short", *selection, *workers, *chosen)
         return Step(name, arguments, minutes, ("pytest",), markdown=False)

@@ -81,10 +81,13 @@ def speculative(rounds: int, device: torch.device) -> bool:
         assert rivals["plain"]()[0].tokens == rivals["ours"]()[0].tokens, f"{title}: the tokens differ"
         times = [[seconds(work, device) for work in rivals.values()] for _ in range(rounds)]
         results = [Measured(list(its), 0) for its in zip(*times, strict=True)]
-        gain, shown = ratio(*results)
+        speedup, shown = ratio(*results)
         speeds = " | ".join(f"{NEW / result.median:.0f}" for result in results)
-        print(f"| {title} | {speeds} | {shown} | {f'{target:g}' + ' MISSED' * (gain < target) if target else ''} |")
-        passed &= gain >= target
+        verdict = f"{target:g}" if target else ""
+        if speedup < target:
+            verdict += " MISSED"
+        print(f"| {title} | {speeds} | {shown} | {verdict} |")
+        passed &= speedup >= target
     return passed
 
 

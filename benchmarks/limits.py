@@ -1,4 +1,4 @@
-"""What this machine can do at best: arithmetic in matrix products, and reading memory."""
+"""What this machine can do at best: arithmetic in matmuls, and reading memory."""
 
 from dataclasses import dataclass
 
@@ -16,17 +16,17 @@ class Limits:
     bytes: float
     """Both are per second."""
     rated: float | None
-    """The maker's figure for `flops`, which no real product reaches."""
+    """The maker's figure for `flops`, which no real matmul reaches."""
 
     @classmethod
     def measure(cls, device: torch.device, dtype: torch.dtype) -> "Limits":
         """The best of several tries, and of both matrix libraries on a CPU."""
         size, repeats = (8192, 10) if device.type == "cuda" else (1536, 1)
         square = torch.randn(size, size, device=device, dtype=dtype)
-        products = [lambda: square @ square.T]
+        matmuls = [lambda: square @ square.T]
         if device.type == "cpu" and torch.backends.mkldnn.is_available():
             opaque = square.to_mkldnn()
-            products.append(lambda: torch._C._nn.mkldnn_linear(opaque, opaque))
+            matmuls.append(lambda: torch._C._nn.mkldnn_linear(opaque, opaque))
         large = torch.ones(2**14, 2**14, device=device)
         reads = [large.sum, lambda: large @ large[0]]
 
@@ -35,7 +35,7 @@ class Limits:
 
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
         rated = next((flops for name, flops in RATED.items() if name in card), None)
-        return cls(2 * size**3 / best(products), large.nbytes / best(reads), rated)
+        return cls(2 * size**3 / best(matmuls), large.nbytes / best(reads), rated)
 
     def least_seconds(self, flops: float, read: float) -> float:
         return max(flops / self.flops, read / self.bytes)

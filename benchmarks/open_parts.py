@@ -24,8 +24,8 @@ Row = tuple[str, Measured, Measured, str, bool]
 
 
 def faster(title: str, ours: Measured, rival: Measured, at_least: float) -> Row:
-    gain, shown = ratio(rival, ours)
-    return title, ours, rival, f"{shown} times as fast; target {at_least:g}", gain >= at_least
+    speedup, shown = ratio(rival, ours)
+    return title, ours, rival, f"{shown} times as fast; target {at_least:g}", speedup >= at_least
 
 
 def slower(title: str, ours: Measured, rival: Measured, at_most: float) -> Row:

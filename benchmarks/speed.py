@@ -22,8 +22,10 @@ def speed(contest: Contest, result: Measured) -> str:
         return f"{sum(result.seconds):.1f} s in all"
     if contest.amount is None:
         return f"{result.median:.3g} s"
-    rate = contest.amount[0] / result.median
-    return f"{rate:,.{int(rate < 100)}f} {contest.amount[1]}/s"
+    amount, unit = contest.amount
+    throughput = amount / result.median
+    decimals = 1 if throughput < 100 else 0
+    return f"{throughput:,.{decimals}f} {unit}/s"
 
 
 def rows(contest: Contest, results: dict[str, Measured], limits: Limits) -> tuple[list[str], bool]:
@@ -31,9 +33,9 @@ def rows(contest: Contest, results: dict[str, Measured], limits: Limits) -> tupl
     lines, all_met, ours = [], True, results[OURS]
     least = limits.least_seconds(contest.flops, contest.weight_bytes)
     for name, result in results.items():
-        (gain, spread), verdicts = ratio(result, ours), {}
+        (speedup, spread), verdicts = ratio(result, ours), {}
         if name in contest.targets:
-            verdicts[f"{contest.targets[name]:g}x"] = gain >= contest.targets[name]
+            verdicts[f"{contest.targets[name]:g}x"] = speedup >= contest.targets[name]
             if contest.lean:
                 verdicts["memory"] = ours.peak_bytes <= result.peak_bytes
         if name == OURS and contest.of_peak and limits.rated:

@@ -1,6 +1,6 @@
 """The demo's sweep as a plain loop over transformers' Llama. `workloads/sweep.py` prepares its folder and times it.
 
-It imports nothing of plugformer's. For each run it reads the first weights and the batches, trains, scores and saves.
+It imports nothing of plugformer's. For each run it reads the initial weights and the batches, trains, scores and saves.
 """
 
 import json
@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 ROTATE = modeling_llama.apply_rotary_pos_emb
-RATE, MUON_RATE, MOMENTUM, DECAY = 1e-2, 2e-2, 0.95, 0.1
+LR, MUON_LR, MOMENTUM, WEIGHT_DECAY = 1e-2, 2e-2, 0.95, 0.1
 
 
 class Muon(torch.optim.Optimizer):
@@ -30,7 +30,7 @@ class Muon(torch.optim.Optimizer):
                 for _ in range(5):
                     gram = x @ x.T
                     x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-                weight.mul_(1 - group["lr"] * DECAY)
+                weight.mul_(1 - group["lr"] * WEIGHT_DECAY)
                 weight.sub_(x.T if tall else x, alpha=group["lr"] * max(1, len(weight) / weight.shape[1]) ** 0.5)
 
 
@@ -49,11 +49,11 @@ def train(run, folder):
     modeling_llama.apply_rotary_pos_emb = ROTATE if rotary else lambda query, key, *rest: (query, key)
     model = LlamaForCausalLM(LlamaConfig(**run["config"], use_cache=False, attn_implementation="sdpa"))
     model.load_state_dict(run["weights"])
-    gains = {"params": [weight for weight in model.parameters() if weight.ndim == 1], "weight_decay": 0}
-    tables = {"params": [model.model.embed_tokens.weight, model.lm_head.weight], "weight_decay": DECAY}
+    norm_weights = {"params": [weight for weight in model.parameters() if weight.ndim == 1], "weight_decay": 0}
+    embeddings = {"params": [model.model.embed_tokens.weight, model.lm_head.weight], "weight_decay": WEIGHT_DECAY}
     optimizers = [
-        Muon([weight for weight in model.model.layers.parameters() if weight.ndim == 2], {"lr": MUON_RATE}),
-        torch.optim.AdamW([tables, gains], RATE, (0.9, 0.95), fused=True),
+        Muon([weight for weight in model.model.layers.parameters() if weight.ndim == 2], {"lr": MUON_LR}),
+        torch.optim.AdamW([embeddings, norm_weights], LR, (0.9, 0.95), fused=True),
     ]
     for batch, factor in zip(run["batches"], run["schedule"], strict=True):
         (summed_loss(model, run, batch) / batch["targets"].numel()).backward()

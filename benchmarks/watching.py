@@ -1,4 +1,4 @@
-"""What watching a run costs: the trainer's loop against a bare one, which logs, checks and tells nothing.
+"""The overhead of logging, callbacks and diagnostics: the trainer's loop against a bare one.
 
 The variants take turns step by step, on a model small enough for any overhead to show.
 """
@@ -24,7 +24,7 @@ RUN = ["dim=64", "depth=2", "device=cpu", f"train.steps={STEPS}"]
 
 class Listener(plugformer.Callback):
     def on_step(self, run: plugformer.RunContext, figures: object) -> None:
-        """Hears every step."""
+        """Is called at every step."""
 
 
 def bare() -> Callable[[], None]:
@@ -51,7 +51,7 @@ if __name__ == "__main__":
         variants = {
             "a bare loop": bare(),
             "the trainer, with both off": looped(Path(top, "off")),
-            "a callback that hears each step": looped(Path(top, "callback"), callbacks=(Listener(),)),
+            "a callback at each step": looped(Path(top, "callback"), callbacks=(Listener(),)),
             "train.diagnostics=true": looped(Path(top, "diagnostics"), "train.diagnostics=true"),
         }
         seconds: dict[str, list[float]] = {name: [] for name in variants}

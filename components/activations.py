@@ -1,4 +1,7 @@
-"""Activations. A gated one sets `gated = True` and takes a gate and a value of the same shape."""
+"""Activations. Each is elementwise on [..., hidden].
+
+A gated linear unit (GLU) sets `gated = True`, and takes a gate and a value of the same shape.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,7 +10,7 @@ from plugformer.registry.options import Positive
 
 
 class ReLU(nn.Module):
-    """max(x, 0)."""
+    """ReLU: max(x, 0)."""
 
     graph_safe = True
 
@@ -16,7 +19,7 @@ class ReLU(nn.Module):
 
 
 class SquaredReLU(nn.Module):
-    """max(x, 0)^2 (So et al. 2021)."""
+    """Squared ReLU: max(x, 0)^2 (Primer, So et al. 2021)."""
 
     graph_safe = True
 
@@ -25,7 +28,7 @@ class SquaredReLU(nn.Module):
 
 
 class GELU(nn.Module):
-    """x Phi(x), with the exact normal distribution (Hendrycks and Gimpel 2016)."""
+    """GELU: x Phi(x), where Phi is the normal distribution's CDF (Hendrycks and Gimpel 2016)."""
 
     graph_safe = True
 
@@ -34,7 +37,7 @@ class GELU(nn.Module):
 
 
 class TanhGELU(nn.Module):
-    """x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2, the GELU of GPT-2."""
+    """GELU's tanh approximation, as in GPT-2: x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2."""
 
     graph_safe = True
 
@@ -43,7 +46,7 @@ class TanhGELU(nn.Module):
 
 
 class SiLU(nn.Module):
-    """x sigmoid(x) (Elfwing et al. 2017)."""
+    """SiLU, also called Swish: x sigmoid(x) (Elfwing et al. 2017)."""
 
     graph_safe = True
 
@@ -52,7 +55,7 @@ class SiLU(nn.Module):
 
 
 class SwiGLU(nn.Module):
-    """silu(gate) * value (Shazeer 2020)."""
+    """SwiGLU: silu(gate) * value (Shazeer 2020)."""
 
     graph_safe = True
     gated = True
@@ -62,7 +65,7 @@ class SwiGLU(nn.Module):
 
 
 class GeGLU(nn.Module):
-    """gelu(gate) * value (Shazeer 2020); `tanh` takes GELU's tanh form, as T5 1.1 does."""
+    """GeGLU: gelu(gate) * value (Shazeer 2020). `tanh` selects GELU's tanh approximation, as in T5 1.1."""
 
     graph_safe = True
     gated = True
@@ -76,7 +79,10 @@ class GeGLU(nn.Module):
 
 
 class ClampedSwiGLU(nn.Module):
-    """g sigmoid(alpha g) (v + 1), with the gate g kept below `limit` and the value v within it (gpt-oss, 2025)."""
+    """SwiGLU with clamped inputs: g sigmoid(alpha g) (v + 1) (gpt-oss, 2025).
+
+    The gate g is clamped to at most `limit`, and the value v to between -`limit` and `limit`.
+    """
 
     graph_safe = True
     gated = True

@@ -1,4 +1,4 @@
-"""`Model`, which every architecture subclasses, and the three bundled topologies."""
+"""`Model`, which every architecture subclasses, and the encoder-only, decoder-only and encoder-decoder models."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -44,7 +44,7 @@ class Model(Network, NoticesMoves):
         """Continue each prompt or, in an encoder-decoder, decode from each source. Dropout is off meanwhile.
 
         What is left out comes from the model's own settings; `eos=None` never stops early. Without a `seed`,
-        sampling takes one from PyTorch's generator. `on_tokens` hears each step of a stepwise decoder.
+        sampling takes one from PyTorch's generator. `on_tokens` streams greedy or sampled tokens, step by step.
         """
         return generate(
             self,
@@ -83,19 +83,29 @@ class Model(Network, NoticesMoves):
 
 
 class EncoderOnly(Model):
-    """One bidirectional stack (BERT, Devlin et al. 2019)."""
+    """Encoder-only Transformer: one bidirectional stack (BERT, Devlin et al. 2019).
+
+    head(encoder(embedding(inputs))). The stack maps [batch, length, dim] to the same shape.
+    """
 
     roles = (StackRole("encoder", causal=False),)
 
 
 class DecoderOnly(Model):
-    """One causal stack (GPT, Radford et al. 2018)."""
+    """Decoder-only Transformer: one causal stack (GPT, Radford et al. 2018).
+
+    head(decoder(embedding(inputs))). The stack maps [batch, length, dim] to the same shape.
+    """
 
     roles = (StackRole("decoder", causal=True),)
 
 
 class EncoderDecoder(Model):
-    """A causal stack that also attends to a bidirectional one; they share the embedding (Vaswani et al. 2017)."""
+    """Encoder-decoder Transformer: a causal stack with cross-attention to a bidirectional one (Vaswani et al. 2017).
+
+    head(decoder(embedding(inputs), encoder(embedding(source)))), with one embedding for both. `inputs` is
+    [batch, length], and `source` is [batch, source length].
+    """
 
     roles = (StackRole("encoder", causal=False), StackRole("decoder", causal=True, cross=True))
     start_token = 0

@@ -1,4 +1,4 @@
-"""Ways to join a layer's sublayers with norms and residual connections."""
+"""Blocks: where a layer's norms and residual connections go. Each maps [batch, length, dim] to the same shape."""
 
 from torch import Tensor, nn
 
@@ -43,30 +43,30 @@ def _absent(feedforward: nn.Module) -> bool:
 
 
 class PreNorm(Sublayers):
-    """x + f(norm(x)) for each sublayer f, with one final norm on the stack (Xiong et al. 2020)."""
+    """Pre-norm (Pre-LN): x + f(norm(x)) for each sublayer f, and a final norm on the stack (Xiong et al. 2020)."""
 
     graph_safe = True
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, its_context in self.steps(context):
-            x = x + self.dropout(sublayer(self.norms[name](x), its_context))
+        for name, sublayer, sublayer_context in self.steps(context):
+            x = x + self.dropout(sublayer(self.norms[name](x), sublayer_context))
         return x
 
 
 class PostNorm(Sublayers):
-    """norm(x + f(x)) for each sublayer f (Vaswani et al. 2017)."""
+    """Post-norm (Post-LN): norm(x + f(x)) for each sublayer f (Vaswani et al. 2017)."""
 
     graph_safe = True
     final_norm = False
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, its_context in self.steps(context):
-            x = self.norms[name](x + self.dropout(sublayer(x, its_context)))
+        for name, sublayer, sublayer_context in self.steps(context):
+            x = self.norms[name](x + self.dropout(sublayer(x, sublayer_context)))
         return x
 
 
 class OutputNorm(Sublayers):
-    """x + norm(f(x)) for each sublayer f, with one final norm on the stack (OLMo 2, 2025)."""
+    """Reordered norm: x + norm(f(x)) for each sublayer f, and a final norm on the stack (OLMo 2, 2025)."""
 
     graph_safe = True
 
@@ -88,13 +88,13 @@ class OutputNorm(Sublayers):
         return list(self.output_norms.values())
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, its_context in self.steps(context):
-            x = x + self.dropout(self.output_norms[name](sublayer(x, its_context)))
+        for name, sublayer, sublayer_context in self.steps(context):
+            x = x + self.dropout(self.output_norms[name](sublayer(x, sublayer_context)))
         return x
 
 
 class Sandwich(Sublayers):
-    """x + norm(f(norm(x))) for each sublayer f, with one final norm on the stack (Ding et al. 2021; Gemma 2)."""
+    """Sandwich norm: x + norm(f(norm(x))) for each sublayer f, and a final norm (Ding et al. 2021; Gemma 2)."""
 
     graph_safe = True
 
@@ -114,13 +114,13 @@ class Sandwich(Sublayers):
         return list(self.output_norms.values())
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, its_context in self.steps(context):
-            x = x + self.dropout(self.output_norms[name](sublayer(self.norms[name](x), its_context)))
+        for name, sublayer, sublayer_context in self.steps(context):
+            x = x + self.dropout(self.output_norms[name](sublayer(self.norms[name](x), sublayer_context)))
         return x
 
 
 class SkipFirstNorm(PreNorm):
-    """`pre_norm` without the norm before the first layer's attention, for a stack with `input_norm` (ModernBERT)."""
+    """Pre-norm without the norm before the first layer's attention, for a stack with `input_norm` (ModernBERT)."""
 
     def __init__(
         self,
@@ -138,7 +138,10 @@ class SkipFirstNorm(PreNorm):
 
 
 class ConvPreNorm(Sublayers):
-    """`pre_norm` in which each sublayer reads h + conv(h), over `size` tokens (Allen-Zhu 2025, Canon layers A, C)."""
+    """Pre-norm with Canon layers A and C: x + f(h + conv(h)), where h = norm(x) (Allen-Zhu 2025).
+
+    The convolution is causal and depthwise, over `size` tokens.
+    """
 
     graph_safe = True
 
@@ -157,14 +160,17 @@ class ConvPreNorm(Sublayers):
         self.convs = nn.ModuleDict({name: CausalConv(dim, size) for name in self.norms})
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, its_context in self.steps(context):
+        for name, sublayer, sublayer_context in self.steps(context):
             normed = self.norms[name](x)
-            x = x + self.dropout(sublayer(normed + self.convs[name](normed, context), its_context))
+            x = x + self.dropout(sublayer(normed + self.convs[name](normed, context), sublayer_context))
         return x
 
 
 class Parallel(Sublayers):
-    """x + attention(norm(x)) + mlp(norm(x)), with one norm (PaLM) or one per sublayer (GPT-NeoX)."""
+    """Parallel attention and MLP: x + attention(norm(x)) + mlp(norm(x)).
+
+    Each sublayer has its own norm (GPT-NeoX, Black et al. 2022), unless `shared_norm` is set (GPT-J, PaLM).
+    """
 
     graph_safe = True
 
@@ -185,6 +191,6 @@ class Parallel(Sublayers):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         normed = {name: norm(x) for name, norm in self.norms.items()}
-        for name, sublayer, its_context in self.steps(context):
-            x = x + self.dropout(sublayer(normed.get(name, normed["attention"]), its_context))
+        for name, sublayer, sublayer_context in self.steps(context):
+            x = x + self.dropout(sublayer(normed.get(name, normed["attention"]), sublayer_context))
         return x

@@ -1,4 +1,4 @@
-"""From token ids or pixels to vectors."""
+"""Input embeddings: from token ids or pixels to [batch, length, dim] vectors."""
 
 import logging
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from plugformer.components.modes import on_host, readable
-from plugformer.components.weights import Linear, Table, rows_of
+from plugformer.components.weights import Linear, Table, embedding_matrix
 from plugformer.registry.contracts.parts import Embedding, ImageFormat
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError
@@ -19,7 +19,10 @@ Size = Count | tuple[Count, Count]
 
 
 class Token(Embedding):
-    """A table lookup; `scale` multiplies it by sqrt(dim), and `segments` adds BERT's sentence-type vectors."""
+    """Token embedding: looks up [batch, length] ids in a [vocab_size, dim] matrix.
+
+    `scale` multiplies the vectors by sqrt(dim), and `segments` adds BERT's segment (token type) embeddings.
+    """
 
     graph_safe = True
 
@@ -40,21 +43,24 @@ class Token(Embedding):
                 raise InputError("segments were given, but embedding.segments=0. Set embedding.segments=2.")
             return x
         if segments is None:
-            return x + rows_of(self.segments, self.segment_count, x.device)[0]
+            return x + embedding_matrix(self.segments, self.segment_count, x.device)[0]
         return x + _look_up(self.segments, segments, "segment", "embedding.segments")
 
     def table(self) -> Tensor:
-        """If the table is wrapped, as by peft, look up every id: the wrapper's `weight` would leave out the LoRA."""
+        """The embedding matrix. A wrapper such as peft's is called on every id, since its `weight` omits the LoRA."""
         if isinstance(self.tokens, nn.Embedding):
             return self.tokens.weight
-        return rows_of(self.tokens, _size(self.tokens) or self._vocab_size, next(self.parameters()).device)
+        return embedding_matrix(
+            self.tokens, _num_embeddings(self.tokens) or self._vocab_size, next(self.parameters()).device
+        )
 
 
 class Patch(Embedding):
-    """Cuts an image into patches, row by row, and projects each; a learned class token leads (ViT, 2021).
+    """Patch embedding: projects each patch of an image, after a learned class token (ViT, Dosovitskiy et al. 2021).
 
-    A size is one number or [height, width]. The input is [batch, channels, height, width], already normalised:
-    `mean`, `std` and `resample` say how a file becomes that, so that training and prediction agree.
+    Maps [batch, channels, height, width] to [batch, 1 + patches, dim], with the patches row by row. A size is one
+    number or [height, width]. The input is already normalised: `mean`, `std` and `resample` say how an image file
+    becomes that, so that training and prediction agree.
     """
 
     graph_safe = True
@@ -74,9 +80,8 @@ class Patch(Embedding):
         resample: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear",
     ) -> None:
         super().__init__()
-        (height, width), self.patch = (
-            (size, size) if isinstance(size, int) else size for size in (image_size, patch_size)
-        )
+        height, width = _height_and_width(image_size)
+        self.patch = _height_and_width(patch_size)
         if height % self.patch[0] or width % self.patch[1]:
             raise ConfigError(
                 f"embedding.patch_size={patch_size} does not divide embedding.image_size={image_size}, so the edge "
@@ -88,7 +93,7 @@ class Patch(Embedding):
         mean, std = (values * (channels // len(values)) for values in (mean, std))
         self.image_format = ImageFormat(height, width, channels, mean, std, resample)
         self.grid = (height // self.patch[0], width // self.patch[1])
-        self.length = self.grid[0] * self.grid[1] + class_token
+        self.length = self.grid[0] * self.grid[1] + (1 if class_token else 0)
         self.projection = Linear(channels * self.patch[0] * self.patch[1], dim, bias=True, role="embedding")
         self.class_token = Table(1, dim) if class_token else None
 
@@ -104,43 +109,48 @@ class Patch(Embedding):
         x: Tensor = self.projection(patches.to(next(self.projection.parameters()).dtype))
         if self.class_token is None:
             return x
-        return torch.cat([rows_of(self.class_token, 1, x.device).expand(len(x), 1, -1), x], 1)
+        return torch.cat([embedding_matrix(self.class_token, 1, x.device).expand(len(x), 1, -1), x], 1)
 
     def example(self, rows: int) -> Tensor:
         return torch.randn(rows, self.image_format.channels, self.image_format.height, self.image_format.width)
 
 
-def _look_up(table: Table, ids: Tensor, what: str, key: str) -> Tensor:
+def _height_and_width(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else size
+
+
+def _look_up(embedding: Table, ids: Tensor, what: str, key: str) -> Tensor:
     if ids.ndim != 2 or ids.dtype not in (torch.int64, torch.int32) or not ids.numel():
         raise InputError(
             f"{what} ids must be a non-empty [batch, length] tensor of int64 or int32, "
             f"not {list(ids.shape)} of {ids.dtype}."
         )
     # Where the ids cannot be read here, as under torch.compile, PyTorch's own bounds check is the only one.
-    if readable(known := on_host(ids)) and (rows := _size(table)) is not None:
+    if readable(known := on_host(ids)) and (rows := _num_embeddings(embedding)) is not None:
         lowest, highest = torch.stack(known.aminmax()).tolist()
         if lowest < 0 or highest >= rows:
             raise InputError(
                 f"{what} id {lowest if lowest < 0 else highest} is out of range for {key}={rows}. "
                 f"Use ids from 0 to {rows - 1}, or raise {key}."
             )
-    vectors: Tensor = table(ids)
+    vectors: Tensor = embedding(ids)
     return vectors
 
 
-def _size(table: nn.Module) -> int | None:
-    """The rows of a table, or of the one inside a wrapper."""
-    for module in table.modules():
+def _num_embeddings(embedding: nn.Module) -> int | None:
+    """The size of an embedding, or of the one inside a wrapper."""
+    for module in embedding.modules():
         if isinstance(module, nn.Embedding):
             return module.num_embeddings
     return None
 
 
 class Word2Vec(Token):
-    """A table that starts from a text or binary Word2Vec file (Mikolov et al. 2013), and stays so if `frozen`.
+    """Token embedding that starts from pretrained Word2Vec or GloVe vectors (Mikolov et al. 2013).
 
-    Vectors of another `width` than `dim` go through a learned projection. A token that the file lacks starts at
-    random, with the vectors' spread. The file is read only for a new model: a checkpoint holds the table.
+    Maps [batch, length] ids to [batch, length, dim]. `path` is a text or binary file, and `frozen` keeps its vectors
+    fixed. Vectors of another `width` than `dim` go through a learned projection. A token that the file lacks starts
+    at random, at the vectors' scale. The file is read only for a new model: a checkpoint holds the embedding.
     """
 
     graph_safe = True
@@ -162,19 +172,25 @@ class Word2Vec(Token):
 
     def prime(self, tokenizer: Tokenizer | None) -> list[str]:
         """A token takes the vector of its text, or else of its lower case. With no tokenizer, id n is word n."""
-        vectors, table = read_vectors(self.path), self.tokens.weight
-        if (width := vectors.vector_size) != table.shape[1]:
+        vectors = read_vectors(self.path)
+        weight = self.tokens.weight
+        if (width := vectors.vector_size) != weight.shape[1]:
             raise ConfigError(
-                f"embedding.path={self.path} holds vectors of width {width}, not {table.shape[1]}. "
+                f"embedding.path={self.path} holds vectors of width {width}, not {weight.shape[1]}. "
                 f"Set embedding.width={width}, or dim={width}."
             )
         if tokenizer is None:
-            size, words = len(table), vectors.index_to_key[: len(table)]
+            size = len(weight)
+            words = vectors.index_to_key[: len(weight)]
         else:
             size = tokenizer.vocab_size
             words = [tokenizer.decode([token]).strip() for token in range(size)]
         index = vectors.key_to_index
-        rows = {t: row for t, word in enumerate(words) if (row := index.get(word, index.get(word.lower()))) is not None}
+        rows = {}
+        for token, word in enumerate(words):
+            row = index.get(word, index.get(word.lower()))
+            if row is not None:
+                rows[token] = row
         if not rows:
             raise ConfigError(
                 f"embedding.path={self.path} holds none of the tokens. Use tokenizer=word, or another file."
@@ -182,8 +198,8 @@ class Word2Vec(Token):
         found = torch.from_numpy(vectors.vectors[list(rows.values())])
         if not found.isfinite().all():
             raise InputError(f"embedding.path={self.path} holds numbers that are not finite.")
-        table.mul_(found.square().mean().sqrt() / table.square().mean().sqrt())
-        table[list(rows)] = found
+        weight.mul_(found.square().mean().sqrt() / weight.square().mean().sqrt())
+        weight[list(rows)] = found
         return [f"{self.path} covers {len(rows):,} of {size:,} tokens ({len(rows) / size:.1%})."]
 
 
@@ -194,9 +210,9 @@ def read_vectors(path: Path) -> Any:
     try:
         with gensim.utils.open(path.resolve().as_posix(), "rb") as file:
             first, second = file.readline(1 << 20).split(), file.readline(1 << 20).split()
-        counted = len(first) == 2 and all(map(bytes.isdigit, first))
-        binary = counted and not (len(second) == int(first[1]) + 1 and all(map(_is_number, second[1:])))
-        return gensim.models.KeyedVectors.load_word2vec_format(path.resolve(), binary=binary, no_header=not counted)
+        has_header = len(first) == 2 and all(map(bytes.isdigit, first))
+        binary = has_header and not (len(second) == int(first[1]) + 1 and all(map(_is_number, second[1:])))
+        return gensim.models.KeyedVectors.load_word2vec_format(path.resolve(), binary=binary, no_header=not has_header)
     except OSError as error:
         raise InputError(f"embedding.path={path} cannot be read: {error.strerror or error}.") from None
     except (ValueError, EOFError, IndexError, TypeError, MemoryError) as error:

@@ -12,14 +12,18 @@ from plugformer.registry.options import Count, Positive, Rate
 
 
 def hidden_width(dim: int, ratio: float, gated: bool) -> int:
-    return 8 * math.ceil(round(ratio * dim / 12, 6)) if gated else max(1, round(ratio * dim))
+    if not gated:
+        return max(1, round(ratio * dim))
+    # Two thirds of the width, in units of 8. The inner rounding keeps floating-point error from adding a unit.
+    return 8 * math.ceil(round(ratio * dim / 12, 6))
 
 
 class MLP(FeedForward):
-    """down(f(up(x))), or down(f(gate(x), up(x))) with a gated activation.
+    """Position-wise MLP (FFN): down(f(up(x))), or down(f(gate(x), up(x))) with a gated activation.
 
-    The hidden width is `ratio` x dim. A gated activation gets two thirds of that, rounded up to 8, so that the
-    parameter count stays level (Shazeer 2020). `hidden` sets the width outright.
+    Maps [batch, length, dim] to the same shape (Vaswani et al. 2017). The hidden width is `ratio` x dim. A gated
+    activation gets two thirds of that, rounded up to a multiple of 8, so that the parameter count stays about the same
+    (Shazeer 2020). `hidden` sets the width directly.
     """
 
     graph_safe = True
@@ -51,7 +55,7 @@ class MLP(FeedForward):
 
 
 class NoFeedForward(FeedForward):
-    """Nothing, so that each layer is its mixer alone, as in Mamba."""
+    """No feed-forward layer, so that each layer is its token mixer alone, as in Mamba."""
 
     graph_safe = absent = True
 

@@ -1,4 +1,4 @@
-"""From vectors to outputs."""
+"""Output heads: from hidden states, [batch, length, dim], to logits or pooled vectors."""
 
 from typing import Literal
 
@@ -39,11 +39,13 @@ class Transform(nn.Module):
 
 
 class LanguageHead(Head):
-    """Logits over the vocabulary, from the embedding table (`tied`) or from a matrix of its own.
+    """Language-modelling head: logits = x W^T + b, where `tied` takes W from the embedding (weight tying).
+
+    Maps [batch, length, dim] to [batch, length, vocab_size]. Weight tying is from Press and Wolf 2017.
 
     `scale` first multiplies by dim^-0.5, as T5 and PaLM do, and `transform` adds BERT's dense layer and norm.
-    `cap` turns each logit into cap tanh(logit / cap) (Gemma 2). `z_loss` adds that many times the square of
-    log sum exp(logits) to what training minimises (PaLM); the reported loss leaves it out.
+    `cap` is logit soft-capping, cap tanh(logit / cap) (Gemma 2). `z_loss` is the coefficient of the z-loss,
+    logsumexp(logits)^2 (PaLM), which training minimises and the reported loss leaves out.
     """
 
     graph_safe = True
@@ -70,11 +72,11 @@ class LanguageHead(Head):
     ) -> None:
         super().__init__()
         if tied and embedding.table() is None:
-            raise ConfigError("head.tied=true needs an embedding with a token table. Set head.tied=false.")
+            raise ConfigError("head.tied=true needs a token embedding. Set head.tied=false.")
         if not (transform or transform_bias):
             raise ConfigError("head.transform_bias=false would do nothing without head.transform=true.")
-        # A tied head borrows the table at each call. With no second reference to it, no copy, move or load can
-        # untie the two.
+        # A tied head asks for the embedding matrix at each call. With no second reference to it, no copy, move or
+        # load can untie the two.
         self.table = embedding.table
         self.transform = Transform(dim, norm, activation, gated, transform_bias) if transform else nn.Identity()
         self.output = None if tied else Linear(dim, vocab_size, role="head")
@@ -103,9 +105,10 @@ class LanguageHead(Head):
         return self._z_loss > 0 or super().has_own_loss()
 
     def logit_loss(self, hidden: Tensor, targets: Tensor, context: LossContext) -> Tensor:
-        """Avoids holding the whole batch's logits, unless a z-loss, a cap, a subclass or a hook needs them."""
+        """Uses the fused, chunked cross-entropy, unless a z-loss, a cap, a subclass or a hook needs all the logits."""
         if self._z_loss:
-            logits, scored = at_least_float32(self(hidden, context.mask)), targets != IGNORED
+            logits = at_least_float32(self(hidden, context.mask))
+            scored = targets != IGNORED
             context.add_loss(self._z_loss * (logits.logsumexp(-1).square() * scored).sum() / scored.sum().clamp(min=1))
             return cross_entropy(logits, targets, context.smoothing)
         changed = self.tanh_cap is not None or type(self).forward is not LanguageHead.forward or hooked(self)
@@ -114,11 +117,11 @@ class LanguageHead(Head):
         return linear_cross_entropy(*self.projection(hidden), targets, context.smoothing)
 
     def weight_conversions(self, swap: Swap) -> Conversions:
-        """A head that is untied starts as a copy of the table."""
+        """A head that is untied starts as a copy of the embedding."""
         yield from super().weight_conversions(swap)
         if isinstance(swap.old, LanguageHead) and swap.old.output is None and self.output is not None:
             rows = self.output.out_features
-            copy = Conversion("embedding.tokens.weight", "copied from the embedding", lambda table: table[:rows])
+            copy = Conversion("embedding.tokens.weight", "copied from the embedding", lambda weight: weight[:rows])
             yield f"{swap.path}.output.weight", copy
 
     def _features(self, hidden: Tensor) -> Tensor:
@@ -131,14 +134,18 @@ class LanguageHead(Head):
 
 
 class Pooled(Head):
-    """One vector for each row, [batch, dim], of unit length if `normalize` (Reimers and Gurevych 2019)."""
+    """Sentence embedding: pools each row's real tokens into one vector (Reimers and Gurevych 2019).
+
+    Maps [batch, length, dim] to [batch, dim]. `pooling=first` is CLS pooling, and `normalize` gives unit length.
+    """
 
     graph_safe = True
     pools = True
 
     def __init__(self, causal: bool, *, pooling: Pooling = "mean", normalize: bool = False) -> None:
         super().__init__()
-        self.pooling, self.normalize = _checked_pooling(pooling, causal), normalize
+        self.pooling = _checked_pooling(pooling, causal)
+        self.normalize = normalize
 
     def forward(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
         vectors = pool(hidden, mask, self.pooling)
@@ -146,7 +153,7 @@ class Pooled(Head):
 
 
 class Classifier(Head):
-    """One logit for each of `labels`, [batch, labels], from the row's pooled vector.
+    """Sequence classification head: logits = pool(x) W^T + b, of shape [batch, labels].
 
     `transform` puts a dense layer with that activation first, as BERT (tanh) and DistilBERT (relu) do. `scores`
     says how to read the logits: as exclusive classes, as independent ones, or as they are.
@@ -168,7 +175,8 @@ class Classifier(Head):
         scores: Literal["softmax", "sigmoid", "raw"] = "softmax",
     ) -> None:
         super().__init__()
-        self.labels, self.pooling = _label_names(labels), _checked_pooling(pooling, causal)
+        self.labels = _label_names(labels)
+        self.pooling = _checked_pooling(pooling, causal)
         self.transform, self.reading = transform, scores
         self.dense = None if transform is None else Linear(dim, dim, bias=True)
         self.dropout = nn.Dropout(dropout)
@@ -188,7 +196,7 @@ class Classifier(Head):
 
 
 class Tagger(Head):
-    """One logit for each of `labels` at every position, [batch, length, labels]."""
+    """Token classification head, as for NER: logits = x W^T + b, of shape [batch, length, labels]."""
 
     graph_safe = True
 

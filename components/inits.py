@@ -1,4 +1,4 @@
-"""Ways to draw the first weights."""
+"""Weight initialisation. Each fills an [outputs, inputs] matrix, or a [rows, dim] embedding."""
 
 from torch import Tensor, nn
 
@@ -7,7 +7,10 @@ from plugformer.registry.options import Positive
 
 
 class Normal(Init):
-    """N(0, std^2); `scale_residual` divides residual projections by sqrt(2 depth) (GPT-2, Radford et al. 2019)."""
+    """Normal init: N(0, std^2).
+
+    `scale_residual` divides the std of residual projections by sqrt(2 depth) (GPT-2, Radford et al. 2019).
+    """
 
     def __init__(self, depth: int, *, std: Positive = 0.02, scale_residual: bool = False) -> None:
         self.std = std
@@ -18,7 +21,7 @@ class Normal(Init):
 
 
 class FanIn(Init):
-    """N(0, gain^2 / inputs), which keeps a signal's size at any width (LeCun et al. 1998)."""
+    """LeCun (fan-in) init: N(0, gain^2 / inputs), which keeps activations' scale at any width (LeCun et al. 1998)."""
 
     def __init__(self, *, gain: Positive = 1.0) -> None:
         self.gain = gain
@@ -28,7 +31,10 @@ class FanIn(Init):
 
 
 class Xavier(Init):
-    """Uniform with variance 2 / (inputs + outputs) (Glorot and Bengio 2010); tables get N(0, 1 / dim)."""
+    """Xavier (Glorot) init: uniform, with variance 2 / (inputs + outputs) (Glorot and Bengio 2010).
+
+    Embeddings get N(0, 1 / dim).
+    """
 
     def fill(self, weight: Tensor, role: Role) -> None:
         if role == "embedding":

@@ -1,4 +1,4 @@
-"""What a caller says about a batch of tokens, checked and turned into a span."""
+"""The padding mask, document ids and position ids that come with a batch, checked and turned into a `Span`."""
 
 from dataclasses import dataclass
 
@@ -27,32 +27,32 @@ class Inputs:
 
     def checked(self, x: Tensor, prefix: str = "") -> "Inputs":
         """These inputs on the device and in the shape of the vectors `x`, with masks as booleans."""
-        mask = _flags(self.mask, x, f"{prefix}mask")
+        mask = _as_mask(self.mask, x, f"{prefix}mask")
         if mask is not None and _hides_nothing(self.mask if isinstance(self.mask, Tensor) else mask):
             mask = None
         positions = _integers(self.positions, x, f"{prefix}positions")
         if positions is not None and mask is not None:
             positions = positions.masked_fill(~mask, 0)
         documents = _integers(self.documents, x, f"{prefix}documents")
-        return Inputs(mask, documents, positions, _flags(self.marks, x, f"{prefix}global_mask"), self.tokens)
+        return Inputs(mask, documents, positions, _as_mask(self.marks, x, f"{prefix}global_mask"), self.tokens)
 
 
-def new_tally(batch: int, device: torch.device) -> Tensors:
+def new_counters(batch: int, device: torch.device) -> Tensors:
     """What a cache counts for each row: the real tokens in its current document, that document's number and its id."""
     count, document, label = (torch.full((batch, 1), start, device=device) for start in (0, 0, NO_LABEL))
     return {"count": count, "document": document, "label": label}
 
 
-def locate(inputs: Inputs, x: Tensor, tally: Tensors | None) -> tuple[Span, Tensors]:
-    """Count real tokens and documents on from `tally`. Returns the span, and what has changed in the tally."""
+def locate(inputs: Inputs, x: Tensor, counters: Tensors | None) -> tuple[Span, Tensors]:
+    """Count real tokens and documents on from `counters`. Returns the span, and the counters that have changed."""
     mask, labels = inputs.mask, inputs.documents
     columns = torch.arange(x.shape[1], device=x.device)[None]
     order = columns if mask is None else mask.cumsum(1) - mask.long()
     documents, changed = None, {}
-    if tally is not None:
-        order = order + tally["count"]
+    if counters is not None:
+        order = order + counters["count"]
     if labels is not None:
-        before = tally or new_tally(len(x), x.device)
+        before = counters or new_counters(len(x), x.device)
         if mask is not None:  # padding belongs to the document before it, whatever id it was given
             latest = torch.where(mask, columns + 1, 0).cummax(1).values
             labels = torch.cat([before["label"], labels], 1).gather(1, latest)
@@ -60,7 +60,7 @@ def locate(inputs: Inputs, x: Tensor, tally: Tensors | None) -> tuple[Span, Tens
         documents = before["document"] + starts.cumsum(1)
         order = order - (order * starts).cummax(1).values
         changed = {"document": documents[:, -1:], "label": labels[:, -1:]}
-    if tally is not None:
+    if counters is not None:
         changed["count"] = order[:, -1:] + (1 if mask is None else mask[:, -1:])
     positions = inputs.positions
     if positions is None:
@@ -79,7 +79,7 @@ def _shaped(given: Tensor, x: Tensor, name: str) -> Tensor:
     return given.expand(batch, length)
 
 
-def _flags(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:
+def _as_mask(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:
     if given is None:
         return None
     given = _shaped(given, x, name)

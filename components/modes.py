@@ -26,17 +26,17 @@ def unreadable() -> Iterator[None]:
 def readable(tensor: Tensor) -> bool:
     """False while compiling, recording or under `torch.func`, and on the meta device, where reading would break the
     graph or fail. On a GPU it is false with gradients or for one token, where every step would wait for the device."""
-    if _opaque(tensor):
+    if _values_unavailable(tensor):
         return False
     return tensor.is_cpu or (tensor.shape[-1] > 1 and not torch.is_grad_enabled())
 
 
 def left_to_device(tensor: Tensor) -> bool:
     """Whether values that are not `readable` can still be checked, by an assertion that runs on the GPU."""
-    return not _opaque(tensor) and not readable(tensor)
+    return not _values_unavailable(tensor) and not readable(tensor)
 
 
-def _opaque(tensor: Tensor) -> bool:
+def _values_unavailable(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or tensor.is_meta or _recording.get() or transformed()
 
 

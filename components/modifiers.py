@@ -17,7 +17,10 @@ from plugformer.registry.options import Positive
 
 
 class OutputGate(Modifier):
-    """Multiplies each channel of the heads' outputs by sigmoid(W x) (Qiu et al. 2025)."""
+    """Gated attention: multiplies the heads' outputs by sigmoid(W x) (Qiu et al. 2025).
+
+    Each channel of the [batch, heads, length, value_dim] output has its own gate.
+    """
 
     graph_safe = True
 
@@ -30,9 +33,10 @@ class OutputGate(Modifier):
 
 
 class Sinks(Modifier):
-    """Each head has a learned logit s that joins the softmax and has no value (gpt-oss, 2025).
+    """Attention sinks: each head has a learned logit s that joins the softmax and has no value (gpt-oss, 2025).
 
     The weights exp(score) / (Z + exp(s)) are the usual ones times Z / (Z + exp(s)), which is sigmoid(log Z - s).
+    So it rescales the output by the softmax's log-sum-exp, log Z, which is [batch, heads, length].
     """
 
     graph_safe = needs_lse = True
@@ -47,7 +51,7 @@ class Sinks(Modifier):
 
 
 class SoftCap(Modifier):
-    """cap tanh(score / cap), which keeps every score within `cap` of zero (Gemma 2, 2024)."""
+    """Attention logit soft-capping: cap tanh(score / cap), for the score of each query and key (Gemma 2, 2024)."""
 
     graph_safe = True
     priority = -1  # it caps q k^T itself, before another modifier adds to that
@@ -62,9 +66,10 @@ class SoftCap(Modifier):
 
 
 class QKNormAcrossHeads(Modifier):
-    """The layer's norm on all of a token's queries together, and on all its keys (OLMo 2, 2025).
+    """QK-norm across heads: the layer's norm on all of a token's queries, and on all its keys (OLMo 2, 2025).
 
-    For a norm on each head, set `attention.qk_norm`.
+    q = norm(q) and k = norm(k), with the heads merged to [batch, length, heads x head_dim]. For a norm on each head,
+    set `attention.qk_norm`.
     """
 
     graph_safe = True
@@ -82,9 +87,10 @@ class QKNormAcrossHeads(Modifier):
         return split_heads(self.key_norm(merge_heads(key)), key.shape[1])
 
     def weight_conversions(self, swap: Swap) -> Conversions:
-        """The keys' gains are pooled or repeated with their heads."""
+        """The key norm's weights are pooled or repeated with their heads."""
         heads, kv_heads, width = self.layout
         if isinstance(old := swap.old, QKNormAcrossHeads) and old.layout != self.layout:
+            old_heads, old_kv_heads, old_width = old.layout
             for name, tensor in old.key_norm.named_parameters(f"{swap.path}.key_norm"):
-                if old.layout[::2] == (heads, width) and tensor.shape == (old.layout[1] * width,):
-                    yield name, Conversion(name, "regrouped", partial(regroup_heads, old.layout[1], kv_heads, heads))
+                if (old_heads, old_width) == (heads, width) and tensor.shape == (old_kv_heads * width,):
+                    yield name, Conversion(name, "regrouped", partial(regroup_heads, old_kv_heads, kv_heads, heads))

@@ -1,4 +1,4 @@
-"""The constants that a parametrization puts in a model's forward pass. As hooks, they reach parts of any class."""
+"""The forward-pass multipliers of a parametrization such as muP. As hooks, they reach parts of any class."""
 
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""Norms over the last dimension."""
+"""Norms over the last dimension of [..., dim]. Their `weight` and `bias` are [dim]."""
 
 from torch import Tensor, nn
 
@@ -6,7 +6,7 @@ from plugformer.registry.options import Positive
 
 
 class LayerNorm(nn.LayerNorm):
-    """(x - mean) / sqrt(variance + eps) * gain + bias (Ba et al. 2016)."""
+    """LayerNorm: (x - mean) / sqrt(variance + eps) * weight + bias (Ba et al. 2016)."""
 
     graph_safe = True
 
@@ -15,7 +15,7 @@ class LayerNorm(nn.LayerNorm):
 
 
 class RMSNorm(nn.RMSNorm):
-    """x / sqrt(mean(x^2) + eps) * gain (Zhang and Sennrich 2019)."""
+    """RMSNorm: x / sqrt(mean(x^2) + eps) * weight (Zhang and Sennrich 2019)."""
 
     graph_safe = True
 
@@ -23,5 +23,5 @@ class RMSNorm(nn.RMSNorm):
         super().__init__(dim, eps=eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        # Autocast hands over half-precision inputs, and the fused kernel wants the gain's type.
+        # Autocast hands over half-precision inputs, and the fused kernel wants the norm weight's dtype.
         return super().forward(x.to(self.weight.dtype))

@@ -3,7 +3,7 @@
 from torch import nn
 
 from plugformer.components.sequence_ops import CausalConv
-from plugformer.components.weights import Drawn
+from plugformer.components.weights import InitialisedLayer
 from plugformer.registry.contracts.training import ParameterRole
 
 CONVOLUTIONS = (CausalConv, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -12,7 +12,7 @@ CONVOLUTIONS = (CausalConv, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d,
 def role_of(name: str, parameter: nn.Parameter, owner: nn.Module) -> ParameterRole:
     if sum(size > 1 for size in parameter.shape) < 2:
         return "vector"
-    if isinstance(owner, Drawn):
+    if isinstance(owner, InitialisedLayer):
         return owner.role
     if isinstance(owner, CONVOLUTIONS):
         return "filter"

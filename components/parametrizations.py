@@ -1,4 +1,4 @@
-"""Ways to scale a model's first weights, rates and multipliers with its size."""
+"""Parametrizations: how a model's initial weights, learning rates and multipliers scale with its size."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,14 +9,18 @@ from plugformer.registry.options import Count
 
 
 class Standard(Parametrization):
-    """The same `init` and the same rate at every size, so the best rate falls as the model widens."""
+    """Standard parametrization (SP): the same `init` and learning rate at every size.
+
+    The best learning rate then falls as the model widens.
+    """
 
 
 class MuP(Parametrization):
-    """Keeps the size of every layer's update as it is at `base_dim`, and with it the best rate (Yang et al. 2022).
+    """Maximal update parametrization (muP): the best learning rate transfers across widths (Yang et al. 2022).
 
-    With m the growth of its fan-in, a hidden matrix takes its first variance and Adam's rate over m. Tables and the
-    head stay as at the base, and the logits are divided by m. Attention's scores go by 1 / head width.
+    Let m be a matrix's fan-in divided by its fan-in at `base_dim`. A hidden matrix has its initial variance and its
+    Adam learning rate divided by m. Embeddings and the head stay as at the base width, and the logits are divided by m.
+    Attention scores scale as 1 / head width, in place of its inverse square root.
     """
 
     check_with: tuple[dict[str, object], ...] = ({"base_dim": 16, "base_heads": 4},)
@@ -42,7 +46,10 @@ class MuP(Parametrization):
 
 
 class CompleteP(MuP):
-    """`mup`, with each residual branch divided by L = depth / `base_depth`, and Adam's eps by m L (Dey et al. 2025)."""
+    """CompleteP: muP that also transfers the learning rate across depths (Dey et al. 2025).
+
+    With L = depth / `base_depth` and m = dim / `base_dim`, each residual branch is divided by L, and Adam's eps by m L.
+    """
 
     check_with = ({"base_dim": 16, "base_heads": 4, "base_depth": 1},)
 

@@ -1,4 +1,4 @@
-"""Which keys a query may see."""
+"""Attention patterns: which keys a query may see. Each is a pointwise rule on broadcastable token indices."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from plugformer.registry.options import Count, Index
 
 @dataclass(frozen=True)
 class Full(Pattern):
-    """Every key."""
+    """Full (dense) attention: every key."""
 
     unrestricted = True
 
@@ -22,7 +22,10 @@ class Full(Pattern):
 
 @dataclass(frozen=True, kw_only=True)
 class Local(Pattern):
-    """|query - key| < window; when causal that is `window` keys, the query's own included."""
+    """Sliding window attention: the keys with |query - key| < window.
+
+    When causal, that is `window` keys, the query's own included.
+    """
 
     check_with = ({"window": 3}, {"window": 1})
 
@@ -37,7 +40,7 @@ class Local(Pattern):
 
 @dataclass(frozen=True, kw_only=True)
 class Dilated(Pattern):
-    """Distances 0, dilation, ..., (window - 1) x dilation (Beltagy et al. 2020)."""
+    """Dilated sliding window: the keys at distances 0, dilation, ..., (window - 1) x dilation (Beltagy et al. 2020)."""
 
     check_with = ({"window": 3}, {"window": 2, "dilation": 3})
 
@@ -56,7 +59,7 @@ class Dilated(Pattern):
 
 @dataclass(frozen=True, kw_only=True)
 class Longformer(Pattern):
-    """A local window, plus global tokens that see and are seen by all (Beltagy et al. 2020).
+    """Longformer: a sliding window, plus global tokens that see and are seen by all (Beltagy et al. 2020).
 
     The global tokens are those in the caller's `global_mask` or, without one, the first `global_tokens`.
     """

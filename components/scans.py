@@ -1,4 +1,4 @@
-"""Kernels for linear recurrences."""
+"""Scans: the kernels behind `Context.scan`, for the recurrence of linear attention and state-space models."""
 
 from collections.abc import Mapping
 
@@ -11,7 +11,14 @@ from plugformer.registry.errors import BackendError, ConfigError, PluginError, s
 
 
 class Recurrent(Scan):
-    """The formula, one token at a time. Decoding uses it, and every other kernel is tested against it."""
+    """The recurrent form of a scan, one token at a time. Decoding uses it, and other scans are tested against it.
+
+        S = decay S
+        S = S + k v^T, or with the delta rule S = S + beta k (v - S^T k)^T
+        out = S^T q
+
+    S is [batch, heads, key width, value width], and the output is [batch, heads, length, value width].
+    """
 
     def preference(self, recurrence: Recurrence) -> float:
         return 0
@@ -30,7 +37,10 @@ class Recurrent(Scan):
 
 
 class Chunked(Scan):
-    """Matrix products over chunks of tokens, in float32 or better, on any device."""
+    """The chunkwise parallel form of a scan, on any device (Dao and Gu 2024; Yang et al. 2025).
+
+    It gives the results of `recurrent` with matmuls over chunks of tokens, in float32 or better.
+    """
 
     def preference(self, recurrence: Recurrence) -> float:
         return 10
@@ -41,26 +51,34 @@ class Chunked(Scan):
 
 def prepared(given: Recurrence, mask: Tensor | None, starts: Tensor | None, path: str) -> Recurrence:
     """With the types that the contract promises, and with padding and documents worked into the decay."""
-    (batch, key_heads, length, key_width), (_, heads, _, value_width) = given.key.shape, given.value.shape
-    wanted = {"query": given.key.shape, "value": (batch, heads, length, value_width)}
-    wanted |= {"log_decay": (batch, heads, length), "state": (batch, heads, key_width, value_width)}
-    for name, shape in (wanted | ({} if given.beta is None else {"beta": (batch, heads, length)})).items():
+    batch, key_heads, length, key_width = given.key.shape
+    _, heads, _, value_width = given.value.shape
+    wanted: dict[str, tuple[int, ...]] = {
+        "query": given.key.shape,
+        "value": (batch, heads, length, value_width),
+        "log_decay": (batch, heads, length),
+        "state": (batch, heads, key_width, value_width),
+    }
+    if given.beta is not None:
+        wanted["beta"] = (batch, heads, length)
+    for name, shape in wanted.items():
         if (found := getattr(given, name).shape) != shape:
             raise PluginError(f"{path} gives context.scan a {name} of shape {list(found)}, and not {list(shape)}.")
     if heads % key_heads:
         raise PluginError(f"{path} gives context.scan {key_heads} key heads, which do not divide its {heads} heads.")
-    exact = torch.promote_types(given.value.dtype, torch.float32)
-    key, log_decay = given.key, given.log_decay.to(exact)
+    dtype = torch.promote_types(given.value.dtype, torch.float32)
+    key = given.key
+    log_decay = given.log_decay.to(dtype)
     if mask is not None:
         key, log_decay = key.masked_fill(~mask[:, None, :, None], 0), log_decay.masked_fill(~mask[:, None], 0)
     if starts is not None:
         log_decay = log_decay.masked_fill(starts[:, None], -torch.inf)
-    beta = None if given.beta is None else given.beta.to(exact)
-    return Recurrence(given.query, key, given.value, log_decay, beta, given.state.to(exact))
+    beta = None if given.beta is None else given.beta.to(dtype)
+    return Recurrence(given.query, key, given.value, log_decay, beta, given.state.to(dtype))
 
 
 def choose_scan(scans: Mapping[str, Scan], asked: str, recurrence: Recurrence, path: str) -> str:
-    """One token always goes by the formula, so that a step of decoding can be replayed."""
+    """The name of the scan to run. One token always takes `recurrent`, so that a decoding step can be replayed."""
     if asked != "auto" and asked not in scans:
         raise ConfigError(f"{path} asks for kernel={asked}, and no scan has that name. {suggest(asked, scans)}")
     if recurrence.value.shape[2] == 1:

@@ -10,6 +10,7 @@ import torch
 
 
 def derive(*labels: object) -> int:
+    """A seed that depends on `labels` alone."""
     return int.from_bytes(hashlib.blake2b(repr(labels).encode(), digest_size=7).digest())
 
 
@@ -27,15 +28,16 @@ def stream(*labels: object) -> Iterator[None]:
 @contextmanager
 def same_noise(*labels: object) -> Iterator[None]:
     """`stream` for passes that will be compared. It holds Python's and NumPy's generators too, which a part may use."""
-    pythons, numpys = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(seed := derive(*labels))
     np.random.seed(seed % 2**32)
     try:
         with stream(*labels):
             yield
     finally:
-        random.setstate(pythons)
-        np.random.set_state(numpys)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def generator_states() -> list[object]:

@@ -10,9 +10,9 @@ from plugformer.registry.errors import ConfigError, PluginError
 
 
 class CausalConv(nn.Module, Stateful):
-    """A depthwise convolution over each token and the `size` - 1 real tokens before it in its document.
+    """Causal depthwise convolution, over each token and the `size` - 1 real tokens before it in its document.
 
-    `weight` is [width, 1, size] and is drawn as `nn.Conv1d`'s is. Its last tap multiplies the token itself.
+    `weight` is [width, 1, size] and is initialised as `nn.Conv1d`'s is. Its last tap multiplies the token itself.
     """
 
     graph_safe = True
@@ -31,10 +31,13 @@ class CausalConv(nn.Module, Stateful):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[batch, length, width] to the same shape, with zeros at the padding."""
         _check_shape(self, x, self.width, context)
-        mask, order, length = context.mask, context.order, x.shape[1]
+        mask = context.mask
+        order = context.order
+        length = x.shape[1]
         if mask is not None:  # move the real tokens to the front, where they are neighbours
             real_first = (~mask).argsort(dim=1, stable=True)
-            x, order = _take(x, real_first), order.expand_as(mask).gather(1, real_first)
+            x = _take(x, real_first)
+            order = order.expand_as(mask).gather(1, real_first)
         joined = torch.cat([context.load(self)["inputs"].to(x.dtype), x], 1)
         out = self._convolve(joined, None if context.starts is None else order)
         out = (out if self.bias is None else out + self.bias).to(x.dtype)
@@ -59,7 +62,7 @@ class CausalConv(nn.Module, Stateful):
 
 
 class RunningSum(nn.Module, Stateful):
-    """The sum of each token's vector and those of the real tokens before it in its document, in float32 or better."""
+    """Cumulative sum over the real tokens of each document, in float32 or better."""
 
     graph_safe = True
 
@@ -76,7 +79,8 @@ class RunningSum(nn.Module, Stateful):
         x = at_least_float32(x)
         if context.mask is not None:
             x = x.masked_fill(~context.mask[..., None], 0)
-        sums, carried = x.cumsum(1), context.load(self)["total"]
+        sums = x.cumsum(1)
+        carried = context.load(self)["total"]
         if context.starts is not None:
             columns = torch.arange(x.shape[1], device=x.device)
             start = torch.where(context.starts, columns, -1).cummax(1).values

@@ -52,12 +52,12 @@ def version(tensor: Tensor) -> int | None:
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """Stop the GPU's later work unless `condition` holds, without waiting to hear."""
+    """Stop the GPU's later work unless `condition` holds, without a host-device sync."""
     torch._assert_async(condition, message)
 
 
 def clear_cublas_workspaces() -> None:
-    """Each stream's next matrix product then allocates its scratch memory anew."""
+    """Each stream's next matmul then allocates its scratch memory anew."""
     getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)()
 
 
@@ -121,7 +121,8 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 def recompile_limit(limit: int) -> AbstractContextManager[Any]:
     """Let a compiled function be compiled anew this many times, as far as the compiler has such settings."""
-    config, limits = torch._dynamo.config, {"recompile_limit": limit, "accumulated_recompile_limit": 4 * limit}
+    config = torch._dynamo.config
+    limits = {"recompile_limit": limit, "accumulated_recompile_limit": 4 * limit}
     patched: AbstractContextManager[Any] = config.patch({k: v for k, v in limits.items() if hasattr(config, k)})
     return patched
 

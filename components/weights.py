@@ -1,4 +1,4 @@
-"""Layers whose first weights come from the model's `init`, seeded by their path in the model."""
+"""Linear and embedding layers whose initial weights come from the model's `init`, seeded by their path."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ _skipping = ContextVar("skip_init", default=False)
 
 @contextmanager
 def skip_init() -> Iterator[None]:
-    """Leave new weights undrawn, for a caller that will draw or load them once their paths are known."""
+    """Leave new weights uninitialised, for a caller that will initialise or load them once their paths are known."""
     token = _skipping.set(True)
     try:
         yield
@@ -32,7 +32,7 @@ class Linear(nn.Linear):
 
     graph_safe = True
     init_gain = 1.0
-    """Multiplies the first weights. A block's constructor may set it in the sublayers that it is given."""
+    """Multiplies the initial weights. A block's constructor may set it in the sublayers that it is given."""
 
     def __init__(
         self, inputs: int, outputs: int, bias: bool = False, *, role: Role = "hidden", std: float | None = None
@@ -78,7 +78,7 @@ class GroupedLinear(nn.Module):
 
 
 class Table(nn.Embedding):
-    """`nn.Embedding` under the model's `init`. `std` overrides the init."""
+    """An embedding: `nn.Embedding` under the model's `init`. `std` overrides the init."""
 
     graph_safe = True
     role: Role = "embedding"
@@ -86,7 +86,7 @@ class Table(nn.Embedding):
     """Set it to 0.5 if its rows are multiplied by sqrt(dim), so that a parametrization can allow for that."""
 
     def __init__(self, rows: int, dim: int, *, std: float | None = None) -> None:
-        refuse_above(LARGEST_MATRIX, rows * dim, f"A table of {rows:,} x {dim:,} weights")
+        refuse_above(LARGEST_MATRIX, rows * dim, f"An embedding of {rows:,} x {dim:,} weights")
         super().__init__(rows, dim)
         self.std = std
 
@@ -95,7 +95,7 @@ class Table(nn.Embedding):
             super().reset_parameters()
 
 
-Drawn = Linear | GroupedLinear | Table
+InitialisedLayer = Linear | GroupedLinear | Table
 """The layers that the model's `init` fills."""
 
 
@@ -104,13 +104,16 @@ def is_plain(layer: nn.Module) -> bool:
     return type(layer) in (Linear, Table) and not hooked(layer)
 
 
-def rows_of(table: nn.Module, count: int, device: torch.device) -> Tensor:
-    """All `count` rows of a `Table`, or of whatever stands in its place."""
-    rows: Tensor = cast(Table, table).weight if is_plain(table) else table(torch.arange(count, device=device))
+def embedding_matrix(embedding: nn.Module, count: int, device: torch.device) -> Tensor:
+    """The [count, dim] weight of an embedding. One that is wrapped or hooked is called on every id."""
+    if is_plain(embedding):
+        return cast(Table, embedding).weight
+    rows: Tensor = embedding(torch.arange(count, device=device))
     return rows
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """The live parameters and persistent buffers. A tensor that is tied under several names comes once."""
+    # Going backwards lets a tied tensor's first name overwrite its later ones.
     first_names = {id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
     return dict(reversed(first_names.values()))

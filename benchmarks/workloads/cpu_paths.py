@@ -42,7 +42,7 @@ def cpu_paths(setting: Setting) -> list[Contest]:
     window = "dim=128 depth=2 pattern=local pattern.window=128 train.length=4096 train.batch_size=1"
     paths = [
         FastPath(
-            "The forms of products",
+            "The choice of matmul kernel",
             partial(_generation, "model=gpt2", 32, 32, 4),
             "components.kernels.matmul:RULE",
             None,
@@ -56,7 +56,7 @@ def cpu_paths(setting: Setting) -> list[Contest]:
         FastPath(
             "Beam ancestry",
             partial(_generation, "model=gpt2", 512, 32, 4),
-            "components.cache.kv_cache:Move",
+            "components.cache.kv_cache:BeamReorder",
             _whole_rows,
         ),
         FastPath("Narrow strips", partial(_training, window, 4), "plugins.sparse.narrow:MEAN_KEYS", 0),

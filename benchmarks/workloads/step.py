@@ -23,7 +23,7 @@ from plugformer.training.trainer import Trainer
 if HAS_X_TRANSFORMERS := find_spec("x_transformers"):
     from x_transformers import Decoder, TransformerWrapper
 
-RATE, BETAS = 3e-4, (0.9, 0.95)
+LR, BETAS = 3e-4, (0.9, 0.95)
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,11 @@ def own_loop(setting: Setting) -> list[Contest]:
     """Our model in the very loop that the peer gets. The widest is also timed with its head left to take the loss."""
     contests = []
     for shape, make in [*((shape, _plugformer) for shape in SMALL), (SMALL[-1], _plugformer_with_targets)]:
-        job = (shape, _first_weights(shape, setting), setting.device, setting.dtype, False)
+        job = (shape, _initial_weights(shape, setting), setting.device, setting.dtype, False)
         rivals = {OURS: partial(_loop, make, *job), "transformers": partial(_loop, _transformers, *job)}
-        title = f"Own loop, width {shape.dim}" + ", targets=" * (make is _plugformer_with_targets)
+        title = f"Own loop, width {shape.dim}"
+        if make is _plugformer_with_targets:
+            title += ", targets="
         tokens = shape.steps * shape.batch * shape.length
         work = (tokens, "tokens"), tokens * shape.flops_per_token
         contests.append(Contest(title, rivals, partial(same_losses, 1e-4), {"transformers": 1.3}, *work))
@@ -88,7 +90,7 @@ def bfloat16(setting: Setting) -> list[Contest]:
     return [_contest("Llama step, bfloat16", setting, torch.bfloat16, False, None)]
 
 
-def _first_weights(shape: Shape, setting: Setting) -> Path:
+def _initial_weights(shape: Shape, setting: Setting) -> Path:
     folder = setting.scratch / f"llama-{shape.dim}"
     sizes = (shape.vocabulary, shape.dim, shape.hidden, shape.depth, shape.heads)
     names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -101,7 +103,7 @@ def _first_weights(shape: Shape, setting: Setting) -> Path:
 
 def _contest(title: str, setting: Setting, dtype: torch.dtype, compiled: bool, target: float | None) -> Contest:
     shape = SHAPES[setting.device.type]
-    job = (shape, _first_weights(shape, setting), setting.device, dtype, compiled)
+    job = (shape, _initial_weights(shape, setting), setting.device, dtype, compiled)
     rivals = {OURS: partial(_ours, *job), "transformers": partial(_loop, _transformers, *job)}
     if HAS_X_TRANSFORMERS:
         rivals["x-transformers"] = partial(_loop, _x_transformers, *job)
@@ -140,7 +142,7 @@ def _ours(shape, folder, device, dtype, compiled) -> Entry:
     """The step that `plugformer train` takes."""
     Drawn.shape = shape
     plugformer.register("task", "drawn", Drawn)
-    run = f"task=drawn train.batch_size={shape.batch} train.lr={RATE} train.warmup=0 train.clip=null schedule=constant"
+    run = f"task=drawn train.batch_size={shape.batch} train.lr={LR} train.warmup=0 train.clip=null schedule=constant"
     how = f"optimizer.weight_decay=0 device={device.type} precision={str(dtype)[6:]} compile={compiled}"
     return _entry(shape, Trainer(Job.prepare(configure([f"pretrained={folder}", *run.split(), *how.split()]))).step)
 
@@ -149,7 +151,7 @@ def _loop(make, shape, folder, device, dtype, compiled) -> Entry:
     """The usual loop, with the fused optimizer. Compilation covers the loss too."""
     model, mean_loss = make(shape, folder)
     weights = [weight for weight in model.to(device).train().parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, RATE, BETAS, weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(weights, LR, BETAS, weight_decay=0, fused=True)
 
     def loss_of(tokens):
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):

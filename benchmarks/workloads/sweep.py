@@ -1,11 +1,9 @@
-"""Whole sweeps, as commands with default settings: against the first release, and a plain loop over transformers."""
+"""Whole sweeps, as commands with default settings: against a plain loop over transformers."""
 
-import io
 import json
 import shutil
 import subprocess
 import sys
-import zipfile
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -18,7 +16,6 @@ from plugformer.training.job import Job
 from plugformer.training.optimisation.schedules import lr_factors
 
 ROOT = Path(__file__).parents[2]
-FIRST_RELEASE = "0a15f3f"
 POSITIONALS, SEEDS = ("sinusoidal", "rope", "alibi"), 3
 DESIGNS = {"width 64": [], "width 128": ["dim=128", "train.steps=100"]}
 """Changes to `experiment=demo`."""
@@ -35,46 +32,30 @@ LLAMA_NAMES = {
 
 
 def sweep(setting: Setting) -> list[Contest]:
-    contests, release = [], _first_release(setting.scratch)
+    contests = []
     for title, changes in DESIGNS.items():
-        overrides, folder = ["experiment=demo", *changes], setting.scratch / title
-        rivals = {OURS: partial(_ablate, ROOT, overrides, folder / "ours")}
-        if release is not None:
-            rivals[f"commit {FIRST_RELEASE}"] = partial(_ablate, release, overrides, folder / "release")
-        rivals["transformers"] = partial(_loop, overrides, folder)
-        targets = {name: 2 for name in rivals if name != OURS}
+        overrides = ["experiment=demo", *changes]
+        folder = setting.scratch / title
+        rivals = {OURS: partial(_ablate, overrides, folder / "ours"), "transformers": partial(_loop, overrides, folder)}
+        targets = {"transformers": 2}
         contests.append(Contest(f"Sweep, {title}", rivals, _same_losses, targets, None, most_rounds=2, commands=True))
     return contests
 
 
-def _first_release(scratch: Path) -> Path | None:
-    archive = subprocess.run(["git", "archive", "--format=zip", FIRST_RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        print(f"This clone lacks commit {FIRST_RELEASE}, so the sweeps are not compared with it.", file=sys.stderr)
-        return None
-    zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(scratch / FIRST_RELEASE)
-    return scratch / FIRST_RELEASE
-
-
-def _command(arguments: list, source: Path, out: Path, answer) -> Entry:
+def _command(arguments: list, out: Path, answer) -> Entry:
     def turn():
         shutil.rmtree(out, ignore_errors=True)
-        subprocess.run([sys.executable, *arguments], cwd=source, check=True, capture_output=True)
+        subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
 
     return Entry(turn, answer, warm_ups=0)
 
 
-def _ablate(source: Path, overrides: list[str], out: Path) -> Entry:
+def _ablate(overrides: list[str], out: Path) -> Entry:
     def scores():
         results = [json.loads(path.read_text("utf-8")) for path in out.rglob("result.json")]
         return {" ".join(result["overrides"][-2:]): result["metrics"] for result in results}
 
-    # This shows that `source` is the code that runs, and compiles its bytecode before the clock starts.
-    where = "import compileall, plugformer.components as c; compileall.compile_dir('.', 3, quiet=2); print(c.__file__)"
-    if source != ROOT:
-        found = subprocess.run([sys.executable, "-c", where], cwd=source, check=True, capture_output=True, text=True)
-        assert found.stdout.startswith(str(source.resolve())), found.stdout
-    return _command(["-m", "plugformer", "ablate", *overrides, f"out='{out}'"], source, out, scores)
+    return _command(["-m", "plugformer", "ablate", *overrides, f"out='{out}'"], out, scores)
 
 
 def _loop(overrides: list[str], folder: Path) -> Entry:
@@ -84,11 +65,11 @@ def _loop(overrides: list[str], folder: Path) -> Entry:
         own = [f"positional={positional}", f"seed={seed}"]
         torch.save(_prepared(Job.prepare(configure([*overrides, *own])), positional), prepared / f"{' '.join(own)}.pt")
     script = ROOT / "benchmarks/transformers_sweep.py"
-    return _command([script, prepared, out], ROOT, out, lambda: json.loads((out / "scores.json").read_text()))
+    return _command([script, prepared, out], out, lambda: json.loads((out / "scores.json").read_text()))
 
 
 def _prepared(job: Job, positional: str) -> dict:
-    """The first weights, batches and schedule of one of our runs, so that the loop can reach the same losses."""
+    """The initial weights, batches and schedule of one of our runs, so that the loop can reach the same losses."""
     model, train, weights = job.blueprint.create(job.task.tokenizer), job.run.train, {}
     for name, weight in model.state_dict().items():
         for ours, theirs in LLAMA_NAMES.items():

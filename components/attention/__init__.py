@@ -1,1 +1,1 @@
-"""Token mixers: kinds of softmax attention, linear-time mixers and the recurrent baselines."""
+"""Token mixers: softmax attention, linear attention and state-space models, and the recurrent baselines."""

@@ -16,11 +16,13 @@ from plugformer.registry.options import Count
 
 
 class DifferentialAttention(SoftmaxAttention):
-    """Heads work in pairs: (1 - l0) norm((softmax(q1 k1^T) - l softmax(q2 k2^T)) v) (Ye et al. 2025).
+    """Differential attention: the difference of two softmax attention maps (Ye et al. 2025).
 
-    l = exp(a1 . b1) - exp(a2 . b2) + l0 is learned, with l0 = 0.8 - 0.6 exp(-0.3 layer). A pair's values are two heads
-    wide, so the matrices are those of `mha`, or with `kv_heads` of `gqa`.
-    Positionals and modifiers see a pair as one head.
+        out = (1 - l0) norm((softmax(q1 k1^T) - l softmax(q2 k2^T)) v)
+        l = exp(a1 . b1) - exp(a2 . b2) + l0, with learned a and b, and l0 = 0.8 - 0.6 exp(-0.3 layer)
+
+    Maps [batch, length, dim] to the same shape. Heads work in pairs, and a pair's values are two heads wide, so the
+    weight matrices are those of `mha`, or with `kv_heads` of `gqa`. Positionals and modifiers see a pair as one head.
     """
 
     graph_safe = plain_attend = combines_outputs = True
@@ -47,8 +49,8 @@ class DifferentialAttention(SoftmaxAttention):
             for q, k in zip(query.chunk(2, -1), seen["key"].chunk(2, -1), strict=True)
         )
         a1, b1, a2, b2 = (at_least_float32(vector) for vector in self.lambdas)
-        strength = (a1 * b1).sum().exp() - (a2 * b2).sum().exp() + self.first_lambda
-        mixed = self.pair_norm(first - strength * second) * (1 - self.first_lambda)
+        lambda_full = (a1 * b1).sum().exp() - (a2 * b2).sum().exp() + self.first_lambda
+        mixed = self.pair_norm(first - lambda_full * second) * (1 - self.first_lambda)
         out: Tensor = self.out(merge_heads(context.modify("output", mixed, x)))
         return out
 
@@ -58,7 +60,7 @@ class DifferentialAttention(SoftmaxAttention):
         return {"key": key, "value": split_heads(self.value(x), self.heads.key_value)}
 
     def forward_flops(self, usual: float, length: int) -> float:
-        """Each of the two softmaxes multiplies the double-width values, so attention's products cost 1.5 x as much."""
+        """Both softmaxes multiply the double-width values, so the attention matmuls cost 1.5 times as much."""
         weights = sum(2 * weight.numel() for weight in self.parameters() if weight.ndim > 1)
         return usual + (usual - weights) / 2
 

@@ -13,12 +13,17 @@ from plugformer.registry.options import Count
 
 
 class GatedDelta(ScanMixer):
-    """A linear-time mixer whose state S forgets by a gate, and is corrected by the delta rule (Yang et al. 2025).
+    """Gated DeltaNet: linear attention with a forget gate and the delta rule (Yang et al. 2025).
 
-    q, k and v pass a convolution over `conv_size` tokens and SiLU, and q and k get unit length. For each token,
-    S = decay S, then S = S + beta k (v - S^T k)^T, and the output is out(norm(S^T q / sqrt(head_dim)) silu(gate(x))).
-    beta is a sigmoid, which `negative_eigenvalues` doubles (Grazzi et al. 2024). Each of the `heads` queries and keys
-    serves `group_size` value heads of `value_dim`. `kernel` names a `scan`.
+    q, k and v pass a causal convolution over `conv_size` tokens and SiLU, and q and k are L2-normalised. Per token:
+
+        S = decay S
+        S = S + beta k (v - S^T k)^T
+        y = out(norm(S^T q / sqrt(head_dim)) silu(gate(x)))
+
+    Maps [batch, length, dim] to the same shape. The state S is [batch, value heads, head_dim, value_dim], and each of
+    the `heads` queries and keys serves `group_size` value heads. beta is a sigmoid, which `negative_eigenvalues`
+    doubles (Grazzi et al. 2024). `kernel` names a `scan`.
     """
 
     graph_safe = plain_attend = True
@@ -60,10 +65,10 @@ class GatedDelta(ScanMixer):
         query = _l2_normalized(self.convolved("query", x, context), self.key_heads, self.key_width**-0.5)
         key = _l2_normalized(self.convolved("key", x, context), self.key_heads, 1.0)
         value = split_heads(self.convolved("value", x, context), self.value_heads)
-        step, rate = self.decay(x)
+        step, decay_rate = self.decay(x)
         beta = self.beta(x).to(step.dtype).sigmoid().mT * (2 if self.negative_eigenvalues else 1)
         state = context.load()["matrix"]
-        mixed, state = context.scan(query, key, value, -rate * step, state, beta=beta)
+        mixed, state = context.scan(query, key, value, -decay_rate * step, state, beta=beta)
         context.store(matrix=state)
         gated = F.silu(self.gate(x)) * self.norm(mixed.transpose(1, 2)).flatten(2)
         out: Tensor = self.out(without_padding(gated, context.mask))

@@ -1,4 +1,4 @@
-"""Multi-head latent attention."""
+"""Multi-head latent attention (MLA)."""
 
 import math
 from functools import partial
@@ -15,12 +15,16 @@ from plugformer.registry.options import Count, Positive, Rate
 
 
 class LatentAttention(Attention):
-    """Keys and values are expanded from one small latent per token, which is all that is cached (DeepSeek-V2).
+    """Multi-head latent attention (MLA): keys and values come from one small cached latent (DeepSeek-V2, 2024).
 
-    c = norm(W_c x); a head's key is [W_k c, rotate(W_r x)] and its value W_v c. The rotated part is shared by
-    all heads. `latent_dim` defaults to dim / 4, and `rotary_dim` to half of `head_dim`, rounded up to even.
-    Values are `value_dim` wide, or else `head_dim`. With `query_latent_dim`, queries too come from a normed latent.
-    With `latent_eps`, the latents get RMS norms with that eps in place of the layer's norm.
+        c = norm(W_c x),  k = [W_k c, rope(W_r x)],  v = W_v c
+
+    Maps [batch, length, dim] to the same shape. The KV cache holds [batch, 1, length, latent_dim + rotary_dim]: c, and
+    the decoupled RoPE key that all heads share.
+
+    `latent_dim` defaults to dim / 4, and `rotary_dim` to half of `head_dim`, rounded up to even. Values are
+    `value_dim` wide, or else `head_dim`. With `query_latent_dim`, queries too come from a normalised latent. With
+    `latent_eps`, the latents get RMSNorm with that eps in place of the layer's norm.
     """
 
     heads: Heads
@@ -51,7 +55,8 @@ class LatentAttention(Attention):
         self.latent_dim = latent_dim or max(4, dim // 4)
         self.rotary_dim = rotary_dim or 2 * math.ceil(self.width / 4)
         self.heads = Heads(heads, heads, self.width + self.rotary_dim, value_dim or self.width, self.rotary_dim)
-        self.scale, self.dropout = scale or self.heads.key_width**-0.5, dropout
+        self.scale = scale or self.heads.key_width**-0.5
+        self.dropout = dropout
         norm = norm if latent_eps is None else partial(RMSNorm, eps=latent_eps)
         self.compress_query = Linear(dim, query_latent_dim, bias) if query_latent_dim else nn.Identity()
         self.query_latent_norm = norm(query_latent_dim) if query_latent_dim else nn.Identity()
@@ -59,8 +64,8 @@ class LatentAttention(Attention):
         self.compress = Linear(dim, self.latent_dim + self.rotary_dim, bias)
         self.latent_norm = norm(self.latent_dim)
         self.expand_key = Linear(self.latent_dim, heads * self.width)
-        self.expand_value = Linear(self.latent_dim, values := heads * self.heads.value_width)
-        self.out = Linear(values, dim, bias if out_bias is None else out_bias, role="residual")
+        self.expand_value = Linear(self.latent_dim, heads * self.heads.value_width)
+        self.out = Linear(heads * self.heads.value_width, dim, bias if out_bias is None else out_bias, role="residual")
 
     def history(self) -> Shapes:
         return {"latent": (1, self.latent_dim + self.rotary_dim)}
@@ -74,9 +79,11 @@ class LatentAttention(Attention):
         seen = context.recall(x, partial(self.project, context=context))["latent"]
         latent, rotary_key = seen.split([self.latent_dim, self.rotary_dim], -1)
         attend = partial(context.attend, scale=self.scale, dropout=self.dropout if self.training else 0.0)
-        foldable = "output" not in context.modified and all(map(_only_weight, (self.expand_key, self.expand_value)))
-        if x.shape[1] == 1 and foldable:
-            # For one query it is cheaper to move it into the latent space than to expand the whole cache.
+        absorbable = "output" not in context.modified and all(
+            map(_is_plain_matmul, (self.expand_key, self.expand_value))
+        )
+        if x.shape[1] == 1 and absorbable:
+            # Weight absorption: projecting one query into the latent space is cheaper than expanding the whole cache.
             content = torch.einsum("bhtw,hwc->bhtc", content, self.expand_key.weight.unflatten(0, (heads, -1)))
             mixed = attend(torch.cat([content, rotary], -1), seen, seen)[..., : self.latent_dim]
             mixed = torch.einsum("bhtc,hwc->bhtw", mixed, self.expand_value.weight.unflatten(0, (heads, -1)))
@@ -92,5 +99,5 @@ class LatentAttention(Attention):
         return {"latent": torch.cat([self.latent_norm(latent), context.rotate(rotary)], -1)}
 
 
-def _only_weight(layer: Linear) -> bool:
+def _is_plain_matmul(layer: Linear) -> bool:
     return is_plain(layer) and layer.bias is None

@@ -1,4 +1,4 @@
-"""What Gated DeltaNet and Mamba-2 have in common."""
+"""What the linear-time mixers share: Gated DeltaNet (linear attention) and Mamba-2 (a state-space model)."""
 
 import math
 
@@ -50,9 +50,10 @@ class ScanMixer(Attention):
 
 
 class Decay(nn.Module):
-    """For each head, a step size softplus(W x + b), and the log of a decay, -rate x step (Dao and Gu 2024).
+    """The forget gate exp(-rate x step), with a decay rate for each head and step = softplus(W x + b).
 
-    Rates start between 1 and 16, and steps between 0.001 and 0.1, so the heads remember over many different spans.
+    These are Mamba-2's -A and dt (Dao and Gu 2024). Decay rates start between 1 and 16, and steps between 0.001 and
+    0.1, so that the heads remember over many different spans.
     """
 
     graph_safe = True
@@ -65,9 +66,9 @@ class Decay(nn.Module):
         self.log_rate = nn.Parameter(torch.empty(heads).uniform_(1, 16).log())
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The steps, [batch, heads, length], and the rates, [heads, 1], in float32 or better."""
-        exact = torch.promote_types(x.dtype, torch.float32)
-        return F.softplus(self.step(x).to(exact) + self.step_bias).mT, self.log_rate.to(exact).exp()[:, None]
+        """The steps, [batch, heads, length], and the decay rates, [heads, 1], in float32 or better."""
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        return F.softplus(self.step(x).to(dtype) + self.step_bias).mT, self.log_rate.to(dtype).exp()[:, None]
 
 
 def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:

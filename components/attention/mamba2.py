@@ -14,12 +14,17 @@ from plugformer.registry.options import Count, NonNegative, Positive
 
 
 class Mamba2(ScanMixer):
-    """A linear-time mixer: a state-space model whose step size depends on the token (Dao and Gu 2024).
+    """Mamba-2: a selective state-space model (SSM), whose step size depends on the token (Dao and Gu 2024).
 
-    The paper's C, B and x are q, k and v here. They pass a convolution over `conv_size` tokens and SiLU. Per token,
-    S = exp(-rate step) S + step k v^T, and the output is out(norm((S^T q + skip v) silu(gate(x)))). The values are
-    `expand` x dim wide in all, or `head_dim` in each head. The heads form `groups`, each with its own norm and its
-    own q and k of `state_dim`. Steps are kept between `min_step` and `max_step`. `kernel` names a `scan`.
+    The paper's C, B and x are q, k and v here. They pass a causal convolution over `conv_size` tokens and SiLU.
+    Per token:
+
+        S = exp(-decay_rate step) S + step k v^T
+        y = out(norm((S^T q + skip v) silu(gate(x))))
+
+    Maps [batch, length, dim] to the same shape. The state S is [batch, heads, state_dim, head_dim]. The values are
+    `expand` x dim wide in all, or `head_dim` in each head. The heads form `groups`, each with its own norm, q and k.
+    Steps are clamped between `min_step` and `max_step`. `kernel` names a `scan`.
     """
 
     graph_safe = plain_attend = True
@@ -71,9 +76,10 @@ class Mamba2(ScanMixer):
         query = split_heads(self.convolved("query", x, context), self.key_heads)
         key = split_heads(self.convolved("key", x, context), self.key_heads)
         value = split_heads(self.convolved("value", x, context), self.value_heads)
-        step, rate = self.decay(x)
-        step, state = step.clamp(self.min_step, self.max_step), context.load()["matrix"]
-        mixed, state = context.scan(query, key, value * step[..., None], -rate * step, state)
+        step, decay_rate = self.decay(x)
+        step = step.clamp(self.min_step, self.max_step)
+        state = context.load()["matrix"]
+        mixed, state = context.scan(query, key, value * step[..., None], -decay_rate * step, state)
         context.store(matrix=state)
         gated = F.silu(self.gate(x)) * merge_heads(mixed.to(value.dtype) + self.skip[:, None, None] * value)
         normed = [norm(group) for norm, group in zip(self.norms, gated.chunk(self.key_heads, -1), strict=True)]

@@ -27,7 +27,7 @@ class Recurrent(Attention):
     """Runs a cell along each document. A bidirectional stack runs one each way and projects the pair."""
 
     uses = frozenset()
-    extra_flops = 0  # each step's products are those with its weights, which are counted anyway
+    extra_flops = 0  # its only matmuls are with its weights, which are counted anyway
     gates: int
     carried: tuple[str, ...]
 
@@ -73,7 +73,10 @@ class Recurrent(Attention):
 
 
 class RNN(Recurrent):
-    """h_t = tanh(W x_t + U h_{t-1} + b) (Elman 1990)."""
+    """Elman RNN: h_t = tanh(W x_t + U h_{t-1} + b) (Elman 1990).
+
+    Maps [batch, length, dim] to the same shape, through an output projection. The state h is [batch, hidden].
+    """
 
     graph_safe = True
     gates = 1
@@ -84,7 +87,14 @@ class RNN(Recurrent):
 
 
 class LSTM(Recurrent):
-    """c_t = f c_{t-1} + i g and h_t = o tanh(c_t) (Hochreiter and Schmidhuber 1997; Gers et al. 2000)."""
+    """LSTM with a forget gate (Hochreiter and Schmidhuber 1997; Gers et al. 2000).
+
+        i, f, g, o = W x_t + U h_{t-1} + b
+        c_t = sigmoid(f) c_{t-1} + sigmoid(i) tanh(g)
+        h_t = sigmoid(o) tanh(c_t)
+
+    Maps [batch, length, dim] to the same shape, through an output projection. h and c are each [batch, hidden].
+    """
 
     graph_safe = True
     gates = 4

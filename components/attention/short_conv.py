@@ -10,11 +10,14 @@ from plugformer.registry.options import Count
 
 
 class ShortConv(Attention):
-    """out(C conv(B v)), where B, C and v are projections of x, and conv is depthwise over `conv_size` tokens (LFM2)."""
+    """Gated short convolution: out(C * conv(B * v)), where B, C and v are projections of x (LFM2, 2025).
+
+    Maps [batch, length, dim] to the same shape. The convolution is causal and depthwise, over `conv_size` tokens.
+    """
 
     uses = frozenset()
     graph_safe = plain_attend = True
-    extra_flops = 0  # its only products are those with its weights
+    extra_flops = 0  # its only matmuls are with its weights, which are counted anyway
 
     def __init__(self, dim: int, causal: bool, *, conv_size: Count = 3, bias: bool = False) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Softmax attention, with any number of key and value heads."""
+"""Softmax attention: multi-head (MHA), multi-query (MQA) and grouped-query (GQA)."""
 
 from functools import partial
 from typing import Any
@@ -15,11 +15,14 @@ from plugformer.registry.options import Count, Positive, Rate
 
 
 class SoftmaxAttention(Attention):
-    """out(softmax(scale q k^T + bias) v), where consecutive query heads share a key and value head.
+    """Scaled dot-product attention: out(softmax(scale q k^T + bias) v).
+
+    Maps [batch, length, dim] to the same shape. q is [batch, heads, length, head_dim], and k and v are
+    [batch, kv_heads, length, head_dim]. Consecutive query heads share a key and value head.
 
     `head_dim` defaults to dim / heads and `scale` to head_dim^-0.5. `out_bias` follows `bias` unless it is set.
-    `qk_norm` applies the layer's norm to each head's queries and keys before rotation (Dehghani et al. 2023).
-    A subclass may override `mix_values` for other weights, or `keys_and_values` for another source of those.
+    `qk_norm` (QK-norm) applies the layer's norm to each head's queries and keys before RoPE (Dehghani et al. 2023).
+    A subclass may override `mix_values` for other attention weights, or `keys_and_values` to get those elsewhere.
     """
 
     heads: Heads
@@ -68,18 +71,18 @@ class SoftmaxAttention(Attention):
         return {"key": key, "value": split_heads(self.value(x), self.heads.key_value)}
 
     def mix_values(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
-        mixed: Tensor = context.attend(query, key, value, scale=self.scale, dropout=self.dropout * self.training)
+        dropout = self.dropout if self.training else 0.0
+        mixed: Tensor = context.attend(query, key, value, scale=self.scale, dropout=dropout)
         return mixed
 
     def weight_conversions(self, swap: Swap) -> Conversions:
-        """Each new key and value head is the mean of those that its query heads had (Ainslie et al. 2023)."""
+        """GQA uptraining: each new KV head is the mean of those that its query heads had (Ainslie et al. 2023)."""
         if not isinstance(swap.old, SoftmaxAttention):
             return
         was, now = swap.old.heads, self.heads
         if was.key_value != now.key_value and (was.query, was.key_width) == (now.query, now.key_width):
-            how = (
-                f"{was.key_value} heads {'pooled' if now.key_value < was.key_value else 'repeated'} to {now.key_value}"
-            )
+            verb = "pooled" if now.key_value < was.key_value else "repeated"
+            how = f"{was.key_value} heads {verb} to {now.key_value}"
             for name in (f"{swap.path}.{part}.{leaf}" for part in ("key", "value") for leaf in ("weight", "bias")):
                 yield name, Conversion(name, how, partial(regroup_heads, was.key_value, now.key_value, now.query))
 
@@ -91,28 +94,45 @@ def regroup_heads(before: int, after: int, queries: int, tensor: Tensor) -> Tens
 
 
 class SingleHead(SoftmaxAttention):
-    """One head as wide as the model, whatever `heads` is."""
+    """Single-head attention: one head as wide as the model, whatever `heads` is.
+
+    out(softmax(scale q k^T) v), from [batch, length, dim] to the same shape.
+    q, k and v are [batch, 1, length, head_dim].
+    """
 
     def __init__(self, dim: int, norm: Factory, **options: Any) -> None:
         super().__init__(dim, 1, 1, norm, **options)
 
 
 class MultiHead(SoftmaxAttention):
-    """Every query head has its own keys and values (Vaswani et al. 2017)."""
+    """Multi-head attention (MHA): every query head has its own keys and values (Vaswani et al. 2017).
+
+    out(softmax(scale q k^T) v), from [batch, length, dim] to the same shape.
+    q, k and v are [batch, heads, length, head_dim].
+    """
 
     def __init__(self, dim: int, heads: int, norm: Factory, **options: Any) -> None:
         super().__init__(dim, heads, heads, norm, **options)
 
 
 class MultiQuery(SoftmaxAttention):
-    """All query heads share one key and value head (Shazeer 2019)."""
+    """Multi-query attention (MQA): all query heads share one key and value head (Shazeer 2019).
+
+    out(softmax(scale q k^T) v), from [batch, length, dim] to the same shape.
+    q is [batch, heads, length, head_dim], and k and v are [batch, 1, length, head_dim].
+    """
 
     def __init__(self, dim: int, heads: int, norm: Factory, **options: Any) -> None:
         super().__init__(dim, heads, 1, norm, **options)
 
 
 class GroupedQuery(SoftmaxAttention):
-    """`kv_heads` key and value heads, or else one per `group_size` query heads (Ainslie et al. 2023)."""
+    """Grouped-query attention (GQA): each group of query heads shares a key and value head (Ainslie et al. 2023).
+
+    out(softmax(scale q k^T) v), from [batch, length, dim] to the same shape.
+    q is [batch, heads, length, head_dim], and k and v are [batch, kv_heads, length, head_dim].
+    Without `kv_heads`, there is one for every `group_size` query heads.
+    """
 
     alternatives = ("kv_heads", "group_size")
 

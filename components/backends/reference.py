@@ -7,7 +7,10 @@ from plugformer.registry.contracts.backend import Backend, Kernel, Request
 
 
 class Reference(Backend):
-    """softmax(scale q k^T + bias + mask) v, in quadratic memory. It alone can return the attention weights."""
+    """Eager attention: softmax(scale q k^T + bias + mask) v, with the whole score matrix in memory.
+
+    That matrix is [batch, heads, queries, keys]. No other bundled backend can return the attention weights.
+    """
 
     opts_in = frozenset({"score_mod", "return_lse"})
     graph_safe = True

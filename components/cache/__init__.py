@@ -1,1 +1,1 @@
-"""What a causal model keeps between chunks: keys, values and recurrent state."""
+"""The KV cache: the keys, values and recurrent state that a causal model keeps between chunks."""

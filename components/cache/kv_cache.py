@@ -1,4 +1,4 @@
-"""The state that a caller owns between chunks: named, batch-first tensors of fixed shape."""
+"""The KV cache, which the caller owns: named, batch-first tensors of fixed shape."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from plugformer.components.cache.layouts import Cursor, Keys, Layout, Line, Ring, writable
-from plugformer.components.inputs import Inputs, new_tally
+from plugformer.components.cache.layouts import Cursor, FullBuffer, Keys, Layout, RingBuffer, writable
+from plugformer.components.inputs import Inputs, new_counters
 from plugformer.registry.contracts.attention import Shapes, Tensors
 from plugformer.registry.contracts.optional import Float32
 from plugformer.registry.contracts.pattern import Reach
@@ -19,7 +19,7 @@ from plugformer.registry.contracts.sight import Span
 from plugformer.registry.errors import InputError
 
 
-class Cached(Protocol):
+class CachedLayer(Protocol):
     """What a cache needs to know about a layer."""
 
     @property
@@ -49,12 +49,15 @@ class LayerCache:
 
 
 class Cache:
-    """Made by `model.new_cache`. A `static` one attends over all its slots, so that every step has the same
-    shapes and reads nothing from the host, as CUDA graphs and compiled decoding need."""
+    """The KV cache, with any recurrent state. `model.new_cache` makes one.
+
+    A `static` cache attends over all its slots, so that every step has the same shapes and reads nothing from the
+    host, as CUDA graphs and compiled decoding need.
+    """
 
     def __init__(
         self,
-        wirings: Sequence[Cached],
+        wirings: Sequence[CachedLayer],
         batch_size: int,
         max_length: int,
         device: torch.device,
@@ -68,8 +71,9 @@ class Cache:
         self.horizon = max_length
         """How many slots a static step attends over."""
         self.column = torch.zeros((), dtype=torch.long, device=device)
-        self.tally = new_tally(batch_size, device)
-        self.ancestry = Ancestry(batch_size)
+        self.counters = new_counters(batch_size, device)
+        """Each row's count of real tokens and its current document."""
+        self.ancestry = BeamAncestry(batch_size)
         self.source: Tensors = {}
         """The source's tokens, positions, mask and documents, for an encoder-decoder."""
         self.started = self.padded = self.packed = self.marked = self.positioned = False
@@ -79,13 +83,13 @@ class Cache:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
         """A copy has tensors of its own, and still belongs to the same model."""
-        twin = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self), {**memo, id(self.wirings): self.wirings}))
-        return twin
+        clone = copy.copy(self)
+        vars(clone).update(copy.deepcopy(vars(self), {**memo, id(self.wirings): self.wirings}))
+        return clone
 
     @property
     def nbytes(self) -> int:
-        """The size of the layers' tensors. The ledger of positions, 20 bytes per slot and row, is left out."""
+        """The size of the layers' tensors. The layouts' `slot_info`, 20 bytes per slot and row, is left out."""
         stores = (store for layer in self.layers for store in (layer.history, layer.state, layer.source))
         return sum(tensor.nbytes for store in stores for tensor in store.values())
 
@@ -93,55 +97,56 @@ class Cache:
         """Make row i a copy of row `parents[i]`, in place if there are as many rows as before."""
         given = torch.as_tensor(parents)
         parents = given.to(self.device, non_blocking=self.device.type == "cuda")
-        # On a GPU, one wait for these numbers saves copying the whole cache. A static one must not wait.
+        # On a GPU, one sync to read the parents saves copying the whole cache. A static cache must not sync.
         on_host = not (torch.compiler.is_compiling() or parents.is_meta) and (parents.is_cpu or not self.static)
         known = given.cpu() if on_host else parents
         valid = parents.ndim == 1 and len(parents) and not parents.is_floating_point() and parents.dtype != torch.bool
         if not valid or (on_host and not 0 <= int(known.min()) <= int(known.max()) < self.batch_size):
             raise InputError(f"parents must be a list of row numbers from 0 to {self.batch_size - 1}.")
-        per_row = [self.tally, *(layer.state for layer in self.layers)]
+        per_row = [self.counters, *(layer.state for layer in self.layers)]
         # The beams of one source trade places without changing which source each row reads.
         origins = self.source.get("origin")
         if origins is not None and not (on_host and torch.equal(origins[parents], origins)):
             per_row += [self.source, *(layer.source for layer in self.layers)]
-        whole: Callable[[Tensor], Tensor] = partial(_select_rows, parents)
-        move = whole
+        copy_rows: Callable[[Tensor], Tensor] = partial(_select_rows, parents)
+        move = copy_rows
         if on_host and not self.static and not torch.is_grad_enabled():  # a static cache may not know its length
-            move = Move(known, *self.ancestry.reorder(known.long(), self.length))
+            move = BeamReorder(known, *self.ancestry.reorder(known.long(), self.length))
         else:
-            self.ancestry = Ancestry(len(parents))
-        work = [(store, whole) for store in per_row]
+            self.ancestry = BeamAncestry(len(parents))
+        work = [(store, copy_rows) for store in per_row]
         for index, layout in enumerate(self.layouts):
             stores = [layout.tensors, *(layer.history for layer in self.layers if layer.layout == index)]
-            work += [(store, move if isinstance(layout, Line) else whole) for store in stores]
+            work += [(store, move if isinstance(layout, FullBuffer) else copy_rows) for store in stores]
         for store, change in work:
             store.update({name: change(tensor) for name, tensor in store.items()})
-        self.batch_size, self.saved = len(parents), None
+        self.batch_size = len(parents)
+        self.saved = None
 
     def save_point(self) -> None:
-        """Make sure that `rewind` can come back to here. A ring or a recurrent state is copied, since it forgets."""
-        if not self._keeps_all():
+        """Make sure that `rewind` can come back to here. A ring buffer or a recurrent state is copied."""
+        if not self._can_truncate():
             self.saved = self.length, [{name: t.clone() for name, t in store.items()} for store in self._overwritten()]
 
     def rewind(self, length: int) -> bool:
         """Go back to `length` columns or, failing that, to a save point before them. False if neither can be done."""
-        if not self._keeps_all():
+        if not self._can_truncate():
             if self.saved is None or self.saved[0] > length:
                 return False
             length, copies = self.saved
-            for store, its_copy in zip(self._overwritten(), copies, strict=True):
-                for name, tensor in its_copy.items():
+            for store, saved in zip(self._overwritten(), copies, strict=True):
+                for name, tensor in saved.items():
                     writable(store, name).copy_(tensor)
-        counts = [layout.truncate(length) for layout in self.layouts if isinstance(layout, Line)]
-        if self._keeps_all():
-            writable(self.tally, "count").copy_(counts[0])
+        counts = [layout.truncate(length) for layout in self.layouts if isinstance(layout, FullBuffer)]
+        if self._can_truncate():
+            writable(self.counters, "count").copy_(counts[0])
         self.column.fill_(length)
         self.ancestry.truncate(length)
         self.length = length
         return True
 
     def continued(self, inputs: Inputs, x: Tensor) -> Inputs:
-        """Check that a chunk can follow those before it, and carry on the facts that it leaves out."""
+        """Check that a chunk can follow those before it, and fill in the documents or global mask that it omits."""
         batch, length = x.shape[:2]
         if batch != self.batch_size:
             raise InputError(f"The input has {batch} rows, but the cache was made with batch_size={self.batch_size}.")
@@ -153,19 +158,19 @@ class Cache:
         elif self.marked != (inputs.marks is not None):
             self.marked = not self.marked
             self._allocate()
-        bounded = any(isinstance(layout, Line) for layout in self.layouts)
+        bounded = any(isinstance(layout, FullBuffer) for layout in self.layouts)
         if bounded and self.counting and self.length + length > self.max_length:
             raise InputError(
                 f"The cache was made with max_length={self.max_length} and holds {self.length} tokens, so "
                 f"{length} more do not fit. Make one with max_length={self.length + length} or more."
             )
         if self.packed and inputs.documents is None:
-            inputs = replace(inputs, documents=self.tally["label"].clone().expand(batch, length))
+            inputs = replace(inputs, documents=self.counters["label"].clone().expand(batch, length))
         if self.marked and inputs.marks is None:
             inputs = replace(inputs, marks=x.new_zeros(batch, length, dtype=torch.bool))
         return inputs
 
-    def admit(self, inputs: Inputs, span: Span, tally: Tensors) -> list[Keys]:
+    def admit(self, inputs: Inputs, span: Span, counters: Tensors) -> list[Keys]:
         """Take in a chunk's span, and return the keys that each layout offers it."""
         self.started = True
         self.padded = self.padded or span.mask is not None
@@ -173,17 +178,17 @@ class Cache:
         filled, horizon = (None, self.horizon) if self.static else (self.length, self.length + span.length)
         cursor = Cursor(self.column, filled, self.padded, horizon)
         keys = [layout.admit(span, cursor) for layout in self.layouts]
-        for name, value in tally.items():
-            writable(self.tally, name).copy_(value)
+        for name, value in counters.items():
+            writable(self.counters, name).copy_(value)
         self.column.add_(span.length)
         if self.counting:
             self.length += span.length
         return keys
 
-    def keep_source(self, facts: Tensors) -> None:
+    def keep_source(self, tensors: Tensors) -> None:
         """Note the source's tokens and their span, and which row each came in."""
         origin = torch.arange(self.batch_size, device=self.device)
-        self.source = {name: fact.clone() for name, fact in facts.items()} | {"origin": origin}
+        self.source = {name: tensor.clone() for name, tensor in tensors.items()} | {"origin": origin}
 
     def count_replayed_step(self) -> None:
         """A replay repeats a step's writes to the tensors, but not this count on the host."""
@@ -191,7 +196,9 @@ class Cache:
 
     @contextmanager
     def static_up_to(self, horizon: int) -> Iterator[None]:
-        before, self.static, self.horizon = (self.static, self.horizon), True, horizon
+        before = (self.static, self.horizon)
+        self.static = True
+        self.horizon = horizon
         try:
             yield
         finally:
@@ -202,16 +209,16 @@ class Cache:
         """Whether `length` may be read. In a compiled static step it would force a recompilation per token."""
         return not (self.static and torch.compiler.is_compiling())
 
-    def _keeps_all(self) -> bool:
+    def _can_truncate(self) -> bool:
         """Whether the past can be had again by cutting off the later columns."""
-        lines = bool(self.layouts) and all(isinstance(layout, Line) for layout in self.layouts)
-        return lines and not self.packed and not any(layer.state for layer in self.layers)
+        full = bool(self.layouts) and all(isinstance(layout, FullBuffer) for layout in self.layouts)
+        return full and not self.packed and not any(layer.state for layer in self.layers)
 
     def _overwritten(self) -> list[Tensors]:
-        rings = [index for index, layout in enumerate(self.layouts) if isinstance(layout, Ring)]
+        rings = [index for index, layout in enumerate(self.layouts) if isinstance(layout, RingBuffer)]
         windows = [layer.history for layer in self.layers if layer.layout in rings]
         return [
-            self.tally,
+            self.counters,
             *(layer.state for layer in self.layers),
             *windows,
             *(self.layouts[i].tensors for i in rings),
@@ -219,7 +226,7 @@ class Cache:
 
     def _allocate(self) -> None:
         self.saved = None
-        # A layer may read another's keys, so one that needs them in order needs that of every ring.
+        # A layer may read another's keys, so one that needs them in order needs that of every ring buffer.
         ordered = not all(wiring.plain_attend for wiring in self.wirings)
         sizes: dict[tuple[int, int] | None, int] = {}
         self.layouts: list[Layout] = []
@@ -232,7 +239,9 @@ class Cache:
                 if size not in sizes:
                     sizes[size] = len(self.layouts)
                     rows = (self.batch_size, self.device)
-                    self.layouts.append(Line(self.max_length, *rows) if reach is None else Ring(reach, *rows, ordered))
+                    self.layouts.append(
+                        FullBuffer(self.max_length, *rows) if reach is None else RingBuffer(reach, *rows, ordered)
+                    )
                 index = sizes[size]
                 slots = self.layouts[index].slots
                 history = {name: self._zeros(shape, shape[0], slots, shape[1]) for name, shape in shapes.items()}
@@ -253,8 +262,8 @@ def _select_rows(parents: Tensor, tensor: Tensor) -> Tensor:
     return tensor.copy_(rows) if len(rows) == len(tensor) and not torch.is_grad_enabled() else rows
 
 
-class Ancestry:
-    """Which row wrote each column. Beams share all but their last few tokens, and those need no copying."""
+class BeamAncestry:
+    """For beam search: which row wrote each column. Beams share most of their tokens, and those need no copying."""
 
     def __init__(self, rows: int) -> None:
         self.writers = torch.empty(rows, 0, dtype=torch.long, device="cpu")
@@ -267,23 +276,32 @@ class Ancestry:
         rows, known = self.writers.shape
         before = torch.cat([self.writers, torch.arange(rows, device="cpu")[:, None].expand(-1, length - known)], 1)
         self.writers = before[parents]
-        changed_rows, columns = (self.writers != (before[: len(parents)] if len(parents) <= rows else -1)).nonzero().T
+        if len(parents) <= rows:
+            changed = self.writers != before[: len(parents)]
+        else:
+            changed = torch.ones_like(self.writers, dtype=torch.bool)
+        changed_rows, columns = changed.nonzero().T
         return changed_rows, columns
 
 
-class Move:
-    """One reordering, for contiguous [batch, heads, slots, width] tensors that keep a slot for each column."""
+class BeamReorder:
+    """One reordering of beams, which copies only the slots that differ.
+
+    It applies to contiguous [batch, heads, slots, width] tensors that keep a slot for each column.
+    """
 
     def __init__(self, parents: Tensor, rows: Tensor, columns: Tensor) -> None:
-        self.count, self.rows, self.columns = len(parents), torch.stack([parents[rows].long(), rows]), columns
-        self.places: dict[tuple[int, int], tuple[Tensor, ...]] = {}
+        self.count = len(parents)
+        self.rows = torch.stack([parents[rows].long(), rows])
+        self.columns = columns
+        self.indices: dict[tuple[int, int], tuple[Tensor, ...]] = {}
 
     def __call__(self, tensor: Tensor) -> Tensor:
         batch, heads, slots, width = tensor.shape
-        if (heads, slots) not in self.places:
-            each = (self.rows[..., None] * heads + torch.arange(heads, device="cpu")) * slots + self.columns[:, None]
-            self.places[heads, slots] = each.flatten(1).to(tensor.device).unbind()
-        sources, targets = self.places[heads, slots]
+        if (heads, slots) not in self.indices:
+            flat = (self.rows[..., None] * heads + torch.arange(heads, device="cpu")) * slots + self.columns[:, None]
+            self.indices[heads, slots] = flat.flatten(1).to(tensor.device).unbind()
+        sources, targets = self.indices[heads, slots]
         moved = tensor.view(-1, width).index_select(0, sources)
         tensor = tensor.new_zeros(self.count, heads, slots, width) if self.count > batch else tensor
         tensor.view(-1, width).index_copy_(0, targets, moved)

@@ -1,7 +1,7 @@
-"""Where a cache keeps each token: in a line that holds them all, or in a ring that holds a window.
+"""Where a KV cache keeps each token: in a full buffer that holds them all, or in a ring buffer for a sliding window.
 
-Cached tensors are [batch, heads, slots, width]. A layout also keeps a ledger that says which token is in each
-slot, written by the same code as the tensors, so the two cannot disagree.
+Cached tensors are [batch, heads, slots, width]. A layout also keeps `slot_info`, which says which token is in each
+slot. The same code writes both, so the two cannot disagree.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +19,7 @@ from plugformer.registry.contracts.sight import Span
 Join = Callable[[Tensors, str, Tensor], Tensor]
 """Stores a chunk's tensor under a name, and returns that tensor for all the keys of this pass."""
 ORDER, REAL, DOCUMENT = 0, 2, 3
-"""Columns of a ledger, which holds the fields of a `Span`."""
+"""Columns of `slot_info`, which holds the fields of a `Span`."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Layout(ABC):
 
     def __init__(self, slots: int, batch: int, device: torch.device) -> None:
         self.slots = slots
-        self.tensors = {"ledger": torch.zeros(batch, 1, slots, 5, dtype=torch.int32, device=device)}
+        self.tensors = {"slot_info": torch.zeros(batch, 1, slots, 5, dtype=torch.int32, device=device)}
 
     @abstractmethod
     def place(self, span: Span, cursor: Cursor) -> tuple[Join, int | None, bool]:
@@ -64,13 +64,14 @@ class Layout(ABC):
 
     def admit(self, span: Span, cursor: Cursor) -> Keys:
         join, offset, gaps = self.place(span, cursor)
-        facts = [span.order, span.positions, span.mask, span.documents, span.marks]
-        rows = torch.stack([torch.ones_like(span.order) if fact is None else fact.long() for fact in facts], -1)
-        ledger = join(self.tensors, "ledger", rows[:, None]).long()
+        fields = [span.order, span.positions, span.mask, span.documents, span.marks]
+        rows = torch.stack([torch.ones_like(span.order) if field is None else field.long() for field in fields], -1)
+        slot_info = join(self.tensors, "slot_info", rows[:, None]).long()
         if self.ordered:
-            places = _oldest_first(ledger[:, 0], ledger.shape[2] if offset is None else offset)
-            join, ledger = partial(_join_in_order, join, places), _take(ledger, places)
-        order, positions, mask, documents, marks = ledger[:, 0].unbind(-1)
+            indices = _oldest_first(slot_info[:, 0], slot_info.shape[2] if offset is None else offset)
+            join = partial(_join_in_order, join, indices)
+            slot_info = _take(slot_info, indices)
+        order, positions, mask, documents, marks = slot_info[:, 0].unbind(-1)
         keys = Span(
             order,
             positions,
@@ -81,29 +82,31 @@ class Layout(ABC):
         return Keys(keys, offset, join)
 
 
-class Line(Layout):
+class FullBuffer(Layout):
     """One slot per column, padding included."""
 
     def truncate(self, length: int) -> Tensor:
         """Forget the columns from `length` on, and return each row's count of real tokens, [batch, 1]."""
-        ledger = writable(self.tensors, "ledger")
-        ledger[:, :, length:] = 0
-        return ledger[..., REAL].sum(-1)
+        slot_info = writable(self.tensors, "slot_info")
+        slot_info[:, :, length:] = 0
+        return slot_info[..., REAL].sum(-1)
 
     def place(self, span: Span, cursor: Cursor) -> tuple[Join, int | None, bool]:
         columns = cursor.column + torch.arange(span.length, device=cursor.column.device)
         return partial(_write_columns, columns, cursor.horizon), cursor.filled, cursor.padded or cursor.filled is None
 
 
-class Ring(Layout):
-    """The leading tokens and the latest window of real tokens. Each row turns at its own pace.
+class RingBuffer(Layout):
+    """A rolling buffer for sliding window attention: the leading (global) tokens and the latest window of real tokens.
 
-    Softmax does not care about the order of its keys. For an attention that may, an `ordered` ring sorts them.
+    Each row wraps around at its own pace. Softmax does not care about the order of its keys. For an attention that
+    may, an `ordered` buffer sorts them.
     """
 
     def __init__(self, reach: Reach, batch: int, device: torch.device, ordered: bool = False) -> None:
-        super().__init__(Ring.size(reach), batch, device)
-        self.leading, self.window = reach.leading, reach.distance + 1
+        super().__init__(RingBuffer.size(reach), batch, device)
+        self.leading = reach.leading
+        self.window = reach.distance + 1
         self.ordered = ordered
 
     @staticmethod
@@ -144,16 +147,17 @@ def _attend_then_evict(latest: Tensor, old: int, store: Tensors, name: str, new:
     return seen
 
 
-def _oldest_first(ledger: Tensor, old: int) -> Tensor:
+def _oldest_first(slot_info: Tensor, old: int) -> Tensor:
     """[batch, keys]: the first `old` keys by age, with empty slots in front, and then the rest as they are."""
-    age = ((ledger[:, :old, DOCUMENT] << 32) + ledger[:, :old, ORDER] + 1) * ledger[:, :old, REAL]
-    rest = torch.arange(old, ledger.shape[1], device=ledger.device).expand(len(ledger), -1)
-    return torch.cat([age.argsort(dim=1, stable=True), rest], 1)
+    # Sorts by document, then by order within it. Empty slots and padding get 0.
+    sort_key = ((slot_info[:, :old, DOCUMENT] << 32) + slot_info[:, :old, ORDER] + 1) * slot_info[:, :old, REAL]
+    rest = torch.arange(old, slot_info.shape[1], device=slot_info.device).expand(len(slot_info), -1)
+    return torch.cat([sort_key.argsort(dim=1, stable=True), rest], 1)
 
 
-def _join_in_order(join: Join, places: Tensor, store: Tensors, name: str, new: Tensor) -> Tensor:
-    return _take(join(store, name, new), places)
+def _join_in_order(join: Join, indices: Tensor, store: Tensors, name: str, new: Tensor) -> Tensor:
+    return _take(join(store, name, new), indices)
 
 
-def _take(tensor: Tensor, places: Tensor) -> Tensor:
-    return tensor.gather(2, places[:, None, :, None].expand_as(tensor))
+def _take(tensor: Tensor, indices: Tensor) -> Tensor:
+    return tensor.gather(2, indices[:, None, :, None].expand_as(tensor))

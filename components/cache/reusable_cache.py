@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from plugformer.components.cache.kv_cache import Ancestry, Cache, Cached
-from plugformer.components.inputs import new_tally
+from plugformer.components.cache.kv_cache import BeamAncestry, Cache, CachedLayer
+from plugformer.components.inputs import new_counters
 from plugformer.registry.contracts.attention import Tensors
 
 
@@ -14,15 +14,15 @@ class ReusableCache(Cache):
     """It relies on `resize_`, which moves a tensor only if that has never been so large. It takes no gradients."""
 
     def __init__(
-        self, wirings: Sequence[Cached], batch_size: int, max_length: int, device: torch.device, dtype: torch.dtype
+        self, wirings: Sequence[CachedLayer], batch_size: int, max_length: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         super().__init__(wirings, batch_size, max_length, device, dtype)
-        self.made_for = self._needs()
+        self.made_for = self._requirements()
         self.source_buffers: dict[tuple[int, str, torch.dtype], Tensor] = {}
 
-    def suits(self, wirings: Sequence[Cached], device: torch.device, dtype: torch.dtype) -> bool:
+    def suits(self, wirings: Sequence[CachedLayer], device: torch.device, dtype: torch.dtype) -> bool:
         same = wirings is self.wirings and (device, dtype) == (self.device, self.dtype)
-        return same and self.made_for == self._needs() and not any(t.requires_grad for t in self._tensors())
+        return same and self.made_for == self._requirements() and not any(t.requires_grad for t in self._tensors())
 
     def clear(self, batch_size: int) -> None:
         """As new, with this many rows."""
@@ -30,14 +30,17 @@ class ReusableCache(Cache):
             store.clear()
         for tensor in self._tensors():
             tensor.resize_(batch_size, *tensor.shape[1:]).zero_()
-        for name, start in new_tally(batch_size, self.device).items():
-            self.tally[name].copy_(start)
+        for name, start in new_counters(batch_size, self.device).items():
+            self.counters[name].copy_(start)
         self.column.zero_()
-        self.batch_size, self.length, self.ancestry, self.saved = batch_size, 0, Ancestry(batch_size), None
+        self.batch_size = batch_size
+        self.length = 0
+        self.ancestry = BeamAncestry(batch_size)
+        self.saved = None
         self.started = self.padded = self.packed = self.positioned = False
 
-    def settle_source(self) -> None:
-        """Put a new source's tensors where the last one's were."""
+    def pin_source(self) -> None:
+        """Copy a new source's tensors to the addresses of the last one's, which the CUDA graphs read."""
         for index, store in enumerate(self._sources()):
             for name, tensor in store.items():
                 buffer = self.source_buffers.setdefault((index, name, tensor.dtype), tensor.new_empty(0))
@@ -45,7 +48,8 @@ class ReusableCache(Cache):
 
     def reorder(self, parents: Tensor | Sequence[int]) -> None:
         """Rows are added but never removed, so that one graph serves a whole search. Those left over stand idle."""
-        parents, rows = torch.as_tensor(parents).cpu(), self.batch_size
+        parents = torch.as_tensor(parents).cpu()
+        rows = self.batch_size
         if len(parents) > rows:
             for tensor in self._tensors():
                 tensor.resize_(len(parents), *tensor.shape[1:])[rows:] = tensor[:1]
@@ -54,7 +58,7 @@ class ReusableCache(Cache):
             self.batch_size = len(parents)
         super().reorder(torch.cat([parents, torch.arange(len(parents), self.batch_size, device="cpu")]))
 
-    def _needs(self) -> list[object]:
+    def _requirements(self) -> list[object]:
         layers = [(w.history(), w.state(), w.ring(self.max_length, False), w.plain_attend) for w in self.wirings]
         return [*layers, torch.is_inference_mode_enabled()]
 
@@ -62,6 +66,6 @@ class ReusableCache(Cache):
         return [self.source, *(layer.source for layer in self.layers)]
 
     def _tensors(self) -> list[Tensor]:
-        stores = [self.tally, *(layout.tensors for layout in self.layouts), *self._sources()]
+        stores = [self.counters, *(layout.tensors for layout in self.layouts), *self._sources()]
         stores += [store for layer in self.layers for store in (layer.history, layer.state)]
         return [tensor for store in stores for tensor in store.values()]

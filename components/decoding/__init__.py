@@ -1,1 +1,1 @@
-"""Decoders and logit processors."""
+"""Decoding strategies (greedy, sampling and beam search) and logits processors."""

@@ -11,10 +11,13 @@ from plugformer.registry.limits import LARGEST_LENGTH_PENALTY, MOST_BEAMS, refus
 from plugformer.registry.options import Count
 
 BLOCK = 128
+"""The tokens in each block of `blockwise_topk`."""
 
 
 class Beam(Decoding):
-    """Keeps the `beams` likeliest prefixes, and returns the best log-probability / new tokens^length_penalty.
+    """Beam search: keeps the `beams` likeliest prefixes, and returns the sequence with the best score.
+
+    score = log-probability / (new tokens)^length_penalty
 
     A sequence ends only if it ranks among a step's `beams` best. Once a row has `beams` ended sequences it stops
     at once (`early_stopping=true`), when its best prefix as it stands would not beat the worst of them (`false`),
@@ -34,28 +37,31 @@ class Beam(Decoding):
         rows, vocabulary = session.logits.shape
         device = session.logits.device
         candidates = (1 + len(session.eos)) * self.beams  # so that `beams` go on even if every EOS ranks first
-        each = min(candidates, vocabulary)
+        per_beam = min(candidates, vocabulary)
         ended: list[list[Generation]] = [[] for _ in range(rows)]
         active = list(range(rows))
         totals = session.logits.new_zeros(rows, 1)  # each row starts as a single beam
         for length in range(1, session.max_new_tokens + 1):
-            width, (scores, offered) = totals.shape[1], best_tokens(session.logits, each)
-            scores = (totals[..., None] + scores.view(len(active), width, each)).flatten(1)
+            width = totals.shape[1]
+            scores, top_tokens = blockwise_topk(session.logits, per_beam)
+            scores = (totals[..., None] + scores.view(len(active), width, per_beam)).flatten(1)
             totals, chosen = scores.topk(min(candidates, scores.shape[1]))
-            parents = chosen // each + width * torch.arange(len(active), device=device)[:, None]
-            tokens = offered.view(len(active), -1).gather(1, chosen)
+            parents = chosen // per_beam + width * torch.arange(len(active), device=device)[:, None]
+            tokens = top_tokens.view(len(active), -1).gather(1, chosen)
             ends = session.ends(tokens) | (length == session.max_new_tokens)
-            for place, rank in (ends & totals.isfinite())[:, : self.beams].nonzero().tolist():
-                sequence = [*session.generated[parents[place, rank]].tolist(), int(tokens[place, rank])]
-                ended[active[place]].append(Generation(sequence, self._score(float(totals[place, rank]), length)))
+            for row_index, rank in (ends & totals.isfinite())[:, : self.beams].nonzero().tolist():
+                sequence = [*session.generated[parents[row_index, rank]].tolist(), int(tokens[row_index, rank])]
+                score = self._score(float(totals[row_index, rank]), length)
+                ended[active[row_index]].append(Generation(sequence, score))
             totals, ranks = totals.masked_fill(ends, -torch.inf).topk(min(self.beams, totals.shape[1]))
             best = totals[:, 0].tolist()
-            going = [i for i, row in enumerate(active) if self._goes_on(ended[row], best[i], length, session)]
-            if not going:
+            continuing = [i for i, row in enumerate(active) if self._continues(ended[row], best[i], length, session)]
+            if not continuing:
                 break
-            active, totals = [active[i] for i in going], totals[going]
-            session.reorder(parents.gather(1, ranks)[going].flatten())
-            session.extend(tokens.gather(1, ranks)[going].flatten())
+            active = [active[i] for i in continuing]
+            totals = totals[continuing]
+            session.reorder(parents.gather(1, ranks)[continuing].flatten())
+            session.extend(tokens.gather(1, ranks)[continuing].flatten())
         if not all(ended):
             raise ConfigError("Beam search found no possible sequence: the processors forbid every token.")
         return [max(sequences, key=lambda sequence: sequence.score) for sequences in ended]
@@ -63,7 +69,7 @@ class Beam(Decoding):
     def _score(self, total: float, length: int) -> float:
         return float(total / length**self.length_penalty)
 
-    def _goes_on(self, ended: list[Generation], best: float, length: int, session: Session) -> bool:
+    def _continues(self, ended: list[Generation], best: float, length: int, session: Session) -> bool:
         if best == -torch.inf:
             return False
         if len(ended) < self.beams:
@@ -75,12 +81,13 @@ class Beam(Decoding):
         return self._score(best, length) > sorted(sequence.score for sequence in ended)[-self.beams]
 
 
-def best_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def blockwise_topk(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """A faster `logits.topk(count)` for a large vocabulary.
 
     It searches only the `count` blocks of tokens with the highest maxima, and the tokens after the last whole block.
     """
-    blocks, vocabulary = logits.shape[1] // BLOCK, logits.shape[1]
+    blocks = logits.shape[1] // BLOCK
+    vocabulary = logits.shape[1]
     if blocks < 4 * count:
         return logits.topk(count)
     leading = logits.unfold(1, BLOCK, BLOCK).amax(-1).topk(count).indices

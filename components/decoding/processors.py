@@ -1,4 +1,4 @@
-"""Logit processors. They read a row's prompt and new tokens, and never its padding."""
+"""Logits processors. Each maps [rows, vocabulary] to the same shape, and reads a row's prompt and new tokens."""
 
 import torch
 from torch import Tensor
@@ -9,18 +9,21 @@ from plugformer.registry.options import Count, Index, Positive
 
 
 class RepetitionPenalty(Processor):
-    """Divides the positive logits of tokens already seen by `penalty`, and multiplies the negative (CTRL, 2019)."""
+    """Repetition penalty: lowers the logits of tokens already seen (CTRL, Keskar et al. 2019).
+
+    A positive logit is divided by `penalty`, and a negative one is multiplied by it.
+    """
 
     def __init__(self, *, penalty: Positive = 1.2) -> None:
         self.penalty = penalty
 
     def __call__(self, logits: Tensor, session: Session) -> Tensor:
         penalised = torch.where(logits > 0, logits / self.penalty, logits * self.penalty)
-        return torch.where(_members(_history(session), logits), penalised, logits)
+        return torch.where(_token_mask(_history(session), logits), penalised, logits)
 
 
 class NoRepeatNgram(Processor):
-    """Forbids any token that would complete a run of `size` tokens already seen."""
+    """N-gram blocking: forbids any token that would repeat an n-gram of `size` tokens (Paulus et al. 2018)."""
 
     def __init__(self, *, size: Count = 3) -> None:
         self.size = size
@@ -29,27 +32,28 @@ class NoRepeatNgram(Processor):
         history = _history(session)
         if history.shape[1] < self.size:
             return logits
-        runs = history.unfold(1, self.size, 1)
-        repeats = (runs[..., :-1] == runs[:, -1:, 1:]).all(-1) & (runs[..., 0] >= 0)
-        return logits.masked_fill(_members(runs[..., -1].masked_fill(~repeats, -1), logits), -torch.inf)
+        ngrams = history.unfold(1, self.size, 1)
+        repeats = (ngrams[..., :-1] == ngrams[:, -1:, 1:]).all(-1) & (ngrams[..., 0] >= 0)
+        return logits.masked_fill(_token_mask(ngrams[..., -1].masked_fill(~repeats, -1), logits), -torch.inf)
 
 
 class MinLength(Processor):
-    """Forbids EOS until `tokens` new tokens stand; `with_prompt` counts the prompt's tokens too."""
+    """Minimum length: forbids EOS until there are `tokens` new tokens. `with_prompt` counts the prompt's too."""
 
     def __init__(self, *, tokens: Index = 1, with_prompt: bool = False) -> None:
         self.tokens, self.with_prompt = tokens, with_prompt
 
     def __call__(self, logits: Tensor, session: Session) -> Tensor:
         if (lacking := self.tokens - session.generated.shape[1]) > 0:
-            short = (session.prompts >= 0).sum(1) * self.with_prompt < lacking
+            prompt_lengths = (session.prompts >= 0).sum(1)
+            short = prompt_lengths < lacking if self.with_prompt else torch.ones_like(prompt_lengths, dtype=torch.bool)
             for token in session.eos:
                 logits[:, token].masked_fill_(short, -torch.inf)
         return logits
 
 
 class ForcedTokens(Processor):
-    """Forces the opening new tokens to be `first`, and the one at `max_new_tokens` to be `last`."""
+    """Forced BOS and EOS: the new tokens start with `first`, and the one at `max_new_tokens` is `last`."""
 
     def __init__(self, *, first: tuple[Index, ...] = (), last: Index | None = None) -> None:
         self.first, self.last = first, last
@@ -70,7 +74,7 @@ def _history(session: Session) -> Tensor:
     return torch.cat([session.prompts, session.generated], 1)
 
 
-def _members(tokens: Tensor, logits: Tensor) -> Tensor:
+def _token_mask(tokens: Tensor, logits: Tensor) -> Tensor:
     """[rows, vocabulary], true at each row's `tokens`; -1 stands for none."""
-    members = logits.new_zeros(len(logits), logits.shape[1] + 1, dtype=torch.bool)
-    return members.scatter_(1, tokens + 1, True)[:, 1:]
+    mask = logits.new_zeros(len(logits), logits.shape[1] + 1, dtype=torch.bool)
+    return mask.scatter_(1, tokens + 1, True)[:, 1:]

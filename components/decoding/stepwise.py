@@ -1,4 +1,4 @@
-"""Decoders that settle one token at a time."""
+"""Greedy decoding and sampling, which choose one token for each row from [rows, vocabulary] logits."""
 
 import torch
 from torch import Tensor
@@ -8,15 +8,16 @@ from plugformer.registry.options import Count, Positive, Share
 
 
 class Greedy(Decoding):
-    """The most likely token at each step."""
+    """Greedy decoding: the most likely token at each step, argmax(logits)."""
 
     def choose(self, logits: Tensor, session: Session) -> Tensor:
         return logits.argmax(-1)
 
 
 class Sample(Decoding):
-    """Draws from softmax(logits / temperature), cut to the `top_k` likeliest and then to the nucleus `top_p`.
+    """Temperature, top-k and top-p (nucleus) sampling.
 
+    Draws from softmax(logits / temperature), cut to the `top_k` likeliest tokens and then to the nucleus.
     The nucleus is the smallest set of likeliest tokens whose probability reaches `top_p` (Holtzman et al. 2020).
     """
 

@@ -1,1 +1,1 @@
-"""The mixture of experts: its layer, and the arithmetic of its router."""
+"""Mixture of experts (MoE)."""

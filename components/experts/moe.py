@@ -1,4 +1,4 @@
-"""The mixture-of-experts layer."""
+"""The mixture-of-experts (MoE) layer, with its top-k router and its load-balancing loss."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,8 @@ from plugformer.registry.options import Count, Index, NonNegative, Positive, Rat
 
 @dataclass(frozen=True)
 class Routing:
+    """The MoE router's rule: from its logits to each token's top-k experts and their weights."""
+
     experts: int
     active: int
     routing: Literal["softmax", "sigmoid"]
@@ -47,29 +49,36 @@ class Routing:
         return logits.softmax(-1) if self.routing == "softmax" else logits.sigmoid()
 
     def choose(self, scores: Tensor) -> Tensor:
-        """[..., experts] to the `active` best, within the groups whose two best scores have the largest sums."""
+        """Top-k routing, from [..., experts] scores to [..., active] indices.
+
+        Group-limited routing first keeps the `active_groups` groups whose two best scores have the largest sums.
+        """
         if self.active_groups < self.groups:
             grouped = scores.unflatten(-1, (self.groups, -1))
-            merit = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
-            closed = torch.ones_like(merit, dtype=torch.bool).scatter(-1, merit.topk(self.active_groups).indices, False)
-            scores = grouped.masked_fill(closed[..., None], -torch.inf).flatten(-2)
+            group_scores = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+            excluded = torch.ones_like(group_scores, dtype=torch.bool).scatter(
+                -1, group_scores.topk(self.active_groups).indices, False
+            )
+            scores = grouped.masked_fill(excluded[..., None], -torch.inf).flatten(-2)
         return scores.topk(self.active).indices
 
     def weights(self, scores: Tensor, chosen: Tensor) -> Tensor:
         weights = scores.gather(-1, chosen)
-        return self.scale * (_shares(weights) if self.renormalize else weights)
+        return self.scale * (_normalized(weights) if self.renormalize else weights)
 
 
-def imbalance(scores: Tensor, load: Tensor, real: Tensor) -> Tensor:
-    """experts x the sum of each one's share of the load times its mean share of the scores. An even load gives 1.
+def load_balancing_loss(scores: Tensor, load: Tensor, real: Tensor) -> Tensor:
+    """The auxiliary load-balancing loss of Switch Transformers (Fedus et al. 2022). An even load gives 1.
+
+    experts x the sum over experts of (its share of the tokens) x (its mean share of the router's scores)
 
     One for each row, from `scores` [rows, length, experts], `load` [rows, experts] and `real` [rows, length, 1].
     """
-    mean = (_shares(scores) * real).sum(1) / real.sum(1).clamp(min=1)
-    return scores.shape[-1] * (_shares(load) * mean).sum(-1)
+    mean = (_normalized(scores) * real).sum(1) / real.sum(1).clamp(min=1)
+    return scores.shape[-1] * (_normalized(load) * mean).sum(-1)
 
 
-def _shares(x: Tensor) -> Tensor:
+def _normalized(x: Tensor) -> Tensor:
     return x / (x.sum(-1, keepdim=True) + 1e-20)
 
 
@@ -94,13 +103,17 @@ class Experts(nn.Module):
 
 
 class MixtureOfExperts(FeedForward, KeepsExactBuffers):
-    """Sends each token to the `active` best of `experts` MLPs, and drops none (Shazeer et al. 2017).
+    """Sparse mixture of experts (MoE): a router sends each token to `active` of `experts` MLPs (Shazeer et al. 2017).
 
-    The output is the sum of weight x expert(x), plus `shared` experts that every token passes. The weights are the
-    router's softmax or sigmoid, scaled to sum to 1 if `renormalize` (the default for several active), times `scale`.
-    The experts that a token passes are together as wide as an `mlp` of that `ratio`, unless `hidden` gives the width of
-    each. `balance` weighs the balancing loss, and `bias_rate` turns on a bias that steers the choice alone
-    (DeepSeek-V3). docs/models.md explains each option.
+        y = shared(x) + the sum over the top-k experts of weight x expert(x)
+
+    Maps [batch, length, dim] to the same shape. It is dropless: experts have no capacity limit. Every token also
+    passes the `shared` experts. The weights are the router's softmax or sigmoid, scaled to sum to 1 if `renormalize`
+    (the default for several active), times `scale`. The experts that a token passes are together as wide as an `mlp`
+    of that `ratio`, unless `hidden` gives the width of each.
+
+    `balance` is the coefficient of the load-balancing loss. `bias_rate` turns on auxiliary-loss-free balancing, with
+    a bias that changes which experts are chosen but not their weights (DeepSeek-V3).
     """
 
     alternatives = ("ratio", "hidden")
@@ -158,7 +171,8 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
         width = shared * (shared_hidden or hidden)
         self.shared = MLP(dim, activation, gated, hidden=width, bias=bias, dropout=dropout) if shared else None
         self.shared_gate = Linear(dim, 1) if shared_gate else None
-        matrices, biases = (3 if gated else 2) * dim * hidden, bias * ((2 if gated else 1) * hidden + dim)
+        matrices = (3 if gated else 2) * dim * hidden
+        biases = (2 if gated else 1) * hidden + dim if bias else 0
         self.idle_parameters = (experts - active) * (matrices + biases)
         self.extra_flops = -2 * (experts - active) * matrices
 
@@ -190,11 +204,12 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
         return {"max_load": load.max() / load.mean(), "min_load": load.min() / load.mean()}
 
     def weight_conversions(self, swap: Swap) -> Conversions:
-        """Experts as wide as the MLP that they replace each start as a copy of it (Komatsuzaki et al. 2023)."""
+        """Sparse upcycling: experts as wide as the MLP they replace start as copies of it (Komatsuzaki et al. 2023)."""
         if not isinstance(swap.old, MLP) or not isinstance(self.experts, Experts):
             return
         for name, tensor in self.experts.named_parameters():
-            source, copies = f"{swap.path}.{name}", partial(_copies, self.rule.experts)
+            source = f"{swap.path}.{name}"
+            copies = partial(_copies, self.rule.experts)
             if source in swap.before and copies(swap.before[source]).shape == tensor.shape:
                 yield f"{swap.path}.experts.{name}", Conversion(source, "copied to each expert", copies)
 
@@ -204,9 +219,9 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
         if self.training:
             context.count(self, load=load.sum(0))
         if self.balance and self.balance_over == "row":
-            context.add_row_losses(self.balance * imbalance(scores, load, real))
+            context.add_row_losses(self.balance * load_balancing_loss(scores, load, real))
         elif self.balance:
-            whole = imbalance(scores.flatten(0, 1)[None], load.sum(0, keepdim=True), real.flatten(0, 1)[None])
+            whole = load_balancing_loss(scores.flatten(0, 1)[None], load.sum(0, keepdim=True), real.flatten(0, 1)[None])
             context.add_loss(self.balance * whole[0])
 
 

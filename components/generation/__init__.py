@@ -1,1 +1,1 @@
-"""Generating with a model: sessions, and replayed one-token steps."""
+"""Generation: decoding sessions, and one-token steps replayed from CUDA graphs or from a CPU tape."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from plugformer.components.generation.session import Memory, ModelSession
+from plugformer.components.generation.session import ModelSession, PrefixCache
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.network import Network
 from plugformer.components.model.stack import too_long
@@ -28,22 +28,22 @@ def generate(
     eos: int | Sequence[int] | None,
     seed: int | None,
     on_tokens: Callable[[list[int]], None] | None,
-    memory: Memory | None = None,
+    prefix_cache: PrefixCache | None = None,
 ) -> list[Generation]:
-    """`memory` is for a single prompt of a decoder-only model."""
+    """`prefix_cache` is for a single prompt of a decoder-only model."""
     if not isinstance(decoding, Decoding):
         raise ConfigError(
             f"decoding={decoding!r} is not a decoder. Make one with plugformer.component('decoding', ...)."
         )
-    rows, starts, stops, max_new_tokens = _checked(model, prompts, max_new_tokens, processors, eos)
+    rows, starts, stops, max_new_tokens = _checked_arguments(model, prompts, max_new_tokens, processors, eos)
     if not max_new_tokens:
         return [Generation([], 0.0) for _ in rows]
     with evaluating(model):
-        session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, on_tokens, memory)
+        session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, on_tokens, prefix_cache)
         session.start(processors, decoding.log_probabilities)
         results = decoding.decode(session)
-        if memory is not None:
-            memory.keep(session)
+        if prefix_cache is not None:
+            prefix_cache.keep(session)
         return results
 
 
@@ -56,7 +56,7 @@ def open_session(
     eos: int | Sequence[int] | None,
     seed: int | None,
 ) -> Iterator[Session]:
-    rows, starts, stops, max_new_tokens = _checked(model, prompts, max_new_tokens, processors, eos)
+    rows, starts, stops, max_new_tokens = _checked_arguments(model, prompts, max_new_tokens, processors, eos)
     if not max_new_tokens:
         raise InputError("A session needs at least one prompt, and max_new_tokens of at least 1.")
     with evaluating(model):
@@ -65,7 +65,7 @@ def open_session(
         yield session
 
 
-def _checked(
+def _checked_arguments(
     model: Network,
     prompts: Sequence[Sequence[int]] | Tensor,
     max_new_tokens: int | None,
@@ -80,7 +80,9 @@ def _checked(
     if not isinstance(processors, Sequence) or not all(map(callable, processors)):
         raise ConfigError(f"processors={processors!r} must be a list made with plugformer.component('processor', ...).")
     rows = [_ids(row, "token", model.vocab_size) for row in prompts]
-    stops = _ids([] if eos is None else eos if isinstance(eos, Sequence) else [eos], "eos", model.vocab_size)
+    if eos is None:
+        eos = []
+    stops = _ids(eos if isinstance(eos, Sequence) else [eos], "eos", model.vocab_size)
     if not rows:
         return [], [], (), 0
     start = [] if model.start_token is None else _ids([model.start_token], "start_token", model.vocab_size)
@@ -92,7 +94,7 @@ def _checked(
             f"Prompt {starts.index([])} is empty, and the model has start_token=null. "
             "Give at least one token, or set start_token."
         )
-    return rows, starts, tuple(stops), _room(max(map(len, starts)), max_new_tokens, model.stacks[-1].limit)
+    return rows, starts, tuple(stops), _new_token_count(max(map(len, starts)), max_new_tokens, model.stacks[-1].limit)
 
 
 def _ids(row: Any, what: str, vocab_size: int | None) -> list[int]:
@@ -108,7 +110,7 @@ def _ids(row: Any, what: str, vocab_size: int | None) -> list[int]:
     return ids
 
 
-def _room(longest: int, wanted: int | None, limit: int | None) -> int:
+def _new_token_count(longest: int, wanted: int | None, limit: int | None) -> int:
     """How many tokens to generate. The last one is never fed back, so it needs no position."""
     if limit is not None and longest > limit:
         raise InputError(too_long(longest, limit))

@@ -1,5 +1,6 @@
 """One-token steps replayed from CUDA graphs. A model keeps them, with their cache, for its next generation."""
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from plugformer.components.snapshot import WeightSnapshot
 
 SLOTS = 128
 """A cache's length is rounded up to a multiple of this. A step attends over this many slots times a power of two."""
-MOST_GRAPHS = 32
+MAX_GRAPHS = 32
 
 Shape = tuple[object, ...]
 """What needs a graph of its own: the rows, the slots in view, the source's size and the autocast type."""
@@ -35,7 +36,7 @@ class Recording:
 
 
 @dataclass
-class Kept:
+class KeptGraphs:
     """The graphs and cast weights that are kept with one cache."""
 
     user: weakref.ref[object]
@@ -45,7 +46,7 @@ class Kept:
 
 
 _caches: weakref.WeakKeyDictionary[Network, ReusableCache] = weakref.WeakKeyDictionary()
-_kept: weakref.WeakKeyDictionary[Cache, Kept] = weakref.WeakKeyDictionary()
+_kept: weakref.WeakKeyDictionary[Cache, KeptGraphs] = weakref.WeakKeyDictionary()
 
 
 def can_graph(model: Network) -> bool:
@@ -55,7 +56,8 @@ def can_graph(model: Network) -> bool:
 
 def kept_cache(model: Network, rows: int, length: int, user: object) -> Cache:
     """The model's last cache, emptied, if it is free and about the right size. Otherwise a new one."""
-    length, stack = -(-length // SLOTS) * SLOTS, model.stacks[-1]
+    length = math.ceil(length / SLOTS) * SLOTS
+    stack = model.stacks[-1]
     stack.rewire()
     cache = _caches.pop(model, None)
     free = cache is not None and ((last := _kept[cache].user()) is None or last is user)
@@ -66,7 +68,7 @@ def kept_cache(model: Network, rows: int, length: int, user: object) -> Cache:
     else:
         del cache  # so that the two do not take memory together
         cache = ReusableCache(stack.visits, rows, length, model.device, model.cache_dtype)
-        _kept[cache] = Kept(weakref.ref(user))
+        _kept[cache] = KeptGraphs(weakref.ref(user))
     _caches[model] = cache
     return cache
 
@@ -76,15 +78,18 @@ def release(model: Network) -> None:
 
 
 class GraphedSteps(RecordedSteps):
-    """The first step of each shape is called as usual, and its operators are compared with those of the kept graph.
-    So a graph is captured anew if anything has changed since the last generation: a weight, a global, or the code."""
+    """Decoding steps replayed from CUDA graphs.
+
+    The first step of each shape runs eagerly, and its operators are compared with those of the kept graph. So a graph
+    is captured anew if anything has changed since the last generation: a weight, a global, or the code.
+    """
 
     cache: ReusableCache
     source_multiple = 32
 
     def __init__(self, model: Network, cache: ReusableCache) -> None:
         super().__init__(model, cache)
-        self.kept = _kept.setdefault(cache, Kept(weakref.ref(self)))
+        self.kept = _kept.setdefault(cache, KeptGraphs(weakref.ref(self)))
         self.kept.weights.refresh()
         self.compared: set[Shape] = set()
 
@@ -93,13 +98,15 @@ class GraphedSteps(RecordedSteps):
         with self.kept.weights:
             logits = super().read(tokens, mask, **options)
         if "source" in options:
-            self.cache.settle_source()
+            self.cache.pin_source()
         return logits
 
     def __call__(self, tokens: Tensor) -> Tensor:
         self._follow_changes()
-        cache, horizon = self.cache, min(self.cache.max_length, max(SLOTS, 1 << self.cache.length.bit_length()))
-        sources = tuple((name, fact.shape) for name, fact in cache.source.items())
+        cache = self.cache
+        next_power_of_two = 1 << cache.length.bit_length()
+        horizon = min(cache.max_length, max(SLOTS, next_power_of_two))
+        sources = tuple((name, tensor.shape) for name, tensor in cache.source.items())
         shape = (cache.batch_size, horizon, sources, autocast_dtype(tokens.device))
         if torch.is_grad_enabled() or self.exhausted() or not (shape in self.compared or self.may_record()):
             self.compared.clear()
@@ -110,8 +117,8 @@ class GraphedSteps(RecordedSteps):
             self.compared.add(shape)
             return self._compare(recording, horizon)[: len(tokens)]
         if recording.graph is None:
-            beside = next((each.graph for each in self.kept.recordings.values() if each.graph is not None), None)
-            recording.graph = CudaGraph(lambda given: self._static_step(given, horizon), recording.tokens, beside)
+            pool_owner = next((each.graph for each in self.kept.recordings.values() if each.graph is not None), None)
+            recording.graph = CudaGraph(lambda given: self._static_step(given, horizon), recording.tokens, pool_owner)
         else:
             cache.count_replayed_step()
         return recording.graph.replay()[: len(tokens)]
@@ -127,8 +134,9 @@ class GraphedSteps(RecordedSteps):
     def _recording(self, shape: Shape, tokens: Tensor) -> Recording:
         recordings = self.kept.recordings
         if shape not in recordings:
-            if len(recordings) == MOST_GRAPHS:
-                self.compared.discard(oldest := next(iter(recordings)))
+            if len(recordings) == MAX_GRAPHS:
+                oldest = next(iter(recordings))
+                self.compared.discard(oldest)
                 del recordings[oldest]
             recordings[shape] = Recording(tokens.new_zeros(self.cache.batch_size, 1))
         return recordings[shape]

@@ -1,5 +1,6 @@
 """The session that decoders drive: a model, its cache and the tokens so far."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,8 +22,8 @@ RECENT = 64
 
 
 @dataclass
-class Memory:
-    """One row's cache between generations, so that a prompt that extends the last one is not read again."""
+class PrefixCache:
+    """Prefix caching: one row's KV cache between generations, so that a chat's earlier turns are not read again."""
 
     cache: Cache | None = None
     tokens: list[int] = field(default_factory=list)
@@ -31,7 +32,9 @@ class Memory:
 
     def lend(self, model: Network, prompt: list[int], length: int) -> Cache:
         """The cache if it can go on to `prompt` and `length` columns, or else a new one with room to grow."""
-        cache, self.cache, known = self.cache, None, len(self.tokens)  # a generation that fails leaves none
+        cache = self.cache
+        known = len(self.tokens)
+        self.cache = None  # so that a generation that fails leaves none
         if cache is not None and cache.max_length >= length and known < len(prompt) and prompt[:known] == self.tokens:
             self.reused = known
             return cache
@@ -41,7 +44,8 @@ class Memory:
 
     def keep(self, session: "ModelSession") -> None:
         if session.cache.batch_size == 1:  # a search ends with several rows, and none need be its result
-            self.cache, self.tokens = session.cache, torch.cat([session.prompts, session.generated], 1)[0].tolist()
+            self.cache = session.cache
+            self.tokens = torch.cat([session.prompts, session.generated], 1)[0].tolist()
 
 
 class ModelSession(Session):
@@ -54,7 +58,7 @@ class ModelSession(Session):
         eos: tuple[int, ...],
         seed: int | None,
         on_tokens: Callable[[list[int]], None] | None,
-        memory: Memory | None = None,
+        prefix_cache: PrefixCache | None = None,
     ) -> None:
         """`rows` are the caller's prompts or sources, and `starts` what the decoder reads first."""
         self.model, self.rows, self.seed, self.on_tokens = model, rows, seed, on_tokens
@@ -67,8 +71,8 @@ class ModelSession(Session):
         self.recent: deque[Tensor] = deque(maxlen=0)
         """The logits of the latest steps. Only a decoder that takes several tokens at once has them kept."""
         length = self.prompts.shape[1] + max_new_tokens - 1
-        self.memory = memory
-        self.cache = self._empty_cache(length) if memory is None else memory.lend(model, starts[0], length)
+        self.prefix_cache = prefix_cache
+        self.cache = self._empty_cache(length) if prefix_cache is None else prefix_cache.lend(model, starts[0], length)
         self.steps = steps_for(model, self.cache, max_new_tokens)
 
     @property
@@ -78,7 +82,7 @@ class ModelSession(Session):
     def start(self, processors: Sequence[Processor], normalise: bool) -> None:
         """Read the prompts, which gives the first `logits`."""
         self.processors, self.normalise = processors, normalise
-        self._process(self._catch_up())
+        self._process(self._prefill())
 
     def extend(self, tokens: Tensor) -> Tensor:
         self.generated = torch.cat([self.generated, tokens[:, None]], 1)
@@ -100,13 +104,14 @@ class ModelSession(Session):
         return torch.stack(processed, 1)
 
     def rewind(self, steps: int) -> Tensor:
-        """Keys and values are cut off. A ring or a recurrent state reads again from before the last `extend_many`,
-        or from the prompts if it has no such point to go back to."""
+        """Keys and values are cut off. A ring buffer or a recurrent state is recomputed from before the last
+        `extend_many`, or from the prompts if it has no such point to go back to."""
         if not 0 <= steps <= self.generated.shape[1]:
             raise InputError(f"Cannot rewind {steps} steps: {self.generated.shape[1]} tokens have been generated.")
         if not steps:
             return self.logits
-        self.generated, known = self.generated[:, :-steps], steps < len(self.recent)
+        self.generated = self.generated[:, :-steps]
+        known = steps < len(self.recent)
         for _ in range(min(steps, len(self.recent))):
             self.recent.pop()
         length = self.prompts.shape[1] + self.generated.shape[1]
@@ -115,9 +120,9 @@ class ModelSession(Session):
             self.cache = self._empty_cache(self.cache.max_length)
             self.steps = steps_for(self.model, self.cache, self.max_new_tokens)
         if not known:
-            return self._process(self._catch_up())
+            return self._process(self._prefill())
         if self.cache.length < length:
-            self._catch_up()
+            self._prefill()
         self.logits = self.recent[-1]
         return self.logits
 
@@ -145,11 +150,12 @@ class ModelSession(Session):
             self.on_tokens(tokens.tolist())
 
     def _empty_cache(self, length: int) -> Cache:
-        return cache_for(self.model, len(self.prompts), length, self.max_new_tokens, self.memory or self)
+        return cache_for(self.model, len(self.prompts), length, self.max_new_tokens, self.prefix_cache or self)
 
-    def _catch_up(self) -> Tensor:
+    def _prefill(self) -> Tensor:
         """Read the tokens that the cache lacks, and return the unprocessed logits after the last."""
-        unread, source = torch.cat([self.prompts, self.generated], 1)[:, self.cache.length :], {}
+        unread = torch.cat([self.prompts, self.generated], 1)[:, self.cache.length :]
+        source = {}
         if self.model.reads_source and not self.cache.started:
             tokens, mask = _pad(self.inputs, self.model.device, self.steps.source_multiple)
             source = {"source": tokens.clamp(min=0), "source_mask": mask}
@@ -167,7 +173,7 @@ class ModelSession(Session):
 
 def _pad(rows: list[list[int]], device: torch.device, multiple: int = 1) -> tuple[Tensor, Tensor | None]:
     """Rows padded on the left with -1, and their mask if any needed it."""
-    length = -(-max(map(len, rows)) // multiple) * multiple
+    length = math.ceil(max(map(len, rows)) / multiple) * multiple
     tokens = torch.tensor([[-1] * (length - len(row)) + row for row in rows], device=device)
     return tokens, None if min(map(len, rows)) == length else tokens >= 0
 
@@ -180,9 +186,12 @@ def cache_for(model: Network, rows: int, length: int, count: int, user: object) 
 
 
 def steps_for(model: Network, cache: Cache, count: int) -> steps.Steps:
+    """How to take `count` one-token steps: from CUDA graphs, from a CPU tape, or by calling the model."""
     if count < steps.REPLAY_FROM:
         return steps.Steps(model, cache)
     if isinstance(cache, ReusableCache) and graphed_steps.can_graph(model):
         return graphed_steps.GraphedSteps(model, cache)
     on_cpu = model.device.type == "cpu" and autocast_dtype(model.device) is None  # a tape does not replay autocast
-    return (steps.TapedSteps if on_cpu and steps.replayable(model) else steps.Steps)(model, cache)
+    if on_cpu and steps.replayable(model):
+        return steps.TapedSteps(model, cache)
+    return steps.Steps(model, cache)

@@ -17,22 +17,24 @@ REPLAY_FROM = 16
 """Recording costs a few steps' time, so shorter generations go without."""
 TAPE_STEPS, TAPE_TOKENS = 64, 1024
 """A tape attends over every slot that it will fill, so it lasts this many steps, or tokens in all rows, at most."""
-SETTLED = 6
+STABLE_STEPS = 6
 """Once a search starts dropping rows, it is recorded again only after this many steps without a drop."""
 
 
 def replayable(model: Network) -> bool:
     """A replay skips all Python, hooks included, so every part but PyTorch's own must claim `graph_safe = True`."""
     parts = [*model.modules(), *(wiring.backend for stack in model.stacks for wiring in stack.wirings)]
-    safe = all(claim(part, "graph_safe", False) or _is_pytorchs(part) for part in parts)
+    safe = all(claim(part, "graph_safe", False) or _is_safe_torch_module(part) for part in parts)
     return safe and not any(map(hooked_by_user, model.modules()))
 
 
-def _is_pytorchs(part: object) -> bool:
+def _is_safe_torch_module(part: object) -> bool:
     return type(part).__module__.startswith("torch.") and getattr(part, "graph_safe", True)
 
 
 class Steps:
+    """Eager decoding steps, which call the model each time."""
+
     source_multiple = 1
     """Sources are padded to a multiple of this length, so that those of about the same length share a recording."""
 
@@ -80,7 +82,7 @@ class TapedSteps(RecordedSteps):
 
     def __init__(self, model: Network, cache: Cache) -> None:
         super().__init__(model, cache)
-        self.tally: Tensor | None = None
+        self.token_count: Tensor | None = None
         self.replay: Callable[[Tensor], Tensor] | None = None
         self.horizon = self.wait = 0
 
@@ -88,10 +90,12 @@ class TapedSteps(RecordedSteps):
         cache = self.cache
         if self.exhausted():
             return super().__call__(tokens)
-        if self.tally is not cache.tally["count"]:  # the first step, or the cache has new tensors
-            self.tally, self.replay, self.wait = cache.tally["count"], None, 0 if self.tally is None else SETTLED
+        if self.token_count is not cache.counters["count"]:  # the first step, or the cache has new tensors
+            self.wait = 0 if self.token_count is None else STABLE_STEPS
+            self.token_count = cache.counters["count"]
+            self.replay = None
         if self.outdated():
-            self.replay, self.wait = None, SETTLED
+            self.replay, self.wait = None, STABLE_STEPS
         if self.replay is not None and cache.length < self.horizon:
             cache.count_replayed_step()
             return self.replay(tokens)
@@ -102,5 +106,7 @@ class TapedSteps(RecordedSteps):
         self.horizon = cache.length + steps
         with cache.static_up_to(self.horizon):
             tape = Tape(super().__call__, tokens)
-        self.replay, self.possible, self.snapshot = tape.program(), tape.faithful, WeightSnapshot(self.model)
+        self.replay = tape.program()
+        self.possible = tape.faithful
+        self.snapshot = WeightSnapshot(self.model)
         return tape.result

@@ -1,4 +1,4 @@
-"""Cross-entropy of projected vectors, a few rows at a time, so that the logits never exist all at once."""
+"""Fused linear cross-entropy: the output matmul and the loss in chunks of rows, so that few logits exist at once."""
 
 from typing import Any
 
@@ -11,8 +11,10 @@ from plugformer.components.precision import autocast_dtype
 from plugformer.components.torch_internals import transformed
 from plugformer.registry.contracts.parts import IGNORED, cross_entropy
 
-LOGITS, FEWEST_ROWS = 1 << 22, 256
-"""A chunk has about LOGITS logits, but at least FEWEST_ROWS rows, so that reading the weight pays off."""
+CHUNK_LOGITS = 1 << 22
+"""About how many logits a chunk holds."""
+MIN_ROWS = 256
+"""A chunk has at least this many rows, so that reading the weight pays off."""
 
 
 def linear_cross_entropy(
@@ -26,27 +28,29 @@ def linear_cross_entropy(
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
-    """For [rows, dim] and [rows]. Each chunk's gradients are taken while its logits are at hand."""
+    """Chunked cross-entropy of [rows, dim] inputs and [rows] targets. The forward pass also computes the gradients."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float) -> Tensor:
-        dtype, needed = autocast_dtype(x.device) or weight.dtype, list(ctx.needs_input_grad[:3])
-        work = _opaque if torch.compiler.is_compiling() else _loss_and_gradients
+        dtype = autocast_dtype(x.device) or weight.dtype
+        needed = list(ctx.needs_input_grad[:3])
+        work = _loss_and_gradients_op if torch.compiler.is_compiling() else _loss_and_gradients
         total, *gradients = work(x, weight, bias, targets, smoothing, dtype, needed)
         ctx.save_for_backward(x, weight, bias, targets, *gradients)
         ctx.smoothing, ctx.needed = smoothing, needed
         return total
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, targets, *gradients = ctx.saved_tensors
         # If a second derivative may follow, the gradients must depend on the inputs.
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            x, wanted = x.to(weight.dtype), F.one_hot(targets.clamp(min=0), len(weight)).to(weight.dtype)
+            x, one_hot = x.to(weight.dtype), F.one_hot(targets.clamp(min=0), len(weight)).to(weight.dtype)
             grad_logits = F.linear(x, weight, bias).softmax(1) - ctx.smoothing / len(weight)
-            grad_logits = (grad_logits - (1 - ctx.smoothing) * wanted) * (targets != IGNORED)[:, None]
+            grad_logits = (grad_logits - (1 - ctx.smoothing) * one_hot) * (targets != IGNORED)[:, None]
             gradients = [grad_logits @ weight, grad_logits.T @ x, grad_logits.sum(0)]
-        return *(g * upstream if needed else None for g, needed in zip(gradients, ctx.needed, strict=True)), None, None
+        scaled = [g * grad_out if needed else None for g, needed in zip(gradients, ctx.needed, strict=True)]
+        return *scaled, None, None
 
 
 def chunked_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, smoothing: float) -> Tensor:
@@ -54,7 +58,7 @@ def chunked_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor | None, target
     return total
 
 
-def _blank(
+def _zero_results(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -77,13 +81,17 @@ def _loss_and_gradients(
     dtype: torch.dtype,
     needed: list[bool],
 ) -> list[Tensor]:
-    total, grad_x, grad_weight, grad_bias = results = _blank(x, weight, bias, targets, smoothing, dtype, needed)
-    x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    results = _zero_results(x, weight, bias, targets, smoothing, dtype, needed)
+    total, grad_x, grad_weight, grad_bias = results
+    x = x.to(dtype)
+    weight = weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
     (scored,) = (targets != IGNORED).nonzero(as_tuple=True)
-    size = max(FEWEST_ROWS, LOGITS // len(weight))
+    size = max(MIN_ROWS, CHUNK_LOGITS // len(weight))
     for first in range(0, len(scored), size):
         rows = slice(first, first + size) if len(scored) == len(x) else scored[first : first + size]
-        logits = linear(chunk := x[rows], weight, bias).to(total.dtype)
+        chunk = x[rows]
+        logits = linear(chunk, weight, bias).to(total.dtype)
         total += _loss_and_grad_logits(logits, targets[rows][:, None], smoothing)
         grad_logits = logits.to(dtype)
         if needed[0]:
@@ -96,19 +104,21 @@ def _loss_and_gradients(
 
 
 # As one operator, so that torch.compile neither unrolls the loop nor breaks its graph at the count of targets.
-_opaque = torch.library.custom_op("plugformer::cross_entropy_with_gradients", _loss_and_gradients, mutates_args=())
-_opaque.register_fake(_blank)
+_loss_and_gradients_op = torch.library.custom_op(
+    "plugformer::cross_entropy_with_gradients", _loss_and_gradients, mutates_args=()
+)
+_loss_and_gradients_op.register_fake(_zero_results)
 
 
 def _loss_and_grad_logits(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     """Returns the loss, and leaves its gradient in `logits`: the softmax less the smoothed target."""
-    wanted = logits.gather(1, targets)
+    target_logit = logits.gather(1, targets)
     if smoothing:
-        wanted = wanted.lerp(logits.mean(1, keepdim=True), smoothing)
-    margin = logits.amax(1, keepdim=True) - wanted
-    # Going by the likeliest token, whose probability cannot underflow, takes one exponential where two are usual.
+        target_logit = target_logit.lerp(logits.mean(1, keepdim=True), smoothing)
+    margin = logits.amax(1, keepdim=True) - target_logit
+    # logsumexp = max logit - log(max probability). That cannot underflow, and reuses the softmax's exponentials.
     loss = margin - torch.softmax(logits, 1, out=logits).amax(1, keepdim=True).log()
     if smoothing:
         logits -= smoothing / logits.shape[1]
-    logits.scatter_add_(1, targets, torch.full_like(wanted, smoothing - 1))
+    logits.scatter_add_(1, targets, torch.full_like(target_logit, smoothing - 1))
     return loss.sum()

@@ -1,4 +1,4 @@
-"""Attention as its formula, with the whole score matrix in memory."""
+"""Eager attention: the formula, with the whole score matrix in memory."""
 
 from typing import Any
 
@@ -10,44 +10,49 @@ from plugformer.registry.contracts.backend import Request
 
 
 def attend(request: Request, query: Tensor, key: Tensor, value: Tensor) -> Any:
-    scores, visible, blind = unmasked_scores(request, query, key), request.sight.mask(), None
+    scores = unmasked_scores(request, query, key)
+    visible = request.sight.mask()
+    fully_masked = None
     if request.score_mod is not None:  # a rule may hide keys too
         visible = ~scores.isneginf() if visible is None else visible & ~scores.isneginf()
     if visible is not None:
-        scores, blind = _masked(scores, visible)
-    weights = scores.softmax(-1) if blind is None else scores.softmax(-1) * ~blind
+        scores, fully_masked = _masked(scores, visible)
+    weights = scores.softmax(-1) if fully_masked is None else scores.softmax(-1) * ~fully_masked
     if request.weights is not None:
         request.weights.append(weights)
-    out = grouped_product(F.dropout(weights, request.dropout), value.to(weights.dtype)).to(query.dtype)
+    out = gqa_matmul(F.dropout(weights, request.dropout), value.to(weights.dtype)).to(query.dtype)
     if not request.return_lse:
         return out
     lse = scores.logsumexp(-1)
-    return out, lse if blind is None else lse.masked_fill(blind[..., 0], -torch.inf)
+    return out, lse if fully_masked is None else lse.masked_fill(fully_masked[..., 0], -torch.inf)
 
 
 def unmasked_scores(request: Request, query: Tensor, key: Tensor) -> Tensor:
     """score_mod(scale q k^T) + bias, in float32 or better."""
-    exact = torch.promote_types(query.dtype, torch.float32)
-    scores = grouped_product(request.scale * query.to(exact), key.to(exact).mT)
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    scores = gqa_matmul(request.scale * query.to(dtype), key.to(dtype).mT)
     if request.score_mod is not None:
         scores = request.score_mod.apply(scores)
     bias = request.sight.bias(query.shape[1])
-    return scores if bias is None else scores + bias.to(exact)
+    return scores if bias is None else scores + bias.to(dtype)
 
 
 def largest_score(request: Request, query: Tensor, key: Tensor, at_once: int = 2**22) -> Tensor:
-    """Over the pairs of a real query and a key that it sees. About `at_once` scores are held at a time."""
-    rows, found = max(1, at_once // (query.shape[:2].numel() * key.shape[2])), []
+    """The max attention logit, over real queries and their visible keys. About `at_once` scores are held at a time."""
+    rows = max(1, at_once // (query.shape[:2].numel() * key.shape[2]))
+    found = []
     for first in range(0, query.shape[2], rows):
-        part = request.part(strip := slice(first, min(first + rows, query.shape[2])), slice(0, key.shape[2]))
-        scores, real = unmasked_scores(part, query[:, :, strip], key), part.sight.queries.mask
+        strip = slice(first, min(first + rows, query.shape[2]))
+        part = request.part(strip, slice(0, key.shape[2]))
+        scores = unmasked_scores(part, query[:, :, strip], key)
+        real = part.sight.queries.mask
         for seen in (part.sight.mask(), None if real is None else real[:, None, :, None]):
             scores = scores if seen is None else scores.masked_fill(~seen, -torch.inf)
         found.append(scores.max())
     return torch.stack(found).max()
 
 
-def grouped_product(left: Tensor, right: Tensor) -> Tensor:
+def gqa_matmul(left: Tensor, right: Tensor) -> Tensor:
     """left @ right, where consecutive heads of `left` share one head of `right`."""
     batch, heads, length, width = left.shape
     return (left.reshape(batch, right.shape[1], -1, width) @ right).reshape(batch, heads, length, -1)
@@ -55,11 +60,11 @@ def grouped_product(left: Tensor, right: Tensor) -> Tensor:
 
 def masked_softmax(scores: Tensor) -> Tensor:
     """Softmax over the last axis. A row of nothing but -inf, as a padded query has, gives zeros and not NaN."""
-    scores, blind = _masked(scores, ~scores.isneginf())
-    return scores.softmax(-1) * ~blind
+    scores, fully_masked = _masked(scores, ~scores.isneginf())
+    return scores.softmax(-1) * ~fully_masked
 
 
 def _masked(scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
     """The scores with -inf at hidden keys, and which queries see no key. Those get zeros, which keep NaN away."""
-    blind = ~visible.any(-1, keepdim=True)
-    return torch.where(visible, scores, torch.where(blind, 0.0, -torch.inf).to(scores.dtype)), blind
+    fully_masked = ~visible.any(-1, keepdim=True)
+    return torch.where(visible, scores, torch.where(fully_masked, 0.0, -torch.inf).to(scores.dtype)), fully_masked

@@ -1,7 +1,7 @@
-"""x W^T + b in float32, in whichever form is fastest on this make of processor.
+"""The float32 CPU matmul x W^T + b, through whichever MKL or oneDNN kernel is fastest on this processor.
 
-The form follows from the processor and the shapes, never from timing, so that runs repeat. Every form reads the
-weight where it lies: a packed copy would double the memory, and go stale unseen when the weight changes.
+The kernel follows from the processor and the shapes, never from timing, so that runs repeat. The weight is never
+pre-packed: a packed copy would double the memory, and go stale unseen when the weight changes.
 """
 
 from collections.abc import Callable
@@ -14,18 +14,18 @@ from torch import Tensor
 from plugformer.components.modes import plain_cpu
 from plugformer.components.torch_internals import HAS_ONEDNN_LINEAR, onednn
 
-Form = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """[rows, inputs], [outputs, inputs] and [outputs] to [rows, outputs]."""
 
-LARGE = 1 << 18
-"""Weights in a matrix that takes longer to fetch from memory than any form takes to set up."""
-MUCH = 1 << 22
+LARGE_WEIGHT = 1 << 18
+"""Weights in a matrix that takes longer to fetch from memory than any kernel takes to set up."""
+ONEDNN_MIN_WORK = 1 << 22
 """From this many multiplications on, oneDNN's set-up time pays off."""
 STREAMS = 16
 
 
 def streamed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Many tiny products, each with rows from far apart. MKL does these without first copying the weight."""
+    """Many tiny matmuls, each with weight rows from far apart. MKL does these without first copying the weight."""
     count, rest = divmod(len(weight), STREAMS)
     slivers = weight[: count * STREAMS].unflatten(0, (STREAMS, count)).permute(1, 2, 0)
     out = torch.bmm(x.expand(count, -1, -1), slivers).permute(1, 2, 0).reshape(len(x), -1).contiguous()
@@ -40,28 +40,30 @@ def transposed(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out if bias is None else out.add_(bias)
 
 
-def for_intel(rows: int, weights: int, gradients: bool) -> Form | None:
+def for_intel(rows: int, weights: int, gradients: bool) -> Matmul | None:
     """MKL, behind `F.linear`, is at its best with up to 3 rows or with hundreds."""
-    if gradients or weights < LARGE or not 3 < rows < 128:
+    if gradients or weights < LARGE_WEIGHT or not 3 < rows < 128:
         return None
-    return streamed if rows <= 12 else transposed if rows <= 40 else onednn
+    if rows <= 12:
+        return streamed
+    return transposed if rows <= 40 else onednn
 
 
-def for_amd(rows: int, weights: int, gradients: bool) -> Form | None:
+def for_amd(rows: int, weights: int, gradients: bool) -> Matmul | None:
     """MKL does not use AVX-512 there, and oneDNN does."""
-    if weights < LARGE and rows * weights < MUCH:
+    if weights < LARGE_WEIGHT and rows * weights < ONEDNN_MIN_WORK:
         return None
-    return Differentiable.apply if gradients else onednn
+    return OneDNNLinear.apply if gradients else onednn
 
 
-def for_older_amd(rows: int, weights: int, gradients: bool) -> Form | None:
+def for_older_amd(rows: int, weights: int, gradients: bool) -> Matmul | None:
     """Without AVX-512, MKL is as fast as any with hundreds of rows. With a few, it leaves all cores but one idle."""
-    if gradients or weights < LARGE or rows > 128:
+    if gradients or weights < LARGE_WEIGHT or rows > 128:
         return None
     return streamed if 1 < rows <= 16 else onednn
 
 
-def _rule() -> Callable[[int, int, bool], Form | None] | None:
+def _rule() -> Callable[[int, int, bool], Matmul | None] | None:
     features = torch.cpu.get_capabilities()
     if not (features.get("avx2") and torch.backends.mkl.is_available() and HAS_ONEDNN_LINEAR):
         return None
@@ -71,42 +73,43 @@ def _rule() -> Callable[[int, int, bool], Form | None] | None:
 
 
 RULE = _rule()
+"""This processor's choice of kernel for a shape. None, here or as its answer, means plain `F.linear`."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, to rounding. `torch.backends.mkldnn.enabled = False` makes it that exactly."""
-    if (form := _form(x, weight, (x, weight, bias))) is None:
+    if (kernel := _choose_kernel(x, weight, (x, weight, bias))) is None:
         return F.linear(x, weight, bias)
-    if form in (streamed, transposed):  # these two take nothing but rows
-        return form(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
-    return form(x, weight, bias)
+    if kernel in (streamed, transposed):  # these two take nothing but rows
+        return kernel(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+    return kernel(x, weight, bias)
 
 
 def linear_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
-    """x W^T for [rows, inputs], without gradients. Where `F.linear` is the fastest form, this saves a copy."""
-    if (form := _form(x, weight, ())) is None:
+    """x W^T for [rows, inputs], without gradients. Where `F.linear` is the fastest kernel, this saves a copy."""
+    if (kernel := _choose_kernel(x, weight, ())) is None:
         torch.mm(x, weight.T, out=out)
     else:
-        out.copy_(form(x, weight, None))
+        out.copy_(kernel(x, weight, None))
 
 
-def _form(x: Tensor, weight: Tensor, tracked: tuple[Tensor | None, ...]) -> Form | None:
+def _choose_kernel(x: Tensor, weight: Tensor, tracked: tuple[Tensor | None, ...]) -> Matmul | None:
     """None for `F.linear`. `tracked` has the tensors whose gradients may be wanted."""
     if RULE is None or not plain_cpu(x, weight) or not x.numel():
         return None
     gradients = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tracked)
-    form = RULE(x.numel() // x.shape[-1], weight.numel(), gradients)
-    return None if form is None or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled else form
+    kernel = RULE(x.numel() // x.shape[-1], weight.numel(), gradients)
+    return None if kernel is None or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled else kernel
 
 
-def weight_gradient(upstream: Tensor, x: Tensor) -> Tensor:
-    """upstream^T x, for [rows, outputs] and [rows, inputs]. oneDNN copies its left side, so that is the narrower."""
-    if RULE is for_amd and upstream.shape[1] > x.shape[1]:
-        return linear(x.T, upstream.T).T
-    return linear(upstream.T, x.T)
+def weight_gradient(grad_out: Tensor, x: Tensor) -> Tensor:
+    """grad_out^T x, for [rows, outputs] and [rows, inputs]. oneDNN copies its left side, so that is the narrower."""
+    if RULE is for_amd and grad_out.shape[1] > x.shape[1]:
+        return linear(x.T, grad_out.T).T
+    return linear(grad_out.T, x.T)
 
 
-class Differentiable(torch.autograd.Function):
+class OneDNNLinear(torch.autograd.Function):
     """oneDNN in both passes."""
 
     @staticmethod
@@ -116,10 +119,11 @@ class Differentiable(torch.autograd.Function):
         return onednn(x, weight, bias).detach()  # not a view, so that the caller may change it in place
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), rows = ctx.saved_tensors, upstream.reshape(-1, upstream.shape[-1])
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad_out.reshape(-1, grad_out.shape[-1])
         return (
-            None if weight is None else linear(upstream, weight.T),
+            None if weight is None else linear(grad_out, weight.T),
             None if x is None else weight_gradient(rows, x.reshape(len(rows), -1)),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )

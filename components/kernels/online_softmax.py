@@ -1,4 +1,4 @@
-"""Exact attention in linear memory: an online softmax over tiles, recomputed in the backward pass.
+"""FlashAttention in plain PyTorch: an online softmax over tiles, recomputed in the backward pass, in linear memory.
 
 The method is that of Milakov and Gimelshein 2018 and Dao et al. 2022. Scores are kept in base 2, because exp2
 is several times faster than exp on a CPU and has no slow path for -inf.
@@ -32,20 +32,20 @@ from plugformer.registry.errors import BackendError
 
 LOG2_E = math.log2(math.e)
 NEGLIGIBLE = -60.0
-"""Weights below 2^this of their row's largest become zero. They are far under rounding error, and products of
-them would be subnormal numbers, which processors handle very slowly."""
+"""Weights below 2^this of their row's largest become zero. They are far under rounding error, and multiplying
+them would give subnormal numbers, which processors handle very slowly."""
 
 
 def tiled(request: Request, strips: Sequence[Strip] | None = None) -> Kernel:
     """A kernel that visits only `strips`, which must cover every visible pair once. None goes by the shape."""
-    if request.extras and fits_one_tile(request):  # the formula is quicker here, and a decoding step can replay it
-        return _formula(request)
+    if request.extras and fits_one_tile(request):  # eager attention is quicker here, and a decoding step can replay it
+        return _eager(request)
     captures = request.score_mod is not None and request.score_mod.captures_gradients
     # The backward pass below calls autograd, which neither torch.compile nor torch.func can follow. Nor does it know
     # the tensors that a rule or a hook closes over.
     if torch.compiler.is_compiling() or transformed() or captures or (request.gradients and altered_bias(request)):
         bounds = bounds_from_shape(request) if strips is None else [strip.bounds for strip in strips]
-        return partial(by_strips, _formula, request, bounds)
+        return partial(by_strips, _eager, request, bounds)
     strips = strips_from_shape(request) if strips is None else strips
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
@@ -56,7 +56,7 @@ def tiled(request: Request, strips: Sequence[Strip] | None = None) -> Kernel:
     return attend
 
 
-def _formula(request: Request) -> Kernel:
+def _eager(request: Request) -> Kernel:
     return partial(dense_attention.attend, request)
 
 
@@ -95,18 +95,18 @@ class Scores:
         if self.bias is not None:
             self.by_head(scores).add_(self.bias.tile(queries, tile.keys), alpha=LOG2_E)
         if tile.penalty is not None:
-            self.hide(scores, tile.penalty)
+            self.apply_mask(scores, tile.penalty)
         elif tile.masked and (visible := self.request.sight.part(queries, tile.keys).mask()) is not None:
-            self.hide(scores, penalty_of(visible))
+            self.apply_mask(scores, penalty_of(visible))
         return scores
 
-    def hide(self, scores: Tensor, penalty: Tensor) -> None:
+    def apply_mask(self, scores: Tensor, penalty: Tensor) -> None:
         if self.score_mod is None:
             self.by_head(scores).sub_(penalty)
         else:  # a rule may give inf or NaN for a hidden pair, which no subtraction would remove
             self.by_head(scores).masked_fill_(penalty > 0, -math.inf)
 
-    def kept(self, weights: Tensor) -> Tensor:
+    def dropout_scale(self, weights: Tensor) -> Tensor:
         """Dropout's factors for the next tile. The backward pass draws the same ones, in the same order."""
         keep = 1 - self.request.dropout
         return torch.empty_like(weights).bernoulli_(keep, generator=self.generator).div_(keep)
@@ -126,35 +126,36 @@ class OnlineSoftmax(torch.autograd.Function):
         values = scores.flat(value)
         out = values.new_zeros(*query.shape[:3], value.shape[-1])
         floor = values.new_full((), torch.finfo(values.dtype).min)
-        log_total = floor.repeat(*query.shape[:3], 1)
+        log2_sum = floor.repeat(*query.shape[:3], 1)
         for strip in strips:
             rows = scores.rows(strip.queries)
-            top, so_far = floor, None
+            row_max, so_far = floor, None
             for tile in strip.tiles:
                 weights = scores.tile(rows, strip.queries, tile)
-                previous, top = top, torch.maximum(top, weights.amax(-1, keepdim=True))
-                total = _exponentiate(weights, top).sum(-1, keepdim=True)
+                previous = row_max
+                row_max = torch.maximum(row_max, weights.amax(-1, keepdim=True))
+                total = _exponentiate(weights, row_max).sum(-1, keepdim=True)
                 if request.dropout:
-                    weights *= scores.kept(weights)
+                    weights *= scores.dropout_scale(weights)
                 mixed = torch.bmm(weights, values[:, tile.keys])
                 if so_far is not None:  # the earlier tiles were weighed against a lower maximum
-                    fade = _exponentiate(previous, top)
-                    total, mixed = total.addcmul_(so_far[0], fade), mixed.addcmul_(so_far[1], fade)
+                    rescale = _exponentiate(previous, row_max)
+                    total, mixed = total.addcmul_(so_far[0], rescale), mixed.addcmul_(so_far[1], rescale)
                 so_far = total, mixed
             if so_far is not None:
                 total = so_far[0].clamp_(min=1)  # at least 1 already, unless the query sees no key
                 out[:, :, strip.queries] = scores.by_head(so_far[1].div_(total))
-                log_total[:, :, strip.queries] = scores.by_head(total.log2_().add_(top))
+                log2_sum[:, :, strip.queries] = scores.by_head(total.log2_().add_(row_max))
         ctx.request, ctx.strips, ctx.seed = request, strips, seed
         ctx.bias = list(learned[: len(request.bias_parameters)])
         ctx.snapshot = Snapshot(*((request.sight.positional, request.owner) if request.gradients else ()))
         # What is learned is read from the request. It is saved too, so that autograd notices a change in place.
-        ctx.save_for_backward(query, key, value, out, log_total, *learned)
-        return out.to(query.dtype), torch.where(log_total > floor, log_total / LOG2_E, -math.inf).squeeze(-1)
+        ctx.save_for_backward(query, key, value, out, log2_sum, *learned)
+        return out.to(query.dtype), torch.where(log2_sum > floor, log2_sum / LOG2_E, -math.inf).squeeze(-1)
 
     @staticmethod
     def backward(ctx: Any, out_grad: Tensor, lse_grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, log_total, *learned = ctx.saved_tensors
+        query, key, value, out, log2_sum, *learned = ctx.saved_tensors
         request = ctx.request
         with without_autocast(query.device), torch.no_grad(), ctx.snapshot:
             scores = Scores(request, query, key, ctx.seed, ctx.bias)
@@ -163,38 +164,40 @@ class OnlineSoftmax(torch.autograd.Function):
             key_grad, value_grad = values.new_zeros(scores.key.shape), values.new_zeros(values.shape)
             for strip in ctx.strips:
                 rows = scores.rows(strip.queries)
-                upstream, outs, shift = (scores.flat(t[:, :, strip.queries]) for t in (out_grad, out, log_total))
-                upstream = upstream.contiguous()
-                mean = (upstream * outs).sum(-1, keepdim=True)
+                strip_grad, outs, shift = (scores.flat(t[:, :, strip.queries]) for t in (out_grad, out, log2_sum))
+                strip_grad = strip_grad.contiguous()
+                delta = (strip_grad * outs).sum(-1, keepdim=True)
                 if request.return_lse:  # its derivative by each score is that score's weight
-                    seeing = shift > torch.finfo(shift.dtype).min
-                    mean -= torch.where(seeing, scores.flat(lse_grad[:, :, strip.queries, None]), 0)
+                    has_keys = shift > torch.finfo(shift.dtype).min
+                    delta -= torch.where(has_keys, scores.flat(lse_grad[:, :, strip.queries, None]), 0)
                 rows_grad = rows.new_zeros(rows.shape)
                 for tile in strip.tiles:
                     used = weights = _exponentiate(scores.tile(rows, strip.queries, tile), shift)
-                    grad = torch.bmm(upstream, values[:, tile.keys].mT)
+                    grad = torch.bmm(strip_grad, values[:, tile.keys].mT)
                     if request.dropout:
-                        kept = scores.kept(weights)
-                        used, grad = weights * kept, grad.mul_(kept)
-                    grad.sub_(mean).mul_(weights)
+                        dropout_scale = scores.dropout_scale(weights)
+                        used = weights * dropout_scale
+                        grad = grad.mul_(dropout_scale)
+                    grad.sub_(delta).mul_(weights)
                     if ctx.bias and scores.bias is not None:
                         scores.bias.accumulate(strip.queries, tile.keys, scores.by_head(grad))
                     if scores.score_mod is not None:
                         grad = scores.flat(scores.score_mod.backward(scores.by_head(grad)))
-                    value_grad[:, tile.keys].add_(torch.bmm(used.mT, upstream))
+                    value_grad[:, tile.keys].add_(torch.bmm(used.mT, strip_grad))
                     key_grad[:, tile.keys].add_(torch.bmm(grad.mT, rows), alpha=1 / scores.unit)
                     rows_grad.baddbmm_(grad, scores.key[:, tile.keys], alpha=request.scale)
                 query_grad[:, :, strip.queries] = scores.by_head(rows_grad)
             bias_grads = scores.bias.gradients() if ctx.bias and scores.bias is not None else []
         grads: list[Tensor | None] = [query_grad, key_grad.view(key.shape), value_grad.view(value.shape), *bias_grads]
-        grads += [] if scores.score_mod is None else scores.score_mod.totals
+        if scores.score_mod is not None:
+            grads += scores.score_mod.totals
         if torch.is_grad_enabled():
             sources = (out_grad, lse_grad, query, key, value, *ctx.bias, *learned[len(ctx.bias) :])
-            grads = FirstOnly.apply(grads, *sources)  # type: ignore[no-untyped-call]
+            grads = NoDoubleBackward.apply(grads, *sources)  # type: ignore[no-untyped-call]
         return None, None, *grads
 
 
-class FirstOnly(torch.autograd.Function):
+class NoDoubleBackward(torch.autograd.Function):
     """Ties gradients to what they depend on, and refuses to be differentiated.
 
     `once_differentiable` ties them to nothing, so `autograd.grad` would pass it by and return a wrong sum.
@@ -205,5 +208,5 @@ class FirstOnly(torch.autograd.Function):
         return tuple(None if grad is None else grad.detach() for grad in grads)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> None:
+    def backward(ctx: Any, *grads: Tensor) -> None:
         raise BackendError("Tiled attention has no second derivative. Use backend=reference.")

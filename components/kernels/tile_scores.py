@@ -1,4 +1,4 @@
-"""A positional bias one tile at a time, and its gradient."""
+"""A positional bias or a `score_mod`, applied to one tile of scores at a time, and their gradients."""
 
 import torch
 import torch.nn.functional as F
@@ -39,7 +39,7 @@ class PointwiseBias:
                 total += part
 
 
-class TabulatedBias(PointwiseBias):
+class ToeplitzBias(PointwiseBias):
     """For a relative bias over consecutive positions: one value per diagonal, of which a tile is a view."""
 
     def __init__(self, request: Request, parameters: list[Tensor]) -> None:
@@ -50,24 +50,26 @@ class TabulatedBias(PointwiseBias):
         # Diagonal d holds the pairs with key - query = d - last, in columns.
         distance = torch.arange(self.last + sight.keys.length, device=request.device) - self.last - sight.offset
         with torch.set_grad_enabled(bool(parameters)):
-            self.table = bias_by_distance(sight.positional, self.heads, distance)
-        self.values = self.table.detach().expand(self.heads, len(distance))
-        self.by_diagonal = torch.zeros_like(self.values, dtype=torch.promote_types(self.table.dtype, torch.float32))
+            self.diagonals = bias_by_distance(sight.positional, self.heads, distance)
+        self.values = self.diagonals.detach().expand(self.heads, len(distance))
+        self.by_diagonal = torch.zeros_like(self.values, dtype=torch.promote_types(self.diagonals.dtype, torch.float32))
 
     def tile(self, queries: slice, keys: slice) -> Tensor:
-        return self.values[:, self._diagonals(queries, keys)].unfold(1, keys.stop - keys.start, 1).flip(1)
+        return self.values[:, self._diagonal_range(queries, keys)].unfold(1, keys.stop - keys.start, 1).flip(1)
 
     def accumulate(self, queries: slice, keys: slice, gradient: Tensor) -> None:
         # Rereading padded rows at one column less shifts each against the last, so diagonals become columns.
         height, width = gradient.shape[-2:]
         rows = F.pad(gradient.sum(0).flip(1), (0, height)).flatten(1)[:, :-height]
-        self.by_diagonal[:, self._diagonals(queries, keys)] += rows.unflatten(1, (height, height + width - 1)).sum(1)
+        self.by_diagonal[:, self._diagonal_range(queries, keys)] += rows.unflatten(1, (height, height + width - 1)).sum(
+            1
+        )
 
     def gradients(self) -> list[Tensor]:
-        self._add(self.table, self.by_diagonal)
+        self._add(self.diagonals, self.by_diagonal)
         return self.totals
 
-    def _diagonals(self, queries: slice, keys: slice) -> slice:
+    def _diagonal_range(self, queries: slice, keys: slice) -> slice:
         return slice(self.last + keys.start - queries.stop + 1, self.last + keys.stop - queries.start)
 
 
@@ -88,8 +90,8 @@ def tile_bias(request: Request, parameters: list[Tensor]) -> PointwiseBias | Non
     sight = request.sight
     if sight.positional is None:
         return None
-    tabulated = sight.positional.relative and sight.counted and sight.regular
-    return (TabulatedBias if tabulated else PointwiseBias)(request, parameters)
+    toeplitz = sight.positional.relative and sight.counted and sight.regular
+    return ToeplitzBias(request, parameters) if toeplitz else PointwiseBias(request, parameters)
 
 
 class TileScoreMod:
@@ -121,11 +123,11 @@ class TileScoreMod:
         if not self.latest.requires_grad:
             return torch.zeros_like(gradient)
         wanted = [tensor for tensor in self.inputs if tensor.requires_grad]
-        of_scores, *of_data = torch.autograd.grad(self.latest, wanted, gradient, materialize_grads=True)
-        totals = [total[:, :, its] for total, its in zip(self.totals, self.ranges, strict=True) if total is not None]
-        for total, part in zip(totals, of_data, strict=True):
+        grad_scores, *grad_data = torch.autograd.grad(self.latest, wanted, gradient, materialize_grads=True)
+        totals = [total[:, :, span] for total, span in zip(self.totals, self.ranges, strict=True) if total is not None]
+        for total, part in zip(totals, grad_data, strict=True):
             total += part
-        return of_scores
+        return grad_scores
 
 
 def _leaf(data: Tensor) -> Tensor:

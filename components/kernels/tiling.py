@@ -1,4 +1,4 @@
-"""Cutting the score matrix into tiles."""
+"""Blockwise attention's layout: a strip is a block of queries, and a tile is a block of the keys that it sees."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -16,11 +16,14 @@ from plugformer.registry.contracts.backend import Kernel, Request
 
 NO_WEIGHTS = "it never forms the attention weights. Use backend=reference or backend=auto to get them."
 """Why a backend that works in tiles declines a request for weights."""
-OPEN_LENGTH = "its tiles need a fixed length, and this export leaves it dynamic. Use backend=reference or backend=auto."
+DYNAMIC_LENGTH = (
+    "its tiles need a fixed length, and this export leaves it dynamic. Use backend=reference or backend=auto."
+)
 
 FEW_QUERIES = 16
 ONE_TILE = 256 * 256
 
+Planner = Callable[[Request], Kernel]
 Bounds = tuple[int, int, int, int]
 """Where a strip's queries start and stop, and then its keys. A stored slice would fix a compiled length."""
 
@@ -53,7 +56,7 @@ def penalty_of(visible: Tensor) -> Tensor:
     return visible.view(torch.uint8).float().reciprocal_().sub_(1)
 
 
-def open_length(request: Request) -> bool:
+def has_dynamic_length(request: Request) -> bool:
     """Whether `torch.export` is tracing it for any length."""
     spans = (request.sight.queries, request.sight.keys)
     return torch.compiler.is_exporting() and any(isinstance(span.length, torch.SymInt) for span in spans)
@@ -67,7 +70,9 @@ def fits_one_tile(request: Request) -> bool:
 
 def tile_shape(request: Request) -> tuple[int, int]:
     """Queries and keys per tile: sized for a CPU's cache, or to keep a GPU busy between launches."""
-    queries, keys, height = request.sight.queries.length, request.sight.keys.length, _tile_height(request)
+    queries = request.sight.queries.length
+    keys = request.sight.keys.length
+    height = _tile_height(request)
     width = height * min(4, max(1, keys // (4 * height)))
     return height, width * max(1, height // queries)
 
@@ -82,7 +87,8 @@ def cut(start: int, stop: int, size: int) -> list[slice]:
 
 def bounds_from_shape(request: Request, height: int | None = None) -> list[Bounds]:
     """Skip what causality and the pattern's reach exclude, as far as that shows without reading any tensor."""
-    sight, edges = request.sight, _edges(request.sight.queries.length, height or _tile_height(request))
+    sight = request.sight
+    edges = _edges(request.sight.queries.length, height or _tile_height(request))
     reach = sight.pattern.reach() if sight.pattern is not None and sight.regular else None
     bounds = []
     for index in range(len(edges) - 1):
@@ -90,7 +96,8 @@ def bounds_from_shape(request: Request, height: int | None = None) -> list[Bound
         if sight.offset is not None:
             first, last = sight.offset + edges[index], sight.offset + edges[index + 1]
             if reach is not None and not reach.leading:
-                start, stop = max(0, first - reach.distance), min(stop, last + reach.distance)
+                start = max(0, first - reach.distance)
+                stop = min(stop, last + reach.distance)
             if sight.causal:
                 stop = last
         bounds.append((edges[index], edges[index + 1], start, stop))
@@ -99,7 +106,9 @@ def bounds_from_shape(request: Request, height: int | None = None) -> list[Bound
 
 def strips_from_shape(request: Request) -> list[Strip]:
     """The same, cut into tiles."""
-    sight, width, strips = request.sight, tile_shape(request)[1], []
+    sight = request.sight
+    width = tile_shape(request)[1]
+    strips = []
     for first, last, start, stop in bounds_from_shape(request):
         open_until = 0
         if sight.offset is not None and sight.regular and sight.pattern is None:
@@ -110,26 +119,30 @@ def strips_from_shape(request: Request) -> list[Strip]:
 
 
 def _edges(length: int, height: int) -> list[int]:
-    """Under torch.compile, a loop over the length would need a graph for every length. There the count of strips
-    is a power of two, so that one graph serves until the length doubles. Each is a little taller than the last,
-    since Inductor would compute the masks of equal strips together, and so hold the whole matrix."""
+    """Where each strip of queries starts, and where the last one ends.
+
+    Under torch.compile, a loop over the length would need a graph for every length. So there the number of strips is a
+    power of two, and one graph serves until the length doubles. Each strip is also a little taller than the one before,
+    since Inductor would compute the masks of equal strips together, and so hold the whole matrix.
+    """
     if not torch.compiler.is_compiling():
         return [*range(0, length, height), length]
     count = 1
     while count * height < length:
         count *= 2
     cycle = min(count, height // 4)
+    # Within a cycle, consecutive shifts differ by 1 - cycle, 3 - cycle, ..., cycle - 1, which sums to zero.
     shifts = [index % cycle * (index % cycle - cycle) for index in range(count)]
     return [*(index * (length // count) + shifts[index] for index in range(count)), length]
-
-
-Planner = Callable[[Request], Kernel]
 
 
 def by_strips(
     plan: Planner, request: Request, strips: Sequence[Bounds], query: Tensor, key: Tensor, value: Tensor
 ) -> Any:
-    """Each strip is a request of its own. `torch.func` allows no recomputing, so a gradient there keeps them all."""
+    """Attention for one strip of queries at a time, recomputed in the backward pass, so that memory stays linear.
+
+    `torch.func` allows no recomputation, so a gradient there keeps every strip's activations.
+    """
     outs = []
     options: dict[str, Any] = {}
     compiling = torch.compiler.is_compiling()

@@ -11,7 +11,7 @@ from torch import Tensor
 from plugformer.components.cache.kv_cache import LayerCache
 from plugformer.components.cache.layouts import Keys
 from plugformer.components.inputs import Inputs, locate
-from plugformer.components.model.forward_pass import EncoderOutput, Pass, handed_on
+from plugformer.components.model.forward_pass import EncoderOutput, Pass, for_later_layers
 from plugformer.components.model.layer_context import LayerContext
 from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.attention import Tensors
@@ -22,7 +22,7 @@ from plugformer.registry.errors import ConfigError, PluginError, PluginWarning
 
 @dataclass(frozen=True)
 class Recalled:
-    """A layer's keys and values, kept for later layers that reuse them through `recall_from`."""
+    """A layer's keys and values, kept for cross-layer KV sharing through `recall_from`."""
 
     tensors: Tensors
     wiring: Wiring
@@ -41,14 +41,14 @@ class SelfContext(LayerContext):
         self.keys, self.rotation, self.owner = keys, rotation, wiring.attention
         self.layout = None if cache is None else cache.layout
         self.recalled: Tensors = {}
-        self.borrows = False
+        self.shares_kv = False
 
     def afresh(self, shared: Pass) -> "SelfContext":
         """A copy for recomputing the layer under activation checkpointing. Call it before this one is used."""
-        twin = type(self)(shared, self.wiring, self.cache, self.keys, self.rotation)
+        copy = type(self)(shared, self.wiring, self.cache, self.keys, self.rotation)
         if self.cross is not None:
-            twin.cross = CrossContext(shared, self.wiring, self.cache, self.cross.queries, self.cross.source)
-        return twin
+            copy.cross = CrossContext(shared, self.wiring, self.cache, self.cross.queries, self.cross.source)
+        return copy
 
     def finish(self) -> None:
         """Called when the layer has run."""
@@ -82,7 +82,7 @@ class SelfContext(LayerContext):
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
         seen = self.with_past(project(x))
         if self.shared.keeps_recalled:
-            self.recalled = self.recalled | {name: handed_on(tensor) for name, tensor in seen.items()}
+            self.recalled = self.recalled | {name: for_later_layers(tensor) for name, tensor in seen.items()}
             _share_recalled(self, Recalled(self.recalled, self.wiring, self.keys, self.layout))
         return seen
 
@@ -95,7 +95,7 @@ class SelfContext(LayerContext):
             )
         if self.recalled and earlier.layout != self.layout:
             raise ConfigError(self._unaligned())
-        self.keys, self.layout, self.borrows = earlier.keys, earlier.layout, True
+        self.keys, self.layout, self.shares_kv = earlier.keys, earlier.layout, True
         _share_recalled(self, replace(earlier, tensors=earlier.tensors | self.recalled))
         return dict(earlier.tensors)
 
@@ -130,7 +130,9 @@ class CrossContext(LayerContext):
         self, shared: Pass, wiring: Wiring, cache: LayerCache | None, queries: Span, source: EncoderOutput
     ) -> None:
         super().__init__(shared, wiring, cache)
-        self.queries, self.source, self.owner = queries, source, wiring.cross_attention or wiring.attention
+        self.queries = queries
+        self.source = source
+        self.owner = wiring.cross_attention or wiring.attention
         self.recalled: Tensors = {}
 
     def sight(self) -> Sight:
@@ -145,7 +147,7 @@ class CrossContext(LayerContext):
             self.cache.keep_source(seen)
             seen = dict(self.cache.source)
         if self.shared.keeps_recalled:
-            self.recalled = self.recalled | {name: handed_on(tensor) for name, tensor in seen.items()}
+            self.recalled = self.recalled | {name: for_later_layers(tensor) for name, tensor in seen.items()}
             _share_recalled(self, Recalled(self.recalled, self.wiring))
         return seen
 
@@ -156,10 +158,10 @@ class CrossContext(LayerContext):
     def _projected(self, hidden: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
         """Call `project` with the source's mask and documents in view, which a convolution on the keys would read."""
         span, cache = self.source.span, self.cache
-        self.look_at(locate(Inputs(span.mask, span.documents), hidden, None)[0], self.source.tokens)
+        self.set_span(locate(Inputs(span.mask, span.documents), hidden, None)[0], self.source.tokens)
         self.cache = None
         projected = project(hidden)
-        self.look_at(self.shared.span, self.shared.tokens)
+        self.set_span(self.shared.span, self.shared.tokens)
         self.cache = cache
         return projected
 

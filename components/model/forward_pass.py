@@ -17,7 +17,7 @@ Counts = list[tuple[Counting, Tensors]]
 
 @dataclass
 class Record:
-    """What the layers report during a forward pass."""
+    """What the layers report during a forward pass: auxiliary losses, attention weights, kernels and counts."""
 
     weights: list[Tensor] | None = None
     losses: list[Tensor] = field(default_factory=list)
@@ -25,8 +25,8 @@ class Record:
     named_weights: Tensors = field(default_factory=dict)
     counts: Counts = field(default_factory=list)
     row_losses: list[Tensor] = field(default_factory=list)
-    hear_largest_score: Callable[[Tensor], None] | None = None
-    """If set, each attention call also works out the largest score that its softmax sees."""
+    on_max_logit: Callable[[Tensor], None] | None = None
+    """If set, each attention call passes it the max attention logit."""
 
     def aux_loss(self, mask: Tensor | None, targets: Tensor | None) -> Tensor | None:
         """The sum of all losses. A row counts by its targets or, without those, by its tokens in `mask`."""
@@ -52,7 +52,7 @@ class EncoderOutput:
     tokens: Tensor | None = None
 
 
-def handed_on(tensor: Tensor) -> Tensor:
+def for_later_layers(tensor: Tensor) -> Tensor:
     """A tensor for later layers. A layer that is compiled alone returns it, and PyTorch crashes on returning a view
     of dynamic shape. So it is copied while compiling, which costs nothing where the whole stack is one graph."""
     return tensor.clone() if torch.compiler.is_compiling() else tensor

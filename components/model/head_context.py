@@ -25,7 +25,8 @@ class HeadContext(LossContext):
         columns = torch.where(real, torch.arange(length, device=values.device), length)
         later = torch.cat([columns[:, 1:], columns.new_full((batch, 1), length)], 1)
         following = later.flip(1).cummin(1).values.flip(1)
-        exists, following = real & (following < length), following.clamp(max=length - 1)
+        exists = real & (following < length)
+        following = following.clamp(max=length - 1)
         return torch.where(exists & (order.gather(1, following) == order + 1), values.gather(1, following), fill)
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.cache.kv_cache import LayerCache, stored_dtype
-from plugformer.components.kernels.dense_attention import grouped_product, largest_score, unmasked_scores
-from plugformer.components.model.forward_pass import Pass, handed_on
+from plugformer.components.kernels.dense_attention import gqa_matmul, largest_score, unmasked_scores
+from plugformer.components.model.forward_pass import Pass, for_later_layers
 from plugformer.components.model.score_mods import combined
 from plugformer.components.model.wiring import Wiring
 from plugformer.components.precision import autocast_dtype, without_autocast
@@ -37,7 +37,7 @@ class LayerContext(Context):
     def __init__(self, shared: Pass, wiring: Wiring, cache: LayerCache | None) -> None:
         self.shared, self.wiring, self.cache = shared, wiring, cache
         self.stored: list[str] = []
-        self.look_at(shared.span, shared.tokens)
+        self.set_span(shared.span, shared.tokens)
 
     @property
     def path(self) -> str:
@@ -51,7 +51,7 @@ class LayerContext(Context):
     @abstractmethod
     def sight(self) -> Sight: ...
 
-    def look_at(self, span: Span, tokens: Tensor | None) -> None:
+    def set_span(self, span: Span, tokens: Tensor | None) -> None:
         self.mask, self.order, self.tokens, self.starts = span.mask, span.order, tokens, None
         if span.documents is not None:
             self.starts = span.order == 0 if span.mask is None else (span.order == 0) & span.mask
@@ -79,9 +79,11 @@ class LayerContext(Context):
         if score_mod is None and (query_data or key_data):
             raise PluginError(f"{self.path} gives query_data or key_data with no score_mod to read it.")
         own = [] if score_mod is None else [ScoreMod(score_mod, query_data or {}, key_data or {})]
-        record, mods, backend = self.shared.record, own + self.score_mods(), self.wiring.backend
+        record = self.shared.record
+        mods = own + self.score_mods()
+        backend = self.wiring.backend
         dtype = value.dtype if value.dtype == torch.float64 else autocast_dtype(value.device) or query.dtype
-        shapes = (*query.shape[1::2], *key.shape[1:3], value.shape[3])
+        shapes = (query.shape[1], query.shape[3], key.shape[1], key.shape[2], value.shape[3])
         settings = (scale, dropout, dtype, return_lse, torch.is_grad_enabled(), self._parametrized_scale)
         plan_key = (*self._sight_key(), *shapes, *settings)
         # Layers share a planned kernel, but not when compiled: under FSDP each layer is a graph of its own.
@@ -95,26 +97,28 @@ class LayerContext(Context):
                 request = self._request(query, key, value.shape[3], scale, dtype, mods, dropout, return_lse)
                 if (reason := refusal(backend, request)) is not None:
                     raise BackendError(f"backend={self.wiring.backend_name} cannot serve {self.path}: {reason}")
-                result = (kernel := backend.plan(request))(*tensors)
+                kernel = backend.plan(request)
+                result = kernel(*tensors)
                 name = backend.kernel_name(request)  # after the call, which may have fallen back on another kernel
                 if shareable:
                     self.shared.plans[plan_key] = name, kernel
-        self._report_largest_score(query, key, scale, mods)
+        self._report_max_logit(query, key, scale, mods)
         record.kernels[self.path] = name
         if record.weights:
             record.named_weights[self.path] = record.weights.pop()
         return result
 
     def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
-        mods, mixed = self.score_mods(), autocast_dtype(query.device) is not None
-        self._report_largest_score(query, key, scale, mods)
+        mods = self.score_mods()
+        autocast = autocast_dtype(query.device) is not None
+        self._report_max_logit(query, key, scale, mods)
         with without_autocast(query.device):
             request = self._request(query, key, key.shape[3], scale, query.dtype, mods)
             scores = unmasked_scores(request, query, key)
         if (visible := request.sight.mask()) is not None:
             scores = scores.masked_fill(~visible, -torch.inf)
         self.shared.record.kernels[self.path] = DENSE_SCORES
-        return scores if mixed else scores.to(query.dtype)  # without autocast, match the values' type
+        return scores if autocast else scores.to(query.dtype)  # without autocast, match the values' type
 
     def scan(
         self,
@@ -138,11 +142,12 @@ class LayerContext(Context):
     def weigh(self, weights: Tensor, value: Tensor, *, dropout: float = 0.0) -> Tensor:
         if self.shared.record.weights is not None:
             self.shared.record.named_weights[self.path] = weights
-        return grouped_product(F.dropout(weights, dropout).to(value.dtype), value)
+        return gqa_matmul(F.dropout(weights, dropout).to(value.dtype), value)
 
     def load(self, owner: Stateful | None = None, /) -> Tensors:
         owner = self.owner if owner is None else owner
-        prefix, shapes = self._prefix(owner), owner.state()
+        prefix = self._prefix(owner)
+        shapes = owner.state()
         if self.cache is not None:
             return {name: self.cache.state[prefix + name] for name in shapes}
         x = self.shared.x
@@ -167,7 +172,7 @@ class LayerContext(Context):
             self.cache.store(name, value)
 
     def publish(self, name: str, tensor: Tensor) -> None:
-        self.shared.exchange.put(f"published {name}", handed_on(tensor))
+        self.shared.exchange.put(f"published {name}", for_later_layers(tensor))
 
     def read(self, name: str) -> Tensor | None:
         tensor: Tensor | None = self.shared.exchange.get(f"published {name}")
@@ -186,12 +191,12 @@ class LayerContext(Context):
     def count(self, owner: Counting, /, **counts: Tensor) -> None:
         self.shared.record.count(owner, counts)
 
-    def _report_largest_score(self, query: Tensor, key: Tensor, scale: float | None, mods: list[ScoreMod]) -> None:
-        if (hear := self.shared.record.hear_largest_score) is None:
+    def _report_max_logit(self, query: Tensor, key: Tensor, scale: float | None, mods: list[ScoreMod]) -> None:
+        if (report := self.shared.record.on_max_logit) is None:
             return
         with without_autocast(query.device):
             request = self._request(query, key, key.shape[3], scale, query.dtype, mods)
-            hear(largest_score(request, query, key))
+            report(largest_score(request, query, key))
 
     def _prefix(self, owner: Stateful) -> str:
         for prefix, module in self.wiring.stateful:
@@ -224,18 +229,19 @@ class LayerContext(Context):
                 f"{self.path} attends over {key.shape[2]} keys where {sight.keys.length} are in view. "
                 "Get keys and values from context.recall, which adds the cached ones."
             )
+        attention = self.wiring.attention if self.slot == "attention" else self.wiring.cross_attention
         return Request(
-            sight,
-            query.shape[0],
-            Heads(query.shape[1], key.shape[1], key.shape[3], value_width, 0),
-            (query.shape[3] ** -0.5 if scale is None else scale) * self._parametrized_scale,
-            query.device,
-            dtype,
-            dropout,
-            torch.is_grad_enabled(),
-            self.shared.record.weights,
-            combined(mods, sight, query, key, self.path) if mods else None,
-            return_lse,
-            self.shared.scratch.setdefault(self._sight_key(), {}),
-            (self.wiring.attention if self.slot == "attention" else self.wiring.cross_attention) if mods else None,
+            sight=sight,
+            batch=query.shape[0],
+            heads=Heads(query.shape[1], key.shape[1], key.shape[3], value_width, 0),
+            scale=(query.shape[3] ** -0.5 if scale is None else scale) * self._parametrized_scale,
+            device=query.device,
+            dtype=dtype,
+            dropout=dropout,
+            gradients=torch.is_grad_enabled(),
+            weights=self.shared.record.weights,
+            score_mod=combined(mods, sight, query, key, self.path) if mods else None,
+            return_lse=return_lse,
+            scratch=self.shared.scratch.setdefault(self._sight_key(), {}),
+            owner=attention if mods else None,
         )

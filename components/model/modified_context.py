@@ -15,7 +15,7 @@ from plugformer.registry.contracts.positional import Rotation
 from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.errors import ConfigError, PluginError
 
-HANDED_OVER_BY = {
+CALL_FOR_STAGE = {
     "query": 'context.modify("query", query, x)',
     "key": 'context.modify("key", key, x)',
     "value": 'context.recall with a tensor named "value"',
@@ -36,12 +36,9 @@ class ModifiedContext(SelfContext):
 
     def finish(self) -> None:
         """Refuse a modifier that was never applied. Keys and values reused from another layer were modified there."""
-        for stage, call in HANDED_OVER_BY.items():
-            if (
-                stage in self.modified
-                and stage not in self.reached
-                and not (self.borrows and stage in ("key", "value"))
-            ):
+        for stage, call in CALL_FOR_STAGE.items():
+            applied = stage in self.reached or (self.shares_kv and stage in ("key", "value"))
+            if stage in self.modified and not applied:
                 raise ConfigError(
                     f"modifiers.{self._changing(stage)[0].name} would do nothing to the {stage} of {self.path}: "
                     f"{type(self.wiring.attention).__name__} never calls {call}."
@@ -57,7 +54,8 @@ class ModifiedContext(SelfContext):
         return tensor
 
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
-        self.x, new = x, project(x)
+        new = project(x)
+        self.x = x
         if "value" in new and "value" not in self.reached:
             new = new | {"value": self.modify("value", new["value"], x)}
         return super().recall(x, lambda _: new)
@@ -132,7 +130,7 @@ class ModifiedContext(SelfContext):
 
     def _input(self) -> Tensor:
         if self.x is None:
-            raise ConfigError(f"Modifiers need the input of {self.path}. It must call {HANDED_OVER_BY['query']}.")
+            raise ConfigError(f"Modifiers need the input of {self.path}. It must call {CALL_FOR_STAGE['query']}.")
         return self.x
 
     def _for(self, attached: Attached) -> "ModifierContext":
@@ -145,7 +143,8 @@ class ModifierContext(SelfContext):
     def __init__(self, layer: SelfContext, attached: Attached) -> None:
         super().__init__(layer.shared, layer.wiring, layer.cache, layer.keys, layer.rotation)
         self.layout, self.stored = layer.layout, layer.stored
-        self.owner, self.prefix = attached.modifier, f"{attached.name}."
+        self.owner = attached.modifier
+        self.prefix = f"{attached.name}."
 
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
         return self.with_past(project(x), self.prefix)

@@ -75,7 +75,7 @@ class Network(Architecture):
         if old is None or not isinstance(value, nn.Module) or not hasattr(self, "head"):
             return
         if hasattr(value, "table") or old not in value.modules():
-            _follow(self.head, old, value)
+            _rebind_embedding(self.head, old, value)
 
     @property
     def transfer(self) -> Any:
@@ -162,9 +162,9 @@ class Network(Architecture):
         record = Record([] if attention_weights else None)
         x = self.embedding(inputs) if segments is None else self.embedding(inputs, segments=segments)
         given = Inputs(mask, documents, positions, global_mask, token_ids(inputs)).checked(x)
-        about_source = Inputs(source_mask, source_documents, source_positions, source_global_mask)
-        memory = self._read(source, about_source, x.shape[0], record, cache)
-        hidden = self.stacks[-1](x, given, record, cache, memory)
+        source_inputs = Inputs(source_mask, source_documents, source_positions, source_global_mask)
+        encoded = self._encode_source(source, source_inputs, x.shape[0], record, cache)
+        hidden = self.stacks[-1](x, given, record, cache, encoded)
         for_head = (hidden[:, -1:], None) if last_only else (hidden, given.mask)
         logits, loss = None, None
         if targets is None:
@@ -172,10 +172,18 @@ class Network(Architecture):
         else:
             loss = self.head.loss_for_targets(hidden, targets, HeadContext(given, self.embedding, record, smoothing))
         aux_loss = record.aux_loss(None if self.head.pools else given.mask, targets)
-        return Output(cast(Tensor, logits), hidden, aux_loss, record.kernels, record.named_weights, loss, record.counts)
+        return Output(
+            logits=cast(Tensor, logits),
+            hidden=hidden,
+            aux_loss=aux_loss,
+            kernels=record.kernels,
+            attention_weights=record.named_weights,
+            loss=loss,
+            counts=record.counts,
+        )
 
     def new_cache(self, batch_size: int, max_length: int, *, static: bool = False) -> Cache:
-        """Room for `max_length` columns, padding included. Under autocast it takes the autocast type."""
+        """A KV cache for `max_length` columns, padding included. Under autocast it takes the autocast dtype."""
         if not self.causal:
             raise ConfigError(
                 "A cache needs a causal model: in an encoder, each new token changes the earlier outputs. "
@@ -186,7 +194,7 @@ class Network(Architecture):
         self.stacks[-1].rewire()
         return Cache(self.stacks[-1].visits, batch_size, max_length, self.device, self.cache_dtype, static)
 
-    def _read(
+    def _encode_source(
         self, source: Tensor | None, inputs: Inputs, batch: int, record: Record, cache: Cache | None
     ) -> EncoderOutput | None:
         """Encode the source, or find it in the cache."""
@@ -209,23 +217,23 @@ class Network(Architecture):
         order = torch.arange(x.shape[1], device=x.device).expand(batch, -1)
         hidden = self.stacks[0](x, inputs, record)
         if cache is not None:
-            facts: dict[str, Tensor | None] = {"inputs": source, "order": order, "positions": positions}
-            facts |= {"mask": inputs.mask, "documents": inputs.documents}
-            cache.keep_source({name: t for name, t in facts.items() if t is not None})
+            tensors: dict[str, Tensor | None] = {"inputs": source, "order": order, "positions": positions}
+            tensors |= {"mask": inputs.mask, "documents": inputs.documents}
+            cache.keep_source({name: t for name, t in tensors.items() if t is not None})
         return EncoderOutput(hidden, Span(order, positions, inputs.mask, inputs.documents), inputs.tokens)
 
 
-def _follow(head: nn.Module, old: nn.Module, new: nn.Module) -> None:
+def _rebind_embedding(head: nn.Module, old: nn.Module, new: nn.Module) -> None:
     for module in list(head.modules()):
         for name, held in [*vars(module).items(), *module.named_children()]:
             if held is old:
                 setattr(module, name, new)
             elif ismethod(held) and held.__self__ is old:
                 # A new embedding that lacks the method matters only if the head comes to call it.
-                setattr(module, name, getattr(new, held.__name__, None) or partial(_lacking, held.__name__))
+                setattr(module, name, getattr(new, held.__name__, None) or partial(_missing_method, held.__name__))
 
 
-def _lacking(method: str, *arguments: Any) -> None:
+def _missing_method(method: str, *arguments: Any) -> None:
     raise ConfigError(f"The head calls the embedding's {method}(), and the new embedding has none. Define it.")
 
 

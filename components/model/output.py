@@ -34,12 +34,16 @@ class Output:
 def _flatten(out: Output) -> tuple[list[Any], Any]:
     """Pytree leaves and context. Without counts, the context is a string, so that `torch.export` can store it."""
     present = {name: value for name in TENSORS if (value := getattr(out, name)) is not None}
-    rest, owners = json.dumps([list(present), out.kernels]), tuple(owner for owner, _ in out.counts)
-    return [*present.values(), *(counts for _, counts in out.counts)], (rest, owners) if owners else rest
+    rest = json.dumps([list(present), out.kernels])
+    owners = tuple(owner for owner, _ in out.counts)
+    leaves = [*present.values(), *(counts for _, counts in out.counts)]
+    context = (rest, owners) if owners else rest
+    return leaves, context
 
 
 def _unflatten(values: Any, context: Any) -> Output:
-    (rest, owners), values = (context, ()) if isinstance(context, str) else context, list(values)
+    rest, owners = (context, ()) if isinstance(context, str) else context
+    values = list(values)
     names, kernels = json.loads(rest)
     fields: dict[str, Any] = dict.fromkeys(TENSORS) | dict(zip(names, values, strict=False))
     return Output(**fields, kernels=kernels, counts=list(zip(owners, values[len(names) :], strict=True)))

@@ -59,7 +59,7 @@ def _fitted(data: Tensor, shape: tuple[int, ...], heads: int, name: str, where: 
     data = data.expand(1, 1, length) if data.ndim == 0 else data
     allowed = ((1, batch), (1, groups, heads), (length,) if per_key else (1, length))
     if data.ndim != 3 or not all(size in sizes for size, sizes in zip(data.shape, allowed, strict=True)):
-        hint = " Per-key data comes through context.recall, which adds the cached keys'." * per_key
+        hint = " Per-key data comes through context.recall, which adds the cached keys'." if per_key else ""
         raise PluginError(f"{where}['{name}'] has shape {list(data.shape)}, and must fit {list(shape)}.{hint}")
     if data.shape[1] not in (1, heads):
         data = data.repeat_interleave(heads // groups, dim=1)

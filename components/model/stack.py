@@ -48,7 +48,8 @@ class Stack(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.layers = nn.ModuleList(layers)
         self.final_norm = nn.Identity() if final_norm is None else final_norm
-        self.wirings, self.loops = list(wirings), loops
+        self.wirings = list(wirings)
+        self.loops = loops
         again = (replace(wiring, path=f"{wiring.path}#{loop + 1}") for loop in range(1, loops) for wiring in wirings)
         self.visits = [*wirings, *again]
         """A wiring for each time that a layer runs. Each has a cache of its own."""
@@ -65,30 +66,38 @@ class Stack(nn.Module):
             self._warn_of_idle_hooks()
         if cache is not None:
             inputs = cache.continued(inputs, x)
-        span, tally = locate(inputs, x, None if cache is None else cache.tally)
+        span, counters = locate(inputs, x, None if cache is None else cache.counters)
         self._check_positions(inputs, span, cache)
-        keys = [] if cache is None else cache.admit(inputs, span, tally)
+        keys = [] if cache is None else cache.admit(inputs, span, counters)
 
         for positional in self.embedders:
             x = positional.embed(x, span.positions)
         x = self.dropout(self.input_norm(x))
-        shared = Pass(x, span, inputs.positions is None, record, inputs.tokens, Exchange({}), self.keeps_recalled)
+        shared = Pass(
+            x=x,
+            span=span,
+            counted=inputs.positions is None,
+            record=record,
+            tokens=inputs.tokens,
+            exchange=Exchange({}),
+            keeps_recalled=self.keeps_recalled,
+        )
         rotations: dict[int, Rotation] = {}
         layers = [*self.layers] * self.loops
         for index, (layer, wiring) in enumerate(zip(layers, self.visits, strict=True)):
             if wiring.rotation is not None and wiring.group not in rotations:
                 rotations[wiring.group] = wiring.rotation.rotation(span.positions)
             state = None if cache is None else cache.layers[index]
-            its_keys = None if state is None or state.layout is None else keys[state.layout]
-            kind = ModifiedContext if wiring.modifiers else SelfContext
-            context = kind(shared, wiring, state, its_keys, rotations.get(wiring.group))
+            layer_keys = None if state is None or state.layout is None else keys[state.layout]
+            context_class = ModifiedContext if wiring.modifiers else SelfContext
+            context = context_class(shared, wiring, state, layer_keys, rotations.get(wiring.group))
             if source is not None:
                 # Cross-attention pairs documents by the caller's ids, not by their numbers along the row.
                 context.cross = CrossContext(shared, wiring, state, replace(span, documents=inputs.documents), source)
             x = layer(x, context)
             context.finish()
             if x.shape != shared.x.shape:
-                self._check_handover(wiring, x)
+                self._check_output_shape(wiring, x)
         shared.exchange.entries.clear()  # a checkpointed layer holds on to the pass until its backward
         out: Tensor = self.final_norm(x)
         return out
@@ -124,7 +133,7 @@ class Stack(nn.Module):
         self.wired = {name: new[part] for name, part in self.wired.items()}
         self.limit = min((part.limit for part in new.values() if part.limit is not None), default=None)
 
-    def _check_handover(self, wiring: Wiring, x: Tensor) -> None:
+    def _check_output_shape(self, wiring: Wiring, x: Tensor) -> None:
         """Blocks of one kind may hand each other any shape, such as several residual streams."""
         following = self.wirings[wiring.index + 1 : wiring.index + 2]
         if not following or following[0].block_name != wiring.block_name:
@@ -142,7 +151,8 @@ class Stack(nn.Module):
         if readable(span.positions):
             lowest, highest = int(span.positions.min()), int(span.positions.max())
         elif inputs.positions is None and span.mask is None and span.documents is None and not (cache and cache.padded):
-            lowest, highest = 0, columns - 1
+            lowest = 0
+            highest = columns - 1
         else:
             if left_to_device(span.positions):
                 inside = (span.positions >= 0) & (span.positions < self.limit)

@@ -1,11 +1,11 @@
-"""What each layer's attention is connected to."""
+"""What each layer's attention is connected to, and keeping that true after a module is replaced by hand."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from torch import nn
 
-from plugformer.components.cache.layouts import Ring
+from plugformer.components.cache.layouts import RingBuffer
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
 from plugformer.registry.contracts.modifier import Modifier
@@ -75,7 +75,7 @@ class Wiring:
         if self.pattern is None or (marked and self.pattern.reads_marks):
             return None
         reach = self.pattern.reach()
-        return reach if reach is not None and Ring.size(reach) < max_length else None
+        return reach if reach is not None and RingBuffer.size(reach) < max_length else None
 
     def caches_enough_for(self, other: "Wiring") -> bool:
         """Whether this layer's cache would hold every key that the other's pattern allows."""
@@ -88,14 +88,14 @@ class Wiring:
 
 
 def claim_plain_attend(attention: Attention, cross: Attention | None) -> bool:
-    """For `Wiring.plain_attend`."""
+    """Whether an attention and its cross-attention both claim `plain_attend`."""
     return all(claim(each, "plain_attend", False) for each in (attention, cross) if each is not None)
 
 
 def stateful_modules(layer: nn.Module, attention: Attention) -> tuple[tuple[str, Stateful], ...]:
-    """For `Wiring.stateful`."""
+    """Each module of a layer that may keep state, with the prefix of its names in the cache."""
     others = ((f"{name}.", m) for name, m in layer.named_modules() if isinstance(m, Stateful) and m is not attention)
-    return ("", attention), *others
+    return (("", attention), *others)
 
 
 def rewired(wiring: Wiring, layer: nn.Module) -> Wiring:

@@ -1,4 +1,4 @@
-"""Positions that are added to a stack's input, or not encoded at all."""
+"""Absolute positional embeddings, which are added to a stack's [batch, length, dim] input, and NoPE."""
 
 from functools import partial
 from typing import Literal
@@ -15,13 +15,13 @@ from plugformer.registry.options import Positive
 
 
 class NoPositions(Positional):
-    """Nothing; a causal stack can still infer order from its mask (Haviv et al. 2022)."""
+    """No positional encoding (NoPE). A causal stack can still infer order from its mask (Haviv et al. 2022)."""
 
     graph_safe = True
 
 
 class Learned(Positional):
-    """x + table[position], for positions below `max_length` (Gehring et al. 2017)."""
+    """Learned absolute positional embedding: x + P[position], where P is [max_length, dim] (Gehring et al. 2017)."""
 
     graph_safe = True
 
@@ -35,10 +35,12 @@ class Learned(Positional):
         return x + vectors
 
     def weight_conversions(self, swap: Swap) -> Conversions:
-        """The table keeps its rows. An image's positions are resampled to its new grid of patches."""
+        """The embedding keeps its rows. An image's positions are interpolated to its new grid of patches."""
         if not isinstance(swap.old, Learned):
             return
-        old, new, name = swap.old_model.embedding, swap.new_model.embedding, f"{swap.path}.table.weight"
+        old = swap.old_model.embedding
+        new = swap.new_model.embedding
+        name = f"{swap.path}.table.weight"
         if _has_grid(old) and _has_grid(new) and (old.grid, old.length) != (new.grid, new.length):
             resample = partial(_resampled, old, new, self.table.num_embeddings)
             yield name, Conversion(name, "resampled to the new grid", resample)
@@ -50,19 +52,21 @@ def _has_grid(embedding: object) -> bool:
     return isinstance(embedding, PatchGrid) and isinstance(embedding.grid, tuple)
 
 
-def _resampled(old: PatchGrid, new: PatchGrid, rows: int, table: Tensor) -> Tensor:
+def _resampled(old: PatchGrid, new: PatchGrid, rows: int, weight: Tensor) -> Tensor:
     """Interpolate the patches' rows to the new grid. Rows before them, such as a class token's, are kept or zero."""
-    had, has = (embedding.length - embedding.grid[0] * embedding.grid[1] for embedding in (old, new))
-    grid = table[had : old.length].T.reshape(1, -1, *old.grid)
+    old_leading, new_leading = (embedding.length - embedding.grid[0] * embedding.grid[1] for embedding in (old, new))
+    grid = weight[old_leading : old.length].T.reshape(1, -1, *old.grid)
     patches = F.interpolate(grid, new.grid, mode="bicubic")[0].flatten(1).T
-    return torch.cat([F.pad(table[:had], (0, 0, 0, has - had)), patches])[:rows]
+    return torch.cat([F.pad(weight[:old_leading], (0, 0, 0, new_leading - old_leading)), patches])[:rows]
 
 
 class Sinusoidal(Positional):
-    """x + [sin(p w_0), cos(p w_0), sin(p w_1), ...] with w_i = base^(-2i / dim) (Vaswani et al. 2017).
+    """Sinusoidal absolute positional encoding (Vaswani et al. 2017).
 
-    `layout=half` puts all the sines first. `scale` multiplies the waves: at 1 they drown token vectors that
-    start small, which is why the 2017 model sets `embedding.scale`.
+        x + [sin(p w_0), cos(p w_0), sin(p w_1), ...], with w_i = base^(-2i / dim) at position p
+
+    x is [batch, length, dim]. `layout=half` puts all the sines first. `scale` multiplies the sinusoids: at 1 they
+    drown token embeddings that start small, which is why the 2017 model sets `embedding.scale`.
     """
 
     graph_safe = True
@@ -85,6 +89,6 @@ class Sinusoidal(Positional):
 
 
 def frequencies(width: int, base: float, device: torch.device) -> Tensor:
-    """base^(-2i / width) in float32. Not kept as a buffer, since `.to(bfloat16)` would round it."""
+    """The usual `inv_freq`, base^(-2i / width), in float32. It is no buffer, since `.to(bfloat16)` would round it."""
     exponents = torch.arange(0, width, 2, device=device, dtype=torch.float32) / width
     return torch.pow(base, exponents).reciprocal()

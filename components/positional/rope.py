@@ -1,4 +1,4 @@
-"""Rotary positions."""
+"""Rotary position embedding (RoPE)."""
 
 from functools import partial
 from typing import Literal
@@ -14,11 +14,14 @@ from plugformer.registry.options import Count, Positive, Share
 
 
 class Rotary(Positional):
-    """Turns channel pair i of queries and keys by position x base^(-2i / width) (RoPE, Su et al. 2021).
+    """Rotary position embedding (RoPE), with optional linear, Llama 3 or YaRN scaling (Su et al. 2021).
 
-    `half` pairs channel i with i + width / 2, and `interleaved` pairs neighbours. Only the first `width`
-    channels of a head turn; by default that is `fraction` of it. `scaling` slows the turns by `factor` for longer
-    sequences; `RopeScaling` explains it and the options after it.
+        (a, b) -> (a cos t - b sin t, b cos t + a sin t), with t = position x base^(-2i / width) for channel pair i
+
+    It rotates queries and keys, [batch, heads, length, head_dim]. `base` is the usual theta. `layout=half` pairs
+    channel i with i + width / 2, and `interleaved` pairs neighbours. Only the first `width` channels of a head rotate
+    (partial RoPE); by default that is `fraction` of it. `scaling` extends the context by `factor`; `RopeScaling`
+    explains it and the options after it.
     """
 
     graph_safe = True
@@ -65,19 +68,22 @@ class Rotary(Positional):
         return self.rotation(positions)(x)
 
     def rotation(self, positions: Tensor) -> Rotation:
-        rates = frequencies(self.width, self.base, positions.device)
-        angles = positions[:, None, :, None].float() * (self.stretch(rates, self.base) if self.stretch else rates)
-        cos, sin = angles.cos(), angles.sin()
+        inv_freq = frequencies(self.width, self.base, positions.device)
+        if self.stretch is not None:
+            inv_freq = self.stretch(inv_freq, self.base)
+        angles = positions[:, None, :, None].float() * inv_freq
+        cos = angles.cos()
+        sin = angles.sin()
         if self.stretch is not None:
             cos, sin = cos * self.stretch.magnitude, sin * self.stretch.magnitude
         axis = -2 if self.layout == "half" else -1
         cos, sin = torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
-        return partial(self._turn, cos=cos, sin=sin)
+        return partial(self._rotate_pairs, cos=cos, sin=sin)
 
-    def _turn(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _rotate_pairs(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """(a, b) to (a cos - b sin, b cos + a sin); `sin` carries the signs."""
         if self.width < x.shape[-1]:
-            return torch.cat([self._turn(x[..., : self.width], cos, sin), x[..., self.width :]], -1)
+            return torch.cat([self._rotate_pairs(x[..., : self.width], cos, sin), x[..., self.width :]], -1)
         if x.is_cpu:
             x = x.contiguous()  # a CPU then runs over all of a head's tokens at once, and not a few channels at a time
         if self.layout == "half":

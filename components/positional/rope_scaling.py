@@ -1,4 +1,4 @@
-"""Slowing RoPE's rotations, so that a model reads sequences longer than those it was trained on."""
+"""RoPE scaling for context extension: position interpolation (linear), Llama 3's scaling, and YaRN."""
 
 import math
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from plugformer.registry.errors import ConfigError
 
 Scaling = Literal["linear", "llama3", "yarn"]
 
-NEEDED = object()
+REQUIRED = object()
 OPTIONS: dict[Scaling | None, dict[str, Any]] = {
     None: {},
-    "linear": {"factor": NEEDED},
-    "llama3": {"factor": NEEDED, "original_length": NEEDED, "slow_turns": 1.0, "fast_turns": 4.0},
+    "linear": {"factor": REQUIRED},
+    "llama3": {"factor": REQUIRED, "original_length": REQUIRED, "slow_turns": 1.0, "fast_turns": 4.0},
     "yarn": {
-        "factor": NEEDED,
-        "original_length": NEEDED,
+        "factor": REQUIRED,
+        "original_length": REQUIRED,
         "slow_turns": 1.0,
         "fast_turns": 32.0,
         "magnitude": None,
@@ -30,11 +30,12 @@ OPTIONS: dict[Scaling | None, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Divides frequencies by `factor`.
+    """Divides RoPE's frequencies by `factor`.
 
-    `linear` divides them all (Chen et al. 2023). The others count each channel pair's turns over `original_length`
-    tokens: they divide those below `slow_turns`, keep those above `fast_turns`, and blend between, linearly in the
-    turns (`llama3`, Grattafiori et al. 2024) or in the pair's index (`yarn`, Peng et al. 2023).
+    `linear` (position interpolation) divides them all (Chen et al. 2023). The others count each channel pair's full
+    rotations over `original_length` tokens. They divide the frequencies with fewer than `slow_turns`, keep those with
+    more than `fast_turns`, and interpolate between: linearly in the rotations (`llama3`, Grattafiori et al. 2024) or in
+    the pair's index (`yarn`, YaRN, Peng et al. 2023). YaRN's beta_slow and beta_fast are these two thresholds.
     """
 
     scaling: Scaling
@@ -43,9 +44,9 @@ class RopeScaling:
     slow_turns: float = 0.0
     fast_turns: float = 0.0
     magnitude: float = 1.0
-    """Multiplies the rotated channels of queries and keys."""
+    """Multiplies the rotated channels of queries and keys. It is YaRN's attention factor."""
     whole_pairs: bool = True
-    """Whether YaRN's blend is widened to start and end at whole indices."""
+    """Whether YaRN's ramp is widened to start and end at whole indices."""
 
     @classmethod
     def of(cls, scaling: Scaling | None, **options: Any) -> "RopeScaling | None":
@@ -60,7 +61,7 @@ class RopeScaling:
         if scaling is None:
             return None
         values = OPTIONS[scaling] | given
-        if missing := [f"positional.{key}=..." for key, value in values.items() if value is NEEDED]:
+        if missing := [f"positional.{key}=..." for key, value in values.items() if value is REQUIRED]:
             raise ConfigError(f"positional.scaling={scaling} needs {' and '.join(missing)}")
         if values.get("slow_turns", 0) >= values.get("fast_turns", 1):
             raise ConfigError(f"positional.slow_turns={values['slow_turns']} must be below positional.fast_turns.")
@@ -69,21 +70,23 @@ class RopeScaling:
         return cls(scaling, **values)
 
     def __call__(self, frequencies: Tensor, base: float) -> Tensor:
-        slowed = frequencies / self.factor
+        scaled = frequencies / self.factor
         if self.scaling == "linear":
-            return slowed
+            return scaled
         if self.scaling == "llama3":
             turns = frequencies * (self.original_length / math.tau)
-            return slowed.lerp(
-                frequencies, ((turns - self.slow_turns) / (self.fast_turns - self.slow_turns)).clamp(0, 1)
-            )
+            ramp = (turns - self.slow_turns) / (self.fast_turns - self.slow_turns)
+            return scaled.lerp(frequencies, ramp.clamp(0, 1))
         pairs = len(frequencies)
         first, last = (
             pairs * math.log(self.original_length / (math.tau * turns), base)
             for turns in (self.fast_turns, self.slow_turns)
         )
         if self.whole_pairs:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * pairs - 1)
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, 2 * pairs - 1)
         index = torch.arange(pairs, device=frequencies.device)
-        return frequencies.lerp(slowed, ((index - first) / (last - first or 1e-3)).clamp(0, 1))
+        ramp = (index - first) / (last - first if last != first else 1e-3)
+        return frequencies.lerp(scaled, ramp.clamp(0, 1))

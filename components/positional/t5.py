@@ -5,17 +5,17 @@ import math
 import torch
 from torch import Tensor
 
-from plugformer.components.weights import Table, is_plain, rows_of
+from plugformer.components.weights import Table, embedding_matrix, is_plain
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count
 
 
 class T5Bias(Positional):
-    """Adds table[bucket(key - query), head] (Raffel et al. 2020).
+    """T5's relative position bias: adds B[bucket(key - query), head] to the scores (Raffel et al. 2020).
 
-    Half of the buckets hold one distance each, and the rest widen logarithmically up to `max_distance`.
-    A bidirectional stack gives half of them to each side.
+    B is a learned [buckets, heads] embedding. Half of the buckets hold one distance each, and the rest widen
+    logarithmically up to `max_distance`. A bidirectional stack gives half of them to each side.
     """
 
     graph_safe = True
@@ -43,7 +43,7 @@ class T5Bias(Positional):
         return bucket if self.causal else bucket + (offset > 0) * self.side
 
     def bias(self, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return rows_of(self.table, self._buckets, head.device)[self.bucket(key - query), head]
+        return embedding_matrix(self.table, self._buckets, head.device)[self.bucket(key - query), head]
 
     def calls_layers(self) -> bool:
         return not is_plain(self.table)

@@ -17,29 +17,32 @@ _lock = threading.Lock()
 """A process can capture one graph at a time."""
 
 
-def warm_up(step: Step, given: Tensor) -> Tensor:
+def warm_up(step: Step, inputs: Tensor) -> Tensor:
     """Run it on the stream that captures, so that libraries have set themselves up beforehand."""
-    with _lock, torch.cuda.device(given.device):
-        side, main = _side_stream(given.device), torch.cuda.current_stream()
+    with _lock, torch.cuda.device(inputs.device):
+        side = _side_stream(inputs.device)
+        main = torch.cuda.current_stream()
         side.wait_stream(main)
         with torch.cuda.stream(side):
-            result = step(given)
+            result = step(inputs)
         main.wait_stream(side)
         return result.clone()
 
 
 class CudaGraph:
-    """Capturing runs the step's Python and none of its kernels. It shares its working memory with `beside`."""
+    """A captured step. Capturing runs its Python and none of its kernels. It shares `pool_owner`'s memory pool."""
 
-    def __init__(self, step: Step, given: Tensor, beside: "CudaGraph | None") -> None:
-        self.given, self.graph = given, torch.cuda.CUDAGraph()
-        pool, side = None if beside is None else beside.graph.pool(), _side_stream(given.device)
-        with _capturing(given.device), torch.cuda.graph(self.graph, pool, side, capture_error_mode="thread_local"):
-            self.result = step(given)
+    def __init__(self, step: Step, inputs: Tensor, pool_owner: "CudaGraph | None") -> None:
+        self.inputs = inputs
+        self.graph = torch.cuda.CUDAGraph()
+        pool = None if pool_owner is None else pool_owner.graph.pool()
+        side = _side_stream(inputs.device)
+        with _capturing(inputs.device), torch.cuda.graph(self.graph, pool, side, capture_error_mode="thread_local"):
+            self.result = step(inputs)
 
     def replay(self) -> Tensor:
-        """On what `given` now holds. The result is a copy, since the next replay of any graph may overwrite it."""
-        with torch.cuda.device(self.given.device):
+        """On what `inputs` now holds. The result is a copy, since the next replay of any graph may overwrite it."""
+        with torch.cuda.device(self.inputs.device):
             self.graph.replay()
         return self.result.clone()
 

@@ -1,4 +1,4 @@
-"""Noticing the work that a tape would get wrong."""
+"""Dispatch modes that check a step can be replayed: `TraceGuard` for a CPU tape, `OperatorLog` for a CUDA graph."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,9 @@ from torch import Tensor
 
 from plugformer.components.torch_internals import DispatchMode
 
-BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+aten = torch.ops.aten
+COPIES = {aten.to, aten._to_copy, aten.copy_, aten.type_as}
+DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 UNTAGGED = {
     f"aten::{name}"
     for name in ("is_nonzero", "item", "where", "nonzero_numpy", "argwhere", "repeat_interleave.self_Tensor")
@@ -33,19 +35,18 @@ def reads_values(func: Any, args: Sequence[Any]) -> bool:
     """Whether an operator lets values decide a shape or a Python number."""
     if func is torch.ops.aten.index.Tensor:  # it is tagged for the sake of masks alone
         return by_mask(args[1])
-    return not BY_VALUES.isdisjoint(func.tags) or func.name() in UNTAGGED
+    return not DATA_DEPENDENT.isdisjoint(func.tags) or func.name() in UNTAGGED
 
 
 def by_mask(indices: Sequence[torch.Tensor | None]) -> bool:
     return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
 
 
-aten = torch.ops.aten
-COPIES = {aten.to, aten._to_copy, aten.copy_, aten.type_as}
-
-
 class OperatorLog(DispatchMode):
-    """Each operator with its arguments. A tensor is known by the operator that made it, or else by its address."""
+    """All that a CUDA graph would fix, to tell whether one captured earlier still does what the code does.
+
+    It logs each operator with its arguments. A tensor is known by the operator that made it, or else by its address.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

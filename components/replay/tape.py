@@ -29,19 +29,21 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {}
-        self.names, self.alive = {id(given): "given"}, [given]
+        self.names = {id(given): "given"}
+        self.alive = [given]
         self.faithful, self.guard = True, TraceGuard()  # type: ignore[no-untyped-call]
         with self.guard, self, unreadable():
             self.result = function(given)
         self.faithful &= not self.guard.violated
-        self.lines.append(f"return {self._spell(self.result)}")
+        self.lines.append(f"return {self._expression(self.result)}")
         self.alive.clear()
 
     def program(self) -> Callable[[Tensor], Tensor] | None:
         """The operations as one straight-line function; None if a replay might differ from a call."""
         if not self.faithful:
             return None
-        scope, lines = dict(self.constants), ["def replay(given):", *self.lines]
+        scope = dict(self.constants)
+        lines = ["def replay(given):", *self.lines]
         last_use = {name: index for index, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line)}
         for name, index in last_use.items():
             lines[index] += f"; del {name}"
@@ -52,21 +54,26 @@ class Tape(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.guard.expecting = True
-        out, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        out = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
         self.guard.expecting = False
-        outputs = list(out) if isinstance(out, tuple | list) else [out]
         if name != "__setitem__" and not _tensors_in(out):
             self.faithful &= name in ABOUT_SHAPE
         elif torch.is_autocast_enabled("cpu") or transformed():  # a replay has neither
             self.faithful = False
         elif not (func in MAY_DO_NOTHING and out is args[0]) and not (name in VIEWS and self._fixed(args, out)):
-            arguments = [*map(self._spell, args), *(f"{key}={self._spell(value)}" for key, value in kwargs.items())]
+            arguments = [
+                *map(self._expression, args),
+                *(f"{key}={self._expression(value)}" for key, value in kwargs.items()),
+            ]
             call = f"{self._constant(func)}({', '.join(arguments)})"
             if args and out is args[0] and name.endswith("_") and not name.startswith("_"):  # in place
                 self.lines.append(call)
+            elif isinstance(out, tuple | list):
+                targets = "".join(f"{self._name(each)}, " for each in out)
+                self.lines.append(f"{targets} = {call}")
             else:
-                targets = "".join(f"{self._name(each)}, " for each in outputs)
-                self.lines.append(f"{targets if isinstance(out, tuple | list) else targets[:-2]} = {call}")
+                self.lines.append(f"{self._name(out)} = {call}")
         return out
 
     def _fixed(self, args: Sequence[Any], out: Tensor) -> bool:
@@ -75,16 +82,17 @@ class Tape(TorchFunctionMode):
             return False
         return bool(out.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr())
 
-    def _spell(self, value: Any) -> str:
+    def _expression(self, value: Any) -> str:
         if id(value) in self.names:
             return self.names[id(value)]
         if type(value) in (tuple, list):
-            inside = "".join(f"{self._spell(each)}, " for each in value)
+            inside = "".join(f"{self._expression(each)}, " for each in value)
             return f"({inside})" if type(value) is tuple else f"[{inside}]"
         return self._constant(value)
 
     def _constant(self, value: Any) -> str:
-        self.constants[name := f"c{id(value)}"] = value
+        name = f"c{id(value)}"
+        self.constants[name] = value
         return name
 
     def _name(self, value: Any) -> str:

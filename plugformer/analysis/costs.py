@@ -9,7 +9,7 @@ from torch import nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.cache.kv_cache import stored_dtype
-from plugformer.components.cache.layouts import Ring
+from plugformer.components.cache.layouts import RingBuffer
 from plugformer.components.model.stack import Stack
 from plugformer.components.model.wiring import Wiring
 from plugformer.components.sequence_ops import CausalConv
@@ -41,7 +41,7 @@ def costs(model: Model, length: int, dtype: torch.dtype = torch.float32) -> Cost
     for wiring in model.stacks[-1].visits if model.causal else ():
         size, reach = _bytes(wiring.history(), dtype), wiring.ring(length)
         per_token += size
-        total += size * (length if reach is None else Ring.size(reach)) + _bytes(wiring.state(), dtype)
+        total += size * (length if reach is None else RingBuffer.size(reach)) + _bytes(wiring.state(), dtype)
         total += 0 if wiring.cross_attention is None else _bytes(wiring.cross_attention.history(), dtype) * length
     flops = _flops(model, length, _attention_flops(model, length))
     parameters, idle = count_parameters(model), (m for m in model.modules() if isinstance(m, IdleParameters))

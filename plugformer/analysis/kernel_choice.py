@@ -36,7 +36,16 @@ def explain_kernels(model: Model, registry: Registry, device: torch.device, dtyp
                 found[path] = {"level": level, **_explain(wiring, backends, request)}
             elif attention is not None and attention.heads is not None:
                 dropout = rate if isinstance(rate := getattr(attention, "dropout", 0.0), float) else 0.0
-                request = Request(sight, 1, attention.heads, 1.0, device, dtype, dropout, True)
+                request = Request(
+                    sight=sight,
+                    batch=1,
+                    heads=attention.heads,
+                    scale=1.0,
+                    device=device,
+                    dtype=dtype,
+                    dropout=dropout,
+                    gradients=True,
+                )
                 level = "attend" if wiring.plain_attend and not wiring.modifiers else "unknown without real values"
                 found[path] = {"level": level, **_explain(wiring, backends, request)}
     return found

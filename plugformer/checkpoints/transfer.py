@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from plugformer.components.architectures import Model
-from plugformer.components.weights import Drawn, tensors_of
+from plugformer.components.weights import InitialisedLayer, tensors_of
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.conversion import Conversion, ConvertsWeights, Swap
 from plugformer.registry.contracts.parts import Embedding
@@ -58,7 +58,7 @@ def uses_init(transfer: Transfer, old: Model, new: Model) -> bool:
     """Whether any weight, or any row of one, is left as the model's `init` draws it."""
     before, after = tensors_of(old), tensors_of(new)
     grown = [name for name, c in transfer.converted.items() if c.apply(before[c.source]).shape != after[name].shape]
-    drawn = {f"{path}.weight" for path, m in new.named_modules() if isinstance(m, Drawn) and m.std is None}
+    drawn = {f"{path}.weight" for path, m in new.named_modules() if isinstance(m, InitialisedLayer) and m.std is None}
     return not drawn.isdisjoint([*transfer.new, *grown])
 
 

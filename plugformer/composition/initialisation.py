@@ -9,7 +9,7 @@ from torch import nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import stream
-from plugformer.components.weights import Drawn, GroupedLinear, Table
+from plugformer.components.weights import GroupedLinear, InitialisedLayer, Table
 from plugformer.composition.parametrize import parametrization_of, power_of_dim
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.catalog import Registry
@@ -32,7 +32,7 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
 
     std_at = cache(lambda dim, depth, shape, role: _measured_std(init_at(dim, depth), shape, role))
     for path, module in model.named_modules():
-        if isinstance(module, Drawn) and (only is None or f"{path}.weight" in only):
+        if isinstance(module, InitialisedLayer) and (only is None or f"{path}.weight" in only):
             depth = depths.get(path.split(".")[0], 1)
             init, gain = init_at(spec.dim, depth), 1.0 if isinstance(module, Table) else module.init_gain
             if (growth := model.construction.weight_growth.get(f"{path}.weight")) is not None:
@@ -49,7 +49,9 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
     return model
 
 
-def _std_ratio_to_base(module: Drawn, growth: Growth, dim: int, depth: int, std_at: Callable[..., float]) -> float:
+def _std_ratio_to_base(
+    module: InitialisedLayer, growth: Growth, dim: int, depth: int, std_at: Callable[..., float]
+) -> float:
     """The weight's initial std in the base model, over that in this one. Both are measured, to suit any `init`."""
     if module.std is not None:
         return 1 / growth.std if module.std else 1.0

@@ -13,7 +13,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.heads import LanguageHead
 from plugformer.components.multipliers import Multiplier, Place
 from plugformer.components.parameter_roles import role_of
-from plugformer.components.weights import Drawn, Linear
+from plugformer.components.weights import InitialisedLayer, Linear
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, Tree, kind_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.attention import Attention
@@ -138,7 +138,7 @@ class _Scaling:
         owner, parameter = self.model.get_submodule(path), self.model.get_parameter(name)
         role, stack = role_of(name, parameter, owner), name.partition(".")[0]
         sizes = {"width": self.widening.width, "depth": self.depths.get(stack, 1.0) if ".layers." in name else 1.0}
-        if isinstance(owner, Drawn) and leaf == "weight":
+        if isinstance(owner, InitialisedLayer) and leaf == "weight":
             role, sizes["std"] = owner.role, self.widening.of(path, _std)
         elif role == "vector":
             return Growth(role, **sizes)

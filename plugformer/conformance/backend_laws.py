@@ -100,4 +100,6 @@ def _with_gradients(backend: Backend, request: Request, inputs: list[Tensor]) ->
 def _request(subject: Subject, size: int, heads: Heads, scale: float) -> Request:
     order = torch.arange(size, device=subject.device)[None]
     sight = subject.model.stacks[0].wirings[0].sight(Span(order, order), Span(order, order), 0, True)
-    return Request(sight, 2, heads, scale, subject.device, subject.dtype, gradients=True)
+    return Request(
+        sight=sight, batch=2, heads=heads, scale=scale, device=subject.device, dtype=subject.dtype, gradients=True
+    )

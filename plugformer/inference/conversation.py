@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from plugformer.components.architectures import Model
 from plugformer.components.generation.generate import generate
-from plugformer.components.generation.session import Memory
+from plugformer.components.generation.session import PrefixCache
 from plugformer.components.seeds import derive
 from plugformer.inference.text import TextStream, tokenizer_of
 from plugformer.registry.contracts.tokenizer import Message, with_opening
@@ -28,7 +28,7 @@ class Conversation:
     def __init__(self, model: Model, system: str | None = None, seed: int = 0) -> None:
         if model.reads_source or not (model.causal and model.head.predicts_tokens):
             raise ConfigError("chat needs a decoder-only language model. Use `plugformer generate` or `predict`.")
-        self.model, self.tokenizer, self.seed, self.memory = model, tokenizer_of(model), seed, Memory()
+        self.model, self.tokenizer, self.seed, self.memory = model, tokenizer_of(model), seed, PrefixCache()
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.tokenizer.chat([*self.messages, {"role": "user", "content": "a"}])  # refuses before anything is typed
 

@@ -55,7 +55,7 @@ class Diagnostics:
         self._note(f"{path}/{ACTIVATION}", real.float().square().mean().sqrt())
 
     def _ask_for_logits(self, path: str, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-        inputs[1].shared.record.hear_largest_score = partial(self._note, f"{path}/{LOGIT}")
+        inputs[1].shared.record.on_max_logit = partial(self._note, f"{path}/{LOGIT}")
 
     def _note(self, name: str, value: Tensor) -> None:
         self.found.setdefault(name, []).append(value)

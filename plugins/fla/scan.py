@@ -15,19 +15,22 @@ from plugformer.registry.errors import PluginWarning
 
 WIDTHS = (32, 64, 128, 256)
 """The key and value widths that are accepted. The library's kernels work in tiles, and its own models use these."""
-FORGETS_ALL = -40.0
+MIN_LOG_DECAY = -40.0
 """Stands for minus infinity, which the kernels' running sums cannot hold. exp(-40) is far under any rounding."""
 
 
 class FlashLinearAttention(Scan):
-    """The kernels of flash-linear-attention, on CUDA in bfloat16. It needs `pip install "plugformer[fla]"`."""
+    """The Triton kernels of flash-linear-attention (FLA), on CUDA in bfloat16.
+
+    It gives the results of `recurrent`, and needs `pip install "plugformer[fla]"`.
+    """
 
     def declines(self, recurrence: Recurrence) -> str | None:
         if torch.compiler.is_compiling():
             return "its kernels would break the graph of torch.compile."
         if not suits_device(recurrence.value):
             return "it needs a CUDA card from Ampere on."
-        if product_dtype(recurrence) != torch.bfloat16:
+        if matmul_dtype(recurrence) != torch.bfloat16:
             return "it needs precision=bfloat16."
         if recurrence.key.shape[3] not in WIDTHS or recurrence.value.shape[3] not in WIDTHS:
             return f"it needs keys and values of a width from {WIDTHS}."
@@ -42,10 +45,17 @@ class FlashLinearAttention(Scan):
 
     def __call__(self, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
         """The library wants tokens before heads, and its older releases a key head for each value head."""
-        r, shared = recurrence, recurrence.value.shape[1] // recurrence.key.shape[1]
-        tensors = {"q": r.query.repeat_interleave(shared, 1), "k": r.key.repeat_interleave(shared, 1), "v": r.value}
-        tensors = {name: tensor.to(product_dtype(r)) for name, tensor in tensors.items()}
-        tensors |= {"g": r.log_decay.clamp(min=FORGETS_ALL)} | ({} if r.beta is None else {"beta": r.beta})
+        r = recurrence
+        group_size = recurrence.value.shape[1] // recurrence.key.shape[1]
+        tensors = {
+            "q": r.query.repeat_interleave(group_size, 1),
+            "k": r.key.repeat_interleave(group_size, 1),
+            "v": r.value,
+        }
+        tensors = {name: tensor.to(matmul_dtype(r)) for name, tensor in tensors.items()}
+        tensors["g"] = r.log_decay.clamp(min=MIN_LOG_DECAY)
+        if r.beta is not None:
+            tensors["beta"] = r.beta
         kernel = library().chunk_simple_gla if r.beta is None else library().chunk_gated_delta_rule
         arguments = {name: tensor.transpose(1, 2).contiguous() for name, tensor in tensors.items()}
         out, state = kernel(**arguments, scale=1.0, initial_state=r.state, output_final_state=True)
@@ -63,7 +73,7 @@ def miscompiles(device: torch.device) -> bool:
     return (3, 4) <= tuple(map(int, re.findall(r"\d+", import_module("triton").__version__)[:3])) < (3, 7, 1)
 
 
-def product_dtype(recurrence: Recurrence) -> torch.dtype:
+def matmul_dtype(recurrence: Recurrence) -> torch.dtype:
     """The narrowest type of query, key and value. A mixer may keep some in float32, for the kernels that use that."""
     return min(
         (x.dtype for x in (recurrence.query, recurrence.key, recurrence.value)), key=lambda dtype: dtype.itemsize

@@ -1,4 +1,4 @@
-"""The `flash` backend: exact attention in linear memory for every request."""
+"""The `flash` backend: FlashAttention, which is exact attention in linear memory, for every request."""
 
 from plugformer.plugins.flash.backend import Flash
 from plugformer.registry.catalog import Registrar

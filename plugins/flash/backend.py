@@ -1,21 +1,25 @@
-"""Choosing between a fused kernel, tiles and, for a short sequence, plain products."""
+"""Choosing between a fused SDPA kernel, tiled attention and, for a short sequence, plain matmuls."""
 
 from plugformer.components.kernels.online_softmax import tiled
-from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, open_length
+from plugformer.components.kernels.tiling import DYNAMIC_LENGTH, NO_WEIGHTS, has_dynamic_length
 from plugformer.plugins.flash import fused, short
-from plugformer.plugins.flash.masks import form_of
+from plugformer.plugins.flash.masks import mask_kind
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 
 
 class Flash(Backend):
-    """PyTorch's fused kernels where they apply, and tiles with an online softmax elsewhere. Never quadratic."""
+    """FlashAttention: exact attention in memory that is linear in the length (Dao et al. 2022).
+
+    It uses the fused kernels of `F.scaled_dot_product_attention` (SDPA) where they apply, and elsewhere an online
+    softmax over tiles, written in PyTorch.
+    """
 
     opts_in = frozenset({"score_mod", "return_lse"})
     graph_safe = True
 
     def declines(self, request: Request) -> str | None:
-        if open_length(request) and (request.extras or form_of(request.sight) == "masked"):
-            return OPEN_LENGTH
+        if has_dynamic_length(request) and (request.extras or mask_kind(request.sight) == "masked"):
+            return DYNAMIC_LENGTH
         return None if request.weights is None else NO_WEIGHTS
 
     def preference(self, request: Request) -> float:

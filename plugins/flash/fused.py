@@ -1,4 +1,4 @@
-"""PyTorch's fused attention kernels, for the requests that they serve in linear memory."""
+"""The fused kernels of `F.scaled_dot_product_attention` (SDPA), for the requests that they serve in linear memory."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from torch.nn.attention import sdpa_kernel
 from plugformer.components.kernels.tile_scores import altered_bias
 from plugformer.components.kernels.tiling import bounds_from_shape, by_strips, fits_one_tile
 from plugformer.components.torch_internals import forward_mode, transformed
-from plugformer.plugins.flash.cuda_kernels import ALIGNMENT, SWITCHES, CudaKernels, cuda_kernels
-from plugformer.plugins.flash.masks import additive_mask, farthest_apart, form_of, needs_mask
+from plugformer.plugins.flash.cuda_kernels import ALIGNMENT, SDPA_LOCK, CudaKernels, cuda_kernels
+from plugformer.plugins.flash.masks import additive_mask, mask_kind, max_distance_of, needs_mask
 from plugformer.registry.contracts.backend import Kernel, Request
 
 STRIP = 256
@@ -45,32 +45,34 @@ def obstacle(request: Request) -> str | None:
 
 def name(request: Request) -> str:
     cuda = _kernels(request)
-    kernel = "CPU kernel" if cuda is None else f"{cuda.name} kernel{' in float32' * (cuda.dtype != request.dtype)}"
-    if form_of(request.sight) != "masked":
+    kernel = "CPU kernel" if cuda is None else f"{cuda.name} kernel"
+    if cuda is not None and cuda.dtype != request.dtype:
+        kernel += " in float32"
+    if mask_kind(request.sight) != "masked":
         return f"fused {kernel}"
     return f"fused {kernel} with a {'mask in strips' if _in_strips(request) else 'one-tile mask'}"
 
 
 def plan(request: Request) -> Kernel:
-    call = partial(_plan_call, _kernels(request), farthest_apart(request.sight))
+    call = partial(_plan_call, _kernels(request), max_distance_of(request.sight))
     if _in_strips(request):
         return partial(by_strips, call, request, bounds_from_shape(request, STRIP))
     return call(request)
 
 
 def _in_strips(request: Request) -> bool:
-    return form_of(request.sight) == "masked" and not fits_one_tile(request)
+    return mask_kind(request.sight) == "masked" and not fits_one_tile(request)
 
 
 def _kernels(request: Request) -> CudaKernels | None:
     return cuda_kernels(request, needs_mask(request.sight)) if request.device.type == "cuda" else None
 
 
-def _plan_call(cuda: CudaKernels | None, farthest: int | None, request: Request) -> Kernel:
+def _plan_call(cuda: CudaKernels | None, max_distance: int | None, request: Request) -> Kernel:
     dtype = torch.promote_types(request.dtype, torch.float32) if cuda is None else cuda.dtype
     width = max(request.heads.key_width, request.heads.value_width) if cuda is None else cuda.width
-    causal = form_of(request.sight) == "causal"
-    return Call(request, cuda, width, causal, *additive_mask(request, dtype, farthest)).attend
+    causal = mask_kind(request.sight) == "causal"
+    return Call(request, cuda, width, causal, *additive_mask(request, dtype, max_distance)).attend
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Call:
     width: int
     causal: bool
     mask: Tensor | None
-    seeing: Tensor | None
+    has_keys: Tensor | None
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         tensors = [self._fit(x) for x in (query, key, value)]
@@ -91,11 +93,12 @@ class Call:
             if self.mask is not None and self.mask.requires_grad and not any(x.requires_grad for x in tensors):
                 # PyTorch keeps what the backward pass needs only if one of the three asks for a gradient.
                 tensors[0] = tensors[0] + 0 * self.mask.amax()
-            with nullcontext() if torch.compiler.is_compiling() else SWITCHES, sdpa_kernel(self.cuda.allowed):
+            lock = nullcontext() if torch.compiler.is_compiling() else SDPA_LOCK
+            with lock, sdpa_kernel(self.cuda.allowed):
                 out = self._grouped(*tensors).to(query.dtype)
         if value.shape[-1] < self.width:
             out = out[..., : value.shape[-1]]
-        return out if self.seeing is None else out * self.seeing
+        return out if self.has_keys is None else out * self.has_keys
 
     def _fit(self, x: Tensor) -> Tensor:
         """The kernels want one width with unit stride. Zero channels change no score."""
@@ -106,7 +109,9 @@ class Call:
         return x if usable else x.clone(memory_format=torch.contiguous_format)
 
     def _grouped(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        (batch, heads, length, _), groups, mask = query.shape, key.shape[1], self.mask
+        batch, heads, length, _ = query.shape
+        groups = key.shape[1]
+        mask = self.mask
         if heads != groups and length == 1 and not self.causal:
             # The queries of a group become rows of one head, so each cached key is read once.
             if mask is not None and mask.shape[1] > 1:
@@ -118,7 +123,8 @@ class Call:
         return self._call(query, key, value, mask)
 
     def _call(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        request, grouped = self.request, query.shape[1] != key.shape[1]
+        request = self.request
+        grouped = query.shape[1] != key.shape[1]
         return F.scaled_dot_product_attention(
             query, key, value, mask, request.dropout, self.causal, scale=request.scale, enable_gqa=grouped
         )

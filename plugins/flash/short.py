@@ -1,4 +1,4 @@
-"""Training on short sequences on a CPU, where plain matrix products beat PyTorch's fused kernel.
+"""Training on short sequences on a CPU, where plain matmuls beat PyTorch's fused kernel.
 
 That kernel works out the hidden half of a causal square as well, and all of it again in the backward pass. Here each
 strip of queries meets only the keys that it may see, and its attention weights are kept for the backward pass.
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plugformer.components.kernels.tiling import bounds_from_shape
 from plugformer.components.torch_internals import transformed
-from plugformer.plugins.flash.masks import additive_mask, farthest_apart, form_of
+from plugformer.plugins.flash.masks import additive_mask, mask_kind, max_distance_of
 from plugformer.registry.contracts.backend import Kernel, Request
 
 NAME = "matrix products, for a short sequence"
@@ -31,10 +31,10 @@ def serves(request: Request) -> bool:
 def plan(request: Request) -> Kernel:
     sight = request.sight
     shape = request.batch, request.heads.query, sight.queries.length, sight.keys.length
-    mask, seeing = additive_mask(request, request.dtype, farthest_apart(sight))
+    mask, has_keys = additive_mask(request, request.dtype, max_distance_of(sight))
     if mask is None:
         mask = torch.zeros(shape[2:], dtype=request.dtype, device=request.device)
-    if form_of(sight) == "causal":
+    if mask_kind(sight) == "causal":
         mask = torch.full_like(mask, -torch.inf).triu(1)
     strips = bounds_from_shape(request, STRIP if sight.causal else sight.queries.length)
     masks = [mask.expand(shape)[:, :, first:last, start:stop].flatten(0, 1) for first, last, start, stop in strips]
@@ -43,11 +43,11 @@ def plan(request: Request) -> Kernel:
         query, key, value = (_by_query_head(x, request.heads.query) for x in (query, key, value))
         queries = query.split([last - first for first, last, _, _ in strips], 1) if len(strips) > 1 else [query]
         outs = []
-        for (_, _, start, stop), strip, its_mask in zip(strips, queries, masks, strict=True):
-            weights = torch.baddbmm(its_mask, strip, key[:, start:stop].mT, alpha=request.scale).softmax(-1)
+        for (_, _, start, stop), strip, strip_mask in zip(strips, queries, masks, strict=True):
+            weights = torch.baddbmm(strip_mask, strip, key[:, start:stop].mT, alpha=request.scale).softmax(-1)
             outs.append(torch.bmm(weights, value[:, start:stop]).unflatten(0, shape[:2]).transpose(1, 2))
         out = torch.cat(outs, 1).transpose(1, 2)  # laid out by token, so that merging the heads copies nothing
-        return out if seeing is None else out * seeing
+        return out if has_keys is None else out * has_keys
 
     return attend
 

@@ -15,17 +15,43 @@ from plugformer.registry.contracts.attention import Heads
 from plugformer.registry.contracts.importer import ModelFamily
 from plugformer.registry.errors import CheckpointError
 
+Tree = dict[str, Any]
+Documents = Callable[[str], Any]
+"""A JSON file's contents by its name; None if there is none."""
+
+ACTIVATIONS = {
+    "relu": "relu",
+    "relu2": "relu2",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
+    **dict.fromkeys(("silu", "swish"), "silu"),
+}
+GATED_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), {"name": "swiglu"}),  # noqa: RUF024
+    "gelu": {"name": "geglu", "tanh": False},
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), {"name": "geglu", "tanh": True}),  # noqa: RUF024
+}
+SCORES = {"single_label_classification": "softmax", "multi_label_classification": "sigmoid", "regression": "raw"}
+TOKEN_EMBEDDING = "embedding.tokens.weight"
+
 
 class Facts:
-    """Read from one layer of a stack, by default the first, with a guess wherever the model has no such thing.
+    """What a family needs to know about one of our models to write its config.
 
+    It is read from one layer of a stack, by default the first, with a guess wherever the model has no such thing.
     Guesses are safe: the framework rebuilds a model from the config, and refuses the export if the two differ.
     """
 
     def __init__(self, model: Model, stack: int = -1, index: int = 0) -> None:
-        self.model, self.spec, self.stack = model, model.spec, model.spec.stacks[stack]
-        self.layer, self.depth = self.stack.layers[index], len(self.stack.layers)
-        self._stack, self.index, self.wiring = stack, index, model.stacks[stack].wirings[index]
+        self.model = model
+        self.spec = model.spec
+        self.stack = model.spec.stacks[stack]
+        self.layer = self.stack.layers[index]
+        self.depth = len(self.stack.layers)
+        self._stack = stack
+        self.index = index
+        self.wiring = model.stacks[stack].wirings[index]
         self.attention: Any = self.wiring.attention
         self.feedforward: Any = getattr(model.stacks[stack].layers[index], "feedforward", None)
         width = max(1, self.spec.dim // self.layer.heads)
@@ -57,27 +83,6 @@ class Facts:
         """The `pad_token_id` that the model came with, for the families that must have one."""
         stored: int | None = self.origin.get("pad_token_id")
         return default if stored is None else stored
-
-
-Tree = dict[str, Any]
-Documents = Callable[[str], Any]
-"""A JSON file's contents by its name; None if there is none."""
-
-ACTIVATIONS = {
-    "relu": "relu",
-    "relu2": "relu2",
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu_tanh"),
-    **dict.fromkeys(("silu", "swish"), "silu"),
-}
-GATED_ACTIVATIONS = {
-    **dict.fromkeys(("silu", "swish"), {"name": "swiglu"}),  # noqa: RUF024
-    "gelu": {"name": "geglu", "tanh": False},
-    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), {"name": "geglu", "tanh": True}),  # noqa: RUF024
-}
-SCORES = {"single_label_classification": "softmax", "multi_label_classification": "sigmoid", "regression": "raw"}
-TABLE = "embedding.tokens.weight"
 
 
 @dataclass(frozen=True)
@@ -145,7 +150,8 @@ class Family(ModelFamily):
         return bool(self.config.get("tie_word_embeddings", True))
 
     def head(self, form: Form) -> Tree:
-        head, config = dict(form.head), self.config
+        head = dict(form.head)
+        config = self.config
         if "tied" in head:
             head["tied"] = self.tied
         if form.dropout:
@@ -166,7 +172,7 @@ class Family(ModelFamily):
         module, _, leaf = general.rpartition(".")
         key, theirs = (general, names[general]) if general in names else (module, f"{names[module]}.{leaf}")
         found = [theirs.replace("#", layer[0] if layer else "")]
-        if ours == TABLE and self.tied and "head.output" in names:
+        if ours == TOKEN_EMBEDDING and self.tied and "head.output" in names:
             found.append(f"{names['head.output']}.weight")
         return Place(tuple(found), *self.layouts_at(index).get(key, (Layout(), 0)))
 
@@ -194,10 +200,10 @@ class Family(ModelFamily):
     def activation(self, key: str, gated: bool = False) -> Any:
         return self.choose(key, self.config[key], GATED_ACTIVATIONS if gated else ACTIVATIONS)
 
-    def choose(self, key: str, value: Any, table: Mapping[str, Any]) -> Any:
-        if not isinstance(value, str) or value not in table:
-            self.refuse(key, value, table)
-        return table[value]
+    def choose(self, key: str, value: Any, choices: Mapping[str, Any]) -> Any:
+        if not isinstance(value, str) or value not in choices:
+            self.refuse(key, value, choices)
+        return choices[value]
 
     def refuse(self, key: str, value: Any, supported: Mapping[str, Any] | None = None) -> NoReturn:
         others = f" Supported: {', '.join(supported)}." if supported else ""
@@ -207,8 +213,8 @@ class Family(ModelFamily):
 def activation_name(facts: Facts, gated: bool = False) -> str:
     """What transformers calls the model's activation. If it has no name, any serves: the export is then refused."""
     ours = facts.layer.activation
-    table: Mapping[str, Any] = GATED_ACTIVATIONS if gated else ACTIVATIONS
-    return next((name for name, value in table.items() if value in (ours.name, ours.to_data())), next(iter(table)))
+    choices: Mapping[str, Any] = GATED_ACTIVATIONS if gated else ACTIVATIONS
+    return next((name for name, value in choices.items() if value in (ours.name, ours.to_data())), next(iter(choices)))
 
 
 def within(ours: str, theirs: str, names: Mapping[str, str]) -> dict[str, str]:

@@ -29,9 +29,12 @@ def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) 
 
     def ids(*keys: str) -> list[int]:
         """The ids under the first key that has any in range. transformers' defaults may exceed a small vocabulary."""
-        values = (stored.get(key, []) for key in keys)
-        lists = ([t for t in (v if isinstance(v, list) else [v]) if 0 <= t < vocab_size] for v in values)
-        return next(filter(None, lists), [])
+        for key in keys:
+            value = stored.get(key, [])
+            given = value if isinstance(value, list) else [value]
+            if in_range := [token for token in given if 0 <= token < vocab_size]:
+                return in_range
+        return []
 
     processors: Tree = {}
     if stored.get("repetition_penalty", 1) != 1:
@@ -49,7 +52,8 @@ def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) 
         processors["forced_tokens"] = {"first": first, "last": min(last, default=None)}
     # A decoder's max_length counts its prompt, so it says nothing about how many tokens to add.
     most = stored["max_length"] - 1 if reads_source and "max_length" in stored else None
-    start, eos = ids(*(["decoder_start_token_id"] if reads_source else []), "bos_token_id"), ids("eos_token_id")
+    start = ids("decoder_start_token_id", "bos_token_id") if reads_source else ids("bos_token_id")
+    eos = ids("eos_token_id")
     return {
         "start_token": start[0] if start else None,
         "eos": eos[0] if len(eos) == 1 else eos or None,
@@ -77,10 +81,13 @@ def tokens(model: Model) -> Tree:
 
 def document(model: Model) -> tuple[Tree, list[str]]:
     """generation_config.json for a model, and the settings that it cannot hold."""
-    stored, lost = tokens(model) | {"max_new_tokens": model.max_new_tokens}, []
+    stored = tokens(model) | {"max_new_tokens": model.max_new_tokens}
+    lost = []
     for choice in (model.spec.decoding, *model.spec.processors):
         options = choice.options
         first = options.get("first", ())
+        forced = {"forced_bos_token_id": first[0] if first else None, "forced_eos_token_id": options.get("last")}
+        most_forced = 1 if model.reads_source else 0  # transformers can force one first token, in an encoder-decoder
         forms: dict[str, Tree | None] = {
             "greedy": {},
             "beam": {"num_beams": options.get("beams"), **{k: v for k, v in options.items() if k != "beams"}},
@@ -88,9 +95,7 @@ def document(model: Model) -> tuple[Tree, list[str]]:
             "repetition_penalty": {"repetition_penalty": options.get("penalty")},
             "no_repeat_ngram": {"no_repeat_ngram_size": options.get("size")},
             "min_length": {"min_length" if options.get("with_prompt") else "min_new_tokens": options.get("tokens")},
-            "forced_tokens": None
-            if len(first) > model.reads_source
-            else {"forced_bos_token_id": next(iter(first), None), "forced_eos_token_id": options.get("last")},
+            "forced_tokens": forced if len(first) <= most_forced else None,
         }
         if (form := forms.get(choice.name)) is None:
             lost.append(choice.name)

@@ -39,7 +39,9 @@ class Repository:
     """Opening one downloads its small files. Weights come when they are asked for, from the same commit."""
 
     def __init__(self, source: str) -> None:
-        self.source, self.folder, self.hub_id = source, Path(source).expanduser(), None
+        self.source = source
+        self.folder = Path(source).expanduser()
+        self.hub_id = None
         if self.folder.is_dir():
             return
         if self.folder.exists():

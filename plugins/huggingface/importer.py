@@ -23,12 +23,14 @@ log = logging.getLogger("plugformer")
 
 def families() -> dict[str, type[Family]]:
     """The registered ones, by their `model_type`. Those of other libraries' importers are left out."""
-    shelf = installed()["family"].items()
-    return {name: entry.cls for name, entry in shelf if issubclass(entry.cls, Family) and entry.cls.model_type == name}
+    entries = installed()["family"].items()
+    return {
+        name: entry.cls for name, entry in entries if issubclass(entry.cls, Family) and entry.cls.model_type == name
+    }
 
 
 class HuggingFace(Importer):
-    """Hub ids and folders of the transformers library, with safetensors weights."""
+    """Hugging Face transformers models with safetensors weights, from a Hub id or a folder."""
 
     def __init__(self) -> None:
         self.opened: dict[str, Repository] = {}
@@ -94,7 +96,8 @@ class HubModel(Pretrained):
 def interpret(documents: Documents, source: str, stored: weights.Stored | Tree) -> tuple[Family, Tree]:
     """The family and composition that a folder's JSON files describe. `stored` is its tensors, or what they show."""
     raw = documents("config.json")
-    kind, config = families()[raw["model_type"]], json.loads(json.dumps(raw), object_hook=_untagged)
+    kind = families()[raw["model_type"]]
+    config = json.loads(json.dumps(raw), object_hook=_untagged)
     try:
         if raw["model_type"] in library().CONFIG_MAPPING:
             # transformers fills in its defaults, and brings the keys of version 4 up to date.

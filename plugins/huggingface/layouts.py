@@ -74,7 +74,7 @@ class Interleaved(Layout):
 
 @dataclass(frozen=True)
 class LessOne(Layout):
-    """A norm's gain, stored as its difference from 1."""
+    """A zero-centred norm weight, which is stored as weight - 1."""
 
     def read(self, stored: Tensor, part: int) -> Tensor:
         return stored.float() + 1
@@ -85,7 +85,7 @@ class LessOne(Layout):
 
 @dataclass(frozen=True)
 class Offset(Layout):
-    """A table of positions whose first `rows` belong to no real token."""
+    """A positional embedding whose first `rows` belong to no real token."""
 
     rows: int
 

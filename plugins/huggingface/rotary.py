@@ -69,4 +69,6 @@ def scaling(facts: Facts) -> Tree | None:
     if not (names := OPTIONS.get(kind := facts.option("positional", "scaling"))):
         return None
     values = getattr(facts.wiring.rotation, "stretch", None)
-    return values and {"rope_type": kind, **{theirs: getattr(values, ours) for theirs, ours in names.items()}}
+    if values is None:
+        return None
+    return {"rope_type": kind, **{theirs: getattr(values, ours) for theirs, ours in names.items()}}

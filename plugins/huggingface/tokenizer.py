@@ -28,7 +28,7 @@ PLAIN_TURNS = (
 
 
 class HubTokenizer(Tokenizer):
-    """The tokenizer of the hub model or transformers folder `source`, used as it is and never fitted."""
+    """A Hugging Face tokenizer, from the Hub id or folder `source`. It is used as it is, and never trained."""
 
     learns_vocabulary = False
     check_with = ({"source": "sentence-transformers/all-MiniLM-L6-v2"},)
@@ -145,7 +145,9 @@ class HubTokenizer(Tokenizer):
     def _adopt(self, backend: Any) -> None:
         backend.no_truncation()  # a stored limit would cut text silently
         backend.no_padding()
-        self.backend, self._size, self._renderer = backend, int(backend.get_vocab_size()), None
+        self.backend = backend
+        self._size = int(backend.get_vocab_size())
+        self._renderer = None
         unknown = self.settings.get("unk_token")  # GPT-2 never gives an unknown token, and names its EOS as one
         self.unknown_id = (
             backend.token_to_id(unknown) if unknown not in (None, self.settings.get("eos_token")) else None
@@ -190,7 +192,8 @@ def _frame_prompts(tokenizer: Tokenizer, backend: Any) -> dict[str, Any]:
         return {"chat_template": opens + PLAIN_TURNS}
     if not (isinstance(tokenizer, HubTokenizer) and tokenizer.trained_opening):
         return {}
-    template, turn = tokenizer.settings.get("chat_template"), [{"role": "user", "content": "a"}]
+    template = tokenizer.settings.get("chat_template")
+    turn = [{"role": "user", "content": "a"}]
     if not isinstance(template, str) or tokenizer.chat(turn) == tokenizer.rendered(turn):
         return {}
     return {"chat_template": opens + template}
@@ -204,8 +207,10 @@ def _add_reserved(tokenizer: Tokenizer, model: Model, backend: Any) -> dict[str,
     start, separator, eos = (texts.get(role) for role in ("start", "separator", "eos"))
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         single=[piece for piece in (start, "$A", eos) if piece],
-        pair=[piece for piece in (start, "$A", separator, "$B:1", eos and f"{eos}:1") if piece],
+        pair=[piece for piece in (start, "$A", separator, "$B:1", f"{eos}:1" if eos else None) if piece],
         special_tokens=[(text, tokenizer.special(role)) for role, text in texts.items()],
     )
-    names = ["input_ids", "attention_mask", *(["token_type_ids"] if model.embedding.segment_count > 1 else [])]
+    names = ["input_ids", "attention_mask"]
+    if model.embedding.segment_count > 1:
+        names.append("token_type_ids")
     return {ROLES[role][0]: text for role, text in texts.items()} | {"model_input_names": names}

@@ -86,7 +86,8 @@ def read(stored: Stored, family: Family, wanted: Mapping[str, Size]) -> Iterator
         source = stored.repository.source
         raise CheckpointError(f"The tensors of {source} do not fit its config.json ({family.architecture}); {listed}.")
     for name in sorted(wanted, key=lambda name: -wanted[name].numel()):
-        place, tensor = places[name], torch.empty(wanted[name], dtype=torch.float32, device="cpu")
+        place = places[name]
+        tensor = torch.empty(wanted[name], dtype=torch.float32, device="cpu")
         for piece, target in zip(place.pieces(), tensor.unbind() if place.stacked else [tensor], strict=True):
             _fill(target, name, stored, piece)
         yield name, tensor
@@ -101,7 +102,8 @@ def _found(place: Place, stored: Stored) -> Place:
 
 
 def _fill(target: Tensor, ours: str, stored: Stored, piece: Place) -> None:
-    source, (theirs, *others) = stored.repository.source, _present(piece, stored)
+    source = stored.repository.source
+    theirs, *others = _present(piece, stored)
     for other in others if piece.twins else ():
         if not torch.equal(stored[theirs], stored[other]):
             raise CheckpointError(
@@ -124,16 +126,18 @@ def _fill(target: Tensor, ours: str, stored: Stored, piece: Place) -> None:
 def write(tensors: Mapping[str, Tensor], family: Family, folder: Path) -> None:
     groups: dict[tuple[str, ...], list[tuple[Place, Tensor]]] = {}
     for name, tensor in tensors.items():
-        place, tensor = family.place(name), tensor.detach().cpu()
-        for piece, its in zip(place.pieces(), tensor.unbind() if place.stacked else [tensor], strict=True):
-            groups.setdefault(piece.names, []).append((piece, its))
+        place = family.place(name)
+        tensor = tensor.detach().cpu()
+        for piece, piece_tensor in zip(place.pieces(), tensor.unbind() if place.stacked else [tensor], strict=True):
+            groups.setdefault(piece.names, []).append((piece, piece_tensor))
     written = {}
     for names, members in groups.items():
         members.sort(key=lambda member: member[0].part)
         tensor = members[0][0].layout.write([t for _, t in members]).contiguous()
         written[family.stored_name(names[0])] = tensor
         # transformers ties nothing in an untied model, so each name needs its own copy.
-        written |= {} if family.tied else {family.stored_name(name): tensor.clone() for name in names[1:]}
+        if not family.tied:
+            written |= {family.stored_name(name): tensor.clone() for name in names[1:]}
     try:
         save_file(written, folder / WEIGHTS, {"format": "pt"})
     except SafetensorError as error:

@@ -1,4 +1,4 @@
-"""The `sparse` backend: skips the tiles that a pattern, padding or packing leaves empty."""
+"""The `sparse` backend: block-sparse attention, which skips the tiles that a mask leaves empty."""
 
 from plugformer.plugins.sparse.backend import Sparse
 from plugformer.registry.catalog import Registrar

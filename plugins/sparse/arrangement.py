@@ -16,19 +16,20 @@ from plugformer.registry.contracts.pattern import Reach
 from plugformer.registry.contracts.sight import Sight, Span
 
 DOCUMENT = 1 << 26
-"""What `moment` adds for each document: more than twice any document's length."""
+"""What `packed_position` adds for each document: more than twice any document's length."""
 CLASS = 1 << 46
-"""What `place` adds for each residue class: more than any `moment`."""
+"""What `dilated_position` adds for each residue class: more than any `packed_position`."""
 
 
-def moment(span: Span, packed: bool) -> Tensor:
+def packed_position(span: Span, packed: bool) -> Tensor:
     """Each token's position, offset by its document so that no window spans two documents."""
     return span.order + span.documents * DOCUMENT if packed and span.documents is not None else span.order
 
 
-def place(span: Span, reach: Reach, packed: bool) -> Tensor:
-    """`moment`, with residue classes set far apart. Tokens see each other only within the reach of their places."""
-    return moment(span, packed) + span.order % reach.stride % (1 << 16) * CLASS
+def dilated_position(span: Span, reach: Reach, packed: bool) -> Tensor:
+    """`packed_position`, with residue classes set far apart. In these positions a dilated window is a plain one."""
+    residue = span.order % reach.stride % (1 << 16)  # bounded, so that the result fits in int64
+    return packed_position(span, packed) + residue * CLASS
 
 
 def is_global(span: Span, reach: Reach) -> Tensor:
@@ -103,12 +104,13 @@ def arrange(sight: Sight) -> Arrangement:
     scattered = sight.keys.marks is not None or (reach is not None and reach.leading and not sight.regular)
     if reach is None or not (reach.stride > 1 or scattered):
         return Arrangement(sight)
-    (queries, query_columns), (keys, key_columns) = _sorted(sight.queries, reach), _sorted(sight.keys, reach)
+    queries, query_columns = _sorted(sight.queries, reach)
+    keys, key_columns = _sorted(sight.keys, reach)
     return Arrangement(replace(sight, queries=queries, keys=keys, offset=None), query_columns, key_columns)
 
 
 def _sorted(span: Span, reach: Reach) -> tuple[Span, Tensor]:
-    rank = torch.where(is_global(span, reach), moment(span, True) - CLASS, place(span, reach, True))
+    rank = torch.where(is_global(span, reach), packed_position(span, True) - CLASS, dilated_position(span, reach, True))
     if span.mask is not None:
         rank = rank.masked_fill(~span.mask, torch.iinfo(torch.int64).max)
     columns = rank.argsort(dim=1, stable=True)

@@ -1,4 +1,4 @@
-"""Choosing between FlexAttention and the block path."""
+"""Choosing between FlexAttention and our own block-sparse path, and caching the block masks of both."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plugformer.components.kernels import dense_attention
 from plugformer.components.kernels.online_softmax import tiled
-from plugformer.components.kernels.tiling import NO_WEIGHTS, OPEN_LENGTH, fits_one_tile, open_length
+from plugformer.components.kernels.tiling import DYNAMIC_LENGTH, NO_WEIGHTS, fits_one_tile, has_dynamic_length
 from plugformer.components.torch_internals import transformed
 from plugformer.plugins.sparse import flex, flex_support, narrow
 from plugformer.plugins.sparse.arrangement import arrange
@@ -20,30 +20,38 @@ SHORT = 256
 """Up to this many queries, finding the empty tiles costs more than skipping them saves."""
 SHORT_FOR_BLOCKS_ON_CUDA = 4096
 """The same without FlexAttention: finding the blocks syncs with the GPU, and each tile takes several launches."""
+MAX_CACHED_MASKS = 32
+
+T = TypeVar("T")
+_masks: dict[tuple[object, ...], tuple[object, Any]] = {}
+"""An LRU cache of block masks. Each is held with its pattern, so that the id in its key is not reused."""
 
 
 class Sparse(Backend):
-    """Visits only the tiles that hold a visible pair: by compiled FlexAttention on CUDA, and in blocks elsewhere."""
+    """Block-sparse attention: compiled FlexAttention on CUDA, and a tiled online softmax elsewhere.
+
+    It is exact, and skips the tiles of the score matrix that a sliding window, padding or packing masks entirely.
+    """
 
     opts_in = frozenset({"score_mod", "return_lse"})
     graph_safe = True
 
     def declines(self, request: Request) -> str | None:
-        if open_length(request):
-            return OPEN_LENGTH
+        if has_dynamic_length(request):
+            return DYNAMIC_LENGTH
         return None if request.weights is None else NO_WEIGHTS
 
     def preference(self, request: Request) -> float:
         sight, shortest = request.sight, SHORT
-        gains = sight.pattern is not None or sight.keys.documents is not None
+        pays = sight.pattern is not None or sight.keys.documents is not None
         if flex.suits(request) and flex_support.ruled_out(request) is None:
             triangular = sight.regular and not sight.offset  # the only causal mask that fused kernels take
             unfused = sight.positional is not None or (sight.causal and not triangular)
             # The gradient of a learned bias costs FlexAttention one atomic addition for each score.
-            gains = gains or len(request.extras) > 0 or (unfused and len(request.bias_parameters) == 0)
+            pays = pays or len(request.extras) > 0 or (unfused and len(request.bias_parameters) == 0)
         elif request.device.type == "cuda":
             shortest = SHORT_FOR_BLOCKS_ON_CUDA
-        return 20 if gains and sight.queries.length > shortest else 5
+        return 20 if pays and sight.queries.length > shortest else 5
 
     def kernel_name(self, request: Request) -> str:
         if not flex.suits(request):
@@ -65,7 +73,8 @@ class FlexOrBlocks:
     """Whether a kernel fits a card shows only when it is first called. From a failure on, blocks take over."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.obstacle = request, flex_support.obstacle(request)
+        self.request = request
+        self.obstacle = flex_support.obstacle(request)
         self.kernel: Kernel | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Any:
@@ -73,7 +82,8 @@ class FlexOrBlocks:
             with flex_support.trying(self.request):
                 self.kernel = self.kernel or _flex(self.request)
                 return self.kernel(query, key, value)
-            self.obstacle, self.kernel = flex_support.obstacle(self.request), None
+            self.obstacle = flex_support.obstacle(self.request)
+            self.kernel = None
         flex_support.tell_once(str(self.obstacle))
         self.kernel = self.kernel or _in_blocks(self.request)
         return self.kernel(query, key, value)
@@ -92,13 +102,8 @@ def _in_blocks(request: Request) -> Kernel:
     arrangement = arrange(request.sight)
     arranged = arrangement.of(request)
     strips = cached_mask(request, "blocks", lambda: occupied_strips(arranged))
-    return arrangement.around((narrow.kernel if narrow.serves(arranged, strips) else tiled)(arranged, strips))
-
-
-LIMIT = 32
-
-T = TypeVar("T")
-_kept: dict[tuple[object, ...], tuple[object, Any]] = {}
+    kernel = narrow.kernel(arranged, strips) if narrow.serves(arranged, strips) else tiled(arranged, strips)
+    return arrangement.around(kernel)
 
 
 def cached_mask(request: Request, what: str, make: Callable[[], T]) -> T:
@@ -112,8 +117,8 @@ def cached_mask(request: Request, what: str, make: Callable[[], T]) -> T:
     # A batch-wide span makes a batch-wide mask, and one made in inference mode cannot be used in training.
     shape = (*sight.queries.order.shape, sight.keys.length, request.device, torch.is_inference_mode_enabled())
     key = (what, id(sight.pattern), sight.causal, *shape)
-    _kept[key] = _kept.pop(key) if key in _kept else (sight.pattern, make())  # held, so that its id is not reused
-    value: T = _kept[key][1]
-    if len(_kept) > LIMIT:
-        del _kept[next(iter(_kept))]
+    _masks[key] = _masks.pop(key) if key in _masks else (sight.pattern, make())
+    value: T = _masks[key][1]
+    if len(_masks) > MAX_CACHED_MASKS:
+        del _masks[next(iter(_masks))]
     return value

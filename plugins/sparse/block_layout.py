@@ -1,15 +1,15 @@
-"""Finding the tiles that may hold a visible pair."""
+"""The block mask of the block-sparse path: the tiles that may hold a visible pair."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.kernels.tiling import Strip, Tile, cut, penalty_of, tile_shape
-from plugformer.plugins.sparse.arrangement import DOCUMENT, is_global, moment, place
+from plugformer.plugins.sparse.arrangement import DOCUMENT, dilated_position, is_global, packed_position
 from plugformer.registry.contracts.backend import Request
 from plugformer.registry.contracts.sight import Sight, Span
 
-GRAIN = 32
+KEY_BLOCK = 32
 """Keys are kept or skipped in blocks of this many."""
 KEPT_PER_QUERY = 512
 """How many mask entries may be precomputed for each query, which keeps memory linear in the length."""
@@ -28,7 +28,7 @@ def occupied_strips(request: Request) -> list[Strip]:
     runs: list[list[Tile]] = [[] for _ in occupied]
     edges = F.pad(occupied, (1, 1)).diff(dim=1).nonzero().tolist()
     for (row, start), (_, stop) in zip(edges[::2], edges[1::2], strict=True):
-        runs[row] += map(Tile, cut(start * GRAIN, min(stop * GRAIN, sight.keys.length), width))
+        runs[row] += map(Tile, cut(start * KEY_BLOCK, min(stop * KEY_BLOCK, sight.keys.length), width))
     strips = [Strip(rows, tuple(run)) for rows, run in zip(cut(0, sight.queries.length, height), runs, strict=True)]
     return _with_masks(sight, strips)
 
@@ -38,7 +38,8 @@ def _with_masks(sight: Sight, strips: list[Strip]) -> list[Strip]:
 
     Along a band each mask repeats the one before it, and is then stored once.
     """
-    budget, done = KEPT_PER_QUERY * sight.queries.length, []
+    budget = KEPT_PER_QUERY * sight.queries.length
+    done = []
     recent: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
     for strip in strips:
         tiles = []
@@ -62,19 +63,19 @@ def _by_bounds(sight: Sight, height: int) -> Tensor:
     packed = sight.queries.documents is not None and sight.keys.documents is not None
     reach = None if sight.pattern is None else sight.pattern.reach()
     if packed and sight.offset is None and reach is None and not sight.causal:
-        # Cross-attention compares the caller's own ids, which may be too large for `moment`.
+        # Cross-attention compares the caller's own ids, which may be too large for `packed_position`.
         assert sight.queries.documents is not None and sight.keys.documents is not None
         return _near(sight, height, sight.queries.documents, sight.keys.documents, 0, 0).any(0)
     anywhere = DOCUMENT // 2
     queries, keys = sight.queries, sight.keys
     ahead = 0 if sight.causal else anywhere
-    occupied = _near(sight, height, moment(queries, packed), moment(keys, packed), anywhere, ahead)
+    occupied = _near(sight, height, packed_position(queries, packed), packed_position(keys, packed), anywhere, ahead)
     if reach is not None:
         distance = min(reach.distance, anywhere)
-        places = place(queries, reach, packed), place(keys, reach, packed)
+        positions = dilated_position(queries, reach, packed), dilated_position(keys, reach, packed)
         apart = is_global(queries, reach), is_global(keys, reach)
-        close = _near(sight, height, *places, distance, min(distance, ahead), apart)
-        close = close | _any(queries, apart[0], height)[:, :, None] | _any(keys, apart[1], GRAIN)[:, None]
+        close = _near(sight, height, *positions, distance, min(distance, ahead), apart)
+        close = close | _any(queries, apart[0], height)[:, :, None] | _any(keys, apart[1], KEY_BLOCK)[:, None]
         occupied = occupied & close
     return occupied.any(0)
 
@@ -90,7 +91,7 @@ def _near(
 ) -> Tensor:
     """[batch, strips, key blocks]: whether some key's value may lie from `behind` below a query's to `ahead` above."""
     query_low, query_high = _range(sight.queries, query, height, apart[0])
-    key_low, key_high = _range(sight.keys, key, GRAIN, apart[1])
+    key_low, key_high = _range(sight.keys, key, KEY_BLOCK, apart[1])
     return (key_low[:, None] <= query_high[:, :, None] + ahead) & (key_high[:, None] >= query_low[:, :, None] - behind)
 
 
@@ -116,12 +117,12 @@ def _by_trial(sight: Sight, height: int, candidates: Tensor) -> Tensor:
     """For a pattern with no `reach`: evaluate its mask over the `candidates`, one piece at a time."""
     occupied = torch.zeros_like(candidates)
     length = sight.keys.length
-    piece = min(PIECE, GRAIN * max(4, length // (4 * GRAIN)))
-    wanted = _blocks(candidates, piece // GRAIN, 0).any(-1).tolist()
+    piece = min(PIECE, KEY_BLOCK * max(4, length // (4 * KEY_BLOCK)))
+    wanted = _blocks(candidates, piece // KEY_BLOCK, 0).any(-1).tolist()
     for row, queries in enumerate(cut(0, sight.queries.length, height)):
         for keys, tried in zip(cut(0, length, piece), wanted[row], strict=True):
             if tried and (visible := sight.part(queries, keys).mask()) is not None:
                 seen = visible.flatten(0, -2).any(0).expand(keys.stop - keys.start)
-                found = _blocks(seen[None], GRAIN, 0).any(-1)[0]
-                occupied[row, keys.start // GRAIN :][: len(found)] = found
+                found = _blocks(seen[None], KEY_BLOCK, 0).any(-1)[0]
+                occupied[row, keys.start // KEY_BLOCK :][: len(found)] = found
     return occupied

@@ -1,4 +1,4 @@
-"""A request as FlexAttention's mask and score functions."""
+"""A request as FlexAttention's `mask_mod`, `score_mod` and block mask."""
 
 from collections.abc import Callable
 from functools import cache
@@ -15,18 +15,18 @@ from plugformer.plugins.sparse.flex_support import NotCompiled
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.contracts.sight import Sight, Span
 
-FEWEST_QUERIES = 128
+MIN_QUERIES = 128
 """Below one block of queries, compiling a kernel costs more than it saves."""
-NARROWEST, WIDEST = 16, 256
+MIN_HEAD_DIM, MAX_HEAD_DIM = 16, 256
 RECOMPILES = 256
 """Each pattern and bias compiles anew, and again when lengths first vary. Past the limit, tiles take over."""
 
 
 def suits(request: Request) -> bool:
     """FlexAttention has no dropout and no float64, and no backward pass on a CPU."""
-    narrow = max(request.heads.key_width, request.heads.value_width) <= WIDEST
+    narrow = max(request.heads.key_width, request.heads.value_width) <= MAX_HEAD_DIM
     plain = not request.dropout and request.dtype != torch.float64
-    if request.device.type != "cuda" or not (plain and narrow) or request.sight.queries.length < FEWEST_QUERIES:
+    if request.device.type != "cuda" or not (plain and narrow) or request.sight.queries.length < MIN_QUERIES:
         return False
     # A rule's captured gradients would need one atomic addition per score, into tensors of any shape.
     if altered_bias(request) or (request.score_mod is not None and request.score_mod.captures_gradients):
@@ -66,8 +66,8 @@ def score_function(request: Request) -> Callable[[Tensor, Tensor, Tensor, Tensor
             score = score_mod.rule(score.to(torch.float32, copy=True), query_data, key_data)
         if positional is None:
             return score
-        of_query, of_key = _tokens(sight, sight.regular and sight.counted, row, query, key)
-        return score + positional.bias(head, of_query.positions, of_key.positions)
+        query_span, key_span = _tokens(sight, sight.regular and sight.counted, row, query, key)
+        return score + positional.bias(head, query_span.positions, key_span.positions)
 
     return score
 
@@ -86,19 +86,20 @@ def _token(span: Span, row: Tensor, column: Tensor) -> Span:
 
 def block_mask(request: Request) -> BlockMask:
     sight = request.sight
-    facts = [t for s in (sight.queries, sight.keys) for t in (s.order, s.mask, s.documents, s.marks) if t is not None]
-    rows = None if sight.regular else max(len(t) for t in facts)
+    tensors = [t for s in (sight.queries, sight.keys) for t in (s.order, s.mask, s.documents, s.marks) if t is not None]
+    rows = None if sight.regular else max(len(t) for t in tensors)
     lengths = sight.queries.length, sight.keys.length
     blocks: BlockMask = _run(create_block_mask, request, mask_function(sight), rows, None, *lengths, request.device)
     return blocks
 
 
 def kernel(request: Request, blocks: BlockMask) -> Kernel:
-    score, grouped = score_function(request), request.heads.query != request.heads.key_value
+    score = score_function(request)
+    grouped = request.heads.query != request.heads.key_value
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
         tensors = [
-            F.pad(t, (0, NARROWEST - t.shape[-1])) if t.shape[-1] < NARROWEST else t for t in (query, key, value)
+            F.pad(t, (0, MIN_HEAD_DIM - t.shape[-1])) if t.shape[-1] < MIN_HEAD_DIM else t for t in (query, key, value)
         ]
         arguments = (*tensors, score, blocks, request.scale, grouped)
         if not request.return_lse:

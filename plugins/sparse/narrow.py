@@ -1,4 +1,7 @@
-"""Narrow strips on a CPU's fused kernel, which is faster than tiles when there is no bias to recompute."""
+"""Sliding window attention on a CPU: each strip of queries goes through fused SDPA with only the keys that it sees.
+
+That is faster than tiled attention when there is no bias to recompute.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -29,21 +32,22 @@ def kernel(request: Request, strips: Sequence[Strip]) -> Kernel:
     dtype = torch.promote_types(request.dtype, torch.float32)
     masks: dict[tuple[object, ...], Tensor | None] = {}
     # Strips with the same penalties at the same widths share a mask. One with no tiles sees no key.
-    likes = [tuple((id(tile.penalty), _width(tile)) for tile in strip.tiles) for strip in strips]
-    for like, strip in zip(likes, strips, strict=True):
-        if like not in masks:
-            masks[like] = _mask(strip.tiles, dtype)
+    mask_keys = [tuple((id(tile.penalty), _width(tile)) for tile in strip.tiles) for strip in strips]
+    for mask_key, strip in zip(mask_keys, strips, strict=True):
+        if mask_key not in masks:
+            masks[mask_key] = _mask(strip.tiles, dtype)
     groups = [slice(first, first + GROUP) for first in range(0, len(strips), GROUP)]
     key_ranges = [[tile.keys for tile in strip.tiles] for strip in strips]
     ranges = ([[strip.queries] for strip in strips], key_ranges, key_ranges)
     fused = partial(F.scaled_dot_product_attention, scale=request.scale, enable_gqa=True)
 
     def attend(*tensors: Tensor) -> Tensor:
-        sources, outs = [Windowed(t if t.stride(-1) == 1 else t.contiguous()) for t in tensors], []
+        sources = [Windowed(t if t.stride(-1) == 1 else t.contiguous()) for t in tensors]
+        outs = []
         for group in groups:
-            parts = (source.windows(its[group]) for source, its in zip(sources, ranges, strict=True))
-            for query, key, value, like in zip(*parts, likes[group], strict=True):
-                outs.append(fused(query, key, value, masks[like]) if like else torch.zeros_like(query))
+            parts = (source.windows(spans[group]) for source, spans in zip(sources, ranges, strict=True))
+            for query, key, value, mask_key in zip(*parts, mask_keys[group], strict=True):
+                outs.append(fused(query, key, value, masks[mask_key]) if mask_key else torch.zeros_like(query))
         return torch.cat(outs, 2)
 
     return attend
@@ -66,7 +70,10 @@ Window = Sequence[slice]
 
 
 class Windowed:
-    """A [batch, heads, length, width] tensor to take windows from."""
+    """Many windows on one [batch, heads, length, width] tensor, with their gradients summed as they arrive.
+
+    Plain slicing would make a gradient as long as the whole sequence for every window.
+    """
 
     def __init__(self, x: Tensor) -> None:
         self.x = x.detach()

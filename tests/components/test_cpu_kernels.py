@@ -29,17 +29,17 @@ def assert_same_function(ours, formula, *inputs, order=1):
 
 
 @pytest.fixture(params=[matmul.for_intel, matmul.for_amd, matmul.for_older_amd], ids=["intel", "amd", "older amd"])
-def each_make(request, monkeypatch):
+def each_processor(request, monkeypatch):
     """Every rule runs on any x86 processor. Here they apply at every size."""
     monkeypatch.setattr(matmul, "RULE", request.param)
-    monkeypatch.setattr(matmul, "LARGE", 1)
+    monkeypatch.setattr(matmul, "LARGE_WEIGHT", 1)
 
 
 @needs_onednn
 @torch.no_grad()
 @pytest.mark.parametrize("rows", [1, 4, 12, 13, 41, 128])
 @pytest.mark.parametrize("outputs", [1, 7, 32, 53])
-def test_every_form_of_a_product_takes_any_layout(each_make, rows, outputs):
+def test_every_matmul_kernel_takes_any_layout(each_processor, rows, outputs):
     def layouts(*shape):
         plain, wide = torch.randn(shape), torch.randn(*shape[:-1], 2 * shape[-1] + 1)
         flipped = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1])
@@ -57,14 +57,14 @@ def test_every_form_of_a_product_takes_any_layout(each_make, rows, outputs):
 @needs_onednn
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("outputs", [8, 40])
-def test_a_products_gradients(each_make, outputs, order):
+def test_the_gradients_of_a_matmul(each_processor, outputs, order):
     inputs = torch.randn(3, 5, 24), torch.randn(outputs, 24), torch.randn(outputs)
     assert_same_function(lambda *t: matmul.linear(*t).tanh_(), lambda *t: F.linear(*t).tanh(), *inputs, order=order)
 
 
 @needs_onednn
 @torch.no_grad()
-def test_a_product_sees_a_weight_that_changed_behind_its_back(each_make):
+def test_a_matmul_sees_a_weight_that_changed_behind_its_back(each_processor):
     layer, x = plugformer.Linear(24, 32), torch.randn(50, 24)
     layer(x)
     layer.weight.data.normal_()
@@ -73,7 +73,7 @@ def test_a_product_sees_a_weight_that_changed_behind_its_back(each_make):
 
 @needs_onednn
 @pytest.mark.parametrize("overrides", [("model=gpt2",), ("attention=gqa", "attention.qk_norm=true"), ("model=palm",)])
-def test_a_model_on_the_fast_paths_equals_itself_in_float64(each_make, overrides):
+def test_a_model_on_the_fast_paths_equals_itself_in_float64(each_processor, overrides):
     model, x, results = small(*overrides), tokens(2, 9), []
     for dtype in (torch.float32, torch.float64):
         logits = model.to(dtype)(x).logits
@@ -84,7 +84,7 @@ def test_a_model_on_the_fast_paths_equals_itself_in_float64(each_make, overrides
 
 
 @needs_onednn
-def test_function_transforms_and_autocast_still_work(each_make):
+def test_function_transforms_and_autocast_still_work(each_processor):
     model, x = small("backend=reference", "depth=1"), tokens(2, 9)
     weights = dict(model.named_parameters())
 
@@ -108,10 +108,10 @@ def test_function_transforms_and_autocast_still_work(each_make):
 @needs_onednn
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 @pytest.mark.parametrize(("spread", "order"), [(1, 1), (30, 1), (1, 2)])
-def test_chunked_entropy(each_make, monkeypatch, smoothing, spread, order):
+def test_chunked_entropy(each_processor, monkeypatch, smoothing, spread, order):
     """At a spread of 30, most targets' probabilities underflow."""
-    monkeypatch.setattr(cross_entropy, "FEWEST_ROWS", 8)
-    monkeypatch.setattr(cross_entropy, "LOGITS", 1)
+    monkeypatch.setattr(cross_entropy, "MIN_ROWS", 8)
+    monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 1)
     targets = tokens(21)
 
     def formula(*inputs):

@@ -198,7 +198,7 @@ def test_refusals(given, message):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_grouped_products_and_their_gradients_with_an_empty_group(fused, device, monkeypatch):
+def test_grouped_matmul_and_its_gradients_with_an_empty_group(fused, device, monkeypatch):
     """PyTorch's `grouped_mm` takes the same arguments on a CPU."""
     monkeypatch.setattr(grouped_matmul, "has_fused_kernel", lambda x, weight: fused)
     x, weight = (torch.randn(shape, device=device).bfloat16().requires_grad_() for shape in ((21, 16), (4, 24, 16)))
@@ -210,7 +210,7 @@ def test_grouped_products_and_their_gradients_with_an_empty_group(fused, device,
         assert_close(ours.float(), theirs.float(), 1e-2)
 
 
-def test_grouped_products_have_second_derivatives():
+def test_grouped_matmul_has_second_derivatives():
     x, weight = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((5, 3), (3, 2, 3)))
     counts = torch.tensor([2, 0, 3])
     assert torch.autograd.gradgradcheck(lambda *pair: grouped_matmul.grouped_linear(*pair, counts), (x, weight))

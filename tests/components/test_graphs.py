@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import plugformer
 from plugformer.components.generation import graphed_steps, steps
 from plugformer.components.generation.generate import generate
-from plugformer.components.generation.session import Memory
+from plugformer.components.generation.session import PrefixCache
 from plugformer.components.replay.guards import OperatorLog
 from plugformer.plugins.flash import fused
 from support import assert_close, small, tokens
@@ -185,7 +185,7 @@ def test_steps_past_the_end_get_the_plain_error(overrides, graphed, device, requ
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_on_cuda_a_graph_survives_the_end_of_another():
-    """Only wide products use cuBLAS's workspace."""
+    """Only wide matmuls use cuBLAS's workspace."""
     model = small("dim=2048", "heads=16", "depth=1").to("cuda", torch.bfloat16)
     results = [model.generate([[5, 6]] * rows, 24, eos=None)[0].tokens for rows in (1, 4, 1, 4, 1)]
     assert results[2:] == [results[0], results[1], results[0]]
@@ -215,7 +215,7 @@ def test_chunks_and_rewinding_go_with_idle_rows(overrides, graphs, device):
 
 
 def test_a_later_turn_is_read_the_quick_way_and_steps_see_only_a_bucket(graphs, device, monkeypatch):
-    model, memory, prompt, seen = small("depth=1").to(device), Memory(), [5, 6], []
+    model, memory, prompt, seen = small("depth=1").to(device), PrefixCache(), [5, 6], []
     monkeypatch.setattr(fused, "plan", lambda request, plan=fused.plan: seen.append(request.sight) or plan(request))
     for _ in range(2):
         (reply,) = generate(model, [prompt], 7, model.decoding, (), None, None, None, memory)

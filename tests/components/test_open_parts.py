@@ -67,7 +67,7 @@ def test_without_a_feedforward_layer_no_weight_of_one_is_left(block):
     assert names and not [name for name in names if "feedforward" in name]
 
 
-def test_swaps_keep_the_gains_that_did_the_same_job(tmp_path):
+def test_swaps_keep_the_norm_weights_that_did_the_same_job(tmp_path):
     plugformer.save(
         grouped := small("attention=gqa", "block=sandwich", "modifiers.qk_norm_across_heads=true"), tmp_path
     )

@@ -70,6 +70,6 @@ def test_t5_buckets(causal, buckets):
     assert bias.bucket(torch.tensor(list(buckets))).tolist() == list(buckets.values())
 
 
-def test_a_stack_shares_one_t5_table():
+def test_a_stack_shares_one_t5_bias():
     names = [name for name in small("model=t5").state_dict() if "positionals" in name]
     assert names == ["encoder.positionals.t5.table.weight", "decoder.positionals.t5.table.weight"]

@@ -28,7 +28,7 @@ def replays(monkeypatch):
         return replay and (lambda given: made.append(1) or replay(given))
 
     monkeypatch.setattr(Tape, "program", counted)
-    for name, value in {"REPLAY_FROM": 2, "TAPE_STEPS": 5, "SETTLED": 1}.items():
+    for name, value in {"REPLAY_FROM": 2, "TAPE_STEPS": 5, "STABLE_STEPS": 1}.items():
         monkeypatch.setattr(steps, name, value)
     return made
 
@@ -55,18 +55,18 @@ def test_a_model_with_experts_is_not_replayed_since_each_token_may_take_others(r
 @pytest.mark.parametrize("rule", {matmul.RULE, matmul.RULE and matmul.for_amd})
 @pytest.mark.parametrize("overrides", [(), ("model=t5",), ("model=gpt2",)])
 def test_the_fast_kernels_replay_while_a_search_drops_rows(overrides, rule, replays, monkeypatch):
-    for module, name, value in ((matmul, "RULE", rule), (matmul, "LARGE", 1)):
+    for module, name, value in ((matmul, "RULE", rule), (matmul, "LARGE_WEIGHT", 1)):
         monkeypatch.setattr(module, name, value)
     search = plugformer.component("decoding", "beam", beams=3, early_stopping=True)
     assert_as_direct(small(*overrides), monkeypatch, decoding=search, eos=list(range(10, 16)))
     assert replays
 
 
-def test_a_hook_hears_every_step(replays):
-    model, heard = small(), []
-    model.decoder.layers[1].register_forward_hook(lambda *_: heard.append(1))
+def test_a_hook_is_called_at_every_step(replays):
+    model, calls = small(), []
+    model.decoder.layers[1].register_forward_hook(lambda *_: calls.append(1))
     model.generate(PROMPTS, 11)
-    assert (len(heard), len(replays)) == (11, 0)
+    assert (len(calls), len(replays)) == (11, 0)
 
 
 UNREPEATABLE = {
@@ -118,7 +118,7 @@ def test_a_tape_follows_tensors_that_change_between_replays():
 @torch.no_grad()
 @pytest.mark.parametrize("seed", range(4))
 def test_any_sequence_of_reorders_equals_recomputing(seed):
-    """Rows grow, shrink and trade places, in lines and rings, and some reorders go unseen by the ancestry."""
+    """Rows grow, shrink and trade places, in full and ring buffers, and `BeamAncestry` misses some reorders."""
     model = small("attention=gqa", "layers.1.pattern=local", "layers.1.pattern.window=3")
     chance, x, cache = random.Random(seed), tokens(3, 2), model.new_cache(3, 40)
     model(x, cache=cache)

@@ -52,13 +52,13 @@ def paths_through(model):
 def test_a_hook_on_any_layer_with_weights_fires_in_every_path(ideas, tmp_path):
     tried = set()
     for overrides in every_part(tmp_path):
-        model, heard = small(*overrides, "max_length=64"), set()
+        model, called = small(*overrides, "max_length=64"), set()
         for path, layer in (layers := layers_with_weights(model)).items():
-            layer.register_forward_hook(lambda *_, path=path, heard=heard: heard.add(path))
+            layer.register_forward_hook(lambda *_, path=path, called=called: called.add(path))
         for name, run, unneeded in paths_through(model):
-            heard.clear()
+            called.clear()
             run()
-            missed = [path for path in layers.keys() - heard if not any(part in path for part in unneeded)]
+            missed = [path for path in layers.keys() - called if not any(part in path for part in unneeded)]
             assert missed == [] or (name, missed) == ("the loss", ["head"]), (overrides, name)
         tried |= layers.keys()
     assert {"head.output", "decoder.positionals.t5.table", "decoder.layers.0.attention.expand_key"} <= tried
@@ -124,7 +124,7 @@ def test_hand_written_gradients_use_the_tensors_of_their_forward_pass(ideas, par
 
 @pytest.mark.parametrize("length", [6, TILED])
 @pytest.mark.parametrize("backend", ["flash", "sparse"])
-def test_a_hook_on_the_bias_table_gets_its_gradient_after_it_is_removed(backend, length, device):
+def test_a_hook_on_the_t5_bias_gets_its_gradient_after_it_is_removed(backend, length, device):
     def gradient(name):
         model = small("positional=t5", f"backend={name}").to(device).requires_grad_(False)
         change = torch.linspace(-1, 1, 128, device=device).view(32, 4).requires_grad_()
@@ -135,7 +135,7 @@ def test_a_hook_on_the_bias_table_gets_its_gradient_after_it_is_removed(backend,
     assert_close(gradient(backend), gradient("reference"), 1e-4)
 
 
-def test_a_table_that_changes_in_place_before_the_backward_pass_is_noticed():
+def test_a_t5_bias_that_changes_in_place_before_the_backward_pass_is_noticed():
     model = small("positional=t5")
     total = model(tokens(1, 6)).logits.sum()
     with torch.no_grad():
@@ -259,14 +259,14 @@ MIDWAY = {
 @pytest.mark.parametrize("change", MIDWAY)
 def test_replayed_steps_notice_a_change_midway(change, monkeypatch, device):
     def generate(when):
-        model, other, heard = small("attention=mla").to(device), small("attention=mla", "seed=1").to(device), []
+        model, other, called = small("attention=mla").to(device), small("attention=mla", "seed=1").to(device), []
         with torch.no_grad():
             for parameter in other.parameters():
                 parameter.neg_()
 
         def on_tokens(tokens):
-            heard.append(tokens)
-            if len(heard) == when:
+            called.append(tokens)
+            if len(called) == when:
                 MIDWAY[change](model, other)
 
         return model.generate([PROMPT], 40, on_tokens=on_tokens)[0].tokens

@@ -73,7 +73,7 @@ def with_gradients(out, inputs):
 @pytest.mark.parametrize(("index", "parts"), list(enumerate(TRIPLES)), ids=[" ".join(flat(t)) for t in TRIPLES])
 def test_every_pattern_positional_and_attention_equals_reference(index, parts, device):
     """Each composition runs on and off the tile grid, one way causal and the other not."""
-    windows = ["pattern.window=40"] * (len(parts[0]) > 1)
+    windows = ["pattern.window=40"] if len(parts[0]) > 1 else []
     lengths = (384, 257) if index % 2 else (129, 384) if index % 4 else (257, 128)
     for architecture, length in zip(("decoder_only", "encoder_only"), lengths, strict=True):
         overrides = [*flat(parts), *windows, f"architecture={architecture}", "depth=1", "max_length=384"]

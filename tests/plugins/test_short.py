@@ -1,4 +1,4 @@
-"""The flash backend's products for short sequences, against the reference backend."""
+"""The flash backend's plain matmuls for short sequences, against the reference backend."""
 
 import pytest
 import torch

@@ -22,7 +22,16 @@ def request(query, key, value, *, causal=True, pattern=None, positional=None, dr
     sight = plugformer.Sight(queries, keys, causal, pattern, positional, offset, "positions" not in inputs)
     heads = plugformer.Heads(query.shape[1], key.shape[1], key.shape[3], value.shape[3], 0)
     scale, gradients = key.shape[3] ** -0.5, torch.is_grad_enabled()
-    return plugformer.Request(sight, len(query), heads, scale, query.device, query.dtype, dropout, gradients)
+    return plugformer.Request(
+        sight=sight,
+        batch=len(query),
+        heads=heads,
+        scale=scale,
+        device=query.device,
+        dtype=query.dtype,
+        dropout=dropout,
+        gradients=gradients,
+    )
 
 
 def attend(name, query, key, value, **described):

@@ -10,7 +10,7 @@ import torch
 
 import plugformer
 from plugformer.components.backends.reference import Reference
-from plugformer.components.kernels.dense_attention import grouped_product, unmasked_scores
+from plugformer.components.kernels.dense_attention import gqa_matmul, unmasked_scores
 
 
 class Planted(plugformer.Backend):
@@ -106,7 +106,7 @@ class Rounding(Planted):
         if (visible := request.sight.mask()) is not None:
             scores = scores.masked_fill(~visible, -torch.inf)
         weights = Rounded.apply(plugformer.masked_softmax(scores), rounded, torch.clone)
-        return Rounded.apply(grouped_product(weights, value), torch.clone, rounded).to(request.dtype)
+        return Rounded.apply(gqa_matmul(weights, value), torch.clone, rounded).to(request.dtype)
 
 
 @plugformer.hookimpl

@@ -122,7 +122,15 @@ def _request(call: Call, tensors: dict[str, Tensor]) -> Request:
             keys.map(lambda t: t[:, offset:]), keys, "causal" in call, pattern, _bias(call, query), offset, True
         )
     heads = Heads(HEADS, call.key_heads, call.width, value.shape[3], 0)
-    request = Request(sight, ROWS, heads, call.width**-0.5, query.device, query.dtype, gradients=call.gradients)
+    request = Request(
+        sight=sight,
+        batch=ROWS,
+        heads=heads,
+        scale=call.width**-0.5,
+        device=query.device,
+        dtype=query.dtype,
+        gradients=call.gradients,
+    )
     rule = ScoreMod(_capped, {"gain": tensors["gain"]}, {"shift": tensors["shift"]}) if "score_mod" in call else None
     return replace(request, dropout=RATE * ("dropout" in call), score_mod=rule, return_lse="lse" in call)
 

@@ -14,7 +14,7 @@ from torch import nn
 from plugformer.components.architectures import Model
 from plugformer.components.model.stack import Stack
 from plugformer.components.parameter_roles import role_of
-from plugformer.components.weights import Drawn
+from plugformer.components.weights import InitialisedLayer
 from plugformer.composition.parametrize import parametrization_of, power_of_dim
 from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Registry
@@ -104,7 +104,11 @@ def scale_groups(
         name = names[parameter]
         scale = rules.update(growth := model.construction.weight_growth[name], rule)
         owner = model.get_submodule(name.rpartition(".")[0])
-        if growth.role == "hidden" and growth.inputs != growth.outputs and not isinstance(owner, nn.Linear | Drawn):
+        if (
+            growth.role == "hidden"
+            and growth.inputs != growth.outputs
+            and not isinstance(owner, nn.Linear | InitialisedLayer)
+        ):
             message = f"The rate of {name} is scaled as if it were [outputs, inputs]. If not, use plugformer.Linear."
             warnings.warn(message, PluginWarning, stacklevel=2)
         if growth.role != "embedding":

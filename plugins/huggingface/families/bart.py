@@ -7,7 +7,7 @@ from torch import Tensor
 
 from plugformer.plugins.huggingface.families.t5 import SHARED
 from plugformer.plugins.huggingface.family import (
-    TABLE,
+    TOKEN_EMBEDDING,
     Documents,
     Facts,
     Family,
@@ -32,6 +32,8 @@ LAYER = {
 
 
 class Bart(Family):
+    """BART: a post-norm encoder-decoder with learned positions (Lewis et al. 2020)."""
+
     model_type, topology, prefix = "bart", "encoder_decoder", "model"
     names = {
         "embedding.tokens": "shared",
@@ -60,7 +62,7 @@ class Bart(Family):
 
     def place(self, ours: str) -> Place:
         place = super().place(ours)
-        return replace(place, names=(*place.names, *SHARED)) if ours == TABLE else place
+        return replace(place, names=(*place.names, *SHARED)) if ours == TOKEN_EMBEDDING else place
 
     def body(self, documents: Documents) -> Tree:
         config = self.config

@@ -1,4 +1,4 @@
-"""BERT; RoBERTa, whose positions start after the padding id; and DistilBERT, which has no segments."""
+"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -64,6 +64,8 @@ def encoder_config(facts: Facts) -> Tree:
 
 
 class Bert(Family):
+    """BERT: a post-norm encoder with learned positions and segment embeddings (Devlin et al. 2019)."""
+
     model_type, topology, prefix = "bert", "encoder_only", "bert"
     names = {
         **EMBEDDINGS,
@@ -129,6 +131,8 @@ class Bert(Family):
 
 
 class Roberta(Bert):
+    """RoBERTa: BERT whose positions start after the padding id (Liu et al. 2019)."""
+
     model_type, prefix = "roberta", "roberta"
     forms = {
         "RobertaForMaskedLM": _masked("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head.bias"),
@@ -159,13 +163,15 @@ class Roberta(Bert):
 
 
 class XlmRoberta(Roberta):
-    """RoBERTa with another tokenizer."""
+    """XLM-RoBERTa: RoBERTa with a multilingual tokenizer (Conneau et al. 2020)."""
 
     model_type = "xlm-roberta"
     forms = {f"XLM{name}": form for name, form in Roberta.forms.items()}
 
 
 class DistilBert(Bert):
+    """DistilBERT: BERT without segment embeddings (Sanh et al. 2019)."""
+
     model_type, prefix = "distilbert", "distilbert"
     names = {
         **EMBEDDINGS,

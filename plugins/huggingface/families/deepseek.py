@@ -1,4 +1,4 @@
-"""DeepSeek-V3: latent attention, and experts chosen in groups with the help of a bias."""
+"""DeepSeek-V3."""
 
 import math
 from collections.abc import Mapping
@@ -22,7 +22,10 @@ ATTENTION = {
 
 
 class DeepSeekV3(WithExperts):
-    model_type, forms = "deepseek_v3", forms_of("DeepseekV3")
+    """DeepSeek-V3: MLA, and MoE with shared experts, group-limited routing and auxiliary-loss-free balancing."""
+
+    model_type = "deepseek_v3"
+    forms = forms_of("DeepseekV3")
     names = {
         **Decoder.names,
         **in_layers(ATTENTION | {"feedforward.choice_bias": "mlp.gate.e_score_correction_bias"}),
@@ -37,7 +40,8 @@ class DeepSeekV3(WithExperts):
         super().__init__(config, architecture, source)
         # One more layer is stored, for multi-token prediction, which only training uses.
         self.ignored += (rf"layers\.{config['num_hidden_layers']}\..*",)
-        self.ignored += () if config["n_shared_experts"] else (r".*\.shared_experts\..*",)  # they are empty
+        if not config["n_shared_experts"]:
+            self.ignored += (r".*\.shared_experts\..*",)  # they are empty
 
     @property
     def experts(self) -> int:
@@ -54,7 +58,8 @@ class DeepSeekV3(WithExperts):
         return parts_of(split, "decoder", "attention.expand_key", "attention.expand_value")
 
     def attention(self, index: int) -> Tree:
-        config, rope = self.config, self.config["rope_parameters"]
+        config = self.config
+        rope = self.config["rope_parameters"]
         if config["num_key_value_heads"] != config["num_attention_heads"]:
             self.refuse("num_key_value_heads", config["num_key_value_heads"])
         if config["attention_bias"] and not config["q_lora_rank"]:
@@ -97,7 +102,9 @@ class DeepSeekV3(WithExperts):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        config, (rule, hidden), sparse = super().describe(facts), routed(facts), facts.first(has_experts)
+        config = super().describe(facts)
+        rule, hidden = routed(facts)
+        sparse = facts.first(has_experts)
         del config["head_dim"]
         config |= {
             "n_routed_experts": rule.experts,

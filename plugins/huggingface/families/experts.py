@@ -38,10 +38,11 @@ class WithExperts(Decoder):
     def mixture(self) -> Tree:
         """The options of `moe`.
 
-        transformers adds its balancing loss only with `output_router_logits`. That loss is a mean over the layers
+        transformers adds its load-balancing loss only with `output_router_logits`. That loss is a mean over the layers
         and grows with the number of active experts, where ours is a sum over the layers and does not.
         """
-        config, sparse = self.config, sum(map(self.is_sparse, range(self.config["num_hidden_layers"])))
+        config = self.config
+        sparse = sum(map(self.is_sparse, range(self.config["num_hidden_layers"])))
         weight = config.get("router_aux_loss_coef", 0.0) if config.get("output_router_logits") else 0.0
         return {
             "experts": self.experts,
@@ -67,6 +68,7 @@ class WithExperts(Decoder):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        rule, balance = routed(facts)[0], sum(layer.feedforward.balance for layer in filter(has_experts, facts.layers))
+        rule = routed(facts)[0]
+        balance = sum(layer.feedforward.balance for layer in filter(has_experts, facts.layers))
         weight = {"router_aux_loss_coef": balance / rule.active} if balance else {}
         return super().describe(facts) | {"num_experts_per_tok": rule.active} | weight

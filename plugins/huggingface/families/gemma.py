@@ -1,4 +1,4 @@
-"""Gemma 2, with norms on both sides of each sublayer and soft caps; and Gemma 3, with QK norm for the scores' cap."""
+"""Gemma 2 and Gemma 3."""
 
 from plugformer.plugins.huggingface.families.decoder import HEAD_NORMS, Decoder, forms_of, in_layers
 from plugformer.plugins.huggingface.families.gpt2 import LAST_TOKEN_CLASSIFIER
@@ -33,7 +33,8 @@ class Gemma(Decoder):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        config, scale = super().describe(facts), facts.option("attention", "scale")
+        config = super().describe(facts)
+        scale = facts.option("attention", "scale")
         return config | {
             "query_pre_attn_scalar": max(1, round(scale**-2)) if scale else facts.heads.key_width,
             "final_logit_softcapping": facts.spec.head.options.get("cap"),
@@ -41,7 +42,10 @@ class Gemma(Decoder):
 
 
 class Gemma2(Gemma):
-    model_type, forms = "gemma2", forms_of("Gemma2")
+    """Gemma 2: sandwich norms, logit soft-capping, and a sliding window in some layers."""
+
+    model_type = "gemma2"
+    forms = forms_of("Gemma2")
 
     def body(self, documents: Documents) -> Tree:
         cap = self.config["attn_logit_softcapping"]
@@ -54,7 +58,10 @@ class Gemma2(Gemma):
 
 
 class Gemma3(Gemma):
-    """The text model. Its config may hold `attn_logit_softcapping`, which transformers never applies."""
+    """Gemma 3's text model: sandwich norms, QK-norm, and a sliding window in most layers.
+
+    Its config may hold `attn_logit_softcapping`, which transformers never applies.
+    """
 
     model_type, rope_by_type = "gemma3_text", True
     forms = {

@@ -20,6 +20,8 @@ LAST_TOKEN_CLASSIFIER = Form(
 
 
 class GPT2(Family):
+    """GPT-2: a pre-norm decoder with learned positions and tied embeddings (Radford et al. 2019)."""
+
     model_type, topology, prefix = "gpt2", "decoder_only", "transformer"
     names = {
         "embedding.tokens": "wte",

@@ -1,4 +1,4 @@
-"""gpt-oss: attention sinks, and experts with biases and a clamped activation."""
+"""gpt-oss."""
 
 from collections.abc import Mapping
 
@@ -18,7 +18,11 @@ EXPERTS = {
 
 
 class GptOss(WithExperts):
-    model_type, forms, windows = "gpt_oss", forms_of("GptOss"), "by_type"
+    """gpt-oss: attention sinks, sliding windows, and MoE with biases and a clamped SwiGLU."""
+
+    model_type = "gpt_oss"
+    forms = forms_of("GptOss")
+    windows = "by_type"
     names = {
         **Decoder.names,
         **in_layers({"attention.modifiers.sinks.logits": "self_attn.sinks", "feedforward.router": "mlp.router"}),
@@ -42,7 +46,8 @@ class GptOss(WithExperts):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        config, (rule, hidden) = super().describe(facts), routed(facts)
+        config = super().describe(facts)
+        rule, hidden = routed(facts)
         return config | {
             "num_local_experts": rule.experts,
             "intermediate_size": hidden,

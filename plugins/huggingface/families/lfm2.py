@@ -1,4 +1,4 @@
-"""LFM2: gated short convolutions in most layers, and attention in the others."""
+"""LFM2."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,10 @@ LAYER = {
 
 
 class Lfm2(Decoder):
-    model_type, forms = "lfm2", forms_of("Lfm2", classifier=False)
+    """LFM2: gated short convolutions in most layers, and attention with QK-norm in the others."""
+
+    model_type = "lfm2"
+    forms = forms_of("Lfm2", classifier=False)
     names = {"embedding.tokens": "embed_tokens", "decoder.final_norm": "embedding_norm", **in_layers(LAYER)}
     keys = {"rms_norm_eps": "norm_eps"}
     constants = {"attention_bias": False, "mlp_bias": False, "attention_dropout": 0.0, "hidden_act": "silu"}
@@ -41,11 +44,13 @@ class Lfm2(Decoder):
         return super().attention(index) | {"qk_norm": True}
 
     def feedforward(self, index: int) -> Tree:
-        config, hidden = self.config, self.config["intermediate_size"]
+        config = self.config
+        hidden = self.config["intermediate_size"]
         if config["block_auto_adjust_ff_dim"]:
-            hidden, multiple = 2 * hidden // 3, config["block_multiple_of"]
+            hidden = 2 * hidden // 3
+            multiple = config["block_multiple_of"]
             if (factor := config["block_ffn_dim_multiplier"]) is not None:
-                hidden = -(-int(factor * hidden) // multiple) * multiple
+                hidden = (int(factor * hidden) + multiple - 1) // multiple * multiple
         return {"name": "mlp", "hidden": hidden}
 
     @classmethod

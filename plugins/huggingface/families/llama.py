@@ -1,21 +1,33 @@
-"""Llama; Mistral, which adds a sliding window; and SmolLM3, which leaves RoPE out of some layers."""
+"""Llama, Mistral and SmolLM3."""
 
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of
 from plugformer.plugins.huggingface.family import Facts, Tree
 
 
 class Llama(Decoder):
-    model_type, forms = "llama", forms_of("Llama")
+    """Llama: a pre-norm decoder with RMSNorm, RoPE, SwiGLU and optional GQA (Touvron et al. 2023)."""
+
+    model_type = "llama"
+    forms = forms_of("Llama")
     fixed = {"rope_interleaved": False}
 
 
 class Mistral(Llama):
-    model_type, forms, windows = "mistral", forms_of("Mistral"), "all"
+    """Mistral: Llama with an optional sliding window (Jiang et al. 2023)."""
+
+    model_type = "mistral"
+    forms = forms_of("Mistral")
+    windows = "all"
     fixed = {**Llama.fixed, "attention_bias": False, "mlp_bias": False, "layer_types": None}
 
 
 class SmolLM3(Decoder):
-    model_type, forms, windows, window_switch = "smollm3", forms_of("SmolLM3"), "by_type", True
+    """SmolLM3: Llama with no positional encoding (NoPE) in some layers."""
+
+    model_type = "smollm3"
+    forms = forms_of("SmolLM3")
+    windows = "by_type"
+    window_switch = True
 
     def positional(self, index: int) -> Tree:
         """`no_rope_layers` has a 1 for each layer that does use RoPE."""

@@ -1,4 +1,4 @@
-"""Mamba-2, whose layers are a mixer alone."""
+"""Mamba-2."""
 
 import math
 from collections.abc import Mapping
@@ -22,6 +22,8 @@ LAYER = {
 
 
 class Mamba2(Family):
+    """Mamba-2: a state-space model, with no attention and no MLP (Dao and Gu 2024)."""
+
     model_type, topology, prefix = "mamba2", "decoder_only", "backbone"
     names = {"embedding.tokens": "embeddings", "decoder.final_norm": "norm_f", **in_layers(LAYER)}
     forms = forms_of("Mamba2", classifier=False)
@@ -36,7 +38,8 @@ class Mamba2(Family):
         return {**self.names, **in_layers(dict.fromkeys(self.norms, "mixer.norm"))}
 
     def layouts_at(self, layer: int | None) -> Mapping[str, tuple[Layout, int]]:
-        config, heads = self.config, self.config["num_heads"]
+        config = self.config
+        heads = self.config["num_heads"]
         values, keys = heads * config["head_dim"], config["n_groups"] * config["state_size"]
         return {
             **parts_of(Split((values, values, keys, keys, heads)), "decoder", *INPUTS),
@@ -45,7 +48,8 @@ class Mamba2(Family):
         }
 
     def body(self, documents: Documents) -> Tree:
-        config, (lowest, highest) = self.config, self.config["time_step_limit"]
+        config = self.config
+        lowest, highest = self.config["time_step_limit"]
         return {
             "dim": config["hidden_size"],
             "depth": config["num_hidden_layers"],

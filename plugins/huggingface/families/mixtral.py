@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with a mixture of experts in each layer."""
+"""Mixtral."""
 
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of
 from plugformer.plugins.huggingface.families.experts import WithExperts, expert_names, routed
@@ -6,7 +6,11 @@ from plugformer.plugins.huggingface.family import Facts, Tree
 
 
 class Mixtral(WithExperts):
-    model_type, forms, windows = "mixtral", forms_of("Mixtral"), "all"
+    """Mixtral: Mistral with a mixture of experts in each layer (Jiang et al. 2024)."""
+
+    model_type = "mixtral"
+    forms = forms_of("Mixtral")
+    windows = "all"
     names = {**Decoder.names, **expert_names("block_sparse_moe", ("w1", "w3", "w2"))}
     renamed = {r"\.mlp\.": ".block_sparse_moe."}
     constants = {"attention_bias": False, "mlp_bias": False}

@@ -1,4 +1,4 @@
-"""ModernBERT: an encoder with RoPE, GeGLU and windows in most layers."""
+"""ModernBERT."""
 
 from plugformer.plugins.huggingface import rotary
 from plugformer.plugins.huggingface.families.decoder import FULL, GATE_UP, QKV, SLIDING
@@ -33,6 +33,8 @@ HEAD = {
 
 
 class ModernBert(Family):
+    """ModernBERT: an encoder with RoPE, GeGLU, and a sliding window in most layers (Warner et al. 2024)."""
+
     model_type, topology, prefix = "modernbert", "encoder_only", "model"
     names = {
         "embedding.tokens": "embeddings.tok_embeddings",

@@ -9,6 +9,8 @@ from plugformer.plugins.huggingface.layouts import Fused, Place
 
 
 class NeoX(Family):
+    """GPT-NeoX and Pythia: parallel attention and MLP, with partial RoPE (Black et al. 2022)."""
+
     model_type, topology, prefix = "gpt_neox", "decoder_only", "gpt_neox"
     names = {
         "embedding.tokens": "embed_in",
@@ -36,7 +38,8 @@ class NeoX(Family):
 
     def place(self, ours: str) -> Place:
         """Queries, keys and values alternate head by head."""
-        place, module = super().place(ours), ours.split(".")[-2]
+        place = super().place(ours)
+        module = ours.split(".")[-2]
         if module in QKV:
             return replace(place, layout=Fused(3, self.config["num_attention_heads"]), part=QKV.index(module))
         return place

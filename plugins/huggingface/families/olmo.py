@@ -1,4 +1,4 @@
-"""OLMo 2, with norms after each sublayer and across heads; and OLMo 3, which adds windows."""
+"""OLMo 2 and OLMo 3."""
 
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers
 from plugformer.plugins.huggingface.family import Documents, Tree
@@ -12,7 +12,10 @@ NORMS = {
 
 
 class Olmo2(Decoder):
-    model_type, forms = "olmo2", forms_of("Olmo2")
+    """OLMo 2: a norm after each sublayer, and QK-norm across heads."""
+
+    model_type = "olmo2"
+    forms = forms_of("Olmo2")
     names = {**Decoder.names, **in_layers(NORMS)}
     constants = {"mlp_bias": False}
 
@@ -21,4 +24,9 @@ class Olmo2(Decoder):
 
 
 class Olmo3(Olmo2):
-    model_type, forms, windows, rope_by_type = "olmo3", forms_of("Olmo3"), "by_type", True
+    """OLMo 3: OLMo 2 with a sliding window in some layers."""
+
+    model_type = "olmo3"
+    forms = forms_of("Olmo3")
+    windows = "by_type"
+    rope_by_type = True

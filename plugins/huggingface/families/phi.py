@@ -1,4 +1,4 @@
-"""Phi-3, which stores its projections fused."""
+"""Phi-3."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,12 @@ from plugformer.plugins.huggingface.layouts import Fused, Layout, Split
 
 
 class Phi3(Decoder):
-    model_type, forms, windows, partial_rope = "phi3", forms_of("Phi3"), "all", True
+    """Phi-3: Llama with fused QKV and gate-up weights (Abdin et al. 2024)."""
+
+    model_type = "phi3"
+    forms = forms_of("Phi3")
+    windows = "all"
+    partial_rope = True
     names = {
         **Decoder.names,
         **in_layers(dict.fromkeys(QKV, "self_attn.qkv_proj") | dict.fromkeys(GATE_UP, "mlp.gate_up_proj")),
@@ -21,8 +26,8 @@ class Phi3(Decoder):
         return parts_of(Split((queries, keys, keys)), "decoder", *QKV) | parts_of(Fused(2), "decoder", *GATE_UP)
 
     def body(self, documents: Documents) -> Tree:
-        rate = self.config["resid_pdrop"]
-        return super().body(documents) | ({"layers": {"every1": {"dropout": rate}}} if rate else {})
+        dropout = self.config["resid_pdrop"]
+        return super().body(documents) | ({"layers": {"every1": {"dropout": dropout}}} if dropout else {})
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:

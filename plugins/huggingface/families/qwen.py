@@ -1,4 +1,4 @@
-"""Qwen2, with biases on queries, keys and values; Qwen3, with QK norm; and Qwen3 with experts."""
+"""Qwen2, Qwen3 and Qwen3-MoE."""
 
 from typing import ClassVar
 
@@ -8,7 +8,12 @@ from plugformer.plugins.huggingface.family import Facts, Tree
 
 
 class Qwen2(Decoder):
-    model_type, forms, windows, window_switch = "qwen2", forms_of("Qwen2"), "by_type", True
+    """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+
+    model_type = "qwen2"
+    forms = forms_of("Qwen2")
+    windows = "by_type"
+    window_switch = True
     constants = {"attention_bias": True, "mlp_bias": False}
 
     def attention(self, index: int) -> Tree:
@@ -16,7 +21,11 @@ class Qwen2(Decoder):
 
 
 class Qwen3(Decoder):
-    model_type, forms, window_switch = "qwen3", forms_of("Qwen3"), True
+    """Qwen3: Llama with QK-norm."""
+
+    model_type = "qwen3"
+    forms = forms_of("Qwen3")
+    window_switch = True
     windows: ClassVar[str | None] = "by_type"
     names = {**Decoder.names, **HEAD_NORMS}
     constants = {"mlp_bias": False}
@@ -26,7 +35,10 @@ class Qwen3(Decoder):
 
 
 class Qwen3Moe(WithExperts, Qwen3):
-    model_type, forms = "qwen3_moe", forms_of("Qwen3Moe")
+    """Qwen3-MoE: Qwen3 with a mixture of experts."""
+
+    model_type = "qwen3_moe"
+    forms = forms_of("Qwen3Moe")
     windows: ClassVar[str | None] = "all"
     names = {**Qwen3.names, **expert_names("mlp")}
 

@@ -1,4 +1,4 @@
-"""Qwen3-Next: Gated DeltaNet in most layers, gated attention in the others, and experts beside a gated shared one."""
+"""Qwen3-Next."""
 
 from collections.abc import Mapping
 
@@ -26,7 +26,12 @@ DELTA = {
 
 
 class Qwen3Next(Qwen3Moe):
-    model_type, forms, windows, partial_rope = "qwen3_next", forms_of("Qwen3Next"), None, True
+    """Qwen3-Next: Gated DeltaNet in most layers, gated attention in the others, and MoE with a shared expert."""
+
+    model_type = "qwen3_next"
+    forms = forms_of("Qwen3Next")
+    windows = None
+    partial_rope = True
     names = {
         **Qwen3Moe.names,
         **in_layers(dict.fromkeys(QUERY_AND_GATE, "self_attn.q_proj")),
@@ -46,7 +51,8 @@ class Qwen3Next(Qwen3Moe):
 
     def layouts_at(self, layer: int | None) -> Mapping[str, tuple[Layout, int]]:
         """The fused projections go key head by key head."""
-        config, heads = self.config, self.config["linear_num_key_heads"]
+        config = self.config
+        heads = self.config["linear_num_key_heads"]
         if not self.is_linear(layer):
             return {**self.layouts, **parts_of(Fused(2, config["num_attention_heads"]), "decoder", *QUERY_AND_GATE)}
         key = config["linear_key_head_dim"]
@@ -64,7 +70,8 @@ class Qwen3Next(Qwen3Moe):
     def layer(self, index: int) -> Tree:
         if not self.is_linear(index):
             return super().layer(index)
-        config, heads = self.config, self.config["linear_num_key_heads"]
+        config = self.config
+        heads = self.config["linear_num_key_heads"]
         if config["linear_num_value_heads"] % heads:
             self.refuse("linear_num_value_heads", config["linear_num_value_heads"])
         mixer = {

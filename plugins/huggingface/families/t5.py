@@ -1,4 +1,4 @@
-"""T5, and T5 1.1 and Flan-T5, which gate the feed-forward layer and untie the head."""
+"""T5, T5 1.1 and Flan-T5."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plugformer.plugins.huggingface.family import (
-    TABLE,
+    TOKEN_EMBEDDING,
     Documents,
     Facts,
     Family,
@@ -20,7 +20,7 @@ from plugformer.plugins.huggingface.family import (
 from plugformer.plugins.huggingface.layouts import Place
 
 SHARED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-"""Further names of the one token table."""
+"""Further names of the one token embedding."""
 
 
 def _stack(name: str, attentions: dict[str, str]) -> dict[str, str]:
@@ -40,6 +40,8 @@ def _stack(name: str, attentions: dict[str, str]) -> dict[str, str]:
 
 
 class T5(Family):
+    """T5, T5 1.1 and Flan-T5: an encoder-decoder with RMSNorm and a relative position bias (Raffel et al. 2020)."""
+
     model_type, topology, prefix = "t5", "encoder_decoder", ""
     names = {
         "embedding.tokens": "shared",
@@ -50,15 +52,15 @@ class T5(Family):
         ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"),
         Form({"name": "lm", "tied": True}, {"head.output": "lm_head"}),
     )
-    # The first checkpoints hold a bias table for cross-attention, which has never been used.
+    # The first checkpoints hold a relative position bias for cross-attention, which has never been used.
     ignored = (r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",)
 
     def inspect(self, stored: Mapping[str, Tensor]) -> Tree:
         """transformers 5 writes every T5 as tied, and unties one whose output matrix is stored apart."""
         if self.config["scale_decoder_outputs"] or "lm_head.weight" not in stored:
             return {}
-        table = next((name for name in ("shared.weight", *SHARED) if name in stored), "lm_head.weight")
-        return {"_untied": not torch.equal(stored[table], stored["lm_head.weight"])}
+        embedding = next((name for name in ("shared.weight", *SHARED) if name in stored), "lm_head.weight")
+        return {"_untied": not torch.equal(stored[embedding], stored["lm_head.weight"])}
 
     @property
     def tied(self) -> bool:
@@ -71,10 +73,11 @@ class T5(Family):
         place = super().place(ours)
         if self.config["is_gated_act"] and ours.endswith(".up.weight"):
             return Place((place.names[0].replace(".wi.", ".wi_1."),))
-        return replace(place, names=(*place.names, *SHARED)) if ours == TABLE else place
+        return replace(place, names=(*place.names, *SHARED)) if ours == TOKEN_EMBEDDING else place
 
     def body(self, documents: Documents) -> Tree:
-        config, dropout = self.config, self.config["dropout_rate"]
+        config = self.config
+        dropout = self.config["dropout_rate"]
         width = None if config["d_kv"] * config["num_heads"] == config["d_model"] else config["d_kv"]
         attention = {"name": "mha", "scale": 1.0, "head_dim": width, "dropout": dropout}
         return {

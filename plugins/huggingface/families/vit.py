@@ -1,4 +1,4 @@
-"""The Vision Transformer."""
+"""Vision Transformer (ViT)."""
 
 import math
 from dataclasses import replace
@@ -14,6 +14,8 @@ FILTERS = {"0": "nearest", "1": "lanczos", "2": "bilinear", "3": "bicubic"}
 
 
 class ViT(Family):
+    """Vision Transformer (ViT): a pre-norm encoder over image patches (Dosovitskiy et al. 2021)."""
+
     model_type, topology, prefix = "vit", "encoder_only", "vit"
     names = {
         "embedding.projection": "embeddings.patch_embeddings.projection",
@@ -66,7 +68,8 @@ class ViT(Family):
         return body | {"block": "pre_norm", "max_length": math.prod(grid) + 1, "embedding": embedding}
 
     def _preprocessing(self, stored: Tree) -> Tree:
-        size, wanted = stored.get("size"), _pair(self.config["image_size"])
+        size = stored.get("size")
+        wanted = _pair(self.config["image_size"])
         sides = [size.get("height"), size.get("width")] if isinstance(size, dict) else _pair(size)
         if size is not None and sides != wanted:
             self.refuse(f"{PREPROCESSOR}: a size other than the model's, size", size)

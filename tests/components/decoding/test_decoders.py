@@ -7,7 +7,7 @@ import torch
 
 import plugformer
 from plugformer import component
-from plugformer.components.decoding.beam import best_tokens
+from plugformer.components.decoding.beam import blockwise_topk
 from support import small
 from support.peers import tiny
 
@@ -182,7 +182,7 @@ def test_the_best_tokens_by_blocks_are_those_of_a_sort(vocabulary, device):
     logits[1, -3:] += 10
     logits[2, :3] += 10
     logits[3, 4:] = -torch.inf
-    scores, chosen = best_tokens(logits, 4)
+    scores, chosen = blockwise_topk(logits, 4)
     expected = logits.sort(descending=True)
     assert torch.equal(scores, expected.values[:, :4])
     assert torch.equal(chosen, expected.indices[:, :4])
