@@ -1,7 +1,8 @@
 """The public Python interface. Everything here is also `plugformer.<name>`."""
 
+from importlib import import_module
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from plugformer.analysis.scaling_law import ScalingLaw
 from plugformer.blueprint import create_model
@@ -74,11 +75,22 @@ from plugformer.registry.errors import (
 from plugformer.registry.hooks import CONTRACT_VERSION, hookimpl
 from plugformer.registry.options import Bounds, Count, Index, NonNegative, Positive, Rate, Share
 from plugformer.tasks.tokens import for_head
-from plugformer.workflows.ablating import Ablation, ablate
 from plugformer.workflows.evaluating import evaluate
 from plugformer.workflows.fitting import fit_scaling_law
-from plugformer.workflows.multirun import multirun
 from plugformer.workflows.training import Run, train
+
+# Sweeps need SciPy and Matplotlib, which are slow to import, so these three names are imported on first use.
+if TYPE_CHECKING:
+    from plugformer.workflows.ablating import Ablation, ablate
+    from plugformer.workflows.multirun import multirun
+else:
+
+    def __getattr__(name: str) -> Any:
+        modules = {"ablate": "ablating", "Ablation": "ablating", "multirun": "multirun"}
+        if name not in modules:
+            raise AttributeError(f"module 'plugformer.api' has no attribute '{name}'")
+        return getattr(import_module(f"plugformer.workflows.{modules[name]}"), name)
+
 
 # fmt: off
 __all__ = [  # noqa: RUF022

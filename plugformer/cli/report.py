@@ -8,7 +8,7 @@ from plugformer.composition.overrides import as_tree
 from plugformer.composition.sweep import resolve_sweep
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.discovery import sweep_in
-from plugformer.workflows.sweeping import publish
+from plugformer.workflows.ablating import publish
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,12 +1,28 @@
-"""An ablation, from its overrides to its results."""
+"""`plugformer ablate`: plan the cells, run those that are not finished, and publish the report."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
+
+from rich.console import Console
 
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
-from plugformer.workflows.session import Terminal, afresh
+from plugformer.registry.errors import ConfigError
+from plugformer.stored.runs import RESULT, RUN
+from plugformer.sweeps.analysis.summary import Summary, summarise
+from plugformer.sweeps.designing.plan import RUNS, Plan, Planner
+from plugformer.sweeps.manifest import MANIFEST, Sweep
+from plugformer.sweeps.outcomes import Outcome
+from plugformer.sweeps.reporting.files import FIGURES, FILES, write_report
+from plugformer.sweeps.reporting.formats.records import arm_records, run_rows, scaling_records
+from plugformer.sweeps.reporting.formats.terminal import show, show_table
+from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, costs_shown, printable
+from plugformer.sweeps.running.cells import Cell
+from plugformer.sweeps.running.executor import resources_for, run_cells
+from plugformer.utils.storage import remove
+from plugformer.workflows.session import Terminal, isolated
 
 
 @dataclass(frozen=True)
@@ -30,14 +46,106 @@ def ablate(
     config_dirs: Location | Iterable[Location] = (),
     config_name: str | None = None,
 ) -> Ablation:
-    """What `plugformer ablate` does with these overrides. Called again, it runs only what is new."""
-    # Reports need SciPy and Matplotlib, for which `plugformer.build` should not have to wait.
-    from plugformer.sweeps.designing.plan import Planner
-    from plugformer.sweeps.reporting.formats.records import arm_records, run_rows, scaling_records
-    from plugformer.workflows.sweeping import carry_out
+    """What `plugformer ablate` does with these overrides. Called again, it runs only what is new.
 
-    workspace = Workspace.of(config_dirs, plugins, config_name)
-    with afresh():
+    A dry run writes nothing, and returns the results that the folder already holds.
+    """
+    workspace, terminal = Workspace.of(config_dirs, plugins, config_name), Terminal(quiet)
+    with isolated():
         plan = Planner(overrides, workspace).plan()
-        summary = carry_out(plan, workspace, Terminal(quiet), dry_run)
+        _refuse_folder_of_train(plan.folder)
+        expected = plan.pruned_by_carried_lr()
+        _show_plan(expected, terminal.console())
+        if dry_run:
+            summary = summarise(expected.sweep, plan.folder)
+        else:
+            _retire_report(expected, terminal)
+            summary = publish(_run(plan, terminal), plan.folder, terminal.console())
     return Ablation(plan.folder, arm_records(summary), run_rows(summary), summary.whole, scaling_records(summary))
+
+
+def publish(sweep: Sweep, folder: Path, console: Console, metric: str | None = None) -> Summary:
+    """Write the report's files, and print its tables."""
+    summary = summarise(sweep, folder, metric)
+    write_report(summary, folder)
+    show(summary, console)
+    console.print(f"\nWrote {folder / 'report.html'}, {', '.join(FILES[:-1])} and {FIGURES}/.", soft_wrap=True)
+    return summary
+
+
+def _run(plan: Plan, terminal: Terminal) -> Sweep:
+    """Run the unfinished cells, stage by stage. Returns the sweep as `sweep.json` holds it at the end."""
+    unfinished = {cell.folder for cell in _unfinished(plan)}
+    if plan.overwrite:
+        for folder in unfinished:
+            (folder / RESULT).unlink(missing_ok=True)
+    keys = {"resume": not plan.overwrite, "overwrite": plan.overwrite}
+    # Counting the finished cells too gives a resumed run the threads that it would have had the first time.
+    resources = resources_for(plan.cells, plan.settings)
+    try:
+        for stage in plan.stages():
+            current = plan.pruned_by_carried_lr()
+            current.sweep.write(plan.folder)
+            due = unfinished & {cell.folder for cell in current.cells}
+            if cells := [cell for cell in stage if cell.folder in due]:
+                run_cells(cells, plan.settings, resources, plan.folder, terminal.console(), keys)
+    except KeyboardInterrupt:
+        terminal.note(f"The runs so far are in {plan.folder}. Run the command again to carry on.")
+        raise
+    return current.sweep
+
+
+def _unfinished(plan: Plan) -> list[Cell]:
+    return [cell for cell in plan.cells if plan.overwrite or not Outcome.read(cell.folder).settled]
+
+
+def _refuse_folder_of_train(folder: Path) -> None:
+    if any((run / name).exists() for run in (folder, folder / "0") for name in (RUN, RESULT)):
+        raise ConfigError(f"out={folder} holds the results of `plugformer train`. Choose another folder.")
+
+
+def _retire_report(plan: Plan, terminal: Terminal) -> None:
+    """Remove the last report, which could pass for this sweep's. Archive it if it covers runs that this one lacks."""
+    folder = plan.folder
+    if not (folder / MANIFEST).exists():
+        return
+    files = [folder / name for name in (*FILES, FIGURES) if (folder / name).exists()]
+    covered = {folder / run.folder for arm in Sweep.read(folder).arms for run in arm.runs}
+    if files and not covered <= {cell.folder for cell in plan.cells}:
+        archive = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
+        archive.mkdir(parents=True)
+        for file in files:
+            file.rename(archive / file.name)
+        terminal.say(f"The earlier report is now in {archive}")
+    for file in files:
+        remove(file)
+
+
+def _show_plan(plan: Plan, console: Console) -> None:
+    for group in plan.groups:
+        arms = [plan.sweep.arms[i] for i in group.members]
+        keys = costs_shown([arm.costs for arm in arms], ("parameters", "active_parameters", "flops_per_token"))
+        columns = ["arm", *(COSTS[key][0] for key in keys), "runs"]
+        rows = [[arm.name, *cost_cells(arm.costs, keys), str(len(arm.runs))] for arm in arms]
+        if any(arm.matched for arm in arms):
+            columns.append("matched by")
+            rows = [[*row, " ".join(arm.matched)] for row, arm in zip(rows, arms, strict=True)]
+        title = f"Plan for {group.name}: {group.metric} against {arms[0].name}"
+        notes = [group.note] if group.note else []
+        show_table(Table(title, columns, rows, notes, words=(0, len(keys) + 2)), console)
+    console.print("", *map(printable, _plan_notes(plan)), sep="\n", soft_wrap=True)
+
+
+def _plan_notes(plan: Plan) -> list[str]:
+    lines = [*plan.arm_notes, *plan.sweep.notes]
+    if unused := set(plan.folder.glob(f"{RUNS}/*/seed-*")) - {cell.folder for cell in plan.cells}:
+        lines.append(
+            f"{len(unused):,} earlier runs here have other settings, data or code. They are kept, and not used."
+        )
+    flops = [plan.flops[cell.folder] for cell in plan.cells]
+    if any(flops):
+        timed = ", apart from the runs under train.seconds" if None in flops else ""
+        lines.append(f"Training takes {sum(filter(None, flops)):.3g} FLOPs in all{timed}.")
+    to_run = len(_unfinished(plan))
+    lines.append(f"{to_run:,} to run and {len(plan.cells) - to_run:,} already finished, in {plan.folder}")
+    return lines

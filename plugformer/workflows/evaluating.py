@@ -1,4 +1,4 @@
-"""Scoring trained models."""
+"""`plugformer eval`: scoring trained models."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ from plugformer.training.evaluation import final_metrics
 from plugformer.training.folder.log import finite_or_null
 from plugformer.training.job import Job
 from plugformer.training.scoring import scoring_job
-from plugformer.workflows.session import Terminal, afresh, configs, refuse_hydra_keys, refuse_multirun
+from plugformer.workflows.session import Terminal, configs, isolated, refuse_hydra_keys, refuse_multirun
 
 
 @dataclass(frozen=True)
 class Scores:
     label: str
-    """What sets it apart in a multirun."""
+    """The overrides that set it apart in a multirun."""
     job: Job
     metrics: dict[str, float]
     notes: list[str]
@@ -26,7 +26,8 @@ class Scores:
         job, task = self.job, self.job.run.task.name
         length = job.run.train.length if "length" in job.config.registry["task"][task].needs else None
         about = {"task": task, "length": length, "data_hash": job.data_hash, "notes": self.notes}
-        return {**({"overrides": self.label} if self.label else {}), **finite_or_null(self.metrics), **about}
+        label = {"overrides": self.label} if self.label else {}
+        return {**label, **finite_or_null(self.metrics), **about}
 
 
 def evaluate(
@@ -49,13 +50,12 @@ def evaluate_each(
 ) -> Iterator[Scores]:
     """Every model is checked before the first is scored."""
     refuse_hydra_keys(overrides, "eval")
-    with afresh():
+    with isolated():
         jobs = [(label, *scoring_job(config, file)) for label, config in configs(overrides, workspace, multirun)]
         refuse_idle_init(*(job.blueprint for _, job, _ in jobs))
         for _, job, _ in jobs:
             refuse_leaks(job, "scored")
-        for note in dict.fromkeys(note for _, job, notes in jobs for note in notes if job.ranks.leads):
-            terminal.note(note)
+        terminal.notes(note for _, job, notes in jobs if job.ranks.leads for note in notes)
         for label, job, notes in jobs:
             with job.ranks.joined(job.hardware):
                 metrics = final_metrics(job.blueprint.create().to(job.hardware.device).float(), job)

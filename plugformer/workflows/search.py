@@ -1,31 +1,31 @@
-"""A multirun whose jobs a Hydra sweeper plugin, such as Optuna's, chooses by the results so far."""
+"""`train -m` under a Hydra sweeper plugin, such as Optuna's, which chooses each trial by the results so far.
+
+Trials are prepared and trained like any other cells. They pass through no executor, since a sweeper calls Hydra's
+launcher itself.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from omegaconf import DictConfig, OmegaConf
 
-from plugformer.composition.overrides import first_value, key_of, parse, quoted, root_of
-from plugformer.composition.run import RUN_ROOTS
-from plugformer.composition.spec import Tree
+from plugformer.composition.overrides import first_value, key_of, parse, root_of
 from plugformer.composition.sweep import resolve_sweep
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError, PlugformerError, suggest
-from plugformer.sweeps.designing.grid import Grid, with_stored
+from plugformer.sweeps.designing.grid import with_sweeper_params
 from plugformer.sweeps.outcomes import Outcome
-from plugformer.sweeps.running.launch import BARE, hydra_multirun
-from plugformer.sweeps.running.launcher import DIRECTORY
-from plugformer.sweeps.running.numbering import clear, numbered
+from plugformer.sweeps.running.cells import Cell, Preparer, reason_for
+from plugformer.sweeps.running.hydra_launcher import hydra_multirun
+from plugformer.sweeps.running.numbering import clear_if_overwriting, multirun_folder, numbered_runs
 from plugformer.sweeps.running.progress_files import ProgressFiles
-from plugformer.sweeps.running.sharing import Resources
-from plugformer.sweeps.running.worker import Cell, Worker, reason_for, record_failure
-from plugformer.training import checks
-from plugformer.training.job import Job
-from plugformer.workflows.grid_runs import launcher_and_folder
+from plugformer.sweeps.running.resources import Resources
+from plugformer.sweeps.running.settings import LaunchSettings, task_overrides
+from plugformer.sweeps.running.worker import Worker
 from plugformer.workflows.session import Terminal
 
 DIRECTIONS = {
@@ -33,110 +33,112 @@ DIRECTIONS = {
     "optim.maximize": (False, True),
     "ax_config.experiment.minimize": (True, False),
 }
-"""Where the sweepers of Optuna, Nevergrad and Ax are told that lower is better, or higher."""
+"""For the sweepers of Optuna, Nevergrad and Ax: a key, and its values where lower and where higher is better."""
 
 
 @dataclass(frozen=True)
-class Trials:
-    """Hydra's task function. Like the worker, it holds only plain values, so that a launcher can send it anywhere."""
+class Objective:
+    """Hydra's task function: train one trial, and return its score. Like the worker, it can be sent anywhere."""
 
     worker: Worker
     fixed: list[str]
+    """The overrides that every trial has."""
     folder: Path
     first_number: int
     metric: str
-    higher: bool
+    higher_is_better: bool
     terminal: Terminal
 
     def __call__(self, config: DictConfig) -> float:
         """A trial that is refused, fails or diverges gets the worst score there is."""
         hydra = HydraConfig.get()
-        number, own = self.first_number + int(hydra.job.num), list(hydra.overrides.task)
-        cell = Cell(" ".join([f"#{number}", *own]), [*self.fixed, *own], self.folder / str(number), 0)
+        number = self.first_number + hydra.job.num
+        chosen = list(hydra.overrides.task)[len(task_overrides(self.fixed)) :]
+        label, folder = " ".join([f"#{number}", *chosen]), self.folder / str(number)
+        self._train(number, label, [*self.fixed, *chosen], folder)
+        outcome = Outcome.read(folder)
+        if (score := outcome.metrics.get(self.metric)) is None:
+            self.terminal.say(f"{label}: {outcome.status}: {outcome.error}")
+            return -math.inf if self.higher_is_better else math.inf
+        self.terminal.say(f"{label}: {self.metric} {score:.4f}")
+        return score
+
+    def _train(self, number: int, label: str, overrides: list[str], folder: Path) -> None:
+        preparer = Preparer(self.worker.workspace)
         try:
-            checks.refuse_leaks(Job.prepare(self.worker.workspace.configure(cell.overrides)), "trained")
+            checked = preparer.check(preparer.job(overrides), f"the trial {label}")
         except Exception as error:
-            record_failure(cell, reason_for(error), {})
+            Cell(label, overrides, folder).record_failure(reason_for(error))
         else:
-            self.worker.run(number, cell)
-        outcome = Outcome.read(cell.folder)
-        score = outcome.metrics.get(self.metric)
-        ending = f"{outcome.status}: {outcome.error}" if score is None else f"{self.metric} {score:.4f}"
-        self.terminal.say(f"{cell.label}: {ending}")
-        return score if score is not None else -math.inf if self.higher else math.inf
+            self.terminal.notes([checked.warning])
+            self.worker.run(number, checked.cell(label, overrides, folder))
 
 
-def run_search(given: Sequence[str], workspace: Workspace, terminal: Terminal) -> dict[Path, str]:
-    """Returns the trials' folders, whose results hold any errors. Only one trial can be checked beforehand."""
-    files, texts = workspace.files(), with_stored(given, workspace).values()
+def run_search(overrides: Sequence[str], workspace: Workspace, terminal: Terminal) -> list[Path]:
+    """Returns the new trials' folders. Only the trial with every key's first value can be checked beforehand."""
+    files, texts = workspace.files(), with_sweeper_params(overrides, workspace)
     swept = [text for text in texts if parse(text).is_sweep_override()]
     fixed = [files.as_typed(text) for text in texts if text not in swept]
-    corner = [*fixed, *(first_value(text, files.names) for text in swept)]
-    first = workspace.configure(corner)
-    job = Job.prepare(first.for_model("train", *RUN_ROOTS, "metric"))
-    launcher, folder = launcher_and_folder(Grid({key_of(text): [text] for text in corner}), first)
-    metrics = job.metrics
-    if (metric := resolve_sweep(*first.layers).metric or job.headline) not in metrics:
-        raise ConfigError(f"metric={metric}: the runs do not report that. {suggest(metric, metrics)}")
-    primary = _primary(first.hydra, swept, _direction(first.hydra["sweeper"], fixed, metric, metrics[metric]))
-    if job.run.overwrite and not job.run.resume:
-        clear(folder, [] if job.run.pretrained is None else [job.run.pretrained])
-    earlier = numbered(folder)
-    for note in filter(None, [*job.notes, job.starting_note]):
-        terminal.note(note)
-    terminal.say(f"Searching for the {'highest' if metrics[metric] else 'lowest'} {metric}, in {folder}")
+    first_values = [first_value(text, files.names) for text in swept]
+    first = workspace.configure([*fixed, *first_values])
+    fixed = [text for text in fixed if root_of(text) != "metric"]  # it is the search's key, and no run's
+    job = Preparer(workspace).job([*fixed, *first_values])
+    settings = LaunchSettings.of(texts, workspace, first)
+    folder = multirun_folder(first.run, settings)
+    metric = resolve_sweep(*first.layers).metric or job.headline
+    if metric not in job.metrics:
+        raise ConfigError(f"metric={metric}: the runs do not report that. {suggest(metric, job.metrics)}")
+    higher_is_better = job.metrics[metric]
+    config = settings.compose(folder)
+    _set_direction(config.hydra.sweeper, fixed, metric, higher_is_better)
+
+    clear_if_overwriting(folder, [job.run])
+    earlier = numbered_runs(folder)
+    first_number = int(earlier[-1].name) + 1 if earlier else 0
+    terminal.notes([*job.notes, job.starting_note])
+    terminal.say(f"Searching for the {'highest' if higher_is_better else 'lowest'} {metric}, in {folder}")
     with ProgressFiles.within(folder) as progress_files:
-        resources = Resources() if launcher.workers is None else Resources.among(launcher.workers)
-        worker = Worker(workspace, progress_files, resources, {})
-        own = [text for text in fixed if root_of(text) != "metric"]
-        start = int(earlier[-1].name) + 1 if earlier else 0
-        trials = Trials(worker, own, folder, start, metric, metrics[metric], terminal)
-        limits = [text for text in launcher.limits if not text.startswith("hydra.sweeper.")]
-        with files.own_hydra(groups=False):
-            ConfigStore.instance().store("search", primary)
-            arguments = [*swept, *limits, f"{DIRECTORY}={quoted(folder.resolve())}"]
-            try:
-                hydra_multirun(lambda config: trials(config), None, "search", arguments)
-            except (PlugformerError, OSError):
-                raise
-            except Exception as error:
-                raise ConfigError(f"The sweeper stopped. {reason_for(error)}") from error
-    _say_best(numbered(folder), metric, metrics[metric], terminal)
-    return {place: "" for place in numbered(folder) if place not in earlier}
+        resources = Resources() if settings.workers is None else Resources.among(settings.workers)
+        worker = Worker(workspace, progress_files, resources)
+        _sweep(config, Objective(worker, fixed, folder, first_number, metric, higher_is_better, terminal), swept)
+    trials = numbered_runs(folder)
+    _say_best(trials, metric, higher_is_better, terminal)
+    return [trial for trial in trials if trial not in earlier]
 
 
-def _direction(sweeper: Tree, typed: Sequence[str], metric: str, higher: bool) -> Tree:
-    """The sweeper's settings, made to look the metric's way. Its default would look for the lowest accuracy."""
-    settings = OmegaConf.create(sweeper)
-    for key, values in DIRECTIONS.items():
-        if (now := OmegaConf.select(settings, key)) is not None and now != values[higher]:
-            if f"hydra.sweeper.{key}" in map(key_of, typed):
-                better = "higher" if higher else "lower"
-                raise ConfigError(f"hydra.sweeper.{key}={now}, but a {better} {metric} is better. Leave it out.")
-            OmegaConf.update(settings, key, values[higher])
-    return dict(OmegaConf.to_container(settings))  # type: ignore[arg-type]
+def _sweep(config: DictConfig, objective: Objective, swept: list[str]) -> None:
+    if "params" in config.hydra.sweeper:
+        config.hydra.sweeper.params = {}  # `swept` holds them, unless the command line replaced them
+    try:
+        with hydra_multirun(config, objective.worker.workspace, objective.fixed) as context:
+            plugins = Plugins.instance()
+            sweeper = plugins.instantiate_sweeper(hydra_context=context, task_function=objective, config=config)
+            sweeper.sweep(arguments=swept)
+    except (PlugformerError, OSError):
+        raise
+    except Exception as error:
+        raise ConfigError(f"The sweeper stopped. {reason_for(error)}") from error
 
 
-def _primary(hydra: Tree, swept: Sequence[str], sweeper: Tree) -> Tree:
-    """Hydra composes a config for each trial, which goes unused. It need only hold the keys that are swept."""
-    config = OmegaConf.create()
-    for text in swept:
-        OmegaConf.update(config, key_of(text), None, force_add=True)
-    own = {
-        "sweeper": sweeper | ({"params": {}} if "params" in sweeper else {}),
-        "launcher": hydra["launcher"],
-        "callbacks": hydra["callbacks"],
-        "sweep": {"subdir": ""},
-        "job": {"name": "plugformer", "chdir": False, "env_set": hydra["job"]["env_set"]},
-    }
-    defaults = [*BARE["defaults"], {"override hydra/sweeper": None}, {"override hydra/launcher": None}]
-    keys: Tree = OmegaConf.to_container(config)  # type: ignore[assignment]
-    return {**keys, "defaults": defaults, "hydra": BARE["hydra"] | own}
+def _set_direction(sweeper: DictConfig, typed: Sequence[str], metric: str, higher_is_better: bool) -> None:
+    """Tell the sweeper which way is better. By default it would look for the lowest accuracy."""
+    for key, (lower, higher) in DIRECTIONS.items():
+        wanted = higher if higher_is_better else lower
+        current = OmegaConf.select(sweeper, key)
+        current = getattr(current, "name", current)  # Optuna's is an enum
+        if current is None or current == wanted:
+            continue
+        if f"hydra.sweeper.{key}" in map(key_of, typed):
+            better = "higher" if higher_is_better else "lower"
+            raise ConfigError(f"hydra.sweeper.{key}={current}, but a {better} {metric} is better. Leave it out.")
+        OmegaConf.update(sweeper, key, wanted)
 
 
-def _say_best(places: Sequence[Path], metric: str, higher: bool, terminal: Terminal) -> None:
-    outcomes = {place: Outcome.read(place) for place in places}
-    if scores := {place: outcome.metrics[metric] for place, outcome in outcomes.items() if metric in outcome.metrics}:
-        best = (max if higher else min)(scores, key=scores.__getitem__)
-        own = [text for text in outcomes[best].result["overrides"] if root_of(text) not in ("hydra", "out")]
-        terminal.say(f"The best {metric} is {scores[best]:.4f}, in {best}: {' '.join(own)}")
+def _say_best(trials: Sequence[Path], metric: str, higher_is_better: bool, terminal: Terminal) -> None:
+    outcomes = {trial: Outcome.read(trial) for trial in trials}
+    scores = {trial: outcome.metrics[metric] for trial, outcome in outcomes.items() if metric in outcome.metrics}
+    if scores:
+        pick = max if higher_is_better else min
+        best = pick(scores, key=lambda trial: scores[trial])
+        overrides = [text for text in outcomes[best].result["overrides"] if root_of(text) not in ("hydra", "out")]
+        terminal.say(f"The best {metric} is {scores[best]:.4f}, in {best}: {' '.join(overrides)}")

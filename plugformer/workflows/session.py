@@ -1,9 +1,9 @@
-"""What every workflow does alike: starting afresh, printing, and leaving its caller's process as it found it."""
+"""What the workflows share: printing, reading their overrides, and leaving the caller's process as they found it."""
 
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,18 +19,18 @@ from plugformer.training.job import forget_inputs
 
 PIPED_WIDTH = 160
 
-_one_at_a_time = threading.RLock()
+_workflow_lock = threading.RLock()
 """PyTorch's generator belongs to the whole process, so runs in two threads would draw each other's dropout."""
 
 
-def _unlock() -> None:
+def _reset_lock() -> None:
     """A sweep forks its workers while it holds the lock, and a callback there may start a workflow of its own."""
-    global _one_at_a_time
-    _one_at_a_time = threading.RLock()
+    global _workflow_lock
+    _workflow_lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
+    os.register_at_fork(after_in_child=_reset_lock)
 
 
 class MultirunAsked(ConfigError):
@@ -39,6 +39,8 @@ class MultirunAsked(ConfigError):
 
 @dataclass(frozen=True)
 class Terminal:
+    """`say` prints to stdout and `note` to stderr, unless it is `quiet`."""
+
     quiet: bool = False
 
     def say(self, text: str) -> None:
@@ -49,6 +51,12 @@ class Terminal:
         if not self.quiet:
             print(text, file=sys.stderr)
 
+    def notes(self, texts: Iterable[str | None]) -> None:
+        """Print each distinct note once."""
+        for text in dict.fromkeys(texts):
+            if text:
+                self.note(text)
+
     def console(self, *, stderr: bool = False) -> Console:
         """Prints users' text as text: brackets are not markup, and colons are not emoji."""
         width = None if (sys.stderr if stderr else sys.stdout).isatty() else PIPED_WIDTH
@@ -56,10 +64,10 @@ class Terminal:
 
 
 @contextmanager
-def afresh() -> Iterator[None]:
-    """Files and classes may have changed since the last call. A run sets the threads, and reseeds PyTorch."""
-    with _one_at_a_time, stream("workflow"), torch.inference_mode(False), torch.enable_grad():
-        forget_inputs()
+def isolated() -> Iterator[None]:
+    """Run a workflow on freshly read inputs, and then restore PyTorch's threads, random state and grad mode."""
+    with _workflow_lock, stream("workflow"), torch.inference_mode(False), torch.enable_grad():
+        forget_inputs()  # files and classes may have changed since the last call
         threads = torch.get_num_threads()
         try:
             yield

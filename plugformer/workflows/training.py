@@ -1,9 +1,11 @@
-"""One training run."""
+"""`plugformer train`: one training run, and what the terminal shows of it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from plugformer.blueprint import create_model, refuse_idle_init
 from plugformer.components.architectures import Model
@@ -14,11 +16,11 @@ from plugformer.composition.workspace import Location, Workspace
 from plugformer.registry.contracts.callback import Callback, RunContext
 from plugformer.registry.errors import CheckpointError, ConfigError
 from plugformer.stored.runs import RESULT, RUN, read_record
-from plugformer.training import checks
+from plugformer.training import checks, loop
 from plugformer.training.folder.claim import output_folder
 from plugformer.training.job import Job
-from plugformer.workflows.progress import train_with_progress
-from plugformer.workflows.session import Terminal, afresh, refuse_hydra_keys, refuse_multirun
+from plugformer.training.setup.budgets import length_notes
+from plugformer.workflows.session import Terminal, isolated, refuse_hydra_keys, refuse_multirun
 
 
 @dataclass
@@ -59,27 +61,35 @@ def train(
     config_name: str | None = None,
 ) -> Run:
     """What `plugformer train` does with these overrides. `callbacks` are objects, beside those that keys turn on."""
-    workspace, terminal, keeper = Workspace.of(config_dirs, plugins, config_name), Terminal(quiet), _Keeper()
+    workspace, terminal = Workspace.of(config_dirs, plugins, config_name), Terminal(quiet)
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-    if odd := [callback for callback in callbacks if not isinstance(callback, Callback)]:
-        raise ConfigError(f"callbacks holds {odd[0]!r}. Give instances of subclasses of plugformer.Callback.")
+    if invalid := [callback for callback in callbacks if not isinstance(callback, Callback)]:
+        raise ConfigError(f"callbacks holds {invalid[0]!r}. Give instances of subclasses of plugformer.Callback.")
     refuse_multirun(overrides, workspace, "plugformer.train", "Use plugformer.multirun, or add hydra.mode=RUN.")
     refuse_hydra_keys(overrides, "a single run", "hydra.run.dir")
-    with afresh():
+    with isolated():
         job = Job.prepare(_with_run_dir(workspace.configure(overrides)).for_model("train", *RUN_ROOTS))
         folder = output_folder(job.run, "train")
-        if not (job.run.resume and (folder / RUN).exists()):  # a sweep's job goes on with the overrides it began with
+        # A run that began in a sweep may have an `init` that only other runs used. It resumes with the same overrides.
+        if not (job.run.resume and (folder / RUN).exists()):
             refuse_idle_init(job.blueprint)
         checks.refuse_leaks(job, "trained")
-        for note in filter(None, [*job.notes, job.starting_note]) if job.ranks.leads else ():
-            terminal.note(note)
-        result = train_with_progress(job, folder, terminal, [*callbacks, *[keeper] * (not job.ranks.sharded)])
-    if job.ranks.leads:
-        terminal.say(f"Results are in {folder}")
-    return Run(folder, result if job.ranks.leads else read_record(folder / RESULT) or result, keeper.model)
+        keeper = _ModelKeeper()
+        if not job.ranks.sharded:  # a shard is not a usable model
+            callbacks.append(keeper)
+        if not job.ranks.leads:
+            result = loop.train(job, folder, callbacks=callbacks)
+            return Run(folder, read_record(folder / RESULT) or result, keeper.model)
+        terminal.notes([*job.notes, job.starting_note])
+        result = _train_with_progress_bar(job, folder, terminal, callbacks)
+        _print_result(job, result, terminal)
+    terminal.say(f"Results are in {folder}")
+    return Run(folder, result, keeper.model)
 
 
-class _Keeper(Callback):
+class _ModelKeeper(Callback):
+    """Keeps the trained model, so that `Run.model` need not load it."""
+
     model: Model | None = None
 
     def on_end(self, run: RunContext, result: Mapping[str, Any]) -> None:
@@ -94,3 +104,55 @@ def _with_run_dir(config: Config) -> Config:
     if config.given("out") and not typed:
         return config
     return config if (folder := config.hydra_folder("run")) is None else config.using(out=folder)
+
+
+def _train_with_progress_bar(job: Job, folder: Path, terminal: Terminal, callbacks: Sequence[Callback]) -> Tree:
+    title, latest_loss = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[loss]}")
+    columns = title, BarColumn(), MofNCompleteColumn(), latest_loss, TimeRemainingColumn()
+    console = terminal.console(stderr=True)
+    shown = (console.is_terminal or console.is_jupyter) and not terminal.quiet
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=not shown) as bar:
+        task = bar.add_task("train", total=job.run.train.steps, loss="")
+
+        def update_bar(done: int, loss: float) -> None:
+            bar.update(task, completed=done, loss=f"loss {loss:.3f}")
+
+        return loop.train(job, folder, update_bar, callbacks=callbacks)
+
+
+def _print_result(job: Job, result: Tree, terminal: Terminal) -> None:
+    if result["status"] == "completed":
+        summary = [f"{name} {value:.4f}" for name, value in result["metrics"].items() if value is not None]
+    else:
+        summary = ["diverged (try a lower train.lr)"]
+    size = f"{result['parameters']:,} parameters"
+    active = result.get("costs", {}).get("active_parameters", result["parameters"])
+    if active != result["parameters"]:
+        size += f" ({active:,} active)"
+    summary += [size, f"{result['seconds']:.1f} s"]
+    terminal.say(f"train: {', '.join(summary)}")
+    if "divergence" in result:
+        terminal.say(f"train: {result['error']}")
+    if job.run.train.seconds is not None:  # its number of steps was not known beforehand
+        terminal.notes(length_notes(job.task, job.run, result["steps"]))
+    if "stopped" in result:
+        terminal.say(f"train: stopped after {result['steps']:,} steps: {result['stopped']}")
+    if ranges := _ranges_over_layers(result.get("part_figures", {})):
+        terminal.say(f"train: at the last step, {ranges}")
+
+
+def _ranges_over_layers(figures: Tree) -> str:
+    """Each figure that the parts reported, as "NAME LOWEST to HIGHEST". The keys are "MODULE/NAME"."""
+    by_name: dict[str, list[float]] = {}
+    for key, value in figures.items():
+        if value is not None:
+            by_name.setdefault(key.partition("/")[2], []).append(value)
+    ranges = []
+    for name, values in by_name.items():
+        lowest, highest = _rounded(min(values)), _rounded(max(values))
+        ranges.append(f"{name} {lowest}" if lowest == highest else f"{name} {lowest} to {highest}")
+    return ", ".join(ranges)
+
+
+def _rounded(figure: float) -> str:
+    return f"{figure:.2g}" if 0 < abs(figure) < 0.1 else f"{figure:.2f}"

@@ -12,7 +12,7 @@ import yaml
 
 import plugformer
 from support.runs import result, write
-from support.sweeps import MODEL, TINY
+from support.sweeps import HYDRA_EXTENSIONS, MODEL, RECORDING, TINY, seen_by_callback
 
 pytestmark = pytest.mark.usefixtures("workplace")
 EXPERIMENT = "# @package _global_\ndim: 24\nnorm: {name: layer, eps: 0.1}\ntrain: {steps: 7, lr: 0.5}\n"
@@ -92,13 +92,13 @@ def test_a_sweeper_plugin_is_told_the_headline_and_which_way_is_better():
     )
     search = ["train", "-m", "hydra/sweeper=bisecting"]
     commands = [
-        [*search, *TINY, "-cd", "conf", "experiment=search", "norm=rms,layer,rms", "out=low"],
+        [*search, *TINY, "-cd", "conf", "experiment=search", "norm=rms,layer,rms", "out=low", RECORDING],
         [*search, *MODEL, "task=copy", "task.examples=4", "train.steps=2", "heads=2,3,4", "out=high"],
         [*search, *MODEL, "task=copy", "heads=2,4,8", "hydra.sweeper.direction=minimize"],
         ["ablate", "hydra/sweeper=bisecting"],
     ]
     script = f"from plugformer.cli.main import main; print([main(command) for command in {commands}])"
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1] / "support/sweeper")}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(HYDRA_EXTENSIONS), *sys.path])}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "[0, 1, 2, 2]", done.stdout + done.stderr
     low, high = ([result(f"{folder}/{number}") for number in range(3)] for folder in ("low", "high"))
@@ -110,4 +110,6 @@ def test_a_sweeper_plugin_is_told_the_headline_and_which_way_is_better():
     assert told["low"] == {"direction": "minimize", "scores": [run["metrics"]["val_loss"] for run in low]}
     scores = [high[0]["metrics"]["accuracy"], -math.inf, high[2]["metrics"]["accuracy"]]
     assert told["high"] == {"direction": "maximize", "scores": scores}
+    seen = seen_by_callback("job-0", "low")
+    assert seen["task"] == seen["returned"] == [*TINY, "experiment=search", "out=low", "train.lr=0.01", "norm=rms"]
     assert "a higher accuracy is better" in done.stderr

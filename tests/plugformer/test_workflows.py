@@ -147,3 +147,11 @@ def test_a_multirun_gives_its_runs():
     for function in (plugformer.train, plugformer.evaluate, plugformer.ablate, plugformer.multirun):
         with pytest.raises(plugformer.ConfigError, match="Each override is one string"):
             function(["dim=8"])
+
+
+def test_building_and_training_do_not_wait_for_what_only_sweeps_import():
+    script = (
+        "import sys, plugformer, plugformer.cli.train; plugformer.train;"
+        "assert 'plugformer.sweeps.reporting.tables' not in sys.modules; plugformer.ablate, plugformer.Ablation"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

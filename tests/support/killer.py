@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from plugformer.cli.main import main
-from plugformer.workflows import progress
+from plugformer.training import loop
 
 KILLS = 20
 
@@ -22,8 +22,8 @@ def attempt(arguments, steps, delay, inside_a_save):
     """Kill a run `delay` after it has made some `steps`, or as soon as a save is under way then."""
     heard, tell = os.pipe()
     if (child := os.fork()) == 0:
-        train = progress.train
-        progress.train = lambda job, folder, watch, **rest: train(job, folder, lambda *_: os.write(tell, b"."), **rest)
+        train = loop.train
+        loop.train = lambda job, folder, watch, **rest: train(job, folder, lambda *_: os.write(tell, b"."), **rest)
         os._exit(main(arguments))
     os.close(tell)
     for _ in range(steps):

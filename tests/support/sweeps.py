@@ -11,6 +11,9 @@ TEXT = "".join(
 MODEL = ("dim=16", "depth=1", "heads=2", "device=cpu")
 DATA = ("data=text", "data.path=text.txt", "train.length=16")
 TINY = (*MODEL, *DATA, "train.steps=4", "train.batch_size=8")
+HYDRA_EXTENSIONS = Path(__file__).parent / "sweeper"
+"""On the import path, it offers `hydra/sweeper=bisecting` and the callback that `RECORDING` turns on."""
+RECORDING = "+hydra.callbacks.recording._target_=recording.Recording"
 
 PLUGIN = """
 import os
@@ -59,6 +62,10 @@ def plugformer_register(registry):
 
 def report(folder="out"):
     return json.loads(Path(folder, "report.json").read_text("utf-8"))
+
+
+def seen_by_callback(name, folder="out"):
+    return json.loads(Path(folder, f"seen-{name}.json").read_text())
 
 
 def figures(folder="out"):

@@ -11,16 +11,22 @@ from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_JOBS
 
 
-def with_stored(overrides: Sequence[str], workspace: Workspace) -> dict[str, str]:
-    """By key. An experiment file may hold axes too, as `hydra.sweeper.params`; the command line replaces them."""
-    stored = workspace.hydra_settings(overrides).get("sweeper", {}).get("params") or {}
-    return {key_of(text): text for text in (*(f"{key}={values}" for key, values in stored.items()), *overrides)}
+def with_sweeper_params(overrides: Sequence[str], workspace: Workspace) -> list[str]:
+    """Add the axes that a YAML file holds as `hydra.sweeper.params`. The command line replaces them, key by key."""
+    params = workspace.hydra_settings(overrides).get("sweeper", {}).get("params") or {}
+    return last_of_each_key([*(f"{key}={values}" for key, values in params.items()), *overrides])
+
+
+def last_of_each_key(overrides: Iterable[str]) -> list[str]:
+    """A key that is given twice keeps its first position and takes its last value."""
+    return list({key_of(text): text for text in overrides}.values())
 
 
 def sweep_axes(overrides: Sequence[str], workspace: Workspace) -> dict[str, list[str]]:
     """For each key, in the order given, the single overrides that it takes."""
     files = workspace.files()
-    axes = {key: choices(files.as_typed(text), files.names) for key, text in with_stored(overrides, workspace).items()}
+    texts = with_sweeper_params(overrides, workspace)
+    axes = {key_of(text): choices(files.as_typed(text), files.names) for text in texts}
     for key, values in axes.items():
         if len(set(values)) < len(values):
             raise ConfigError(f"{key} is given the same value twice. List each once.")
@@ -36,7 +42,7 @@ def refuse_varying_out(workspace: Workspace, jobs: Iterable[Sequence[str]]) -> N
     first, *others = jobs
     out = out_of(first)
     for other in map(out_of, others):
-        if other != out and out_of(first) == out:  # otherwise it follows the clock
+        if other != out and out_of(first) == out:  # ${now:...} differs between calls, and is allowed
             raise ConfigError(
                 f"out would be {out} for one run and {other} for another. It is the folder of the whole sweep, in "
                 "which each run gets its own. Take the ${...} out of it."

@@ -1,4 +1,4 @@
-"""What a ladder takes from its smallest size: the base of each arm's parametrization, and perhaps its rate."""
+"""What a ladder takes from its smallest size: the base of each arm's parametrization, and perhaps its learning rate."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,12 +11,12 @@ from plugformer.training.job import Job
 
 
 def smallest_rungs(arms: Sequence[Arm]) -> list[int]:
-    """For each arm, the place of the same arm at the size where it has fewest parameters, and then fewest steps."""
+    """For each arm, the index of the same arm at the size where it has fewest parameters, and then fewest steps."""
     keys = [(arm.task, *arm.unsized) for arm in arms]
     sizes = [(arm.costs["parameters"], arm.settings["train.steps"]) for arm in arms]
     smallest: dict[tuple[str, ...], int] = {}
-    for place in sorted(range(len(arms)), key=sizes.__getitem__):
-        smallest.setdefault(keys[place], place)
+    for index in sorted(range(len(arms)), key=sizes.__getitem__):
+        smallest.setdefault(keys[index], index)
     return [smallest[key] for key in keys]
 
 
@@ -29,15 +29,17 @@ def with_base(variant: Variant, job: Job, smallest: Job, rungs: Sequence[Job]) -
         sizes["base_heads"] = spec.stacks[-1].own.heads
     if len(depths := {len(stack.layers) for stack in spec.stacks}) == 1:  # stacks of unequal depth have no one base
         sizes["base_depth"] = depths.pop()
-    added = [f"parametrization.{key}={size}" for key, size in sizes.items() if options.get(key, 0) is None]
-    return replace(variant, shared=[*variant.shared, *added]) if added and job.run.pretrained is None else variant
+    unset = [key for key in sizes if key in options and options[key] is None]
+    if not unset or job.run.pretrained is not None:
+        return variant
+    return replace(variant, shared=[*variant.shared, *(f"parametrization.{key}={sizes[key]}" for key in unset)])
 
 
-def with_carried_rates(sweep: Sweep, folder: Path) -> Sweep:
-    """Each larger size keeps only the rate that is best so far at the smallest."""
+def with_carried_lr(sweep: Sweep, folder: Path) -> Sweep:
+    """Each larger size keeps only the learning rate that is best so far at the smallest."""
     summaries, arms = summarise(sweep, folder).arms, []
-    for place, (arm, smallest) in enumerate(zip(sweep.arms, smallest_rungs(sweep.arms), strict=True)):
-        if place != smallest:
+    for index, (arm, smallest) in enumerate(zip(sweep.arms, smallest_rungs(sweep.arms), strict=True)):
+        if index != smallest:
             tuned = summaries[smallest]
             runs = [run for run in arm.runs if run.lr == tuned.lr]
             arm = replace(arm, runs=runs, notes=[*arm.notes, _carrying_note(tuned, arm)])

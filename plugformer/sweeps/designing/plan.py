@@ -1,124 +1,136 @@
-"""An ablation, checked in full before anything trains."""
+"""Planning an ablation: its arms and its cells, checked in full before anything trains."""
 
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from plugformer.analysis.costs import costs
+import torch
+
 from plugformer.analysis.flop_check import doubts_about_flops
 from plugformer.blueprint import refuse_idle_init
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, parse, root_of
 from plugformer.composition.run import LENGTH_KEYS, RUN_KEYS
-from plugformer.composition.spec import Choice, ModelSpec
+from plugformer.composition.spec import Choice
 from plugformer.composition.sweep import SweepSpec, resolve_sweep
 from plugformer.composition.workspace import Workspace
 from plugformer.identity.hashing import digest, tokens_digest
+from plugformer.registry.contracts.sight import Sight, Span
 from plugformer.registry.errors import ConfigError, PluginWarning
 from plugformer.registry.limits import MOST_JOBS
-from plugformer.sweeps.designing import matching
-from plugformer.sweeps.designing.grid import refuse_varying_out, sweep_axes
-from plugformer.sweeps.designing.idle_patterns import idle_at
-from plugformer.sweeps.designing.ladders import smallest_rungs, with_base, with_carried_rates
-from plugformer.sweeps.designing.variants import Variant, refuse_swept_settings, told_apart, variants
+from plugformer.sweeps.designing.grid import refuse_varying_out, sweep_axes, with_sweeper_params
+from plugformer.sweeps.designing.ladders import smallest_rungs, with_base, with_carried_lr
+from plugformer.sweeps.designing.matching import costs_of, matched_overrides
+from plugformer.sweeps.designing.variants import Variant, refuse_swept_settings, variants, with_distinct_names
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep
-from plugformer.sweeps.running.launcher import Launcher, searches
-from plugformer.sweeps.running.sharing import Demand
-from plugformer.sweeps.running.worker import Cell, reason_for
+from plugformer.sweeps.running.cells import Cell, Preparer, errors_prefixed
+from plugformer.sweeps.running.settings import LaunchSettings, has_sweeper_plugin
 from plugformer.training import checks
 from plugformer.training.job import Job
 from plugformer.training.setup.budgets import planned_flops
 
 DEFAULT_SEEDS = 3
 RUNS = "runs"
+LONGEST_DENSE_MASK = 4096
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     sweep: Sweep
     groups: list[Group]
     cells: list[Cell]
     """Seed by seed, so that a sweep which is cut short has whole pairs. Arms that resolve alike share theirs."""
     folder: Path
-    launcher: Launcher
+    settings: LaunchSettings
     overwrite: bool
-    remarks: list[str]
-    """What the tasks say about their data."""
-    flops: dict[str, float | None]
-    """What each run will spend on training, by its folder; None under `train.seconds`."""
-    carries_lr: bool = False
+    arm_notes: list[str]
+    """The arms' notes on their data and their weights, each once."""
+    flops: dict[Path, float | None]
+    """What each cell will spend on training, by its folder; None under `train.seconds`."""
+    carries_lr: bool
+
+    def stages(self) -> list[list[Cell]]:
+        """The cells in the order they must run. With `carry_lr`, the smallest size goes before all the others."""
+        if not self.carries_lr:
+            return [self.cells]
+        first = self._cells_of([self.sweep.arms[i] for i in smallest_rungs(self.sweep.arms)])
+        folders = {cell.folder for cell in first}
+        return [first, [cell for cell in self.cells if cell.folder not in folders]]
 
     def pruned_by_carried_lr(self) -> "Plan":
         """With `carry_lr`, the plan without the runs that the smallest size's results so far rule out."""
         if not self.carries_lr:
             return self
-        sweep = with_carried_rates(self.sweep, self.folder)
-        return replace(self, sweep=sweep, cells=self.cells_of(sweep.arms), carries_lr=False)
+        sweep = with_carried_lr(self.sweep, self.folder)
+        return replace(self, sweep=sweep, cells=self._cells_of(sweep.arms), carries_lr=False)
 
-    def cells_of(self, arms: Sequence[Arm]) -> list[Cell]:
+    def _cells_of(self, arms: Sequence[Arm]) -> list[Cell]:
         folders = {self.folder / run.folder for arm in arms for run in arm.runs}
         return [cell for cell in self.cells if cell.folder in folders]
+
+
+@dataclass
+class _Draft:
+    """An arm while it is being planned. Some steps change its overrides, and so its job."""
+
+    variant: Variant
+    overrides: list[str]
+    job: Job
+    arm: Arm
 
 
 class Planner:
     def __init__(self, overrides: Sequence[str], workspace: Workspace) -> None:
         self.overrides, self.workspace = list(overrides), workspace
-        if searches(workspace.hydra_settings(overrides)):
+        if has_sweeper_plugin(workspace.hydra_settings(overrides)):
             raise ConfigError("ablate lists its runs itself, so it takes no hydra/sweeper. Search with `train -m`.")
         self.axes = sweep_axes(overrides, workspace)
         refuse_swept_settings(self.axes)
         self.first = _first_config(self.axes, workspace)
         self.spec = resolve_sweep(*self.first.layers)
-        self.launcher = Launcher.of(self.axes, self.first)
+        self.settings = LaunchSettings.of(with_sweeper_params(overrides, workspace), workspace, self.first)
         self.variants = variants(self.axes, self.spec, self.first.registry)
         self.seeds = self._seeds()
-        self.rates: Sequence[float | None] = self.spec.lr_grid or [None]
-        self.folder = self.launcher.folder or Path(self.first.run.out or self._default_folder()).expanduser()
-        self.flags = workspace.flags
-        self.probed: set[ModelSpec] = set()
+        self.learning_rates: Sequence[float | None] = self.spec.lr_grid or [None]
+        self.folder = self.settings.folder or Path(self.first.run.out or self._default_folder()).expanduser()
+        self.preparer = Preparer(workspace, probe_all=True)
         self.notes: list[str] = []
-        self.cells: dict[Path, tuple[int, Cell]] = {}
-        self.flops: dict[str, float | None] = {}
-        self._refuse_idle_keys()
+        self.cells_by_seed: dict[int, dict[Path, Cell]] = {seed: {} for seed in self.seeds}
+        self.flops: dict[Path, float | None] = {}
+        self._check_sweep_keys()
 
     def plan(self) -> Plan:
-        with _warnings_also_in(self.notes):
-            return self._plan()
-
-    def _plan(self) -> Plan:
-        jobs = [self._check(variant, variant.overrides) for variant in self.variants]
-        self._refuse_varying_out()
-        arms = [self._arm(variant, variant.overrides, job) for variant, job in zip(self.variants, jobs, strict=True)]
-        for i, smallest in enumerate(bases := smallest_rungs(arms) if self.spec.ladder else []):
-            rungs = [job for job, base in zip(jobs, bases, strict=True) if base == smallest]
-            if (variant := with_base(self.variants[i], jobs[i], jobs[smallest], rungs)) is not self.variants[i]:
-                self.variants[i], jobs[i] = variant, self._check(variant, variant.overrides)
-                arms[i] = self._arm(variant, variant.overrides, jobs[i])
-        groups = group_arms(arms, self.spec.metric)
-        for group in groups:
-            for i, variant in zip(group.members, told_apart([self.variants[i] for i in group.members]), strict=True):
-                self.variants[i], arms[i] = variant, replace(arms[i], name=variant.name)
-        baselines = {i: arms[group.members[0]] for group in groups for i in group.members}
-        for i, baseline in baselines.items():
-            with _blamed(self.variants[i]):
-                arms[i], jobs[i] = self._matched(self.variants[i], arms[i], jobs[i], baseline)
-        refuse_idle_init(*(job.blueprint for job in jobs))
-        for i in baselines:
-            with _blamed(self.variants[i]):
-                arms[i], jobs[i] = self._without_idle_init(self.variants[i], arms[i], jobs[i])
-                self._probe(arms[i], jobs[i])
-                arms[i] = replace(arms[i], runs=list(self._runs(self.variants[i], arms[i], jobs[i])))
-        command = ["plugformer", "ablate", *self.flags, *self.overrides]
-        sweep = Sweep(arms=arms, command=command, metric=self.spec.metric, notes=self.notes)
-        cells = [cell for _, cell in sorted(self.cells.values(), key=lambda item: item[0])]
-        remarks = list(dict.fromkeys(note for arm in arms for note in arm.notes))
-        how = self.folder, self.launcher, self.first.run.overwrite
-        return Plan(sweep, groups, cells, *how, remarks, self.flops, self.spec.carry_lr)
+        with _recording_plugin_warnings(self.notes):
+            drafts = [self._first_draft(variant) for variant in self.variants]
+            self._refuse_varying_out()
+            if self.spec.ladder:
+                drafts = self._with_bases(drafts)
+            groups = group_arms([draft.arm for draft in drafts], self.spec.metric)
+            for group in groups:
+                self._name_and_match([drafts[i] for i in group.members])
+            refuse_idle_init(*(draft.job.blueprint for draft in drafts))
+            for draft in (drafts[i] for group in groups for i in group.members):
+                with _errors_in(draft.variant):
+                    self._drop_idle_init(draft)
+                    self._add_cells(draft)
+        arms = [draft.arm for draft in drafts]
+        command = ["plugformer", "ablate", *self.workspace.flags, *self.overrides]
+        return Plan(
+            sweep=Sweep(arms=arms, command=command, metric=self.spec.metric, notes=self.notes),
+            groups=groups,
+            cells=[cell for cells in self.cells_by_seed.values() for cell in cells.values()],
+            folder=self.folder,
+            settings=self.settings,
+            overwrite=self.first.run.overwrite,
+            arm_notes=list(dict.fromkeys(note for arm in arms for note in arm.notes)),
+            flops=self.flops,
+            carries_lr=self.spec.carry_lr,
+        )
 
     def _seeds(self) -> list[int]:
         run = self.first.run
@@ -127,8 +139,9 @@ class Planner:
                 raise ConfigError("seed lists the seeds, and seeds counts them. Give one of the two.")
             return list(dict.fromkeys(self.workspace.configure([text]).run.seed for text in listed))
         trains = any(key_of(text) in LENGTH_KEYS for variant in self.variants for text in variant.own)
-        fixed = run.pretrained is not None and not run.train.steps and not trains
-        return list(range(run.seed, run.seed + (self.spec.seeds or (1 if fixed else DEFAULT_SEEDS))))
+        only_evaluates = run.pretrained is not None and not run.train.steps and not trains
+        count = self.spec.seeds or (1 if only_evaluates else DEFAULT_SEEDS)
+        return list(range(run.seed, run.seed + count))
 
     def _default_folder(self) -> Path:
         """The same command finds the same folder, so it carries on where it stopped."""
@@ -138,15 +151,14 @@ class Planner:
             name = self.workspace.config_name or "-".join(["ablate", *self.variants[0].levels])
         return Path("runs", re.sub(r"[^\w.-]+", "-", name)[:100])
 
-    def _refuse_idle_keys(self) -> None:
-        if (size := len(self.variants) * len(self.seeds) * len(self.rates)) > MOST_JOBS:
+    def _check_sweep_keys(self) -> None:
+        if (size := len(self.variants) * len(self.seeds) * len(self.learning_rates)) > MOST_JOBS:
             raise ConfigError(f"These overrides make {size:,} runs, and the limit is {MOST_JOBS:,}.")
         if self.first.typed.get("resume") is False:
             raise ConfigError("resume=false: an ablation always carries on. Use overwrite=true to run it all again.")
-        for variant in self.variants:
-            for text in variant.overrides if self.spec.lr_grid else ():
-                if key_of(text) == "train.lr":
-                    raise ConfigError(f"{text} would do nothing beside lr_grid. Leave it out, or add lr_grid=[].")
+        rates = [text for variant in self.variants for text in variant.overrides if key_of(text) == "train.lr"]
+        if rates and self.spec.lr_grid:
+            raise ConfigError(f"{rates[0]} would do nothing beside lr_grid. Leave it out, or add lr_grid=[].")
 
     def _refuse_varying_out(self) -> None:
         if self.first.given("out"):
@@ -154,18 +166,18 @@ class Planner:
             runs = ([*variant.overrides, *out, f"seed={seed}"] for variant in self.variants for seed in seeds)
             refuse_varying_out(self.workspace, runs)
 
-    def _configure(self, overrides: Sequence[str], seed: int | None = None) -> Config:
-        return self.workspace.configure([*overrides, f"seed={self.seeds[0] if seed is None else seed}"])
+    def _job(self, overrides: Sequence[str]) -> Job:
+        """The job of the first seed."""
+        return self.preparer.job([*overrides, f"seed={self.seeds[0]}"])
 
-    def _check(self, variant: Variant, overrides: Sequence[str]) -> Job:
-        with _blamed(variant):
-            config = self._configure(overrides)
-            if any(root_of(text) == "experiment" for text in variant.own) and _sweeps(config):
-                raise ConfigError("this experiment is a sweep of its own. Run each with its own ablate command.")
-            job = Job.prepare(config)
+    def _first_draft(self, variant: Variant) -> _Draft:
+        with _errors_in(variant):
+            if any(root_of(text) == "experiment" for text in variant.own):
+                _refuse_nested_sweep(self.workspace.configure([*variant.overrides, f"seed={self.seeds[0]}"]))
+            job = self._job(variant.overrides)
             if self.spec.lr_grid and not job.run.train.steps:
                 raise ConfigError("lr_grid would do nothing with train.steps=0. Leave it out.")
-            return job
+        return _Draft(variant, variant.overrides, job, self._arm(variant, variant.overrides, job))
 
     def _arm(self, variant: Variant, overrides: Sequence[str], job: Job) -> Arm:
         return Arm(
@@ -179,86 +191,86 @@ class Planner:
             metrics=job.metrics,
             tokenizer=tokens_digest(job.task.tokenizer),
             identities=job.metric_identities,
-            notes=_notes(job),
-            costs=_costs(job),
-            command=[*self.flags, *overrides],
+            notes=_arm_notes(job),
+            costs=costs_of(job),
+            command=[*self.workspace.flags, *overrides],
         )
 
-    def _matched(self, variant: Variant, arm: Arm, job: Job, baseline: Arm) -> tuple[Arm, Job]:
-        """An arm that is level already is left alone, and so keeps the baseline's initial weights."""
+    def _revise(self, draft: _Draft, overrides: list[str], matched: list[str]) -> None:
+        draft.overrides, draft.job = overrides, self._job(overrides)
+        draft.arm = replace(self._arm(draft.variant, overrides, draft.job), matched=matched)
+
+    def _with_bases(self, drafts: list[_Draft]) -> list[_Draft]:
+        """In a ladder, an arm's parametrization takes its smallest size as its base."""
+        smallest = smallest_rungs([draft.arm for draft in drafts])
+        based = []
+        for draft, base in zip(drafts, smallest, strict=True):
+            rungs = [other.job for other, its_base in zip(drafts, smallest, strict=True) if its_base == base]
+            variant = with_base(draft.variant, draft.job, drafts[base].job, rungs)
+            based.append(draft if variant is draft.variant else self._first_draft(variant))
+        return based
+
+    def _name_and_match(self, compared: list[_Draft]) -> None:
+        """Give a group's arms distinct names and, under `match`, the cost of the first, which is their baseline."""
+        for draft, variant in zip(compared, with_distinct_names([each.variant for each in compared]), strict=True):
+            draft.variant, draft.arm = variant, replace(draft.arm, name=variant.name)
         if self.spec.match is None:
-            return arm, job
-        key = matching.COSTS[self.spec.match]
-        if matching.error(arm.costs[key], baseline.costs[key]) <= matching.TOLERANCE:
-            return arm, job
-        for text in variant.own:
-            if key_of(text) in matching.WIDTH_KEYS and text not in baseline.overrides:
-                raise ConfigError(f"match={self.spec.match} would undo {text}. Leave one of them out.")
+            return
+        for draft in compared[1:]:
+            with _errors_in(draft.variant):
+                overrides = matched_overrides(self.spec.match, draft.variant, draft.job, compared[0].arm, self._job)
+                if overrides is not None:
+                    self._revise(draft, overrides, matched=overrides[-1:])
 
-        layers = [layer for stack in job.blueprint.spec.stacks for layer in stack.layers]
-        if not any("hidden" in layer.feedforward.options for layer in layers):
-            raise ConfigError(
-                f"match={self.spec.match} sets feedforward.hidden, which feedforward={layers[0].feedforward.name} "
-                "lacks. Make this arm the baseline, so that the others are matched to it, or leave match out."
-            )
+    def _drop_idle_init(self, draft: _Draft) -> None:
+        """`init` is for the arms that get new weights. `plugformer train` would refuse it in another arm's command."""
+        if idle := draft.job.blueprint.idle_init:
+            self._revise(draft, [text for text in draft.overrides if text not in idle], draft.arm.matched)
 
-        def job_at(hidden: int) -> Job:
-            return Job.prepare(self._configure(matching.with_width(variant.overrides, hidden)))
-
-        try:
-            hidden = matching.matching_width(lambda width: _costs(job_at(width))[key], baseline.costs[key])
-        except ConfigError as error:
-            raise ConfigError(f"match={self.spec.match}: {error}") from None
-        overrides, job = matching.with_width(variant.overrides, hidden), job_at(hidden)
-        return replace(self._arm(variant, overrides, job), matched=overrides[-1:]), job
-
-    def _without_idle_init(self, variant: Variant, arm: Arm, job: Job) -> tuple[Arm, Job]:
-        """`init` is for the arms that get new weights. In the command that repeats another, it would be refused."""
-        if not job.blueprint.idle_init:
-            return arm, job
-        overrides = [text for text in self._overrides(arm) if text not in job.blueprint.idle_init]
-        job = Job.prepare(self._configure(overrides))
-        return replace(self._arm(variant, overrides, job), matched=arm.matched), job
-
-    def _overrides(self, arm: Arm) -> list[str]:
-        return arm.command[len(self.flags) :]
-
-    def _probe(self, arm: Arm, job: Job) -> None:
-        if crash := checks.probe_once(job, self.probed):
-            self.notes.append(f"The causality of {arm.name} could not be probed: {reason_for(crash)}")
-        if self.spec.match == "flops" and checks.uses_plugin_parts(job):
-            doubts = doubts_about_flops(job.blueprint, job.run.train.length)
-            self.notes += [f"Warning: match=flops may miscount {arm.name}. {doubt}" for doubt in doubts]
-        if length := idle_at(job):
-            self.notes.append(f"The pattern of {arm.name} hides nothing within {length:,} tokens.")
-
-    def _runs(self, variant: Variant, arm: Arm, job: Job) -> Iterator[Run]:
-        overrides = self._overrides(arm)
+    def _add_cells(self, draft: _Draft) -> None:
+        """Check the arm, and give it a cell for each learning rate and seed."""
+        variant, job, name = draft.variant, draft.job, draft.arm.name
+        checked = self.preparer.check(job, name)
+        if checked.warning:
+            self.notes.append(checked.warning)
+        self.notes += self._caveats(job, name)
         task = [label for factor, label in variant.levels.items() if factor in variant.problems & variant.unnamed]
         flops = planned_flops(job.task, job.run, job.blueprint.outline())
-        demand = Demand.of(job)
-        for rate in self.rates:
-            own = [] if rate is None else [f"train.lr={rate!r}"]
-            at_rate = Job.prepare(self._configure([*overrides, *own])) if own else job
-            steady = at_rate.fingerprint if self._seed_is_all([*overrides, *own], at_rate.config) else None
-            for place, seed in enumerate(self.seeds):
-                mark = steady or Job.prepare(self._configure([*overrides, *own], seed)).fingerprint
-                name = f"{RUNS}/{digest(mark, job.hardware.device.type, job.hardware.precision)}/seed-{seed}"
-                texts = [*own, f"seed={seed}"]
-                label = " ".join([*task, arm.name, *texts])
-                cell = Cell(label, [*overrides, *texts], self.folder / name, job.run.train.steps, mark, demand)
-                self.cells.setdefault(cell.folder, (place, cell))
-                self.flops[name] = flops
-                yield Run(seed, name, rate)
+        runs = []
+        for lr in self.learning_rates:
+            lr_override = [] if lr is None else [f"train.lr={lr!r}"]
+            overrides = [*draft.overrides, *lr_override]
+            fingerprints = self._fingerprints(overrides, job if lr is None else self._job(overrides))
+            for seed, fingerprint in zip(self.seeds, fingerprints, strict=True):
+                path = f"{RUNS}/{digest(fingerprint, job.hardware.device.type, job.hardware.precision)}/seed-{seed}"
+                label = " ".join([*task, name, *lr_override, f"seed={seed}"])
+                cell = checked.cell(label, [*overrides, f"seed={seed}"], self.folder / path, fingerprint)
+                self.cells_by_seed[seed].setdefault(cell.folder, cell)
+                self.flops[cell.folder] = flops
+                runs.append(Run(seed, path, lr))
+        draft.arm = replace(draft.arm, runs=runs)
 
-    def _seed_is_all(self, overrides: Sequence[str], config: Config) -> bool:
-        """False where `${seed}` sets other keys, as in pretrained=runs/base/${seed}."""
-        other = self._configure(overrides, self.seeds[-1]).using(seed=self.seeds[0])
-        return (other.preset, other.layers) == (config.preset, config.layers)
+    def _fingerprints(self, overrides: Sequence[str], first: Job) -> list[str]:
+        """One for each seed. They are equal unless `${seed}` sets other keys, as in pretrained=runs/base/${seed}."""
+        last = self.workspace.configure([*overrides, f"seed={self.seeds[-1]}"]).using(seed=self.seeds[0])
+        if (last.preset, last.layers) == (first.config.preset, first.config.layers):
+            return [first.fingerprint] * len(self.seeds)
+        return [self.preparer.job([*overrides, f"seed={seed}"]).fingerprint for seed in self.seeds]
+
+    def _caveats(self, job: Job, name: str) -> Iterator[str]:
+        if self.spec.match == "flops" and checks.uses_plugin_parts(job):
+            for doubt in doubts_about_flops(job.blueprint, job.run.train.length):
+                yield f"Warning: match=flops may miscount {name}. {doubt}"
+        length = max((job.run.train.length, *job.run.eval.lengths))
+        if _patterns_hide_nothing(job, length):
+            yield f"The pattern of {name} hides nothing within {length:,} tokens."
 
 
 def _first_config(axes: Mapping[str, list[str]], workspace: Workspace) -> Config:
-    """For the keys of the whole sweep. A run's components are left out, since an option may be for another arm's."""
+    """The config with every key's first value, from which the keys of the whole sweep are read.
+
+    The run's components, such as its optimizer, are left out: an option may be meant for another arm's component.
+    """
     overrides = [texts[0] for texts in axes.values()]
     try:
         config = workspace.configure(overrides)
@@ -269,17 +281,13 @@ def _first_config(axes: Mapping[str, list[str]], workspace: Workspace) -> Config
     return replace(config, experiment=experiment, typed=typed)
 
 
-@contextmanager
-def _blamed(variant: Variant) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        where = " ".join(variant.levels.values())
-        raise ConfigError(f"In the arm {where}: {reason_for(error)}" if where else reason_for(error)) from None
+def _errors_in(variant: Variant) -> AbstractContextManager[None]:
+    levels = " ".join(variant.levels.values())
+    return errors_prefixed(f"In the arm {levels}: " if levels else "")
 
 
 @contextmanager
-def _warnings_also_in(notes: list[str]) -> Iterator[None]:
+def _recording_plugin_warnings(notes: list[str]) -> Iterator[None]:
     """Plugins' warnings are shown as usual, and kept for the report."""
     with warnings.catch_warnings():
         show = warnings.showwarning
@@ -293,15 +301,30 @@ def _warnings_also_in(notes: list[str]) -> Iterator[None]:
         yield
 
 
-def _notes(job: Job) -> list[str]:
-    transfer = job.blueprint.transfer
-    changed = [] if transfer is None or not transfer.changes else str(transfer).split("\n  ")
-    return [*job.notes, *([f"Pretrained weights: {'; '.join(changed)}."] if changed else [])]
+def _arm_notes(job: Job) -> list[str]:
+    notes, transfer = list(job.notes), job.blueprint.transfer
+    if transfer is not None and transfer.changes:
+        changes = str(transfer).replace("\n  ", "; ")
+        notes.append(f"Pretrained weights: {changes}.")
+    return notes
 
 
-def _sweeps(config: Config) -> bool:
-    return bool(config.hydra["sweeper"].get("params")) or resolve_sweep(*config.layers) != SweepSpec()
+def _refuse_nested_sweep(config: Config) -> None:
+    if config.hydra["sweeper"].get("params") or resolve_sweep(*config.layers) != SweepSpec():
+        raise ConfigError("this experiment is a sweep of its own. Run each with its own ablate command.")
 
 
-def _costs(job: Job) -> dict[str, int]:
-    return asdict(costs(job.blueprint.outline(), job.run.train.length, job.hardware.dtype))
+def _patterns_hide_nothing(job: Job, length: int) -> bool:
+    """Whether the model has attention patterns that all allow every pair of tokens, as full attention does."""
+    if length > LONGEST_DENSE_MASK or "length" not in job.config.registry["task"].find(job.run.task.name).needs:
+        return False
+    wirings = [wiring for stack in job.blueprint.outline().stacks for wiring in stack.wirings]
+    patterned = {(id(wiring.pattern), wiring.causal): wiring for wiring in wirings if wiring.pattern is not None}
+    positions = torch.arange(length)[None]
+    span = Span(positions, positions)
+    for wiring in patterned.values():
+        mask = Sight(span, span, wiring.causal, wiring.pattern).mask()
+        pairs = length * (length + 1) // 2 if wiring.causal else length * length
+        if mask is not None and int(mask.expand(1, 1, length, length).sum()) < pairs:
+            return False
+    return bool(patterned)

@@ -18,6 +18,7 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.kinds import LISTS
 from plugformer.registry.limits import MOST_JOBS
+from plugformer.sweeps.designing.grid import last_of_each_key
 
 WHOLE_SWEEP = ("seed", "out", "overwrite", "resume", "hydra", *SWEEP_ROOTS)
 """Keys that no arm may set for itself."""
@@ -32,8 +33,11 @@ class Variant:
     """An arm that has yet to be checked."""
 
     levels: dict[str, str]
+    """The label of its level of each factor."""
     own: list[str]
+    """The overrides that its levels stand for."""
     shared: list[str]
+    """The overrides that have one value in the whole sweep."""
     problems: set[str]
     """The factors that choose its task or data."""
     unnamed: set[str]
@@ -47,7 +51,7 @@ class Variant:
 
     @property
     def overrides(self) -> list[str]:
-        return list({key_of(text): text for text in (*self.shared, *self.own)}.values())
+        return last_of_each_key([*self.shared, *self.own])
 
 
 def refuse_swept_settings(axes: Mapping[str, list[str]]) -> None:
@@ -70,16 +74,16 @@ def variants(axes: Mapping[str, list[str]], spec: SweepSpec, registry: Registry)
     found = []
     for levels in _combinations(factors, problems, spec.design == "grid"):
         unnamed = set(problems) if compared else set()
-        steady = {key for key in compared if levels[key] == first[key]}
-        if spec.design != "grid" and steady != compared:  # an arm is named by its one change
-            unnamed |= steady
+        unchanged = {key for key in compared if levels[key] == first[key]}
+        if spec.design != "grid" and unchanged != compared:  # an arm is named by its one change
+            unnamed |= unchanged
         own = [text for key, label in levels.items() for text in factors[key][label]]
         found.append(Variant(levels, own, shared, problems, unnamed))
     if not spec.ladder:
         return _where_options_fit(found, registry)
     rungs = _rungs(spec.ladder, {key_of(text) for variant in found for text in variant.overrides})
     _refuse_too_many(len(rungs) * len(found))
-    return [variant for rung in rungs for variant in _where_options_fit([_at(rung, v) for v in found], registry)]
+    return [variant for rung in rungs for variant in _where_options_fit([_at_rung(rung, v) for v in found], registry)]
 
 
 def _rungs(ladder: Mapping[str, Any], taken: set[str]) -> list[dict[str, str]]:
@@ -102,13 +106,13 @@ def _rungs(ladder: Mapping[str, Any], taken: set[str]) -> list[dict[str, str]]:
     return rungs
 
 
-def _at(rung: dict[str, str], variant: Variant) -> Variant:
+def _at_rung(rung: dict[str, str], variant: Variant) -> Variant:
     levels, own = variant.levels | rung, [*variant.own, *rung.values()]
     problems, unnamed = variant.problems | {*rung}, variant.unnamed | {*rung}
     return Variant(levels, own, variant.shared, problems, unnamed, shlex.join(rung.values()))
 
 
-def told_apart(compared: list[Variant]) -> list[Variant]:
+def with_distinct_names(compared: list[Variant]) -> list[Variant]:
     """Arms that are compared although their task or data differs need that difference in their names."""
     varying = {key for key in compared[0].problems if len({variant.levels.get(key) for variant in compared}) > 1}
     return [replace(variant, unnamed=variant.unnamed - varying) for variant in compared]
@@ -182,7 +186,7 @@ def _refuse_clashes(named: dict[str, Factor], swept: dict[str, Factor], shared: 
 
 def _where_options_fit(found: list[Variant], registry: Registry) -> list[Variant]:
     """In `pattern=full,local pattern.window=8,16`, the window is for the arms whose pattern has one."""
-    misfits = [_misfits(variant, registry) for variant in found]
+    misfits = [_inapplicable_overrides(variant, registry) for variant in found]
     used = {text for v, unfit in zip(found, misfits, strict=True) for text in v.overrides if text not in unfit}
     kept: dict[tuple[tuple[str, str], ...], Variant] = {}
     for variant, unfit in zip(found, misfits, strict=True):
@@ -194,7 +198,7 @@ def _where_options_fit(found: list[Variant], registry: Registry) -> list[Variant
     return list(kept.values())
 
 
-def _misfits(variant: Variant, registry: Registry) -> set[str]:
+def _inapplicable_overrides(variant: Variant, registry: Registry) -> set[str]:
     """Its overrides of options that the component it names does not have, or of a component that it turns off."""
     given = {key_of(text): text for text in variant.overrides}
     unfit = set()

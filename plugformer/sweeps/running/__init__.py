@@ -1,1 +1,1 @@
-"""Carrying out a list of runs, under any Hydra launcher."""
+"""Running a sweep's cells: in this process, in a local process pool, or through a Hydra launcher."""

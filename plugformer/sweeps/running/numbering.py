@@ -1,44 +1,66 @@
-"""The numbered folders of `train -m`."""
+"""The folder of `train -m`, and the numbered folders of its runs."""
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from plugformer.composition.run import RunSpec
 from plugformer.identity.runs import significant_overrides
 from plugformer.registry.errors import ConfigError
 from plugformer.stored.runs import OWNED, RESULT, RUN, read_record
-from plugformer.sweeps.running.worker import LAUNCH
+from plugformer.sweeps.manifest import MANIFEST
+from plugformer.sweeps.running.cells import LAUNCH_FILE, LOCK_FILE
+from plugformer.sweeps.running.settings import LaunchSettings
+from plugformer.training.folder.claim import RUN_LOCK, output_folder
 from plugformer.utils.storage import remove
 
 
-def numbered(folder: Path) -> list[Path]:
-    places = [place for place in folder.glob("*") if place.name.isdecimal()]
-    runs = [place for place in places if (place / RUN).exists() or (place / RESULT).exists()]
-    return sorted(runs, key=lambda place: int(place.name))
+def multirun_folder(run: RunSpec, settings: LaunchSettings) -> Path:
+    """`hydra.sweep.dir`, `out`, or else a new folder. `run` is the first job's."""
+    if settings.folder is not None:
+        run = replace(run, out=str(settings.folder))
+    folder = output_folder(run, "train")
+    if (folder / MANIFEST).exists():
+        raise ConfigError(f"out={folder} holds the results of `plugformer ablate`. Choose another folder.")
+    return folder
 
 
-def places_for(jobs: Sequence[Sequence[str]], folder: Path) -> list[Path]:
-    """A job goes back to the folder that has its overrides, wherever it now stands. A new one takes a free number."""
+def numbered_runs(folder: Path) -> list[Path]:
+    numbered = [path for path in folder.glob("*") if path.name.isdecimal()]
+    runs = [path for path in numbered if (path / RUN).exists() or (path / RESULT).exists()]
+    return sorted(runs, key=lambda path: int(path.name))
+
+
+def assign_folders(jobs: Sequence[Sequence[str]], folder: Path) -> list[Path]:
+    """A job returns to the folder of an earlier run with the same overrides. A new one takes the first free number."""
+    taken = numbered_runs(folder)
     earlier: dict[frozenset[str], list[Path]] = {}
-    for place in (taken := numbered(folder)):
-        record = read_record(place / RUN) or read_record(place / RESULT) or {}
-        earlier.setdefault(_identity(record.get("overrides", ())), []).append(place)
-    free = (place for n in count() if (place := folder / str(n)) not in taken)
-    return [found.pop(0) if (found := earlier.get(_identity(job))) else next(free) for job in jobs]
+    for path in taken:
+        record = read_record(path / RUN) or read_record(path / RESULT) or {}
+        earlier.setdefault(_identity(record.get("overrides", ())), []).append(path)
+    free = (path for number in count() if (path := folder / str(number)) not in taken)
+    assigned = []
+    for overrides in jobs:
+        matches = earlier.get(_identity(overrides))
+        assigned.append(matches.pop(0) if matches else next(free))
+    return assigned
 
 
-def clear(folder: Path, needed: Sequence[str]) -> None:
-    """Remove every earlier job's own files, unless one of the `needed` checkpoints is among them."""
-    places = numbered(folder)
-    for source in needed:
-        if any(Path(source).expanduser().resolve().is_relative_to(place.resolve()) for place in places):
+def clear_if_overwriting(folder: Path, runs: Sequence[RunSpec]) -> None:
+    """Under `overwrite=true`, remove the earlier runs' own files, unless one of the new `runs` starts from them."""
+    if runs[0].resume or not runs[0].overwrite:
+        return
+    earlier = numbered_runs(folder)
+    for source in (run.pretrained for run in runs if run.pretrained is not None):
+        if any(Path(source).expanduser().resolve().is_relative_to(path.resolve()) for path in earlier):
             raise ConfigError(f"out={folder} holds pretrained={source}, which would be lost. Choose another folder.")
-    for place in places:
-        for name in (*OWNED, ".lock", ".turn", LAUNCH):
-            remove(place / name)
+    for path in earlier:
+        for name in (*OWNED, RUN_LOCK, LOCK_FILE, LAUNCH_FILE):
+            remove(path / name)
         with suppress(OSError):  # it also holds files of the user's
-            place.rmdir()
+            path.rmdir()
 
 
 def _identity(overrides: Sequence[str]) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""Runs side by side on one machine, in worker processes that each take one run after another."""
+"""Running cells side by side on one machine, in worker processes that each take one cell after another."""
 
 import multiprocessing
 import os
@@ -6,17 +6,19 @@ import signal
 import sys
 import threading
 from collections import deque
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
+from hydra.core.utils import env_override
 
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.running.worker import Cell, Worker, record_failure
+from plugformer.sweeps.running.cells import Cell
+from plugformer.sweeps.running.worker import Worker
 from plugformer.training.setup.task import create_task
 from plugformer.training.signals import Signals
 
@@ -24,12 +26,12 @@ SECONDS_BETWEEN_CHECKS = 0.1
 
 
 def start_method() -> str | None:
-    """How workers can be started from this process so that they compute what it would; None if they cannot.
+    """How to start workers that compute what this process would: "fork", "spawn", or None if neither will do.
 
-    A fork has all that the caller imported, registered or patched, but is safe only on Linux and without CUDA. A new
-    process has none of that, so it serves the command line alone.
+    A fork has all that the caller imported, registered or patched, but is safe only on Linux and without CUDA. A
+    spawned process has none of that, so it serves only the command line.
     """
-    if multiprocessing.current_process().daemon:  # which may have no children
+    if multiprocessing.current_process().daemon:  # a daemon may not have children
         return None
     if sys.platform == "linux" and not torch.cuda.device_count():
         return "fork"
@@ -37,72 +39,78 @@ def start_method() -> str | None:
     return "spawn" if module == "plugformer.__main__" or Path(sys.argv[0]).stem == "plugformer" else None
 
 
-class Pool:
-    def __init__(self, worker: Worker, quiet: AbstractContextManager[Any]) -> None:
-        """`quiet` keeps this process's other threads from printing while a worker starts."""
-        self.worker, self.quiet = worker, quiet
+class PoolExecutor:
+    """It keeps a pipe to each worker. `concurrent.futures` would stop every run when one worker dies."""
+
+    def __init__(self, environment: dict[str, str], print_lock: AbstractContextManager[Any]) -> None:
+        """`print_lock` is held while a worker starts, so that no other thread is forked in the middle of a line."""
+        self.environment = environment | {"TOKENIZERS_PARALLELISM": "false"}
+        self.print_lock = print_lock
         self.context: Any = multiprocessing.get_context(start_method())
         self.processes: dict[Connection, BaseProcess] = {}
         self.busy: dict[Connection, int] = {}
-        """The run that each worker has in hand."""
+        """The index of the cell that each busy worker is running."""
 
-    def run(self, cells: dict[int, Cell]) -> None:
-        """A signal is passed on to the workers, and takes effect here once they have saved their runs."""
+    def run(self, cells: Mapping[int, Cell], worker: Worker) -> dict[int, str]:
+        """A signal stops the workers, and takes effect in this process once they have saved their runs."""
+        waiting, died = deque(cells), {}
         with Signals() as signals:
-            # A worker may be killed for the memory that its neighbours took, so its run gets a second try alone.
-            for index in self._round(cells, signals):
-                for ending in self._round({index: cells[index]}, signals).values():
-                    record_failure(cells[index], reason := f"Its process ended early, {ending}.", {})
-                    self.worker.progress_files.finish(index, reason)
+            try:
+                while (waiting or self.busy) and not signals.received:
+                    while waiting and len(self.busy) < worker.resources.at_once:
+                        index = waiting.popleft()
+                        self._submit(index, cells[index], worker)
+                    died.update(self._collect())
+            finally:
+                self._stop_workers()
+        return died
 
-    def _round(self, cells: dict[int, Cell], signals: Signals) -> dict[int, str]:
-        """Try each cell once. Returns those whose worker died, and how."""
-        waiting, lost, at_once = deque(cells), {}, self.worker.resources.at_once
-        try:
-            while (waiting or self.busy) and not signals.received:
-                while waiting and len(self.busy) < at_once:
-                    pipe = next((pipe for pipe in self.processes if pipe not in self.busy), None) or self._start()
-                    self.busy[pipe] = index = waiting.popleft()
-                    with suppress(OSError):  # a worker that has died is noticed below
-                        pipe.send((index, cells[index]))
-                ready = wait(list(self.busy), SECONDS_BETWEEN_CHECKS)
-                for pipe in [pipe for pipe in self.busy if pipe in ready]:
-                    index = self.busy.pop(pipe)
-                    try:
-                        pipe.recv()
-                    except (EOFError, OSError):
-                        lost[index] = self._ending(pipe)
-        finally:
-            self._stop()
-        return lost
+    def _submit(self, index: int, cell: Cell, worker: Worker) -> None:
+        idle = [pipe for pipe in self.processes if pipe not in self.busy]
+        pipe = idle[0] if idle else self._start_worker(worker)
+        self.busy[pipe] = index
+        with suppress(OSError):  # `_collect` notices a worker that has died
+            pipe.send((index, cell))
 
-    def _start(self) -> Connection:
-        pipe, far_end = multiprocessing.Pipe()
-        process = self.context.Process(target=_serve, args=(self.worker, far_end))
+    def _collect(self) -> dict[int, str]:
+        """Wait briefly for cells to end. Returns those whose worker died, each with the reason."""
+        died = {}
+        ready = wait(list(self.busy), SECONDS_BETWEEN_CHECKS)
+        for pipe in [pipe for pipe in self.busy if pipe in ready]:
+            index = self.busy.pop(pipe)
+            try:
+                pipe.recv()
+            except (EOFError, OSError):
+                process = self.processes.pop(pipe)
+                process.join()
+                pipe.close()
+                code = process.exitcode or 0
+                how = f"on signal {-code}" if code < 0 else f"with status {code}"
+                died[index] = f"Its process ended early, {how}."
+        return died
+
+    def _start_worker(self, worker: Worker) -> Connection:
+        pipe, workers_end = multiprocessing.Pipe()
+        process = self.context.Process(target=_serve, args=(worker, workers_end))
 
         def start() -> None:
-            if hasattr(signal, "pthread_sigmask"):  # Ctrl-C would end a worker that is still importing in a traceback
+            # Ctrl-C would otherwise print a traceback from a worker that is still importing.
+            if hasattr(signal, "pthread_sigmask"):
                 signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             process.start()
 
-        # OpenMP ties its threads to the one that started them, and a fork of that one would wait for them for ever.
+        # A fork of a thread that has used OpenMP would wait for ever for OpenMP's threads, so a new thread forks.
         starter = threading.Thread(target=start)
-        with self.quiet, patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"):
+        with self.print_lock, env_override(self.environment):
             starter.start()
             starter.join()
-        far_end.close()
+        workers_end.close()
         if process.pid is None:
             raise ConfigError("A worker could not be started. Add hydra/launcher=basic to run one at a time.")
         self.processes[pipe] = process
         return pipe
 
-    def _ending(self, pipe: Connection) -> str:
-        (process := self.processes.pop(pipe)).join()
-        pipe.close()
-        code = process.exitcode or 0
-        return f"on signal {-code}" if code < 0 else f"with status {code}"
-
-    def _stop(self) -> None:
+    def _stop_workers(self) -> None:
         for pipe, process in self.processes.items():
             if pipe in self.busy:
                 process.terminate()  # its run saves itself first
@@ -116,17 +124,18 @@ class Pool:
 
 
 def _serve(worker: Worker, pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep hears Ctrl-C, and then stops its workers
+    """A worker process's main loop: run each cell that arrives, until None does."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and then sends SIGTERM
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    create_task.cache_clear()  # a task may hold open files, and forks would move each other's place in them
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    create_task.cache_clear()  # a task may hold open files, whose read position forks would share
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while (task := pipe.recv()) is not None:
             worker.run(*task)
             pipe.send(None)
 
 
-def _follow_parent() -> None:
+def _exit_with_parent() -> None:
     """If the sweep is killed, its workers save their runs and end too."""
     if (parent := multiprocessing.parent_process()) is not None:
         parent.join()

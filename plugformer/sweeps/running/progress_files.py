@@ -1,4 +1,4 @@
-"""How far each run has come. It is kept in files, which work under every launcher."""
+"""How far each run has come. Workers write it to files, which the sweep can read wherever they run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -32,9 +32,10 @@ class ProgressFiles:
                 (self.folder / f"{index}.running").unlink()
 
     def running(self) -> dict[int, float]:
+        """The fraction done of each cell that has started and not finished."""
         fractions = {}
         for path in self.folder.glob("*.running"):
-            with suppress(FileNotFoundError, PermissionError):  # the second is Windows's, for one being deleted
+            with suppress(FileNotFoundError, PermissionError):  # Windows raises the second during a deletion
                 fractions[int(path.stem)] = float(path.read_text("utf-8") or 0)
         return fractions
 

@@ -31,13 +31,17 @@ from plugformer.training.folder.record import describe
 from plugformer.training.job import Job
 from plugformer.utils.storage import remove, write_json
 
+RUN_LOCK = ".lock"
+MULTIRUN_CONFIG = "multirun.yaml"
+"""Hydra's config of a sweep. It is written before the first run starts, and marks the sweep's folder as taken."""
+
 
 @contextmanager
 def claimed(folder: Path, job: Job) -> Iterator[None]:
     """Hold the folder for this job. Whatever is in it afterwards belongs to the same run, and may be continued."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / ".lock", blocking=False).acquire()
+        lock = FileLock(folder / RUN_LOCK, blocking=False).acquire()
     except Timeout:
         raise ConfigError(f"Another process is training in {folder}. Wait for it, or choose another folder.") from None
     with lock:
@@ -45,8 +49,8 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
         refuse_if_taken(folder, run, OWNED)
         stored = read_record(folder / RUN) if run.resume else None
         extends = stored is not None and can_extend(folder, stored, job)
-        obstacle = obstacle_to(folder, description, extends) if run.resume else "it is to be overwritten"
-        if obstacle and run.resume and not run.overwrite:
+        obstacle = why_not_resumable(folder, description, extends) if run.resume else None
+        if obstacle and not run.overwrite:
             command = "" if stored is None else f"\nIt was started with: {shlex.join(stored['overrides'])}"
             if obstacle.startswith("train.steps"):
                 command += "\nA run takes more steps only if it had train.extendable=true, and has reached its decay."
@@ -54,7 +58,7 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
                 f"resume=true cannot continue {folder}: {obstacle}. Repeat the run's command, choose another "
                 f"folder, or start a new run from its weights with pretrained={folder}.{command}"
             )
-        if obstacle:
+        if obstacle or not run.resume:
             _clear(folder, run)
         elif stored is not None and extends:
             extend(folder, stored, job)
@@ -66,7 +70,7 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
         yield
 
 
-def obstacle_to(folder: Path, description: Tree, extends: bool = False) -> str | None:
+def why_not_resumable(folder: Path, description: Tree, extends: bool = False) -> str | None:
     """Why what is in the folder is not this job's own work. If it `extends` that run, the steps may differ."""
     if (stored := read_record(folder / RUN)) is None:
         foreign = any((folder / name).exists() for name in OWNED if name != RESULT) or finished_result(folder)
@@ -93,7 +97,7 @@ def with_stored_settings(job: Job, folder: Path) -> Job:
     resumed = replace(
         resumed, earlier_runs=record["earlier_runs"], pinned_settings=pinned, runs_at_once=job.runs_at_once
     )
-    return job if obstacle_to(folder, describe(resumed)) else resumed
+    return job if why_not_resumable(folder, describe(resumed)) else resumed
 
 
 def _clear(folder: Path, run: RunSpec) -> None:
@@ -116,7 +120,7 @@ def output_folder(run: RunSpec, command: str) -> Path:
         stamp = Path("runs", f"{command}-{datetime.now():%Y%m%d-%H%M%S}")
         return next(path for n in range(1, 1000) if not (path := Path(f"{stamp}-{n}") if n > 1 else stamp).exists())
     folder = Path(run.out).expanduser()
-    refuse_if_taken(folder, run, (*OWNED, "multirun.yaml"))
+    refuse_if_taken(folder, run, (*OWNED, MULTIRUN_CONFIG))
     return folder
 
 

@@ -8,6 +8,7 @@ import torch
 
 import plugformer
 from plugformer.composition.workspace import Workspace
+from plugformer.stored.format_1 import implied_identities
 from plugformer.sweeps.designing.matching import matching_width
 from plugformer.sweeps.groups import group_arms
 from plugformer.sweeps.manifest import Arm
@@ -106,8 +107,11 @@ def test_tokenizers_are_compared_in_bits_per_byte(ablate):
 
 def test_tokenizers_are_not_compared_where_the_task_has_no_bits_per_byte():
     def groups(metrics):
-        arms = [Arm(name=t, overrides=[], runs=[], settings={}, metrics=metrics, tokenizer=t) for t in "aba"]
-        return [group.members for group in group_arms(arms, None)]
+        def arm(tokenizer):
+            measures = {"metrics": metrics, "identities": implied_identities({}, tokenizer, list(metrics))}
+            return Arm(name=tokenizer, overrides=[], runs=[], settings={}, tokenizer=tokenizer, **measures)
+
+        return [group.members for group in group_arms([arm("a"), arm("b"), arm("a")], None)]
 
     assert groups({"val_loss": False}) == [[0, 2], [1]]
     assert groups({"accuracy": True, "val_loss": False}) == [[0, 1, 2]]

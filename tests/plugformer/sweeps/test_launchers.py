@@ -1,20 +1,26 @@
+import os
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from plugformer.composition.workspace import Workspace
-from plugformer.sweeps.designing.grid import sweep_axes
-from plugformer.sweeps.running.launcher import Launcher
-from plugformer.sweeps.running.sharing import Resources
+from plugformer.sweeps.running import worker
+from plugformer.sweeps.running.resources import Resources
+from plugformer.sweeps.running.settings import LaunchSettings
 from support.runs import assert_same_weights, result
-from support.sweeps import TINY, figures, report
+from support.sweeps import HYDRA_EXTENSIONS, RECORDING, TINY, figures, report, seen_by_callback
 
 pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
 
 SWEEP = ("ablate", "--plugin", "gain.py", *TINY, "dropout=0.1", "seeds=1", "threads=1")
 NORMS = 3
+
+
+def settings_of(overrides):
+    return LaunchSettings.of(overrides, Workspace(), Workspace().configure(overrides))
 
 
 def test_joblib_workers_find_plugins_give_the_same_figures_and_outlive_a_crash(command, experiment):
@@ -69,9 +75,7 @@ def test_a_job_that_submitit_warns_saves_and_resumes_on_the_chosen_gpus(command,
 def test_submitit_jobs_are_given_gpus_by_the_names_that_the_user_chose(monkeypatch, visible, overrides, given):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    overrides = ["hydra/launcher=submitit_local", *overrides]
-    launcher = Launcher.of(sweep_axes(overrides, Workspace()), Workspace().configure(overrides))
-    composed = Workspace().files().compose([*launcher.overrides, *launcher.limits])
+    composed = settings_of(["hydra/launcher=submitit_local", *overrides]).compose(Path("out"))
     assert composed.hydra.job.env_set == {"CUDA_VISIBLE_DEVICES": given}
 
 
@@ -88,9 +92,11 @@ def test_submitit_jobs_are_given_gpus_by_the_names_that_the_user_chose(monkeypat
 )
 def test_local_launchers_run_one_job_for_each_gpu(monkeypatch, overrides, workers, limit):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    launcher = Launcher.of(sweep_axes(overrides, Workspace()), Workspace().configure(overrides))
-    assert launcher.workers == workers
-    assert limit in launcher.limits if limit else not launcher.limits
+    settings = settings_of(overrides)
+    assert settings.workers == workers
+    applied = settings.compose(Path("out")).hydra.overrides.hydra
+    limits = [text for text in applied if text.startswith(("hydra.launcher.", "hydra.sweeper."))]
+    assert limit in limits if limit else not limits
 
 
 def test_parallel_runs_share_out_threads_and_gpus(monkeypatch, tmp_path):
@@ -109,6 +115,83 @@ def test_parallel_runs_share_out_threads_and_gpus(monkeypatch, tmp_path):
     assert threads[-1] == 16
 
 
-def test_an_experiment_may_set_what_hydra_gives_its_jobs(ablate, experiment):
-    ablate(*experiment("hydra: {job: {env_set: {COLOUR: red}}}"), "seeds=1")
-    assert "COLOUR: red" in Path("out/multirun.yaml").read_text()
+@pytest.fixture
+def recording(command, monkeypatch):
+    """The override that adds a Hydra callback, which this process and a launcher's workers can import."""
+    from joblib.externals.loky import get_reusable_executor
+
+    monkeypatch.syspath_prepend(HYDRA_EXTENSIONS)
+    monkeypatch.setenv("PYTHONPATH", str(HYDRA_EXTENSIONS), prepend=os.pathsep)
+    yield RECORDING
+    get_reusable_executor(reuse=True).shutdown()
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]],
+    ids=["basic", "joblib", "submitit"],
+)
+def test_hydra_sees_the_overrides_of_each_run_of_an_ablation(ablate, recording, launcher):
+    ablate("norm=rms,layer", "seeds=1", recording, *launcher)
+    for number, norm in enumerate(["rms", "layer"]):
+        overrides = [*TINY, f"norm={norm}", "seed=0"]
+        assert seen_by_callback(f"job-{number}") == {
+            "task": overrides,
+            "returned": overrides,
+            "dirname": ",".join(sorted(overrides)),
+            "norm": norm,
+            "steps": 4,
+        }
+    assert seen_by_callback("start") == seen_by_callback("end") == [*TINY, "out=out", "norm=rms,layer", "seeds=1"]
+
+
+def test_hydra_sees_a_multiruns_overrides_over_its_experiment_and_names_jobs_as_told(command, experiment, recording):
+    naming = "{kv_sep: '-', item_sep: _, exclude_keys: [out, experiment, dim, depth, heads, task]}"
+    chosen = experiment(f"train: {{steps: 2, lr: 1}}\nhydra: {{job: {{config: {{override_dirname: {naming}}}}}}}")
+    fixed = ["dim=16", "depth=1", "heads=2", "task=copy", "~train.lr", "out=out"]
+    command("train", "-m", *chosen, *fixed, "norm=rms,layer", recording)
+    seen = seen_by_callback("job-1")
+    assert seen["task"] == seen["returned"] == ["experiment=mine", *fixed, "norm=layer"]
+    assert (seen["dirname"], seen["norm"], seen["steps"]) == ("norm-layer_~train.lr", "layer", 2)
+
+
+def test_a_launcher_that_cannot_start_is_reported_and_fails_no_run(command):
+    launcher = "hydra/launcher=joblib", "hydra.launcher.prefer=nothing"
+    assert "The launcher stopped" in command("ablate", *TINY, "seeds=1", *launcher, "out=out", status=2).err
+    assert not list(Path("out").rglob("result.json"))
+
+
+@pytest.mark.parametrize(
+    ("value", "launcher", "seen"),
+    [
+        ("red", [], ["red", "red"]),
+        ("red", ["hydra/launcher=basic"], ["red", "red"]),
+        ("'job ${hydra.job.num}'", [], ["job 0", "job 1"]),
+    ],
+)
+def test_an_experiment_may_set_its_runs_environment(ablate, experiment, monkeypatch, value, launcher, seen):
+    def train_and_note(job, folder, *arguments, train=worker.train, **options):
+        Path(f"colour-{job.run.seed}").write_text(os.environ["COLOUR"])
+        train(job, folder, *arguments, **options)
+
+    monkeypatch.setattr(worker, "train", train_and_note)
+    ablate(*experiment(f"hydra: {{job: {{env_set: {{COLOUR: {value}}}}}}}"), "seeds=2", *launcher)
+    assert [Path(f"colour-{seed}").read_text() for seed in (0, 1)] == seen
+    assert "COLOUR" not in os.environ
+    stored = yaml.safe_load(Path("out/multirun.yaml").read_text())
+    assert stored["hydra"]["job"]["env_set"] == {"COLOUR": yaml.safe_load(value)}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "needed"),
+    [
+        ([], False),
+        (["hydra/launcher=basic"], False),
+        (["+hydra.job.env_set.COLOUR=red"], False),
+        (["hydra/launcher=joblib"], True),
+        (["hydra/job_logging=default"], True),
+        ([RECORDING], True),
+    ],
+)
+def test_runs_are_hydra_jobs_only_where_hydra_has_work_to_do(overrides, needed):
+    assert settings_of(overrides).needs_hydra == needed

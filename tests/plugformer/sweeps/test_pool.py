@@ -13,8 +13,8 @@ import torch
 
 import plugformer
 from plugformer.components.norms import RMSNorm
-from plugformer.sweeps.running import launch, sharing
-from plugformer.sweeps.running.sharing import Demand, Resources
+from plugformer.sweeps.running import executor
+from plugformer.sweeps.running.resources import Demand, Resources
 from plugformer.utils import host
 from support.sweeps import MODEL, TINY, figures, made_up, report
 
@@ -29,7 +29,7 @@ def cores(command, monkeypatch):
     """Makes this process see so many cores."""
 
     def see(count):
-        monkeypatch.setattr(launch, "usable_cores", lambda: count)
+        monkeypatch.setattr(executor, "usable_cores", lambda: count)
         torch.set_num_threads(count)
 
     return see
@@ -58,7 +58,7 @@ def shares(folder="out"):
     ],
 )
 def test_runs_fill_eight_cores_or_four_gpus_within_half_of_the_memory(monkeypatch, demands, at_once, threads):
-    monkeypatch.setattr(sharing, "host_memory", lambda: 32 * GB)
+    monkeypatch.setattr("plugformer.sweeps.running.resources.host_memory", lambda: 32 * GB)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     resources = Resources.filled_by(demands, 8)
     assert (resources.at_once, resources.threads) == (at_once, threads)
@@ -149,7 +149,7 @@ def test_new_processes_serve_where_a_fork_would_not(command, cores, monkeypatch)
     """As on a GPU machine, or under macOS."""
     sweep = "train", "-m", "--plugin", "gain.py", *TINY, "norm=gain", "seed=0,1"
     monkeypatch.setattr("plugformer.sweeps.running.pool.start_method", lambda: "spawn")
-    monkeypatch.setattr(launch, "start_method", lambda: "spawn")
+    monkeypatch.setattr(executor, "start_method", lambda: "spawn")
     cores(2)
     command(*sweep, "out=out")
     command(*sweep, "threads=1", "hydra/launcher=basic", "out=alone")

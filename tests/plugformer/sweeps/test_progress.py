@@ -2,9 +2,9 @@ import io
 
 from rich.console import Console
 
+from plugformer.sweeps.running.cells import Cell
 from plugformer.sweeps.running.progress import Monitor
 from plugformer.sweeps.running.progress_files import ProgressFiles
-from plugformer.sweeps.running.worker import Cell
 
 
 def test_the_time_remaining_follows_the_steps_done(tmp_path):
@@ -15,8 +15,8 @@ def test_the_time_remaining_follows_the_steps_done(tmp_path):
     progress_files.post(0, 0.0)
     progress_files.finish(0, "it broke")
     progress_files.post(1, 0.5)
-    monitor.look()
-    monitor.look()
+    monitor.update()
+    monitor.update()
     (line,) = screen.getvalue().splitlines()
     assert line.startswith(
         f"[1/3] [run] 0: failed: it broke (see {cells[0].folder / 'result.json'}) (0:30:"

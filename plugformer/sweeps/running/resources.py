@@ -26,7 +26,7 @@ class Demand:
     cuda: bool = False
     threads: int | None = None
     timed: bool = False
-    """Whether `train.seconds` sets its length, so that a neighbour would change its result."""
+    """Whether `train.seconds` sets its length, so that sharing the machine would change its result."""
 
     @classmethod
     def of(cls, job: Job) -> "Demand":
@@ -43,54 +43,56 @@ class Resources:
 
     @classmethod
     def among(cls, workers: int) -> "Resources":
+        """PyTorch's threads, divided equally."""
         return cls(max(1, torch.get_num_threads() // workers), workers)
 
     @classmethod
     def filled_by(cls, demands: Sequence[Demand], cores: int) -> "Resources":
         """A run for each GPU, or else for each core, as far as memory allows."""
-        cuda, threads = any(each.cuda for each in demands), max(each.threads or 1 for each in demands)
-        places = torch.cuda.device_count() if cuda else cores // threads
-        each_takes = PROCESS_BYTES + max(each.memory for each in demands)
-        fitting = len(demands) if (memory := host_memory()) is None else int(MEMORY_SHARE * memory / each_takes)
-        at_once = min(places, fitting, len(demands))
+        cuda = any(each.cuda for each in demands)
+        threads = max(each.threads or 1 for each in demands)
+        at_once = min(len(demands), torch.cuda.device_count() if cuda else cores // threads)
+        if (memory := host_memory()) is not None:
+            bytes_per_run = PROCESS_BYTES + max(each.memory for each in demands)
+            at_once = min(at_once, int(MEMORY_SHARE * memory / bytes_per_run))
         if at_once < 2 or any(each.timed for each in demands):
             return cls()
         return cls(max(1, cores // at_once), at_once, cuda)
 
     @contextmanager
     def claimed(self, folder: Path) -> Iterator[None]:
-        """Take this run's threads and a GPU. Each run locks the first free seat, a numbered file, and so gets its GPU.
+        """Take this run's threads and a GPU. Each run locks the first free slot, a numbered file, and so gets its GPU.
 
-        A process that dies gives its lock up.
+        The lock of a process that dies is released.
         """
         before = torch.get_num_threads()
         torch.set_num_threads(self.threads or before)
         try:
             if self.at_once > 1 and self.gpus and (gpus := torch.cuda.device_count()) > 1:
-                with _seat(folder) as seat:
-                    torch.cuda.set_device(seat % gpus)
+                with _free_slot(folder) as slot:
+                    torch.cuda.set_device(slot % gpus)
                     try:
                         yield
                     finally:
-                        torch.cuda.empty_cache()  # this process may sit at another GPU next
+                        torch.cuda.empty_cache()  # this process's next run may get another GPU
             else:
                 yield
         finally:
             torch.set_num_threads(before)
 
 
-def natural_workers() -> int:
+def default_workers() -> int:
     """One run for each GPU, or else for each core."""
     return torch.cuda.device_count() or usable_cores()
 
 
 @contextmanager
-def _seat(folder: Path) -> Iterator[int]:
-    for seat in count():
+def _free_slot(folder: Path) -> Iterator[int]:
+    for slot in count():
         try:
-            lock = FileLock(folder / f"seat-{seat}.lock").acquire(blocking=False)
+            lock = FileLock(folder / f"slot-{slot}.lock").acquire(blocking=False)
         except Timeout:
             continue
         with lock:
-            yield seat
+            yield slot
         return

@@ -1,0 +1,110 @@
+"""A cell is one run of a sweep. `ablate`, `train -m` and a sweeper's search all prepare theirs here."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock
+
+from plugformer.composition.run import RUN_ROOTS, RunSpec
+from plugformer.composition.spec import ModelSpec, Tree
+from plugformer.composition.workspace import Workspace
+from plugformer.registry.errors import ConfigError, PlugformerError
+from plugformer.stored.formats import FORMAT
+from plugformer.stored.runs import RESULT
+from plugformer.sweeps.outcomes import FAILED, Outcome
+from plugformer.sweeps.running.resources import Demand
+from plugformer.training import checks
+from plugformer.training.job import Job
+from plugformer.utils.storage import write_json
+
+LOCK_FILE = ".turn"
+LAUNCH_FILE = ".launch"
+"""Holds the id of the launch that last trained in the run's folder."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """It holds only plain values, so that it can be sent to another process or machine."""
+
+    label: str
+    """Its name in the terminal."""
+    overrides: list[str]
+    folder: Path
+    steps: int = 0
+    fingerprint: str | None = None
+    """In an ablation, the hash of its config, data and code as planned. It must not have changed when it starts."""
+    demand: Demand = field(default_factory=Demand)
+
+    def folder_lock(self) -> FileLock:
+        """Held while it runs, so that a restarted sweep waits for any worker that outlived the last one."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / LOCK_FILE)
+
+    def started_by(self, launch_id: str) -> bool:
+        path = self.folder / LAUNCH_FILE
+        return path.exists() and path.read_text("utf-8") == launch_id
+
+    def record_failure(self, reason: str, details: Tree | None = None) -> None:
+        """Write a failed result, unless the folder already holds a finished one."""
+        if not Outcome.read(self.folder).settled:
+            record = {"format": FORMAT, "overrides": self.overrides, **(details or {})}
+            write_json(self.folder / RESULT, record | failed_result(reason))
+
+
+@dataclass(frozen=True)
+class CheckedJob:
+    """What is kept of a job that has passed its checks. Cells that differ only in seed or learning rate share one."""
+
+    run: RunSpec
+    demand: Demand
+    warning: str | None
+    """Says that the causality probe crashed, if it did."""
+
+    def cell(self, label: str, overrides: Sequence[str], folder: Path, fingerprint: str | None = None) -> Cell:
+        return Cell(label, list(overrides), folder, self.run.train.steps, fingerprint, self.demand)
+
+
+class Preparer:
+    """Turns overrides into cells, and finds their mistakes before anything trains:
+
+        job = preparer.job(overrides)
+        cell = preparer.check(job, name).cell(label, overrides, folder)
+
+    The steps are apart so that a caller can look at a job, and change its overrides, before the slower check.
+    """
+
+    def __init__(self, workspace: Workspace, *, probe_all: bool = False) -> None:
+        """Models with a plugin's parts are always probed for causality. `probe_all` adds those without any."""
+        self.workspace, self.probe_all = workspace, probe_all
+        self._probed: set[ModelSpec] = set()
+
+    def job(self, overrides: Sequence[str]) -> Job:
+        return Job.prepare(self.workspace.configure(overrides).for_model("train", *RUN_ROOTS))
+
+    def check(self, job: Job, name: str) -> CheckedJob:
+        """Refuse a model that leaks the future, and estimate what its run needs of the machine."""
+        warning = None
+        if (self.probe_all or checks.uses_plugin_parts(job)) and (crash := checks.probe_once(job, self._probed)):
+            warning = f"The causality of {name} could not be probed: {reason_for(crash)}"
+        return CheckedJob(job.run, Demand.of(job), warning)
+
+
+@contextmanager
+def errors_prefixed(prefix: str) -> Iterator[None]:
+    """Say which of a sweep's arms or jobs an error comes from."""
+    try:
+        yield
+    except PlugformerError as error:
+        raise type(error)(f"{prefix}{error}") from None
+    except Exception as error:
+        raise ConfigError(f"{prefix}{reason_for(error)}") from error
+
+
+def reason_for(error: BaseException) -> str:
+    return str(error) if isinstance(error, PlugformerError) else f"{type(error).__name__}: {error}"
+
+
+def failed_result(reason: str) -> Tree:
+    return {"status": FAILED, "error": reason, "metrics": {"val_loss": None}}
