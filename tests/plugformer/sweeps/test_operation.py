@@ -13,6 +13,8 @@ from plugformer.sweeps.running import worker
 from plugformer.training.job import create_task
 from support.sweeps import DATA, PLUGIN, TEXT, TINY, figures, report, results
 
+IN_PROCESS = "hydra/launcher=basic"
+
 
 def test_only_new_cells_run(ablate):
     ablate("norm=rms,layer", "seeds=1")
@@ -68,7 +70,7 @@ def test_data_that_changes_during_a_sweep_is_not_filed_under_the_old_name(ablate
         create_task.cache_clear()  # as in a new worker
 
     monkeypatch.setattr(worker, "train", train_then_edit)
-    first, second = ablate("seeds=2", status=1)[0]["runs"]
+    first, second = ablate("seeds=2", IN_PROCESS, status=1)[0]["runs"]
     assert first["status"] == "completed" and "has changed since the sweep began" in second["error"]
 
 
@@ -98,7 +100,7 @@ def test_a_diverged_run_is_shown_and_not_repeated(ablate):
 
 def test_a_killed_sweep_carries_on_to_the_same_figures(ablate, command):
     sweep = ("--plugin", "gain.py", "norm=rms,gain", "norm.fault=kill", "dropout=0.1", "seeds=2")
-    sweep += ("train.steps=8", "train.save_every=2", "threads=1", "norm.after=5")
+    sweep += ("train.steps=8", "train.save_every=2", "threads=1", "norm.after=5", IN_PROCESS)
     process = subprocess.run([sys.executable, "-m", "plugformer", "ablate", *TINY, *sweep, "out=out"], check=False)
     assert process.returncode == -signal.SIGKILL
     command("report", "out")
@@ -119,7 +121,7 @@ def test_an_interrupt_stops_the_whole_sweep_and_leaves_no_stale_report(ablate, c
         raise KeyboardInterrupt
 
     monkeypatch.setattr(worker, "train", interrupted)
-    assert "again to carry on" in command("ablate", *TINY, "seeds=3", "out=out", status=130).err
+    assert "again to carry on" in command("ablate", *TINY, "seeds=3", IN_PROCESS, "out=out", status=130).err
     assert len(results()) == 1 and not Path("out/report.json").exists()
 
 
