@@ -44,7 +44,8 @@ def plugins(run, names):
     exec(SNIPPETS["README.md"][0], names)
     run()
     assert names["model"].decoder.final_norm.alpha == 1
-    names["test_conformance"](names["checks"]("norm=dyt")[0])
+    names["test_conformance"](names["CHECKS"][0])
+    names["test_not_every_check_is_skipped"]()
     names["main"](types.SimpleNamespace(width=32, transformer=["vocab_size=9"]))
 
 
