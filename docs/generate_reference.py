@@ -18,12 +18,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import yaml
-
 from plugformer import api
 from plugformer.cli import COMMANDS
 from plugformer.cli.main import main
 from plugformer.composition.keys import MODEL_KEYS, STACK_KEYS
+from plugformer.composition.resolve import model_defaults
 from plugformer.composition.run import Affects, RunSpec
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec, kind_of
 from plugformer.composition.sweep import SweepSpec
@@ -150,7 +149,7 @@ def keys_page() -> Iterator[str]:
 
 
 def _model_keys() -> Iterator[list[str]]:
-    defaults = yaml.safe_load(installed().configs["model"]["default"].path.read_text("utf-8"))
+    defaults = model_defaults()
     docs = docs_of(LayerSpec, StackSpec, ModelSpec)
     layer_fields = [field.name for field in fields(LayerSpec)]
     lists = [kind.listed_as for kind in KINDS.values() if kind.listed_as and kind.part_of == "model"]

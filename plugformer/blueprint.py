@@ -42,6 +42,7 @@ class Blueprint:
     """The command's overrides of `init`."""
 
     def outline(self) -> Model:
+        """The model on the meta device, with shapes but no weights."""
         return outline(self.spec, self.registry)
 
     @cached_property
@@ -65,7 +66,7 @@ class Blueprint:
         return self.typed_init
 
     def create(self, tokenizer: Tokenizer | None = None) -> Model:
-        """`tokenizer` is for an embedding that looks its first weights up by word."""
+        """`tokenizer` is for an embedding that looks its initial weights up by word."""
         model = self._with_weights(tokenizer)
         if model.construction.multipliers and plugins_used(self.spec.choices(), self.registry):
             refuse_lost_multipliers(model, self.registry)  # the test suite already checks this for bundled parts
@@ -89,7 +90,7 @@ class Blueprint:
 
     @cached_property
     def original(self) -> Model:
-        """The outline of the checkpoint's own composition."""
+        """The checkpoint's own model, without overrides, on the meta device."""
         assert self.checkpoint is not None
         return outline(resolve(self.checkpoint.base, [], self.registry), self.registry)
 
@@ -136,8 +137,9 @@ def _primed(model: Model, tokenizer: Tokenizer | None) -> Model:
 
 
 def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | None = None) -> Blueprint:
-    """`required` is what a task decides about the model."""
-    base, required = (config.preset or {}) if checkpoint is None else checkpoint.base, dict(required or {})
+    """Resolve the model that `config` describes, over `checkpoint` if any. `required` is what a task decides of it."""
+    base = (config.preset or {}) if checkpoint is None else checkpoint.base
+    required = dict(required or {})
     if checkpoint is not None and required.get("vocab_size", 0) < base.get("vocab_size", 0):
         required.pop("vocab_size", None)  # trained embeddings are often padded beyond their tokenizer
     spec = resolve(base, config.model_overlays, config.registry, required)
@@ -162,9 +164,8 @@ def _refuse_other_multipliers(old: Model, new: Model) -> None:
     swapped = old.spec.parametrization != new.spec.parametrization
     for place in sorted(before.keys() | after.keys()):
         what, path = place
-        stays = (place in before and place in after) or old.construction.classes.get(
-            path
-        ) is new.construction.classes.get(path)
+        same_class = old.construction.classes.get(path) is new.construction.classes.get(path)
+        stays = same_class or (place in before and place in after)
         if (swapped or stays) and (was := before.get(place, 1)) != (now := after.get(place, 1)):
             raise ConfigError(
                 f"parametrization={new.spec.parametrization.name} would multiply the {what} of {path} by "

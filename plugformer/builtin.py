@@ -1,8 +1,7 @@
 """Registers the built-in parts of a run, and the bundled YAML, through the hook that any package uses."""
 
-from pathlib import Path
+from importlib import resources
 
-from plugformer import conf
 from plugformer.data import tokenizers
 from plugformer.data.readers import arrow, conll, images, json_files, mixture, pairs, tables, text, token_files
 from plugformer.inference import speculative
@@ -67,7 +66,4 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("schedule", "inverse_sqrt", schedules.InverseSqrt)
     registry.add("callback", "tensorboard", callbacks.TensorBoard)
     registry.add("callback", "wandb", callbacks.WeightsAndBiases)
-    registry.add_configs(Path(conf.__file__).parent)
-    # Hydra searches these folders last, so a user's or a plugin's file of the same name keeps its meaning.
-    registry.add_configs(Path(conf.__file__).parent / "families")
-    registry.add_configs(Path(conf.__file__).parent / "findings")
+    registry.add_configs(str(resources.files("plugformer.conf")))

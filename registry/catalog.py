@@ -17,10 +17,11 @@ Item = TypeVar("Item", Entry, ConfigFile)
 
 
 class Shelf(Mapping[str, Item], Generic[Item]):
-    """The items of one group. Each answers to `package:name`, and to its bare name unless that is disputed.
+    """The registry of one kind or config group. An item answers to `package:name`, and usually to its bare name.
 
-    A bundled item keeps a reserved name, so that installing a package never changes an existing experiment. Any
-    other name goes to the plugin, so that upgrading plugformer does not either.
+    When names clash, a bundled item keeps a reserved name, so that installing a package never changes an existing
+    experiment. Any other name goes to the plugin, so that upgrading plugformer does not either. A bare name that two
+    plugins claim is refused.
     """
 
     def __init__(self, group: str) -> None:
@@ -50,9 +51,10 @@ class Shelf(Mapping[str, Item], Generic[Item]):
 
     def displaced(self, name: str) -> str | None:
         """If a plugin has taken `name` from a bundled item, the name to which that one answers."""
-        claims, owner = self._claims.get(name, {}).values(), self._owner(name)
-        others = (item for item in claims if item.origin.bundled and owner not in (None, item))
-        return next((f"{item.origin.package}:{name}" for item in others), None)
+        if (owner := self._owner(name)) is None or owner.origin.bundled:
+            return None
+        bundled = (item for item in self._claims[name].values() if item.origin.bundled)
+        return next((f"{item.origin.package}:{name}" for item in bundled), None)
 
     def warn_if_displaced(self, name: str) -> None:
         if (bundled := self.displaced(name)) is not None:
@@ -75,6 +77,7 @@ class Shelf(Mapping[str, Item], Generic[Item]):
         return sum(map(len, self._claims.values()))
 
     def _owner(self, name: str) -> Item | None:
+        """The item that the bare name means, if exactly one has a right to it."""
         claims = list(self._claims.get(name, {}).values())
         if len(claims) > 1:
             claims = [item for item in claims if item.origin.bundled == is_reserved(self.group, name)]
@@ -109,6 +112,8 @@ class Registrar:
 
 
 class Registry:
+    """All that plugins have registered. `registry[kind]` holds the components of a kind, by name."""
+
     def __init__(self) -> None:
         self.components: dict[str, Shelf[Entry]] = {kind: Shelf(kind) for kind in KINDS}
         self.configs: dict[str, Shelf[ConfigFile]] = {group: Shelf(group) for group in CONFIG_GROUPS}

@@ -45,7 +45,7 @@ def discover(points: Iterable[EntryPoint]) -> Registry:
 
 def collect(plugin: object, origin: Origin) -> Registrar:
     """Call one plugin's hook, and return what it offers."""
-    if (wanted := getattr(plugin, "PLUGFORMER_CONTRACT", 1)) > hooks.CONTRACT_VERSION:
+    if (wanted := getattr(plugin, "PLUGFORMER_CONTRACT", hooks.CONTRACT_VERSION)) > hooks.CONTRACT_VERSION:
         raise PluginError(
             f"it was written for contract version {wanted}, and this plugformer has version "
             f"{hooks.CONTRACT_VERSION}. Upgrade plugformer."

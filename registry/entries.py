@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
@@ -13,7 +12,7 @@ from plugformer.registry.contracts.attention import STAGES
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import Declarations
 from plugformer.registry.contracts.positional import Positional
-from plugformer.registry.errors import PluginError, PluginWarning, suggest
+from plugformer.registry.errors import PluginError, suggest
 from plugformer.registry.kinds import Kind
 from plugformer.registry.options import REQUIRED, Option, check_options, options_of, parameters_of
 
@@ -101,6 +100,7 @@ class Entry:
         return check_options(self.options, given, f"{key}.", f"{self.kind.name} '{self.name}'")
 
     def create(self, options: Mapping[str, Any], **provided: Any) -> Any:
+        """Construct the component. It is passed those of the `provided` arguments that it asks for."""
         return self.cls(**{name: provided[name] for name in self.needs}, **options)
 
     def create_with_defaults(self) -> Any:
@@ -117,17 +117,16 @@ def _check_modifier(component: type[Modifier], label: str) -> None:
 
 
 def _needs(kind: Kind, component: type, label: str) -> tuple[str, ...]:
-    needs, offered = [], (*kind.provides, *kind.on_request)
-    for parameter in (p for p in parameters_of(component) if p.kind is not p.KEYWORD_ONLY):
-        name, required = parameter.name, parameter.default is REQUIRED
-        if name in kind.provides or (name in kind.on_request and required):
-            needs.append(name)
-        elif name in kind.on_request:
-            message = f"{label} keeps its default {name}={parameter.default!r}. To be given the model's, remove it."
-            warnings.warn(message, PluginWarning, stacklevel=2)
-        elif required:
+    """The parameters before the `*` that the framework fills. One after the `*` is an option, whatever its name."""
+    needs = []
+    for parameter in parameters_of(component):
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            continue
+        if parameter.name in kind.provides:
+            needs.append(parameter.name)
+        elif parameter.default is REQUIRED:
             raise PluginError(
-                f"{label} asks for '{name}', but a {kind.name} is given "
-                f"{', '.join(offered) or 'nothing'}. Options go after a '*' in the constructor."
+                f"{label} asks for '{parameter.name}', but a {kind.name} is given "
+                f"{', '.join(kind.provides) or 'nothing'}. Options go after a '*' in the constructor."
             )
     return tuple(needs)

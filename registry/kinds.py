@@ -1,4 +1,4 @@
-"""The kinds of component: the contract of each, and what its constructor may ask for."""
+"""The kinds of component. A kind's key, config group, stored form and listing all follow from its entry in `KINDS`."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
@@ -24,34 +24,55 @@ from plugformer.registry.errors import ConfigError, suggest
 
 @dataclass(frozen=True)
 class Kind:
+    """A role that registered parts can fill, such as `norm`."""
+
     name: str
     contract: type
+    """The class that its parts must subclass."""
     _: KW_ONLY
     part_of: Literal["model", "run"] | None
     """Whether its key is a model key or a run key. None: it has no key, and the framework picks among its parts."""
     summary: str
     """One sentence on what a part of this kind does."""
+    default: str | None = None
+    """The part that is used where none is named. A new kind's default must do what was done without the kind, since
+    stored models and runs that do not name the kind get it. A listed kind has none."""
+    listed_as: str | None = None
+    """For a kind of which any number may be turned on, the key that lists them, as in `modifiers.NAME=true`."""
+    order: Literal["priority", "registration", "settings"] = "priority"
+    """The order of a listed kind's parts: by the class's `priority` (default 0) and then by name; as they were
+    registered; or with an experiment's before the command line's."""
+    per_layer: bool = False
+    """Whether stacks and layers may each have their own, as in `layers.3.norm=layer`. Only for a kind of the model."""
     provides: tuple[str, ...] = ()
     """Arguments that the framework passes, by name, to a constructor that lists them before its `*`."""
     shared: tuple[str, ...] = ()
     """Options that keep their value when one component of this kind is swapped for another."""
-    on_request: tuple[str, ...] = ()
-    """Like `provides`, but passed only to a parameter with no default. These were added later, so an older plugin
-    may use one of their names for something else."""
-    listed_as: str | None = None
-    """For a kind of which any number may be turned on, the key that lists them."""
+
+    def __post_init__(self) -> None:
+        if self.per_layer and self.part_of != "model":
+            raise TypeError(f"The kind '{self.name}' is per_layer, so it must be part_of='model'.")
+        if self.listed_as is not None and self.default is not None:
+            raise TypeError(
+                f"The kind '{self.name}' is listed, so it has no default: each part is off until asked for."
+            )
+
+    @property
+    def key(self) -> str:
+        """The key that chooses its parts, such as `norm` or `modifiers`."""
+        return self.listed_as or self.name
 
     def key_for(self, name: str) -> str:
         """The key under which a component's options go."""
         return self.name if self.listed_as is None else f"{self.listed_as}.{name}"
 
     def choosing(self, name: str) -> str:
-        """The override that puts a component in a model."""
+        """The override that chooses a component."""
         return f"{self.key_for(name)}={name if self.listed_as is None else 'true'}"
 
 
 PLACE = ("layer", "depth", "causal", "vocab_size")
-
+"""What a part of a layer may be told about where it stands."""
 
 KINDS = {
     kind.name: kind
@@ -61,6 +82,7 @@ KINDS = {
             Architecture,
             part_of="model",
             summary="Joins the embedding, the stacks of layers and the head, and decides which stacks are causal.",
+            default="decoder_only",
             provides=("embedding", "stacks", "head"),
         ),
         Kind(
@@ -68,15 +90,17 @@ KINDS = {
             Attention,
             part_of="model",
             summary="Mixes information between tokens, by softmax attention or by a recurrence.",
-            provides=("dim", "heads", "causal", "norm"),
+            default="mha",
+            per_layer=True,
+            provides=("dim", "heads", "norm", *PLACE),
             shared=("bias", "out_bias", "scale", "head_dim", "dropout", "qk_norm"),
-            on_request=("layer", "depth", "vocab_size"),
         ),
         Kind(
             "modifier",
             Modifier,
             part_of="model",
             summary="Changes the queries, keys, values, scores or output of any softmax attention.",
+            per_layer=True,
             provides=("dim", "heads", "kv_heads", "head_dim", "value_dim", "owns_keys", "norm", *PLACE),
             listed_as="modifiers",
         ),
@@ -85,12 +109,16 @@ KINDS = {
             Pattern,
             part_of="model",
             summary="Says which keys each query may attend to: the attention mask, apart from causality and padding.",
+            default="full",
+            per_layer=True,
         ),
         Kind(
             "backend",
             Backend,
             part_of="model",
             summary="Computes softmax attention with a particular kernel, without changing the result.",
+            default="auto",
+            per_layer=True,
             provides=("backends",),
         ),
         Kind(
@@ -104,6 +132,8 @@ KINDS = {
             Positional,
             part_of="model",
             summary="Encodes positions, by an added embedding, a rotation of queries and keys, or an attention bias.",
+            default="rope",
+            per_layer=True,
             provides=("dim", "heads", "head_dim", "max_length", "causal"),
         ),
         Kind(
@@ -111,6 +141,8 @@ KINDS = {
             nn.Module,
             part_of="model",
             summary="Normalises each token's vector.",
+            default="rms",
+            per_layer=True,
             provides=("dim",),
             shared=("eps",),
         ),
@@ -119,6 +151,8 @@ KINDS = {
             nn.Module,
             part_of="model",
             summary="Applies the nonlinearity inside a feed-forward layer, with or without a gate.",
+            default="swiglu",
+            per_layer=True,
             provides=("dim",),
         ),
         Kind(
@@ -126,23 +160,26 @@ KINDS = {
             FeedForward,
             part_of="model",
             summary="Transforms each token on its own, as an MLP or a mixture of experts does.",
-            provides=("dim", "activation", "gated"),
+            default="mlp",
+            per_layer=True,
+            provides=("dim", "activation", "gated", *PLACE),
             shared=("bias", "dropout"),
-            on_request=PLACE,
         ),
         Kind(
             "block",
             Block,
             part_of="model",
             summary="Joins a layer's attention, feed-forward, norms and residual connections.",
-            provides=("dim", "attention", "cross_attention", "feedforward", "norm", "dropout"),
-            on_request=PLACE,
+            default="pre_norm",
+            per_layer=True,
+            provides=("dim", "attention", "cross_attention", "feedforward", "norm", "dropout", *PLACE),
         ),
         Kind(
             "embedding",
             Embedding,
             part_of="model",
             summary="Turns the model's inputs, such as token ids or images, into vectors.",
+            default="token",
             provides=("dim", "vocab_size"),
         ),
         Kind(
@@ -150,14 +187,15 @@ KINDS = {
             Head,
             part_of="model",
             summary="Turns the last layer's vectors into logits or other outputs.",
-            provides=("dim", "vocab_size", "embedding", "norm", "activation", "gated", "causal"),
-            on_request=("blocks",),
+            default="lm",
+            provides=("dim", "vocab_size", "embedding", "norm", "activation", "gated", "causal", "blocks"),
         ),
         Kind(
             "init",
             Init,
             part_of="model",
             summary="Draws the initial weights of every linear layer and embedding.",
+            default="fan_in",
             provides=("dim", "depth"),
         ),
         Kind(
@@ -165,6 +203,7 @@ KINDS = {
             Parametrization,
             part_of="model",
             summary="Scales initial weights, outputs and learning rates with the model's size, as muP does.",
+            default="standard",
             shared=("base_dim", "base_heads"),
         ),
         Kind(
@@ -172,6 +211,7 @@ KINDS = {
             Decoding,
             part_of="model",
             summary="Chooses the next tokens during generation.",
+            default="greedy",
         ),
         Kind(
             "processor",
@@ -179,12 +219,14 @@ KINDS = {
             part_of="model",
             summary="Edits the logits during generation, before the next token is chosen.",
             listed_as="processors",
+            order="registration",
         ),
         Kind(
             "task",
             Task,
             part_of="run",
             summary="Makes the batches, and defines the loss and the metrics.",
+            default="lm",
             provides=("data", "tokenizer", "length", "base"),
         ),
         Kind(
@@ -198,18 +240,21 @@ KINDS = {
             Tokenizer,
             part_of="run",
             summary="Turns text into token ids and back.",
+            default="char",
         ),
         Kind(
             "optimizer",
             Optimizer,
             part_of="run",
             summary="Updates the weights from their gradients.",
+            default="adamw",
         ),
         Kind(
             "schedule",
             Schedule,
             part_of="run",
             summary="Sets the learning rate at each step after the warm-up.",
+            default="trapezoid",
         ),
         Kind(
             "callback",
@@ -217,6 +262,7 @@ KINDS = {
             part_of="run",
             summary="Observes a run as it trains, for example to log its metrics.",
             listed_as="callbacks",
+            order="settings",
         ),
         Kind(
             "importer",

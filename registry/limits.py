@@ -1,7 +1,4 @@
-"""The limits on sizes, counts and nesting. Each is far beyond any real use, and is there to stop a slip at once.
-
-docs/configuration.md lists them.
-"""
+"""The limits on sizes, counts and nesting. Each is far beyond any real use, and is there to catch a typo at once."""
 
 from plugformer.registry.errors import ConfigError
 

@@ -1,10 +1,10 @@
-"""The names that always mean a bundled part, whatever a plugin or a user's file is called.
+"""The reserved names: those that mean the bundled part or file, whatever a plugin's or a user's file is called.
 
-They are those of the first release, and this list never grows. A name that plugformer took later may already have
-been someone's own, and their commands must keep their meaning. So there the bundled part gives way.
+Any other name goes to the plugin or the user's file, and the bundled one answers to `plugformer:NAME`. Never add a
+name to a group that is listed here: someone may already use it for a part of their own.
 """
 
-FIRST_NAMES = {
+RESERVED_NAMES = {
     "architecture": "encoder_only decoder_only encoder_decoder",
     "attention": "single_head mha mqa gqa mla rnn lstm",
     "pattern": "full local dilated longformer",
@@ -31,5 +31,5 @@ FIRST_NAMES = {
 
 
 def is_reserved(group: str, name: str) -> bool:
-    """In a kind added after the first release, such as `modifier`, every bundled name is reserved."""
-    return group not in FIRST_NAMES or name in FIRST_NAMES[group].split()
+    """In a group that is not listed, such as `modifier`, every bundled name is reserved."""
+    return group not in RESERVED_NAMES or name in RESERVED_NAMES[group].split()

@@ -1,6 +1,5 @@
-# A small modern decoder. It is also what every other preset falls back on, so it names components and gives
-# them no options.
-architecture: decoder_only
+# A small modern decoder. It is also what every other preset falls back on. Its parts are the default of each kind,
+# in registry/kinds.py: pre-norm blocks with RMSNorm, multi-head attention, RoPE and SwiGLU.
 dim: 128
 depth: 4
 heads: 4
@@ -8,20 +7,6 @@ vocab_size: 256
 max_length: 1024
 dropout: 0.0
 input_norm: false
-embedding: token
-positional: rope
-block: pre_norm
-norm: rms
-attention: mha
-cross_attention: mha
-pattern: full
-backend: auto
-feedforward: mlp
-activation: swiglu
-head: lm
-init: fan_in
-parametrization: standard
 start_token: null
 eos: null
 max_new_tokens: null
-decoding: greedy

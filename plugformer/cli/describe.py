@@ -2,7 +2,7 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 
@@ -14,9 +14,9 @@ from plugformer.blueprint import Blueprint, plan_model, refuse_idle_init
 from plugformer.checkpoints.opening import open_pretrained
 from plugformer.cli.shared import add_overrides, configs, console
 from plugformer.composition.config import Config
-from plugformer.composition.spec import Choice, Tree, kind_of
+from plugformer.composition.resolve import GENERATION_KEYS
+from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec, Tree, key_fields
 from plugformer.registry.errors import ConfigError
-from plugformer.registry.kinds import LISTS
 from plugformer.registry.limits import LONGEST_SEQUENCE
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.job import Job
@@ -77,30 +77,19 @@ def _facts(blueprint: Blueprint, hardware: Hardware, length: int) -> Tree:
 
 
 def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
-    spec, registry = blueprint.spec, blueprint.registry
-
-    def show(key: str, value: object) -> str:
-        """A component with the options that differ from its defaults."""
-        if isinstance(value, tuple):
-            return ", ".join(show(LISTS[key], choice) for choice in value) or "none"
-        if not isinstance(value, Choice):
-            return str(value)
-        defaults = registry[kind_of(key)].find(value.name).options
-        changed = [f"{name}={json.dumps(item)}" for name, item in value.pairs if item != defaults[name].default]
-        return value.name + (f" ({', '.join(changed)})" if changed else "")
-
+    spec = blueprint.spec
     table = Table(box=None, show_header=False, pad_edge=False, title=label or None, title_justify="left")
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for key in ("architecture", "dim", "vocab_size", "max_length", "embedding", "head", "init", "parametrization"):
-        table.add_row(key, show(key, getattr(spec, key)))
+    for key in (f.name for f in key_fields(ModelSpec)):
+        if key not in (*GENERATION_KEYS, "start_token", "eos"):
+            table.add_row(key, _shown(getattr(spec, key)))
     for stack in spec.stacks:
-        remarks = f", run {stack.loops} times" * (stack.loops > 1) + ", with an input norm" * stack.input_norm
-        table.add_row(stack.name, f"{len(stack.layers)} layers{remarks}")
-        for key in (f.name for f in fields(stack.own)):
+        table.add_row(stack.name, _stack_summary(stack))
+        for key in (f.name for f in key_fields(LayerSpec)):
             values = [getattr(layer, key) for layer in stack.layers]
             if any(value not in (None, ()) for value in values):
-                table.add_row(f"  {key}", _by_layer(["unused" if v is None else show(key, v) for v in values]))
+                table.add_row(f"  {key}", _by_layer(["unused" if v is None else _shown(v) for v in values]))
         for slot in ("attention", "cross_attention"):
             found = [facts["kernels"].get(f"{stack.name}.layers.{i}.{slot}") for i in range(len(stack.layers))]
             if any(found):
@@ -117,6 +106,28 @@ def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
     return table
 
 
+def _shown(value: object) -> str:
+    """A key's value. A component is shown with the options that differ from its defaults."""
+    if isinstance(value, tuple):
+        return ", ".join(map(_shown, value)) or "none"
+    if not isinstance(value, Choice):
+        return str(value)
+    changed = [f"{name}={json.dumps(value.options[name])}" for name in value.changed]
+    return f"{value.name} ({', '.join(changed)})" if changed else value.name
+
+
+def _stack_summary(stack: StackSpec) -> str:
+    remarks = [f"{stack.depth} layers"]
+    if stack.loops > 1:
+        remarks.append(f"run {stack.loops} times")
+    if stack.input_norm:
+        remarks.append("with an input norm")
+    for key in (f.name for f in key_fields(StackSpec)):
+        if key not in ("loops", "input_norm") and not stack.is_default(key):
+            remarks.append(f"{key}={_shown(getattr(stack, key))}")
+    return ", ".join(remarks)
+
+
 def _kernel(kernel: Tree | None) -> str:
     if kernel is None:
         return "none"
@@ -131,6 +142,8 @@ def _by_layer(texts: list[str]) -> str:
     for text, run in groupby(range(len(texts)), texts.__getitem__):
         first, *rest = run
         ranges.setdefault(text, []).append(f"{first}-{rest[-1]}" if rest else str(first))
-    return "\n".join(
-        f"layer{'s' * (texts.count(text) > 1)} {', '.join(spans)}: {text}" for text, spans in ranges.items()
-    )
+    lines = []
+    for text, spans in ranges.items():
+        noun = "layers" if texts.count(text) > 1 else "layer"
+        lines.append(f"{noun} {', '.join(spans)}: {text}")
+    return "\n".join(lines)

@@ -41,7 +41,9 @@ def run(parser: ArgumentParser, args: Namespace) -> int:
     files = args.workspace.files()
     if args.help:
         usage = parser.format_help()
-        print(usage, *(_keys(files) if "--cfg" in usage else ()), sep="\n")
+        print(usage)
+        if "--cfg" in usage:  # the command takes overrides
+            print(*_keys(files), sep="\n")
     elif args.shell_completion in SCRIPTS:
         print(SCRIPTS[args.shell_completion])
     elif args.shell_completion in ("query=bash", "query=zsh"):
@@ -63,6 +65,7 @@ def run(parser: ArgumentParser, args: Namespace) -> int:
 
 
 def completions(line: str, files: Files) -> list[str]:
+    """The ways to complete the last word of a command line."""
     *before, word = line.split(" ")
     if len(before) <= 1 and "=" not in word:
         return [command for command in COMMANDS if command.startswith(word)]

@@ -102,10 +102,11 @@ def _run(command: str, arguments: list[str]) -> int:
 
 def _with_prompts_joined(arguments: list[str]) -> list[str]:
     """Join --prompt to its text, which argparse would take for a flag if it began with a dash."""
-    words = iter(arguments)
-    return [
-        f"{word}={text}" if word == "--prompt" and (text := next(words, None)) is not None else word for word in words
-    ]
+    joined, words = [], iter(arguments)
+    for word in words:
+        text = next(words, None) if word == "--prompt" else None
+        joined.append(word if text is None else f"{word}={text}")
+    return joined
 
 
 def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **named: Any) -> None:

@@ -89,13 +89,21 @@ class Builder:
         def make(depth: int) -> Stack:
             if depth < 1:
                 raise ConfigError(f"head={self.spec.head.name} asks for {depth} blocks. It needs at least one.")
-            spec = StackSpec(f"head.blocks{next(made)}", False, replace(layer, dropout=0.0), (layer,) * depth)
+            spec = StackSpec(
+                name=f"head.blocks{next(made)}",
+                own=replace(layer, dropout=0.0),
+                layers=(layer,) * depth,
+                input_norm=False,
+            )
             return StackBuilder(self, role, spec).stack(embeds=False)
 
         return make
 
     def create(self, kind: str, choice: Choice, path: str, **provided: Any) -> Any:
-        """Whatever the constructor draws is seeded by `path`, and the caller's random state is left alone."""
+        """Construct a part. It may ask for the model's sizes, and for what is `provided`.
+
+        Whatever the constructor draws is seeded by `path`, and the caller's random state is left alone.
+        """
         sizes = {"dim": self.spec.dim, "vocab_size": self.spec.vocab_size, "max_length": self.spec.max_length}
         try:
             with stream(self.seed, "construction", path):

@@ -1,4 +1,8 @@
-"""Keeping the meaning of a composition that was written down earlier, as plugins and options come and go."""
+"""Making a bundled preset, or a stored model, mean the bundled parts even where a plugin has taken their names.
+
+A plugin may take any name that is not reserved (see `registry/reserved.py`). The bundled part is then
+`plugformer:NAME`, and settings that meant it are rewritten to say so.
+"""
 
 from collections.abc import Callable, Container
 from typing import Any
@@ -10,7 +14,7 @@ from plugformer.registry.kinds import KINDS, LISTS
 
 
 def with_bundled_names(tree: Tree, registry: Registry, but: Container[tuple[str, str]] = ()) -> Tree:
-    """Each name made to mean the bundled part, where a plugin has taken it. `but` holds kinds and names to leave."""
+    """`tree` with `plugformer:` before each name that a plugin has taken. `but` holds kinds and names to leave."""
 
     def qualified(kind: str, choice: Any) -> Any:
         name = choice.get("name") if isinstance(choice, dict) else choice
@@ -22,6 +26,8 @@ def with_bundled_names(tree: Tree, registry: Registry, but: Container[tuple[str,
 
 
 def each_choice(tree: Tree, change: Callable[[str, Any], Any]) -> Tree:
+    """A model's settings, with `change(kind, choice)` in place of the choice in each slot, at every scope."""
+
     def changed(key: Any, value: Any) -> Any:
         if key in MODEL_KEYS and kind_of(key) in KINDS:
             return change(kind_of(key), value)

@@ -37,6 +37,8 @@ HYDRAS_DEFAULTS = {
 
 @dataclass(frozen=True)
 class Config:
+    """A command's settings in layers, weakest first: a preset, an experiment, and the command line."""
+
     files: Files
     overrides: tuple[str, ...]
     preset: Tree | None
@@ -63,9 +65,11 @@ class Config:
         return resolve_run(trees, self.registry)
 
     def given(self, key: str) -> bool:
+        """Whether the command line or the experiment sets this top-level key."""
         return key in self.typed or key in self.experiment
 
     def using(self, **values: Any) -> "Config":
+        """With these top-level keys set, as if on the command line."""
         return replace(self, typed={**self.typed, **values})
 
     def without(self, key: str) -> "Config":
@@ -99,7 +103,7 @@ def configure(
     compose: Callable[[Sequence[str]], Tree] | None = None,
     config_name: str | None = None,
 ) -> Config:
-    """`compose` may stand in for Hydra with what it has composed before."""
+    """Compose the files that `overrides` select, and read the rest. `compose` is a cached stand-in for Hydra."""
     files = Files(installed() if registry is None else registry, tuple(folders), config_name)
     check_strings(overrides)
     overrides = list(map(files.as_typed, overrides))
@@ -114,12 +118,7 @@ def configure(
     typed = _typed([text for text in overrides if text not in selections], preset, experiment, hydra)
     for key in (*experiment, *typed):
         if key not in ROOTS:
-            nested = " or ".join(f"'{name}'" for name in _ending_in(key, files.registry))
-            if key in LISTS.values() and isinstance(name := typed.get(key), str):
-                nested = f"'{KINDS[key].key_for(name)}=true'"
-            hint = f"Did you mean {nested}?" if nested else suggest(key, (*ROOTS, "model", "experiment"))
-            where = f"{key}={typed[key]}" if key in typed and not isinstance(typed[key], dict) else key
-            raise ConfigError(f"{where}{'' if key in typed else ' in the YAML'}: there is no such key. {hint}")
+            raise _unknown_key(key, typed, files.registry)
     if preset is not None and not isinstance(preset, dict):
         raise ConfigError(
             f"model: {preset} in the YAML loads no preset. Put `- override /model: {preset}` in its defaults list."
@@ -140,12 +139,32 @@ def _typed(overrides: Sequence[str], preset: Any, experiment: Tree, hydra: Tree)
         if not parse(text).is_delete():
             typed = as_tree([text], typed)
             continue
-        trees = [typed, experiment, *([preset, {"model": preset}] if isinstance(preset, dict) else [])]
+        trees = [typed, experiment]
+        if isinstance(preset, dict):
+            trees += [preset, {"model": preset}]
         deleted = [tree for tree in trees if delete(tree, text)]
         if not deleted and key_of(text) not in swept:
-            what = f"sets {key_of(text)}" + " to that" * ("=" in text)
+            what = f"sets {key_of(text)} to that" if "=" in text else f"sets {key_of(text)}"
             raise ConfigError(f"{text}: no preset, file or earlier override {what}, so there is nothing to delete.")
     return typed
+
+
+def _unknown_key(key: str, typed: Tree, registry: Registry) -> ConfigError:
+    if key not in typed:
+        where = f"{key} in the YAML"
+    elif isinstance(typed[key], dict):
+        where = key
+    else:
+        where = f"{key}={typed[key]}"
+    if key in LISTS.values() and isinstance(name := typed.get(key), str):
+        meant = [KINDS[key].choosing(name)]
+    else:
+        meant = _ending_in(key, registry)
+    if meant:
+        hint = "Did you mean " + " or ".join(f"'{each}'" for each in meant) + "?"
+    else:
+        hint = suggest(key, (*ROOTS, "model", "experiment"))
+    return ConfigError(f"{where}: there is no such key. {hint}")
 
 
 def _ending_in(word: str, registry: Registry) -> list[str]:

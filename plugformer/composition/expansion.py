@@ -14,12 +14,14 @@ from plugformer.registry.limits import DEEPEST_NESTING, MOST_CONFIG_VALUES, refu
 
 REFERENCE = re.compile(r"\$\{[^${}]*?(\w+)\]?\s*\}")
 """An interpolation, with the last part of the key that it names."""
+DEPTH_CHANGES = {"[": 1, "{": 1, "(": 1, "]": -1, "}": -1, ")": -1}
 
 
 def check_override(text: str) -> None:
+    """Refuse an override whose dotted key and brackets nest too deeply. Brackets in plain quoted text do not count."""
     key, _, value = text.partition("=")
     grammar = value if "${" in value else re.sub(r"""'[^']*'|"[^"]*\"""", "", value)
-    depth = max(accumulate(((c in "[{(") - (c in "]})") for c in grammar), initial=0)) + key.count(".")
+    depth = key.count(".") + max(accumulate((DEPTH_CHANGES.get(character, 0) for character in grammar), initial=0))
     refuse_above(DEEPEST_NESTING, depth, f"The nesting of {text[:40]}..., {depth:,} deep,")
 
 
@@ -65,6 +67,11 @@ def check_interpolations(tree: Tree) -> None:
 
 
 def _entries(value: Any) -> Iterator[tuple[str, Any]]:
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+    """Every key or index in nested data, with its value."""
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return
+    for key, item in value.items():
         yield str(key), item
         yield from _entries(item)

@@ -7,17 +7,22 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra import compose
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException
-from hydra.version import VersionBase
+from hydra.version import VersionBase, setbase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
@@ -33,14 +38,40 @@ from plugformer.registry.extras import require
 from plugformer.registry.kinds import KINDS
 from plugformer.registry.reserved import is_reserved
 
-CONFIG_MODULE, PRIMARY, HYDRA_VERSION = "plugformer.conf", "plugformer", "1.3"
+CONFIG_MODULE = "plugformer.conf"
+HYDRA_VERSION = "1.3"
+PRIMARY = "plugformer"
+"""The name of the primary config, unless the user gives one of their own."""
 SLOTS = (*(kind.name for kind in KINDS.values() if kind.part_of and not kind.listed_as), "cross_attention")
-"""The config groups that the registry fills."""
+"""The keys that each choose one part. They are config groups, which the registry fills."""
+PRIMARY_CONFIG = {
+    "defaults": [
+        "_self_",
+        *({group: None} for group in ("model", *SLOTS, "experiment")),  # null leaves the choice to the preset
+        {"override hydra/job_logging": "none"},
+        {"override hydra/hydra_logging": "none"},
+    ],
+    "hydra": {"output_subdir": None, "job": {"chdir": False}},
+}
+RESERVED_FILES = f"reserved://{resources.files(CONFIG_MODULE)}"
+"""The entry in Hydra's search path that `ReservedFiles` serves."""
 LAUNCHERS = ("joblib", "submitit_local", "submitit_slurm")
 """The Hydra launchers that the `launchers` extra installs."""
 HYDRAS_FOLDERS = ("hydra.sweep.dir", "hydra.run.dir")
 
 _lock = threading.RLock()
+
+
+class ReservedFiles(FileConfigSource):
+    """A Hydra config source that shows only those presets and experiments of a folder whose names are reserved."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "reserved"
+
+    def is_config(self, config_path: str) -> bool:
+        group, _, name = config_path.removesuffix(".yaml").partition("/")
+        return is_reserved(group, name) and super().is_config(config_path)
 
 
 @dataclass(frozen=True)
@@ -62,7 +93,7 @@ class Files:
         return [*self._shelf(key), *self.own(key)]
 
     def as_typed(self, text: str) -> str:
-        """An override in which a key that takes only text, such as a path, is not given a number."""
+        """The override, quoted if its key takes only text, such as a path, so that it is not parsed as a number."""
         if (key := parse(text).key_or_group) == "hydra.mode":
             return re.sub("(?<==).*", lambda mode: mode[0].upper(), text)
         slot, _, name = key.rpartition(".")
@@ -70,7 +101,7 @@ class Files:
             options = [entry.options[name] for entry in self.registry[kind_of(slot)].values() if name in entry.options]
         else:
             options = [RUN_KEYS[key]] if key in RUN_KEYS else []
-        only_text = key in HYDRAS_FOLDERS or (options and all(option.is_text for option in options))
+        only_text = key in HYDRAS_FOLDERS or (bool(options) and all(option.is_text for option in options))
         return as_text(text) if only_text and "=" in text else text
 
     def selects(self, text: str) -> bool:
@@ -89,7 +120,7 @@ class Files:
             require(f"hydra_plugins.hydra_{str(name).partition('_')[0]}_launcher", "launchers", text)
         if override.is_hydra_override() or override.is_sweep_override() or override.is_delete() or name is None:
             return text
-        if (known := self.names(group).count(str(name))) > 1 and not self._gives_way(group, str(name)):
+        if (known := self.names(group).count(str(name))) > 1 and not self._user_may_take(group, str(name)):
             raise ConfigError(f"{text} names both a file of yours and a registered {group}. Rename the file.")
         if not known:
             if Path("conf", group, f"{name}.yaml").is_file():
@@ -99,8 +130,8 @@ class Files:
             raise ConfigError(f"{text}: no {group} has that name. {suggest(name, self.names(group))}")
         if group in CONFIG_GROUPS:
             self.registry.configs[group].warn_if_displaced(str(name))
-        listed = group in self._groups_in_defaults
-        return f"{'' if listed else '+'}{group}={override.get_value_element_as_str()}"
+        selection = f"{group}={override.get_value_element_as_str()}"
+        return selection if group in self._groups_in_defaults else f"+{selection}"
 
     def is_bundled(self, group: str, name: str) -> bool:
         """Whether `group=name` means a preset or a component that comes with plugformer."""
@@ -109,18 +140,18 @@ class Files:
 
     def compose(self, selections: Sequence[str]) -> DictConfig:
         with self.own_hydra():
-            if self.config_name is None:
-                initialize_config_module(CONFIG_MODULE, PRIMARY, version_base=HYDRA_VERSION)
-            else:
-                initialize_config_dir(self.primary_path, PRIMARY, version_base=HYDRA_VERSION)
+            setbase(HYDRA_VERSION)
+            # Hydra searches this one place before those that its own plugins add.
+            Hydra.create_main_hydra2(PRIMARY, create_config_search_path(self.primary_path or RESERVED_FILES))
             overrides = [self.search_path(), *map(self.selection, selections)]
             return compose(self.config_name or PRIMARY, overrides, return_hydra_config=True)
 
     @property
-    def primary_path(self) -> str:
-        """Hydra looks for the primary config in this one place, and for all others along `search_path` too."""
-        own = (folder for folder in self.folders if self.config_name and (folder / f"{self.config_name}.yaml").exists())
-        return str(next(own, f"pkg://{CONFIG_MODULE}"))
+    def primary_path(self) -> str | None:
+        """The folder of the user's primary config. None for `PRIMARY`, which is in Hydra's config store."""
+        if self.config_name is None:
+            return None
+        return next((str(folder) for folder in self.folders if (folder / f"{self.config_name}.yaml").exists()), None)
 
     @cached_property
     def _groups_in_defaults(self) -> Container[str]:
@@ -130,19 +161,24 @@ class Files:
         return set(self.compose([]).hydra.runtime.choices)
 
     def search_path(self) -> str:
-        """Hydra takes the first file of a name, so bundled presets outside `CONFIG_MODULE` give way to all others."""
+        """The override that sets Hydra's search path, in which the first file of a name wins.
+
+        First come the bundled files with reserved names, then the user's, the plugins', and the other bundled ones.
+        """
         files = [file for shelf in self.registry.configs.values() for file in shelf.values()]
-        folders = [*self.folders, *(file.path.parent.parent for file in sorted(files, key=lambda f: f.origin.bundled))]
-        places = [*[f"pkg://{CONFIG_MODULE}"] * bool(self.config_name), *(f"file://{folder}" for folder in folders)]
+        files.sort(key=lambda file: file.origin.bundled)
+        folders = [*self.folders, *(file.path.parent.parent for file in files)]
+        places = [RESERVED_FILES, *(f"file://{folder}" for folder in folders)]
         return f"hydra.searchpath=[{','.join(map(quoted, dict.fromkeys(places)))}]"
 
     @contextmanager
     def own_hydra(self, groups: bool = True) -> Iterator[None]:
-        """Hydra keeps its state in singletons. Lend them to us, filled from the registry, and then hand them back."""
+        """Swap Hydra's global state for our own, with the `groups` of the registry, and restore it afterwards."""
         with _lock:
             Plugins.instance()  # launchers add their configs to the store once, and both sides need them
+            SourcesRegistry.instance().register(ReservedFiles)
             store, runtime = ConfigStore.instance(), JobRuntime()
-            lent: list[tuple[Any, str, Any]] = [
+            swaps: list[tuple[Any, str, Any]] = [
                 (store, "repo", {k: copy.copy(v) for k, v in store.repo.items() if k == "hydra" or k.startswith("_")}),
                 (GlobalHydra.instance(), "hydra", None),
                 (runtime, "conf", OmegaConf.create()),
@@ -150,9 +186,9 @@ class Files:
                 (BaseContainer, "_resolvers", dict(BaseContainer._resolvers)),  # Hydra replaces `now` and others
                 (OmegaConf, "load", partial(_load_checked, OmegaConf.load)),
             ]
-            theirs = [getattr(owner, name) for owner, name, _ in lent]
+            saved = [getattr(owner, name) for owner, name, _ in swaps]
             try:
-                for owner, name, value in lent:
+                for owner, name, value in swaps:
                     setattr(owner, name, value)
                 if groups:
                     self._fill(store)
@@ -164,18 +200,19 @@ class Files:
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
                 raise ConfigError(str(error).partition("\nConfig search path")[0].strip() or repr(error)) from None
             finally:
-                for (owner, name, _), value in zip(lent, theirs, strict=True):
+                for (owner, name, _), value in zip(swaps, saved, strict=True):
                     setattr(owner, name, value)
 
     def _shelf(self, key: str) -> Mapping[str, Entry | ConfigFile]:
         slot = key.removesuffix(".name").rpartition(".")[2]
         return self.registry[kind_of(slot)] if slot in SLOTS else self.registry.configs.get(key, {})
 
-    def _gives_way(self, group: str, name: str) -> bool:
-        """Whether a registered name leaves room for a user's file of that name."""
+    def _user_may_take(self, group: str, name: str) -> bool:
+        """Whether a user's file may have a registered name: only one that is bundled, and not reserved."""
         return self._shelf(group)[name].origin.bundled and not is_reserved(kind_of(group.rpartition(".")[2]), name)
 
     def _fill(self, store: ConfigStore) -> None:
+        store.store(PRIMARY, PRIMARY_CONFIG)
         for slot in SLOTS:
             for name in self.registry[kind_of(slot)]:
                 store.store(name, {"name": name}, group=slot)

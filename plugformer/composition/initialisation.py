@@ -1,4 +1,4 @@
-"""Drawing a model's first weights."""
+"""Weight initialisation: drawing a model's initial weights by its `init`, scaled by its parametrization."""
 
 import math
 from collections.abc import Callable
@@ -34,16 +34,19 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
     for path, module in model.named_modules():
         if isinstance(module, InitialisedLayer) and (only is None or f"{path}.weight" in only):
             depth = depths.get(path.split(".")[0], 1)
-            init, gain = init_at(spec.dim, depth), 1.0 if isinstance(module, Table) else module.init_gain
+            init = init_at(spec.dim, depth)
+            gain = 1.0 if isinstance(module, Table) else module.init_gain
             if (growth := model.construction.weight_growth.get(f"{path}.weight")) is not None:
                 gain *= rules.initial_std(growth) * growth.width ** -power_of_dim(module)
                 gain *= _std_ratio_to_base(module, growth, spec.dim, depth, std_at)
             with stream(seed, "weights", path), torch.no_grad():
-                if module.std is None:
-                    for matrix in module.weight.detach() if isinstance(module, GroupedLinear) else [module.weight]:
+                if module.std is not None:
+                    module.weight.normal_(std=module.std)
+                elif isinstance(module, GroupedLinear):
+                    for matrix in module.weight.detach():
                         init.fill(matrix, module.role)
                 else:
-                    module.weight.normal_(std=module.std)
+                    init.fill(module.weight, module.role)
                 if gain != 1:
                     module.weight.mul_(gain)
     return model

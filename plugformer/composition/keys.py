@@ -2,36 +2,38 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Annotated, Any
 
 from plugformer.composition.settings import Level, Setting
-from plugformer.composition.spec import STACK_NAMES, Choice, LayerSpec, ModelSpec
+from plugformer.composition.spec import STACK_NAMES, Choice, LayerSpec, ModelSpec, Spec, StackSpec, key_fields
 from plugformer.registry.errors import ConfigError, suggest
 from plugformer.registry.kinds import LISTS
 from plugformer.registry.limits import MOST_LAYERS
 from plugformer.registry.options import Bounds, Option
 
 Schema = dict[str, Option | None]
-"""Each key's type, or None for a slot that holds a component."""
+"""Each key's type, or None for a slot, which holds one component. Lists, such as `modifiers`, are not in it."""
 
 
-def schema_of(spec: Any, *leave: str) -> Schema:
+def schema_of(spec: type[Spec]) -> Schema:
     return {
         f.name: None if f.type in (Choice, Choice | None) else Option(f.name, f.type, f.default)
-        for f in fields(spec)
-        if f.name not in leave
+        for f in key_fields(spec)
+        if f.name not in LISTS
     }
 
 
-LAYER_KEYS = schema_of(LayerSpec, "modifiers")
 DEPTH = Option("depth", Annotated[int, Bounds(at_least=1, at_most=MOST_LAYERS)])
-LOOPS = Option("loops", DEPTH.annotation, 1)
-INPUT_NORM = Option("input_norm", bool)
-STACK_KEYS: Schema = {"depth": DEPTH, "loops": LOOPS, "input_norm": INPUT_NORM, **LAYER_KEYS}
-MODEL_ONLY_KEYS = schema_of(ModelSpec, "processors", "stacks")
+LAYER_KEYS = schema_of(LayerSpec)
+STACK_ONLY_KEYS = schema_of(StackSpec)
+MODEL_ONLY_KEYS = schema_of(ModelSpec)
+STACK_KEYS: Schema = {"depth": DEPTH, **STACK_ONLY_KEYS, **LAYER_KEYS}
 MODEL_KEYS = MODEL_ONLY_KEYS | STACK_KEYS
-MODEL_ROOTS = (*MODEL_KEYS, *STACK_NAMES, "layers", "modifiers", "processors")
+LAYER_LISTS = tuple(f.name for f in key_fields(LayerSpec) if f.name in LISTS)
+MODEL_ONLY_LISTS = tuple(f.name for f in key_fields(ModelSpec) if f.name in LISTS)
+MODEL_ROOTS = (*MODEL_KEYS, *STACK_NAMES, "layers", *LAYER_LISTS, *MODEL_ONLY_LISTS)
+"""What a model key may start with."""
 
 
 def read_model(tree: Mapping[Any, Any], level: Level, source: int = 0) -> Iterator[Setting]:
@@ -53,33 +55,44 @@ def read_key(scope: Setting, key: str, value: Any, option: Option | None) -> Ite
 
 def read_list(scope: Setting, key: str, value: Any) -> Iterator[Setting]:
     """The settings under a key such as `modifiers`."""
-    for name, options in _items(value, replace(scope, key=key).path) if value is not None else ():
+    if value is None:
+        return
+    for name, options in _items(value, replace(scope, key=key).path):
         yield from _read_listed(replace(scope, key=f"{key}.{name}"), name, options)
 
 
 def _read_scope(tree: Any, scope: Setting, schema: Schema) -> Iterator[Setting]:
-    nested = [*(STACK_NAMES if schema is MODEL_KEYS else ()), *(() if schema is LAYER_KEYS else ("layers",))]
+    """The settings of the model, a stack or some layers, which `schema` tells apart."""
+    lists, narrower = [*LAYER_LISTS], []
+    if schema is MODEL_KEYS:
+        lists += MODEL_ONLY_LISTS
+        narrower = [*STACK_NAMES, "layers"]
+    elif schema is STACK_KEYS:
+        narrower = ["layers"]
     for key, value in _items(tree, scope.slot):
         path = replace(scope, key=key).path
         if key in schema:
             yield from read_key(scope, key, value, schema[key])
-        elif key == "modifiers" or (key == "processors" and schema is MODEL_KEYS):
+        elif key in lists:
             yield from read_list(scope, key, value)
-        elif key not in nested:
-            wider = "the whole model" if key in MODEL_ONLY_KEYS else "a whole stack" if key in STACK_KEYS else None
-            raise ConfigError(
-                f"{path}: {key} belongs to {wider}, and cannot be set here."
-                if wider
-                else f"{path}: there is no such key. {suggest(key, [*schema, *nested, 'modifiers'])}"
-            )
-        elif key == "layers":
-            for selector, layer in _items(value, path):
-                if not (match := re.fullmatch(r"(\d+)|every([1-9]\d*)", selector)):
-                    raise ConfigError(f"{path}.{selector}: choose layers by an index from 0, or as every2, every3, ...")
-                index, every = (None if number is None else int(number) for number in match.groups())
-                yield from _read_scope(layer, replace(scope, index=index, every=every), LAYER_KEYS)
-        else:
+        elif key in narrower and key == "layers":
+            yield from _read_layers(value, scope, path)
+        elif key in narrower:
             yield from _read_scope(value, replace(scope, stack=key), STACK_KEYS)
+        elif key in MODEL_ONLY_KEYS or key in MODEL_ONLY_LISTS:
+            raise ConfigError(f"{path}: {key} belongs to the whole model, and cannot be set here.")
+        elif key in STACK_KEYS:
+            raise ConfigError(f"{path}: {key} belongs to a whole stack, and cannot be set here.")
+        else:
+            raise ConfigError(f"{path}: there is no such key. {suggest(key, [*schema, *narrower, *lists])}")
+
+
+def _read_layers(tree: Any, scope: Setting, path: str) -> Iterator[Setting]:
+    for selector, layer in _items(tree, path):
+        if not (match := re.fullmatch(r"(\d+)|every([1-9]\d*)", selector)):
+            raise ConfigError(f"{path}.{selector}: choose layers by an index from 0, or as every2, every3, ...")
+        index, every = (None if number is None else int(number) for number in match.groups())
+        yield from _read_scope(layer, replace(scope, index=index, every=every), LAYER_KEYS)
 
 
 def _read_listed(scope: Setting, name: str, options: Any) -> Iterator[Setting]:
@@ -89,7 +102,9 @@ def _read_listed(scope: Setting, name: str, options: Any) -> Iterator[Setting]:
             f"{scope.slot}={options}: give true, false, or an option as in {scope.slot}.OPTION={options}."
         )
     given = {"name": None if options is None or options is False else name}
-    yield from read_key(scope, scope.key, given | dict(options) if isinstance(options, Mapping) else given, None)
+    if isinstance(options, Mapping):
+        given.update(options)
+    yield from read_key(scope, scope.key, given, None)
 
 
 def _items(tree: Any, path: str) -> list[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -70,7 +71,7 @@ def root_of(text: str) -> str:
 
 
 def choices(text: str, names_for: Callable[[str], Iterable[str]]) -> list[str]:
-    """The single overrides that one override sweeps over. `names_for(key)` gives what `glob` may match."""
+    """The single-valued overrides that one override sweeps over. `names_for(key)` gives what `glob` may match."""
     override = parse(text)
     if not override.is_sweep_override():
         return [text]
@@ -81,9 +82,11 @@ def choices(text: str, names_for: Callable[[str], Iterable[str]]) -> list[str]:
         values = override.sweep_string_iterator()
     else:
         raise ConfigError(f"{text} is not a list of values. {LISTING}")
-    singles = [f"{key}={value}" for value, _ in zip(values, range(MOST_JOBS + 1), strict=False)]
-    if not 0 < len(singles) <= MOST_JOBS:
-        raise ConfigError(f"{text} gives {'no' if not singles else f'more than {MOST_JOBS:,}'} values.")
+    singles = [f"{key}={value}" for value in islice(values, MOST_JOBS + 1)]
+    if not singles:
+        raise ConfigError(f"{text} gives no values.")
+    if len(singles) > MOST_JOBS:
+        raise ConfigError(f"{text} gives more than {MOST_JOBS:,} values.")
     return singles
 
 
@@ -107,6 +110,7 @@ def as_tree(overrides: Sequence[str], tree: Tree | None = None) -> Tree:
 
 
 def merged(trees: Iterable[Tree]) -> Tree:
+    """A deep merge, in which later trees win."""
     result: Tree = {}
     for tree in trees:
         for key, value in tree.items():
@@ -117,9 +121,9 @@ def merged(trees: Iterable[Tree]) -> Tree:
 def delete(tree: Tree, text: str) -> bool:
     """Carry out `~key`, or `~key=value`, which deletes only that value. False if the tree does not hold it."""
     override = parse(text)
-    *way, last = override.key_or_group.split(".")
+    *parents, last = override.key_or_group.split(".")
     holder: Any = tree
-    for key in way:
+    for key in parents:
         if not isinstance(holder := {str(name): item for name, item in holder.items()}.get(key), dict):
             return False
     if (own := next((name for name in holder if str(name) == last), None)) is None:
@@ -146,5 +150,8 @@ def _merge_at(tree: Tree, path: list[str], value: Any, listed: bool = False) -> 
         return
     if not isinstance(present, dict):
         present = tree[key] = {"name": present} if isinstance(present, str) else {}
-    for its_path, item in [(rest, value)] if rest else [([str(name)], item) for name, item in value.items()]:
-        _merge_at(present, its_path, item, key in LISTS)
+    if rest:
+        _merge_at(present, rest, value, key in LISTS)
+    else:
+        for name, item in value.items():
+            _merge_at(present, [str(name)], item, key in LISTS)

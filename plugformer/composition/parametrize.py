@@ -14,13 +14,14 @@ from plugformer.components.heads import LanguageHead
 from plugformer.components.multipliers import Multiplier, Place
 from plugformer.components.parameter_roles import role_of
 from plugformer.components.weights import InitialisedLayer, Linear
-from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, Tree, kind_of
+from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, Spec, Tree, kind_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.optional import ScaledByWidth
 from plugformer.registry.contracts.parametrization import Growth, Parametrization
 from plugformer.registry.contracts.parts import Block
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.kinds import LISTS
 
 Outline = Callable[[ModelSpec], nn.Module]
 
@@ -68,19 +69,30 @@ class Widening:
         return f"parametrization={name} tells which weights grow by outlining the model at twice its width"
 
     def _doubled(self, heads: int) -> ModelSpec:
-        def choice(slot: str, chosen: Choice) -> Choice:
-            widths = self.registry[kind_of(slot)].find(chosen.name).declares.width_options
-            pairs = ((key, 2 * value if key in widths and type(value) is int else value) for key, value in chosen.pairs)
-            return replace(chosen, pairs=tuple(pairs))
+        """The spec at twice the width, with `heads` times as many heads."""
 
         def layer(spec: LayerSpec) -> LayerSpec:
-            slots: Tree = {slot: choice(slot, its) for slot, its in vars(spec).items() if isinstance(its, Choice)}
-            modifiers = tuple(choice("modifier", its) for its in spec.modifiers)
-            return replace(spec, heads=heads * spec.heads, modifiers=modifiers, **slots)
+            return replace(spec, heads=heads * spec.heads, **self._doubled_parts(spec))
 
         stacks = (replace(s, own=layer(s.own), layers=tuple(map(layer, s.layers))) for s in self.spec.stacks)
-        ends: Tree = {slot: choice(slot, getattr(self.spec, slot)) for slot in ("embedding", "head")}
-        return replace(self.spec, dim=2 * self.spec.dim, stacks=tuple(stacks), **ends)
+        parts: Tree = self._doubled_parts(self.spec) | {"architecture": self.spec.architecture}
+        return replace(self.spec, dim=2 * self.spec.dim, stacks=tuple(stacks), **parts)
+
+    def _doubled_parts(self, spec: Spec) -> Tree:
+        """A spec's choices by key, with each option that holds a width doubled."""
+
+        def doubled(key: str, choice: Choice) -> Choice:
+            widths = self.registry[kind_of(key)].find(choice.name).declares.width_options
+            twice = {name: 2 * value for name, value in choice.pairs if name in widths and type(value) is int}
+            return replace(choice, pairs=tuple((choice.options | twice).items()))
+
+        parts: Tree = {}
+        for key, value in vars(spec).items():
+            if isinstance(value, Choice):
+                parts[key] = doubled(key, value)
+            elif key in LISTS:
+                parts[key] = tuple(doubled(key, choice) for choice in value)
+        return parts
 
 
 def parametrization_of(spec: ModelSpec, registry: Registry) -> Parametrization:
@@ -90,7 +102,7 @@ def parametrization_of(spec: ModelSpec, registry: Registry) -> Parametrization:
 
 
 def unset_base(choice: Choice) -> list[str]:
-    """A note, if the parametrization has not been told the size to scale from."""
+    """A note for each base size that the parametrization has not been given."""
     return [
         f"parametrization={choice.name} has no {key}, so it takes this model's {size} as the base and does not scale "
         f"with it. Set parametrization.{key} to the {size} that the rate was tuned at."
@@ -148,9 +160,9 @@ class _Scaling:
             ends_head = stack == "head" and ".layers." not in name and outputs == 1 and inputs != 1
             role = "head" if ends_head else role
         elif role == "embedding":
-            return Growth(role, outputs=inputs, **sizes)  # a table is [rows, dim], and reads one row at a time
+            return Growth(role, outputs=inputs, **sizes)  # an embedding is [rows, dim], and reads one row at a time
         elif role == "head":
-            role = "hidden"  # a bare parameter has no forward to hook a multiplier on, so scale its rate instead
+            role = "hidden"  # a bare parameter has no forward to hook a multiplier on, so scale its learning rate
         return Growth(role, inputs, outputs, **sizes, aspect=parameter.shape[axes[1]] / parameter.shape[axes[0]])
 
     def logits(self, weight_growth: Mapping[str, Growth]) -> Iterator[tuple[Place, float]]:
@@ -163,8 +175,9 @@ class _Scaling:
             own_matrix = any(p.ndim > 1 and self.model.vocab_size in p.shape for p in head.parameters())
             tied, inputs = head.predicts_tokens and not (readouts or own_matrix), width
         if tied or isinstance(head, LanguageHead):
-            # A table that is multiplied by sqrt(dim) is kept that much smaller, which a tied head must make up for.
-            power = max(map(power_of_dim, self.model.embedding.modules())) * tied - power_of_dim(head)
+            # An embedding that is multiplied by sqrt(dim) is kept that much smaller. A tied head must make up for it.
+            embedding_power = max(map(power_of_dim, self.model.embedding.modules())) if tied else 0.0
+            power = embedding_power - power_of_dim(head)
             yield ("logits", "head"), self.rules.logits(inputs) * width**power
         yield from ((("logits", path), self.rules.logits(growth)) for path, growth in readouts.items())
 

@@ -1,4 +1,4 @@
-"""The pure function from a base and its overlays to a spec."""
+"""Resolving a model's settings into a spec: a base (a preset or a checkpoint), with overlays of the user's on top."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,9 +7,19 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from plugformer.composition.keys import DEPTH, INPUT_NORM, LAYER_KEYS, LOOPS, MODEL_ONLY_KEYS, read_model
-from plugformer.composition.settings import Level, Setting, Settings, Site
-from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec, Tree, kind_of
+from plugformer.composition.keys import (
+    DEPTH,
+    LAYER_KEYS,
+    LAYER_LISTS,
+    MODEL_KEYS,
+    MODEL_ONLY_KEYS,
+    MODEL_ONLY_LISTS,
+    STACK_ONLY_KEYS,
+    Schema,
+    read_model,
+)
+from plugformer.composition.settings import MODEL, Level, Setting, Settings, Site
+from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec, Tree, default_choice, kind_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.parts import StackRole
 from plugformer.registry.errors import ConfigError
@@ -20,7 +30,7 @@ GENERATION_KEYS = ("decoding", "processors", "max_new_tokens")
 
 def resolve(base: Tree, overlays: Sequence[Tree], registry: Registry, required: Tree | None = None) -> ModelSpec:
     """Lay `overlays` over `base`. `required` is what a task decides, which an overlay may not contradict."""
-    found = [*read_model(_defaults(), Level.DEFAULT), *read_model(base, Level.BASE)]
+    found = [*read_model(model_defaults(), Level.DEFAULT), *read_model(base, Level.BASE)]
     demands = list(read_model(required or {}, Level.TASK))
     for source, overlay in enumerate(overlays):
         found += read_model(overlay, Level.OVERLAY, source)
@@ -33,8 +43,12 @@ def resolve(base: Tree, overlays: Sequence[Tree], registry: Registry, required: 
 
 
 @cache
-def _defaults() -> Any:
-    return OmegaConf.to_container(OmegaConf.create(files("plugformer.conf").joinpath("model/default.yaml").read_text()))
+def model_defaults() -> Tree:
+    """What every preset falls back on: the values in `conf/model/default.yaml`, and each kind's default part."""
+    text = files("plugformer.conf").joinpath("model/default.yaml").read_text()
+    values: Any = OmegaConf.to_container(OmegaConf.create(text))
+    parts = {key: default_choice(kind_of(key)).name for key, option in MODEL_KEYS.items() if option is None}
+    return {**values, **parts}
 
 
 class Resolver:
@@ -45,37 +59,54 @@ class Resolver:
         """Why a setting does nothing in some layer. It is refused if no other layer makes use of it."""
 
     def model(self) -> ModelSpec:
-        values: Tree = {
-            key: self.settings.choice(key, self.registry[key])[0] if option is None else self.settings.value(option)
-            for key, option in MODEL_ONLY_KEYS.items()
-        }
+        values, _ = self._values(MODEL_ONLY_KEYS, MODEL_ONLY_LISTS, MODEL)
         roles = self._class("architecture", values["architecture"]).roles
-        stacks = tuple(self._stack(role) for role in roles)
-        spec = ModelSpec(**values, processors=self._processors(), stacks=stacks)
+        spec = ModelSpec(**values, stacks=tuple(self._stack(role) for role in roles))
         self._refuse_unreached(spec, roles)
-        self.settings.refuse_misfits()
+        self.settings.refuse_unknown_options()
         for setting, reason in self.idle.items():
             if setting.level is Level.OVERLAY and setting not in self.effective:
                 raise ConfigError(f"{setting} would do nothing: {reason}")
         return spec
 
+    def _values(self, schema: Schema, lists: Sequence[str], site: Site) -> tuple[Tree, dict[str, list[Setting]]]:
+        """The value of each key at a site, and for a key that chooses parts, the settings that decided it."""
+        values: Tree = {}
+        deciders: dict[str, list[Setting]] = {}
+        for key, option in schema.items():
+            if option is None:
+                values[key], deciders[key] = self.settings.choice(key, self.registry[kind_of(key)], site)
+            else:
+                values[key] = self.settings.value(option, site)
+        for key in lists:
+            chosen = self.settings.listed(key, self.registry[kind_of(key)], site)
+            values[key] = tuple(choice for choice, _ in chosen)
+            deciders[key] = [setting for _, settings in chosen for setting in settings]
+        return values, deciders
+
     def _stack(self, role: StackRole) -> StackSpec:
         site = Site(role.name)
         own = self._layer(role, site, None)
         layers = tuple(self._layer(role, Site(role.name, i), own) for i in range(self.settings.value(DEPTH, site)))
-        if (loops := self.settings.value(LOOPS, site)) * len(layers) > MOST_LAYERS:
-            raise ConfigError(f"loops={loops} over depth={len(layers)} is past the limit of {MOST_LAYERS:,} layers.")
-        return StackSpec(role.name, self.settings.value(INPUT_NORM, site), own, layers, loops)
+        values, _ = self._values(STACK_ONLY_KEYS, (), site)
+        stack = StackSpec(name=role.name, own=own, layers=layers, **values)
+        if stack.loops * stack.depth > MOST_LAYERS:
+            raise ConfigError(
+                f"loops={stack.loops} over depth={stack.depth} is past the limit of {MOST_LAYERS:,} layers."
+            )
+        return stack
 
     def _layer(self, role: StackRole, site: Site, stack: LayerSpec | None) -> LayerSpec:
-        values: dict[str, Any] = {"cross_attention": None}
-        deciders: dict[str, list[Setting]] = {}
-        for key, option in LAYER_KEYS.items():
-            if option is not None:
-                values[key] = self.settings.value(option, site)
-            elif key != "cross_attention" or role.cross:
-                values[key], deciders[key] = self.settings.choice(key, self.registry[kind_of(key)], site)
-        values["modifiers"] = self._modifiers(site, values["attention"])
+        """One layer of `stack`; or with None for that, the stack's own settings."""
+        schema = {key: option for key, option in LAYER_KEYS.items() if key != "cross_attention" or role.cross}
+        values, deciders = self._values(schema, LAYER_LISTS, site)
+        values.setdefault("cross_attention", None)
+        if not self._class("attention", values["attention"]).uses & {"pattern", "bias"}:
+            reason = f"attention={values['attention'].name} is not a softmax attention."
+            self.idle |= dict.fromkeys(deciders["modifiers"], reason)
+            values["modifiers"] = ()
+        elif stack is not None:
+            self.effective.update(deciders["modifiers"])
         if stack is not None:
             self._drop_unused(values, deciders, stack)
         return LayerSpec(**values)
@@ -114,28 +145,8 @@ class Resolver:
         head = self.settings.choice("head", self.registry["head"])[0]
         return "activation" in self.registry["head"].find(head.name).needs and head.options.get("transform", True)
 
-    def _modifiers(self, site: Site, attention: Choice) -> tuple[Choice, ...]:
-        """By priority and then by name. The order in which plugins load must not change what a checkpoint computes."""
-        shelf, chosen = self.registry["modifier"], self.settings.listed("modifiers", self.registry["modifier"], site)
-        deciders = [setting for _, settings in chosen for setting in settings]
-        if not self._class("attention", attention).uses & {"pattern", "bias"}:
-            self.idle |= dict.fromkeys(deciders, f"attention={attention.name} is not a softmax attention.")
-            return ()
-        if site.layer is not None:
-            self.effective.update(deciders)
-        entries = {choice: shelf[choice.name] for choice, _ in chosen}
-        return tuple(
-            sorted(entries, key=lambda c: (entries[c].cls.priority, entries[c].name, entries[c].origin.package))
-        )
-
-    def _processors(self) -> tuple[Choice, ...]:
-        """In the registry's order, so that the order of overrides never matters."""
-        shelf = self.registry["processor"]
-        chosen = [choice for choice, _ in self.settings.listed("processors", shelf)]
-        entries = list(shelf.values())
-        return tuple(sorted(chosen, key=lambda choice: entries.index(shelf[choice.name])))
-
     def _refuse_unreached(self, spec: ModelSpec, roles: Sequence[StackRole]) -> None:
+        """Refuse an override whose stack, layer or use this model does not have."""
         architecture = f"architecture={spec.architecture.name}"
         for setting in self.settings.overlaid():
             stacks = [(s, role) for s, role in zip(spec.stacks, roles, strict=True) if setting.stack in (None, s.name)]

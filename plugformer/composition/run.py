@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from plugformer.composition.keys import read_key, read_list
 from plugformer.composition.settings import Level, Setting, Settings
-from plugformer.composition.spec import Choice, Tree
+from plugformer.composition.spec import Choice, Spec, Tree, default_choice, kind_of, with_kind_fields
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError, suggest
+from plugformer.registry.kinds import KINDS, LISTS
 from plugformer.registry.limits import LARGEST_SEED, LONGEST_SEQUENCE, MOST_THREADS
 from plugformer.registry.options import Bounds, Count, Index, Option, Positive
 
@@ -40,7 +42,7 @@ def run_key(default: Any, affects: Affects, *, hardware: bool = False) -> Any:
 
 
 @dataclass(frozen=True)
-class Train:
+class Train(Spec):
     steps: Index = run_key(1000, Affects.LENGTH)
     """Optimizer updates."""
     batch_size: Count = run_key(16, Affects.RESULT)
@@ -83,7 +85,7 @@ class Train:
 
 
 @dataclass(frozen=True)
-class Eval:
+class Eval(Spec):
     every: Count | None = run_key(None, Affects.PROCEDURE)
     """Steps between validations; null validates at the end alone."""
     lengths: tuple[Length, ...] = run_key((), Affects.RESULT)
@@ -100,17 +102,25 @@ class Eval:
     """The most tokens that the model reads at once; null takes the length that it was trained at."""
 
 
+ALWAYS_STORED_KINDS = ("task", "data", "tokenizer", "optimizer", "schedule", "callback")
+"""Never add to this. Any other kind is left out of a run's stored form while it is at its default, so that a new kind
+leaves stored runs and their fingerprints as they are."""
+
+
 @dataclass(frozen=True)
-class RunSpec:
-    task: Choice = run_key(Choice("lm"), Affects.RESULT)
+@with_kind_fields("run", declare=partial(run_key, affects=Affects.RESULT))
+class RunSpec(Spec):
+    """A run's resolved keys. A kind of the run that has no field here is given one, which affects the result."""
+
+    task: Choice = run_key(default_choice("task"), Affects.RESULT)
     """What the model is trained to do, and how it is scored."""
     data: Choice | None = run_key(None, Affects.RESULT)
     """The source of the data; null takes the task's own."""
-    tokenizer: Choice = run_key(Choice("char"), Affects.RESULT)
+    tokenizer: Choice = run_key(default_choice("tokenizer"), Affects.RESULT)
     """How text becomes token ids. A pretrained model keeps its own."""
-    optimizer: Choice = run_key(Choice("adamw"), Affects.RESULT)
+    optimizer: Choice = run_key(default_choice("optimizer"), Affects.RESULT)
     """The rule that updates the weights."""
-    schedule: Choice = run_key(Choice("trapezoid"), Affects.RESULT)
+    schedule: Choice = run_key(default_choice("schedule"), Affects.RESULT)
     """The learning-rate schedule, which follows the warm-up."""
     train: Train = field(default_factory=Train)
     eval: Eval = field(default_factory=Eval)
@@ -139,27 +149,29 @@ class RunSpec:
     deterministic: bool = run_key(False, Affects.PROCEDURE, hardware=True)
     """Use only kernels that add in a fixed order, so that a run on a GPU repeats bit for bit."""
     callbacks: tuple[Choice, ...] = run_key((), Affects.PROCEDURE)
-    """Each is turned on by `callbacks.NAME=true`."""
+    """Observers of the run, such as loggers, any number together. Each is turned on by `callbacks.NAME=true`."""
 
     def choices(self) -> list[tuple[str, Choice]]:
         """Each chosen component, with its kind."""
-        slots = [(kind, choice) for kind, choice in vars(self).items() if isinstance(choice, Choice)]
-        return [*slots, *(("callback", choice) for choice in self.callbacks)]
+        return [*self.single_choices(), *self.listed_choices()]
 
     def to_data(self) -> Tree:
-        data: Tree = _data(self)
-        return data | {"callbacks": {choice.name: choice.options for choice in self.callbacks}}
+        """JSON data, in the form of an experiment file."""
+        optional = {kind.key for kind in KINDS.values() if kind.name not in ALWAYS_STORED_KINDS}
+        return {key: self.stored(key) for key in RUN_ROOTS if not (key in optional and self.is_default(key))}
 
 
 RUN_ROOTS = tuple(f.name for f in fields(RunSpec))
+"""What a run key may start with."""
+RUN_LISTS = tuple(key for key in RUN_ROOTS if key in LISTS)
 
 
 def run_keys(section: Any = RunSpec, prefix: str = "") -> Iterator[tuple[str, Option]]:
-    """Every dotted key with its type and default. A slot's type is `Choice`."""
+    """Every dotted key but the lists, such as `callbacks`, with its type and default. A slot's type is `Choice`."""
     for f in fields(section):
         if is_dataclass(f.type) and f.type is not Choice:
             yield from run_keys(f.type, f"{prefix}{f.name}.")
-        elif f.name != "callbacks":
+        elif prefix + f.name not in LISTS:
             slot = f.type in (Choice, Choice | None)
             yield prefix + f.name, Option(prefix + f.name, Choice if slot else f.type, f.default)
 
@@ -192,9 +204,10 @@ BUDGETS = tuple(key.removeprefix("train.") for key in LENGTH_KEYS if key != "tra
 
 
 def resolve_run(trees: Sequence[Tree], registry: Registry) -> RunSpec:
-    found = [
-        s for source, tree in enumerate(trees) for s in _read(tree, Setting("", None, None, Level.OVERLAY, source))
-    ]
+    """The run that `trees` describe. A later one beats an earlier one."""
+    found: list[Setting] = []
+    for source, tree in enumerate(trees):
+        found += _read(tree, Setting("", None, None, Level.OVERLAY, source))
     slots = {key: option.default for key, option in RUN_KEYS.items() if option.annotation is Choice}
     found += [Setting(key, "name", choice.name, Level.DEFAULT) for key, choice in slots.items() if choice]
     task = Settings(found).choice("task", registry["task"])[0]
@@ -203,8 +216,9 @@ def resolve_run(trees: Sequence[Tree], registry: Registry) -> RunSpec:
     settings = Settings(_with_one_budget(found))
     values = {key: settings.value(option) for key, option in RUN_KEYS.items() if key not in slots}
     values |= {key: settings.choice(key, registry[key])[0] if settings.at(key) else None for key in slots}
-    values["callbacks"] = tuple(choice for choice, _ in settings.listed("callbacks", registry["callback"]))
-    settings.refuse_misfits()
+    for key in RUN_LISTS:
+        values[key] = tuple(choice for choice, _ in settings.listed(key, registry[kind_of(key)]))
+    settings.refuse_unknown_options()
     spec: RunSpec = _section(RunSpec, values, "")
     return spec
 
@@ -224,7 +238,7 @@ def _read(tree: Mapping[str, Any], scope: Setting, prefix: str = "") -> Iterator
         key = f"{prefix}{name}"
         if option := RUN_KEYS.get(key):
             yield from read_key(scope, key, value, None if option.annotation is Choice else option)
-        elif key == "callbacks":
+        elif key in RUN_LISTS:
             yield from read_list(scope, key, value)
         elif not any(known.startswith(f"{key}.") for known in RUN_KEYS):
             siblings = [known for known in RUN_KEYS if known.startswith(prefix)]
@@ -236,13 +250,9 @@ def _read(tree: Mapping[str, Any], scope: Setting, prefix: str = "") -> Iterator
 
 
 def _section(section: Any, values: Tree, prefix: str) -> Any:
-    keys = {f.name: (f"{prefix}{f.name}", f.type) for f in fields(section)}
-    return section(**{n: values[k] if k in values else _section(t, values, f"{k}.") for n, (k, t) in keys.items()})
-
-
-def _data(value: Any) -> Any:
-    if isinstance(value, Choice):
-        return value.to_data()
-    if isinstance(value, tuple):
-        return list(value)
-    return {f.name: _data(getattr(value, f.name)) for f in fields(value)} if is_dataclass(value) else value
+    """An instance of a dataclass, and of those nested in it, from `values` by dotted key."""
+    arguments = {}
+    for f in fields(section):
+        key = prefix + f.name
+        arguments[f.name] = values[key] if key in values else _section(f.type, values, f"{key}.")
+    return section(**arguments)

@@ -12,12 +12,12 @@ from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Shelf
 from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError
-from plugformer.registry.kinds import LISTS
+from plugformer.registry.kinds import KINDS, LISTS
 from plugformer.registry.options import Option
 
 
 class Level(IntEnum):
-    """Where a setting comes from, weakest first: default.yaml, a preset or checkpoint, the task, and the user."""
+    """Where a setting comes from, weakest first: the defaults, a preset or checkpoint, the task, and the user."""
 
     DEFAULT = 0
     BASE = 1
@@ -53,13 +53,25 @@ class Setting:
 
     @property
     def rank(self) -> tuple[int, int, int]:
-        scope = 3 if self.index is not None else 2 if self.every is not None else 1 if self.stack else 0
+        """The setting with the highest rank wins. Within a level, a narrower scope beats a wider one."""
+        if self.index is not None:
+            scope = 3
+        elif self.every is not None:
+            scope = 2
+        elif self.stack:
+            scope = 1
+        else:
+            scope = 0
         return self.level, scope, self.source
 
     @property
     def slot(self) -> str:
         """The key with its scope, as the user would type it."""
-        layers = f"layers.{self.index}" if self.index is not None else self.every and f"layers.every{self.every}"
+        layers = None
+        if self.index is not None:
+            layers = f"layers.{self.index}"
+        elif self.every is not None:
+            layers = f"layers.every{self.every}"
         return ".".join(part for part in (self.stack, layers, self.key) if part)
 
     @property
@@ -85,12 +97,14 @@ class Setting:
 
 
 class Settings:
+    """All the settings of a model or a run. It tracks which options the chosen components took, to refuse the rest."""
+
     def __init__(self, settings: Iterable[Setting]) -> None:
         self.by_key: dict[str, list[Setting]] = defaultdict(list)
         for setting in sorted(settings, key=lambda setting: (setting.rank, setting.path)):
             self.by_key[setting.key].append(setting)
-        self._fitted: set[Setting] = set()
-        self._misfits: dict[Setting, tuple[Entry, Shelf[Entry]]] = {}
+        self._accepted: set[Setting] = set()
+        self._unknown: dict[Setting, tuple[Entry, Shelf[Entry]]] = {}
 
     def overlaid(self, key: str | None = None) -> list[Setting]:
         """What the user asked for, under one key or all."""
@@ -136,33 +150,45 @@ class Settings:
             kept |= given
             for name, setting in kept.items():
                 if entry is not None and name in entry.options:
-                    self._fitted.add(setting)
+                    self._accepted.add(setting)
                 elif entry is not None:
-                    self._misfits.setdefault(setting, (entry, shelf))
+                    self._unknown.setdefault(setting, (entry, shelf))
         if entry is None:
             raise ConfigError(f"No {key} is chosen. Add {key}=NAME, with a name from: {', '.join(shelf)}.")
         kept = {name: setting for name, setting in kept.items() if name in entry.options}
-        if any(setting not in self._fitted for setting in self._misfits) and len(self.by_key[key]) == len(self.at(key)):
-            self.refuse_misfits(key)  # a misspelt option explains a missing one
+        if any(setting not in self._accepted for setting in self._unknown) and len(self.by_key[key]) == len(
+            self.at(key)
+        ):
+            self.refuse_unknown_options(key)  # a misspelt option explains a missing one
         options = entry.check(
             {name: entry.options[name].check(s.value, s.path) for name, s in kept.items()}, chosen.slot
         )
-        return Choice(chosen.value, tuple(options.items())), [chosen, *kept.values()]
+        changed = tuple(name for name in options if name in kept and options[name] != entry.options[name].default)
+        return Choice(chosen.value, tuple(options.items()), changed), [chosen, *kept.values()]
 
     def listed(self, key: str, shelf: Shelf[Entry], site: Site = MODEL) -> list[tuple[Choice, list[Setting]]]:
-        """The components that are turned on under a key such as `modifiers`, each with the settings that decided it."""
+        """The components that are turned on under a key such as `modifiers`, in the order that their kind asks for.
+
+        Each comes with the settings that decided it.
+        """
         chosen = []
         for slot in [slot for slot in self.by_key if slot.startswith(f"{key}.")]:
             shelf.find(slot.removeprefix(f"{key}."), key)
             namings = [setting for setting in self.at(slot, site) if setting.option == "name"]
             if namings and not namings[-1].turns_off:
                 chosen.append(self.choice(slot, shelf, site))
+        order = KINDS[shelf.group].order
+        if order == "priority":
+            chosen.sort(key=lambda found: _priority(shelf[found[0].name]))
+        elif order == "registration":
+            entries = list(shelf.values())
+            chosen.sort(key=lambda found: entries.index(shelf[found[0].name]))
         return chosen
 
-    def refuse_misfits(self, key: str | None = None) -> None:
+    def refuse_unknown_options(self, key: str | None = None) -> None:
         """Refuse an option that was given, but that the chosen component lacks in every layer where it applies."""
-        for setting, (entry, shelf) in self._misfits.items():
-            if setting not in self._fitted and key in (None, setting.key):
+        for setting, (entry, shelf) in self._unknown.items():
+            if setting not in self._accepted and key in (None, setting.key):
                 owners = [name for name, other in shelf.items() if setting.option in other.options]
                 if owners and entry.kind.listed_as is None:
                     raise ConfigError(
@@ -188,3 +214,8 @@ class Settings:
         if stated:
             for name in alternatives:
                 kept.pop(name, None)
+
+
+def _priority(entry: Entry) -> tuple[float, str, str]:
+    """A sort key that does not depend on the order in which plugins load, which must not change a result."""
+    return getattr(entry.cls, "priority", 0), entry.name, entry.origin.package

@@ -15,20 +15,21 @@ class SweepSpec:
     seeds: Annotated[int, Bounds(at_least=1, at_most=MOST_SEEDS)] | None = None
     """Each arm runs with `seed`, `seed` + 1, and so on. Null is 3, or 1 where a checkpoint is only evaluated."""
     design: Literal["grid", "one_at_a_time"] = "grid"
+    """`grid` runs every combination of the swept values. In `one_at_a_time`, an arm changes one key of the baseline."""
     arms: dict[str, Any] | None = None
-    """Overrides by the name of their arm. The first is the baseline."""
+    """Named variants, each with its overrides. The first is the baseline."""
     tasks: dict[str, Any] | None = None
     """Overrides by the name of a task that every arm is to run on."""
     match: Literal["parameters", "active_parameters", "flops"] | None = None
-    """The cost to bring level with the baseline's, through the MLP's width."""
+    """The cost that each arm is to match the baseline in, by adjusting the width of its MLP."""
     lr_grid: tuple[Positive, ...] = ()
-    """Every arm runs at each of these rates, and is reported at its best."""
+    """Every arm runs at each of these learning rates, and is reported at its best."""
     metric: str | None = None
-    """Null takes the task's headline."""
+    """The metric that arms are compared by; null takes the task's main one."""
     ladder: dict[str, Any] | None = None
     """A list for each key that sets the size. The lists are zipped, and every arm runs at every size."""
     carry_lr: bool = False
-    """Try `lr_grid` at a ladder's smallest size alone, and run the others at each arm's best rate."""
+    """Try `lr_grid` at a ladder's smallest size alone, and run the others at each arm's best learning rate."""
 
 
 SWEEP_ROOTS = tuple(f.name for f in fields(SweepSpec))

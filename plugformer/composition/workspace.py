@@ -54,14 +54,18 @@ class Workspace:
 
     @property
     def flags(self) -> list[str]:
-        """As a command line gives it."""
-        return [
-            *(part for folder in self.folders for part in ("--config-dir", str(folder))),
-            *(part for file in self.plugins for part in ("--plugin", str(file))),
-            *(() if self.config_name is None else ("--config-name", self.config_name)),
-        ]
+        """The command-line flags that give this workspace."""
+        flags = []
+        for folder in self.folders:
+            flags += ["--config-dir", str(folder)]
+        for file in self.plugins:
+            flags += ["--plugin", str(file)]
+        if self.config_name is not None:
+            flags += ["--config-name", self.config_name]
+        return flags
 
     def files(self) -> Files:
+        """Load the workspace's plugins into this process, and return the YAML that is then within reach."""
         for folder in self.folders:
             if not folder.is_dir():
                 raise ConfigError(f"--config-dir {folder}: there is no such folder.")

@@ -43,18 +43,18 @@ def test_a_part_is_told_its_place_and_its_tokens():
     assert seen[-1][1] is None
 
 
-def test_a_parameter_with_a_default_keeps_it_though_its_name_is_now_provided():
-    class Older(plugformer.FeedForward):
-        def __init__(self, dim, depth=7):
+def test_a_provided_name_is_filled_before_the_star_and_is_an_option_after_it():
+    class Placed(plugformer.FeedForward):
+        def __init__(self, dim, layer=None, *, depth=7):
             super().__init__()
-            self.depth = depth
+            self.layer, self.depth = layer, depth
 
         def forward(self, x, context):
             return x
 
-    with pytest.warns(plugformer.PluginWarning, match="keeps its default depth=7"):
-        plugformer.register("feedforward", "older", Older)
-    assert small("feedforward=older").decoder.layers[0].feedforward.depth == 7
+    plugformer.register("feedforward", "placed", Placed)
+    layers = small("feedforward=placed", "layers.1.feedforward.depth=9").decoder.layers
+    assert [(layer.feedforward.layer, layer.feedforward.depth) for layer in layers] == [(0, 7), (1, 9)]
 
 
 def test_read_gives_the_latest_of_this_stack_and_this_pass():

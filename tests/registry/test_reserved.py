@@ -1,4 +1,4 @@
-"""A name that plugformer bundled after its first release stays with whoever else has it."""
+"""A reserved name means the bundled part or file. Any other name goes to the plugin or the user who has it."""
 
 import json
 import warnings
@@ -7,7 +7,7 @@ import pytest
 
 import plugformer
 from plugformer.registry.discovery import installed
-from plugformer.registry.reserved import FIRST_NAMES
+from plugformer.registry.reserved import RESERVED_NAMES
 from support import assert_close, small, tokens
 from support.peers import tiny
 from support.runs import write
@@ -29,12 +29,12 @@ def feedforward(model):
 
 
 def test_every_reserved_name_is_bundled():
-    for group, names in FIRST_NAMES.items():
+    for group, names in RESERVED_NAMES.items():
         shelf = installed().configs.get(group) or installed()[group]
         assert all(shelf[name].origin.bundled for name in names.split())
 
 
-def test_a_plugin_keeps_a_later_name_and_only_using_it_warns(registry):
+def test_a_plugin_keeps_an_unreserved_name_and_only_using_it_warns(registry):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         plugformer.register("feedforward", "moe", Mine)
@@ -56,7 +56,7 @@ def test_presets_imports_exports_and_checkpoints_still_mean_the_bundled_part(reg
     assert [type(layer.feedforward) for layer in layers] == [Mine, plugformer.MixtureOfExperts]
 
 
-def test_a_users_or_a_plugins_file_keeps_a_later_name(cli, registry):
+def test_a_users_or_a_plugins_file_keeps_an_unreserved_name(cli, registry):
     def described(*arguments):
         return json.loads(cli("describe", *arguments, "--json").out)["model"]
 
@@ -68,3 +68,27 @@ def test_a_users_or_a_plugins_file_keeps_a_later_name(cli, registry):
     hook = "import plugformer\n@plugformer.hookimpl\ndef plugformer_register(registry): registry.add_configs('theirs')"
     plugin = ("--plugin", write("theirs.py", hook))
     assert [described(*plugin, f"model={name}")["dim"] for name in ("mamba2", "plugformer:mamba2")] == [40, 768]
+
+
+@pytest.mark.filterwarnings("ignore:.* each register the model")
+def test_a_reserved_file_name_keeps_its_meaning_also_in_a_defaults_list(cli, registry):
+    def dim(*arguments):
+        return json.loads(cli("describe", *arguments, "--json").out)["model"]["dim"]
+
+    write("conf/model/llama.yaml", "dim: 24")
+    write("conf/model/qwen3.yaml", "dim: 32")
+    write("conf/model/on_qwen3.yaml", "defaults: [qwen3]")
+    write("conf/plugformer.yaml", "dim: 8")  # only --config-name makes a file the primary config
+    assert [dim("--config-dir", "conf", f"model={name}") for name in ("mistral", "on_qwen3")] == [4096, 32]
+    assert "Rename the file" in cli("describe", "--config-dir", "conf", "model=llama", status=2).err
+    write("theirs/model/gpt2.yaml", "dim: 40")
+    hook = "import plugformer\n@plugformer.hookimpl\ndef plugformer_register(registry): registry.add_configs('theirs')"
+    plugin = ("--plugin", write("theirs.py", hook))
+    assert [dim(*plugin, f"model={name}") for name in ("gpt2", "theirs:gpt2")] == [768, 40]
+
+
+def test_a_users_experiment_keeps_an_unreserved_name(cli):
+    write("conf/experiment/muon.yaml", "# @package _global_\ndim: 24")
+    write("conf/experiment/demo.yaml", "# @package _global_\ndim: 24")
+    assert json.loads(cli("describe", "--config-dir", "conf", "experiment=muon", "--json").out)["model"]["dim"] == 24
+    assert "Rename the file" in cli("describe", "--config-dir", "conf", "experiment=demo", status=2).err
