@@ -1,6 +1,5 @@
 import copy
 import os
-import zlib
 
 import pytest
 import torch
@@ -14,6 +13,11 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run the slow cases of which CI takes only a sample")
+
+
+def pytest_configure(config):
+    # A bare `check()` only warns of a law that it skipped, and the test would pass. See support.kit.assert_laws_hold.
+    config.addinivalue_line("filterwarnings", "error::plugformer.conformance.CheckSkipped")
 
 
 @pytest.fixture
@@ -30,8 +34,10 @@ def seeded():
     params=["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 )
 def device(request):
+    from support.sampling import in_sample
+
     sample = request.node.get_closest_marker("gpu_sample")
-    if request.param == "cuda" and sample and zlib.crc32(request.node.name.encode()) % sample.args[0]:
+    if request.param == "cuda" and sample and not in_sample(request.node.name, sample.args[0], "gpu"):
         pytest.skip("not in the GPU's sample")
     return torch.device(request.param)
 

@@ -29,7 +29,7 @@ class Costs:
     cache_bytes: int
     """For one whole sequence: windows, recurrent state and the source's keys and values included."""
     active_parameters: int = 0
-    """All but those of the experts that a token is not sent to. Tables count in full."""
+    """All but those of the experts that a token is not sent to. Embeddings count in full."""
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -54,13 +54,13 @@ def training_flops(model: Model, length: int) -> float:
 
 
 def dense_flops(model: Model, length: int) -> float:
-    """Per token, of matrix products alone, if attention skips no pair that is hidden."""
+    """Per token, of matmuls alone, as if attention computed the masked pairs too."""
     taps: dict[nn.Module, float] = {m: -2 * m.weight.numel() for m in model.modules() if isinstance(m, CausalConv)}
     return _flops(model, length, _attention_flops(model, length, dense=True) | taps)
 
 
 def _flops(module: nn.Module, length: int, attention: Mapping[nn.Module, float]) -> float:
-    """Two per matrix weight that is not a lookup, plus attention's products, as amended by each module itself."""
+    """Two per matrix weight that is not a lookup, plus attention's matmuls, as amended by each module itself."""
     matrices = () if isinstance(module, nn.Embedding) else module.parameters(recurse=False)
     usual = sum(2 * matrix.numel() for matrix in matrices if matrix.ndim > 1) + attention.get(module, 0)
     for child in module.children():
@@ -72,7 +72,7 @@ def _flops(module: nn.Module, length: int, attention: Mapping[nn.Module, float])
 
 
 def _attention_flops(model: Model, length: int, dense: bool = False) -> dict[nn.Module, float]:
-    """Of each attention's two products, over the keys that a query sees on average."""
+    """Of each attention's two matmuls, over the keys that a query sees on average."""
     visible: dict[tuple[int, bool], float] = {}
     flops: dict[nn.Module, float] = {}
     for wiring in (wiring for stack in model.modules() if isinstance(stack, Stack) for wiring in stack.wirings):

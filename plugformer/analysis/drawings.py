@@ -1,5 +1,6 @@
 """Pictures of patterns and of attention weights."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -34,7 +35,8 @@ def draw_patterns(model: Model, length: int | None, path: Path) -> None:
         indices = [wiring.path.rpartition(".")[2] for wiring in wirings]
         listed = ", ".join(indices if len(indices) <= 6 else [*indices[:4], "...", indices[-1]])
         visible = torch.ones(()) if mask is None else mask[0, 0].float()
-        panels[f"{name} layer{'s' * (len(indices) > 1)} {listed}"] = visible.expand(length, length)
+        noun = "layers" if len(indices) > 1 else "layer"
+        panels[f"{name} {noun} {listed}"] = visible.expand(length, length)
     _save(panels, None, path)
 
 
@@ -62,8 +64,8 @@ def draw_weights(blueprint: Blueprint, prompt: str, path: Path) -> None:
 def _save(panels: dict[str, Tensor], labels: list[str] | None, path: Path) -> None:
     if not panels:
         raise ConfigError("--draw has nothing to show: no layer of this model uses attention weights or a pattern.")
-    shown = list(panels.items())[:: -(-len(panels) // MOST_PANELS)]
-    columns, rows = min(COLUMNS, len(shown)), -(-len(shown) // COLUMNS)
+    shown = list(panels.items())[:: math.ceil(len(panels) / MOST_PANELS)]
+    columns, rows = min(COLUMNS, len(shown)), math.ceil(len(shown) / COLUMNS)
     figure = Figure(figsize=(PANEL_INCHES * columns, PANEL_INCHES * rows), dpi=130, layout="constrained")
     for place, (title, values) in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, place, xlabel="key", ylabel="query")

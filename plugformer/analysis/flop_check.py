@@ -9,30 +9,28 @@ from torch.utils.flop_counter import FlopCounterMode
 from plugformer.analysis.costs import dense_flops
 from plugformer.blueprint import Blueprint
 from plugformer.components.architectures import Model
-from plugformer.components.seeds import stream
 from plugformer.composition.spec import Choice, ModelSpec
 from plugformer.registry.contracts.optional import ExtraFlops, OwnFlops
-from plugformer.verify.trial import trial_inputs
+from plugformer.verify import tolerances
+from plugformer.verify.trial import trial_inputs, trial_pass
 
 LONGEST = 256
-TOLERANCE = 0.02
 ADVICE = "A part declares its own count with `extra_flops` or `forward_flops`."
 
 
 def doubts_about_flops(blueprint: Blueprint, length: int) -> Iterator[str]:
-    """Warnings. PyTorch counts only matrix products, so a mixer that declares no FLOPs gets one in any case."""
-    model = Blueprint(_on_reference(blueprint.spec), blueprint.registry).create().eval()
+    """Warnings. PyTorch counts only matmuls, so a mixer that declares no FLOPs gets one in any case."""
+    model = Blueprint(_on_reference(blueprint.spec), blueprint.registry).create()
     yield from dict.fromkeys(_undeclared(model))
-    with stream("flops"):
-        inputs = trial_inputs(model, 1, min(length, LONGEST))
+    inputs = trial_inputs(model, 1, min(length, LONGEST))
     try:
-        with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
-            tokens = model(**inputs).hidden.shape[1]
+        with torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
+            tokens = trial_pass(model, inputs).hidden.shape[1]
     except Exception as error:  # the run itself will meet it
         yield f"Its FLOPs could not be measured: {error}"
         return
     measured, declared = counter.get_total_flops() / tokens, dense_flops(model, tokens)
-    if abs(measured - declared) > TOLERANCE * declared:
+    if abs(measured - declared) > tolerances.FLOPS * declared:
         yield (
             f"torch.utils.flop_counter measures {measured:,.0f} FLOPs per token at a length of {tokens}, where the "
             f"parts' own counts give {declared:,.0f}. {ADVICE}"
@@ -47,7 +45,7 @@ def _undeclared(model: Model) -> Iterator[str]:
 
 
 def _on_reference(spec: ModelSpec) -> ModelSpec:
-    """The spec with `backend=reference`, which skips no pair of tokens and uses products that PyTorch counts."""
+    """The spec with `backend=reference`, which skips no pair of tokens and uses matmuls that PyTorch counts."""
     backend = Choice("reference")
     stacks = (
         replace(s, own=replace(s.own, backend=backend), layers=tuple(replace(x, backend=backend) for x in s.layers))

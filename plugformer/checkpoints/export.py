@@ -22,7 +22,7 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import TrainingOnly
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, ConfigError
-from plugformer.verify.round_trip import prove
+from plugformer.verify.round_trip import check_round_trip
 
 SHOWN = 4
 UNIMPORTANT = ("training", "dropout", "power_of_dim")
@@ -38,7 +38,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} is not an empty folder, and what it holds could be lost. Choose a new one.")
     if model.spec.parametrization != STANDARD:
-        prove(model, registry)
+        check_round_trip(model, registry)
         model = folded(model, registry)
     misfits: dict[str, list[str]] = {}
     unshared: dict[str, int] = {}
@@ -51,7 +51,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
         misfits[draft.name] = differences(model, theirs, registry)
         unshared[draft.name] = len(weighted ^ _weighted_modules(theirs))
         if not misfits[draft.name]:
-            prove(model, registry)
+            check_round_trip(model, registry)
             try:
                 folder.parent.mkdir(parents=True, exist_ok=True)
                 with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as temporary:

@@ -26,7 +26,7 @@ from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, PlugformerError
 from plugformer.stored.formats import FORMAT, read_checkpoint
 from plugformer.utils.storage import flush, replacing, write_json
-from plugformer.verify.round_trip import prove
+from plugformer.verify.round_trip import check_round_trip
 
 DESCRIPTION, WEIGHTS = "plugformer.json", "model.safetensors"
 
@@ -40,7 +40,7 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
     if not isinstance(model, Model) or model.spec is None:
         raise CheckpointError("Only a model from plugformer.build or plugformer.load can be saved.")
     registry = installed() if registry is None else registry
-    prove(model, registry)
+    check_round_trip(model, registry)
     write_checkpoint(model, Path(folder), registry)
 
 

@@ -1,4 +1,4 @@
-"""plugformer check"""
+"""plugformer check: the conformance kit on parts, the coordinate check, or the check of a device."""
 
 import json
 import math
@@ -7,13 +7,15 @@ import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from plugformer.composition.overrides import key_of
 from plugformer.composition.run import RUN_ROOTS, hardware_keys
 from plugformer.composition.spec import Tree
 from plugformer.conformance import Check, LawBroken, checks
-from plugformer.conformance.coordinates import WIDTHS, measure_coordinates
+from plugformer.conformance.check import unchecked
+from plugformer.conformance.coordinates import WIDTHS, draw_coordinates, measure_coordinates
 from plugformer.conformance.device.plan import Plan
 from plugformer.conformance.device.report import Report
 from plugformer.conformance.device.worker import supervised
@@ -21,9 +23,6 @@ from plugformer.conformance.selection import components_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.devices.hardware import Hardware
-
-Skipped = list[tuple[Check, str]]
-"""Each with its reason."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -72,16 +71,14 @@ def _check_coordinates(overrides: list[str], args: Namespace) -> int:
     with Hardware.choose(config.run).in_force():
         found = measure_coordinates(overrides, args.workspace.configure)
     if args.draw is not None:
-        from plugformer.conformance.coordinate_plot import draw_coordinates  # matplotlib is slow to import
-
         draw_coordinates(found, args.draw)
     if args.json:
-        sizes = {path: [x if math.isfinite(x) else None for x in its] for path, its in found.sizes.items()}
+        sizes = {path: [x if math.isfinite(x) else None for x in by_width] for path, by_width in found.sizes.items()}
         print(json.dumps({"widths": WIDTHS, "sizes": sizes, "growing": found.growing}, indent=2))
     else:
         hint = "" if config.given("parametrization") else ". That is to be expected without parametrization=mup"
         print(f"FAILED coordinates: {found}{hint}." if found.growing else f"coordinates: {found}.")
-    return int(bool(found.growing))
+    return 1 if found.growing else 0
 
 
 def _check_device(plan: Plan, as_json: bool) -> int:
@@ -98,7 +95,11 @@ def _check_device(plan: Plan, as_json: bool) -> int:
     except KeyboardInterrupt:
         found.interrupted = True
     print(json.dumps(found.to_data(), indent=2) if as_json else found.markdown())
-    return 1 if found.failures else 130 if found.interrupted else int(not found.passed)
+    if found.failures:
+        return 1
+    if found.interrupted:
+        return 130
+    return 0 if found.passed else 1
 
 
 def _check_parts(targets: list[str], options: list[str], hardware: Hardware, registry: Registry, as_json: bool) -> int:
@@ -108,55 +109,82 @@ def _check_parts(targets: list[str], options: list[str], hardware: Hardware, reg
         failure = {"component": " ".join(targets), "checks": 0, "passed": 0, "broken": {"loading": str(error)}}
         print(json.dumps([failure], indent=2) if as_json else f"FAILED: {error}")
         return 1
-    outcomes: list[Tree] = []
+    results = []
     for component in components:
-        started = time.perf_counter()
+        result, started = PartResult(component), time.perf_counter()
         try:
             found = checks(component, *options, device=hardware.device, dtype=hardware.dtype, tf32=hardware.tf32)
         except ConfigError as error:
             if "=" in targets[0]:
                 raise
-            outcomes.append({"component": component, "checks": 0, "passed": 0, "broken": {}, "skipped": str(error)})
-            report = f"not checked: {error}"
+            result.refusal = str(error)  # the rest of the package can still be checked
         else:
-            passed, skipped, broken = _run(found)
-            unrun = {"skipped_checks": {str(check): reason for check, reason in skipped}}
-            outcomes.append(
-                {"component": component, "checks": len(found), "passed": len(passed), "broken": broken} | unrun
-            )
-            report = _report(component, passed, skipped, broken, time.perf_counter() - started)
+            result.run(found)
+        results.append(result)
         if not as_json:
-            print(report, flush=True)
+            print(result.report(time.perf_counter() - started), flush=True)
     if as_json:
-        print(json.dumps(outcomes, indent=2))
-    tried = [outcome for outcome in outcomes if outcome["checks"]]
-    return int(not tried or any(outcome["broken"] or not outcome["passed"] for outcome in tried))
+        print(json.dumps([result.to_data() for result in results], indent=2))
+    # A part of a kind without laws fails no package, but on its own it is not a pass either.
+    with_laws = [result for result in results if result.has_laws]
+    return 0 if with_laws and all(result.passed and not result.broken for result in with_laws) else 1
 
 
-def _run(found: list[Check]) -> tuple[list[Check], Skipped, dict[str, str]]:
-    """Those that passed, those that did not run in full, and the first failure of each law, in the laws' order."""
-    passed, skipped, broken = [], [], dict[str, str]()
-    for check in sorted(found, key=lambda check: check.law.number or 0):
-        if check.law.name not in broken:
+@dataclass
+class PartResult:
+    """How the checks of one part went. It has passed only if none failed and at least one ran in full."""
+
+    component: str
+    checks: list[Check] = field(default_factory=list)
+    passed: list[Check] = field(default_factory=list)
+    skipped: list[tuple[Check, str]] = field(default_factory=list)
+    """Those that did not run in full, each with its reason."""
+    broken: dict[str, str] = field(default_factory=dict)
+    """The first failure of each law, by its name."""
+    refusal: str | None = None
+    """Why no check could be made, as when the part needs an option that was not given."""
+
+    @property
+    def has_laws(self) -> bool:
+        return not any(check.law is unchecked for check in self.checks)
+
+    def run(self, found: list[Check]) -> None:
+        """In the laws' order. Once a law has failed, its other checks are left out."""
+        self.checks = found
+        for check in sorted(found, key=lambda check: check.law.number or 0):
+            if check.law.name in self.broken:
+                continue
             try:
-                if (reason := check.run()) is None:
-                    passed.append(check)
-                else:
-                    skipped.append((check, reason))
+                reason = check.run()
             except LawBroken as error:
-                broken.setdefault(error.law.name, str(error))
-    return passed, skipped, broken
+                self.broken.setdefault(error.law.name, str(error))
+                continue
+            if reason is None:
+                self.passed.append(check)
+            else:
+                self.skipped.append((check, reason))
 
+    def to_data(self) -> Tree:
+        counts = {"checks": len(self.checks), "passed": len(self.passed)}
+        data: Tree = {"component": self.component, **counts, "broken": self.broken}
+        if self.refusal is not None:
+            return data | {"skipped": self.refusal}
+        return data | {"skipped_checks": {str(check): reason for check, reason in self.skipped}}
 
-def _report(component: str, passed: list[Check], skipped: Skipped, broken: dict[str, str], seconds: float) -> str:
-    laws = ", ".join(dict.fromkeys(check.law.name for check in passed))
-    also = f", {len(skipped)} skipped in whole or in part," if skipped else ""
-    lines = [f"FAILED {component}: {message}\n" for message in broken.values()]
-    if not passed:
-        lines += [] if broken else [f"FAILED {component}: no check ran in full."]
-    elif not broken:
-        lines.append(f"{component}: {len(passed)} checks passed{also} in {seconds:.1f} s ({laws})")
-    for name, count in Counter(check.law.name for check, _ in skipped).items():
-        reason = next(reason for check, reason in skipped if check.law.name == name)
-        lines.append(f"  skipped {name} ({count}): {reason}")
-    return "\n".join(lines)
+    def report(self, seconds: float) -> str:
+        if self.refusal is not None:
+            return f"FAILED {self.component}: no check ran. {self.refusal}"
+        if not self.has_laws:
+            return f"{self.component}: nothing is checked for this kind."
+        if self.broken:
+            lines = [f"FAILED {self.component}: {message}\n" for message in self.broken.values()]
+        elif not self.passed:
+            lines = [f"FAILED {self.component}: no check ran in full."]
+        else:
+            laws = ", ".join(dict.fromkeys(check.law.name for check in self.passed))
+            also = f", {len(self.skipped)} skipped in whole or in part," if self.skipped else ""
+            lines = [f"{self.component}: {len(self.passed)} checks passed{also} in {seconds:.1f} s ({laws})"]
+        for name, count in Counter(check.law.name for check, _ in self.skipped).items():
+            reason = next(reason for check, reason in self.skipped if check.law.name == name)
+            lines.append(f"  skipped {name} ({count}): {reason}")
+        return "\n".join(lines)

@@ -1,16 +1,16 @@
-"""One law on one composition, and the report when it fails."""
+"""A law, a check of it on one composition, and the report when that fails."""
 
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from plugformer.components.seeds import stream
-from plugformer.conformance.comparison import Comparison, Violation, holds_throughout, likeness_to_rounding, unexplained
+from plugformer.conformance.comparison import Comparison, Violation, first_real_miss, holds_in_float64, rounding_hint
 from plugformer.conformance.subject import LONGEST, SHORT, Subject
 from plugformer.registry.errors import PlugformerError
 
@@ -32,6 +32,8 @@ class CheckSkipped(UserWarning):
 
 @dataclass(frozen=True)
 class Law:
+    """A property that every sound part has, with its test. The `law` decorator makes one from a function."""
+
     name: str
     statement: str
     likely_cause: str
@@ -48,6 +50,7 @@ class Law:
     always_long: bool = False
     """Whether it keeps the long inputs when it is not `thorough`."""
     applies: Callable[[Subject], bool] = lambda subject: True
+    """No check is made where this is false. A test that finds it cannot run adds the reason to `subject.skips`."""
 
     def briefly(self) -> "Law":
         return replace(self, thorough=False)
@@ -57,9 +60,9 @@ class Law:
 
 
 def law(
-    name: str, statement: str, likely_cause: str, number: int | None = None, *settings: Any, **named: Any
+    name: str, statement: str, likely_cause: str, **settings: Any
 ) -> Callable[[Callable[[Subject, int], None]], Law]:
-    return lambda test: Law(name, statement, likely_cause, test, number, *settings, **named)
+    return lambda test: Law(name, statement, likely_cause, test, **settings)
 
 
 @law(
@@ -69,15 +72,26 @@ def law(
     shrinks=False,
 )
 def running(subject: Subject, length: int) -> None:
-    subject.attempt(inputs := subject.inputs(1, length))
+    subject.note_inputs(inputs := subject.inputs(1, length))
     subject.model(**inputs)
+
+
+@law("unchecked", "It stands in for the laws of a kind that has none, and is always skipped.", "", sized=False)
+def unchecked(subject: Subject, length: int) -> None:
+    subject.skips.append("nothing is checked for this kind.")
+
+
+class Failure(NamedTuple):
+    error: Exception
+    input: str
+    """The input that caused it, in words."""
 
 
 @dataclass(frozen=True)
 class Check:
     """Call it. It raises `LawBroken`, which is an AssertionError, if the law fails.
 
-    If some of it could not run, it warns and returns the reason.
+    If some of it could not run, it warns and returns the reason. That is not a pass: give the reason to `pytest.skip`.
     """
 
     law: Law
@@ -107,63 +121,77 @@ class Check:
     def _trials(self) -> Iterator[tuple[Subject, int | None]]:
         """Each subject and length to try; None is the default length. Lazy, since a long length needs a built model."""
         subject = self.subject
+        lengths: list[int | None] = [None]
         yield subject, None
-        if self.law.thorough or self.law.always_long:
-            long = [subject.long] if subject.takes_tokens and subject.long > subject.length else []
-            yield from ((subject, length) for length in long)
+        wants_long = self.law.thorough or self.law.always_long
+        if wants_long and subject.takes_tokens and subject.long_length > subject.length:
+            lengths.append(subject.long_length)
+            yield subject, subject.long_length
         if self.law.thorough:
-            yield from ((subject.in_training, length) for length in (None, *long))
+            for length in lengths:
+                yield subject.in_training, length
 
-    def _report(self, subject: Subject, length: int | None, failure: tuple[Exception, str]) -> NoReturn:
+    def _report(self, subject: Subject, length: int | None, failure: Failure) -> NoReturn:
         __tracebackhide__ = True
-        if self.law is not running and self.law.sized and not isinstance(failure[0], Violation):
+        if self.law is not running and self.law.sized and not isinstance(failure.error, Violation):
             Check(running, subject).run()  # a model that cannot run at all says nothing about this law
         if self.law.shrinks:
             with suppress(Exception):  # a model that cannot be built has no smaller input
-                longer = (SHORT << n for n in range(8) if SHORT << n < (length or subject.length))
-                failures = (self._failure(subject, size) for size in (*range(1, SHORT), *longer))
-                failure = next(filter(None, failures), failure)
-        error, trying = failure
+                failure = self._smallest_failure(subject, length or subject.length) or failure
+        mode = " in training mode" if subject.training else ""
+        # Law 7 is about gradients, whose faults have the same causes in either mode.
+        cause = IN_TRAINING if subject.training and self.law.number != 7 else self.law.likely_cause
         raise LawBroken(
             self.law,
-            f"{self.law} is broken{' in training mode' * subject.training}: {self.law.statement}\n"
+            f"{self.law} is broken{mode}: {self.law.statement}\n"
             f"  composition:    {' '.join(subject.overrides)}\n"
-            f"  smallest input: {trying or 'any'}\n"
-            f"  found:          {_described(error)}\n"
-            f"  likely cause:   {IN_TRAINING if subject.training and self.law.number != 7 else self.law.likely_cause}",
-        ) from (None if isinstance(error, Violation) else error)
+            f"  smallest input: {failure.input or 'any'}\n"
+            f"  found:          {_described(failure.error)}\n"
+            f"  likely cause:   {cause}",
+        ) from (None if isinstance(failure.error, Violation) else failure.error)
 
-    def _failure(self, subject: Subject, length: int | None) -> tuple[Exception, str] | None:
-        """The error and the input that caused it, or None if the law holds up to rounding."""
+    def _smallest_failure(self, subject: Subject, length: int) -> Failure | None:
+        """Try each length under `SHORT`, and then double it for as long as it is under `length`."""
+        doubled = [SHORT * 2**n for n in range(8) if SHORT * 2**n < length]
+        for size in (*range(1, SHORT), *doubled):
+            if (failure := self._failure(subject, size)) is not None:
+                return failure
+        return None
+
+    def _failure(self, subject: Subject, length: int | None) -> Failure | None:
+        """None if the law holds up to rounding."""
         found, error = self._run(subject, length)
-        miss, exact = next((comparison for comparison in found if not comparison.holds), None), []
+        miss = next((comparison for comparison in found if not comparison.holds), None)
+        exact: list[Comparison] = []
         if miss is not None and error is None and subject.dtype != torch.float64:
-            miss = unexplained(found, exact := self._run(subject.in_float64, length)[0])
-        if (
-            miss is not None
-            and holds_throughout(found, exact)
-            and not all(self._recurs(subject, length, n) for n in (1, 2))
-        ):
+            exact, _ = self._run(subject.in_float64, length)
+            miss = first_real_miss(found, exact)
+        if miss is None:
+            return None if error is None else Failure(error, subject.input_in_use)
+        # On one input, rounding alone can flip a ReLU or a router, so such a miss must recur on two others.
+        if holds_in_float64(found, exact) and not all(self._recurs(subject, length, seed) for seed in (1, 2)):
             return None
-        if miss is not None:
-            return Violation(f"{miss}{likeness_to_rounding(miss, found, exact)}"), miss.input
-        return None if error is None else (error, subject.trying)
+        return Failure(Violation(f"{miss}{rounding_hint(miss, found, exact)}"), miss.input)
 
-    def _recurs(self, subject: Subject, length: int | None, draw: int) -> bool:
-        """Whether it fails on other random tokens too. On one input, rounding alone can flip a ReLU or a router."""
-        twins = subject, subject.in_float64
-        for twin in twins:
-            twin.draw += draw
+    def _recurs(self, subject: Subject, length: int | None, input_seed: int) -> bool:
+        """Whether it fails on other random tokens too."""
+        both = subject, subject.in_float64
+        for each in both:
+            each.input_seed += input_seed
         try:
             found, error = self._run(subject, length)
-            missed = error is not None or not all(comparison.holds for comparison in found)
-            return missed and (error is not None or unexplained(found, self._run(twins[1], length)[0]) is not None)
+            if error is not None:
+                return True
+            if all(comparison.holds for comparison in found):
+                return False
+            exact, _ = self._run(subject.in_float64, length)
+            return first_real_miss(found, exact) is not None
         finally:
-            for twin in twins:
-                twin.draw -= draw
+            for each in both:
+                each.input_seed -= input_seed
 
     def _run(self, subject: Subject, length: int | None) -> tuple[list[Comparison], Exception | None]:
-        subject.trying, subject.comparisons, subject.skips = "", [], []
+        subject.input_in_use, subject.comparisons, subject.skips = "", [], []
         try:
             with stream("conformance"), torch.no_grad(), subject.casting(), subject.may_decline():
                 self.law.test(subject, length or (subject.length if self.law.sized else SHORT))
@@ -173,6 +201,7 @@ class Check:
 
 
 def _described(error: Exception) -> str:
+    """With the last line that ran outside plugformer and PyTorch, which is probably in the user's own part."""
     if isinstance(error, Violation):
         return str(error)
     frames = traceback.walk_tb(error.__traceback__)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean, linear_regression
 from typing import Any
 
@@ -22,10 +23,12 @@ from plugformer.training.trainer import Trainer
 from plugformer.verify.observing import forward_hooks
 
 WIDTHS, HEAD_WIDTH, STEPS, SEEDS = (64, 128, 256, 512), 16, 10, 4
-LEVEL = 0.33
-"""An output fails if it grows faster than width^LEVEL. A wrongly scaled layer grows as width^0.5 or faster, and a
+MAX_POWER = 0.33
+"""An output fails if it grows faster than width^MAX_POWER. A wrongly scaled layer grows as width^0.5 or faster, and a
 correct one may still grow as width^0.25 at these widths, as the shared values of `mqa` do."""
 RUN = ("depth=2", "train.batch_size=8", "train.warmup=0", "schedule=constant", "train.lr=5e-3")
+MOST_NAMED = 7
+"""Lines in the legend. The palette's eighth colour is grey, which is kept for the unnamed lines."""
 
 Configure = Callable[[Sequence[str]], Config]
 
@@ -43,14 +46,14 @@ class Coordinates:
 
     @property
     def growing(self) -> list[str]:
-        return [path for path, power in self.powers.items() if power > LEVEL]
+        return [path for path, power in self.powers.items() if power > MAX_POWER]
 
     def __str__(self) -> str:
         widths, powers = f"from width {WIDTHS[0]} to {WIDTHS[-1]}", self.powers
         if not (growing := self.growing):
             return f"all {len(powers)} outputs stay level {widths} (at most width^{max(powers.values()):.2f})"
         first, sizes = growing[0], self.sizes[growing[0]]
-        more = f", and {len(growing) - 1} later outputs grow too" * (len(growing) > 1)
+        more = f", and {len(growing) - 1} later outputs grow too" if len(growing) > 1 else ""
         return f"{first} grows as width^{powers[first]:.2f}: {sizes[0]:.3g} to {sizes[-1]:.3g} {widths}{more}"
 
 
@@ -58,17 +61,50 @@ def measure_coordinates(overrides: Sequence[str], configure: Configure) -> Coord
     """Train the composition briefly at each width. Heads are added, unless `overrides` fixes their number."""
     if own := [text for text in overrides if key_of(text) in ("dim", "pretrained", "train.steps")]:
         raise ConfigError(f"{own[0]} would do nothing: the coordinate check makes its own runs. Leave it out.")
-    windowed = "length" in (config := configure(overrides)).registry["task"].find(config.run.task.name).needs
-    given = [*RUN, *["train.length=24"] * windowed, *_base(overrides, configure), *overrides, f"train.steps={STEPS}"]
+    config = configure(overrides)
+    defaults = list(RUN)
+    if "length" in config.registry["task"].find(config.run.task.name).needs:
+        defaults.append("train.length=24")
+    given = [*defaults, *_base(overrides, configure), *overrides, f"train.steps={STEPS}"]
     runs: list[list[dict[str, float]]] = []
     for seed in range(config.run.seed, config.run.seed + SEEDS):
         runs.append([_sizes([*_sized(dim), *given, f"seed={seed}"], configure) for dim in WIDTHS])
-        heard = [path for path in runs[0][0] if all(sizes.get(path, 0) != 0 for run in runs for sizes in run)]
-        means = {path: [fmean(run[i][path] for run in runs) for i in range(len(WIDTHS))] for path in heard}
+        paths = [path for path in runs[0][0] if all(sizes.get(path, 0) != 0 for run in runs for sizes in run)]
+        means = {path: [fmean(run[i][path] for run in runs) for i in range(len(WIDTHS))] for path in paths}
         found = Coordinates(overrides, means)
-        if len(runs) == 1 and not LEVEL / 1.5 < max(found.powers.values()) < 1.5 * LEVEL:
+        if len(runs) == 1 and not MAX_POWER / 1.5 < max(found.powers.values()) < 1.5 * MAX_POWER:
             break  # so far from the threshold that more seeds would not change the verdict
     return found
+
+
+def draw_coordinates(found: Coordinates, path: Path) -> None:
+    """A line for each module, over its size at the narrowest width. The first that grow are named."""
+    # Imported here, since matplotlib is slow to import.
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import NullLocator
+
+    from plugformer.analysis.drawings import write_picture
+
+    figure = Figure((6.4, 4), dpi=130, layout="constrained")
+    axes, named, powers = figure.subplots(), found.growing[:MOST_NAMED], found.powers
+    colours = dict(zip(named, matplotlib.color_sequences["tab10"], strict=False))
+    for module, sizes in found.sizes.items():
+        (line,) = axes.plot(WIDTHS, [size / sizes[0] for size in sizes], ".-", color="#bbbbbb")
+        if module in named:
+            line.set(color=colours[module], label=f"{module}: width^{powers[module]:.2f}", zorder=3)
+    axes.set_xscale("log", base=2)
+    axes.set_yscale("log", base=2)
+    low, high = axes.get_ylim()
+    axes.set(xlabel="width", ylabel=f"mean |output| in {STEPS} steps, over that at width {WIDTHS[0]}")
+    axes.set_ylim(min(low, 0.5), max(high, 4))
+    axes.set_xticks(WIDTHS, list(map(str, WIDTHS)))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set_title(" ".join(found.overrides), parse_math=False, wrap=True, fontsize=10)
+    if named:
+        axes.legend(fontsize=7, title="The first that grow", title_fontsize=7)
+    write_picture(figure, path)
 
 
 def _base(overrides: Sequence[str], configure: Configure) -> list[str]:
@@ -83,10 +119,10 @@ def _sized(dim: int) -> list[str]:
 
 
 def _sizes(overrides: Sequence[str], configure: Configure) -> dict[str, float]:
-    heard: dict[str, list[float]] = defaultdict(list)
+    measured: dict[str, list[float]] = defaultdict(list)
 
-    def hear(path: str, inputs: tuple[Any, ...], output: Tensor) -> None:
-        heard[path].append(float(output.float().abs().mean()))
+    def measure(path: str, inputs: tuple[Any, ...], output: Tensor) -> None:
+        measured[path].append(float(output.float().abs().mean()))
 
     job = Job.prepare(configure(overrides))
     trainer, batch = Trainer(job), job.hardware.move(job.task.batch(job.run.seed, STEPS, job.run.train.batch_size))
@@ -94,9 +130,9 @@ def _sizes(overrides: Sequence[str], configure: Configure) -> dict[str, float]:
     for step in range(STEPS):
         with stream("coordinates"), torch.enable_grad():
             trainer.step(step)
-        with evaluating(trainer.model), job.hardware.autocast(), forward_hooks(_watched(trainer.model), hear):
+        with evaluating(trainer.model), job.hardware.autocast(), forward_hooks(_watched(trainer.model), measure):
             job.task.loss(trainer.model, batch)
-    return {path: fmean(sizes) for path, sizes in heard.items()}
+    return {path: fmean(sizes) for path, sizes in measured.items()}
 
 
 def _watched(model: Model) -> dict[str, nn.Module]:

@@ -10,8 +10,7 @@ from plugformer.components.generation.steps import REPLAY_FROM
 from plugformer.components.inputs import Inputs, token_ids
 from plugformer.components.model.forward_pass import Record
 from plugformer.components.model.head_context import HeadContext
-from plugformer.conformance import backend_laws
-from plugformer.conformance.check import Law, law
+from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.model_laws import targets_for
 from plugformer.conformance.subject import VOCABULARY, Subject
@@ -44,7 +43,7 @@ def bound(subject: Subject, length: int) -> None:
             faults = faults | allowed & ~(near | (query < reach.leading) | (key < reach.leading))
         if faults.any():
             first = min(faults.nonzero().tolist(), key=max)
-            subject.trying = "query={}, key={}".format(*first)
+            subject.input_in_use = "query={}, key={}".format(*first)
             promise = "unrestricted=True" if pattern.unrestricted else reach
             raise Violation(f"allows gives {bool(allowed.expand(size, size)[*first])}, against {promise}")
 
@@ -69,13 +68,25 @@ def pointwise(subject: Subject, length: int) -> None:
     for function in functions:
         whole = function(*grid).expand(4, 40, 40)
         for place in ((0, 0, 0), (1, 3, 2), (2, 5, 30), (3, 39, 7)):
-            subject.trying = "head={}, query={}, key={}".format(*place)
+            subject.input_in_use = "head={}, query={}, key={}".format(*place)
             alone = function(*torch.tensor(place, device=subject.device)).reshape(())
-            subject.same(alone, whole[place], "the pair alone differs", float(whole.abs().max()))
+            subject.expect_equal(alone, whole[place], "the pair alone differs", float(whole.abs().max()))
     if wiring.bias is not None and wiring.bias.relative:
-        subject.trying = "every query and key moved on by 7"
+        subject.input_in_use = "every query and key moved on by 7"
         moved = wiring.bias.bias(grid[0], grid[1] + 7, grid[2] + 7)
-        subject.same(moved, wiring.bias.bias(*grid), "relative=True, but the bias changes")
+        subject.expect_equal(moved, wiring.bias.bias(*grid), "relative=True, but the bias changes")
+
+
+TURNING_ON = {
+    "pattern": ["pattern=local", "pattern.window=2"],
+    "bias": ["positional=alibi"],
+    "rotation": ["positional=rope"],
+}
+"""For each entry of an attention's `uses` that can be tested, overrides that give it something to use."""
+
+
+def _testable_uses(subject: Subject) -> list[str]:
+    return sorted(subject.model.stacks[0].wirings[0].attention.uses & set(TURNING_ON))
 
 
 @law(
@@ -84,18 +95,14 @@ def pointwise(subject: Subject, length: int) -> None:
     "By default `uses` lists pattern, bias, rotation and source. A mixer that does not call context.attend, "
     "context.rotate or context.recall must leave those out, as in `uses = frozenset()`.",
     shrinks=False,
+    applies=lambda subject: bool(_testable_uses(subject)),
 )
 def declarations(subject: Subject, length: int) -> None:
-    trials = {
-        "pattern": ["pattern=local", "pattern.window=2"],
-        "bias": ["positional=alibi"],
-        "rotation": ["positional=rope"],
-    }
     inputs = subject.inputs(1, length)
     plain = subject.create("positional=none")(**inputs).logits
-    for use in sorted(subject.model.stacks[0].wirings[0].attention.uses & set(trials)):
-        subject.attempt(inputs, f"with and without {' '.join(trials[use])}")
-        if torch.equal(subject.create("positional=none", *trials[use])(**inputs).logits, plain):
+    for use in _testable_uses(subject):
+        subject.note_inputs(inputs, f"with and without {' '.join(TURNING_ON[use])}")
+        if torch.equal(subject.create("positional=none", *TURNING_ON[use])(**inputs).logits, plain):
             raise Violation(f"it declares '{use}', but the output does not change")
 
 
@@ -108,13 +115,15 @@ def declarations(subject: Subject, length: int) -> None:
 )
 def effect(subject: Subject, length: int) -> None:
     inputs = subject.inputs(1, length)
-    subject.attempt(inputs, "with and without it")
+    subject.note_inputs(inputs, "with and without it")
     without = [f"modifiers.{choice.name}=false" for choice in subject.model.spec.stacks[-1].layers[-1].modifiers]
-    if without and torch.equal(subject.create(*without)(**inputs).logits, subject.model(**inputs).logits):
+    if not without:
+        subject.skips.append("the last layer has no modifier to take out.")
+    elif torch.equal(subject.create(*without)(**inputs).logits, subject.model(**inputs).logits):
         raise Violation("the output does not change")
 
 
-def _has_lean_loss(head: Head) -> bool:
+def _overrides_logit_loss(head: Head) -> bool:
     return type(head).logit_loss is not Head.logit_loss
 
 
@@ -124,25 +133,25 @@ def _has_lean_loss(head: Head) -> bool:
     "`logit_loss` leaves out something that `forward` does, such as a cap or the label smoothing; or "
     "`loss_for_targets` returns a mean, as F.cross_entropy does by default; or it gives `add_loss` a sum.",
     shrinks=False,
-    applies=lambda subject: subject.model.head.has_own_loss() or _has_lean_loss(subject.model.head),
+    applies=lambda subject: subject.model.head.has_own_loss() or _overrides_logit_loss(subject.model.head),
 )
 def head_loss(subject: Subject, length: int) -> None:
     model, inputs = subject.model, subject.inputs(2, length)
-    lean, own = _has_lean_loss(model.head), model.head.has_own_loss()
-    subject.attempt(inputs, "with random targets, one of them ignored")
+    fused, own = _overrides_logit_loss(model.head), model.head.has_own_loss()
+    subject.note_inputs(inputs, "with random targets, one of them ignored")
     targets = targets_for((out := model(**inputs)).logits)
     targets.view(-1)[0] = IGNORED
-    if lean:
+    if fused:
         context = HeadContext(Inputs(tokens=token_ids(inputs["inputs"])), model.embedding, Record(), smoothing=0.1)
         found = model.head.logit_loss(out.hidden, targets, context)
-        subject.same(found, cross_entropy(out.logits, targets, context.smoothing), "the loss differs")
+        subject.expect_equal(found, cross_entropy(out.logits, targets, context.smoothing), "the loss differs")
     if not own:
         return
     once = model(**inputs, targets=targets)
     twice = model(**{name: torch.cat([rows, rows]) for name, rows in {**inputs, "targets": targets}.items()})
-    subject.same(twice.loss, 2 * once.loss, "with every row given twice, the loss differs from double")
+    subject.expect_equal(twice.loss, 2 * once.loss, "with every row given twice, the loss differs from double")
     if once.aux_loss is not None:
-        subject.same(twice.aux_loss, once.aux_loss, "with every row given twice, the auxiliary loss differs")
+        subject.expect_equal(twice.aux_loss, once.aux_loss, "with every row given twice, the auxiliary loss differs")
 
 
 @law(
@@ -156,16 +165,18 @@ def rows(subject: Subject, length: int) -> None:
         [(5 * row + 3 * i) % VOCABULARY for i in range(size)] for row, size in enumerate((length, 1, length + 2))
     ]
     generate = subject.model.generate
-    subject.trying = f"prompts={prompts}, max_new_tokens={NEW_TOKENS}"
+    subject.input_in_use = f"prompts={prompts}, max_new_tokens={NEW_TOKENS}"
     for eos in (None, generate(prompts[:1], NEW_TOKENS, eos=None, seed=0)[0].tokens[-2]):
-        subject.trying = f"prompts={prompts}, max_new_tokens={NEW_TOKENS}, eos={eos}"
+        subject.input_in_use = f"prompts={prompts}, max_new_tokens={NEW_TOKENS}, eos={eos}"
         together = generate(prompts, NEW_TOKENS, eos=eos, seed=0)
         for prompt, result in zip(prompts, together, strict=True):
             (alone,) = generate([prompt], NEW_TOKENS, eos=eos, seed=0)
             if result.tokens != alone.tokens:
                 raise Violation(f"{prompt} gives {result.tokens} in the batch and {alone.tokens} alone")
-            subject.same(torch.tensor(result.score), torch.tensor(alone.score), f"the score of {prompt} differs", 10)
-            if len(alone.tokens) != min([NEW_TOKENS, *(i + 1 for i, token in enumerate(alone.tokens) if token == eos)]):
+            score, score_alone = torch.tensor(result.score), torch.tensor(alone.score)
+            subject.expect_equal(score, score_alone, f"the score of {prompt} differs", largest=10)
+            end = alone.tokens.index(eos) + 1 if eos is not None and eos in alone.tokens else NEW_TOKENS
+            if len(alone.tokens) != min(end, NEW_TOKENS):
                 raise Violation(f"{prompt} gives {alone.tokens}, which ends in the wrong place")
 
 
@@ -182,9 +193,9 @@ def replay(subject: Subject, length: int) -> None:
     tokens = inputs["inputs"]
     with model.open_session(inputs.get("source", tokens[:, :1]), tokens.shape[1]) as session:
         tokens[:, :1] = session.prompts  # after a source, that is the start token
-        subject.attempt(inputs, "fed one token at a time, as in generation")
+        subject.note_inputs(inputs, "fed one token at a time, as in generation")
         actual = torch.stack([session.extend(column) for column in tokens[:, 1:].unbind(1)], 1)
-    subject.same(actual, model(**inputs).logits[:, 1:], "the replayed logits differ")
+    subject.expect_equal(actual, model(**inputs).logits[:, 1:], "the replayed logits differ")
 
 
 @law(
@@ -196,7 +207,7 @@ def replay(subject: Subject, length: int) -> None:
 )
 def declining(subject: Subject, length: int) -> None:
     entry = subject.entry("importer")
-    subject.trying = "an empty folder"
+    subject.input_in_use = "an empty folder"
     with tempfile.TemporaryDirectory() as folder:
         if not entry.create_with_defaults().declines(folder):
             raise Violation("it accepts")
@@ -214,14 +225,3 @@ def naming(subject: Subject, length: int) -> None:
     entry = subject.entry("family")
     if (declared := getattr(entry.cls, "model_type", None)) != entry.name:
         raise Violation(f"its model_type is {declared!r}")
-
-
-KIND_LAWS: dict[str, list[Law]] = {
-    "pattern": [bound, pointwise],
-    "positional": [pointwise],
-    "attention": [declarations],
-    "modifier": [effect],
-    "head": [head_loss],
-    "backend": [backend_laws.extras, backend_laws.dropout],
-}
-"""What each kind obeys on top of the seven laws."""

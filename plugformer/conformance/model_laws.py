@@ -18,10 +18,10 @@ from plugformer.composition.builder import plain_backends
 from plugformer.composition.config import configure
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
-from plugformer.conformance.sequence_laws import RANDOM, ROWS, padded_and_packed
+from plugformer.conformance.sequence_laws import DRAWS_NOISE, ROWS, padded_and_packed
 from plugformer.conformance.subject import Subject
 from plugformer.registry.contracts.parts import IGNORED
-from plugformer.verify.round_trip import prove
+from plugformer.verify.round_trip import check_round_trip
 
 
 @law(
@@ -37,26 +37,30 @@ def backends(subject: Subject, length: int) -> None:
     chosen = subject.model.stacks[-1].wirings[0].backend_name
     plain = plain_backends(subject.registry)
     rivals = [chosen] if chosen in plain and chosen != "reference" else [name for name in plain if name != "reference"]
+    if not rivals:
+        subject.skips.append("there is no backend but `reference` to compare.")
+        return
     softmax = any(wiring.attention.heads for stack in subject.model.stacks for wiring in stack.wirings)
     if length > subject.length and not softmax and not subject.run(subject.inputs(1, 2)).kernels:
-        return
-    cases, reference = [subject.inputs(1, length)], subject.on("reference")
+        return  # no layer calls a kernel, so long inputs could show nothing that the short ones did not
+    cases, reference = [subject.inputs(1, length)], subject.with_backend("reference")
     if subject.is_random:
-        subject.skips.append(RANDOM)
+        subject.skips.append(DRAWS_NOISE)
         return
     if subject.takes_tokens:
         cases.append(padded_and_packed(subject, subject.inputs(ROWS, length)))
     for inputs in cases:
-        subject.attempt(inputs)
+        subject.note_inputs(inputs)
         expected, gradients = differentiate(subject, reference, inputs)
         largest = max((float(gradient.abs().max()) for gradient in gradients.values()), default=None)
         for name in rivals:
             with subject.may_decline():
-                actual, its_gradients = differentiate(subject, subject.on(name), inputs)
-                subject.same(actual, expected, f"backend={name} differs")
+                actual, its_gradients = differentiate(subject, subject.with_backend(name), inputs)
+                subject.expect_equal(actual, expected, f"backend={name} differs")
                 for key, gradient in gradients.items():
                     found = its_gradients.get(key, torch.zeros_like(gradient))
-                    subject.same(found, gradient, f"under backend={name} the gradient of {key} differs", largest)
+                    what = f"under backend={name} the gradient of {key} differs"
+                    subject.expect_equal(found, gradient, what, largest)
 
 
 def objective(model: Model, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -96,13 +100,13 @@ def targets_for(logits: Tensor, mask: Tensor | None = None) -> Tensor:
 )
 def determinism(subject: Subject, length: int) -> None:
     inputs = subject.inputs(2, length)
-    subject.attempt(inputs, "run twice in eval mode")
-    subject.same(subject.model(**inputs).logits, subject.model(**inputs).logits, "the two passes differ")
+    subject.note_inputs(inputs, "run twice in eval mode")
+    subject.expect_equal(subject.model(**inputs).logits, subject.model(**inputs).logits, "the two passes differ")
     if subject.takes_tokens:
         for name, mask in (("inputs", "mask"), ("source", "source_mask")):
             if name in inputs:
                 inputs[mask] = torch.ones_like(inputs[name]).index_fill(0, inputs[name].new_zeros(1), 0)
-        subject.attempt(inputs)
+        subject.note_inputs(inputs)
         logits, gradients = differentiate(subject, subject.model, inputs)
         for name, tensor in {"the output": logits, **{f"the gradient of {k}": g for k, g in gradients.items()}}.items():
             if not tensor.isfinite().all():
@@ -117,15 +121,15 @@ def determinism(subject: Subject, length: int) -> None:
 )
 def saving(subject: Subject, length: int) -> None:
     inputs = subject.inputs(1, length)
-    subject.attempt(inputs)
+    subject.note_inputs(inputs)
     expected = subject.model(**inputs).logits
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(subject.model, Path(folder), subject.registry)
         # Another seed, so that anything drawn at construction and not saved comes out different.
         loaded = create_model(configure(["seed=1"], registry=subject.registry).using(pretrained=folder))
         loaded.to(subject.device, subject.dtype)
-        subject.same(loaded(**inputs).logits, expected, "the loaded model differs")
-    prove(subject.model, subject.registry)
+        subject.expect_equal(loaded(**inputs).logits, expected, "the loaded model differs")
+    check_round_trip(subject.model, subject.registry)
     if _ties(loaded) != _ties(subject.model):
         raise Violation(f"{_ties(subject.model)} were tied, and after loading {_ties(loaded)} are")
 
@@ -147,7 +151,7 @@ def _ties(model: Model) -> list[list[str]]:
 )
 def gradients(subject: Subject, length: int) -> None:
     inputs = subject.inputs(8, min(length, 64))
-    subject.attempt(inputs)
+    subject.note_inputs(inputs)
     found = differentiate(subject, subject.model, inputs)[1]
     for name, parameter in subject.model.named_parameters():
         if parameter.requires_grad and (name not in found or not found[name].any()):
@@ -179,17 +183,17 @@ def _leaves(total: Tensor) -> set[Tensor]:
 def moving(subject: Subject, length: int) -> None:
     length = min(length, 4)  # the meta device is slow, and length has no bearing here
     inputs = subject.inputs(2, length)
-    untidy = padded_and_packed(subject, subject.inputs(ROWS, length)) if subject.takes_tokens else inputs
+    ragged = padded_and_packed(subject, subject.inputs(ROWS, length)) if subject.takes_tokens else inputs
     for dtype in (torch.float64, torch.bfloat16):
-        subject.attempt(inputs, f"after .to({dtype})")
+        subject.note_inputs(inputs, f"after .to({dtype})")
         given = {name: t.to(dtype) if t.is_floating_point() else t for name, t in inputs.items()}
         if (found := subject.create().to(dtype)(**given).hidden.dtype) != dtype:
             raise Violation(f"the output is {found}")
     model = subject.create().to("meta")
-    for case in (inputs, untidy):
-        subject.attempt(case, "after .to('meta'), which stands for a GPU")
+    for case in (inputs, ragged):
+        subject.note_inputs(case, "after .to('meta'), which stands for a GPU")
         given = {name: tensor.to("meta") for name, tensor in case.items()}
-        cached = model.causal and subject.takes_tokens and not subject.pools and case is untidy
+        cached = model.causal and subject.takes_tokens and not subject.pools and case is ragged
         try:
             with OneDevice():  # type: ignore[no-untyped-call]
                 model(**given, cache=model.new_cache(ROWS, length) if cached else None)

@@ -4,23 +4,25 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.jit import ScriptModule
 
 from plugformer.components.architectures import Model
 from plugformer.conformance.check import law
-from plugformer.conformance.comparison import NOISE, Violation
+from plugformer.conformance.comparison import Violation
 from plugformer.conformance.model_laws import differentiate, objective
 from plugformer.conformance.subject import SHORT, Subject
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import SurrogateGradients
 from plugformer.registry.contracts.positional import Positional
+from plugformer.verify.differences import whole_error
+from plugformer.verify.observing import forward_hooks
+from plugformer.verify.tolerances import FINITE_DIFFERENCES, HALF_PRECISION_DRIFT, ROUNDING_FACTOR
 
 STEPS = (1e-7, 1e-5, 1e-3)
 """Finite-difference steps. The larger are for a part that always works in float32, where the smallest rounds away."""
-SLOPE_TOLERANCE = 0.01
 NOT_HOOKED = (ScriptModule, Positional, Modifier)
-DRIFT_LENGTH, DRIFT_TOLERANCE = 2048, 0.03
+DRIFT_LENGTH = 2048
 
 
 @law(
@@ -45,26 +47,28 @@ def derivatives(subject: Subject, length: int) -> None:
     # grow large, under TF32, or with noise, which is drawn differently for each type.
     in_float32 = short and subject.dtype == torch.float32 and not (subject.tf32 or subject.is_random)
     judged = subject if in_float32 else exact
-    subject.attempt(inputs := judged.inputs(2 if short else 1, length))
+    subject.note_inputs(inputs := judged.inputs(2 if short else 1, length))
     found = differentiate(judged, judged.model, inputs)[1]
     trainable = {name: p for name, p in exact.model.named_parameters() if p.requires_grad}
     gradients = {name: found.get(name, torch.zeros_like(p)).double() for name, p in trainable.items()}
     largest = max(float(gradient.norm()) for gradient in gradients.values())
     inputs = {name: t.double() if t.is_floating_point() else t for name, t in inputs.items()}
-    for names in [[name] for name in gradients] if short else [list(gradients)]:
+    moved_together = [[name] for name in gradients] if short else [list(gradients)]
+    for names in moved_together:
         # Move along noise, to catch a wrong direction, plus the gradient itself, to catch a wrong magnitude.
-        moves = [torch.randn_like(g) + g / g.norm().clamp(min=1e-30) for g in map(gradients.__getitem__, names)]
+        directions = [gradients[name] / gradients[name].norm().clamp(min=1e-30) for name in names]
+        moves = [torch.randn_like(direction) + direction for direction in directions]
         claimed = sum(float((gradients[name] * move).sum()) for name, move in zip(names, moves, strict=True))
         size = max(0.01 * largest, sum(float(gradients[name].square().sum()) for name in names) ** 0.5)
         slopes = []
         for step in STEPS:
             slopes.append(_slope(exact, inputs, [trainable[name] for name in names], moves, step))
-            if abs(slopes[-1] - claimed) <= SLOPE_TOLERANCE * size:
+            if abs(slopes[-1] - claimed) <= FINITE_DIFFERENCES * size:
                 break
         else:
             what = names[0] if len(names) == 1 else "all the parameters"
             for slope, other in pairwise(slopes):
-                if abs(slope - other) <= SLOPE_TOLERANCE * max(size, abs(slope)) / 2:
+                if abs(slope - other) <= FINITE_DIFFERENCES * max(size, abs(slope)) / 2:
                     raise Violation(f"moving {what} gives a slope of {slope:.4g}, and the gradient says {claimed:.4g}")
             subject.skips.append(f"finite differences do not settle for {what}, at {length} tokens.")
 
@@ -99,7 +103,7 @@ def _slope(subject: Subject, inputs: dict[str, Any], weights: list[Any], moves: 
     applies=lambda subject: subject.takes_tokens,
 )
 def precision(subject: Subject, length: int) -> None:
-    """The yardstick is how far rounding the weights alone moves each module, since some amplify any small change."""
+    """The baseline is how far rounding the weights alone moves each module, since some amplify any small change."""
     length = min(DRIFT_LENGTH, *(stack.limit or DRIFT_LENGTH for stack in subject.model.stacks))
     inputs = {name: tokens[:, :length] for name, tokens in subject.inputs(1, length).items()}
     original = subject.create().float()
@@ -108,32 +112,27 @@ def precision(subject: Subject, length: int) -> None:
     for weight in rounded.parameters():
         weight.copy_(weight.bfloat16())
     expected = _late_outputs(rounded, inputs)
-    yardstick = _late_outputs(original, inputs)
+    baseline = _late_outputs(original, inputs)
     with torch.autocast(subject.device.type, torch.bfloat16):
         mixed = _late_outputs(rounded, inputs)
     for how, actual in (("after .to(torch.bfloat16)", _late_outputs(half, inputs)), ("under autocast", mixed)):
-        subject.attempt(inputs, how)
-        for path in (path for path in expected if path in actual and path in yardstick):
-            error, usual = (_relative(side[path], expected[path]) for side in (actual, yardstick))
-            if not error <= max(DRIFT_TOLERANCE, NOISE * usual):
+        subject.note_inputs(inputs, how)
+        for path in (path for path in expected if path in actual and path in baseline):
+            error, usual = (whole_error(side[path], expected[path]) for side in (actual, baseline))
+            if not error <= max(HALF_PRECISION_DRIFT, ROUNDING_FACTOR * usual):
                 raise Violation(f"{path} is {error:.0%} off, where rounding the weights moves it by {usual:.1%}")
 
 
 def _late_outputs(model: Model, inputs: dict[str, Any]) -> dict[str, Tensor]:
     """The last quarter of what each module first gives for the whole sequence, in the order that they finish."""
     found: dict[str, Tensor] = {}
-    paths, length = {module: path for path, module in model.named_modules()}, inputs["inputs"].shape[1]
+    length = inputs["inputs"].shape[1]
 
-    def keep(module: nn.Module, given: Any, out: Any) -> None:
-        if isinstance(out, Tensor) and out.is_floating_point() and out.shape[:2] == (1, length):
-            found.setdefault(paths[module], out[:, -length // 4 :].to(torch.float32, copy=True))
+    def keep(path: str, given: tuple[Any, ...], out: Tensor) -> None:
+        if out.shape[:2] == (1, length):
+            found.setdefault(path, out[:, -length // 4 :].to(torch.float32, copy=True))
 
-    hooks = [module.register_forward_hook(keep) for module in paths if not isinstance(module, NOT_HOOKED)]
-    model(**inputs)
-    for hook in hooks:
-        hook.remove()
+    modules = {path: module for path, module in model.named_modules() if not isinstance(module, NOT_HOOKED)}
+    with forward_hooks(modules, keep):
+        model(**inputs)
     return found
-
-
-def _relative(actual: Tensor, expected: Tensor) -> float:
-    return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))

@@ -33,7 +33,7 @@ SET_BY_THE_CHECK = ("dim", "parametrization.base_dim", "parametrization.base_hea
 )
 def repeatability(subject: Subject, length: int) -> None:
     results = [_result(short_run(subject)) for _ in range(2)]
-    subject.trying = "train.steps=3"
+    subject.input_in_use = "train.steps=3"
     if results[0]["status"] != "completed" or results[0]["metrics"] != results[1]["metrics"]:
         raise Violation("; ".join(f"one run is {result['status']} with {result['metrics']}" for result in results))
 
@@ -47,11 +47,11 @@ def repeatability(subject: Subject, length: int) -> None:
 )
 def listening(subject: Subject, length: int) -> None:
     job = short_run(subject)
-    heard, alone = _result(job), _result(replace(job, run=replace(job.run, callbacks=())))
-    subject.trying = "train.steps=3"
-    same_end = "stopped" in heard or heard["metrics"] == alone["metrics"]
-    if not same_end or heard["curve"] != alone["curve"][: len(heard["curve"])]:
-        raise Violation(f"the run gives {heard['metrics']} with it, and {alone['metrics']} without")
+    watched, alone = _result(job), _result(replace(job, run=replace(job.run, callbacks=())))
+    subject.input_in_use = "train.steps=3"
+    same_end = "stopped" in watched or watched["metrics"] == alone["metrics"]
+    if not same_end or watched["curve"] != alone["curve"][: len(watched["curve"])]:
+        raise Violation(f"the run gives {watched['metrics']} with it, and {alone['metrics']} without")
 
 
 @law(
@@ -101,9 +101,9 @@ def _is_language_model(subject: Subject) -> bool:
     applies=_is_language_model,
 )
 def training(subject: Subject, length: int) -> None:
-    length = min(checks.LONGEST, subject.model.stacks[0].limit or checks.LONGEST)
+    length = min(checks.PROBE_LENGTH, subject.model.stacks[0].limit or checks.PROBE_LENGTH)
     run = ["train.steps=2", "train.batch_size=2", f"train.length={length}", "data.validation=0.005"]
-    subject.trying = " ".join(run)
+    subject.input_in_use = " ".join(run)
     try:
         overrides = [f"max_length={length}", *subject.overrides, *run, f"device={subject.device.type}"]
         job = Job.prepare(configure(overrides, registry=subject.registry))
@@ -120,5 +120,6 @@ def training(subject: Subject, length: int) -> None:
         result = _result(job)
     if result["status"] != "completed":
         subject.skips.append(f"the run has {result['status']}, so its checkpoint was not tried.")
-    for note in (note for note in result["notes"] if note.endswith(LOADS_AS_ANOTHER)):
-        raise Violation(note.removeprefix("Warning: "))
+    for note in result["notes"]:
+        if note.endswith(LOADS_AS_ANOTHER):
+            raise Violation(note.removeprefix("Warning: "))

@@ -1,40 +1,68 @@
-"""Which laws, on which compositions, show that a component is sound."""
+"""Which laws, on which compositions, show that a component is sound.
+
+The laws follow from `Kind.part_of`, so a new kind needs no entry here. A part of the model gets the general laws, a
+part of a run gets a short run that must repeat, and any other is reported as unchecked. The tables below hold only
+what some kinds get beyond that, or instead of it.
+"""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, Literal, get_args, get_origin
 
 import torch
 
 from plugformer.composition.builder import plain_backends
 from plugformer.composition.overrides import key_of, quoted
-from plugformer.composition.run import RUN_ROOTS
 from plugformer.conformance import (
-    backend_laws,
+    kernel_laws,
     kind_laws,
     model_laws,
     numerical_laws,
     run_laws,
-    scan_laws,
     sequence_laws,
 )
-from plugformer.conformance.check import Check, Law
+from plugformer.conformance.check import Check, Law, unchecked
 from plugformer.conformance.subject import Subject
 from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed
 from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError, InputError, PluginError, suggest
-from plugformer.registry.kinds import LISTS
+from plugformer.registry.kinds import LISTS, Kind
 
-TOKENWISE = ("norm", "activation", "feedforward", "embedding", "head", "init", "parametrization")
-"""The kinds that have no say in what a backend is asked."""
 SEVEN_LAWS = (
-    *(sequence_laws.causality, sequence_laws.cache, sequence_laws.padding),
-    *(model_laws.backends, model_laws.determinism, model_laws.saving),
-    *(model_laws.gradients, numerical_laws.derivatives, model_laws.moving),
+    sequence_laws.causality,
+    sequence_laws.cache,
+    sequence_laws.padding,
+    model_laws.backends,
+    model_laws.determinism,
+    model_laws.saving,
+    model_laws.gradients,
+    numerical_laws.derivatives,
+    model_laws.moving,
 )
+"""The seventh has three tests."""
+ON_EACH_BACKEND = (sequence_laws.causality, sequence_laws.cache, sequence_laws.padding, model_laws.determinism)
+"""The law of backends compares one full pass, so these are repeated on each backend."""
+OWN_LAWS: dict[str, list[Law]] = {
+    "pattern": [kind_laws.bound, kind_laws.pointwise],
+    "positional": [kind_laws.pointwise],
+    "attention": [kind_laws.declarations],
+    "modifier": [kind_laws.effect],
+    "head": [kind_laws.head_loss],
+    "backend": [kernel_laws.extras, kernel_laws.dropout],
+    "callback": [run_laws.listening],
+    "scan": [kernel_laws.recurrence],
+    "importer": [kind_laws.declining],
+    "family": [kind_laws.naming],
+}
+"""What a kind obeys on top of the general laws."""
+GENERATION_ONLY = ("decoding", "processor")
+"""The kinds that take no part in a forward pass. They get the law of generation instead of the general laws."""
+TOKENWISE = ("norm", "activation", "feedforward", "embedding", "head", "init", "parametrization")
+"""The kinds that have no say in what a backend is asked. To save time, law 4 is tried in eval mode only."""
 DEMANDING_OVERRIDES = {
     "attention": [["pattern=local", "pattern.window=3", "positional=alibi"]],
     "modifier": [["attention=gqa", "pattern=local", "pattern.window=3", "positional=alibi"], ["attention=mla"]],
@@ -43,9 +71,9 @@ DEMANDING_OVERRIDES = {
         ["attention=mla", "pattern=dilated", "pattern.window=3", "positional=alibi"],
     ],
 }
-"""For each kind, other parts to check it with, which exercise more of it than the default model does."""
-RUN_KINDS = tuple(LISTS.get(key, key) for key in RUN_ROOTS)
-LAWS_WITHOUT_A_MODEL = {"importer": kind_laws.declining, "family": kind_laws.naming, "scan": scan_laws.recurrence}
+"""Other parts to check a kind with, which exercise more of it than the default model does."""
+
+MakeSubject = Callable[[list[str]], Subject]
 
 
 def checks(
@@ -62,8 +90,8 @@ def checks(
     """
     registry = installed() if registry is None else registry
     make = partial(Subject, registry=registry, device=torch.device(device), dtype=dtype, tf32=tf32)
-    parts = components_of(target, registry)
-    return [check for kind, name in parts for check in _checks(kind, name, overrides, registry, make)]
+    entries = [(registry[kind].find(name), name) for kind, name in components_of(target, registry)]
+    return [check for entry, name in entries for check in _part_checks(entry, name, overrides, registry, make)]
 
 
 def composition_checks(
@@ -78,10 +106,11 @@ def composition_checks(
     Without `thorough` it is several times quicker: there is no training mode, and only the backends get long inputs.
     """
     subject = Subject(overrides, installed() if registry is None else registry, torch.device(device), dtype)
-    return [Check(law if thorough else law.briefly(), subject) for law in _laws(subject)]
+    return [Check(law if thorough else law.briefly(), subject) for law in _general_laws(subject)]
 
 
 def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
+    """The kind and name of `KIND=NAME`, or of each part that a package registers."""
     kind, equals, name = target.partition("=")
     if equals:
         listed, _, item = kind.partition(".")
@@ -117,45 +146,56 @@ def option_sets(key: str, entry: Entry) -> list[list[str]]:
     return [[f"{key}.{name}={_literal(value)}" for name, value in example.items()] for example in examples]
 
 
-def _checks(
-    kind: str, name: str, overrides: Sequence[str], registry: Registry, make: Callable[[list[str]], Subject]
-) -> Iterator[Check]:
-    if kind in LAWS_WITHOUT_A_MODEL:
-        yield Check(LAWS_WITHOUT_A_MODEL[kind], make([f"{kind}={name}"]))
-        return
+def _part_checks(
+    entry: Entry, name: str, overrides: Sequence[str], registry: Registry, make: MakeSubject
+) -> list[Check]:
+    """Every check for one part, and never none. A part that fits no composition is refused."""
+    kind = entry.kind
+    if kind.part_of is None:
+        subject = make([f"{kind.name}={name}"])
+        return [Check(law, subject) for law in OWN_LAWS.get(kind.name, [unchecked])]
     given = {key_of(text) for text in overrides}
-    entry = registry[kind].find(name)
-    variants = _variants(kind, name, entry, given)
-    bundled = [[f"architecture={each}"] for each, its in registry["architecture"].items() if its.origin.bundled]
-    architectures = [[]] if "architecture" in {kind, *given} else bundled
-    refusals, fitting = [], 0
-    for index, variant in enumerate(variants):
-        for architecture in architectures:
-            subject = make([*architecture, *variant, *overrides])
-            try:
-                laws = _laws_for_kind(kind, subject)
-                if sequence_laws.cache in laws and entry.declares.graph_safe and kind_laws.replay.applies(subject):
-                    laws.append(kind_laws.replay)
-            except (ConfigError, InputError) as refusal:  # a refused combination breaks no law
-                refusals.append(refusal)
-                continue
-            whole = index == 0 and model_laws.backends in laws
-            if whole:
-                laws += [law for law in (run_laws.training, run_laws.coordinates) if law.applies(subject)]
-                laws += [backend_laws.serving] if kind == "backend" and not fitting else []
-            fitting += bool(laws)
-            if _tried_thoroughly(kind, architecture, variant, first=index == 0):
-                yield from (Check(x.briefly() if x.number == 4 and kind in TOKENWISE else x, subject) for x in laws)
-            else:
-                yield from (Check(law.briefly(), subject) for law in laws if law is not numerical_laws.precision)
-            # The backend law compares one full pass. The cache and padding are tried on each backend too.
-            for backend in plain_backends(registry) if whole and "backend" not in {kind, *given} else ():
-                twin = make([*subject.overrides, f"backend={backend}"])
-                yield from (Check(law.briefly(), twin) for law in laws if law.number in (1, 2, 3, 5))
-            if laws and kind in RUN_KINDS:
-                return
-    if not fitting and refusals:
-        raise ConfigError(f"{variants[0][0]} fits no composition to check it in: {refusals[0]}")
+    found: list[Check] = []
+    refusals: list[Exception] = []
+    variants, architectures = _variants(entry, name, given), _architectures(kind, given, registry)
+    for (index, variant), architecture in product(enumerate(variants), architectures):
+        subject = make([*architecture, *variant, *overrides])
+        try:
+            laws = _laws_for_part(entry, subject)
+        except (ConfigError, InputError) as refusal:  # a refused combination breaks no law
+            refusals.append(refusal)
+            continue
+        # The costly checks are made only on the first variant, and only if its model can be built.
+        in_full = index == 0 and model_laws.backends in laws
+        if in_full:
+            laws += [law for law in (run_laws.training, run_laws.coordinates) if law.applies(subject)]
+            if kind.name == "backend" and not found:
+                laws.append(kernel_laws.serving)
+        thorough = _tried_thoroughly(kind.name, architecture, variant, first=index == 0)
+        found += [Check(law, subject) for law in _at_depth(laws, kind, thorough)]
+        if in_full and kind.name != "backend" and "backend" not in given:
+            for backend in plain_backends(registry):
+                on_backend = make([*subject.overrides, f"backend={backend}"])
+                found += [Check(law.briefly(), on_backend) for law in laws if law in ON_EACH_BACKEND]
+        if kind.part_of == "run":  # one composition that trains is enough
+            break
+    if not found:
+        reason = refusals[0] if refusals else "none of its laws applies to such a model."
+        raise ConfigError(f"{variants[0][0]} fits no composition to check it in: {reason}")
+    return found
+
+
+def _architectures(kind: Kind, given: set[str], registry: Registry) -> list[list[str]]:
+    """Overrides for each bundled architecture, unless one is already chosen."""
+    if kind.name == "architecture" or "architecture" in given:
+        return [[]]
+    return [[f"architecture={name}"] for name, entry in registry["architecture"].items() if entry.origin.bundled]
+
+
+def _at_depth(laws: list[Law], kind: Kind, thorough: bool) -> list[Law]:
+    if not thorough:
+        return [law.briefly() for law in laws if law is not numerical_laws.precision]
+    return [law.briefly() if law is model_laws.backends and kind.name in TOKENWISE else law for law in laws]
 
 
 def _tried_thoroughly(kind: str, architecture: list[str], variant: list[str], first: bool) -> bool:
@@ -167,9 +207,9 @@ def _tried_thoroughly(kind: str, architecture: list[str], variant: list[str], fi
     return True
 
 
-def _variants(kind: str, name: str, entry: Entry, given: set[str]) -> list[list[str]]:
+def _variants(entry: Entry, name: str, given: set[str]) -> list[list[str]]:
     """Overrides for each way to try a component. The first has it alone, and starts by choosing it."""
-    key, choice = entry.kind.key_for(name), entry.kind.choosing(name)
+    kind, key, choice = entry.kind.name, entry.kind.key_for(name), entry.kind.choosing(name)
     if any(other.startswith(f"{key}.") for other in given):
         variants = [[choice]]
     else:
@@ -180,22 +220,29 @@ def _variants(kind: str, name: str, entry: Entry, given: set[str]) -> list[list[
     return variants
 
 
-def _laws_for_kind(kind: str, subject: Subject) -> list[Law]:
-    if kind in RUN_KINDS:
+def _laws_for_part(entry: Entry, subject: Subject) -> list[Law]:
+    """The laws that apply to the part in this composition. It raises if the composition is refused."""
+    kind = entry.kind.name
+    own = OWN_LAWS.get(kind, [])
+    if entry.kind.part_of == "run":
         run_laws.short_run(subject)
-        return [run_laws.repeatability, *[run_laws.listening] * (kind == "callback")]
-    laws = _laws(subject)
-    if kind in ("decoding", "processor"):
-        return [kind_laws.rows] if sequence_laws.cache in laws else []
-    own = kind_laws.KIND_LAWS.get(kind, [])
-    in_cross = any(text.startswith(f"cross_{kind}=") for text in subject.overrides)
-    chosen = not in_cross or any(text.startswith(f"{kind}=") for text in subject.overrides)
-    if model_laws.backends not in laws:  # it cannot be built
-        return laws
-    return [law for law in (*(own if chosen else ()), *laws, numerical_laws.precision) if law.applies(subject)]
+        return [run_laws.repeatability, *own]
+    general = _general_laws(subject)
+    if kind in GENERATION_ONLY:
+        return [kind_laws.rows] if sequence_laws.cache in general else []
+    if model_laws.backends not in general:  # it cannot be built
+        return general
+    keys = {key_of(text) for text in subject.overrides}
+    if f"cross_{kind}" in keys and kind not in keys:  # its own laws look at the self-attention, which is another part
+        own = []
+    laws = [*own, *general, numerical_laws.precision]
+    if sequence_laws.cache in general and entry.declares.graph_safe:
+        laws.append(kind_laws.replay)
+    return [law for law in laws if law.applies(subject)]
 
 
-def _laws(subject: Subject) -> list[Law]:
+def _general_laws(subject: Subject) -> list[Law]:
+    """Those of the seven that apply."""
     subject.blueprint()
     try:
         return [law for law in SEVEN_LAWS if law.applies(subject)]
@@ -206,6 +253,7 @@ def _laws(subject: Subject) -> list[Law]:
 
 
 def _literal(value: Any) -> str:
+    """As it is written in an override."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(_literal, value))}]"
     if isinstance(value, dict):

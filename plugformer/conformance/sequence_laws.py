@@ -1,7 +1,8 @@
-"""Laws 1 to 3: what a token's output may depend on."""
+"""Laws 1 to 3, on what a token's output may depend on: causality, the cache, and padding and packing."""
 
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +11,10 @@ from plugformer.components.model.output import Output
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.subject import VOCABULARY, Subject, per_token
-from plugformer.verify.trial import gradient_reaches
+from plugformer.verify.leaks import LeakProbe
 
 ROWS = 3
-RANDOM = "it draws noise in training mode, so two ways of running it cannot be compared there."
+DRAWS_NOISE = "it draws noise in training mode, so two ways of running it cannot be compared there."
 PER_TOKEN = ("inputs", "mask", "documents", "global_mask")
 
 
@@ -30,18 +31,19 @@ def causality(subject: Subject, length: int) -> None:
     inputs = subject.inputs(ROWS, length)
     expected, columns = subject.run(inputs), torch.arange(length, device=subject.device).expand(ROWS, -1)
     for cut in sorted({1, length // 2, length - 1} - {0, length}):
-        subject.attempt(inputs, f"then with the tokens from column {cut} on changed")
+        subject.note_inputs(inputs, f"then with the tokens from column {cut} on changed")
         _unmoved_by(subject, inputs, expected, columns >= cut, f"the outputs before column {cut} move")
 
 
 def _unmoved_by(subject: Subject, inputs: dict[str, Any], expected: Output, changed: Tensor, what: str) -> None:
-    """Change some tokens, with the shapes and so the noise kept. The outputs at the others must stay."""
-    actual = subject.run(inputs | {"inputs": (inputs["inputs"] + changed) % VOCABULARY})
-    subject.same(per_token(actual)[~changed], per_token(expected)[~changed], what)
-    if subject.is_random and not subject.comparisons[-1].holds:  # unless it draws for some inputs alone, as RReLU does
-        with subject.repeatable(subject.model):
-            if gradient_reaches(subject.model, inputs, changed):
-                raise Violation(str(subject.comparisons[-1]))
+    """Change some tokens. The outputs at the others must stay as they are."""
+    other_tokens = (inputs["inputs"] + 1) % VOCABULARY
+    probe = LeakProbe(subject.model, inputs, other_tokens, partial(subject.repeatable, subject.model))
+    subject.expect_equal(per_token(probe.run(changed))[~changed], per_token(expected)[~changed], what)
+    if subject.is_random and not subject.comparisons[-1].holds:
+        # A part such as RReLU draws noise only for some inputs, so other tokens give every token other noise.
+        if probe.gradient_reaches(changed):
+            raise Violation(str(subject.comparisons[-1]))
         subject.comparisons.pop()
         subject.skips.append("its noise depends on its inputs, so in training only leaks with a gradient could show.")
 
@@ -58,20 +60,20 @@ def _unmoved_by(subject: Subject, inputs: dict[str, Any], expected: Output, chan
 def cache(subject: Subject, length: int) -> None:
     plain = subject.inputs(ROWS, length)
     if subject.is_random:
-        subject.skips.append(RANDOM)
+        subject.skips.append(DRAWS_NOISE)
         return
     few = min(length, 4)
     steps = [1] * length if length <= 16 else [1, 1, length - 2 - few, *[1] * few]
     chunks = [length // 3, 1, length // 2, length]
     _in_chunks(subject, {name: value[:1] for name, value in plain.items()}, steps)
-    untidy = padded_and_packed(subject, plain)
-    _in_chunks(subject, untidy, chunks, parents=[2, 0, 0])
+    ragged = padded_and_packed(subject, plain)
+    _in_chunks(subject, ragged, chunks, parents=[2, 0, 0])
     if length > subject.length:  # the rest differ from these in ways that length has no bearing on
         return
     _in_chunks(subject, plain, chunks)
-    _in_chunks(subject, untidy, [length - few, *[1] * few], parents=[1, 2, 1, 0], static=True)
-    if "global_mask" in untidy:  # the cache can be a ring buffer only without global tokens, so try that too
-        _in_chunks(subject, {name: value for name, value in untidy.items() if name != "global_mask"}, steps)
+    _in_chunks(subject, ragged, [length - few, *[1] * few], parents=[1, 2, 1, 0], static=True)
+    if "global_mask" in ragged:  # the cache can be a ring buffer only without global tokens, so try that too
+        _in_chunks(subject, {name: value for name, value in ragged.items() if name != "global_mask"}, steps)
 
 
 def _in_chunks(
@@ -80,8 +82,11 @@ def _in_chunks(
     """With `parents`, the rows are reordered after the first chunk."""
     model, (rows, length) = subject.model, inputs["inputs"].shape
     edges = sorted({0, *(min(edge, length) for edge in accumulate(sizes))})
-    how = f"fed in chunks of {'+'.join(str(b - a) for a, b in pairwise(edges))} to a {'static ' * static}cache"
-    subject.attempt(inputs, how + (f" that is reordered as {parents} after the first" if parents else ""))
+    lengths = "+".join(str(stop - start) for start, stop in pairwise(edges))
+    how = f"fed in chunks of {lengths} to a {'static cache' if static else 'cache'}"
+    if parents:
+        how += f" that is reordered as {parents} after the first"
+    subject.note_inputs(inputs, how)
     expected, state = per_token(subject.run(inputs)).detach(), model.new_cache(rows, length, static=static)
     largest = float(expected.abs().max())
     for start, stop in pairwise(edges):
@@ -89,7 +94,7 @@ def _in_chunks(
         with subject.repeatable(model), torch.no_grad():
             out = per_token(model(**(chunk if start else {**inputs, **chunk}), cache=state))
         real = chunk.get("mask", slice(None))
-        subject.same(out[real], expected[:, start:stop][real], f"the chunk at column {start} differs", largest)
+        subject.expect_equal(out[real], expected[:, start:stop][real], f"the chunk at column {start} differs", largest)
         if parents and not start:
             state.reorder(parents)
             inputs, expected = {name: value[parents] for name, value in inputs.items()}, expected[parents]
@@ -110,35 +115,37 @@ def padding(subject: Subject, length: int) -> None:
         _with_the_rest_changed(subject, padded_and_packed(subject, subject.inputs(ROWS, length)))
         return
     expected = subject.run(alone := subject.inputs(1, length))
-    subject.attempt(rows := subject.inputs(ROWS, length), "together, and the last row alone")
+    subject.note_inputs(rows := subject.inputs(ROWS, length), "together, and the last row alone")
     last = subject.run({name: tokens[-1:] for name, tokens in rows.items()})
-    subject.same(per_token(subject.run(rows))[-1:], per_token(last), "a row differs in a batch")
+    subject.expect_equal(per_token(subject.run(rows))[-1:], per_token(last), "a row differs in a batch")
     padded: dict[str, Tensor] = {}
     for name, row in alone.items():
         columns, size = torch.arange(row.shape[1] + 2, device=row.device), row.shape[1]
         mask = torch.stack([columns >= 2, columns < size, (columns != 0) & (columns != size // 2 + 1)])
         filler = (columns % VOCABULARY).repeat(ROWS, 1)
-        padded |= {name: filler.masked_scatter(mask, row.repeat(ROWS, 1)), _about(name, "mask"): mask}
-    subject.attempt(padded)
+        padded |= {name: filler.masked_scatter(mask, row.repeat(ROWS, 1)), _argument(name, "mask"): mask}
+    subject.note_inputs(padded)
     out = subject.run(padded)
     for row, side in enumerate(("on the left", "on the right", "within")):
-        subject.same(per_token(out)[row, padded["mask"][row]], per_token(expected)[0], f"a row padded {side} differs")
+        real = per_token(out)[row, padded["mask"][row]]
+        subject.expect_equal(real, per_token(expected)[0], f"a row padded {side} differs")
         if out.logits.ndim == 2:
-            subject.same(out.logits[row], expected.logits[0], f"the logits of a row padded {side} differ")
+            subject.expect_equal(out.logits[row], expected.logits[0], f"the logits of a row padded {side} differ")
 
     if out.aux_loss is not None:
         refilled = subject.run(padded | {"inputs": (padded["inputs"] + ~padded["mask"]) % VOCABULARY})
-        subject.same(cast(Tensor, refilled.aux_loss), out.aux_loss, "with other tokens as padding, aux_loss differs")
+        assert refilled.aux_loss is not None
+        subject.expect_equal(refilled.aux_loss, out.aux_loss, "with other tokens as padding, aux_loss differs")
     if subject.pools:
         return
     other, packed = subject.inputs(1, length // 2 + 1, seed=1), {}
     for name in alone:
         packed[name] = torch.cat([other[name], alone[name]], 1)
         ids = [torch.full_like(other[name], 7), torch.full_like(alone[name], 3)]
-        packed[_about(name, "documents")] = torch.cat(ids, 1)
-    subject.attempt(packed)
+        packed[_argument(name, "documents")] = torch.cat(ids, 1)
+    subject.note_inputs(packed)
     apart = torch.cat([per_token(subject.run(other)), per_token(expected)], 1)
-    subject.same(per_token(subject.run(packed)), apart, "packed documents differ from the same documents alone")
+    subject.expect_equal(per_token(subject.run(packed)), apart, "packed documents differ from the same documents alone")
 
 
 def _with_the_rest_changed(subject: Subject, inputs: dict[str, Any]) -> None:
@@ -146,29 +153,28 @@ def _with_the_rest_changed(subject: Subject, inputs: dict[str, Any]) -> None:
     watched = inputs["mask"] & (torch.arange(ROWS, device=subject.device) == ROWS - 1)[:, None]
     if "documents" in inputs:
         watched &= inputs["documents"] == inputs["documents"][:, -1:]
-    subject.attempt(inputs, "then with every token changed but those of the last document")
+    subject.note_inputs(inputs, "then with every token changed but those of the last document")
     if watched.any():
         _unmoved_by(subject, inputs, subject.run(inputs), ~watched, "the last document's outputs move")
 
 
 def padded_and_packed(subject: Subject, inputs: dict[str, Any]) -> dict[str, Any]:
     """Three rows of tokens with padding on each side and within, documents, and marks where a pattern reads them."""
-    untidy = dict(inputs)
+    ragged = dict(inputs)
     for (name, tokens), stack in zip(inputs.items(), reversed(subject.model.stacks), strict=False):
         length = tokens.shape[1]
         columns = torch.arange(length, device=tokens.device)
-        untidy[_about(name, "mask")] = torch.stack([columns >= length // 3, columns <= length // 2, columns % 5 != 2])
-        untidy[_about(name, "documents")] = torch.stack(
-            [columns * 0, columns * 4 // length, columns * 4 // length // 3]
-        )
-        if subject.pools:
-            del untidy[_about(name, "documents")]
+        masks = [columns >= length // 3, columns <= length // 2, columns % 5 != 2]
+        ragged[_argument(name, "mask")] = torch.stack(masks)
+        if not subject.pools:
+            quarter = columns * 4 // length
+            ragged[_argument(name, "documents")] = torch.stack([torch.zeros_like(columns), quarter, quarter // 3])
         if stack.reads_marks:
             marks = [columns % 97 == 4, columns == 0, columns == length // 2]
-            untidy[_about(name, "global_mask")] = torch.stack(marks)
-    return untidy
+            ragged[_argument(name, "global_mask")] = torch.stack(marks)
+    return ragged
 
 
-def _about(name: str, fact: str) -> str:
+def _argument(name: str, fact: str) -> str:
     """The name of the argument that holds `fact`, such as the mask, for "inputs" or for "source"."""
     return fact if name == "inputs" else f"source_{fact}"

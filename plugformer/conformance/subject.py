@@ -12,13 +12,16 @@ from torch import Tensor, nn
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
-from plugformer.components.seeds import generator_states, same_noise, stream
+from plugformer.components.seeds import generator_states, stream
 from plugformer.composition.config import configure
-from plugformer.conformance.comparison import TF32_TOLERANCE, TOLERANCES, Comparison, Violation, gap
+from plugformer.conformance.comparison import Comparison, Violation
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import GivesExamples
 from plugformer.registry.entries import Entry
 from plugformer.registry.errors import BackendError
+from plugformer.verify import tolerances
+from plugformer.verify.differences import largest_error
+from plugformer.verify.trial import seeded
 
 VOCABULARY = 23
 SIZES = ("dim=32", "heads=4", "depth=2", f"vocab_size={VOCABULARY}", "max_length=2048", "init=normal")
@@ -26,12 +29,14 @@ SHORT, LONG, LONGEST = 12, 300, 1200
 """`LONG` is past the length that backends serve as one tile, and off the tile grid."""
 DROPOUT = 1e-9
 """The rate in training mode. It runs dropout's code path and yet drops nothing, so results can be compared."""
-SPREAD = 0.3
+WEIGHT_NOISE = 0.3
 """The std of noise added to each parameter. Near-zero weights make attention uniform, which hides positional faults."""
 
 
 @dataclass
 class Subject:
+    """One composition under test. It also collects what the running check compares and skips."""
+
     overrides: Sequence[str]
     registry: Registry
     device: torch.device
@@ -40,16 +45,14 @@ class Subject:
     tf32: bool = False
     """Whether the caller has turned TF32 on."""
     autocast: torch.dtype | None = None
-    shortest: int = SHORT
-    """The least `length`."""
-    draw: int = 0
-    """Which random inputs it gives."""
-    trying: str = field(default="", init=False)
-    """The input in use, for the report if it fails."""
+    min_length: int = SHORT
+    input_seed: int = 0
+    input_in_use: str = field(default="", init=False)
+    """In words, for the report if the law fails."""
     comparisons: list[Comparison] = field(default_factory=list, init=False)
     skips: list[str] = field(default_factory=list, init=False)
     """Why parts of the current check could not run."""
-    _twins: dict[str, Model] = field(default_factory=dict, init=False)
+    _by_backend: dict[str, Model] = field(default_factory=dict, init=False)
 
     def entry(self, kind: str) -> Entry:
         """The component that the first override names, for a law that needs no model."""
@@ -67,7 +70,7 @@ class Subject:
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 with stream("conformance", name):
-                    parameter.add_(SPREAD * torch.randn(parameter.shape))
+                    parameter.add_(WEIGHT_NOISE * torch.randn(parameter.shape))
         return model.to(self.device, self.dtype)
 
     @cached_property
@@ -76,15 +79,15 @@ class Subject:
 
     @cached_property
     def in_float64(self) -> "Subject":
-        return replace(self, dtype=torch.float64, tf32=False, autocast=None, draw=0)
+        return replace(self, dtype=torch.float64, tf32=False, autocast=None, input_seed=0)
 
     @cached_property
     def in_training(self) -> "Subject":
-        return replace(self, training=True, draw=0)
+        return replace(self, training=True, input_seed=0)
 
     @property
     def tolerance(self) -> float:
-        return TF32_TOLERANCE if self.tf32 else TOLERANCES[self.autocast or self.dtype]
+        return tolerances.LAW["tf32" if self.tf32 else str(self.autocast or self.dtype).removeprefix("torch.")]
 
     def casting(self) -> AbstractContextManager[object]:
         """Autocast, if it has any. A cached copy of a weight made without gradients would later get none."""
@@ -92,10 +95,14 @@ class Subject:
 
     @cached_property
     def _dropouts(self) -> list[str]:
-        layers = [layer for stack in self.blueprint().spec.stacks for layer in stack.layers] if self.training else []
+        """In training mode, overrides that turn on each `dropout` option of the layers' parts."""
+        if not self.training:
+            return []
+        layers = [layer for stack in self.blueprint().spec.stacks for layer in stack.layers]
         slots = ("attention", "cross_attention", "feedforward")
-        options = [(slot, choice.options) for x in layers for slot in slots if (choice := getattr(x, slot))]
-        return sorted({f"{slot}.dropout={DROPOUT}" for slot, its in options if isinstance(its.get("dropout"), float)})
+        options = [(slot, choice.options) for layer in layers for slot in slots if (choice := getattr(layer, slot))]
+        having = {slot for slot, given in options if isinstance(given.get("dropout"), float)}
+        return [f"{slot}.dropout={DROPOUT}" for slot in sorted(having)]
 
     @contextmanager
     def repeatable(self, model: Model) -> Iterator[None]:
@@ -104,9 +111,7 @@ class Subject:
         for module, name, buffer in buffers:
             setattr(module, name, buffer.clone())
         try:
-            with same_noise("noise"), torch.set_grad_enabled(self.training):
-                if self.device.type == "cuda":
-                    torch.cuda.manual_seed(0)
+            with seeded(self.device, "noise"), torch.set_grad_enabled(self.training):
                 yield
         finally:
             for module, name, buffer in buffers:
@@ -147,10 +152,11 @@ class Subject:
         except BackendError as refusal:
             self.skips.append(str(refusal))
 
-    def on(self, backend: str) -> Model:
-        if backend not in self._twins:
-            self._twins[backend] = self.create(f"backend={backend}")
-        return self._twins[backend]
+    def with_backend(self, backend: str) -> Model:
+        """The same model, with the same weights, on another backend."""
+        if backend not in self._by_backend:
+            self._by_backend[backend] = self.create(f"backend={backend}")
+        return self._by_backend[backend]
 
     @property
     def takes_tokens(self) -> bool:
@@ -164,7 +170,7 @@ class Subject:
     @property
     def length(self) -> int:
         """Long enough for the widest window to fill and wrap."""
-        return min(LONGEST, max(self.shortest, 2 * self.widest_window + 4))
+        return min(LONGEST, max(self.min_length, 2 * self.widest_window + 4))
 
     @property
     def widest_window(self) -> int:
@@ -172,7 +178,7 @@ class Subject:
         return max((r.distance + r.leading for pattern in patterns if (r := pattern.reach()) is not None), default=0)
 
     @property
-    def long(self) -> int:
+    def long_length(self) -> int:
         """A length beyond one tile, every window, and any whole-number option, which may be the size of a chunk."""
         options = (value for _, choice in self.model.spec.choices() for _, value in choice.pairs)
         sizes = [value + SHORT for value in options if isinstance(value, int) and value + SHORT <= LONGEST]
@@ -181,7 +187,7 @@ class Subject:
 
     def inputs(self, rows: int, length: int, seed: int = 0) -> dict[str, Any]:
         """The model's arguments: tokens (or the embedding's own `example(rows)`), and a source if it reads one."""
-        with stream("conformance", seed + 2 * self.draw):
+        with stream("conformance", seed + 2 * self.input_seed):
             if isinstance(embedding := self.model.embedding, GivesExamples):
                 drawn = [embedding.example(rows) for _ in range(2)]
             else:
@@ -189,19 +195,20 @@ class Subject:
         drawn = [t.to(self.device, self.dtype if t.is_floating_point() else None) for t in drawn]
         return dict(zip(("inputs", "source") if self.model.reads_source else ("inputs",), drawn, strict=False))
 
-    def attempt(self, inputs: dict[str, Any], how: str = "") -> None:
+    def note_inputs(self, inputs: dict[str, Any], how: str = "") -> None:
         """Note the inputs that are about to be tried, for the report if the law fails."""
         shown = [f"{name}={_short(value)}" for name, value in inputs.items() if isinstance(value, Tensor)]
-        self.trying = ", ".join([*shown, *filter(None, [how])])
+        self.input_in_use = ", ".join([*shown, how] if how else shown)
 
-    def same(self, actual: Tensor, expected: Tensor, what: str, largest: float | None = None) -> None:
+    def expect_equal(self, actual: Tensor, expected: Tensor, what: str, largest: float | None = None) -> None:
         """Note that two results should be equal. The check judges them when the law has finished."""
         if actual.shape != expected.shape:
             raise Violation(f"{what}: the shapes are {list(actual.shape)} and {list(expected.shape)}")
         if expected.numel():
             largest = max(largest or float(expected.detach().abs().max()), 1e-12)
-            error = gap(actual, expected, largest)
-            self.comparisons.append(Comparison(what, self.trying, expected.detach(), largest, error, self.tolerance))
+            error = largest_error(actual, expected, largest)
+            comparison = Comparison(what, self.input_in_use, expected.detach(), largest, error, self.tolerance)
+            self.comparisons.append(comparison)
 
 
 def per_token(out: Output) -> Tensor:

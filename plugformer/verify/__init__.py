@@ -1,1 +1,12 @@
-"""Trying a model out, to see that it computes what it should."""
+"""Trying a model or a kernel out, to see that it computes what it should.
+
+These are the mechanisms. Training, saving and the conformance kit decide when to use them, and what to report.
+
+- `trial`: a seeded pass on random inputs.
+- `observing`: forward hooks on a model's modules.
+- `backends`: one call of a kernel beside the reference. `in_model` does that for each kernel in a model's pass.
+- `leaks`: whether a token's output depends on tokens that it should not see.
+- `round_trip`: whether a checkpoint would load as the same model.
+- `multipliers`: whether a parametrization's multipliers take effect.
+- `differences` and `tolerances`: how two results are compared, and how far apart they may be.
+"""

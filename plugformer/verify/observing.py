@@ -3,27 +3,46 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
 
 
+class Call(NamedTuple):
+    """One call of a module."""
+
+    path: str
+    inputs: tuple[Any, ...]
+    output: Any
+
+
 @contextmanager
 def forward_hooks(
-    modules: Mapping[str, nn.Module], hear: Callable[[str, tuple[Any, ...], Tensor], None]
+    modules: Mapping[str, nn.Module], hook: Callable[[str, tuple[Any, ...], Tensor], None], any_output: bool = False
 ) -> Iterator[None]:
-    """Meanwhile, `hear` gets each module's path, inputs and output whenever it has run."""
+    """Under this, `hook` gets a module's path, inputs and output each time that the module has run.
 
-    def hook(path: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
-            hear(path, inputs, output)
+    Without `any_output` it gets only activations: floating-point tensors that are not empty.
+    """
+
+    def on_forward(path: str, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if any_output or (isinstance(output, Tensor) and output.is_floating_point() and output.numel()):
+            hook(path, inputs, output)
 
     with ExitStack() as stack:
         for path, module in modules.items():
-            stack.enter_context(module.register_forward_hook(partial(hook, path)))
+            stack.enter_context(module.register_forward_hook(partial(on_forward, path)))
         yield
+
+
+@contextmanager
+def recorded_calls(modules: Mapping[str, nn.Module]) -> Iterator[list[Call]]:
+    """A list that fills with the calls of these modules, in the order that they finish."""
+    calls: list[Call] = []
+    with forward_hooks(modules, lambda *call: calls.append(Call(*call)), any_output=True):
+        yield calls
 
 
 def layers_of(model: Model) -> dict[str, nn.Module]:

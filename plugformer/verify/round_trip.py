@@ -1,4 +1,4 @@
-"""Proof that a model is still what its spec describes, and so that its checkpoint will load as the same function."""
+"""The save-and-load round trip: is a model still what its spec describes, so that its checkpoint would load as it?"""
 
 import warnings
 from collections.abc import Iterator
@@ -8,18 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
-from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.multipliers import hooked_by_user
-from plugformer.components.precision import without_autocast
-from plugformer.components.seeds import same_noise
 from plugformer.components.weights import tensors_of
 from plugformer.composition.builder import assemble
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import claim
 from plugformer.registry.errors import CheckpointError, PluginWarning
-from plugformer.verify.trial import trial_inputs
+from plugformer.verify import tolerances
+from plugformer.verify.differences import is_close
+from plugformer.verify.trial import trial_inputs, trial_pass
 
-ROUNDING = 1e-5
 TRAINING_ONLY = ("training", "dropout", "p", "std", "init_gain", "role", "notes")
 """Attributes that do not change what a model computes in evaluation."""
 UNSAVED = "The outputs depend on something that is not saved, such as a hook, an attribute or a non-persistent buffer"
@@ -29,15 +27,15 @@ ADVICE = (
 )
 
 
-def prove(model: Model, registry: Registry) -> None:
+def check_round_trip(model: Model, registry: Registry) -> None:
     """Refuse a model that would load as another, and warn of what a checkpoint leaves out without harm."""
-    if (fault := saving_fault(model, rebuilt := rebuild(model, registry))) is not None:
+    rebuilt = rebuild(model, registry)
+    if (fault := saving_fault(model, rebuilt)) is not None:
         raise CheckpointError(f"{fault}, so a checkpoint would load as another model. {ADVICE}")
     if with_hooks := [path or "the model" for path, module in model.named_modules() if hooked_by_user(module)]:
         message = f"The hook on {with_hooks[0]} is not saved. On a trial input, the model is the same without it."
         warnings.warn(message, PluginWarning, stacklevel=3)
-    ours, theirs = ([(type(p), _settings(p)) for p in (m.decoding, *m.processors)] for m in (model, rebuilt))
-    if ours != theirs:
+    if _generation_settings(model) != _generation_settings(rebuilt):
         message = "The decoding and the processors are saved as the model was built, without the changes since."
         warnings.warn(message, PluginWarning, stacklevel=3)
 
@@ -72,9 +70,13 @@ def _structural_faults(model: Model, rebuilt: Model) -> Iterator[str]:
                     yield f"{path}.{key} is {now}, where the spec gives {value}"
 
 
-def _same_class(model: Model, path: str, module: nn.Module, its: nn.Module) -> bool:
+def _same_class(model: Model, path: str, module: nn.Module, rebuilt: nn.Module) -> bool:
     """A subclass passes, as does a class that a notebook has since replaced. The trial input then compares them."""
-    return isinstance(module, type(its) | model.construction.classes.get(path, type(its)))
+    return isinstance(module, type(rebuilt) | model.construction.classes.get(path, type(rebuilt)))
+
+
+def _generation_settings(model: Model) -> list[tuple[type, dict[str, Any]]]:
+    return [(type(part), _settings(part)) for part in (model.decoding, *model.processors)]
 
 
 def _settings(part: object) -> dict[str, Any]:
@@ -97,19 +99,17 @@ def _behavioural_fault(model: Model, rebuilt: Model) -> str | None:
         # An architecture of the user's own may need other arguments, and then both fail alike.
         errors = [each for each in (actual, expected) if isinstance(each, Exception)]
         return None if len(errors) == 2 else f"Of the model and its spec's, one fails on a trial input ({errors[0]})"
-    rounding = max(ROUNDING, *(2 * torch.finfo(dtype).eps for dtype in dtypes))
+    tolerance = max(map(tolerances.round_trip, dtypes | {torch.float32}))
     for ours, theirs in zip(actual, expected, strict=True):
-        allowed = rounding * float(theirs.nan_to_num(0, 0, 0).abs().max())
-        if ours.shape != theirs.shape or not torch.allclose(ours, theirs, 0, allowed, equal_nan=True):
+        if not is_close(ours, theirs, tolerance, equal_nan=True):
             return UNSAVED
     return None
 
 
 def _outputs(model: Model, rebuilt: Model) -> list[Tensor] | Exception:
-    devices = [model.device] if model.device.type == "cuda" else []
+    """The inputs are made for `rebuilt`, since the model's own embedding may have been wrapped or replaced."""
     try:
-        with evaluating(model), same_noise("proof"), torch.random.fork_rng(devices), without_autocast(model.device):
-            out = model(**trial_inputs(rebuilt))
-        return [out.logits.float(), out.hidden.float()]
+        output = trial_pass(model, trial_inputs(rebuilt))
+        return [output.logits.float(), output.hidden.float()]
     except Exception as error:
         return error

@@ -10,6 +10,7 @@ import plugformer
 from plugformer.analysis.costs import costs
 from plugformer.conformance import composition_checks
 from support import assert_close, gradients_of, small, tokens
+from support.kit import assert_laws_hold
 
 pytestmark = pytest.mark.usefixtures("registry")
 
@@ -129,8 +130,7 @@ def test_borrowing_keys_that_would_not_be_there_is_refused(overrides, message, i
     ],
 )
 def test_borrowing_from_a_layer_that_sees_as_much_or_more(overrides, ideas, device):
-    for check in composition_checks("attention=kv_sharing", *overrides, device=device)[:3]:
-        check()
+    assert_laws_hold(composition_checks("attention=kv_sharing", *overrides, device=device)[:3])
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
@@ -179,8 +179,7 @@ def test_state_in_any_module_obeys_the_laws_in_cross_attention_too(device):
         total=plugformer.RunningSum(32),
     )
     overrides = ("architecture=encoder_decoder", "attention=convolved", "cross_attention=convolved", probe)
-    for check in composition_checks(*overrides, device=device, thorough=False):
-        check()
+    assert_laws_hold(composition_checks(*overrides, device=device, thorough=False))
 
 
 @torch.no_grad()
@@ -236,8 +235,7 @@ def test_loops_equal_a_deeper_stack_with_repeated_weights():
     "overrides", [("loops=2", *LOCAL), ("model=t5", "decoder.loops=2"), ("model=t5", "encoder.loops=3")]
 )
 def test_loops_obey_the_laws(overrides, device):
-    for check in composition_checks(*overrides, device=device, thorough=False):
-        check()
+    assert_laws_hold(composition_checks(*overrides, device=device, thorough=False))
 
 
 def test_a_looped_model_is_not_exported_as_a_plain_one(tmp_path):

@@ -1,7 +1,7 @@
 """The seven laws over every pair of bundled components, and the kit's own checks on each."""
 
 from collections import defaultdict
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 import torch
@@ -10,17 +10,24 @@ from plugformer.composition.overrides import quoted
 from plugformer.conformance import checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.registry.discovery import installed
-from support.grid import ARCHITECTURES, SLOTS, flat, pairwise, valid_pairs
-from support.kit import quickly
+from plugformer.registry.kinds import KINDS
+from support.grid import ARCHITECTURES, SLOTS, choices, covering_rows, flat, pairwise, valid_pairs
+from support.kit import assert_laws_hold, quickly
+from support.sampling import in_sample, pick, sample
 
 GRID = [(f"architecture={a}", *flat(row)) for a in ARCHITECTURES for row in pairwise(a)]
-ONE_IN = {"decoder_only": 1, "encoder_only": 2, "encoder_decoder": 3}
+ONE_IN = {"architecture=decoder_only": 1, "architecture=encoder_only": 2, "architecture=encoder_decoder": 3}
 """Every pair meets in a decoder. Without --thorough, the other architectures get a sample."""
 MODEL_PARTS = [
-    f"{kind}={name}"
-    for kind, name in components_of("plugformer", installed())
-    if kind in (*SLOTS, "architecture", "embedding", "head", "parametrization", "decoding", "processor")
+    f"{kind}={name}" for kind, name in components_of("plugformer", installed()) if KINDS[kind].part_of == "model"
 ]
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.function is test_laws:
+        thorough = metafunc.config.getoption("--thorough")
+        rows = [row for row in GRID if thorough or in_sample(row, ONE_IN[row[0]], "architecture")]
+        metafunc.parametrize("overrides", rows, ids=" ".join)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -36,24 +43,41 @@ def test_the_grid_covers_every_valid_pair(architecture):
     assert (hybrid in met) == (architecture == "decoder_only")
 
 
+def test_a_new_part_adds_rows_of_its_own_and_changes_no_others():
+    slots, pairs, rows = choices("decoder_only"), valid_pairs("decoder_only"), pairwise("decoder_only")
+    for slot, name in (("norm", "new"), ("attention", "new"), ("norm", "a_newer")):
+        part, index = (f"{slot}={name}",), SLOTS.index(slot)
+        pairs = pairs | {(other, part) for options in slots if options is not slots[index] for other in options}
+        slots[index].insert(0, part)
+        before, rows = rows, covering_rows(slots, pairs)
+        assert [row for row in rows if part not in row] == before
+        assert set(map(frozenset, pairs)) <= {frozenset(pair) for row in rows for pair in combinations(row, 2)}
+        assert len(rows) - len(before) < 2 * max(map(len, slots))
+
+
+def test_a_new_case_does_not_reshuffle_a_sample():
+    cases = list(map(str, range(100)))
+    assert 10 < sum(in_sample(case, 4) for case in cases) < 40
+    for new, seed in product("abcdefgh", range(20)):
+        assert len(set(sample(cases, 7)) - set(sample([new, *cases], 7))) <= 1
+        assert pick([new, *cases], seed) in (new, pick(cases, seed))
+
+
 @pytest.mark.gpu_sample(3)
-@pytest.mark.parametrize("overrides", GRID, ids=" ".join)
 def test_laws(overrides, device, thorough):
-    row = GRID.index(overrides)
-    if row % ONE_IN[overrides[0].partition("=")[2]] and not thorough:
-        pytest.skip("not in the sample")
-    found = composition_checks(*overrides, device=device, thorough=thorough or row % 20 == 0)
+    """One row in 20 gets long inputs and training mode. One in 5 gets long inputs for the backends."""
+    found = composition_checks(*overrides, device=device, thorough=thorough or in_sample(overrides, 20))
     assert {check.law.number for check in found} == set(range(3 if "encoder_only" in overrides[0] else 1, 8))
-    if row % 5 and not thorough:  # finite differences are slowest with two stacks, and each pair has had them in one
+    if not (thorough or in_sample(overrides, 5)):
+        # Finite differences are slowest with two stacks, and each pair has had them in one.
         found = quickly(c for c in found if c.law.name != "derivatives" or "encoder_decoder" not in overrides[0])
     for check in found:
         assert check() is None
 
 
-@pytest.mark.parametrize("overrides", GRID[::20], ids=" ".join)
+@pytest.mark.parametrize("overrides", [row for row in GRID if in_sample(row, 20, "bfloat16")], ids=" ".join)
 def test_laws_in_bfloat16(overrides, device):
-    for check in composition_checks(*overrides, device=device, dtype=torch.bfloat16, thorough=False):
-        check()
+    assert_laws_hold(composition_checks(*overrides, device=device, dtype=torch.bfloat16, thorough=False))
 
 
 @pytest.mark.gpu_sample(4)
@@ -67,11 +91,11 @@ def test_every_bundled_part_passes_the_kit(part, device, tmp_path, thorough):
         first, *rest = check.subject.overrides
         if part.startswith("backend=") or not any(text.startswith("backend=") for text in rest):
             by_options[tuple(rest)][first].append(check)
-    assert by_options
+    chosen = []
     for index, by_architecture in enumerate(by_options.values()):
         found = by_architecture.get("architecture=decoder_only") or next(iter(by_architecture.values()))
         if not index and part.partition("=")[0] in SLOTS:  # the grid has tried the seven laws with default options
             found = [check for check in found if check.law.number is None]
         in_full = thorough or (part.startswith(("positional=", "backend=", "head=")) and not index)
-        for check in found if in_full else quickly(found):
-            check()
+        chosen += found if in_full else quickly(found)
+    assert_laws_hold(chosen)

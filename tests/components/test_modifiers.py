@@ -10,7 +10,7 @@ import plugformer
 from plugformer.conformance import LawBroken, checks
 from plugformer.identity.runs import dotted
 from support import SMALL, assert_close, small, tokens
-from support.kit import quickly
+from support.kit import assert_laws_hold, quickly
 
 pytestmark = pytest.mark.usefixtures("ideas")
 
@@ -49,8 +49,7 @@ def test_each_stage_equals_the_same_change_to_the_weights(stage, device):
 def test_latent_attention_takes_those_that_leave_its_cache_alone(stage, thorough, device):
     doubling(stage)
     found = checks("modifier=double", "attention=mla", "architecture=decoder_only", "backend=flash", device=device)
-    for check in found if thorough else quickly(found):
-        check()
+    assert_laws_hold(found if thorough else quickly(found))
 
 
 def test_scopes_and_order():

@@ -11,7 +11,7 @@ from plugformer.components.kernels import chunked_scan
 from plugformer.components.scans import Chunked, Recurrent
 from plugformer.conformance import checks
 from plugformer.conformance.check import LawBroken
-from plugformer.verify.scans import outputs_and_gradients
+from plugformer.verify.backends import compare_scan
 from support import assert_close, gradients_of, small, tokens
 
 MIXERS = ["gated_delta", "mamba2"]
@@ -24,9 +24,9 @@ def recurrence(length, delta, device="cpu", dtype=torch.float64, key_heads=2):
     return plugformer.Recurrence(*(None if tensor is None else tensor.to(device, dtype) for tensor in tensors))
 
 
-def assert_same(found, expected, tolerance):
-    for name, tensor in expected.items():
-        assert_close(found[name], tensor, tolerance)
+def assert_same(compared, tolerance):
+    for _, actual, expected in (*compared.results, *compared.gradients()):
+        assert_close(actual, expected, tolerance)
 
 
 @pytest.mark.parametrize("delta", [False, True])
@@ -50,7 +50,7 @@ def test_chunks_equal_the_recurrence_in_outputs_and_gradients(length, delta, dev
     monkeypatch.setattr(chunked_scan, "CPU_SLAB", 2 * 8 * 32)  # two chunks at a time
     r = recurrence(length, delta, device)
     r.log_decay[1, :, 5::59] = -torch.inf
-    assert_same(outputs_and_gradients(Chunked(), r), outputs_and_gradients(Recurrent(), r), 1e-10)
+    assert_same(compare_scan(Chunked(), r), 1e-10)
 
 
 @pytest.mark.parametrize("delta", [False, True])
@@ -58,7 +58,7 @@ def test_float32_keeps_its_digits_after_strong_decays(delta, device):
     r = recurrence(128, delta, device)
     r.log_decay[:, :, 3:40] = -300.0
     single = replace(r, **{name: tensor.float() for name, tensor in vars(r).items() if tensor is not None})
-    assert_same(outputs_and_gradients(Chunked(), single), outputs_and_gradients(Recurrent(), r), 3e-6)
+    assert_same(compare_scan(Chunked(), single, exact=r), 3e-6)
 
 
 @pytest.mark.parametrize("delta", [False, True])

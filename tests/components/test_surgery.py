@@ -18,6 +18,7 @@ from plugformer.verify.trial import trial_inputs
 from support import assert_close, gradients_of, small, tokens
 from support.grid import flat, pairwise
 from support.parts import Experts
+from support.sampling import pick
 from support.surgery import (
     SURGERY,
     Adapter,
@@ -281,7 +282,7 @@ def test_after_random_surgery_generation_equals_full_passes_and_saving_refuses_o
     chance = random.Random(seed)
     architecture = chance.choice(["decoder_only", "encoder_decoder"])
     extras = [key for key in ("head.tied=true", "head.bias=true", "embedding.segments=2") if chance.random() < 0.3]
-    model = small(f"architecture={architecture}", *flat(chance.choice(pairwise(architecture))), *extras).to(device)
+    model = small(f"architecture={architecture}", *flat(pick(pairwise(architecture), seed)), *extras).to(device)
     plugformer.save(model, tmp_path)
     inputs, surgery = trial_inputs(model, 2, 9), list(SURGERY)[seed % len(SURGERY)]
     before = model(**inputs).logits

@@ -14,7 +14,7 @@ from plugformer.conformance import checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.training.trainer import Trainer
 from support import IDEAS, assert_close, gradients_of, small, tokens
-from support.kit import first_of_each_architecture, quickly
+from support.kit import assert_laws_hold, first_of_each_architecture, quickly
 from support.runs import job
 
 pytestmark = pytest.mark.usefixtures("ideas")
@@ -34,18 +34,14 @@ TOGETHER = (*POINTWISE, "modifiers.value_residual=true", "pattern=local", "patte
     ids=["gqa", "looped", "cope"],
 )
 def test_they_obey_the_laws_together(overrides, backend, device):
-    for check in composition_checks(*overrides, f"backend={backend}", device=device, thorough=False):
-        check()
+    assert_laws_hold(composition_checks(*overrides, f"backend={backend}", device=device, thorough=False))
 
 
 def test_each_passes_the_kit(registry, thorough, device):
     parts = components_of("plugformer_ideas", registry)
     assert len(parts) == 9
-    for kind, name in parts:
-        found = checks(f"{kind}={name}", device=device)
-        assert found
-        for check in found if thorough else quickly(first_of_each_architecture(found)):
-            check()
+    by_part = [checks(f"{kind}={name}", device=device) for kind, name in parts]
+    assert_laws_hold(*(found if thorough else quickly(first_of_each_architecture(found)) for found in by_part))
 
 
 class Largest(TorchDispatchMode):

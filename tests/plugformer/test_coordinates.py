@@ -41,7 +41,7 @@ def test_every_bundled_mixer_and_feedforward_layer_passes_under_mup_and_fails_wi
 def test_other_compositions_neither_grow_nor_vanish(parts):
     given = parts if "task=reverse" in parts else [*parts, "data.validation=0.01"]
     powers = coordinates.measure_coordinates(["depth=1", "parametrization=mup", *given], configure).powers
-    assert max(powers.values()) < coordinates.LEVEL
+    assert max(powers.values()) < coordinates.MAX_POWER
     assert min(power for path, power in powers.items() if path.startswith(("head", "embedding"))) > -0.4
 
 

@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import shlex
 from dataclasses import replace
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
 
 import pytest
@@ -18,15 +18,20 @@ from plugformer.conformance.check import running
 from plugformer.conformance.device import generation, worker
 from plugformer.conformance.device import plan as planning
 from plugformer.conformance.device.case import Case, Mode
-from plugformer.conformance.device.machine import anonymous
 from plugformer.conformance.device.plan import Plan
+from plugformer.conformance.device.report import anonymous
 from plugformer.training.devices.hardware import Hardware
 from support import faulty_backends as faulty
+from support.sampling import in_sample, sample
 
 pytestmark = pytest.mark.usefixtures("registry")
 
 CPU = Hardware(torch.device("cpu"), torch.float32)
 EVERY = Plan.of(CPU, narrowed=False)
+
+
+def label(case):
+    return f"{case.name} in {case.mode}"
 
 
 def in_process(plan):
@@ -47,22 +52,24 @@ def check(cli, monkeypatch):
 
 def test_the_bundled_parts_raise_no_alarm(device, thorough):
     cases = Plan.of(replace(CPU, device=device), narrowed=False).cases()
-    strides = {"last blocks": 23, "kernels": 47, "generation": 18, "laws": 29, "compiled": 11}
-    sample = [case for name, n in strides.items() for case in [c for c in cases if c.section == name][::n]]
-    for case in cases if thorough else sample:
+    one_in = {"last blocks": 23, "kernels": 47, "generation": 18, "laws": 29, "compiled": 11}
+    sections = [sample([case for case in cases if case.section == name], n, label) for name, n in one_in.items()]
+    for case in cases if thorough else chain(*sections):
         outcome = case.run(0)
-        assert (outcome.failure, outcome.skipped) == (None, None), f"{case.name} in {case.mode}"
+        assert (outcome.failure, outcome.skipped) == (None, None), label(case)
         assert "decoding steps: replayed" in outcome.kernels or case.section != "generation" or case.mode.autocast
 
 
 def test_rounding_as_a_gpu_does_takes_under_two_thirds_of_the_tolerance(thorough):
     plugformer.register("backend", "planted", faulty.Rounding)
     tf32, halves = replace(CPU, tf32=True), [replace(CPU, dtype=dtype) for dtype in (torch.bfloat16, torch.float16)]
-    for case in Plan((tf32, *halves), "planted").cases()[:: 1 if thorough else 43]:
+    for case in Plan((tf32, *halves), "planted").cases():
+        if not (thorough or in_sample(label(case), 43)):
+            continue
         outcome = case.run(0)
-        assert outcome.failure is None and outcome.margin < 2 / 3, f"{case.name} in {case.mode}"
+        assert outcome.failure is None and outcome.margin < 2 / 3, label(case)
     (as_float32,) = Plan((CPU,), "planted causal+window queries=65 keys=65 heads=4:2 width=64 inference").cases()
-    assert "the result is off" in as_float32.run(0).failure
+    assert "the output is off" in as_float32.run(0).failure
 
 
 def test_a_wrong_last_query_is_found_in_each_precision_and_can_be_reproduced(check, cli):
@@ -80,9 +87,9 @@ def test_a_wrong_last_query_is_found_in_each_precision_and_can_be_reproduced(che
 @pytest.mark.parametrize(
     ("backend", "only", "precisions", "found"),
     [
-        (faulty.InBfloat16, "causal queries=17", 1, "the result is off by 6"),
-        (faulty.KeyGradient, "none queries=17", 3, "the gradient of the key is off"),
-        (faulty.BiasGradient, "causal+t5 queries=17", 3, "the gradient of the bias is off by 5.0e-01"),
+        (faulty.InBfloat16, "causal queries=17", 1, "the output is off by 6"),
+        (faulty.KeyGradient, "none queries=17", 3, "the gradient of the keys is off"),
+        (faulty.BiasGradient, "causal+t5 queries=17", 3, "the gradient of the bias's weight 0 is off by 5.0e-01"),
     ],
 )
 def test_planted_faults_are_found(check, backend, only, precisions, found):
@@ -124,6 +131,12 @@ def test_a_bundled_backend_that_did_not_load_is_a_failure(cli, registry, monkeyp
     assert "there is no backend=sparse" in cli("check", "device=cpu", "--only", "backends load", status=1).out
 
 
+def test_cases_that_were_skipped_are_not_reported_as_passed(check):
+    report = check(faulty.Rounding, "causal+dropout queries=17")
+    assert "check: incomplete" in report and "Rounding declines: dropout" in report
+    assert "check: passed, with 2 skipped" in check(faulty.OddLengthsOnly, "none queries=3", "precision=fp32", status=0)
+
+
 def test_an_interrupt_still_prints_what_was_found(check, monkeypatch):
     def interrupted(plan):
         yield from islice(in_process(plan), 3)
@@ -141,7 +154,7 @@ def test_a_worker_that_dies_or_hangs_is_replaced(cli, monkeypatch):
     forking = multiprocessing.get_context("fork")
     monkeypatch.setattr(multiprocessing, "get_context", lambda method: forking)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)  # OpenMP's threads do not survive a fork
-    monkeypatch.setattr(worker, "PATIENCE", 5)
+    monkeypatch.setattr(worker, "TIMEOUT", 5)
     found = json.loads(cli("check", "device=cpu", "--only", "planted none queries=15", "--json", status=1).out)
     assert [failure["found"] for failure in found["failures"]] == [
         "the process died with status -9",

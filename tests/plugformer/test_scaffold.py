@@ -3,7 +3,7 @@ import pytest
 from plugformer.conformance import checks
 from plugformer.registry.discovery import load_file
 from plugformer.scaffold import kinds
-from support.kit import first_of_each_architecture, quickly
+from support.kit import assert_laws_hold, first_of_each_architecture, quickly
 
 MODEL_KINDS = "architecture attention pattern backend positional norm activation feedforward block embedding head init"
 
@@ -17,9 +17,7 @@ def test_a_new_plugin_passes_the_kit(cli, registry, tmp_path, kind, thorough):
     assert f"plugformer check {kind}=my_part" in cli("new-plugin", "my-part", "--kind", kind).out
     load_file(tmp_path / "my-part/src/my_part/__init__.py")
     found = checks(f"{kind}=my_part")
-    assert found
-    for check in found if thorough else quickly(first_of_each_architecture(found)):
-        check()
+    assert_laws_hold(found if thorough else quickly(first_of_each_architecture(found)))
 
 
 @pytest.mark.parametrize(

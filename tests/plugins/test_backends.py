@@ -13,12 +13,14 @@ from torch.utils.checkpoint import checkpoint
 import plugformer
 from plugformer import component
 from plugformer.components.kernels.tiling import strips_from_shape
-from plugformer.conformance.comparison import vector_errors
+from plugformer.components.seeds import derive
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.block_layout import occupied_strips
+from plugformer.verify.differences import vector_errors
 from support import assert_close, small, tokens
 from support.attention import attend, request
 from support.grid import bundled, flat, valid
+from support.sampling import in_sample
 
 PLUGINS = ("flash", "sparse")
 TRIPLES = [t for t in product(*map(bundled, ("pattern", "positional", "attention"))) if valid(*t)]
@@ -70,17 +72,18 @@ def with_gradients(out, inputs):
 
 
 @pytest.mark.gpu_sample(8)
-@pytest.mark.parametrize(("index", "parts"), list(enumerate(TRIPLES)), ids=[" ".join(flat(t)) for t in TRIPLES])
-def test_every_pattern_positional_and_attention_equals_reference(index, parts, device):
+@pytest.mark.parametrize("parts", TRIPLES, ids=[" ".join(flat(t)) for t in TRIPLES])
+def test_every_pattern_positional_and_attention_equals_reference(parts, device):
     """Each composition runs on and off the tile grid, one way causal and the other not."""
     windows = ["pattern.window=40"] if len(parts[0]) > 1 else []
-    lengths = (384, 257) if index % 2 else (129, 384) if index % 4 else (257, 128)
+    lengths = ((257, 128), (384, 257), (129, 384), (384, 257))[derive(parts) % 4]
+    padded = not in_sample(parts, 3, "no padding")
     for architecture, length in zip(("decoder_only", "encoder_only"), lengths, strict=True):
         overrides = [*flat(parts), *windows, f"architecture={architecture}", "depth=1", "max_length=384"]
         x, results = tokens(2, length if "n=rnn" not in str(parts) and "lstm" not in str(parts) else 9).to(device), []
         for backend in ("reference", *PLUGINS):
             model = small(*overrides, f"backend={backend}").to(device)
-            results.append(with_gradients(model(x, x > 5 if index % 3 else None).logits, list(model.parameters())))
+            results.append(with_gradients(model(x, x > 5 if padded else None).logits, list(model.parameters())))
         for found in results[1:]:
             for actual, expected in zip(found, results[0], strict=True):
                 assert_close(actual, expected)

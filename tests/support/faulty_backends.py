@@ -65,6 +65,14 @@ class Raises(Planted):
         return exact(query, *rest)
 
 
+class OddLengthsOnly(Planted):
+    def declines(self, request):
+        return None if request.sight.queries.length % 2 else "an even length"
+
+    def attend(self, request, exact, *inputs):
+        return exact(*inputs)
+
+
 class Fatal(Planted):
     """It kills its process in bfloat16, and hangs in float16."""
 

@@ -1,6 +1,11 @@
-"""A small set of compositions, drawn from the registry, in which every valid pair of components meets."""
+"""A small set of compositions, drawn from the registry, in which every valid pair of components meets.
+
+Adding a part adds rows for that part and leaves every other row as it is. For that, the `CORE` parts are covered
+together, and any other part gets rows of its own, which are filled up with core parts only.
+"""
 
 import random
+from collections import defaultdict
 from functools import cache
 from itertools import combinations, product
 
@@ -16,6 +21,26 @@ SLOTS = (
     "modifier",
 )
 ARCHITECTURES = ("encoder_only", "decoder_only", "encoder_decoder")
+CORE = {
+    "attention": "single_head mha mqa gqa mla differential rnn lstm gated_delta mamba2 short_conv",
+    "activation": "relu gelu gelu_tanh silu relu2 swiglu geglu clamped_swiglu",
+    "positional": "none learned sinusoidal rope alibi t5",
+    "pattern": "full local dilated longformer",
+    "backend": "auto reference flash sparse",
+    "block": "pre_norm post_norm parallel sandwich output_norm skip_first_norm conv_pre_norm",
+    "norm": "layer rms",
+    "feedforward": "mlp moe none",
+    "init": "normal fan_in xavier",
+    "modifier": "output_gate sinks soft_cap qk_norm_across_heads",
+}
+"""A new part need not be listed. Listing several makes the grid smaller again, but draws all of its rows afresh."""
+
+
+def is_core(part):
+    key, _, name = part[0].partition("=")
+    if key.startswith("modifiers."):
+        key, name = "modifier", key.removeprefix("modifiers.")
+    return name in CORE.get(kind_of(key), "").split()
 
 
 def bundled(slot):
@@ -56,16 +81,30 @@ def valid_pairs(architecture):
 
 @cache
 def pairwise(architecture):
-    """Greedy: start from a pair that has not met yet, and fill each other slot with what meets the most new ones.
+    return covering_rows(choices(architecture), valid_pairs(architecture))
+
+
+def covering_rows(slots, pairs):
+    """Rows in which each of the `pairs` meets. `slots` lists the parts that each slot can take."""
+    allowed, by_newcomers = set(map(frozenset, pairs)), defaultdict(list)
+    for pair in sorted(pairs):
+        by_newcomers[tuple(part for part in pair if not is_core(part))].append(pair)
+    rows = []
+    for newcomers, its_pairs in sorted(by_newcomers.items()):
+        rows += _greedy_rows(its_pairs, slots, allowed, random.Random(str(newcomers) if newcomers else 0))
+    return rows
+
+
+def _greedy_rows(unmet, slots, allowed, generator):
+    """Start from a pair that has not met yet, and fill each other slot with the core part that meets the most new ones.
 
     A slot in which nothing fits, such as the activation of a layer with no MLP, keeps its default.
     """
-    generator, rows, slots, pairs = random.Random(0), [], choices(architecture), valid_pairs(architecture)
-    allowed, unmet = set(map(frozenset, pairs)), sorted(pairs)
+    rows = []
     while unmet:
         row, new = list(unmet[0]), set(map(frozenset, unmet))
         for options in slots:
-            fitting = [o for o in options if all(frozenset((o, part)) in allowed for part in row)]
+            fitting = [o for o in options if is_core(o) and all(frozenset((o, part)) in allowed for part in row)]
             if fitting and not any(part in options for part in row):
                 generator.shuffle(fitting)
                 row.append(max(fitting, key=lambda o: sum(frozenset((o, part)) in new for part in row)))

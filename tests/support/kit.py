@@ -1,10 +1,26 @@
-"""The conformance kit's checks, cut down so that the tests stay within their time."""
+"""Running the conformance kit's checks in tests, and cutting them down so that the tests stay within their time."""
 
 from dataclasses import replace
+
+import pytest
 
 from plugformer.conformance import Check
 
 ALWAYS_LONG = ("precision", "training")
+
+
+def assert_laws_hold(*parts):
+    """Run the checks of each part. Call it last in a test, which shows as skipped if any check did not run in full.
+
+    A part with no check that ran in full fails.
+    """
+    skipped = []
+    for found in parts:
+        reasons = [(check, check.run()) for check in found]
+        assert any(reason is None for _, reason in reasons), f"No check ran in full: {[r for _, r in reasons]}"
+        skipped += [f"{check}: {reason}" for check, reason in reasons if reason is not None]
+    if skipped:
+        pytest.skip(f"{len(skipped)} checks did not run in full, and the rest passed. The first is {skipped[0]}")
 
 
 def quickly(found):

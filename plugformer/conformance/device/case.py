@@ -23,13 +23,13 @@ class Mode:
     autocast: bool = False
 
     def __str__(self) -> str:
-        return self.hardware.precision + " autocast" * self.autocast
+        return f"{self.hardware.precision} autocast" if self.autocast else self.hardware.precision
 
     def subject(self, overrides: Sequence[str], length: int) -> Subject:
         device, dtype = self.hardware.device, self.hardware.dtype
         if self.autocast:
-            return Subject(overrides, installed(), device, torch.float32, autocast=dtype, shortest=length)
-        return Subject(overrides, installed(), device, dtype, tf32=self.hardware.tf32, shortest=length)
+            return Subject(overrides, installed(), device, torch.float32, autocast=dtype, min_length=length)
+        return Subject(overrides, installed(), device, dtype, tf32=self.hardware.tf32, min_length=length)
 
 
 @dataclass

@@ -11,15 +11,14 @@ from torch import Tensor
 from plugformer.components.architectures import Model
 from plugformer.components.decoding.beam import Beam
 from plugformer.components.decoding.stepwise import Greedy
-from plugformer.conformance.comparison import Violation, vector_errors
+from plugformer.conformance.comparison import Violation
 from plugformer.conformance.device.case import Mode, Outcome
-from plugformer.conformance.device.kernels import TOLERANCES
 from plugformer.conformance.subject import VOCABULARY
 from plugformer.registry.contracts.backend import Request
 from plugformer.registry.contracts.decoding import Processor, Session
+from plugformer.verify import tolerances
+from plugformer.verify.differences import vector_errors
 
-NOISE = 4
-"""A step may be this many times as far from float64 as the worst of `reference` in the same precision."""
 Tokens = tuple[int, ...]
 Prefix = tuple[Tokens, Tokens]
 """A source, which may be empty, and what the decoder has read."""
@@ -27,6 +26,8 @@ Prefix = tuple[Tokens, Tokens]
 
 @dataclass(frozen=True)
 class Decode:
+    """A call of `generate`, in words."""
+
     overrides: str
     prompts: tuple[int, ...]
     """Their lengths."""
@@ -47,10 +48,10 @@ class Recorder(Processor):
         self.logits: list[Tensor] = []
 
     def __call__(self, logits: Tensor, session: Session) -> Tensor:
-        for source, row in zip(
-            session.inputs, torch.cat([session.prompts, session.generated], 1).tolist(), strict=True
-        ):
-            self.prefixes.append((tuple(source) * self.reads_source, tuple(token for token in row if token >= 0)))
+        rows = torch.cat([session.prompts, session.generated], 1).tolist()
+        for given, row in zip(session.inputs, rows, strict=True):
+            source = tuple(given) if self.reads_source else ()
+            self.prefixes.append((source, tuple(token for token in row if token >= 0)))
             self.steps.append(session.generated.shape[1])
         self.logits.append(logits.clone())
         return logits
@@ -59,10 +60,10 @@ class Recorder(Processor):
 @torch.no_grad()
 def compare(decode: Decode, mode: Mode, outcome: Outcome) -> None:
     subject = mode.subject(decode.overrides.split(), max(decode.prompts))
-    model, plain, planned = subject.model, subject.on("reference"), list[int]()
+    model, plain, planned = subject.model, subject.with_backend("reference"), list[int]()
     exact = subject.create("backend=reference").double()  # from the same rounded weights
     for backend in {id(w.backend): w.backend for stack in model.stacks for w in stack.wirings}.values():
-        backend.kernel_name = partial(_noting, backend.kernel_name, outcome, planned)  # type: ignore[method-assign]
+        backend.kernel_name = partial(_recording, backend.kernel_name, outcome, planned)  # type: ignore[method-assign]
     for call in ("first", "second"):  # with new prompts of the same shape, so that a recording that is kept must serve
         prompts = [torch.randint(VOCABULARY, (length,)).tolist() for length in decode.prompts]
         seen, decoding = Recorder(model.reads_source), Beam(beams=decode.beams) if decode.beams > 1 else Greedy()
@@ -73,9 +74,10 @@ def compare(decode: Decode, mode: Mode, outcome: Outcome) -> None:
         outcome.kernels.add(f"decoding steps: {'replayed' if planned.count(1) < decode.new - 1 else 'not replayed'}")
         expected = _full_passes(exact, seen.prefixes)
         errors = vector_errors(_centred(torch.cat(seen.logits)), expected)
-        allowed = max(TOLERANCES[mode.hardware.precision], NOISE * float(vector_errors(usual, expected).max()))
+        rounding = float(vector_errors(usual, expected).max())
+        allowed = max(tolerances.KERNEL[mode.hardware.precision], tolerances.DECODING_FACTOR * rounding)
         if not allowed < 1:
-            raise Violation(f"a full pass of backend=reference is itself off by {allowed / NOISE:.1e} of its size")
+            raise Violation(f"a full pass of backend=reference is itself off by {rounding:.1e} of its size")
         outcome.margin = max(outcome.margin, float(errors.max()) / allowed)
         if wrong := (errors > allowed).nonzero()[:, 0].tolist():
             step, (_, read), error = seen.steps[wrong[0]], seen.prefixes[wrong[0]], float(errors[wrong[0]])
@@ -85,7 +87,7 @@ def compare(decode: Decode, mode: Mode, outcome: Outcome) -> None:
             )
 
 
-def _noting(kernel_name: Callable[[Request], str], outcome: Outcome, planned: list[int], request: Request) -> str:
+def _recording(kernel_name: Callable[[Request], str], outcome: Outcome, planned: list[int], request: Request) -> str:
     """Wraps a backend's `kernel_name` to record its calls. A forward hook would do too, but would turn replay off."""
     outcome.kernels.add(name := kernel_name(request))
     planned.append(request.sight.queries.length)

@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from plugformer.components.backends.reference import Reference
 from plugformer.components.patterns import Dilated, Local, Longformer
 from plugformer.components.positional.alibi import ALiBi
 from plugformer.components.positional.t5 import T5Bias
 from plugformer.components.seeds import stream
-from plugformer.conformance.comparison import Violation, vector_errors
+from plugformer.conformance.comparison import Violation
 from plugformer.conformance.device.case import Mode, Outcome
 from plugformer.registry.contracts.attention import Heads
 from plugformer.registry.contracts.backend import Backend, Request, refusal
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
+from plugformer.verify import tolerances
+from plugformer.verify.backends import LOG_SUM_EXP, AttentionCall, Pair, SideBySide, compare_attention
+from plugformer.verify.differences import typical_norm, vector_errors
 
-ROWS, HEADS, CACHED, RATE = 2, 4, 37, 0.25
+ROWS, HEADS, CACHED, DROPOUT = 2, 4, 37, 0.25
 PATTERNS = {
     "window": Local(window=11),
     "dilated": Dilated(window=6, dilation=3),
@@ -27,10 +29,6 @@ PATTERNS = {
 }
 SHARPNESS = 2.0
 """The std of the scores. A few keys then dominate each query, so a wrong mask gives a large error."""
-TOLERANCES = {"float32": 1e-4, "tf32": 8 * 2**-10, "float16": 4 * 2**-10, "bfloat16": 4 * 2**-7}
-"""The relative error allowed in a query's result. Half precision gets 4 ulps, since a fused kernel rounds the bias,
-the weights and the result. TF32 gets 8, since it may truncate where float16 rounds. Float32's allows for long sums and
-fast exponentials. Gradients are rounded twice as often, and get twice as much."""
 
 
 @dataclass(frozen=True)
@@ -58,41 +56,38 @@ class Call:
 
     @property
     def keys(self) -> int:
-        return self.length + CACHED * ("cached" in self or "cross" in self)
+        return self.length + CACHED if "cached" in self or "cross" in self else self.length
 
 
 def compare(backend: Backend, call: Call, mode: Mode, outcome: Outcome) -> None:
     hardware = mode.hardware
     rounding = torch.float16 if hardware.tf32 else hardware.dtype  # which has TF32's 10 bits
     drawn = {name: tensor.to(rounding).to(hardware.dtype) for name, tensor in _draw(call).items()}
-    given = {name: t.to(hardware.device, copy=True).requires_grad_(call.gradients) for name, t in drawn.items()}
-    exact = {name: t.to(hardware.device, torch.float64).requires_grad_(call.gradients) for name, t in drawn.items()}
-    request = _request(call, given)
-    if (reason := refusal(backend, request)) is not None:
+    given = _attention_call(call, drawn, hardware.device, hardware.dtype)
+    exact = _attention_call(call, drawn, hardware.device, torch.float64)
+    if (reason := refusal(backend, given.request)) is not None:
         outcome.skipped = f"{type(backend).__name__} declines: {reason}"
         return
-    outcome.kernels = {backend.kernel_name(request)}
+    outcome.kernels = {backend.kernel_name(given.request)}
     with torch.set_grad_enabled(call.gradients):
-        actual = _results(backend, request, given)
-        outcome.kernels = {backend.kernel_name(request)}  # it may have fallen back on another
-        formula = replace(_request(call, exact), dropout=0.0)
-        if "dropout" in call:
-            weights = _results(Reference(), formula, exact | {"value": exact["value"].detach()})["result"]
-            value = exact["value"].repeat_interleave(HEADS // call.key_heads, 1)
-            expected = {"result": (weights * _kept(actual["result"], weights) / (1 - RATE)) @ value}
-        else:
-            expected = _results(Reference(), formula, exact)
-        if actual["result"].dtype != hardware.dtype:
-            raise Violation(f"the result is {actual['result'].dtype}")
-        tolerance = TOLERANCES[hardware.precision]
-        _judge(actual, expected, tolerance, outcome, {})
-        if call.gradients:
-            upstream = [torch.randn(result.shape).to(hardware.device, hardware.dtype) for result in expected.values()]
-            found, wanted = _gradients(actual, upstream, request, given), _gradients(expected, upstream, formula, exact)
-            # Where one key takes nearly all the weight, these two are small differences of terms of this size.
-            terms = {"query": upstream[0].double(), "key": SHARPNESS * wanted["gradient of the value"]}
-            least = {f"gradient of the {name}": term.norm(dim=-1) for name, term in terms.items()}
-            _judge(found, wanted, 2 * tolerance, outcome, least)
+        compared = compare_attention(backend.plan(given.request), given, exact)
+    outcome.kernels = {backend.kernel_name(given.request)}  # it may have fallen back on another
+    if "dropout" in call:
+        _judge_dropout(compared)
+    if (dtype := compared.results[0].actual.dtype) != hardware.dtype:
+        raise Violation(f"the output is {dtype}")
+    tolerance = tolerances.KERNEL[hardware.precision]
+    for pair in compared.results:
+        _judge(pair, tolerance, outcome)
+    if call.gradients:
+        upstream = compared.random_upstream()
+        queries, keys, values, *others = compared.gradients(upstream)
+        tolerance *= tolerances.KERNEL_GRADIENT_FACTOR
+        # Where one key takes nearly all the weight, these two are small differences of terms of the floor's size.
+        _judge(queries, tolerance, outcome, floor=upstream[0].double().norm(dim=-1))
+        _judge(keys, tolerance, outcome, floor=SHARPNESS * values.expected.norm(dim=-1))
+        for pair in (values, *others):
+            _judge(pair, tolerance, outcome)
 
 
 def _draw(call: Call) -> dict[str, Tensor]:
@@ -110,6 +105,12 @@ def _draw(call: Call) -> dict[str, Tensor]:
     return drawn
 
 
+def _attention_call(call: Call, drawn: dict[str, Tensor], device: torch.device, dtype: torch.dtype) -> AttentionCall:
+    tensors = {name: t.to(device, dtype, copy=True).requires_grad_(call.gradients) for name, t in drawn.items()}
+    others = {f"the {name}": tensors[name] for name in ("gain", "shift") if name in tensors}
+    return AttentionCall(_request(call, tensors), tensors["query"], tensors["key"], tensors["value"], others)
+
+
 def _request(call: Call, tensors: dict[str, Tensor]) -> Request:
     query, value = tensors["query"], tensors["value"]
     keys, offset = _span(call, query.device), call.keys - call.queries
@@ -118,9 +119,8 @@ def _request(call: Call, tensors: dict[str, Tensor]) -> Request:
         sight = Sight(Span(order, order), keys)
     else:
         pattern = next((pattern for name, pattern in PATTERNS.items() if name in call), None)
-        sight = Sight(
-            keys.map(lambda t: t[:, offset:]), keys, "causal" in call, pattern, _bias(call, query), offset, True
-        )
+        queries = keys.map(lambda t: t[:, offset:])
+        sight = Sight(queries, keys, "causal" in call, pattern, _bias(call, query), offset, True)
     heads = Heads(HEADS, call.key_heads, call.width, value.shape[3], 0)
     request = Request(
         sight=sight,
@@ -132,7 +132,8 @@ def _request(call: Call, tensors: dict[str, Tensor]) -> Request:
         gradients=call.gradients,
     )
     rule = ScoreMod(_capped, {"gain": tensors["gain"]}, {"shift": tensors["shift"]}) if "score_mod" in call else None
-    return replace(request, dropout=RATE * ("dropout" in call), score_mod=rule, return_lse="lse" in call)
+    dropout = DROPOUT if "dropout" in call else 0.0
+    return replace(request, dropout=dropout, score_mod=rule, return_lse="lse" in call)
 
 
 def _capped(score: Tensor, query: Mapping[str, Tensor], key: Mapping[str, Tensor]) -> Tensor:
@@ -163,43 +164,32 @@ def _bias(call: Call, query: Tensor) -> Positional | None:
     return bias.to(query.device, torch.promote_types(query.dtype, torch.float32) if call.gradients else query.dtype)
 
 
-def _results(backend: Backend, request: Request, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    result = backend.plan(request)(tensors["query"], tensors["key"], tensors["value"])
-    if not request.return_lse:
-        return {"result": result}
-    # A query that sees no key has minus infinity, which cannot be subtracted.
-    return {"result": result[0], "log-sum-exp": result[1].masked_fill(result[1].isneginf(), -1.0)}
+def _judge_dropout(compared: SideBySide) -> None:
+    dropped = compared.dropped(above=1e-3)  # smaller weights may round to zero
+    share, standard_error = float(dropped.float().mean()), (DROPOUT * (1 - DROPOUT) / len(dropped)) ** 0.5
+    if abs(share - DROPOUT) > 6 * standard_error:
+        raise Violation(f"dropout={DROPOUT} drops {share:.0%} of the weights")
 
 
-def _kept(dropped: Tensor, weights: Tensor) -> Tensor:
-    counted = (dropped == 0)[weights > 1e-3]  # smaller weights may round to zero
-    if abs((share := float(counted.float().mean())) - RATE) > 6 * (RATE * (1 - RATE) / len(counted)) ** 0.5:
-        raise Violation(f"dropout={RATE} drops {share:.0%} of the weights")
-    return dropped != 0
-
-
-def _gradients(
-    results: dict[str, Tensor], upstream: list[Tensor], request: Request, inputs: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    inputs = inputs | dict(zip(["bias"], request.bias_parameters, strict=False))
-    upstream = [gradient.to(result.dtype) for gradient, result in zip(upstream, results.values(), strict=True)]
-    found = torch.autograd.grad(list(results.values()), list(inputs.values()), upstream, materialize_grads=True)
-    return {f"gradient of the {name}": gradient for name, gradient in zip(inputs, found, strict=True)}
-
-
-def _judge(
-    actual: dict[str, Tensor], expected: dict[str, Tensor], tolerance: float, outcome: Outcome, least: dict[str, Tensor]
-) -> None:
+def _judge(pair: Pair, tolerance: float, outcome: Outcome, floor: Tensor | None = None) -> None:
     """A tensor with a vector for each token is judged by token. The others are sums of such, and are judged whole."""
-    for name, wanted in expected.items():
-        if (found := actual[name]).shape != wanted.shape:
-            raise Violation(f"the {name} has shape {list(found.shape)}, and not {list(wanted.shape)}")
-        by_token = wanted.ndim == 4 or name == "log-sum-exp"
-        shape = (*wanted.shape[:3], -1) if by_token else (1, 1, 1, -1)
-        errors = vector_errors(found.reshape(shape), wanted.reshape(shape), least.get(name)).amax((0, 1))
-        outcome.margin = max(outcome.margin, (worst := float(errors.max())) / tolerance)
-        if worst > tolerance:
-            wrong = (errors > tolerance).nonzero()[:, 0].tolist()
-            places = ", ".join(map(str, wrong[:5])) + f" and {len(wrong) - 5} more" * (len(wrong) > 5)
-            where = f" at token {places} (of 0 to {len(errors) - 1})" * by_token
-            raise Violation(f"the {name} is off by {worst:.1e} of its size{where}; {tolerance:.1e} is allowed")
+    name, actual, expected = pair
+    if actual.shape != expected.shape:
+        raise Violation(f"{name} has shape {list(actual.shape)}, and not {list(expected.shape)}")
+    by_token = expected.ndim == 4 or name == LOG_SUM_EXP
+    shape = (*expected.shape[:3], -1) if by_token else (1, 1, 1, -1)
+    actual, expected = actual.reshape(shape), expected.reshape(shape).double()
+    if floor is not None:
+        floor = floor.maximum(typical_norm(expected))
+    errors = vector_errors(actual, expected, floor).amax((0, 1))
+    worst = float(errors.max())
+    outcome.margin = max(outcome.margin, worst / tolerance)
+    if worst > tolerance:
+        where = _wrong_tokens(errors > tolerance) if by_token else ""
+        raise Violation(f"{name} is off by {worst:.1e} of its size{where}; {tolerance:.1e} is allowed")
+
+
+def _wrong_tokens(is_wrong: Tensor) -> str:
+    wrong = is_wrong.nonzero()[:, 0].tolist()
+    more = f" and {len(wrong) - 5} more" if len(wrong) > 5 else ""
+    return f" at token {', '.join(map(str, wrong[:5]))}{more} (of 0 to {len(is_wrong) - 1})"

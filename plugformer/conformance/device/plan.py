@@ -74,8 +74,12 @@ COMPOSITIONS = {
 }
 """With their lengths. Packing adds a half, which must stay under `COMPILES_FROM` unless the backend is `flash`."""
 LAWS = (
-    *(sequence_laws.causality, sequence_laws.cache, sequence_laws.padding),
-    *(model_laws.backends, model_laws.determinism, model_laws.gradients),
+    sequence_laws.causality,
+    sequence_laws.cache,
+    sequence_laws.padding,
+    model_laws.backends,
+    model_laws.determinism,
+    model_laws.gradients,
 )
 """Those that a device's kernels can break."""
 
@@ -130,8 +134,9 @@ class Plan:
 def _grid() -> Iterator[Call]:
     """Every feature at every length, with and without gradients. On the way, each meets every width and group."""
     for features, gradients in product(FEATURES, (False, True)):
-        for turn, length in enumerate(LENGTHS, derive(features, gradients)):
-            yield Call(features, length, WIDTHS[turn % 5], KEY_HEADS[turn % 3], gradients)
+        start = derive(features, gradients)  # a hash, so that adding a feature leaves the calls of the others alone
+        for index, length in enumerate(LENGTHS, start):
+            yield Call(features, length, WIDTHS[index % len(WIDTHS)], KEY_HEADS[index % len(KEY_HEADS)], gradients)
 
 
 def _loaded(mode: Mode, outcome: Outcome) -> None:
@@ -152,6 +157,6 @@ def _law_case(section: str, law: Law, overrides: str, length: int, mode: Mode) -
 def _obeys(law: Law, overrides: str, length: int, mode: Mode, outcome: Outcome) -> None:
     """At this length alone, since longer inputs would compile, and the search for a smaller one would too."""
     subject = mode.subject(overrides.split(), length)
-    with subject.casting(), torch.enable_grad() if law is model_laws.backends else torch.no_grad():
+    with subject.casting(), torch.set_grad_enabled(law is model_laws.backends):
         outcome.kernels = set(subject.model(**subject.inputs(1, length)).kernels.values())
     outcome.skipped = Check(replace(law, thorough=False, always_long=False, shrinks=False), subject).run()

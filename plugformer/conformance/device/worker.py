@@ -11,7 +11,7 @@ import torch
 from plugformer.conformance.device.case import Outcome
 from plugformer.conformance.device.plan import Plan
 
-PATIENCE = 180.0
+TIMEOUT = 180.0
 """Seconds for one case, many times what its compiling takes."""
 MOST_WORKERS = 8
 
@@ -21,15 +21,15 @@ def supervised(plan: Plan) -> Generator[Outcome, None, None]:
     cases, context = plan.cases(), multiprocessing.get_context("spawn")  # CUDA does not survive a fork
     waiting = list(range(len(cases)))
     for _ in range(MOST_WORKERS):
-        line, far_end = context.Pipe(duplex=False)
-        worker = context.Process(target=_work, args=(plan, waiting, torch.get_num_threads(), far_end))
+        receiver, sender = context.Pipe(duplex=False)
+        worker = context.Process(target=_work, args=(plan, waiting, torch.get_num_threads(), sender))
         worker.start()
-        far_end.close()
+        sender.close()
         try:
             for index in waiting:
                 try:
-                    hung = f"it gave no answer in {PATIENCE:.0f} s"
-                    outcome = line.recv() if line.poll(PATIENCE) else Outcome(index, failure=hung, fatal=True)
+                    hung = f"it gave no answer in {TIMEOUT:.0f} s"
+                    outcome = receiver.recv() if receiver.poll(TIMEOUT) else Outcome(index, failure=hung, fatal=True)
                 except (EOFError, OSError):
                     worker.join(5)
                     outcome = Outcome(index, failure=f"the process died with status {worker.exitcode}", fatal=True)
@@ -41,15 +41,16 @@ def supervised(plan: Plan) -> Generator[Outcome, None, None]:
         finally:
             worker.kill()
             worker.join()
-            line.close()
-        if not (waiting := [later for later in waiting if later > index and cases[later].group != cases[index].group]):
+            receiver.close()
+        waiting = [later for later in waiting if later > index and cases[later].group != cases[index].group]
+        if not waiting:
             return
 
 
-def _work(plan: Plan, indices: list[int], threads: int, line: Connection) -> None:
+def _work(plan: Plan, indices: list[int], threads: int, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both processes, and the parent deals with it
     os.dup2(2, 1)  # what a compiler prints must not land in the report
     torch.set_num_threads(threads)
     cases = plan.cases()
     for index in indices:
-        line.send(cases[index].run(index))
+        sender.send(cases[index].run(index))
