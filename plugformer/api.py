@@ -74,7 +74,7 @@ from plugformer.registry.errors import (
 )
 from plugformer.registry.hooks import CONTRACT_VERSION, hookimpl
 from plugformer.registry.options import Bounds, Count, Index, NonNegative, Positive, Rate, Share
-from plugformer.tasks.tokens import for_head
+from plugformer.tasks.loss import for_head
 from plugformer.workflows.evaluating import evaluate
 from plugformer.workflows.fitting import fit_scaling_law
 from plugformer.workflows.training import Run, train

@@ -46,10 +46,14 @@ class HarnessModel(Adapter):
         else:
             config = config.for_model("the harness", "precision", "threads").using(pretrained=str(pretrained))
             # The harness's command asks for cuda:0 by default, also where there is none.
-            model, place = create_model(config).float(), torch.device(device or "cuda")
-            place = place if torch.cuda.is_available() else torch.device("cpu")
-        keys = {"device": place.type, "train": {"steps": 0}, "eval": {"harness_length": max_length}}
-        run = config.using(**keys, **({} if dtype == "auto" else {"precision": dtype})).run
+            place = torch.device(device or "cuda")
+            if not torch.cuda.is_available():
+                place = torch.device("cpu")
+            model = create_model(config).float()
+        keys: dict[str, Any] = {"device": place.type, "train": {"steps": 0}, "eval": {"harness_length": max_length}}
+        if dtype != "auto":
+            keys["precision"] = dtype
+        run = config.using(**keys).run
         hardware = Hardware.choose(run)
         check_scorable(model, model.tokenizer)
         assert model.tokenizer is not None

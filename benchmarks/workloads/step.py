@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import plugformer
 from plugformer.composition.config import configure
-from plugformer.tasks.tokens import token_loss
+from plugformer.tasks.loss import token_loss
 from plugformer.training.job import Job
 from plugformer.training.trainer import Trainer
 

@@ -5,27 +5,27 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from plugformer.cli import using
+from plugformer.cli import inference
 from plugformer.cli.shared import add_overrides
 from plugformer.inference.conversation import Conversation
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser, multirun=False)
-    using.add_inputs(parser, "a turn of yours, in place of reading standard input")
+    inference.add_inputs(parser, "a turn of yours, in place of reading standard input")
     parser.add_argument("--system", metavar="TEXT", help="the system message")
 
 
 def run(args: Namespace) -> int:
-    turns = [*args.prompt, *using.file_texts(args.input)]
+    turns = [*args.prompt, *inference.file_texts(args.input)]
     config = args.workspace.configure(args.overrides)
-    with using.running(config, "chat") as model:
-        conversation = Conversation(model, args.system and using.typed(args.system), config.run.seed)
-        for turn in map(using.typed, turns or _standard_input()):
+    with inference.running_model(config, "chat") as model:
+        conversation = Conversation(model, args.system and inference.require_utf8(args.system), config.run.seed)
+        for turn in map(inference.require_utf8, turns or _standard_input()):
             if args.json:
-                using.print_json({"prompt": turn, **asdict(conversation.reply(turn))})
+                inference.print_json({"prompt": turn, **asdict(conversation.reply(turn))})
             else:
-                conversation.reply(turn, using.print_piece)
+                conversation.reply(turn, inference.print_piece)
                 print(flush=True)
     return 0
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from plugformer.checkpoints.export import export
-from plugformer.cli import using
+from plugformer.cli import inference
 from plugformer.cli.shared import add_overrides
 from plugformer.registry.errors import ConfigError
 
@@ -18,9 +18,9 @@ def run(args: Namespace) -> int:
     config = args.workspace.configure(args.overrides)
     if (folder := config.run.out) is None:
         raise ConfigError("export needs a folder to write. Add out=FOLDER.")
-    form = export(using.trained(config, "export", "out"), folder, args.format)
+    form = export(inference.load_trained(config, "export", "out"), folder, args.format)
     if args.json:
-        using.print_json({"out": folder, "format": args.format, "architecture": form})
+        inference.print_json({"out": folder, "format": args.format, "architecture": form})
     else:
         print(f"Wrote {form} to {folder}")
     return 0

@@ -1,1 +1,1 @@
-"""Data sources and tokenizers."""
+"""Datasets and tokenizers: reading users' files, and turning their text into token ids."""

@@ -1,4 +1,4 @@
-"""From an image file to a model's pixels. Training and prediction both come through here."""
+"""Image preprocessing, from a file to a model's pixels. Training and prediction both use it."""
 
 from os import PathLike
 

@@ -19,18 +19,18 @@ class Reply:
     text: str
     tokens: list[int]
     cached: int
-    """How many tokens of the conversation did not have to be read again."""
+    """How many tokens of the prompt were already in the KV cache."""
 
 
 class Conversation:
-    """Turns in the model's own template. The cache is kept, so that a turn reads only what is new."""
+    """A multi-turn chat in the model's chat template. The KV cache is kept, so a turn prefills only what is new."""
 
     def __init__(self, model: Model, system: str | None = None, seed: int = 0) -> None:
         if model.reads_source or not (model.causal and model.head.predicts_tokens):
             raise ConfigError("chat needs a decoder-only language model. Use `plugformer generate` or `predict`.")
         self.model, self.tokenizer, self.seed, self.memory = model, tokenizer_of(model), seed, PrefixCache()
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-        self.tokenizer.chat([*self.messages, {"role": "user", "content": "a"}])  # refuses before anything is typed
+        self.tokenizer.chat([*self.messages, {"role": "user", "content": "a"}])  # a bad template fails here, early
 
     def reply(self, text: str, write: Callable[[str], None] | None = None) -> Reply:
         """Answer one turn. `write` is called with each piece of the answer as it is generated."""
@@ -42,8 +42,8 @@ class Conversation:
                 f"The conversation has {len(prompt):,} tokens, which fills max_length={model.spec.max_length}. "
                 "Start a new one, or raise max_length."
             )
-        most = min(room, REPLY_TOKENS if model.max_new_tokens is None else model.max_new_tokens)
+        max_new_tokens = min(room, REPLY_TOKENS if model.max_new_tokens is None else model.max_new_tokens)
         settings = (model.decoding, model.processors, model.eos, derive(self.seed, len(asked)))
-        (result,) = generate(model, [prompt], most, *settings, stream.add, self.memory)
+        (result,) = generate(model, [prompt], max_new_tokens, *settings, stream.add, self.memory)
         self.messages = [*asked, {"role": "assistant", "content": stream.finish(result.tokens)}]
         return Reply(stream.text, result.tokens, self.memory.reused)

@@ -1,4 +1,4 @@
-"""What a model's head says about texts or images."""
+"""Prediction without generation: classification, fill-mask, named entities and sentence embeddings."""
 
 import re
 from bisect import bisect_right
@@ -15,7 +15,7 @@ from torch import Tensor
 from plugformer.components.architectures import Model
 from plugformer.composition.spec import Tree
 from plugformer.data.pixels import read_image
-from plugformer.inference.text import fitted, tokenizer_of
+from plugformer.inference.text import tokenizer_of, within_context_length
 from plugformer.registry.contracts.tokenizer import Encoding
 from plugformer.registry.errors import ConfigError, InputError
 
@@ -58,17 +58,17 @@ class Predictor:
         if head.pools:
             results = self._classes(items) if head.labels else self._similarities(items)
         else:
-            results = self._entities(items) if head.labels else self._masks(items)
+            results = self._entities(items) if head.labels else self._filled_masks(items)
         for item, result in zip(items, results, strict=True):
             yield {key: value for key, value in asdict(item).items() if value is not None} | result
 
     def _classes(self, items: Sequence[Item]) -> Iterator[Tree]:
         labels = self.model.head.labels
         for _, logits in self._outputs(items):
-            ranked = [{"label": labels[index], "score": score} for index, score in self._best(logits)]
+            ranked = [{"label": labels[index], "score": score} for index, score in self._top_k(logits)]
             yield {**ranked[0], "labels": ranked}
 
-    def _masks(self, items: Sequence[Item]) -> Iterator[Tree]:
+    def _filled_masks(self, items: Sequence[Item]) -> Iterator[Tree]:
         tokenizer = tokenizer_of(self.model)
         if (mask := tokenizer.special("mask")) is None:
             raise InputError("This model's tokenizer has no mask token, so there is nothing to fill in.")
@@ -76,7 +76,7 @@ class Predictor:
         for item, (encoding, logits) in zip(items, self._outputs(respelt), strict=True):
             if mask not in encoding.ids:
                 raise InputError(f"{item.input[:80]!r} has nothing to fill in. Put [MASK] in place of a word.")
-            rows = [self._best(row) for row, token in zip(logits, encoding.ids, strict=True) if token == mask]
+            rows = [self._top_k(row) for row, token in zip(logits, encoding.ids, strict=True) if token == mask]
             shown = {index: tokenizer.text([index]) for row in rows for index, _ in row}
             yield {
                 "masks": [
@@ -93,14 +93,18 @@ class Predictor:
     def _similarities(self, items: Sequence[Item]) -> Iterator[Tree]:
         """The cosine within each pair. An input alone gets its vector, and its cosine with the first input."""
         texts = [Item(text) for item in items for text in (item.input, item.pair) if text is not None]
-        vectors, first = (vector for _, vector in self._outputs(texts)), None
+        vectors = (vector for _, vector in self._outputs(texts))
+        first = None
         for item in items:
             vector = next(vectors)
-            first = vector if first is None else first
-            similarity = float(F.cosine_similarity(vector, first if item.pair is None else next(vectors), 0))
-            yield {"similarity": similarity} | ({"vector": vector.tolist()} if item.pair is None else {})
+            if first is None:
+                first = vector
+            if item.pair is None:
+                yield {"similarity": float(F.cosine_similarity(vector, first, 0)), "vector": vector.tolist()}
+            else:
+                yield {"similarity": float(F.cosine_similarity(vector, next(vectors), 0))}
 
-    def _best(self, logits: Tensor) -> list[tuple[int, float]]:
+    def _top_k(self, logits: Tensor) -> list[tuple[int, float]]:
         scores, indices = self.model.head.scores(logits).topk(min(self.top, len(logits)))
         return list(zip(indices.tolist(), scores.tolist(), strict=True))
 
@@ -113,9 +117,10 @@ class Predictor:
                     yield Encoding([], [], [], []), row
             return
         # Logits over a vocabulary are too large to hold while other batches run.
-        for window in _batched(items, self.batch_size * (1 if model.head.predicts_tokens else SORTED_BATCHES)):
+        sorted_batches = 1 if model.head.predicts_tokens else SORTED_BATCHES
+        for window in _batched(items, self.batch_size * sorted_batches):
             prepared = [(tokenizer.prepare(item.input, item.pair, offsets=offsets), item.input) for item in window]
-            encodings = [fitted(model, encoding, text, self.truncate) for encoding, text in prepared]
+            encodings = [within_context_length(model, encoding, text, self.truncate) for encoding, text in prepared]
             lengths = [len(encoding.ids) for encoding in encodings]
             rows: dict[int, Tensor] = {}
             for indices in _batched(sorted(range(len(window)), key=lengths.__getitem__), self.batch_size):

@@ -1,4 +1,4 @@
-"""Speculative decoding: several guessed tokens are checked in one pass of the model."""
+"""Speculative decoding: a draft model or prompt lookup guesses tokens, and one pass of the model verifies them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -16,20 +16,22 @@ from plugformer.registry.contracts.decoding import Decoding, Generation, Session
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.registry.options import Bounds, Count, NonNegative, Share
 
-Few = Annotated[int, Bounds(at_least=1, at_most=64)]
+TokenCount = Annotated[int, Bounds(at_least=1, at_most=64)]
 NGRAM = 3
 LONGEST_PAUSE = 16
 """The most steps that go by without a guess, after guesses that were wrong from their first token."""
 
 
 class Drafter(ABC):
+    """A cheap source of draft tokens."""
+
     @abstractmethod
     def guess(self, generated: Tensor, count: int, ended: list[bool]) -> Tensor:
         """Up to `count` tokens to follow each row of `generated`, as [rows, n]. Rows that have ended may get any."""
 
 
 class PromptLookup(Drafter):
-    """Finds a row's last few tokens earlier in its text, and guesses what followed them there (Saxena 2023)."""
+    """Prompt lookup decoding: guess what followed the last n-gram where it occurred earlier (Saxena 2023)."""
 
     def __init__(self, inputs: list[list[int]], ngram: int) -> None:
         self.ngram, self.read = ngram, 0
@@ -60,24 +62,24 @@ class PromptLookup(Drafter):
 
 
 class DraftModel(Drafter):
-    """A smaller model's greedy tokens. Its session is taken back to where its last guess went wrong."""
+    """A smaller model's greedy tokens. Before each draft, its KV cache is rewound to the first rejected token."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
 
     def guess(self, generated: Tensor, count: int, ended: list[bool]) -> Tensor:
-        session, settled = self.session, generated.to(self.session.generated.device)
-        shared = min(session.generated.shape[1], settled.shape[1] - 1)
-        agreed = int((session.generated[:, :shared] == settled[:, :shared]).all(0).cumprod(0).sum())
+        session, chosen = self.session, generated.to(self.session.generated.device)
+        shared = min(session.generated.shape[1], chosen.shape[1] - 1)
+        agreed = int((session.generated[:, :shared] == chosen[:, :shared]).all(0).cumprod(0).sum())
         session.rewind(session.generated.shape[1] - agreed)
-        tokens = [session.extend_many(settled[:, agreed:])[:, -1].argmax(-1)]
+        tokens = [session.extend_many(chosen[:, agreed:])[:, -1].argmax(-1)]
         while len(tokens) < count:
             tokens.append(session.extend(tokens[-1]).argmax(-1))
         return torch.stack(tokens, 1).to(generated.device)
 
 
 class Speculative(Decoding):
-    """The tokens of `greedy`, or of `sample` at a `temperature`, with guesses checked in bulk (Leviathan et al. 2023).
+    """Speculative decoding: the tokens of `greedy`, or of `sample` at a `temperature` (Leviathan et al. 2023).
 
     Up to `tokens` are guessed at a time: by the `draft` model, given as `pretrained=` is, or else by looking the
     last `ngram` (3) tokens up in the text so far. Every token is still chosen from the model's own logits, and a
@@ -90,8 +92,8 @@ class Speculative(Decoding):
         self,
         *,
         draft: str | Model | None = None,
-        tokens: Few = 10,
-        ngram: Few | None = None,
+        tokens: TokenCount = 10,
+        ngram: TokenCount | None = None,
         temperature: NonNegative = 0.0,
         top_k: Count | None = None,
         top_p: Share = 1.0,
@@ -125,8 +127,8 @@ class Speculative(Decoding):
             )
         with ExitStack() as stack:
             with _draft_errors():
-                its_session = stack.enter_context(self.draft.open_session(session.inputs, session.max_new_tokens))
-            yield DraftModel(its_session)
+                draft_session = stack.enter_context(self.draft.open_session(session.inputs, session.max_new_tokens))
+            yield DraftModel(draft_session)
 
 
 @contextmanager
@@ -139,16 +141,20 @@ def _draft_errors() -> Iterator[None]:
 
 
 class Lookahead(Session):
-    """Looks like any session to a stepwise decoder. Behind it, the real one runs ahead on guessed tokens."""
+    """A session for `greedy` or `sample` that wraps the real one, and runs it ahead on draft tokens.
 
-    def __init__(self, session: Session, drafter: Drafter, most: int) -> None:
-        self.session, self.drafter, self.most = session, drafter, most
+    While the decoder chooses the drafted tokens, their logits are already known. At the first that it does not choose,
+    the rest are rejected and the KV cache is rewound.
+    """
+
+    def __init__(self, session: Session, drafter: Drafter, max_draft: int) -> None:
+        self.session, self.drafter, self.max_draft = session, drafter, max_draft
         self.logits, self.prompts, self.generated = session.logits, session.prompts, session.generated
         self.inputs, self.max_new_tokens, self.eos = session.inputs, session.max_new_tokens, session.eos
         self.ended = torch.zeros_like(session.logits[:, 0], dtype=torch.bool)
         self.guesses: list[tuple[Tensor, Tensor]] = []
         """The tokens that the real session is ahead by, each with the logits after it."""
-        self.count, self.hits = min(2, most), 0
+        self.count, self.accepted = min(2, max_draft), 0
         """How many tokens to guess next, and how many of the last guess have been accepted."""
         self.pause, self.waiting = 0, 0
         """The length in steps of the back-off after a wholly wrong guess, and how many of those steps are left."""
@@ -157,7 +163,8 @@ class Lookahead(Session):
         self.ended |= self.ends(tokens)
         self.generated = torch.cat([self.generated, tokens[:, None]], 1)
         if self.guesses and ((self.guesses[0][0] == tokens) | self.ended).all():
-            self.hits, self.logits = self.hits + 1, self.guesses.pop(0)[1]
+            self.accepted += 1
+            _, self.logits = self.guesses.pop(0)
             return self.logits
         count = min(self._next_count(), self.max_new_tokens - 1 - self.generated.shape[1])
         self.drop_guesses()
@@ -170,10 +177,12 @@ class Lookahead(Session):
         return self.logits
 
     def _next_count(self) -> int:
-        """Checking guesses costs more than a plain step. So guess further while they hold, and rest while they fail."""
-        if self.hits or self.guesses:
-            self.count = min(self.most, self.hits + 1 if self.guesses else 2 * self.hits)
-            self.pause = self.waiting = 0 if self.hits else min(LONGEST_PAUSE, max(1, 2 * self.pause))
+        """Verifying costs more than a plain step, so drafts grow while accepted, and pause while rejected."""
+        if self.accepted or self.guesses:  # there was a draft
+            some_rejected = bool(self.guesses)
+            self.count = min(self.max_draft, self.accepted + 1 if some_rejected else 2 * self.accepted)
+            self.pause = 0 if self.accepted else min(LONGEST_PAUSE, max(1, 2 * self.pause))
+            self.waiting = self.pause
         if self.waiting:
             self.waiting -= 1
             return 0
@@ -181,7 +190,7 @@ class Lookahead(Session):
 
     def drop_guesses(self) -> None:
         self.session.rewind(len(self.guesses))
-        self.guesses, self.hits = [], 0
+        self.guesses, self.accepted = [], 0
 
     def reorder(self, parents: Tensor) -> None:
         raise ConfigError("Speculative decoding follows one sequence per row, so its rows cannot be reordered.")

@@ -16,22 +16,22 @@ def tokenizer_of(model: Model) -> Tokenizer:
     return Ids(size=model.spec.vocab_size) if model.tokenizer is None else model.tokenizer
 
 
-def fitted(model: Model, encoding: Encoding, text: str, truncate: bool) -> Encoding:
-    """An encoding that the model's first stack can read. A longer one is refused, or cut with a warning.
+def within_context_length(model: Model, encoding: Encoding, text: str, truncate: bool) -> Encoding:
+    """An encoding that the model's first stack can read. A longer one is refused, or truncated with a warning.
 
-    One that is only longer than the model was trained on gets a warning, and is cut only on request.
+    One that is only longer than the model was trained on gets a warning, and is truncated only on request.
     """
     limit, length = model.stacks[0].limit or LONGEST_INPUT, len(encoding.ids)
-    usual = min(limit, tokenizer_of(model).trained_length or limit)
+    trained_limit = min(limit, tokenizer_of(model).trained_length or limit)
     if not length:
         raise InputError(f"The input {text!r} gives no tokens.")
-    if length <= usual:
+    if length <= trained_limit:
         return encoding
-    reads = f"reads at most {limit:,}" if usual == limit else f"was trained on at most {usual:,}"
+    reads = f"reads at most {limit:,}" if trained_limit == limit else f"was trained on at most {trained_limit:,}"
     problem = f"The input that starts {text[:30]!r} has {length:,} tokens, and this model {reads}."
     if truncate:
         log.warning("%s Its end is left out.", problem)
-        return encoding.cut(usual)
+        return encoding.cut(trained_limit)
     if length > limit:
         raise InputError(f"{problem} Shorten it, or add --truncate.")
     log.warning("%s The result may be poor. --truncate cuts it there.", problem)
@@ -39,7 +39,7 @@ def fitted(model: Model, encoding: Encoding, text: str, truncate: bool) -> Encod
 
 
 class TextStream:
-    """Passes each new piece of text to `write`, holding a character back until all its bytes have come.
+    """Streaming detokenisation: passes each new piece of text to `write`, once its characters are complete.
 
     Tokens are decoded together with the `context` before them, since a word's spacing can depend on it.
     """

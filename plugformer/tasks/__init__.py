@@ -1,1 +1,1 @@
-"""What models are trained to do."""
+"""The tasks behind `task=`. Each makes batches from data, and defines the loss and the metrics."""

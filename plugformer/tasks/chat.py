@@ -1,4 +1,4 @@
-"""Fine-tuning a decoder on conversations."""
+"""Supervised fine-tuning (SFT, instruction tuning) of a decoder on conversations."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -15,20 +15,20 @@ from plugformer.registry.contracts.parts import IGNORED, perplexity
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.registry.errors import InputError
-from plugformer.tasks.checks import check_decoder, check_fits
-from plugformer.tasks.examples import Rows, TextExampleTask
-from plugformer.tasks.loss_mask import Labelled, Turns
-from plugformer.tasks.tokens import for_head, token_loss
+from plugformer.tasks.checks import check_decoder, check_token_model
+from plugformer.tasks.examples import RaggedRows, TextExampleTask
+from plugformer.tasks.loss import for_head, token_loss
+from plugformer.tasks.loss_mask import LabelledRow, LossMasker
 
 PLAIN_WORDS = "system:\nuser:\nassistant:\n"
 """What the plain template adds, which a vocabulary that is learnt here must hold."""
 
 
 class Chat(TextExampleTask):
-    """Learn the replies of conversations, each with the token that ends its turn, in the model's own template.
+    """Supervised fine-tuning (SFT) on conversations in the model's chat template, with the loss on replies only.
 
-    A model with no template is given a plain one. For such a model, or with `template=false`, a completion follows
-    straight on from its prompt.
+    The token that ends a reply's turn is learnt with it. A model with no template is given a plain one. For such a
+    model, or with `template=false`, a completion follows straight on from its prompt.
     """
 
     metric_names = {"val_loss": "lower", "perplexity": "lower"}
@@ -43,20 +43,24 @@ class Chat(TextExampleTask):
             tokenizer.reserve("eos")
             self.tokenizer = tokenizer = copy.copy(tokenizer)  # a checkpoint's tokenizer may serve other tasks too
             tokenizer.plain_turns = True
-        turns = Turns(tokenizer, joins=not (template and tokenizer.has_chat_template()))
-        joined = [turns.is_joined(example.values[0]) for example in examples]
+        masker = LossMasker(tokenizer, joins=not (template and tokenizer.has_chat_template()))
+        joined = [masker.is_joined(example.values[0]) for example in examples]
         if not template and not all(joined):
             raise InputError(
                 f"{examples[joined.index(False)].where} is more than a prompt and its completion, so it needs a "
                 "template. Leave task.template=false out."
             )
-        splits = examples[: self.training_size], examples[self.training_size :]
-        training, held_out = (self._cut(turns, *pair) for pair in zip(splits, ("training", "validation"), strict=True))
-        self.training_size, rows = len(training), [*training, *held_out]
-        self.inputs, self.targets = Rows([row.ids[:-1] for row in rows]), Rows([row.labels[1:] for row in rows])
+        training = self._truncated_rows(masker, examples[: self.training_size], "training")
+        held_out = self._truncated_rows(masker, examples[self.training_size :], "validation")
+        rows = [*training, *held_out]
+        self.training_size = len(training)  # from here on it counts rows
+        self.inputs, self.targets = (
+            RaggedRows([row.ids[:-1] for row in rows]),
+            RaggedRows([row.labels[1:] for row in rows]),
+        )
         self.lengths = self.inputs.lengths
         self.scored_hash = digest([[label for label in row.labels if label != IGNORED] for row in held_out])
-        self.document_closing = tokenizer.reserve("eos") if all(joined) else turns.ending.closing[-1]
+        self.document_closing = tokenizer.reserve("eos") if all(joined) else masker.ending.closing[-1]
         self.note_unknown([row.ids for row in rows], "conversations")
         if all(joined):
             tokenizer.plain_turns = had_plain_turns
@@ -66,10 +70,13 @@ class Chat(TextExampleTask):
 
     @classmethod
     def fit_to_all(cls, tokenizer: Tokenizer, sources: Sequence[Data]) -> list[str]:
-        splits = [
-            each.examples(MESSAGES) for each in sources if isinstance(each, ExampleData) and tokenizer.learns_vocabulary
-        ]
-        tokenizer.fit(*([text for pair in splits for row in pair[side] for text in _texts(row)] for side in (0, 1)))
+        training: list[str] = []
+        held_out: list[str] = []
+        for source in sources:
+            if isinstance(source, ExampleData) and tokenizer.learns_vocabulary:
+                for texts, examples in zip((training, held_out), source.examples(MESSAGES), strict=True):
+                    texts += (text for example in examples for text in _texts(example))
+        tokenizer.fit(training, held_out)
         return []
 
     def rows_for_mixture(self, seed: int, step: int, count: int) -> Batch:
@@ -83,7 +90,7 @@ class Chat(TextExampleTask):
 
     def check(self, model: Any) -> None:
         check_decoder(model, "chat")
-        check_fits(model, int(self.lengths.max()), f"train.length={self.length}")
+        check_token_model(model, int(self.lengths.max()), f"train.length={self.length}")
 
     def collate(self, indices: Tensor) -> Batch:
         inputs, mask = self.inputs.padded(indices)
@@ -96,13 +103,13 @@ class Chat(TextExampleTask):
         return {"perplexity": perplexity(val_loss)}
 
     def metric_identity(self, metric: str) -> MetricIdentity:
-        targets = digest(self.held_out_hash, self.scored_hash)  # a reply that is cut is scored in part
+        targets = digest(self.held_out_hash, self.scored_hash)  # truncation changes which tokens are scored
         return MetricIdentity("cross-entropy", targets, f"token of {tokens_digest(self.tokenizer)}")
 
-    def _cut(self, turns: Turns, examples: Sequence[Example], split: str) -> list[Labelled]:
+    def _truncated_rows(self, masker: LossMasker, examples: Sequence[Example], split: str) -> list[LabelledRow]:
         """The conversations as rows, truncated to the length. A row that loses all of its reply is left out."""
-        whole = [row for example in examples for row in _rows(turns, example)]
-        cut = [Labelled(row.ids[: self.length + 1], row.labels[: self.length + 1]) for row in whole]
+        whole = [row for example in examples for row in _rows(masker, example)]
+        cut = [LabelledRow(row.ids[: self.length + 1], row.labels[: self.length + 1]) for row in whole]
         kept = [row for row in cut if any(label != IGNORED for label in row.labels[1:])]
         if long := sum(len(row.ids) > self.length + 1 for row in whole):
             fit = f"train.length={max(len(row.ids) for row in whole) - 1} would hold them all."
@@ -121,9 +128,9 @@ def _texts(example: Example) -> Iterable[str]:
     return [PLAIN_WORDS, *(f"{message['role']}:\n{message['content']}" for message in example.values[0])]
 
 
-def _rows(turns: Turns, example: Example) -> list[Labelled]:
+def _rows(masker: LossMasker, example: Example) -> list[LabelledRow]:
     try:
-        if rows := turns.rows(example.values[0]):
+        if rows := masker.rows(example.values[0]):
             return rows
     except InputError as error:
         raise InputError(f"{example.where}: {error}") from None

@@ -6,7 +6,7 @@ from plugformer.registry.errors import ConfigError
 
 
 def check_decoder(model: Model, task: str) -> None:
-    """Refuse a model that cannot be trusted to predict its own next input."""
+    """Refuse a model that is not a causal decoder without an encoder."""
     architecture = f"architecture={model.spec.architecture.name}"
     if not model.causal:
         raise ConfigError(
@@ -20,7 +20,7 @@ def check_decoder(model: Model, task: str) -> None:
         )
 
 
-def check_translator(model: Model, task: str) -> None:
+def check_encoder_decoder(model: Model, task: str) -> None:
     if not (model.reads_source and model.causal):
         raise ConfigError(
             f"task={task} maps a source to a target, which architecture={model.spec.architecture.name} cannot. "
@@ -36,14 +36,14 @@ def check_one_stack(model: Model, task: str) -> None:
         )
 
 
-def check_fits(model: Model, length: int, cause: str) -> None:
-    """Refuse a head that gives no tokens, and whatever `check_reads` does."""
+def check_token_model(model: Model, length: int, cause: str) -> None:
+    """Refuse a model that cannot read `length` tokens and give logits over tokens. `cause` names the setting."""
     if not model.head.predicts_tokens:
         raise ConfigError(f"head={model.spec.head.name} gives no logits over tokens. Use head=lm.")
-    check_reads(model, length, cause)
+    check_token_input(model, length, cause)
 
 
-def check_reads(model: Model, length: int, cause: str) -> None:
+def check_token_input(model: Model, length: int, cause: str) -> None:
     """Refuse a model that cannot read `length` tokens."""
     if model.embedding.image_format is not None:
         raise ConfigError(

@@ -1,6 +1,5 @@
-"""One class for a text, or for a pair of texts."""
+"""Text classification: one class for a text, or for a pair of texts."""
 
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -10,13 +9,13 @@ from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
-from plugformer.tasks.examples import Rows, TextExampleTask, texts_of
+from plugformer.tasks.examples import RaggedRows, TextExampleTask, texts_of
 from plugformer.tasks.labels import class_labels
-from plugformer.tasks.tokens import for_head, token_loss
+from plugformer.tasks.loss import for_head, token_loss
 
 
 class Classification(TextExampleTask):
-    """Choose a text's label."""
+    """Text classification: predict one label for each text."""
 
     metric_names = {"accuracy": "higher", "val_loss": "lower"}
     fields: ClassVar[tuple[str, ...]] = ("text",)
@@ -25,11 +24,12 @@ class Classification(TextExampleTask):
         examples = self.read(data, *self.fields, "label")
         self.labels, ids = class_labels([(e.values[-1], e.where) for e in examples], self.training_size, base)
         self.notes += self.labels.notes
-        self.fit(tokenizer, length, texts := texts_of(examples, len(self.fields)))
+        texts = texts_of(examples, len(self.fields))
+        self.fit(tokenizer, length, texts)
         if "pair" in self.fields:
             tokenizer.reserve("separator")
         encodings = self.encode(examples, texts, "examples")
-        self.inputs, self.segments = Rows([e.ids for e in encodings]), Rows([e.segments for e in encodings])
+        self.inputs, self.segments = RaggedRows([e.ids for e in encodings]), RaggedRows([e.segments for e in encodings])
         self.lengths, self.targets = self.inputs.lengths, torch.tensor(ids)
 
     def model_settings(self) -> dict[str, Any]:
@@ -46,14 +46,16 @@ class Classification(TextExampleTask):
         return MetricIdentity(metric, self.held_out_hash)
 
     def collate(self, indices: Tensor) -> Batch:
-        (inputs, mask), (segments, _) = self.inputs.padded(indices), self.segments.padded(indices)
+        inputs, mask = self.inputs.padded(indices)
+        segments, _ = self.segments.padded(indices)
         return {"inputs": inputs, "mask": mask, "segments": segments, "targets": self.targets[indices]}
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        return token_loss(self.run(partial(model, **for_head(model, batch["targets"])), batch), batch, accuracy=True)
+        out = self.forward(model, batch, **for_head(model, batch["targets"]))
+        return token_loss(out, batch, accuracy=True)
 
 
 class PairClassification(Classification):
-    """Choose the label of two texts that are read together, as in entailment."""
+    """Sentence-pair classification, as in natural language inference: one label for two texts read together."""
 
     fields = ("text", "pair")

@@ -1,7 +1,6 @@
 """What the tasks with a finite set of examples have in common: reading, encoding, ordering and padding them."""
 
 import copy
-import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,20 +13,21 @@ import torch
 from torch import Tensor
 
 from plugformer.components.seeds import derive
-from plugformer.data.corpora.text_corpus import unknown_share
+from plugformer.data.corpora.text_corpus import unknown_tokens_note
 from plugformer.data.readers.records import as_text
+from plugformer.identity.data import examples_digest, validation_examples_digest
 from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Task
 from plugformer.registry.errors import ConfigError, InputError
-from plugformer.tasks.checks import check_one_stack, check_reads
+from plugformer.tasks.checks import check_one_stack, check_token_input
 
-POOL = 64
+BUCKET_BATCHES = 64
 """Length bucketing: this many batches' examples are sorted together, which saves padding and keeps most randomness."""
 METRIC_BATCH = 64
 
 
-class Rows:
+class RaggedRows:
     """Lists of integers of unequal lengths, in one tensor."""
 
     def __init__(self, rows: Sequence[Sequence[int]]) -> None:
@@ -39,11 +39,15 @@ class Rows:
         """Some rows, padded on the right, and their mask."""
         columns = torch.arange(int(self.lengths[indices].max()))
         mask = columns < self.lengths[indices, None]
-        return self.values[(self.starts[indices, None] + columns) * mask].long().masked_fill(~mask, fill), mask
+        positions = (self.starts[indices, None] + columns).masked_fill(~mask, 0)
+        return self.values[positions].long().masked_fill(~mask, fill), mask
 
 
 class ExampleTask(Task):
-    """Examples are numbered with the training ones first. Each epoch shows every one of those, in a new order."""
+    """A task over a finite set of examples, which are shuffled anew for each epoch.
+
+    Examples are known by their index, and the training ones come first.
+    """
 
     file_data = "csv"
     decodes = False
@@ -57,9 +61,8 @@ class ExampleTask(Task):
             )
         training, held_out = data.examples(fields)
         self.training_size = len(training)
-        values = [[example.values for example in split] for split in (training, held_out)]
-        self.content_hash = hashlib.sha256(ascii(values).encode()).hexdigest()
-        self.held_out_hash = hashlib.sha256(ascii(values[1]).encode()).hexdigest()[:16]
+        self.content_hash = examples_digest(training, held_out)
+        self.held_out_hash = validation_examples_digest(held_out)
         self.notes: list[str] = [f"{len(training):,} training and {len(held_out):,} validation examples."]
         return [*training, *held_out]
 
@@ -79,16 +82,16 @@ class ExampleTask(Task):
             raise InputError("No examples are left for training. Use more data, or a smaller data.validation.")
 
     def validation(self, size: int) -> Iterator[Batch]:
-        return map(self.collate, self.held_out(size))
+        return map(self.collate, self.validation_indices(size))
 
-    def held_out(self, size: int) -> Sequence[Tensor]:
-        """The validation examples' numbers in batches, longest first."""
+    def validation_indices(self, size: int) -> Sequence[Tensor]:
+        """The validation examples' indices in batches, longest first."""
         order = self.lengths[self.training_size :].argsort(descending=True, stable=True)
         return torch.split(self.training_size + order, size)
 
-    def scored(self, model: Any) -> Iterator[tuple[Tensor, Batch]]:
-        """Validation batches on the model's device, with their examples' numbers."""
-        for indices in self.held_out(METRIC_BATCH):
+    def validation_on_device(self, model: Any) -> Iterator[tuple[Tensor, Batch]]:
+        """Validation batches on the model's device, with their examples' indices."""
+        for indices in self.validation_indices(METRIC_BATCH):
             yield indices, {name: tensor.to(model.device) for name, tensor in self.collate(indices).items()}
 
 
@@ -98,6 +101,7 @@ class TextExampleTask(ExampleTask):
     tokenizer: Tokenizer
     length: int
     segmented = False
+    """Whether the model has segment (token type) embeddings."""
 
     def fit(self, tokenizer: Tokenizer, length: int, texts: Sequence[Iterable[str]]) -> None:
         """Fit the tokenizer to each example's `texts`, unless it came with a checkpoint."""
@@ -106,7 +110,7 @@ class TextExampleTask(ExampleTask):
             tokenizer.fit(list(chain(*texts[: self.training_size])), list(chain(*texts[self.training_size :])))
 
     def encode(self, examples: Sequence[Example], texts: Iterable[Sequence[str]], what: str) -> list[Encoding]:
-        """Each text or pair as the model reads it, cut to the length."""
+        """Each text or pair as the model reads it, truncated to the length."""
         whole = [self.prepare(example, *text) for example, text in zip(examples, texts, strict=True)]
         sizes = [len(encoding.ids) for encoding in whole]
         if cut := [index for index, size in enumerate(sizes) if size > self.length]:
@@ -117,13 +121,15 @@ class TextExampleTask(ExampleTask):
         self.note_unknown([encoding.ids for encoding in whole], what)
         return [encoding.cut(self.length) for encoding in whole]
 
-    def encode_column(self, examples: Sequence[Example], texts: Iterable[Sequence[str]], index: int, what: str) -> Rows:
+    def encode_column(
+        self, examples: Sequence[Example], texts: Iterable[Sequence[str]], index: int, what: str
+    ) -> RaggedRows:
         """The ids of each example's text at `index`, encoded by itself rather than as half of a pair."""
-        return Rows([encoding.ids for encoding in self.encode(examples, [[row[index]] for row in texts], what)])
+        return RaggedRows([encoding.ids for encoding in self.encode(examples, [[row[index]] for row in texts], what)])
 
     def note_unknown(self, rows: Sequence[list[int]], what: str) -> None:
         if (token := self.tokenizer.unknown_id) is not None and (unknown := sum(row.count(token) for row in rows)):
-            self.notes.append(unknown_share(unknown, sum(map(len, rows)), f"tokens in the {what}"))
+            self.notes.append(unknown_tokens_note(unknown, sum(map(len, rows)), f"tokens in the {what}"))
 
     def prepare(self, example: Example, text: str, pair: str | None = None, *, offsets: bool = False) -> Encoding:
         try:
@@ -139,16 +145,16 @@ class TextExampleTask(ExampleTask):
 
     def check_input(self, model: Any, task: str) -> None:
         check_one_stack(model, task)
-        check_reads(model, int(self.lengths.max()), f"train.length={self.length}")
+        check_token_input(model, int(self.lengths.max()), f"train.length={self.length}")
 
     def suited_to(self, model: Any) -> Task:
         suited = copy.copy(self)
         suited.segmented = model.embedding.segment_count > 1
         return suited
 
-    def run(self, model: Forward, batch: Batch) -> Any:
+    def forward(self, model: Forward, batch: Batch, **for_head: Any) -> Any:
         segments = {"segments": batch["segments"]} if self.segmented and "segments" in batch else {}
-        return model(batch["inputs"], batch["mask"], **segments)
+        return model(batch["inputs"], batch["mask"], **for_head, **segments)
 
 
 def texts_of(examples: Sequence[Example], count: int) -> list[tuple[str, ...]]:
@@ -157,10 +163,11 @@ def texts_of(examples: Sequence[Example], count: int) -> list[tuple[str, ...]]:
 
 @lru_cache(maxsize=2)
 def _epoch(lengths: Tensor, count: int, seed: int, epoch: int, size: int) -> Tensor:
-    """[batches, size] example numbers. The last batch is filled up with examples from the start of the order."""
+    """[batches, size] example indices. The last batch is filled up with examples from the start of the order."""
     generator = torch.Generator().manual_seed(derive(seed, "data", epoch))
-    order = torch.randperm(count, generator=generator)[torch.arange(math.ceil(count / size) * size) % count]
-    # A small set is sorted in several pools too, or its batches would be the same in every epoch.
-    pools = order.split(size * max(1, min(POOL, count // size // 4)))
-    batches = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in pools]).view(-1, size)
+    filled_count = math.ceil(count / size) * size
+    order = torch.randperm(count, generator=generator)[torch.arange(filled_count) % count]
+    # A small set is sorted in several buckets too, or its batches would be the same in every epoch.
+    buckets = order.split(size * max(1, min(BUCKET_BATCHES, count // size // 4)))
+    batches = torch.cat([bucket[lengths[bucket].argsort(stable=True)] for bucket in buckets]).view(-1, size)
     return batches[torch.randperm(len(batches), generator=generator)]

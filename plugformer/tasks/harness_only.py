@@ -6,11 +6,14 @@ from typing import Any, NoReturn
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Task
 from plugformer.registry.errors import ConfigError
-from plugformer.tasks.checks import check_decoder, check_fits
+from plugformer.tasks.checks import check_decoder, check_token_model
 
 
 class HarnessOnly(Task):
-    """No data and no metrics but those of `eval.harness`. It is the default where a model is only scored by that."""
+    """Evaluation on the benchmarks of `eval.harness` alone, with no data or metrics of its own.
+
+    It is the default for a model that is only to be scored on those.
+    """
 
     metric_names = {}
     decodes = False
@@ -26,7 +29,7 @@ class HarnessOnly(Task):
 
     def check(self, model: Any) -> None:
         check_decoder(model, "harness")
-        check_fits(model, 1, "task=harness")
+        check_token_model(model, 1, "task=harness")
 
     def batch(self, seed: int, step: int, size: int) -> NoReturn:
         raise ConfigError("task=harness has nothing to train on. Set train.steps=0, or choose another task.")

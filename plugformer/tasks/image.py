@@ -1,4 +1,4 @@
-"""One class for an image."""
+"""Image classification."""
 
 import copy
 from collections.abc import Callable
@@ -21,14 +21,17 @@ from plugformer.registry.options import Index
 from plugformer.tasks.checks import check_one_stack, check_positions
 from plugformer.tasks.examples import ExampleTask
 from plugformer.tasks.labels import class_labels
-from plugformer.tasks.tokens import for_head, token_loss
+from plugformer.tasks.loss import for_head, token_loss
 
-KEPT_BYTES = 2**30
+CACHED_BYTES = 2**30
 """The most memory that decoded images are cached in. The rest are read from their files in each epoch."""
 
 
 class ImageClassification(ExampleTask):
-    """Choose an image's label. Training moves each image by up to `shift` pixels, and mirrors half if `flip`."""
+    """Image classification: predict one label for each image.
+
+    For data augmentation, training moves each image by up to `shift` pixels, and mirrors half of them if `flip`.
+    """
 
     file_data = "images"
     comparable_options = ("shift", "flip")
@@ -54,7 +57,7 @@ class ImageClassification(ExampleTask):
         if model.embedding.image_format is None:
             raise ConfigError(f"embedding={model.spec.embedding.name} cannot read images. Use embedding=patch.")
         check_one_stack(model, "image")
-        check_positions(model, _length(model.embedding), "The image's patches")
+        check_positions(model, _patch_count(model.embedding), "The image's patches")
         self.labels.check(model, pools=True, usual="classifier")
 
     def suited_to(self, model: Any) -> Task:
@@ -62,7 +65,7 @@ class ImageClassification(ExampleTask):
         wanted = model.embedding.image_format
         if wanted not in self.readers:
             self.readers[wanted] = _reader(self.paths, wanted)
-        suited.pixels, suited.patches = self.readers[wanted], _length(model.embedding)
+        suited.pixels, suited.patches = self.readers[wanted], _patch_count(model.embedding)
         return suited
 
     def metric_identity(self, metric: str) -> MetricIdentity:
@@ -72,10 +75,12 @@ class ImageClassification(ExampleTask):
         return {"inputs": torch.stack([self.pixels(i) for i in indices.tolist()]), "targets": self.targets[indices]}
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
-        batch, generator = super().batch(seed, step, size), torch.Generator().manual_seed(derive(seed, "images", step))
+        batch = super().batch(seed, step, size)
+        generator = torch.Generator().manual_seed(derive(seed, "images", step))
         images = batch["inputs"]
         if self.shift:
-            (height, width), padded = images.shape[2:], F.pad(images, (self.shift,) * 4, mode="replicate")
+            height, width = images.shape[2:]
+            padded = F.pad(images, (self.shift,) * 4, mode="replicate")
             corners = torch.randint(2 * self.shift + 1, (size, 2), generator=generator).tolist()
             images = torch.stack([padded[i, :, y : y + height, x : x + width] for i, (y, x) in enumerate(corners)])
         if self.flip:
@@ -90,10 +95,10 @@ class ImageClassification(ExampleTask):
 
 
 def _reader(paths: tuple[Path, ...], wanted: ImageFormat) -> Callable[[int], Tensor]:
-    room = KEPT_BYTES // (4 * wanted.channels * wanted.height * wanted.width)
+    room = CACHED_BYTES // (4 * wanted.channels * wanted.height * wanted.width)
     kept = [read_image(path, wanted) for path in paths[:room]]  # a damaged file shows before training
     return lambda index: kept[index] if index < room else read_image(paths[index], wanted)
 
 
-def _length(embedding: object) -> int:
+def _patch_count(embedding: object) -> int:
     return embedding.length if isinstance(embedding, FixedLength) else 1

@@ -21,11 +21,11 @@ class Labels:
 
     @classmethod
     def of(cls, found: Sequence[tuple[str, str]], training_size: int, base: Tree | None) -> "Labels":
-        """`found` holds each label with where it stands, the training ones first.
+        """`found` holds each label with its file and line, the training ones first.
 
         A pretrained head keeps its labels if the data's are among them, in any letter case, or are their positions.
         """
-        places = dict(reversed(found))
+        places = dict(reversed(found))  # where each label first occurs
         names = sorted(places, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))
         spellings: dict[str, str] = {}
         for name, _ in Counter(name for name, _ in found).most_common():
@@ -76,10 +76,12 @@ def class_labels(
             f"{named[0][1]}: {named[0][0][:40]!r} is one of {distinct:,} labels in {len(named):,} examples, so this "
             "is hardly a column of classes. Choose the columns with data.columns=[...]."
         )
-    wordy = [(name, where) for name, where in named if as_number(name) is None]
-    if wordy and len(wordy) <= max(1, len(named) // 100) < len(named) // 4:
+    non_numeric = [(name, where) for name, where in named if as_number(name) is None]
+    few = max(1, len(named) // 100)
+    if non_numeric and len(non_numeric) <= few and few < len(named) // 4:
+        name, where = non_numeric[0]
         raise InputError(
-            f"{wordy[0][1]}: the label {wordy[0][0][:40]!r} is not a number, as the others are. Mend it, or set "
+            f"{where}: the label {name[:40]!r} is not a number, as the others are. Mend it, or set "
             "data.header=true if that line is a header."
         )
     labels = Labels.of(named, training_size, base)

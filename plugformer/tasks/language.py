@@ -1,4 +1,4 @@
-"""Modelling running text: the next token, or masked ones."""
+"""Language modelling on running text: next-token prediction, and masked language modelling."""
 
 import copy
 import math
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from plugformer.components.seeds import derive
-from plugformer.data.corpora.packing import Stream
+from plugformer.data.corpora.packing import TokenStream
 from plugformer.data.corpora.text_corpus import fit_to_sample, tokenise
-from plugformer.data.corpora.token_corpus import adopt, refuse_learning
+from plugformer.data.corpora.token_corpus import pretokenised_corpus, require_fixed_vocabulary
 from plugformer.data.readers.splits import Passages
 from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.data import Data, TextData, TokenData, passages
@@ -22,14 +22,15 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.options import Share
-from plugformer.tasks.checks import check_decoder, check_fits, check_one_stack
-from plugformer.tasks.tokens import for_head, token_loss
+from plugformer.tasks.checks import check_decoder, check_one_stack, check_token_model
+from plugformer.tasks.loss import for_head, token_loss
 
 
 class TextTask(Task):
     """Training draws windows at random offsets, and validation reads consecutive ones.
 
-    Documents are framed and packed end to end. With `isolate`, each sees only itself.
+    Documents are packed end to end (sequence packing). With `isolate`, document masking keeps each from attending to
+    the others.
     """
 
     default_data = "pydoc"
@@ -42,7 +43,10 @@ class TextTask(Task):
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, isolate: bool = True) -> None:
         if not isinstance(data, TextData | TokenData):
             raise ConfigError("This task reads running text. Use data=text data.path=FILE, or data=jsonl or csv.")
-        self.corpus = tokenise(data, tokenizer, self.adds_bos) if isinstance(data, TextData) else adopt(data, tokenizer)
+        if isinstance(data, TextData):
+            self.corpus = tokenise(data, tokenizer, self.adds_bos)
+        else:
+            self.corpus = pretokenised_corpus(data, tokenizer)
         self.tokenizer, self.length, self.isolate = tokenizer, length, isolate
         self.notes: list[str] = list(self.corpus.notes)
         if self.corpus.held_out.targets < 1:
@@ -54,7 +58,7 @@ class TextTask(Task):
     @classmethod
     def fit_to_all(cls, tokenizer: Tokenizer, sources: Sequence[Data]) -> list[str]:
         if any(isinstance(source, TokenData) for source in sources):
-            refuse_learning(tokenizer)
+            require_fixed_vocabulary(tokenizer)
         texts = [source.texts() for source in sources if isinstance(source, TextData) and tokenizer.learns_vocabulary]
 
         def side(index: int) -> Passages:
@@ -98,14 +102,16 @@ class TextTask(Task):
             yield torch.tensor(whole * stride), rest
 
     def _documents(self, opens: Tensor) -> Batch:
+        """Each token's document number, for document masking. `opens` is True where a document starts."""
         return {"documents": opens.cumsum(1)} if self.isolate and self.corpus.boundary is not None else {}
 
 
 class LanguageModelling(TextTask):
-    """Predict each next token of running text. Validation scores every token once, bar those that open a text.
+    """Causal language modelling: predict each next token of running text.
 
-    With `whole_documents`, a validation window ends early rather than cut a document that the next could hold, so
-    each isolated document is scored as it would be alone.
+    Validation scores every token once, except those that open a text, and gives the loss, the perplexity and bits per
+    byte. With `whole_documents`, a validation window ends early rather than cut a document that the next window could
+    hold, so each isolated document is scored as it would be alone.
     """
 
     metric_names = {"val_loss": "lower", "bits_per_byte": "lower", "perplexity": "lower"}
@@ -131,13 +137,15 @@ class LanguageModelling(TextTask):
 
     def check(self, model: Any) -> None:
         check_decoder(model, "lm")
-        check_fits(model, self.length, f"train.length={self.length}")
+        check_token_model(model, self.length, f"train.length={self.length}")
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
         generator = torch.Generator().manual_seed(derive(seed, "data", step))
         width, opening = self.length + 1, self.corpus.opening[: self.length]
-        batch = self._shifted(self.corpus.training, self._random_starts(generator, size, width), width)
-        if opening and self.corpus.boundary is None:  # a stream has one BOS, which windows would hardly ever meet
+        batch = self._next_token_batch(self.corpus.training, self._random_starts(generator, size, width), width)
+        if opening and self.corpus.boundary is None:
+            # A single stream has one BOS, which random windows would hardly ever include. Every prompt starts with
+            # it, so the first row of each batch does too.
             batch["inputs"][0, : len(opening)] = torch.tensor(opening)
             batch["targets"][0, : len(opening) - 1] = IGNORED
         return batch
@@ -145,17 +153,21 @@ class LanguageModelling(TextTask):
     def validation(self, size: int) -> Iterator[Batch]:
         stream = self.corpus.held_out
         if not (self.whole_documents and self.isolate and self.corpus.boundary is not None):
-            yield from (self._shifted(stream, *window) for window in self._consecutive_starts(size, self.length + 1, 1))
+            yield from (
+                self._next_token_batch(stream, *window) for window in self._consecutive_starts(size, self.length + 1, 1)
+            )
             return
-        windows = self._whole_windows(stream)
+        windows = self._document_aligned_windows(stream)
         while rows := list(islice(windows, size)):
             starts, lengths = torch.tensor(rows).unbind(1)
-            batch = self._shifted(stream, starts.contiguous(), int(lengths.max()) + 1)
+            batch = self._next_token_batch(stream, starts.contiguous(), int(lengths.max()) + 1)
             batch["targets"][torch.arange(int(lengths.max())) >= lengths[:, None]] = IGNORED
             yield batch
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        corpus, per_token = self.corpus, {"perplexity": perplexity(val_loss)}
+        """Bits per byte is the summed loss over the size of the scored text, so it compares across tokenizers."""
+        corpus = self.corpus
+        per_token = {"perplexity": perplexity(val_loss)}
         if not corpus.lossless or corpus.held_out_bytes is None:
             return per_token
         unscored = "" if corpus.opening else self.tokenizer.text(corpus.held_out.ids[:1].tolist())
@@ -168,30 +180,31 @@ class LanguageModelling(TextTask):
         unit = "byte" if metric == "bits_per_byte" else f"token of {tokens_digest(self.tokenizer)}"
         return MetricIdentity("cross-entropy", self.corpus.held_out_hash, unit)
 
-    def _whole_windows(self, stream: Stream) -> Iterator[tuple[int, int]]:
+    def _document_aligned_windows(self, stream: TokenStream) -> Iterator[tuple[int, int]]:
         """Each window's start and number of inputs. Where it can, a window ends at the start of a document."""
         start, last = 0, len(stream) - 1
         while start < last:
             stop = min(start + self.length, last)
-            stop = stop if stop == last else stream.last_start(start, stop) or stop
+            if stop < last:
+                stop = stream.last_start(start, stop) or stop
             yield start, stop - start
             start = stop
 
-    def _shifted(self, stream: Stream, starts: Tensor, width: int) -> Batch:
+    def _next_token_batch(self, stream: TokenStream, starts: Tensor, width: int) -> Batch:
         windows, offsets = stream.windows(starts, width), stream.offsets(starts, width)
         targets = windows[:, 1:].masked_fill(offsets[:, 1:] < stream.unscored, IGNORED)
         return {"inputs": windows[:, :-1].contiguous(), "targets": targets, **self._documents(offsets[:, :-1] == 0)}
 
 
 class MaskedModelling(TextTask):
-    """Predict a hidden share `rate` of the tokens from those on both sides (Devlin et al. 2019).
+    """Masked language modelling, as in BERT: predict a hidden share `rate` of the tokens (Devlin et al. 2019).
 
-    In training, 80% of them become the mask token, 10% a random token, and 10% stay. Validation masks all of a
-    fixed choice, so copying earns nothing there, and the loss can be read against the unigram entropy.
+    In training, 80% of the chosen tokens become the mask token, 10% a random token, and 10% stay. Validation always
+    chooses the same tokens and masks them all, so copying earns nothing, and the loss compares with unigram entropy.
     """
 
     metric_names = {"val_loss": "lower", "accuracy": "higher"}
-    adds_bos = False  # each window gets the tokenizer's frame instead
+    adds_bos = False  # each window gets the tokenizer's special tokens instead
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, rate: Share = 0.15, **text: Any) -> None:
         super().__init__(data, tokenizer, length, **text)
@@ -200,13 +213,14 @@ class MaskedModelling(TextTask):
         # Encoding one token's text shows what the tokenizer puts around a text, such as BERT's [CLS] and [SEP].
         sample = tokenizer.prepare(tokenizer.text(self.corpus.held_out.ids[1:2].tolist()))
         text_at = [index for index, part in enumerate(sample.parts) if part is not None] or [1, len(sample.ids) - 2]
-        framed = tokenizer.special("start") is not None  # an EOS alone is no frame: it only separates documents
+        framed = tokenizer.special("start") is not None  # an EOS alone only separates documents
         self.frame = [sample.ids[: text_at[0]], sample.ids[text_at[-1] + 1 :]] if framed else [[], []]
-        entropy = _entropy(self.corpus.held_out.ids, tokenizer.total_size)
+        entropy = _unigram_entropy(self.corpus.held_out.ids, tokenizer.total_size)
         self.notes.append(f"The validation tokens' unigram entropy is {entropy:.4f} nats.")
 
     @property
     def width(self) -> int:
+        """How many tokens of text a row holds, between the special tokens of `frame`."""
         return self.length - sum(map(len, self.frame))
 
     def model_defaults(self) -> dict[str, Any]:
@@ -221,7 +235,7 @@ class MaskedModelling(TextTask):
             )
         if self.width < 1:
             raise ConfigError(f"train.length={self.length} leaves no room beside the special tokens. Raise it.")
-        check_fits(model, self.length, f"train.length={self.length}")
+        check_token_model(model, self.length, f"train.length={self.length}")
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
         generator = torch.Generator().manual_seed(derive(seed, "data", step))
@@ -237,14 +251,16 @@ class MaskedModelling(TextTask):
         """Which tokens are masked depends on the windows' width."""
         return MetricIdentity(metric, digest(self.corpus.held_out_hash, self.width), tokens_digest(self.tokenizer))
 
-    def _masked(self, stream: Stream, starts: Tensor, width: int, generator: torch.Generator, masked: float) -> Batch:
+    def _masked(
+        self, stream: TokenStream, starts: Tensor, width: int, generator: torch.Generator, masked: float
+    ) -> Batch:
         """Of the chosen tokens, the share `masked` become the mask token. Half the rest are random, and half stay."""
         windows = stream.windows(starts, width)
         before, after = (torch.tensor(ids, dtype=torch.long).expand(len(windows), -1) for ids in self.frame)
         rows = torch.cat([before, windows, after], 1)
         draws = torch.rand(*rows.shape, 3, generator=generator, dtype=torch.float64)
         selection, replacement, random_token = draws.unbind(-1)
-        selection = selection.masked_fill(torch.isin(rows, self.special), 2.0)
+        selection = selection.masked_fill(torch.isin(rows, self.special), 2.0)  # above any draw, so never chosen
         lowest = (selection == selection.amin(1, keepdim=True)) & (selection < 1)  # so that each row has a target
         chosen = (selection < self.rate) | lowest
         random_ids = (random_token * self.tokenizer.vocab_size).long()
@@ -254,6 +270,6 @@ class MaskedModelling(TextTask):
         return {"inputs": torch.where(chosen, shown, rows), "targets": rows.masked_fill(~chosen, IGNORED), **documents}
 
 
-def _entropy(ids: Any, size: int) -> float:
+def _unigram_entropy(ids: Any, size: int) -> float:
     counts = sum(np.bincount(ids[first : first + 2**20], minlength=size) for first in range(0, len(ids), 2**20))
     return float(torch.special.entr(torch.as_tensor(counts) / len(ids)).sum())

@@ -1,4 +1,4 @@
-"""A conversation as tokens, and which of them are its replies."""
+"""Loss masking for chat: a conversation as tokens in its chat template, with labels on the assistant's turns only."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +13,7 @@ MERGED_TOKENS = 2
 """How many of a prompt's last tokens may change once the reply follows, as a space merges with the next word."""
 
 
-class Labelled(NamedTuple):
+class LabelledRow(NamedTuple):
     ids: list[int]
     labels: list[int]
     """Each id where it is to be learnt, and IGNORED elsewhere."""
@@ -23,18 +23,18 @@ class Ending(NamedTuple):
     """How the template ends a reply."""
 
     closing: list[int]
-    """What follows the reply's text, up to and with the token that ends its turn."""
+    """What follows the reply's text, up to and including the token that ends its turn."""
     trailing: int
     """How many tokens the template puts after those."""
     added: list[int]
     """EOS, if the template has no token to end a turn, which would leave the model no way to stop."""
 
 
-class Turns:
-    """Finds replies by comparing what the template gives with and without them, so it needs no marks in it."""
+class LossMasker:
+    """Finds each reply by rendering the chat template with and without it, so any template works unchanged."""
 
     def __init__(self, tokenizer: Tokenizer, joins: bool) -> None:
-        """With `joins`, a completion follows straight on from its prompt."""
+        """With `joins`, a completion is joined directly to its prompt, without the template."""
         self.tokenizer, self.joins = tokenizer, joins
 
     @cached_property
@@ -48,18 +48,19 @@ class Turns:
             one, other = (tokenizer.transcript([_turn("user", "a"), _turn("assistant", reply)]) for reply in "as")
         except InputError as error:
             raise InputError(f"the chat template cannot be written. {error}") from None
-        after = one[len(one) - _common_prefix_length(one[::-1], other[::-1]) :]
+        suffix_length = _common_prefix_length(one[::-1], other[::-1])
+        after = one[len(one) - suffix_length :]
         if ends := [index for index, token in enumerate(after, 1) if token in tokenizer.special_ids]:
             return Ending(after[: ends[0]], len(after) - ends[0], [])
         return Ending([*after, tokenizer.reserve("eos")], 0, [tokenizer.reserve("eos")])
 
-    def rows(self, messages: Sequence[Message]) -> list[Labelled]:
+    def rows(self, messages: Sequence[Message]) -> list[LabelledRow]:
         """One row, or more if the template rewrites earlier turns, so that each reply follows its real prompt."""
         if self.is_joined(messages):
             prompt, reply = self.tokenizer.prompt(messages[0]["content"]), self.tokenizer.encode(messages[1]["content"])
             reply.append(self.tokenizer.reserve("eos"))
-            return [Labelled(prompt + reply, [IGNORED] * len(prompt) + reply)]
-        rows: list[Labelled] = []
+            return [LabelledRow(prompt + reply, [IGNORED] * len(prompt) + reply)]
+        rows: list[LabelledRow] = []
         for index, message in enumerate(messages):
             if index and message["role"] == "assistant" and message.get("weight", 1):
                 ids, start = self._up_to_reply(messages[: index + 1])
@@ -68,9 +69,10 @@ class Turns:
                         f"message {index + 1} would teach an empty reply: it has no text, and the template shows "
                         'nothing else of it, such as a tool call. Give it "weight": 0, or use a model with tools.'
                     )
-                carries_on = rows and len(rows[-1].ids) <= start and ids[: len(rows[-1].ids)] == rows[-1].ids
-                labels = rows.pop().labels if carries_on else []
-                rows.append(Labelled(ids, labels + [IGNORED] * (start - len(labels)) + ids[start:]))
+                last = rows[-1].ids if rows else None
+                extends_last_row = last is not None and len(last) <= start and ids[: len(last)] == last
+                labels = rows.pop().labels if extends_last_row else []
+                rows.append(LabelledRow(ids, labels + [IGNORED] * (start - len(labels)) + ids[start:]))
         return rows
 
     def is_joined(self, messages: Sequence[Message]) -> bool:

@@ -1,4 +1,4 @@
-"""Generated probes of what a decoder can hold in mind. They need no files, and fill `train.length` exactly."""
+"""Synthetic tasks that probe a decoder's memory and state tracking. They need no files, and fill `train.length`."""
 
 import copy
 from abc import abstractmethod
@@ -14,8 +14,8 @@ from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricI
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_DRAWN_TOKENS, refuse_above
 from plugformer.registry.options import Count
-from plugformer.tasks.checks import check_decoder, check_fits
-from plugformer.tasks.tokens import for_head, token_loss
+from plugformer.tasks.checks import check_decoder, check_token_model
+from plugformer.tasks.loss import for_head, token_loss
 
 BLANK = 0
 
@@ -29,7 +29,7 @@ class Probe(Task):
 
     def __init__(self, length: int, shortest: int, vocab_size: int, examples: int) -> None:
         self.shortest, self.vocab_size, self.examples = shortest, vocab_size, examples
-        self.length = self._possible(length)
+        self.length = self._checked_length(length)
 
     @abstractmethod
     def draw(self, generator: torch.Generator, size: int) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,7 @@ class Probe(Task):
 
     def check(self, model: Any) -> None:
         check_decoder(model, self.name)
-        check_fits(model, self.length, f"train.length={self.length}")
+        check_token_model(model, self.length, f"train.length={self.length}")
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
         inputs, targets = self.draw(torch.Generator().manual_seed(derive(seed, "data", step)), size)
@@ -58,10 +58,10 @@ class Probe(Task):
 
     def at_length(self, length: int) -> Task:
         other = copy.copy(self)
-        other.length = self._possible(length)
+        other.length = self._checked_length(length)
         return other
 
-    def _possible(self, length: int) -> int:
+    def _checked_length(self, length: int) -> int:
         if length < self.shortest:
             raise ConfigError(f"train.length={length}: task={self.name} needs a length of at least {self.shortest}.")
         refuse_above(MOST_DRAWN_TOKENS, self.examples * length, f"task.examples={self.examples} x {length:,} tokens")
@@ -69,7 +69,7 @@ class Probe(Task):
 
 
 class Copy(Probe):
-    """Repeat a random string of `symbols` after a blank. The string fills the first half of the row."""
+    """Synthetic copying: repeat a random string of `symbols`, which fills half the row, after a blank."""
 
     name = "copy"
 
@@ -85,7 +85,7 @@ class Copy(Probe):
 
 
 class Recall(Probe):
-    """Multi-query associative recall: give the value that followed each key (Arora et al. 2023).
+    """Multi-query associative recall (MQAR): give the value that followed each key (Arora et al. 2023).
 
     A row opens with `pairs` distinct keys, each followed by its value. Each key then comes once more, at a random
     place among blanks, and the model must answer with its value. Keys and values each come from `symbols` tokens.
@@ -113,7 +113,10 @@ class Recall(Probe):
 
 
 class Parity(Probe):
-    """After each random bit, say whether the ones so far are odd in number (Grazzi et al. 2024). Chance is 0.5."""
+    """State tracking: after each random bit, give the parity of the bits so far (Grazzi et al. 2024).
+
+    Chance accuracy is 0.5.
+    """
 
     name = "parity"
 

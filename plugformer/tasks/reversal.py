@@ -1,4 +1,4 @@
-"""Sequence reversal: a generated task for encoder-decoders."""
+"""Sequence reversal: a synthetic task for encoder-decoders."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,17 +13,18 @@ from plugformer.registry.contracts.training import Batch, Forward, Loss, Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_DRAWN_TOKENS, refuse_above
 from plugformer.registry.options import Count
-from plugformer.tasks.checks import check_fits, check_translator
-from plugformer.tasks.tokens import for_head, token_loss
+from plugformer.tasks.checks import check_encoder_decoder, check_token_model
+from plugformer.tasks.loss import for_head, token_loss
 
 START, EOS, FIRST_SYMBOL = 0, 1, 2
 
 
 class Reversal(Task):
-    """Write a random sequence of `symbols` backwards. Lengths run from `shortest` to `longest`.
+    """Sequence reversal, for encoder-decoders: write a random sequence of `symbols` backwards.
 
-    `exact_match` is the share of `examples` fixed validation sources that are decoded, with the cache, without
-    a mistake. Sequences are drawn afresh, so with the defaults almost none of those is met in training.
+    Lengths run from `shortest` to `longest`. `exact_match` is the share of `examples` fixed validation sources that
+    are decoded, with the KV cache, without a mistake. Training draws new sequences at each step, so with the defaults
+    there is almost no contamination of the validation set.
     """
 
     metric_names = {"exact_match": "higher", "val_loss": "lower"}
@@ -47,8 +48,8 @@ class Reversal(Task):
         return Reversal(symbols=self.symbols, shortest=length, longest=length, examples=len(self.held_out))
 
     def check(self, model: Any) -> None:
-        check_translator(model, "reverse")
-        check_fits(model, self.longest + 1, f"task.longest={self.longest}")
+        check_encoder_decoder(model, "reverse")
+        check_token_model(model, self.longest + 1, f"task.longest={self.longest}")
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
         return _pairs(self._draw(derive(seed, "data", step), size))
@@ -78,8 +79,9 @@ class Reversal(Task):
 
 
 def _pairs(source: Tensor) -> Batch:
+    """The batch whose targets are each source backwards, then EOS."""
     mask = source != START
-    back = mask.sum(1, keepdim=True) - 1 - torch.arange(source.shape[1] + 1)
+    back = mask.sum(1, keepdim=True) - 1 - torch.arange(source.shape[1] + 1)  # each target's index in the source
     targets = torch.where(back >= 0, source.gather(1, back.clamp(min=0)), torch.where(back == -1, EOS, IGNORED))
     inputs = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=START)
     return {"source": source, "source_mask": mask, "inputs": inputs, "targets": targets}

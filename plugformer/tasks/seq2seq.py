@@ -1,4 +1,4 @@
-"""From a source text to a target text: translation and summaries."""
+"""Sequence-to-sequence tasks, such as translation and summarisation, scored by BLEU and ROUGE."""
 
 import copy
 import re
@@ -17,9 +17,9 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.extras import require
 from plugformer.registry.options import Rate
-from plugformer.tasks.checks import check_fits, check_translator
+from plugformer.tasks.checks import check_encoder_decoder, check_token_model
 from plugformer.tasks.examples import METRIC_BATCH, TextExampleTask, texts_of
-from plugformer.tasks.tokens import for_head, token_loss
+from plugformer.tasks.loss import for_head, token_loss
 from plugformer.utils.scripts import HAN, KANA, UNSPACED, marks
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -27,7 +27,9 @@ BleuTokenizer = Literal["auto", "13a", "intl", "zh", "char", "none"]
 
 
 class SequenceToSequence(TextExampleTask):
-    """Write the target of each source, which `prefix` is put before. Both share one tokenizer.
+    """Sequence to sequence, as in translation or summarisation: generate each source's target text.
+
+    `prefix` is put before each source, and `smoothing` is label smoothing. Both sides share one tokenizer.
 
     Validation decodes with the model's own settings. BLEU is sacreBLEU's, whose tokenizer by default suits the
     references' script. ROUGE is rouge-score's F1 without stemming. Both run from 0 to 100, against whole references.
@@ -63,17 +65,17 @@ class SequenceToSequence(TextExampleTask):
         self.lengths = self.targets.lengths * (length + 1) + self.sources.lengths
 
     def model_settings(self) -> dict[str, Any]:
-        return super().model_settings() | (
-            {} if self.tokenizer.restored else {"start_token": self.eos, "eos": self.eos}
-        )
+        if self.tokenizer.restored:
+            return super().model_settings()
+        return super().model_settings() | {"start_token": self.eos, "eos": self.eos}
 
     def model_defaults(self) -> dict[str, Any]:
         return {"architecture": "encoder_decoder"}
 
     def check(self, model: Any) -> None:
-        check_translator(model, "seq2seq")
+        check_encoder_decoder(model, "seq2seq")
         longest = max(int(side.lengths.max()) for side in (self.sources, self.targets))
-        check_fits(model, longest, f"train.length={self.length}")
+        check_token_model(model, longest, f"train.length={self.length}")
         for module in ("sacrebleu", "rouge_score"):
             require(module, "metrics", "task=seq2seq")
 
@@ -83,8 +85,9 @@ class SequenceToSequence(TextExampleTask):
         return suited
 
     def collate(self, indices: Tensor) -> Batch:
-        (source, source_mask), (targets, mask) = self.sources.padded(indices), self.targets.padded(indices, IGNORED)
-        inputs = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=self.start)
+        source, source_mask = self.sources.padded(indices)
+        targets, mask = self.targets.padded(indices, IGNORED)
+        inputs = F.pad(targets[:, :-1].clamp(min=0), (1, 0), value=self.start)  # teacher forcing
         return {"source": source, "source_mask": source_mask, "inputs": inputs, "mask": mask, "targets": targets}
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
@@ -93,18 +96,18 @@ class SequenceToSequence(TextExampleTask):
         return token_loss(out, batch, smoothing=self.smoothing)
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        most = model.max_new_tokens or min(self.length, model.stacks[-1].limit or self.length)
+        max_new_tokens = model.max_new_tokens or min(self.length, model.stacks[-1].limit or self.length)
         hypotheses = [""] * len(self.references)
-        for indices in self.held_out(METRIC_BATCH):
+        for indices in self.validation_indices(METRIC_BATCH):
             sources = [row[real].tolist() for row, real in zip(*self.sources.padded(indices), strict=True)]
-            for index, result in zip(indices.tolist(), model.generate(sources, most, seed=0), strict=True):
+            for index, result in zip(indices.tolist(), model.generate(sources, max_new_tokens, seed=0), strict=True):
                 hypotheses[index - self.training_size] = self.tokenizer.text(result.tokens).strip()
-        return overlap_scores(hypotheses, self.references, self.bleu_tokenizer)
+        return bleu_and_rouge(hypotheses, self.references, self.bleu_tokenizer)
 
     def metric_identity(self, metric: str) -> MetricIdentity:
         if metric != "val_loss":
-            return MetricIdentity(metric, self.held_out_hash, self.bleu_tokenizer * (metric == "bleu"))
-        kept = self.targets.lengths[self.training_size :].tolist()  # a target that is cut is scored in part
+            return MetricIdentity(metric, self.held_out_hash, self.bleu_tokenizer if metric == "bleu" else "")
+        kept = self.targets.lengths[self.training_size :].tolist()  # truncation changes which tokens are scored
         return MetricIdentity(metric, digest(self.held_out_hash, kept), tokens_digest(self.tokenizer))
 
 
@@ -117,17 +120,20 @@ def bleu_tokenizer_for(references: list[str]) -> BleuTokenizer:
     return "zh" if han * 2 > unspaced and kana * 20 < han else "char"
 
 
-def overlap_scores(guesses: list[str], references: list[str], tokenizer: BleuTokenizer = "auto") -> dict[str, float]:
+def bleu_and_rouge(hypotheses: list[str], references: list[str], tokenizer: BleuTokenizer = "auto") -> dict[str, float]:
     tokenizer = bleu_tokenizer_for(references) if tokenizer == "auto" else tokenizer
     sacrebleu = require("sacrebleu", "metrics", "task=seq2seq")
-    bleu = sacrebleu.corpus_bleu(guesses, [references], force=True, tokenize=tokenizer).score
+    bleu = sacrebleu.corpus_bleu(hypotheses, [references], force=True, tokenize=tokenizer).score
     rouge = require("rouge_score.rouge_scorer", "metrics", "task=seq2seq")
     scorer = rouge.RougeScorer(ROUGES, tokenizer=SimpleNamespace(tokenize=rouge_words))
-    scores = [scorer.score(reference, guess) for reference, guess in zip(references, guesses, strict=True)]
+    scores = [scorer.score(reference, hypothesis) for reference, hypothesis in zip(references, hypotheses, strict=True)]
     return {"bleu": bleu, **{name: 100 * fmean(score[name].fmeasure for score in scores) for name in ROUGES}}
 
 
 def rouge_words(text: str) -> list[str]:
-    """On ASCII this is rouge-score's own splitter, which drops every other letter. Without spaces, it takes letters."""
+    """The words that ROUGE compares. In a script without spaces, each character is one.
+
+    On ASCII this matches rouge-score's own tokenizer, which would drop all non-ASCII letters.
+    """
     letter, mark = rf"[^\W_{UNSPACED}]", f"[{marks()}]"
     return re.findall(rf"{letter}(?:{letter}|{mark})*|[^\W_]{mark}*", unicodedata.normalize("NFC", text.lower()))

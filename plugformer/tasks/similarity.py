@@ -1,4 +1,4 @@
-"""How alike two sentences are."""
+"""Semantic textual similarity (STS), with sentence embeddings."""
 
 import math
 from typing import Any
@@ -17,9 +17,9 @@ from plugformer.tasks.examples import TextExampleTask, texts_of
 
 
 class Similarity(TextExampleTask):
-    """Match the cosine of two sentences' vectors to their score over `scale` (Reimers and Gurevych 2019).
+    """Sentence similarity: fit the cosine of two sentence embeddings to their score (Reimers and Gurevych 2019).
 
-    `scale` is by default the largest score. `val_loss` is the mean squared error.
+    Scores are divided by `scale`, by default the largest score. `val_loss` is the mean squared error.
     """
 
     metric_names = {"spearman": "higher", "pearson": "higher", "val_loss": "lower"}
@@ -37,7 +37,8 @@ class Similarity(TextExampleTask):
             scores.append(score)
         self._divisor = scale or max(map(abs, scores)) or 1.0
         self.targets = torch.tensor(scores) / self._divisor
-        self.fit(tokenizer, length, texts := texts_of(examples, 2))
+        texts = texts_of(examples, 2)
+        self.fit(tokenizer, length, texts)
         self.sides = [
             self.encode_column(examples, texts, 0, "first sentences"),
             self.encode_column(examples, texts, 1, "second sentences"),
@@ -53,14 +54,19 @@ class Similarity(TextExampleTask):
             raise ConfigError(f"head={model.spec.head.name} does not give one vector for a text. Use head=pooled.")
 
     def metric_identity(self, metric: str) -> MetricIdentity:
-        return MetricIdentity(metric, self.held_out_hash, f"scores over {self._divisor}" * (metric == "val_loss"))
+        unit = f"scores over {self._divisor}" if metric == "val_loss" else ""
+        return MetricIdentity(metric, self.held_out_hash, unit)
 
     def collate(self, indices: Tensor) -> Batch:
         """Inputs and mask are [examples, 2, length]."""
-        width, sides = int(self.lengths[indices].max()), [side.padded(indices) for side in self.sides]
-        inputs, mask = (
-            torch.stack([F.pad(t, (0, width - t.shape[1])) for t in two], 1) for two in zip(*sides, strict=True)
-        )
+        width = int(self.lengths[indices].max())
+
+        def stacked(*sides: Tensor) -> Tensor:
+            return torch.stack([F.pad(side, (0, width - side.shape[1])) for side in sides], 1)
+
+        first, first_mask = self.sides[0].padded(indices)
+        second, second_mask = self.sides[1].padded(indices)
+        inputs, mask = stacked(first, second), stacked(first_mask, second_mask)
         return {"inputs": inputs, "mask": mask, "targets": self.targets[indices]}
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
@@ -70,7 +76,9 @@ class Similarity(TextExampleTask):
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         from scipy import stats
 
-        pairs = [torch.stack([_cosines(model, batch)[0], batch["targets"]]) for _, batch in self.scored(model)]
+        pairs = [
+            torch.stack([_cosines(model, batch)[0], batch["targets"]]) for _, batch in self.validation_on_device(model)
+        ]
         cosines, scores = torch.cat(pairs, 1).double().cpu().numpy()
         if cosines.min() == cosines.max() or scores.min() == scores.max():
             return {"spearman": math.nan, "pearson": math.nan}

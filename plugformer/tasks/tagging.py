@@ -1,10 +1,9 @@
-"""A tag for each word."""
+"""Token classification, such as named entity recognition (NER) and part-of-speech tagging."""
 
 import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -18,9 +17,9 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.registry.errors import InputError
 from plugformer.registry.extras import require
-from plugformer.tasks.examples import Rows, TextExampleTask
+from plugformer.tasks.examples import RaggedRows, TextExampleTask
 from plugformer.tasks.labels import Labels, label_text
-from plugformer.tasks.tokens import for_head, token_loss
+from plugformer.tasks.loss import for_head, token_loss
 
 ENTITY_TAG = re.compile(r"O|[BIES](-.+)?")
 
@@ -37,9 +36,10 @@ class Row(NamedTuple):
 
 
 class Tagging(TextExampleTask):
-    """Tag each word at its first token. Tags such as B-person and O are also scored as entities, by seqeval.
+    """Token classification, such as named entity recognition: predict a tag for each word, at its first token.
 
-    A sentence beyond `train.length` is read in several rows, so no word is lost.
+    BIO tags such as B-person are also scored as entities, by seqeval's F1. A sentence longer than `train.length` is
+    read in several rows, so no word is lost.
     """
 
     file_data = "conll"
@@ -64,7 +64,7 @@ class Tagging(TextExampleTask):
         ]
         self.training_size = sum(row.sentence < 0 for row in rows)  # from here on it counts rows
         self.origins = [(row.sentence, row.words) for row in rows]
-        self.inputs, self.targets = Rows([row.ids for row in rows]), Rows([row.targets for row in rows])
+        self.inputs, self.targets = RaggedRows([row.ids for row in rows]), RaggedRows([row.targets for row in rows])
         self.lengths = self.inputs.lengths
         self.note_unknown([row.ids for row in rows], "sentences")
         if split := sum(parts > 1 for parts in Counter(row.sentence for row in rows).values()):
@@ -96,38 +96,43 @@ class Tagging(TextExampleTask):
         return {"inputs": inputs, "mask": mask, "targets": self.targets.padded(indices, IGNORED)[0]}
 
     def loss(self, model: Forward, batch: Batch) -> Loss:
-        return token_loss(self.run(partial(model, **for_head(model, batch["targets"])), batch), batch, accuracy=True)
+        out = self.forward(model, batch, **for_head(model, batch["targets"]))
+        return token_loss(out, batch, accuracy=True)
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         if not self.entities:
             return {}
         spelling = dict(enumerate(self.labels.names)) | {index: name for name, index in self.labels.ids.items()}
         predicted = [["O"] * len(tags) for tags in self.truth]
-        for indices, batch in self.scored(model):
-            best, scored = self.run(model, batch).logits.argmax(-1).cpu(), batch["targets"].cpu() != IGNORED
-            for index, ids, firsts in zip(indices.tolist(), best, scored, strict=True):
+        for indices, batch in self.validation_on_device(model):
+            best = self.forward(model, batch).logits.argmax(-1).cpu()
+            scored = batch["targets"].cpu() != IGNORED
+            for index, ids, first_tokens in zip(indices.tolist(), best, scored, strict=True):
                 sentence, words = self.origins[index]
-                for word, tag in zip(words, ids[firsts].tolist(), strict=True):
+                for word, tag in zip(words, ids[first_tokens].tolist(), strict=True):
                     predicted[sentence][word] = spelling[tag]
         score = require("seqeval.metrics.sequence_labeling", "metrics", "task=tag").precision_recall_fscore_support
         precision, recall, f1, _ = score(self.truth, predicted, average="micro", zero_division=0)
         return {"f1": float(f1), "precision": float(precision), "recall": float(recall)}
 
     def _rows(self, sentence: int, example: Example, words: list[str], tags: list[str]) -> Iterator[Row]:
-        """A long sentence is cut where a word starts, and each part gets the framing tokens."""
-        encoding = self.prepare(example, text := " ".join(words), offsets=True)
+        """A long sentence is cut where a word starts, and each part gets the special tokens, such as [CLS]."""
+        text = " ".join(words)
+        encoding = self.prepare(example, text, offsets=True)
         starts = list(accumulate((len(word) + 1 for word in words[:-1]), initial=0))
-        firsts: dict[int, int] = {}
+        first_tokens: dict[int, int] = {}  # each word's first token
         for token, (part, (start, end)) in enumerate(zip(encoding.parts, encoding.offsets, strict=True)):
             if part is not None and (shown := text[start:end].lstrip()):
-                firsts.setdefault(bisect_right(starts, end - len(shown)) - 1, token)
-        word_at = {token: word for word, token in firsts.items()}
+                first_tokens.setdefault(bisect_right(starts, end - len(shown)) - 1, token)
+        word_at = {token: word for word, token in first_tokens.items()}
         body = [token for token, part in enumerate(encoding.parts) if part is not None]
-        frame = [token for token, part in enumerate(encoding.parts) if part is None]
-        room = len(encoding.cut(self.length).ids) - len(frame)
+        special = [token for token, part in enumerate(encoding.parts) if part is None]
+        room = len(encoding.cut(self.length).ids) - len(special)
         while body:
-            cut = len(body) if len(body) <= room else next((n for n in range(room, 0, -1) if body[n] in word_at), room)
-            tokens, body = sorted(frame + body[:cut]), body[cut:]
+            cut = len(body)
+            if cut > room:
+                cut = next((n for n in range(room, 0, -1) if body[n] in word_at), room)
+            tokens, body = sorted(special + body[:cut]), body[cut:]
             targets = [self.labels.ids[tags[word_at[token]]] if token in word_at else IGNORED for token in tokens]
             held = [word_at[token] for token in tokens if token in word_at]
             yield Row(sentence, held, [encoding.ids[token] for token in tokens], targets)
@@ -141,6 +146,7 @@ def _words_and_tags(example: Example) -> tuple[list[str], list[str]]:
 
 
 def _are_entities(found: list[tuple[str, str]]) -> bool:
+    """Whether all tags are BIO or BIOES tags. If most are but not all, the rest are taken for mistakes."""
     odd = [(tag, where) for tag, where in found if not ENTITY_TAG.fullmatch(tag)]
     if odd and len(odd) * 2 < len(found):
         raise InputError(

@@ -1,1 +1,1 @@
-"""Scoring a language model on the tasks of lm-evaluation-harness."""
+"""Zero-shot and few-shot evaluation on the benchmarks of lm-evaluation-harness."""

@@ -1,4 +1,4 @@
-"""A model as lm-evaluation-harness wants one. Importing this needs that library."""
+"""The adapter from a model to lm-evaluation-harness's `LM` interface. Importing this needs that library."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,22 +23,22 @@ SAMPLING = ("temperature", "top_k", "top_p")
 
 class GenerationSettings(NamedTuple):
     stops: list[str]
-    most: int
+    max_new_tokens: int
     decoding: Decoding
 
 
-def generation_settings(theirs: dict[str, Any]) -> GenerationSettings:
+def generation_settings(generation_kwargs: dict[str, Any]) -> GenerationSettings:
     """From a task's `generation_kwargs`."""
-    settings = dict(normalize_gen_kwargs(theirs, NEW_TOKENS))
-    stops, most = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
+    settings = dict(normalize_gen_kwargs(generation_kwargs, NEW_TOKENS))
+    stops, max_new_tokens = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
     if unknown := settings.keys() - {"do_sample", *SAMPLING}:
         raise ConfigError(f"A task's generation_kwargs hold {min(unknown)}, which plugformer's adapter lacks.")
     sampling = {key: settings[key] for key in SAMPLING if settings.get(key)}
-    return GenerationSettings(stops, most, Sample(**sampling) if settings["do_sample"] else Greedy())
+    return GenerationSettings(stops, max_new_tokens, Sample(**sampling) if settings["do_sample"] else Greedy())
 
 
 class Adapter(TemplateLM):  # type: ignore[misc]
-    """A context opens as the model's prompts do. `length` is the most tokens that it reads at once."""
+    """Answers the harness's requests. Contexts get the same BOS as prompts, and `length` is the context length."""
 
     def __init__(
         self,
@@ -59,9 +59,12 @@ class Adapter(TemplateLM):  # type: ignore[misc]
 
     @property
     def prefix_token_id(self) -> int:
-        """What an empty context stands for. A model of one stream has no such token, and gets a line break."""
-        marks = [*self.vocabulary.prompt("")[-1:], self.vocabulary.special("start"), self.eot_token_id]
-        return ([token for token in marks if token is not None] or self.vocabulary.encode("\n") or [0])[0]
+        """The token that stands for an empty context. A model with neither BOS nor EOS gets a line break."""
+        for token in (*self.vocabulary.prompt("")[-1:], self.vocabulary.special("start"), self.eot_token_id):
+            if token is not None:
+                return token
+        line_break = self.vocabulary.encode("\n")
+        return line_break[0] if line_break else 0
 
     @property
     def tokenizer_name(self) -> str:
@@ -73,8 +76,10 @@ class Adapter(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(self, chat_history: list[Message], add_generation_prompt: bool = True) -> str:
         if not self.vocabulary.has_chat_template():
             raise ConfigError("This model's tokenizer has no chat template. Leave --apply_chat_template out.")
-        asked, begun = (chat_history, "") if add_generation_prompt else (chat_history[:-1], chat_history[-1]["content"])
-        return self.vocabulary.decode(self.vocabulary.chat(asked)) + begun
+        if add_generation_prompt:
+            return self.vocabulary.decode(self.vocabulary.chat(chat_history))
+        *earlier, unfinished = chat_history  # the model is to continue the last message
+        return self.vocabulary.decode(self.vocabulary.chat(earlier)) + str(unfinished["content"])
 
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = True) -> Any:
         return super().loglikelihood(requests, disable_tqdm)
@@ -104,14 +109,15 @@ class Adapter(TemplateLM):  # type: ignore[misc]
             return log_likelihoods(self.model, opened, self.max_length, self.tokens_per_pass)
 
     def _generate(self, contexts: list[str], settings: dict[str, Any]) -> Iterator[str]:
-        stops, most, decoding = generation_settings(settings)
-        check_room(most, self.max_length)
-        prompts = [self.tok_encode(text)[most - self.max_length :] or [self.prefix_token_id] for text in contexts]
-        rows = max(1, 4 * self.tokens_per_pass // (most + max(map(len, prompts))))
+        stops, max_new_tokens, decoding = generation_settings(settings)
+        check_room(max_new_tokens, self.max_length)
+        room = self.max_length - max_new_tokens
+        prompts = [self.tok_encode(text)[-room:] or [self.prefix_token_id] for text in contexts]
+        rows = max(1, 4 * self.tokens_per_pass // (max_new_tokens + max(map(len, prompts))))
         for first in range(0, len(prompts), rows):
-            batch, stopping = prompts[first : first + rows], [_StopAt(stops, self.vocabulary)]
+            batch, stopping = prompts[first : first + rows], [_StopSequences(stops, self.vocabulary)]
             with self._running():
-                results = self.model.generate(batch, most, decoding=decoding, processors=stopping)
+                results = self.model.generate(batch, max_new_tokens, decoding=decoding, processors=stopping)
             for text in (self.vocabulary.text(result.tokens) for result in results):
                 yield text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
@@ -121,21 +127,23 @@ class Adapter(TemplateLM):  # type: ignore[misc]
             yield
 
 
-class _StopAt(Processor):
-    """Ends a row whose text holds a stop, which only saves time: the text is cut there afterwards anyway."""
+class _StopSequences(Processor):
+    """Forces EOS once a row's text holds a stop sequence. This only saves time: the text is cut there anyway."""
 
     def __init__(self, stops: list[str], tokenizer: Tokenizer) -> None:
         self.stops, self.tokenizer = stops, tokenizer
 
     def __call__(self, logits: Tensor, session: Session) -> Tensor:
-        for row, tokens in enumerate(session.generated.tolist() if session.eos else ()):
+        if not session.eos:
+            return logits
+        for row, tokens in enumerate(session.generated.tolist()):
             if any(stop in self.tokenizer.text(tokens) for stop in self.stops):
                 logits[row] = -float("inf")
                 logits[row, session.eos[0]] = 0
         return logits
 
 
-class Rehearsal(LM):  # type: ignore[misc]
+class DryRunModel(LM):  # type: ignore[misc]
     """A stand-in model for a dry run. It makes up its answers, and notes what it is asked."""
 
     def __init__(self) -> None:
@@ -150,7 +158,7 @@ class Rehearsal(LM):  # type: ignore[misc]
         return self._answer(requests, -1.0)
 
     def generate_until(self, requests: Sequence[Any]) -> list[Any]:
-        self.most_generated = max(generation_settings(request.args[1]).most for request in requests)
+        self.most_generated = max(generation_settings(request.args[1]).max_new_tokens for request in requests)
         return self._answer(requests, "an answer")
 
     def _answer(self, requests: Sequence[Any], answer: Any) -> list[Any]:

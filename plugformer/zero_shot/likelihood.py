@@ -36,6 +36,7 @@ def log_likelihoods(
     totals, greedy = [0.0] * len(requests), [True] * len(requests)
     for batch in _batches(sorted(rows, key=len, reverse=True), tokens_per_pass):
         windows = [(row, len(inputs), window) for row, inputs in enumerate(batch) for window in rows[inputs]]
+        # The row, position and token of each target.
         places = [(row, end - len(w.targets) + i, t) for row, end, w in windows for i, t in enumerate(w.targets)]
         scores, best = _score(model, batch, *torch.tensor(places, device=model.device).unbind(1))
         sizes = [len(window.targets) for *_, window in windows]
@@ -46,6 +47,7 @@ def log_likelihoods(
 
 
 def check_room(generated: int, length: int) -> None:
+    """Refuse a task whose `generated` tokens would fill the whole context `length`."""
     if generated >= length:
         raise ConfigError(
             f"A task generates {generated} tokens, which leaves its prompt no room in the {length} that the model "
@@ -56,7 +58,9 @@ def check_room(generated: int, length: int) -> None:
 def _batches(longest_first: list[Ids], tokens: int) -> Iterator[list[Ids]]:
     start = 0
     while start < len(longest_first):
-        yield longest_first[start : (start := start + max(1, tokens // len(longest_first[start])))]
+        rows = max(1, tokens // len(longest_first[start]))
+        yield longest_first[start : start + rows]
+        start += rows
 
 
 def _score(model: Model, batch: list[Ids], rows: Tensor, columns: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

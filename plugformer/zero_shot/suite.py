@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import same_noise
 from plugformer.composition.run import Eval
-from plugformer.identity.hashing import digest
+from plugformer.identity.data import benchmark_digests
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError, PlugformerError, suggest
 from plugformer.registry.extras import require
@@ -29,7 +29,7 @@ class _Score(NamedTuple):
 
 
 class Suite:
-    """Loaded tasks. A metric is called TASK/NAME, or TASK/NAME/FILTER where a task filters its answers.
+    """Loaded benchmark tasks. A metric is called TASK/NAME, or TASK/NAME/FILTER where a task filters its answers.
 
     Loading includes a dry run on made-up answers, to learn the metrics' names and to find faults before training.
     """
@@ -37,7 +37,7 @@ class Suite:
     def __init__(self, names: tuple[str, ...], path: str | None, limit: int | None, shots: int | None) -> None:
         with _task_errors(names):
             self.loaded, self.limit = _manager(names, path).load(list(names)), limit
-            from plugformer.zero_shot.adapter import Rehearsal
+            from plugformer.zero_shot.adapter import DryRunModel
 
             tasks = self.loaded["tasks"]
             for name, task in tasks.items():
@@ -46,28 +46,33 @@ class Suite:
                 own = task.get_config("num_fewshot")
                 keeps_own = shots is None or own == 0  # a task that is defined as zero-shot stays so
                 task.set_config(key="num_fewshot", value=(own or 0) if keeps_own else shots)
-            results = self._run(rehearsal := Rehearsal())
-            hashes = {name: _task_hash(task) for name, task in tasks.items()}
-        for name, group in self.loaded["groups"].items():
-            hashes[name] = digest([hashes[task.task_name] for task in group.get_all_tasks()])
-        self.characters, self.most_generated = rehearsal.characters, rehearsal.most_generated
+            dry_run = DryRunModel()
+            results = self._run(dry_run)
+            hashes = benchmark_digests(tasks, self.loaded["groups"])
+        self.characters, self.most_generated = dry_run.characters, dry_run.most_generated
         self.directions: dict[str, Literal["lower", "higher"]] = {}
         self.targets: dict[str, str] = {}
         """For each metric, a hash of all that its task asks and expects."""
         order = [*names, *hashes]
         for key, (task, metric, _) in sorted(_scores(results).items(), key=lambda item: order.index(item[1].task)):
             higher = results["higher_is_better"].get(task, {}).get(metric)
-            self.directions[key], self.targets[key] = "lower" if higher is False else "higher", hashes[task]
+            self.directions[key] = "lower" if higher is False else "higher"
+            self.targets[key] = hashes[task]
 
     def notes_for(self, tokenizer: Tokenizer) -> list[str]:
-        """Raises now what the tokenizer would raise only once the model has been trained."""
+        """Lines for the run's log. A tokenizer that cannot read the benchmarks is refused here, before training."""
         try:
             tokens = tokenizer.encode(" ".join(sorted(self.characters)))
         except InputError as error:
             raise InputError(f"eval.harness holds text that the tokenizer cannot read. {error}") from None
-        lossy = "Warning: the tokenizer reads some of eval.harness as its unknown token, which distorts the scores."
-        limited = f"eval.harness scores only the first {self.limit} rows of each task."
-        return [lossy] * (tokenizer.unknown_id in tokens) + [limited] * (self.limit is not None)
+        notes = []
+        if tokenizer.unknown_id in tokens:
+            notes.append(
+                "Warning: the tokenizer reads some of eval.harness as its unknown token, which distorts the scores."
+            )
+        if self.limit is not None:
+            notes.append(f"eval.harness scores only the first {self.limit} rows of each task.")
+        return notes
 
     def score(self, model: Model, tokenizer: Tokenizer, length: int) -> dict[str, float]:
         from plugformer.zero_shot.adapter import Adapter
@@ -93,7 +98,7 @@ def suite_for(settings: Eval) -> Suite | None:
 
 
 load_suite = lru_cache(maxsize=4)(Suite)
-"""Remembered, so that a sweep reads its tasks once; each command starts afresh."""
+"""Cached, so that a sweep reads its tasks once; each command starts afresh."""
 
 
 def _manager(names: tuple[str, ...], path: str | None) -> Any:
@@ -122,10 +127,6 @@ def _scores(results: Any) -> dict[str, _Score]:
                 suffix = "" if answer_filter == NO_FILTER else f"/{answer_filter}"
                 found[f"{task}/{metric}{suffix}"] = _Score(task, metric, float(value))
     return found
-
-
-def _task_hash(task: Any) -> str:
-    return digest([(request.args, request.doc, task.doc_to_target(request.doc)) for request in task.instances])
 
 
 @contextmanager

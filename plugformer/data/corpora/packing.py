@@ -1,10 +1,9 @@
-"""The one definition of a document's tokens, for training, scoring and prompting.
+"""Sequence packing: documents laid end to end in one stream of tokens, with BOS and EOS between them.
 
-A document opens with what its tokenizer puts before a prompt (a BOS), or else with EOS, and closes with EOS. Where
-EOS does both, one token closes a document and opens the next. A single stream gets the BOS alone.
+A document's "opening" is what its tokenizer puts before a prompt (a BOS), or else EOS. Every document closes with EOS.
+Where EOS does both jobs, one token closes a document and opens the next. Text without documents gets the BOS alone.
 """
 
-import hashlib
 import unicodedata
 from array import array
 from collections.abc import Iterable, Sequence
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 
 from plugformer.composition.spec import Tree
+from plugformer.identity.data import TextDigest
 from plugformer.registry.contracts.data import Passage
 from plugformer.registry.contracts.tokenizer import Tokenizer, with_opening
 
@@ -24,14 +24,14 @@ POSITION = "q"
 
 
 @dataclass(frozen=True)
-class Stream:
+class TokenStream:
     """One split's tokens. The arrays are NumPy's, perhaps mapped from files."""
 
     ids: Any
     starts: Any
-    """Where each opening begins. They are stored since a text may hold any token, as chat turns hold EOS."""
+    """The position of each document's opening. Searching for EOS would not do, since a text may itself hold EOS."""
     unscored: int
-    """How many tokens from each start on are never targets. 0 where the opening also closes the document before."""
+    """How many tokens of each opening are masked out of the loss. 0 where it is the previous document's EOS."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -54,14 +54,14 @@ class Stream:
         return torch.from_numpy(np.where(latest < 0, len(self), positions - self.starts[latest]))
 
     def last_start(self, after: int, position: int) -> int | None:
-        """The latest opening that is later than `after`, up to and with `position`."""
+        """The last document start in the range (`after`, `position`], if there is one."""
         index = int(np.searchsorted(self.starts, position, "right"))
         return int(self.starts[index - 1]) if index and self.starts[index - 1] > after else None
 
 
 @dataclass(frozen=True)
-class MarkedStream(Stream):
-    """Tokens that another program wrote. It stored no openings, so each `boundary` token is taken for one."""
+class PretokenisedStream(TokenStream):
+    """Tokens that another program wrote. Documents are taken to start at each `boundary` token."""
 
     boundary: int
 
@@ -76,53 +76,79 @@ class MarkedStream(Stream):
 
 @dataclass(frozen=True)
 class Corpus:
-    training: Stream
-    held_out: Stream
+    """The training and validation splits as token streams."""
+
+    training: TokenStream
+    held_out: TokenStream
     held_out_bytes: int | None
-    """None where the text is not known."""
+    """The size of the validation text in UTF-8, for bits per byte. None where the text is not known."""
     held_out_hash: str
     """A hash of the held-out text, so the same under every tokenizer."""
     lossless: bool
     """Whether the held-out tokens give their text back."""
     opening: tuple[int, ...]
+    """The tokens that start each document, or the whole stream."""
     boundary: int | None
     """The token that closes each document; None in a single stream."""
     notes: list[str]
 
 
-def write_split(
-    text: Iterable[Passage], tokenizer: Tokenizer, bos: list[int], dtype: str, files: Sequence[IO[bytes]], scored: bool
+def pack_split(
+    text: Iterable[Passage],
+    tokenizer: Tokenizer,
+    bos: list[int],
+    dtype: str,
+    files: Sequence[IO[bytes]],
+    check_lossless: bool,
 ) -> Tree:
-    """Write the framed tokens and the openings' positions to two files, and return what was counted on the way.
+    """Write a split's packed tokens to one file and its documents' positions to another, and return its statistics.
 
-    Only a `scored` split is decoded again, to see whether its tokens keep all of its text.
+    With `check_lossless`, each passage is decoded again, to see whether its tokens keep all of its text.
     """
-    (ids, starts), digest = files, hashlib.sha256()
-    facts: Tree = {"size": 0, "starts": 0, "documents": 0, "bytes": 0, "unknown": 0, "closed": 0, "lossless": scored}
+    ids_file, starts_file = files
+    text_hash = TextDigest()
+    stats: Tree = {
+        "size": 0,
+        "starts": 0,
+        "documents": 0,
+        "bytes": 0,
+        "unknown": 0,
+        "closed": 0,  # documents whose own text ends in EOS
+        "lossless": check_lossless,
+    }
 
     def write(tokens: list[int], opens: bool = False) -> None:
         if opens:
-            starts.write(array(POSITION, [facts["size"]]))
-        ids.write(array(dtype, tokens))
-        facts["size"], facts["starts"] = facts["size"] + len(tokens), facts["starts"] + opens
+            starts_file.write(array(POSITION, [stats["size"]]))
+            stats["starts"] += 1
+        ids_file.write(array(dtype, tokens))
+        stats["size"] += len(tokens)
 
     for passage in text:
-        tokens, opening = tokenizer.encode(passage.text), [] if facts["size"] else bos
+        tokens = tokenizer.encode(passage.text)
+        is_first = stats["size"] == 0
         if passage.opens:
-            closing = [tokenizer.reserve("eos")]
-            opening = bos or closing
-            if facts["size"] and opening != closing:
-                write(closing)
-            facts["closed"] += tokens[-1:] == closing
+            eos = [tokenizer.reserve("eos")]
+            opening = bos or eos
+            if not is_first and opening != eos:  # otherwise this opening also closes the previous document
+                write(eos)
+            stats["documents"] += 1
+            if tokens[-1:] == eos:
+                stats["closed"] += 1
+        else:
+            opening = bos if is_first else []
         write(with_opening(opening, tokens), opens=bool(opening))
-        facts["documents"] += passage.opens
-        facts["bytes"] += len(raw := passage.text.encode())
-        facts["lossless"] = facts["lossless"] and _normalised(tokenizer.decode(tokens)) == _normalised(passage.text)
-        digest.update(b"\xfe" * passage.opens + raw)
-        facts["unknown"] += 0 if tokenizer.unknown_id is None else tokens.count(tokenizer.unknown_id)
-    if facts["documents"]:
-        write(closing, opens=(bos or closing) == closing)
-    return facts | {"text_hash": digest.hexdigest()[:16]}
+
+        text_hash.add(passage)
+        stats["bytes"] += len(passage.text.encode())
+        if stats["lossless"]:
+            stats["lossless"] = _normalised(tokenizer.decode(tokens)) == _normalised(passage.text)
+        if tokenizer.unknown_id is not None:
+            stats["unknown"] += tokens.count(tokenizer.unknown_id)
+    if stats["documents"]:
+        eos = [tokenizer.reserve("eos")]
+        write(eos, opens=not bos or bos == eos)
+    return stats | {"text_hash": text_hash.value()}
 
 
 def _normalised(text: str) -> str:

@@ -1,7 +1,5 @@
-"""Text as one stream of token ids. A large corpus is tokenised once, into files that are then memory-mapped."""
+"""Tokenising text into a corpus. A large one goes into the token cache once, and is then memory-mapped."""
 
-import hashlib
-import inspect
 import io
 import json
 import math
@@ -16,17 +14,19 @@ import numpy as np
 from filelock import FileLock
 
 from plugformer.composition.spec import Tree
-from plugformer.data.corpora.packing import POSITION, Corpus, Stream, write_split
+from plugformer.data.corpora.packing import POSITION, Corpus, TokenStream, pack_split
 from plugformer.data.readers.splits import FileData
+from plugformer.identity.data import token_cache_key
 from plugformer.registry.contracts.data import Passage, TextData, passages
 from plugformer.registry.contracts.tokenizer import Tokenizer, with_opening
 from plugformer.registry.errors import InputError
 from plugformer.utils.storage import replacing, write_json
 
 FORMAT = 2
+"""The layout of a cache entry. It is part of the entry's key, so entries of another layout are never read."""
 CACHED_ABOVE = 4_000_000
 """A corpus of more characters than this is cached on disk. A smaller one is tokenised in memory each time."""
-MOST_FITTED = 32_000_000
+MAX_FITTED_CHARACTERS = 32_000_000
 """A vocabulary is learnt from about this many characters at most, which bounds the memory that learning takes."""
 FILES = ("training", "training-starts", "held_out", "held_out-starts")
 
@@ -43,15 +43,16 @@ def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True) -> Corpus:
 
 
 def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool) -> Corpus:
-    entry = cache_folder() / _cache_key(data, tokenizer, bos)
+    entry = cache_folder() / token_cache_key(FORMAT, data, tokenizer, bos)
     if (cached := _from_cache(entry, data, tokenizer)) is not None:
         return cached
     texts = [passages(text) for text in data.texts()]
-    if not any(size > CACHED_ABOVE for size in accumulate(len(passage.text) for passage in chain(*texts))):
+    sizes_so_far = accumulate(len(passage.text) for passage in chain(*texts))
+    if not any(size > CACHED_ABOVE for size in sizes_so_far):  # this reads only the start of a large corpus
         buffers = [io.BytesIO() for _ in FILES]
-        facts = _encode(texts, tokenizer, bos, buffers)
-        arrays = [np.frombuffer(b.getvalue(), dtype) for b, (dtype, _) in zip(buffers, _layout(facts), strict=True)]
-        return _corpus(facts, arrays, data, tokenizer)
+        metadata = _encode(texts, tokenizer, bos, buffers)
+        arrays = [np.frombuffer(b.getvalue(), dtype) for b, (dtype, _) in zip(buffers, _layout(metadata), strict=True)]
+        return _corpus(metadata, arrays, data, tokenizer)
     entry.mkdir(parents=True, exist_ok=True)
     with FileLock(entry / ".lock"):  # the other ranks and jobs wait, and then find it done
         if (cached := _from_cache(entry, data, tokenizer)) is None:
@@ -59,9 +60,11 @@ def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool) -> Corpus:
                 leftover.unlink()
             with ExitStack() as stack:
                 paths = [stack.enter_context(replacing(entry / name)) for name in FILES]
-                facts = _encode(texts, tokenizer, bos, [stack.enter_context(path.open("wb")) for path in paths])
-            facts["notes"] += dict.fromkeys(data.notes)  # stored, since a cache hit does not read the source again
-            write_json(entry / "corpus.json", facts | {"tokenizer": None if tokenizer.restored else tokenizer.state()})
+                metadata = _encode(texts, tokenizer, bos, [stack.enter_context(path.open("wb")) for path in paths])
+            metadata["notes"] += dict.fromkeys(data.notes)  # stored, since a cache hit does not read the source again
+            write_json(
+                entry / "corpus.json", metadata | {"tokenizer": None if tokenizer.restored else tokenizer.state()}
+            )
             cached = _from_cache(entry, data, tokenizer)
     assert cached is not None
     return cached
@@ -72,51 +75,44 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PLUGFORMER_CACHE") or default).expanduser() / "tokens"
 
 
-def _cache_key(data: TextData, tokenizer: Tokenizer, bos: bool) -> str:
-    try:  # a tokenizer that is being worked on must not be served its old tokens
-        code = Path(inspect.getfile(type(tokenizer))).read_bytes()
-    except (OSError, TypeError):
-        code = repr(id(type(tokenizer))).encode()
-    state = json.dumps([tokenizer.state(), tokenizer.reserved]) if tokenizer.restored else None
-    parts = (FORMAT, data.fingerprint(), tokenizer.choice, state, code, bos, tokenizer.trained_opening)
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
 def _from_cache(entry: Path, data: TextData, tokenizer: Tokenizer) -> Corpus | None:
     """None if the entry is missing or damaged."""
     try:
-        facts = json.loads((entry / "corpus.json").read_text("utf-8"))
+        metadata = json.loads((entry / "corpus.json").read_text("utf-8"))
         arrays = [
             np.memmap(entry / name, dtype, "r", shape=(size,)) if size else np.empty(0, dtype)
-            for name, (dtype, size) in zip(FILES, _layout(facts), strict=True)
+            for name, (dtype, size) in zip(FILES, _layout(metadata), strict=True)
         ]
     except (OSError, ValueError, KeyError, TypeError):
         return None
     if not tokenizer.restored:
-        tokenizer.restore(facts["tokenizer"])
-    facts["notes"].append(f"The tokens are cached in {entry}.")
-    return _corpus(facts, arrays, data, tokenizer)
+        tokenizer.restore(metadata["tokenizer"])
+    metadata["notes"].append(f"The tokens are cached in {entry}.")
+    return _corpus(metadata, arrays, data, tokenizer)
 
 
-def _layout(facts: Tree) -> list[tuple[str, int]]:
+def _layout(metadata: Tree) -> list[tuple[str, int]]:
     """The type and the length of what each of `FILES` holds."""
-    return [pair for s in facts["splits"] for pair in ((facts["dtype"], s["size"]), (POSITION, s["starts"]))]
+    layout = []
+    for split in metadata["splits"]:
+        layout += [(metadata["dtype"], split["size"]), (POSITION, split["starts"])]
+    return layout
 
 
-def _corpus(facts: Tree, arrays: list[Any], data: TextData, tokenizer: Tokenizer) -> Corpus:
-    training, held_out = facts["splits"]
+def _corpus(metadata: Tree, arrays: list[Any], data: TextData, tokenizer: Tokenizer) -> Corpus:
+    training, held_out = metadata["splits"]
     boundary = tokenizer.reserve("eos") if training["documents"] or held_out["documents"] else None
-    opening = tuple(facts["bos"] or ([] if boundary is None else [boundary]))
+    opening = tuple(metadata["bos"] or ([] if boundary is None else [boundary]))
     unscored = 0 if opening == (boundary,) else len(opening)
     return Corpus(
-        Stream(arrays[0], arrays[1], unscored),
-        Stream(arrays[2], arrays[3], unscored),
-        held_out["bytes"],
-        held_out["text_hash"],
-        held_out["lossless"] and not held_out["unknown"],
-        opening,
-        boundary,
-        [*_notes(training, held_out, data), *facts["notes"]],
+        training=TokenStream(arrays[0], arrays[1], unscored),
+        held_out=TokenStream(arrays[2], arrays[3], unscored),
+        held_out_bytes=held_out["bytes"],
+        held_out_hash=held_out["text_hash"],
+        lossless=held_out["lossless"] and not held_out["unknown"],
+        opening=opening,
+        boundary=boundary,
+        notes=[*_notes(training, held_out, data), *metadata["notes"]],
     )
 
 
@@ -126,7 +122,7 @@ def _notes(training: Tree, held_out: Tree, data: TextData) -> Iterator[str]:
     yield f"{training['size']:,} training and {held_out['size']:,} validation tokens{packed}."
     for name, split in (("training", training), ("validation", held_out)):
         if split["unknown"]:
-            yield unknown_share(split["unknown"], split["size"], f"{name} tokens")
+            yield unknown_tokens_note(split["unknown"], split["size"], f"{name} tokens")
     if closed := training["closed"] + held_out["closed"]:
         yield (
             f"Warning: {closed:,} document(s) end in EOS already. Each is closed with another, which is scored too. "
@@ -141,7 +137,7 @@ def _notes(training: Tree, held_out: Tree, data: TextData) -> Iterator[str]:
             )
 
 
-def unknown_share(unknown: int, total: int, what: str) -> str:
+def unknown_tokens_note(unknown: int, total: int, what: str) -> str:
     return f"{unknown / total:.1%} of the {what} ({unknown:,}) are the tokenizer's unknown token."
 
 
@@ -149,17 +145,17 @@ def _encode(texts: list[Iterable[Passage]], tokenizer: Tokenizer, bos: bool, fil
     notes = [] if tokenizer.restored else fit_to_sample(tokenizer, *texts)
     dtype = "H" if tokenizer.total_size < 2**16 else "I"  # 16 or 32 bits, to both NumPy and `array`
     opening = with_opening(tokenizer.trained_opening, tokenizer.prompt("")) if bos else []
-    training = write_split(texts[0], tokenizer, opening, dtype, files[:2], scored=False)
-    held_out = write_split(texts[1], tokenizer, opening, dtype, files[2:], scored=True)
+    training = pack_split(texts[0], tokenizer, opening, dtype, files[:2], check_lossless=False)
+    held_out = pack_split(texts[1], tokenizer, opening, dtype, files[2:], check_lossless=True)
     return {"format": FORMAT, "dtype": dtype, "bos": opening, "splits": [training, held_out], "notes": notes}
 
 
 def fit_to_sample(tokenizer: Tokenizer, training: Iterable[Passage], held_out: Iterable[Passage]) -> list[str]:
-    """Fit on every nth training passage, up to `MOST_FITTED` characters, and return notes for the log.
+    """Train the tokenizer on every nth training passage, up to `MAX_FITTED_CHARACTERS`. Returns notes for the log.
 
     The other passages are passed with the held-out ones, so that a character tokenizer still meets every character.
     """
-    stride = max(1, math.ceil(sum(len(passage.text) for passage in training) / MOST_FITTED))
+    stride = max(1, math.ceil(sum(len(passage.text) for passage in training) / MAX_FITTED_CHARACTERS))
 
     def sample(chosen: bool) -> Iterator[str]:
         return (passage.text for index, passage in enumerate(training) if (index % stride == 0) == chosen)

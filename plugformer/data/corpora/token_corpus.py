@@ -1,12 +1,12 @@
-"""A corpus from ids that were tokenised elsewhere."""
+"""A corpus from pre-tokenised data."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from plugformer.data.corpora.packing import Corpus, MarkedStream, Stream
+from plugformer.data.corpora.packing import Corpus, PretokenisedStream, TokenStream
+from plugformer.identity.data import token_ids_digest
 from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError
@@ -14,23 +14,23 @@ from plugformer.registry.errors import ConfigError, InputError
 CHUNK = 1 << 18
 
 
-def adopt(data: TokenData, tokenizer: Tokenizer) -> Corpus:
+def pretokenised_corpus(data: TokenData, tokenizer: Tokenizer) -> Corpus:
     """A corpus of the ids as they are, after one pass to check that all are within the vocabulary."""
     if not tokenizer.restored:
-        refuse_learning(tokenizer)
+        require_fixed_vocabulary(tokenizer)
         tokenizer.fit([], [])
     splits, boundary = data.tokens(), data.boundary
     has_boundary = [_check(ids, tokenizer.total_size, boundary) for ids in splits]
     if boundary is not None and not any(has_boundary):
         raise InputError(f"data.boundary={boundary}, but the data holds no such token. Leave it out.")
     training, held_out = (
-        Stream(ids, (), 0) if boundary is None else MarkedStream(ids, (), 0, boundary) for ids in splits
+        TokenStream(ids, (), 0) if boundary is None else PretokenisedStream(ids, (), 0, boundary) for ids in splits
     )
     return Corpus(
         training,
         held_out,
         held_out_bytes=None,
-        held_out_hash=_hash(held_out.ids),
+        held_out_hash=token_ids_digest(_chunks(held_out.ids)),
         lossless=False,
         opening=() if boundary is None else (boundary,),
         boundary=boundary,
@@ -38,7 +38,7 @@ def adopt(data: TokenData, tokenizer: Tokenizer) -> Corpus:
     )
 
 
-def refuse_learning(tokenizer: Tokenizer) -> None:
+def require_fixed_vocabulary(tokenizer: Tokenizer) -> None:
     if tokenizer.learns_vocabulary:
         raise ConfigError(
             "This data is tokenised already, so no tokenizer can learn its vocabulary from it. Give vocab_size=N, or "
@@ -61,11 +61,3 @@ def _check(ids: Any, vocab_size: int, boundary: int | None) -> bool:
             )
         has_boundary = has_boundary or (boundary is not None and boundary in chunk)
     return has_boundary
-
-
-def _hash(ids: Any) -> str:
-    """A hash of the ids that does not depend on the dtype they are stored in."""
-    digest = hashlib.sha256()
-    for chunk in _chunks(ids):
-        digest.update(chunk.astype("<u4").data)
-    return digest.hexdigest()[:16]

@@ -1,1 +1,1 @@
-"""The sources behind `data=`, which read users' files."""
+"""The sources behind `data=`, one file format to a module. `splits.py` holds the train/validation split."""

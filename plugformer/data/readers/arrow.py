@@ -29,7 +29,7 @@ INDEX = "__index_level_"
 
 
 class Parquet(Records):
-    """Parquet or Arrow: a file, or a folder of them such as `save_to_disk` of the datasets library writes."""
+    """A Parquet file, or a folder of Parquet or Arrow files such as Hugging Face datasets' `save_to_disk` writes."""
 
     def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
         return (row for file in self._files(path) for row in _rows(file, None, _partition(file, path)))
@@ -57,7 +57,7 @@ class Parquet(Records):
 
 
 class Arrow(Parquet):
-    """The same reader as `parquet`, which knows Arrow's files by itself."""
+    """An Arrow or Feather file. It is the same reader as `parquet`, which detects the format."""
 
 
 def _is_data_file(file: Path) -> bool:
@@ -70,7 +70,7 @@ def _is_data_file(file: Path) -> bool:
 
 
 def _partition(file: Path, top: Path) -> dict[str, str]:
-    """The columns that a partitioned dataset keeps in its folders' names, as in label=good/part-0.parquet."""
+    """The columns that a Hive-partitioned dataset keeps in its folders' names, as in label=good/part-0.parquet."""
     pairs = (folder.partition("=") for folder in (file.relative_to(top).parts[:-1] if top.is_dir() else ()))
     return {name: unquote(value) for name, equals, value in pairs if equals}
 
@@ -83,7 +83,8 @@ def _rows(file: Path, wanted: Sequence[str] | None, common: dict[str, str]) -> I
             batch = batch.select(_columns(batch.schema.names, wanted, file))
             for first in range(0, batch.num_rows, ROWS):
                 for record in batch.slice(first, ROWS).to_pylist():
-                    yield f"{file}, row {(number := number + 1)}", record | common
+                    number += 1
+                    yield f"{file}, row {number}", record | common
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{file} is damaged or cut short: {str(error).strip()}") from None
 
@@ -103,9 +104,12 @@ def _batches(arrow: Any, file: Path, wanted: Sequence[str] | None) -> Iterator[A
     elif head.startswith(ARROW_STREAM):
         with arrow.OSFile(str(file)) as source:
             yield from arrow.ipc.open_stream(source)
+    elif head.startswith(b"version "):
+        raise InputError(
+            f"{file} is neither Parquet nor Arrow. It is a pointer of Git LFS: fetch the file with `git lfs pull`."
+        )
     else:
-        pointer = "It is a pointer of Git LFS: fetch the file with `git lfs pull`." * head.startswith(b"version ")
-        raise InputError(f"{file} is neither Parquet nor Arrow. {pointer or advice(file, 'parquet')}".strip())
+        raise InputError(f"{file} is neither Parquet nor Arrow. {advice(file, 'parquet')}".strip())
 
 
 def _columns(names: Sequence[str], wanted: Sequence[str] | None, file: Path) -> list[str]:

@@ -19,26 +19,26 @@ NAMES = {
     "tags": "tags tag nertags ner labels label",
     "image": "image file filename path",
 }
-"""The usual names of each field, best first, as `plain` writes them."""
-ABOUT_THE_ROW = re.compile(
+"""The usual names of each field, best first, as `name_key` writes them."""
+METADATA_NAME = re.compile(
     r"(.*[\W_])?(id|ids|idx|index|uid|uuid|guid|url|date|time|timestamp|split|fold)|.*(?-i:[a-z]I[dD])"
     r"|#|no\.?|row|unnamed: ?\d+|lang|language|user|username",
     re.IGNORECASE,
 )
 """Names of columns that number or describe a row, and are not its content."""
-UNLIKE = {
+NEVER_READ_AS = {
     **dict.fromkeys(("text", "pair", "source", "words", "image"), ("label", "score", "tags")),
     **dict.fromkeys(("label", "score", "tags"), ("text", "pair", "words")),
 }
 """For each field, the fields that it must not be mistaken for: a column called `label` is never read as the text."""
-DEEPEST, MOST_ITEMS = 8, 8
+MAX_DEPTH, MAX_ITEMS = 8, 8
 """How far into a record, and into a list in it, a key may reach."""
 
 Key = tuple[str | int, ...]
-"""The way to a value. `translation.en` is ("translation", "en"), and `answers.0` is ("answers", 0)."""
+"""The path to a nested value. `translation.en` is ("translation", "en"), and `answers.0` is ("answers", 0)."""
 
 
-def plain(name: str) -> str:
+def name_key(name: str) -> str:
     """A column's name without case, spaces, `_` or `-`, for comparing."""
     return re.sub(r"[\s_-]", "", name).casefold()
 
@@ -59,11 +59,13 @@ def choose_columns(
         if len(columns) != len(fields):
             raise InputError(f"data.columns={list(columns)} must give one column for each of: {', '.join(fields)}.")
         return [_find(column, names, width, where) for column in columns]
-    keys, found = [plain(name) for name in names or ()], dict[str, int]()
+    keys = [name_key(name) for name in names or ()]
+    found: dict[str, int] = {}
     for field in fields:
         matches = [i for name in NAMES.get(field, field).split() for i, key in enumerate(keys) if key == name]
-        if (matches := [i for i in matches if i not in found.values()]) and keys.count(keys[matches[0]]) == 1:
-            found[field] = matches[0]
+        free = [i for i in matches if i not in found.values()]
+        if free and keys.count(keys[free[0]]) == 1:  # a name that two columns share settles nothing
+            found[field] = free[0]
     spare = [index for index in range(width) if index not in found.values()]
     missing = [field for field in fields if field not in found]
     if missing and len(spare) != len(missing):
@@ -83,9 +85,12 @@ def choose_columns(
 
 
 def _name_contradicts(name: str, field: str) -> bool:
-    other_fields = usual_names(UNLIKE.get(field, ())) - usual_names(["target"])  # a target may be a text or a label
-    numbers_classes = field in ("label", "tags") and plain(name).startswith(tuple(usual_names([field])))  # label_id
-    return plain(name) in other_fields or (bool(ABOUT_THE_ROW.fullmatch(name.strip())) and not numbers_classes)
+    """Whether a column's name says that it holds another field, or metadata."""
+    other_fields = usual_names(NEVER_READ_AS.get(field, ())) - usual_names(
+        ["target"]
+    )  # a target may be a text or a label
+    numbers_classes = field in ("label", "tags") and name_key(name).startswith(tuple(usual_names([field])))  # label_id
+    return name_key(name) in other_fields or (bool(METADATA_NAME.fullmatch(name.strip())) and not numbers_classes)
 
 
 def _find(column: Column, names: Sequence[str] | None, width: int, where: str) -> int:
@@ -93,17 +98,23 @@ def _find(column: Column, names: Sequence[str] | None, width: int, where: str) -
         if not -width <= column < width:
             raise InputError(f"data.columns holds {column}, but {where} has the columns 0 to {width - 1}.")
         return column % width
-    matches = [index for index, name in enumerate(names or ()) if plain(name) == plain(column)]
+    matches = [index for index, name in enumerate(names or ()) if name_key(name) == name_key(column)]
     if len(matches) != 1:
         problem = "several" if matches else "none"
         raise InputError(f"data.columns holds {column!r}, and {where} has {problem}. {suggest(column, names or ())}")
     return matches[0]
 
 
-def left_out(names: Sequence[str], chosen: Sequence[int]) -> str:
+def unread_columns_note(names: Sequence[str], chosen: Sequence[int]) -> str:
     """A sentence for the log that lists the columns that were not chosen; empty if all were."""
     unused = [name for index, name in enumerate(names) if name and index not in chosen]
-    return f" Not read: {', '.join(unused[:8])}{', ...' * (len(unused) > 8)}." if unused else ""
+    return f" Not read: {first_few(unused)}." if unused else ""
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Up to eight names for a message, with an ellipsis if there are more."""
+    shown = ", ".join(names[:8])
+    return f"{shown}, ..." if len(names) > 8 else shown
 
 
 def choose_keys(
@@ -125,7 +136,7 @@ def choose_keys(
     names, keys = [*outer, *nested], [*((name,) for name in outer), *nested.values()]
     roles = (f"{field} from the key {names[index]}" for field, index in zip(fields, chosen, strict=True))
     touched = [outer.index(str(keys[index][0])) for index in chosen]
-    return [keys[index] for index in chosen], f"{', '.join(roles)}.{left_out(outer, touched)}"
+    return [keys[index] for index in chosen], f"{', '.join(roles)}.{unread_columns_note(outer, touched)}"
 
 
 def value_at(value: Any, key: Key) -> Any:
@@ -142,9 +153,10 @@ def value_at(value: Any, key: Key) -> Any:
     return value
 
 
-def _keys(value: Any, way: Key = ()) -> Iterator[Key]:
-    if len(way) == DEEPEST or not isinstance(value, dict | list):
+def _keys(value: Any, prefix: Key = ()) -> Iterator[Key]:
+    """The key of everything inside `value`, which itself lies at `prefix`."""
+    if len(prefix) == MAX_DEPTH or not isinstance(value, dict | list):
         return
-    for part, item in value.items() if isinstance(value, dict) else enumerate(value[:MOST_ITEMS]):
-        yield (*way, part)
-        yield from _keys(item, (*way, part))
+    for part, item in value.items() if isinstance(value, dict) else enumerate(value[:MAX_ITEMS]):
+        yield (*prefix, part)
+        yield from _keys(item, (*prefix, part))

@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from plugformer.data.readers.columns import plain, usual_names
+from plugformer.data.readers.columns import name_key, usual_names
 from plugformer.data.readers.files import read_text
 from plugformer.data.readers.splits import FileExamples
 from plugformer.data.readers.tables import unquoted
@@ -26,9 +26,10 @@ Rows = dict[int, list[str]]
 
 
 class Conll(FileExamples):
-    """Words and their tags, from the first and last columns unless `columns` gives other positions.
+    """A CoNLL or CoNLL-U file: a word and its tag on each line.
 
-    In CoNLL-U they are FORM and UPOS, and ranges and empty nodes are left out.
+    They come from the first and last columns unless `columns` gives other positions. In CoNLL-U they are FORM and
+    UPOS, and ranges and empty nodes are left out.
     """
 
     def __init__(self, *, columns: tuple[int, int] = OUTERMOST, **files: Any) -> None:
@@ -45,7 +46,7 @@ class Conll(FileExamples):
         delimiter = max(DELIMITERS, key=lambda candidate: sum(candidate in line for line in uncommented))
         rows = {number: _cells(line, delimiter) for number, line in enumerate(lines, 1)}
         names = _conllu_names(lines, rows)
-        kept, width, columns = self._conllu(path, rows, names) if names else self._plain(path, rows)
+        kept, width, columns = self._conllu(path, rows, names) if names else self._plain_conll(path, rows)
         for number, cells in kept.items():
             if cells and (len(cells) != width or not all(cells[column] for column in columns)):
                 raise InputError(
@@ -68,7 +69,7 @@ class Conll(FileExamples):
         self.notes.append(f"{path}: words from {word}, tags from {tag}.")
         return examples
 
-    def _plain(self, path: Path, rows: Rows) -> tuple[Rows, int, tuple[int, int]]:
+    def _plain_conll(self, path: Path, rows: Rows) -> tuple[Rows, int, tuple[int, int]]:
         """The rows that are words or end a sentence, their width, and the columns to read."""
         widths = Counter(len(cells) for cells in rows.values() if cells)
         width = widths.most_common(1)[0][0] if widths else 2
@@ -93,7 +94,7 @@ class Conll(FileExamples):
             raise InputError(f"{path} has {width} column(s), too few for a word and a tag at {list(self.columns)}.")
 
     def _is_header(self, cells: list[str]) -> bool:
-        return all(plain(cells[c]) in usual_names([field]) for c, field in zip(self.columns, FIELDS, strict=True))
+        return all(name_key(cells[c]) in usual_names([field]) for c, field in zip(self.columns, FIELDS, strict=True))
 
 
 def _conllu_names(lines: list[str], rows: Rows) -> Sequence[str]:

@@ -1,4 +1,4 @@
-"""The forms in which conversations are saved, each as a list of messages."""
+"""Chat and instruction data as lists of messages: the OpenAI, ShareGPT, Alpaca and prompt/completion formats."""
 
 import json
 import re
@@ -39,16 +39,21 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
         turns = all(isinstance(item, dict) for item in row)
         row = {"messages": row} if turns else dict(zip(named_by_position(len(row)), row, strict=True))
     keys = {str(key).strip().casefold(): key for key in row}
-    found = {field: [keys[name] for name in names if name in keys] for field, names in NAMES.items()}
-    used = {field: next((k for k in its if row[k] is not None), its[0]) for field, its in found.items() if its}
+    used = {}  # the row's key for each field
+    for field, names in NAMES.items():
+        if candidates := [keys[name] for name in names if name in keys]:
+            used[field] = next((key for key in candidates if row[key] is not None), candidates[0])
     values = {field: row[key] for field, key in used.items()}
     # Where a row has both, the prompt only repeats the instruction in some model's template, so it is not read.
-    asking = [field for field in ("instruction" if "instruction" in used else "prompt", "input") if field in used]
+    question = "instruction" if "instruction" in used else "prompt"
+    asking = [field for field in (question, "input") if field in used]
     if "messages" in used and (values["messages"] is not None or "reply" not in used):
         fields, messages = ["messages"], _turns(values["messages"], where)
     elif "reply" in used and asking:
         fields = [*asking, "reply"]
-        messages = _exchange([values[field] for field in asking], values["reply"], "instruction" not in used, where)
+        messages = _prompt_and_reply(
+            [values[field] for field in asking], values["reply"], "instruction" not in used, where
+        )
     else:
         raise InputError(
             f"{where} has {', '.join(map(repr, row))}, and a conversation is made of: {FORMS}. If they have other "
@@ -58,14 +63,18 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
         messages.insert(0, {"role": "system", "content": system})
     read = [used[field] for field in ("system", *fields) if field in used]
     unread = [str(key) for key in row if key and key not in read]
-    summary = f"conversations from {', '.join(read)}." + f" Not read: {', '.join(unread[:8])}." * bool(unread)
+    summary = f"conversations from {', '.join(read)}."
+    if unread:
+        summary += f" Not read: {', '.join(unread[:8])}."
     empty = any(not message["content"].strip() and "tool_calls" not in message for message in messages[-2:])
-    return None if empty or not messages else messages, summary
+    if empty or not messages:
+        return None, summary
+    return messages, summary
 
 
-def _exchange(prompts: list[Any], reply: Any, continues: bool, where: str) -> list[Message]:
+def _prompt_and_reply(prompts: list[Any], reply: Any, continues: bool, where: str) -> list[Message]:
     """A prompt and its reply as messages. Either may be a list of messages; the prompt's are not trained on."""
-    prompts, reply = [_if_turns(prompts[0]), *prompts[1:]], _if_turns(reply)
+    prompts, reply = [_parse_if_messages(prompts[0]), *prompts[1:]], _parse_if_messages(reply)
     if isinstance(prompts[0], list):
         asked = [{**turn, "weight": 0} for turn in _turns(prompts[0], where)]
     else:
@@ -78,7 +87,7 @@ def _exchange(prompts: list[Any], reply: Any, continues: bool, where: str) -> li
     return [*asked, {"role": "assistant", "content": _text(reply, where), **marks}]
 
 
-def _if_turns(value: Any) -> Any:
+def _parse_if_messages(value: Any) -> Any:
     """The messages, if `value` is a JSON list of them as a CSV cell would hold it; otherwise `value` itself."""
     if isinstance(value, str) and re.match(r'\[\s*\{\s*"(role|content)"', value):
         with suppress(ValueError, RecursionError):

@@ -3,7 +3,6 @@
 import bz2
 import glob
 import gzip
-import hashlib
 import io
 import lzma
 import zlib
@@ -13,12 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from plugformer.identity.data import files_digest
 from plugformer.registry.errors import InputError
 from plugformer.registry.extras import require
 from plugformer.registry.limits import LARGEST_FILE
 
 LLMC_TYPES = {20240520: "uint16", 20240801: "uint32"}
-"""The type of a token, by the number that opens a file of llm.c."""
+"""The type of a token, by the magic number of an llm.c token file."""
 NPY, PARQUET, ARROW_FILE, ARROW_STREAM = b"\x93NUMPY", b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 SUFFIXES = {
     "text": (".txt", ".md"),
@@ -85,7 +85,7 @@ def advice(path: Path, failed: str = "") -> str:
     return "" if reader in (None, failed) else f"By its name, it is a file for data={reader}."
 
 
-class _WithoutNul(io.BufferedReader):
+class _RefusingNul(io.BufferedReader):
     """NUL is valid UTF-8, so UTF-16 and files of token ids would otherwise pass for text."""
 
     def __init__(self, path: Path) -> None:
@@ -110,10 +110,13 @@ def open_text(path: str | Path, key: str = "") -> Iterator[TextIO]:
     """A UTF-8 file, decompressed, with any line ends as newlines and no byte-order mark. `key` names it in messages."""
     path = Path(path).expanduser()
     try:
-        with io.TextIOWrapper(_WithoutNul(path), encoding="utf-8-sig") as file:
+        with io.TextIOWrapper(_RefusingNul(path), encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError as error:
-        where, fix = ("", known) if (known := _binary_advice(path)) else (_bad_line(path), "Save it as UTF-8.")
+        if fix := _binary_advice(path):
+            where = ""
+        else:
+            where, fix = _first_undecodable_line(path), "Save it as UTF-8."
         raise InputError(f"{key}{path}{where} is not UTF-8 text ({error.reason}). {fix}") from None
     except DAMAGED as error:
         raise InputError(f"{key}{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
@@ -129,7 +132,7 @@ def read_text(path: str | Path, key: str = "") -> str:
 
 
 def files_under(path: Path) -> list[Path]:
-    """A file, those in a folder at any depth, or those that a pattern matches: by name, and without hidden ones."""
+    """The files that a path stands for, sorted: itself, a folder's visible files at any depth, or a glob's matches."""
     if path.is_file():
         return [path]
     if not path.exists() and (matches := sorted(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
@@ -149,23 +152,25 @@ def reader_of(path: Path) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def hash_files(paths: Iterable[Path], *settings: object) -> str:
-    """A hash of the contents and `settings`. Only names relative to each path count, so the data may be moved."""
-    digest = hashlib.sha256(repr(settings).encode())
-    for path in paths:
-        for file in files_under(path):
-            with file.open("rb") as stream:
-                name = file.relative_to(path) if path.exists() else Path(file.name)
-                digest.update(bytes(name) + hashlib.file_digest(stream, "sha256").digest())
-    return digest.hexdigest()
+def fingerprint_files(paths: Iterable[Path], *settings: object) -> str:
+    """A hash of the files under `paths`, and of `settings`. Names count relative to each path, so data may be moved."""
+    named = [
+        (file.relative_to(path) if path.exists() else Path(file.name), file)  # a pattern does not exist as a path
+        for path in paths
+        for file in files_under(path)
+    ]
+    return files_digest(named, settings)
 
 
 def _binary_advice(path: Path) -> str:
     """Advice for a file that is not UTF-8. A text format's suffix gives none: data.csv may just be in UTF-16."""
-    return advice(path, failed="" if (reader := reader_for(path)) in ("parquet", "tokens") else reader or "")
+    reader = reader_for(path)
+    if reader is None or reader in ("parquet", "tokens"):
+        return advice(path)
+    return advice(path, failed=reader)
 
 
-def _bad_line(path: Path) -> str:
+def _first_undecodable_line(path: Path) -> str:
     with io.BufferedReader(open_bytes(path)) as file:
         for number, line in enumerate(file, 1):
             if line.decode(errors="replace").encode() != line:

@@ -19,7 +19,7 @@ SPACE = re.compile(r"\s*")
 
 
 class JsonLines(Records):
-    """One JSON record on each line, or one array of records, in a file or a folder of files."""
+    """JSON Lines, or one JSON array of records, in a file or a folder of files."""
 
     def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
         return (row for file in files_under(path) for row in records_in(file))
@@ -38,7 +38,7 @@ class JsonLines(Records):
 
 
 class Json(JsonLines):
-    """The same reader as `jsonl`, which finds arrays by itself."""
+    """A JSON array of records. It is the same reader as `jsonl`, which detects arrays."""
 
 
 def records_in(path: Path) -> Iterator[tuple[str, Any]]:
@@ -46,7 +46,7 @@ def records_in(path: Path) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
         in_lines = _is_json_lines(file.read(CHUNK).lstrip(), suffix_of(path))
     with open_text(path) as file:
-        records = _lines(file, path) if in_lines else _Values(file, path).records()
+        records = _lines(file, path) if in_lines else _StreamingParser(file, path).records()
         first = list(islice(records, 2))
         if len(first) == 1 and suffix_of(path) == ".json" and (inner := _wrapped(first[0][1])):
             yield from ((f"{path}, record {number}", record) for number, record in enumerate(inner, 1))
@@ -71,7 +71,9 @@ def _is_json_lines(head: str, suffix: str) -> bool:
 
 def _wrapped(record: Any) -> list[Any] | None:
     """The records of a file such as {"version": 1, "data": [...]}, unless they are the turns of one conversation."""
-    lists = [v for v in (record.values() if isinstance(record, dict) else ()) if isinstance(v, list) and v]
+    if not isinstance(record, dict):
+        return None
+    lists = [value for value in record.values() if isinstance(value, list) and value]
     lists = [items for items in lists if all(isinstance(item, dict) for item in items)]
     return lists[0] if len(lists) == 1 and not lists[0][0].keys() & {"role", "from"} else None
 
@@ -90,8 +92,8 @@ def _lines(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
         yield where, record
 
 
-class _Values:
-    """The items of one array, or objects that follow one another over several lines each."""
+class _StreamingParser:
+    """A streaming parser for one large JSON array, or for pretty-printed objects that follow one another."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self.file, self.path, self.decoder = file, path, json.JSONDecoder()
@@ -145,7 +147,9 @@ class _Values:
 
     def _read_more(self) -> bool:
         held = len(self.text) - self.at
-        if more := "" if held > LARGEST_RECORD else self.file.read(max(CHUNK, held)):
+        if held > LARGEST_RECORD:
+            return False
+        if more := self.file.read(max(CHUNK, held)):
             self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
 

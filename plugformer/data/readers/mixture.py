@@ -1,12 +1,12 @@
-"""Several sources of data, each with a weight."""
+"""A data mixture: several sources, each with a sampling weight."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from plugformer.data.readers.files import reader_of
+from plugformer.identity.data import mixture_digest
 from plugformer.registry.contracts.data import Data, Mixture
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import ConfigError
@@ -16,9 +16,10 @@ EXAMPLE = "data.sources.web.path=web.jsonl data.sources.web.weight=3"
 
 
 class WeightedSources(Mixture):
-    """Named `sources`, each with the options of its reader and a `weight`. Each is validated by itself.
+    """A weighted mixture of named `sources`, each of which is validated separately.
 
-    The reader is the source's `name`, or else the one that the suffix of its `path` asks for.
+    Each has a `weight` and its reader's options. The reader is the source's `name`, or else follows from the suffix of
+    its `path`.
     """
 
     check_with = ({"sources": {"a": {"name": "pydoc"}, "b": {"name": "pydoc", "weight": 2}}},)
@@ -33,8 +34,7 @@ class WeightedSources(Mixture):
         return {name: (data, weight / total) for name, (data, weight) in sorted(self.sources.items())}
 
     def fingerprint(self) -> str | None:
-        found = [(name, data.fingerprint(), share) for name, (data, share) in self.parts().items()]
-        return hashlib.sha256(repr(found).encode()).hexdigest() if all(mark for _, mark, _ in found) else None
+        return mixture_digest(self)
 
 
 def _source(name: str, given: Any) -> tuple[Data, float]:

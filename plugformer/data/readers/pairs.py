@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from plugformer.data.readers.files import hash_files, read_text
-from plugformer.data.readers.splits import HELD_OUT, Part, hold_out
+from plugformer.data.readers.files import fingerprint_files, read_text
+from plugformer.data.readers.splits import HELD_OUT, ValidationShare, split_examples
 from plugformer.registry.contracts.data import Example, ExampleData
 from plugformer.registry.errors import ConfigError, InputError
 
 
 class AlignedLines(ExampleData):
-    """Line n of `source` goes with line n of `target`."""
+    """A parallel corpus in two files: line n of `source` goes with line n of `target`."""
 
     alternatives = ("validation", "validation_source")
 
@@ -19,7 +19,7 @@ class AlignedLines(ExampleData):
         *,
         source: str,
         target: str,
-        validation: Part | None = None,
+        validation: ValidationShare | None = None,
         validation_source: str | None = None,
         validation_target: str | None = None,
         skip_incomplete: bool = False,
@@ -32,13 +32,13 @@ class AlignedLines(ExampleData):
         self.notes: list[str] = []
 
     def fingerprint(self) -> str:
-        return hash_files(self.paths, "pairs", self.validation, self.skip_incomplete)
+        return fingerprint_files(self.paths, "pairs", self.validation, self.skip_incomplete)
 
     def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
         if len(fields) != 2:
             raise ConfigError(f"data=pairs gives two texts, and the task needs: {', '.join(fields)}. Use data=csv.")
         first = self._read(*self.paths[:2])
-        return (first, self._read(*self.paths[2:])) if self.paths[2:] else hold_out(first, self.validation)
+        return (first, self._read(*self.paths[2:])) if self.paths[2:] else split_examples(first, self.validation)
 
     def _read(self, *paths: Path) -> list[Example]:
         examples, skipped = [], 0
@@ -47,8 +47,9 @@ class AlignedLines(ExampleData):
                 examples.append(Example((source, target), f"{paths[0]}, line {number}"))
             elif source or target:
                 if not self.skip_incomplete:
+                    empty_side = paths[1] if source else paths[0]
                     raise InputError(
-                        f"{paths[bool(source)]}, line {number}, is empty, and the other file's is not. If the files "
+                        f"{empty_side}, line {number}, is empty, and the other file's is not. If the files "
                         "are still aligned, set data.skip_incomplete=true to leave such pairs out."
                     )
                 skipped += 1
@@ -59,7 +60,7 @@ class AlignedLines(ExampleData):
         return examples
 
     def _aligned(self, paths: Sequence[Path]) -> list[list[tuple[int, str]]]:
-        """Each file's numbered lines. Empty ones are left out only as far as it takes to even the counts."""
+        """Each file's lines with their numbers. Empty lines are dropped only if the counts would otherwise differ."""
         texts = [read_text(path) for path in paths]
         for trimmed in ([text.removesuffix("\n") for text in texts], [text.rstrip() for text in texts]):
             sides = [list(enumerate(map(str.strip, text.split("\n")), 1)) for text in trimmed]

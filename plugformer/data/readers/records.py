@@ -17,7 +17,7 @@ from plugformer.registry.errors import InputError
 
 
 class Records(FileExamples, TextData):
-    """Rows with columns. As running text, each row's text is one document."""
+    """Rows with columns, read as examples or as running text. As text, each row is one document."""
 
     def __init__(
         self, *, columns: tuple[Column, ...] | None = None, skip_incomplete: bool = False, **files: Any
@@ -26,7 +26,8 @@ class Records(FileExamples, TextData):
         self.columns, self.skip_incomplete = columns, skip_incomplete
 
     @abstractmethod
-    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]: ...
+    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+        """Each row, with a value for each of `fields`. Values may be empty."""
 
     def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
         """Each row's file and line, and all its values. Conversations need them all, as their columns vary."""
@@ -59,19 +60,27 @@ class Records(FileExamples, TextData):
         """The rows with a value in every field. Any other is an error, or is skipped with `skip_incomplete`."""
         skipped = 0
         for row in self._conversations(path) if fields == MESSAGES else self.rows(path, fields):
-            empty = [field for field, value in zip(fields, row.values, strict=True) if _blank(value)]
-            empty = ["prompt or reply"] if empty and fields == MESSAGES else empty
-            faults = [f"the {field} is empty. Fill it in" for field in empty]
-            texts = [turn["content"] for turn in row.values[0] or ()] if fields == MESSAGES else row.values
-            if any(isinstance(text, str) and "\0" in text for text in texts):
-                faults.append("it holds NUL, which is not text. Remove that")
-            if faults and not self.skip_incomplete:
-                raise InputError(f"{row.where}: {faults[0]}, or set data.skip_incomplete=true to leave such rows out.")
-            skipped += bool(faults)
-            if not faults:
+            fault = _fault_in(row, fields)
+            if fault is None:
                 yield row
+            elif self.skip_incomplete:
+                skipped += 1
+            else:
+                raise InputError(f"{row.where}: {fault}, or set data.skip_incomplete=true to leave such rows out.")
         if skipped:
             self.notes.append(f"{path}: skipped {skipped:,} incomplete row(s).")
+
+
+def _fault_in(row: Example, fields: tuple[str, ...]) -> str | None:
+    """Why a row cannot be used and how to mend it, or None if it is complete."""
+    for field, value in zip(fields, row.values, strict=True):
+        if _blank(value):
+            name = "prompt or reply" if fields == MESSAGES else field
+            return f"the {name} is empty. Fill it in"
+    texts = [turn["content"] for turn in row.values[0]] if fields == MESSAGES else row.values
+    if any(isinstance(text, str) and "\0" in text for text in texts):
+        return "it holds NUL, which is not text. Remove that"
+    return None
 
 
 def as_text(example: Example, index: int) -> str:
@@ -87,8 +96,9 @@ def _non_text_advice(value: object) -> str:
         return "Conversations are for task=chat."
     if isinstance(first, int):
         return "If these are token ids, save them as a .npy file for data=tokens."
-    nested = " A nested key is written with a dot, as in data.columns=[outer.inner]." * isinstance(value, dict)
-    return f"Check data.columns.{nested}"
+    if isinstance(value, dict):
+        return "Check data.columns. A nested key is written with a dot, as in data.columns=[outer.inner]."
+    return "Check data.columns."
 
 
 def as_number(value: object) -> float | None:

@@ -10,32 +10,42 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated
 
-from plugformer.data.readers.files import hash_files
+from plugformer.data.readers.files import fingerprint_files
 from plugformer.registry.contracts.data import Data, Example, ExampleData, Passage, Text
 from plugformer.registry.errors import InputError
 from plugformer.registry.options import Bounds
 
 HELD_OUT = 0.1
 """The default share of the data that is held out for validation."""
-SPLITS = {"validation": {"dev", "val", "valid", "validation"}, "test": {"test"}, "train": {"train", "training"}}
+SPLIT_NAMES = {"validation": {"dev", "val", "valid", "validation"}, "test": {"test"}, "train": {"train", "training"}}
 
-Part = Annotated[float, Bounds(above=0, at_most=1)]
+ValidationShare = Annotated[float, Bounds(above=0, at_most=1)]
 
 
-def hold_out(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """A random share, since files are often sorted by label. It is the same under every seed."""
-    draw = random.Random(0).random  # the one method whose stream Python promises to keep
+def split_examples(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
+    """Hold out a random `share` for validation, since files are often sorted by label. No run's seed changes it."""
+    draw = random.Random(0).random  # unlike `shuffle`, it gives the same numbers in every version of Python
     order = sorted(range(len(examples)), key=lambda _: draw())
     held = set(order[: max(1, round(share * len(examples)))])
-    return [e for i, e in enumerate(examples) if i not in held], [e for i, e in enumerate(examples) if i in held]
+    training = [example for index, example in enumerate(examples) if index not in held]
+    validation = [example for index, example in enumerate(examples) if index in held]
+    return training, validation
 
 
 class FileData(Data):
-    """Reads `path`, and validates on `validation_path` or else on the share `validation` of `path`."""
+    """Reads `path`, and validates on `validation_path` or else on the share `validation` of `path`.
+
+    It warns where the paths suggest contamination of the training data by the validation or test set.
+
+    The fingerprint covers the class's name, and its attributes' names, order and values. Changing any of those in a
+    subclass makes stored runs see other data, so that they no longer resume.
+    """
 
     alternatives = ("validation", "validation_path")
 
-    def __init__(self, *, path: str, validation: Part | None = None, validation_path: str | None = None) -> None:
+    def __init__(
+        self, *, path: str, validation: ValidationShare | None = None, validation_path: str | None = None
+    ) -> None:
         self.paths = [Path(given).expanduser() for given in (path, validation_path) if given is not None]
         self.validation = validation or HELD_OUT
         self.notes: list[str] = []
@@ -53,10 +63,12 @@ class FileData(Data):
     @cached_property
     def _fingerprint(self) -> str:
         settings = {name: value for name, value in vars(self).items() if name not in ("paths", "notes")}
-        return hash_files(self.paths, type(self).__name__, settings)
+        return fingerprint_files(self.paths, type(self).__name__, settings)
 
 
 class FileExamples(FileData, ExampleData):
+    """Files that hold a finite set of examples. A subclass reads one path, and this class splits the result."""
+
     @abstractmethod
     def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]: ...
 
@@ -65,25 +77,25 @@ class FileExamples(FileData, ExampleData):
         for path, part in zip(self.paths, parts, strict=True):
             if not part:
                 raise InputError(f"{path} holds no examples.")
-        return hold_out(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
+        return split_examples(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
 
 
 def _other_splits(folder: Path) -> list[str]:
-    """What is named as held out, in a folder that also holds something named as training data."""
+    """Up to three entries named as validation or test data, if the folder also has one named as training data."""
     names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
     held_out = [name for name in names if split_named(name) in ("validation", "test")]
     return held_out[:3] if "train" in map(split_named, names) else []
 
 
 def split_named(name: str) -> str | None:
-    """The split that a word in a file's name stands for."""
+    """The split ("train", "validation" or "test") that a file's name mentions, if any."""
     words = set(re.split(r"[\W\d_]+", name.lower()))
-    return next((split for split, names in SPLITS.items() if words & names), None)
+    return next((split for split, names in SPLIT_NAMES.items() if words & names), None)
 
 
 @dataclass(frozen=True)
 class Passages:
-    """Passages that are read afresh each time."""
+    """An iterable that reads its passages again on each pass, so that a corpus need not fit in memory."""
 
     read: Callable[[], Iterator[Passage]]
 
@@ -113,10 +125,11 @@ def split_documents(text: Passages, share: float) -> tuple[Text, Text]:
     cut = count - max(1, round(count * share))
 
     def side(held_out: bool) -> Iterator[Passage]:
-        opened = 0
+        documents_seen = 0
         for passage in text:
-            opened += passage.opens
-            if (opened > cut) == held_out:
+            if passage.opens:
+                documents_seen += 1
+            if (documents_seen > cut) == held_out:
                 yield passage
 
     return Passages(partial(side, False)), Passages(partial(side, True))

@@ -9,7 +9,7 @@ from itertools import chain, dropwhile, islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from plugformer.data.readers.columns import choose_columns, left_out, plain, usual_names
+from plugformer.data.readers.columns import choose_columns, name_key, unread_columns_note, usual_names
 from plugformer.data.readers.conversations import NAMES as CHAT_NAMES
 from plugformer.data.readers.files import advice, read_text, reader_for
 from plugformer.data.readers.records import Records, as_number
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 class Csv(Records):
-    """A table with or without a header. The `delimiter` and `header` are worked out unless they are given."""
+    """A CSV file, with or without a header. The `delimiter` and `header` are detected unless they are given."""
 
     def __init__(self, *, header: bool | None = None, delimiter: str | None = None, **records: Any) -> None:
         super().__init__(**records)
@@ -50,7 +50,7 @@ class Csv(Records):
         chosen = self._choose(names, body if header is None else [header, *body], fields, path)
         roles = (f"{f} from column {names[i] if names else i}" for f, i in zip(fields, chosen, strict=True))
         summary = f"{path}: {len(body):,} rows{'' if names else ' and no header'}; {', '.join(roles)}."
-        self.notes.append(summary + left_out(names or (), chosen))
+        self.notes.append(summary + unread_columns_note(names or (), chosen))
         guessed = self.columns is None and names is None and "text" in fields
         if guessed and _are_ids([row.cells[chosen[fields.index("text")]] for row in body]):
             raise InputError(
@@ -79,7 +79,9 @@ class Csv(Records):
         width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
 
         def is_title(row: Row) -> bool:
-            after_index = width == 2 and not row.cells[0] and plain(row.cells[-1]) in usual_names(fields)  # by pandas
+            after_index = (
+                width == 2 and not row.cells[0] and name_key(row.cells[-1]) in usual_names(fields)
+            )  # by pandas
             return sum(map(bool, row.cells)) == 1 < width and not after_index
 
         titles = list(takewhile(is_title, rows[:-1]))
@@ -106,11 +108,12 @@ class Csv(Records):
         return [used[index] for index in choose_columns(used_names, len(used), fields, None, where)]
 
     def _has_header(self, first: Row, body: list[Row], fields: tuple[str, ...], path: Path) -> bool:
+        """Whether the first row names the columns. Where the evidence is unclear, the user is asked to say."""
         if self.header is not None:
             return self.header
         if any(isinstance(column, str) for column in self.columns or ()):
             return True
-        spelt = {plain(cell) for cell in first.cells}
+        spelt = {name_key(cell) for cell in first.cells}
         if len(spelt & usual_names(fields)) >= len(fields) > 1:  # even if a text below is the word "text"
             return True
         others = [row.cells for row in body if row.cells != first.cells]
@@ -121,8 +124,9 @@ class Csv(Records):
             return True
         above_numbers = [cell for cell, below in columns if below and None not in map(as_number, below)]
         if above_numbers:  # one word above numbers may be a row with a bad number, unless the other cells are names too
-            return all(map(NAME.fullmatch, above_numbers if len(above_numbers) > 1 else (cell for cell, _ in columns)))
-        categories = any(len(set(below)) * 2 <= len(below) > 0 for _, below in columns)
+            cells = above_numbers if len(above_numbers) > 1 else [cell for cell, _ in columns]
+            return all(NAME.fullmatch(cell) for cell in cells)
+        categories = any(below and 2 * len(set(below)) <= len(below) for _, below in columns)
         prose = any(sum(" " in value for value in below) * 2 > len(below) for _, below in columns)
         if categories or (prose and not any(" " in cell for cell in first.cells)):
             raise InputError(
@@ -133,10 +137,11 @@ class Csv(Records):
 
 
 class Tsv(Csv):
-    """The same reader as `csv`, which finds tabs by itself."""
+    """A tab-separated file. It is the same reader as `csv`, which detects tabs."""
 
 
 def _are_ids(cells: list[str]) -> bool:
+    """Whether the cells are whole numbers in rising order."""
     filled = list(filter(None, cells))
     rising = all((len(a), a) < (len(b), b) for a, b in pairwise(filled))
     return len(filled) > 2 and all(map(str.isdecimal, filled)) and rising
@@ -145,7 +150,7 @@ def _are_ids(cells: list[str]) -> bool:
 def _is_total(last: Row, above: list[Row]) -> bool:
     """Whether the last row starts with a word such as "Total", and holds a number that no row above does."""
     numbers = [index for index, cell in enumerate(last.cells) if as_number(cell) is not None]
-    return plain(last.cells[0]).rstrip(":") in TOTALS and any(
+    return name_key(last.cells[0]).rstrip(":") in TOTALS and any(
         all(row.cells[index] != last.cells[index] for row in above) for index in numbers
     )
 
@@ -167,7 +172,7 @@ def read_rows(path: Path, delimiter: str | None, wanted: int) -> list[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
     if declared := re.match(r"sep=(.)\n", text):  # Excel's own way to name the delimiter
         delimiter, text = delimiter or declared[1], text[declared.end() - 1 :]
-    delimiter = delimiter or max(DELIMITERS, key=lambda candidate: _fit(text, candidate, wanted))
+    delimiter = delimiter or max(DELIMITERS, key=lambda candidate: _delimiter_score(text, candidate, wanted))
     if delimiter == "\t" and (rows := _tabbed_lines(text)) is not None:
         return rows
     return list(_quoted_rows(text, delimiter, path))
@@ -178,7 +183,7 @@ def unquoted(cell: str) -> str:
     return cell if match is None else match[1].replace('""', '"')
 
 
-def _fit(text: str, delimiter: str, wanted: int) -> float:
+def _delimiter_score(text: str, delimiter: str, wanted: int) -> float:
     """The share of the first rows that this delimiter cuts into the same, sufficient, number of cells."""
     rows = islice(csv.reader(io.StringIO(text[: 1 << 20]), delimiter=delimiter), SAMPLE)
     widths = Counter(len(cells) for cells in rows if "".join(cells).strip(DELIMITERS + " "))
@@ -187,7 +192,7 @@ def _fit(text: str, delimiter: str, wanted: int) -> float:
 
 
 def _tabbed_lines(text: str) -> list[Row] | None:
-    """Tab-separated files often hold quotes that are only text, so there a line is a row if every line can be."""
+    """Each line as a row, or None if their widths differ. In TSV, a quotation mark is often just part of the text."""
     rows = [Row(number, line.split("\t")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     below_titles = dropwhile(lambda row: len(row.cells) == 1 and '"' not in row.cells[0], rows)
     widths = {len(row.cells) for row in below_titles}
@@ -198,7 +203,8 @@ def _tabbed_lines(text: str) -> list[Row] | None:
 
 
 def _quoted_rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):

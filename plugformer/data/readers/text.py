@@ -6,8 +6,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from plugformer.data.readers.files import files_under, hash_files, open_text, reader_for
-from plugformer.data.readers.splits import HELD_OUT, FileData, Part, Passages, split_characters, split_documents
+from plugformer.data.readers.files import files_under, fingerprint_files, open_text, reader_for
+from plugformer.data.readers.splits import (
+    HELD_OUT,
+    FileData,
+    Passages,
+    ValidationShare,
+    split_characters,
+    split_documents,
+)
 from plugformer.registry.contracts.data import Passage, Text, TextData
 from plugformer.registry.errors import InputError
 
@@ -31,11 +38,11 @@ class TextFiles(FileData, TextData):
         for path, found in zip(self.paths, files, strict=True):
             if not found:
                 raise InputError(f"data.path={path} holds no files.")
-            if odd := [file for file in found if reader_for(file) not in (None, "text")]:
-                more = f" and {len(odd) - 1:,} more such files" * (len(odd) > 1)
+            if structured := [file for file in found if reader_for(file) not in (None, "text")]:
+                more = f" and {len(structured) - 1:,} more such files" if len(structured) > 1 else ""
                 self.notes.append(
-                    f"Warning: data=text reads {odd[0]}{more} as prose, with all the markup. "
-                    f"data={reader_for(odd[0])} reads the records in such a file."
+                    f"Warning: data=text reads {structured[0]}{more} as prose, with all the markup. "
+                    f"data={reader_for(structured[0])} reads the records in such a file."
                 )
         unit: str | None = self.documents
         if unit == "auto":
@@ -43,11 +50,13 @@ class TextFiles(FileData, TextData):
         parts = [Passages(partial(_read, found, unit)) for found in files]
         if len(parts) == 2:
             return parts[0], parts[1]
-        return (split_characters if unit is None else split_documents)(parts[0], self.validation)
+        if unit is None:
+            return split_characters(parts[0], self.validation)
+        return split_documents(parts[0], self.validation)
 
     @cached_property
     def _fingerprint(self) -> str:
-        return hash_files(self.paths, "text", self.validation, self.documents)
+        return fingerprint_files(self.paths, "text", self.validation, self.documents)
 
 
 class LanguageReference(TextData):
@@ -55,13 +64,13 @@ class LanguageReference(TextData):
 
     notes = ("The data is pydoc, Python's language reference. data=text data.path=FILE reads your own.",)
 
-    def __init__(self, *, validation: Part = HELD_OUT) -> None:
+    def __init__(self, *, validation: ValidationShare = HELD_OUT) -> None:
         self.validation = validation
 
     def texts(self) -> tuple[str, str]:
         from pydoc_data.topics import topics
 
-        # Topics quote each other at length. A paragraph is kept once, so that none is in both splits.
+        # Topics quote each other at length. Deduplicating paragraphs prevents contamination between the splits.
         paragraphs = dict.fromkeys(p.strip("\n") for name in sorted(topics) for p in topics[name].split("\n\n"))
         text = "\n\n".join(paragraphs)
         cut = int(len(text) * (1 - self.validation))
@@ -83,7 +92,7 @@ def _chunks(file: TextIO, opens: bool) -> Iterator[Passage]:
     """A whole file, in passages that end between words."""
     rest = ""
     while text := rest + (more := file.read(PASSAGE)):
-        cut = _last_word(text) if len(more) == PASSAGE else len(text)
+        cut = _last_word_boundary(text) if len(more) == PASSAGE else len(text)
         yield Passage(text[:cut], opens)
         opens, rest = False, text[cut:]
 
@@ -94,8 +103,8 @@ def _paragraphs(file: TextIO) -> Iterator[Passage]:
             yield Passage("".join(lines).removesuffix("\n"), True)
 
 
-def _last_word(text: str) -> int:
-    """Where the space before the last word is: tokenizers split there anyway. The end, if there is no such place."""
+def _last_word_boundary(text: str) -> int:
+    """The index of the last space between two words, where tokenizers split anyway. The length, if there is none."""
     for index in range(len(text) - 2, max(0, len(text) - 4096), -1):
         if text[index] == " " and not text[index - 1].isspace() and not text[index + 1].isspace():
             return index

@@ -1,4 +1,4 @@
-"""Token ids that another program wrote: the files of nanoGPT and llm.c, and NumPy's."""
+"""Pre-tokenised data: the token files of nanoGPT and llm.c, and NumPy arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from plugformer.data.readers.columns import first_few
 from plugformer.data.readers.files import (
     ADVICE,
     COMPRESSED,
@@ -17,7 +18,7 @@ from plugformer.data.readers.files import (
     first_bytes,
     reader_for,
 )
-from plugformer.data.readers.splits import FileData, Part, split_named
+from plugformer.data.readers.splits import FileData, ValidationShare, split_named
 from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.errors import InputError
 from plugformer.registry.options import Index
@@ -60,7 +61,8 @@ class Shards:
         return int(self.starts[-1])
 
     def between(self, start: int, stop: int) -> "Shards":
-        first, last = max(0, int(self.starts.searchsorted(start, "right")) - 1), int(self.starts.searchsorted(stop))
+        first = max(0, int(self.starts.searchsorted(start, "right")) - 1)
+        last = int(self.starts.searchsorted(stop))
         pairs = zip(self.shards[first:last], self.starts[first:last].tolist(), strict=False)
         return Shards([shard.part(start - begins, stop - begins) for shard, begins in pairs])
 
@@ -68,17 +70,18 @@ class Shards:
         if isinstance(index, slice):
             parts = self.between(*index.indices(len(self))[:2]).shards
             return np.concatenate([np.empty(0, np.int64), *(shard.read().astype(np.int64) for shard in parts)])
-        owners, found = self.starts.searchsorted(index, "right") - 1, np.empty(index.shape, np.int64)
+        owners = self.starts.searchsorted(index, "right") - 1  # the shard that holds each position
+        found = np.empty(index.shape, np.int64)
         for owner in np.unique(owners):
-            its = owners == owner
-            found[its] = self.shards[owner].mapped()[index[its] - self.starts[owner]]
+            in_shard = owners == owner
+            found[in_shard] = self.shards[owner].mapped()[index[in_shard] - self.starts[owner]]
         return found
 
 
 class TokenFiles(FileData, TokenData):
-    """Token ids in a file, or in a folder of shards, memory-mapped.
+    """Pre-tokenised text: token ids in a .bin or .npy file, or in a folder of shards, memory-mapped.
 
-    A file with no header is flat `dtype`, by default uint16. With `boundary`, that token parts documents. A folder
+    A file with no header is flat `dtype`, by default uint16. With `boundary`, that token separates documents. A folder
     whose files are named for training and for validation is split by those names.
     """
 
@@ -89,7 +92,7 @@ class TokenFiles(FileData, TokenData):
         *,
         dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None,
         boundary: Index | None = None,
-        validation: Part | None = None,
+        validation: ValidationShare | None = None,
         **files: Any,
     ) -> None:
         super().__init__(validation=validation, **files)
@@ -112,18 +115,22 @@ class TokenFiles(FileData, TokenData):
         if not (files := [file for file in found if reader_for(file) == "tokens"]):
             raise InputError(f"{path} holds no .bin or .npy files. Name others by a pattern, as in {path}/*.tokens.")
         if others := [file.name for file in found if reader_for(file) != "tokens"]:
-            self.notes.append(f"{path}: not read: {', '.join(others[:8])}{', ...' * (len(others) > 8)}.")
+            self.notes.append(f"{path}: not read: {first_few(others)}.")
         return files
 
     def _named_splits(self, files: list[Path]) -> list[list[Path]] | None:
+        """The training files and the validation files, if every name says which split it belongs to."""
         top = self.paths[0]
         splits = [split_named(str(file.relative_to(top)) if top.is_dir() else file.name) for file in files]
         if None in splits or not {"train", "validation"} <= set(splits):
             return None
-        sides = [[f for f, its in zip(files, splits, strict=True) if its == side] for side in ("train", "validation")]
+        sides = [
+            [file for file, split in zip(files, splits, strict=True) if split == side]
+            for side in ("train", "validation")
+        ]
+        # The splits are kept apart after all, so FileData's warning about mixing them does not apply.
         self.notes = [note for note in self.notes if "is read whole" not in note]
-        told = [side[0].name + f" and {len(side) - 1:,} more" * (len(side) > 1) for side in sides]
-        self.notes.append(f"{top}: training on {told[0]}, and validating on {told[1]}.")
+        self.notes.append(f"{top}: training on {_described(sides[0])}, and validating on {_described(sides[1])}.")
         return sides
 
     def _shard(self, path: Path) -> Shard:
@@ -156,6 +163,10 @@ class TokenFiles(FileData, TokenData):
                 "data.dtype=uint32, int64 or uint16."
             )
         return Shard(path, dtype, 0, size // dtype.itemsize)
+
+
+def _described(files: list[Path]) -> str:
+    return files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1:,} more"
 
 
 def _npy(path: Path) -> Shard:

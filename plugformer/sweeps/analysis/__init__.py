@@ -1,1 +1,1 @@
-"""What a sweep's runs show: intervals, verdicts and compute multipliers."""
+"""What a sweep's runs show: confidence intervals, significance tests, compute multipliers and scaling laws."""

@@ -8,48 +8,49 @@ from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary
 from plugformer.sweeps.outcomes import COMPLETED
 
 NAMED, MOST_COUNTS = 3, 10
+"""How many arms a caveat names, and for how many it gives the seeds needed."""
 EQUAL_TOKENS = 0.02
-"""Batches of examples hold a few tokens more or fewer by chance."""
+"""Token budgets within this share count as equal, since batches of examples vary in size by chance."""
 
 
-def caveats(each: GroupSummary) -> Iterator[str]:
-    arms, others = each.arms, each.arms[1:]
-    if each.group.note:
-        yield each.group.note
+def caveats(group_summary: GroupSummary) -> Iterator[str]:
+    arms, others = group_summary.arms, group_summary.arms[1:]
+    if group_summary.group.note:
+        yield group_summary.group.note
     if others and all(arm.difference.n < 2 for arm in others):
         yield "A verdict needs at least two seeds that completed in both the arm and its baseline."
-    yield from _budgets(arms)
-    yield from _undecided(arms)
-    if lossy := [arm for arm in arms if 0 < len(arm.completed) < len(arm.counted)]:
-        yield f"Only the seeds that completed are counted, which may flatter {_names(lossy)}."
+    yield from _unequal_budgets(arms)
+    yield from _seeds_needed(arms)
+    if incomplete := [arm for arm in arms if 0 < len(arm.completed) < len(arm.counted)]:
+        yield f"Only the seeds that completed are counted, which may flatter {_names(incomplete)}."
     if blank := [arm for arm in arms if len(arm.scores) < len(arm.completed)]:
-        yield f"{each.group.metric} is missing or not finite in completed runs of {_names(blank)}."
+        yield f"{group_summary.group.metric} is missing or not finite in completed runs of {_names(blank)}."
     if others and all(len(arm.scores) > 1 and len(set(arm.scores.values())) == 1 for arm in arms):
         yield "The seed changed nothing, so the intervals are empty. They say nothing about other validation data."
     if same := [arm for arm in others if not arm.changes]:
         yield f"The baseline has the same resolved spec as {_names(same)}."
-    if idle := [arm for arm in others if arm.changes and _equal(arm, arms[0])]:
+    if idle := [arm for arm in others if arm.changes and _same_scores(arm, arms[0])]:
         yield f"Under every seed, {_names(idle)} scored what the baseline did. The change may do nothing here."
-    if edge := [arm for arm in arms if _at_edge(arm)]:
+    if edge := [arm for arm in arms if _lr_at_edge_of_grid(arm)]:
         yield f"The chosen rate is at an end of lr_grid for {_names(edge)}. A wider grid may do better."
     for key in ("device", "precision"):
         used = {o.result.get(key) for arm in arms for _, o in arm.counted if o.status == COMPLETED}
         if len(used) > 1 and not any(key in arm.changes for arm in arms):
             yield f"The runs differ in {key} ({', '.join(sorted(map(str, used)))}), which may move the figures."
-    yield from _speeds(arms)
+    yield from _incomparable_speeds(arms)
 
 
-def remarks(each: GroupSummary) -> Iterator[str]:
+def remarks(group_summary: GroupSummary) -> Iterator[str]:
     """The arms' notes, each once, with the arms that it is about unless that is all of them."""
     about: dict[str, list[ArmSummary]] = {}
-    for arm in each.arms:
+    for arm in group_summary.arms:
         for note in arm.notes:
             about.setdefault(note, []).append(arm)
     for note, arms in about.items():
-        yield note if len(arms) == len(each.arms) else f"{_names(arms)}: {note}"
+        yield note if len(arms) == len(group_summary.arms) else f"{_names(arms)}: {note}"
 
 
-def _budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
+def _unequal_budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
     if (usual := arms[0].budget) is None:
         return
     unequal: dict[tuple[float, float, bool], list[ArmSummary]] = {}
@@ -63,10 +64,10 @@ def _budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
         yield f"{opening} {_names(those)} trained for {spent(*budget)}, and the baseline for {spent(*usual)}."
 
 
-def _speeds(arms: Sequence[ArmSummary]) -> Iterator[str]:
+def _incomparable_speeds(arms: Sequence[ArmSummary]) -> Iterator[str]:
     timed = [outcome.result for arm in arms for outcome in arm.completed if outcome.result.get("seconds")]
     shares = sorted({(result.get("runs_at_once", 1), result.get("threads") or 0) for result in timed})
-    ways = [f"{runs} at a time on {threads} thread{'s' * (threads != 1)} each" for runs, threads in shares]
+    ways = [f"{runs} at a time on {threads} {'thread' if threads == 1 else 'threads'} each" for runs, threads in shares]
     if any(result.get("crowded") for result in timed):
         yield "Speeds and times are not comparable: runs had to wait for each other's cores or GPU."
     elif len(shares) > 1:
@@ -75,24 +76,24 @@ def _speeds(arms: Sequence[ArmSummary]) -> Iterator[str]:
         yield f"The runs went {ways[0]}. Their speeds compare with each other, but not with those of a run made alone."
 
 
-def _undecided(arms: Sequence[ArmSummary]) -> Iterator[str]:
-    undecided = [arm for arm in arms[1:] if arm.verdict == UNDETECTED and not _equal(arm, arms[0])]
+def _seeds_needed(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    undecided = [arm for arm in arms[1:] if arm.verdict == UNDETECTED and not _same_scores(arm, arms[0])]
     undecided.sort(key=lambda arm: arm.difference.seeds_needed or math.inf)
     counts = [f"{a.difference.seeds_needed or f'over {MOST_SEEDS_NEEDED:,}'} for {a.arm.name}" for a in undecided]
     if counts:
-        more = f", and at least as many for {len(counts) - MOST_COUNTS} more" * (len(counts) > MOST_COUNTS)
+        more = f", and at least as many for {len(counts) - MOST_COUNTS} more" if len(counts) > MOST_COUNTS else ""
         yield (
             f"Seeds needed for an {POWER:.0%} chance of a verdict, if differences and spreads are as they seem so far: "
             f"{', '.join(counts[:MOST_COUNTS])}{more}."
         )
 
 
-def _equal(arm: ArmSummary, baseline: ArmSummary) -> bool:
+def _same_scores(arm: ArmSummary, baseline: ArmSummary) -> bool:
     contrast = Contrast.of([(1, arm.scores), (-1, baseline.scores)])
     return bool(contrast.values) and max(map(abs, contrast.values)) <= contrast.rounding
 
 
-def _at_edge(arm: ArmSummary) -> bool:
+def _lr_at_edge_of_grid(arm: ArmSummary) -> bool:
     rates = [rate for rate in arm.rates if rate is not None]
     return len(rates) > 1 and bool(arm.scores) and arm.lr in (min(rates), max(rates))
 

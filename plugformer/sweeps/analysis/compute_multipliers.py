@@ -1,8 +1,8 @@
 """Compute multipliers: how much compute the baseline needs to reach an arm's score, over the arm's own.
 
-A power law with a floor is fitted through the baseline's sizes. At each size, the arm's paired difference is turned
-into compute along that curve, so the curve's misfit cancels and an arm that equals the baseline gets exactly 1.
-Intervals are the jackknife's over seeds: all of this is done again without each seed in turn.
+A scaling law, a power law with a floor, is fitted through the baseline's sizes. At each size, the arm's paired
+difference is turned into compute along that curve, so the curve's misfit cancels and an arm that equals the baseline
+gets exactly 1. Confidence intervals come from the jackknife: all of this is done again without each seed in turn.
 """
 
 import math
@@ -18,13 +18,13 @@ FEWEST_SIZES = 3
 LEAST_SPAN = 2
 """The largest size's compute over the smallest's."""
 FURTHEST = 10
-"""The curve is followed to so many times less or more compute than the baseline has been run at."""
+"""The curve is extrapolated by at most this factor beyond the compute that the baseline was run at."""
 OUT_OF_REACH = (
     f"the baseline's curve does not reach the arm's score within {FURTHEST} times the compute tried, or does so only "
     "thanks to one seed. More seeds or sizes may help"
 )
 WORST_MISFIT = 0.1
-"""As a share of how far the baseline's score falls from the smallest size to the largest."""
+"""The largest residual allowed, as a share of how far the baseline's score falls over the sizes."""
 EXPONENTS = np.linspace(-1, 1.5, 1001)
 """The exponents that are tried. A few sizes cannot pin the floor down, so the curve may bend either way."""
 
@@ -96,7 +96,9 @@ def multipliers(baseline: Points, arm: Points) -> Multipliers:
     every_seed = np.ones(baseline.scores.shape[1], dtype=bool)
     curve = _supported_curve(*baseline.means(every_seed))
     sizes, own_sizes = baseline.means(every_seed)[0], arm.means(every_seed)[0]
-    subsets = [every_seed, *(~np.eye(len(every_seed), dtype=bool) if len(every_seed) > 1 else ())]
+    subsets = [every_seed]
+    if len(every_seed) > 1:
+        subsets.extend(~np.eye(len(every_seed), dtype=bool))  # each row leaves one seed out
     logs = np.array([_log_multipliers(baseline, arm, seeds) for seeds in subsets])
     beyond = np.maximum(sizes.min() - (own_sizes + logs[0]), own_sizes + logs[0] - sizes.max())
     usable = np.isfinite(logs).all(0) & (beyond <= math.log(FURTHEST))

@@ -1,4 +1,4 @@
-"""The runs of a folder as points for one scaling law."""
+"""The runs of a folder as the data points to which a scaling law is fitted."""
 
 import json
 import re
@@ -18,7 +18,7 @@ SIZE_WORDS = {"dim", "depth", "heads", "hidden", "warmup", "size", "accumulate",
 
 
 def law_points(folder: Path, where: str, metric: str) -> tuple[list[float], list[float], list[float]]:
-    """Each run's parameters, tokens and `metric`. Where rates were tried, each size and budget has its best one."""
+    """Each run's parameters, tokens and `metric`. Each size and budget counts at its best learning rate."""
     arms = _matching([arm for arm in summarise(sweep_in(folder), folder).arms if arm.budget and arm.budget[1]], where)
     if not (scored := [arm for arm in arms if arm.estimate(metric).n]):
         known = {name for arm in arms for name in arm.arm.metrics}
@@ -52,11 +52,12 @@ def _matching(arms: list[ArmSummary], where: str) -> list[ArmSummary]:
 
 
 def _setting(arm: ArmSummary, key: str) -> object:
-    """Settings leave out a few keys where those are not in use."""
+    """An arm's value for `key`. Its settings leave out a few keys while those have no effect."""
     if key == "train.lr":
         return arm.completed[0].result.get("lr")
-    unused = {"parametrization": "standard", "loops": 1}.get(key, False if key.startswith("modifiers.") else None)
-    return arm.arm.settings.get(key, unused)
+    if key.startswith("modifiers."):
+        return arm.arm.settings.get(key, False)
+    return arm.arm.settings.get(key, {"parametrization": "standard", "loops": 1}.get(key))
 
 
 def _has_place_for(arm: ArmSummary, key: str) -> bool:
@@ -66,6 +67,7 @@ def _has_place_for(arm: ArmSummary, key: str) -> bool:
 
 
 def _refuse_mixed(arms: Sequence[ArmSummary], metric: str) -> None:
+    """Refuse runs that differ in more than size, budget and learning rate."""
     size_keys = (text.partition("=")[0] for arm in arms for text in shlex.split(arm.arm.size))
     free = {*keys_affecting(Affects.LENGTH, Affects.SPEED), *size_keys}
     points: dict[object, list[ArmSummary]] = {}

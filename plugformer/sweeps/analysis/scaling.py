@@ -1,4 +1,4 @@
-"""What a ladder shows: each arm's compute multiplier, and whether its gain grows, holds or fades."""
+"""What a scaling ladder shows: each arm's compute multiplier, and whether its gain grows, holds or fades with size."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from plugformer.sweeps.analysis.compute_multipliers import Multipliers, Points, Unsupported, multipliers
-from plugformer.sweeps.analysis.statistics import BETTER, WORSE, Contrast, Estimate, Finding, estimate, judge
+from plugformer.sweeps.analysis.statistics import BETTER, WORSE, Contrast, Estimate, Finding, estimate, t_tests
 from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary, Summary
 
 COSTS = ("flops", "seconds")
@@ -24,14 +24,18 @@ class Fit:
     declined: str | None = None
     """Why there is no fit."""
     overall: Finding = field(default_factory=Finding)
+    """The mean over the sizes."""
     slope: Finding = field(default_factory=Finding)
+    """The change for each tenfold of compute."""
 
     def at(self, size: str) -> tuple[Estimate, bool]:
         """The estimate at one size, and whether it is extrapolated."""
         if self.found is None or size not in self.sizes:
             return Estimate(), False
-        contrast = self.found.by_size[place := self.sizes.index(size)]
-        return (Estimate(), False) if contrast is None else (estimate(contrast.values), self.found.extrapolated[place])
+        index = self.sizes.index(size)
+        if (contrast := self.found.by_size[index]) is None:
+            return Estimate(), False
+        return estimate(contrast.values), self.found.extrapolated[index]
 
     @property
     def extrapolated(self) -> bool:
@@ -42,14 +46,17 @@ class Fit:
         """A multiplier holds if it is shown to differ from 1, and is not shown to change."""
         if self.slope.verdict is None:
             return None
-        steady = HOLDS if self.overall.verdict in (BETTER, WORSE) else NO_TREND
-        return {BETTER: GROWS, WORSE: FADES}.get(self.slope.verdict, steady)
+        if self.slope.verdict == BETTER:
+            return GROWS
+        if self.slope.verdict == WORSE:
+            return FADES
+        return HOLDS if self.overall.verdict in (BETTER, WORSE) else NO_TREND
 
 
 @dataclass(eq=False)
 class LadderArm:
     rungs: dict[str, ArmSummary]
-    """By size."""
+    """The arm at each size."""
     fits: dict[str, Fit] = field(default_factory=dict)
     """By each of COSTS. The baseline has none."""
 
@@ -74,16 +81,16 @@ class Ladder:
 def ladders_of(summary: Summary) -> list[Ladder]:
     """For each cost, all the multipliers and trends of a sweep are one family of tests."""
     by_problem: dict[str, list[GroupSummary]] = {}
-    for each in summary.groups:
-        if each.arms[0].arm.size:
-            by_problem.setdefault(each.group.problem, []).append(each)
+    for group_summary in summary.groups:
+        if group_summary.arms[0].arm.size:
+            by_problem.setdefault(group_summary.group.problem, []).append(group_summary)
     ladders = [_ladder(groups) for groups in by_problem.values()]
     for cost in COSTS:
         family: list[tuple[Fit, str, Contrast]] = []
         for fit in (arm.fits[cost] for ladder in ladders for arm in ladder.arms[1:]):
             tested = {} if fit.found is None else {"overall": fit.found.overall, "slope": fit.found.trend}
             family += [(fit, name, contrast) for name, contrast in tested.items() if contrast is not None]
-        for (fit, name, _), finding in zip(family, judge([contrast for *_, contrast in family]), strict=True):
+        for (fit, name, _), finding in zip(family, t_tests([contrast for *_, contrast in family]), strict=True):
             setattr(fit, name, finding)
     return ladders
 
@@ -95,7 +102,7 @@ def ratios(found: Estimate) -> tuple[float | None, ...]:
 
 def _ladder(groups: list[GroupSummary]) -> Ladder:
     arms: dict[tuple[str, ...], LadderArm] = {}
-    for arm in (arm for each in groups for arm in each.arms):
+    for arm in (arm for group_summary in groups for arm in group_summary.arms):
         arms.setdefault(tuple(arm.arm.unsized), LadderArm({})).rungs[arm.arm.size] = arm
     baseline, *others = arms.values()
     for other in others:
@@ -104,7 +111,7 @@ def _ladder(groups: list[GroupSummary]) -> Ladder:
 
 
 def _fit(baseline: LadderArm, arm: LadderArm, cost: str) -> Fit:
-    runs = {size: [_runs(each.rungs.get(size), cost) for each in (baseline, arm)] for size in baseline.rungs}
+    runs = {size: [_runs(side.rungs.get(size), cost) for side in (baseline, arm)] for size in baseline.rungs}
     sizes = [size for size, (theirs, ours) in runs.items() if theirs.keys() & ours.keys()]
     seeds = sorted(set.intersection(*(set(side) for size in sizes for side in runs[size]))) if sizes else []
     try:
@@ -122,7 +129,8 @@ def _runs(arm: ArmSummary | None, cost: str) -> dict[int, tuple[float, float]]:
     """By seed, the compute and the score, with the sign that makes lower better."""
     if arm is None:
         return {}
-    sign, spent = -1 if arm.group.higher_is_better else 1, {run.seed: o.spent[cost] for run, o in arm.counted}
+    sign = -1 if arm.group.higher_is_better else 1
+    spent = {run.seed: outcome.spent[cost] for run, outcome in arm.counted}
     return {seed: (compute, sign * score) for seed, score in arm.scores.items() if (compute := spent[seed])}
 
 

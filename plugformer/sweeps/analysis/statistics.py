@@ -1,4 +1,4 @@
-"""Intervals and verdicts over seeds: Student's t on paired values, with Holm's correction."""
+"""Statistics over seeds: confidence intervals, paired t-tests with Holm correction, power, and factorial effects."""
 
 import math
 from bisect import bisect_left
@@ -11,9 +11,10 @@ import numpy as np
 from scipy.special import nctdtr, stdtr, stdtrit  # scipy.stats wraps these, and takes a second longer to import
 
 ALPHA = 0.05
+"""The significance level, for a whole family of tests."""
 POWER, MOST_SEEDS_NEEDED = 0.8, 1000
 ROUNDING = 1e-5
-"""Two ways to compute one function agree to this share of its value, so a smaller difference is none."""
+"""A relative difference below this is taken for floating-point rounding, and counts as no difference."""
 BASELINE, BETTER, WORSE, UNDETECTED = "baseline", "better", "worse", "no detectable difference"
 
 Scores = Mapping[int, float]
@@ -24,7 +25,7 @@ Levels = Mapping[str, str]
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean and its 95% interval. What too few values leave undefined is None."""
+    """A mean and its 95% confidence interval, by Student's t. A field is None if there are too few values for it."""
 
     n: int = 0
     mean: float | None = None
@@ -38,21 +39,27 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Finding(Estimate):
+    """An estimate with the result of its significance test."""
+
     p: float | None = None
-    """Corrected for the other findings of its family."""
+    """The p-value, after Holm correction for the other tests of its family."""
     detectable: float | None = None
-    """The size that the mean had to exceed, with this spread, to be called better or worse."""
+    """The minimum detectable effect: what the mean had to exceed, with this spread, to be called better or worse."""
     verdict: str | None = None
     seeds_needed: int | None = None
-    """Without a verdict: the seeds that would give one with POWER, if the mean and the spread are the true ones."""
+    """Where no difference is detected: how many seeds would detect it with POWER, if mean and spread are as seen."""
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """A weighted sum of arms' scores, taken within each seed so that what the arms share cancels."""
+    """A weighted sum of arms' scores, taken within each seed so that what the arms share cancels.
+
+    With the weights 1 and -1, its values are the paired differences between two arms.
+    """
 
     values: list[float]
     rounding: float
+    """A mean up to this size counts as zero."""
     higher_is_better: bool
 
     @classmethod
@@ -63,6 +70,7 @@ class Contrast:
         return cls(values, ROUNDING * size, higher_is_better)
 
     def p_value(self) -> float:
+        """Of a two-sided, paired t-test against a mean of zero."""
         mean, error = abs(fmean(self.values)), _standard_error(self.values)
         if mean <= self.rounding:
             return 1.0
@@ -76,39 +84,53 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(len(values), mean, mean - margin, mean + margin)
 
 
-def judge(family: Sequence[Contrast], counts_seeds: bool = False) -> list[Finding]:
-    """If no contrast has a true effect, the chance that any is called better or worse is at most ALPHA."""
+def t_tests(family: Sequence[Contrast], counts_seeds: bool = False) -> list[Finding]:
+    """A paired t-test of each contrast, with Holm correction for multiple comparisons (Holm 1979).
+
+    If no contrast has a true effect, the chance that any is called better or worse is at most ALPHA. A contrast with
+    fewer than two values is not tested. With `counts_seeds`, those without a detected difference get `seeds_needed`.
+    """
     findings = [Finding(**vars(estimate(contrast.values))) for contrast in family]
     p_values = {i: contrast.p_value() for i, contrast in enumerate(family) if len(contrast.values) > 1}
     order = sorted(p_values, key=p_values.__getitem__)
-    ranked, rivals = np.array([p_values[i] for i in order]), np.arange(len(order), 0, -1)
-    corrected = np.minimum(1, np.maximum.accumulate(ranked * rivals))
+    ascending = np.array([p_values[i] for i in order])
+    holm_factors = np.arange(len(order), 0, -1)
+    corrected = np.minimum(1, np.maximum.accumulate(ascending * holm_factors))
     for rank, i in enumerate(order):
-        contrast = family[i]
-        # Each other contrast that passes without this one's help lowers the bar for it.
-        passed = np.cumprod(np.delete(ranked, rank) * rivals[:-1] < ALPHA).sum()
-        detectable = max(_margin(contrast.values, alpha := ALPHA / (len(order) - passed)), contrast.rounding)
-        gained = (fmean(contrast.values) > 0) == contrast.higher_is_better
-        verdict = UNDETECTED if corrected[rank] >= ALPHA else BETTER if gained else WORSE
-        findings[i] = replace(findings[i], p=float(corrected[rank]), detectable=detectable, verdict=verdict)
-        if verdict == UNDETECTED and counts_seeds:
-            findings[i] = replace(findings[i], seeds_needed=seeds_needed(contrast, alpha))
+        contrast, p = family[i], float(corrected[rank])
+        # The level that this contrast must reach rises with each other one that Holm's procedure rejects before it.
+        others_rejected = np.cumprod(np.delete(ascending, rank) * holm_factors[:-1] < ALPHA).sum()
+        alpha = ALPHA / (len(order) - others_rejected)
+        detectable = max(_margin(contrast.values, alpha), contrast.rounding)
+        if p >= ALPHA:
+            verdict = UNDETECTED
+        elif (fmean(contrast.values) > 0) == contrast.higher_is_better:
+            verdict = BETTER
+        else:
+            verdict = WORSE
+        needed = seeds_needed(contrast, alpha) if counts_seeds and verdict == UNDETECTED else None
+        findings[i] = replace(findings[i], p=p, detectable=detectable, verdict=verdict, seeds_needed=needed)
     return findings
 
 
 def seeds_needed(contrast: Contrast, alpha: float) -> int | None:
-    """The total of seeds for a likely verdict. None with no difference to find, or beyond MOST_SEEDS_NEEDED."""
+    """Power analysis: how many seeds in all would detect this effect at level `alpha`, with probability POWER.
+
+    None if there is no difference to find, or if it takes more than MOST_SEEDS_NEEDED.
+    """
     had, mean = len(contrast.values), abs(fmean(contrast.values))
     if mean <= contrast.rounding:
         return None
-    effect = mean / max(_standard_error(contrast.values) * math.sqrt(had), 1e-3 * mean)
+    deviation = _standard_error(contrast.values) * math.sqrt(had)
+    effect_size = mean / max(deviation, 1e-3 * mean)
 
     def enough(seeds: int) -> bool:
         """By the noncentral t. SciPy gives NaN far out in its tail, where the power is all but 1."""
-        return not nctdtr(seeds - 1, effect * math.sqrt(seeds), stdtrit(seeds - 1, 1 - alpha / 2)) > 1 - POWER
+        return not nctdtr(seeds - 1, effect_size * math.sqrt(seeds), stdtrit(seeds - 1, 1 - alpha / 2)) > 1 - POWER
 
     candidates = range(had + 1, MOST_SEEDS_NEEDED + 1)
-    return next(iter(candidates[bisect_left(candidates, True, key=enough) :]), None)
+    first = bisect_left(candidates, True, key=enough)
+    return candidates[first] if first < len(candidates) else None
 
 
 def _standard_error(values: Sequence[float]) -> float:
@@ -117,14 +139,18 @@ def _standard_error(values: Sequence[float]) -> float:
 
 
 def _margin(values: Sequence[float], alpha: float) -> float:
+    """Half the width of the confidence interval at level `alpha`."""
     return float(stdtrit(len(values) - 1, 1 - alpha / 2)) * _standard_error(values)
 
 
-def effects(arms: Sequence[tuple[Levels, Scores]], higher_is_better: bool) -> Iterator[tuple[list[str], Contrast]]:
-    """Each level, and each pair of levels of two factors, against the first arm's; averaged over the other factors.
+def factorial_effects(
+    arms: Sequence[tuple[Levels, Scores]], higher_is_better: bool
+) -> Iterator[tuple[list[str], Contrast]]:
+    """The main effects and two-way interactions of a full factorial design, with the levels that each is about.
 
-    A pair's contrast is how far the two changes together depart from the sum of their separate effects. There are
-    none unless the arms are every combination of at least two factors.
+    A main effect is one level against the first arm's, averaged over the other factors. An interaction is how far two
+    changes together depart from the sum of their main effects. There are none unless the arms are every combination
+    of at least two factors.
     """
     unset = {factor: f"default {factor}" for levels, _ in arms for factor in levels}
     arms = [({**unset, **levels}, scores) for levels, scores in arms]
@@ -137,9 +163,9 @@ def effects(arms: Sequence[tuple[Levels, Scores]], higher_is_better: bool) -> It
     for chosen in (*combinations(factors, 1), *combinations(factors, 2)):
         share = math.prod(len(factors[factor]) for factor in chosen) / len(arms)
         for changed in product(*(factors[factor][1:] for factor in chosen)):
-            signs = [{level: 1, first[factor]: -1} for factor, level in zip(chosen, changed, strict=True)]
-            terms = [
-                (share * math.prod(s.get(levels[f], 0) for f, s in zip(chosen, signs, strict=True)), scores)
-                for levels, scores in arms
-            ]
-            yield list(changed), Contrast.of([term for term in terms if term[0]], higher_is_better)
+            signs = {factor: {level: 1, first[factor]: -1} for factor, level in zip(chosen, changed, strict=True)}
+            terms = []
+            for levels, scores in arms:
+                if sign := math.prod(signs[factor].get(levels[factor], 0) for factor in chosen):
+                    terms.append((share * sign, scores))
+            yield list(changed), Contrast.of(terms, higher_is_better)

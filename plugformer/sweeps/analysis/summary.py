@@ -9,7 +9,15 @@ from statistics import fmean, median
 
 from plugformer.composition.run import BUDGETS
 from plugformer.composition.spec import Tree
-from plugformer.sweeps.analysis.statistics import BASELINE, Contrast, Estimate, Finding, effects, estimate, judge
+from plugformer.sweeps.analysis.statistics import (
+    BASELINE,
+    Contrast,
+    Estimate,
+    Finding,
+    estimate,
+    factorial_effects,
+    t_tests,
+)
 from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep
 from plugformer.sweeps.outcomes import COMPLETED, DIVERGED, Outcome
@@ -17,6 +25,8 @@ from plugformer.sweeps.outcomes import COMPLETED, DIVERGED, Outcome
 
 @dataclass(eq=False)
 class ArmSummary:
+    """One arm's runs over all seeds and learning rates, and its paired difference from the baseline."""
+
     arm: Arm
     group: Group
     runs: list[tuple[Run, Outcome]]
@@ -25,7 +35,7 @@ class ArmSummary:
 
     @cached_property
     def lr(self) -> float | None:
-        """Of the rates that complete the most seeds, the one with the best mean."""
+        """The tuned learning rate: of those that complete the most seeds, the one with the best mean."""
 
         def merit(rate: float | None) -> tuple[int, float]:
             scores = self._scores(rate, self.group.metric).values()
@@ -39,6 +49,7 @@ class ArmSummary:
 
     @cached_property
     def counted(self) -> list[tuple[Run, Outcome]]:
+        """The runs at the tuned learning rate."""
         return [(run, outcome) for run, outcome in self.runs if run.lr == self.lr]
 
     @cached_property
@@ -66,8 +77,8 @@ class ArmSummary:
     @cached_property
     def notes(self) -> list[str]:
         """What the plan and the runs said about its data and its model."""
-        told = (note for _, outcome in self.runs for note in outcome.result.get("notes", ()))
-        return list(dict.fromkeys([*self.arm.notes, *told]))
+        from_runs = (note for _, outcome in self.runs for note in outcome.result.get("notes", ()))
+        return list(dict.fromkeys([*self.arm.notes, *from_runs]))
 
     @property
     def budget(self) -> tuple[float, float] | None:
@@ -116,6 +127,8 @@ class ArmSummary:
 
 @dataclass
 class GroupSummary:
+    """Arms that can be compared with each other. The first is their baseline."""
+
     group: Group
     arms: list[ArmSummary]
     effects: list[tuple[list[str], Finding]] = field(default_factory=list)
@@ -132,7 +145,7 @@ class GroupSummary:
 
     @property
     def same_tokens(self) -> bool:
-        """Whether their losses compare."""
+        """Whether the arms' validation losses are over the same tokens, and so can be compared."""
         return len({arm.arm.identity("val_loss") for arm in self.arms}) == 1
 
 
@@ -144,7 +157,7 @@ class Summary:
 
     @property
     def whole(self) -> bool:
-        """Every run completed, bar those that diverged at a rate which was passed over."""
+        """Whether every run completed, except those that diverged at a learning rate which was not chosen."""
         return all(
             outcome.status == COMPLETED or (outcome.status == DIVERGED and run.lr != arm.lr)
             for arm in self.arms
@@ -153,7 +166,10 @@ class Summary:
 
 
 def summarise(sweep: Sweep, folder: Path, metric: str | None = None) -> Summary:
-    """The differences from baselines are one family of tests, across all tasks. A grid's effects are another."""
+    """Read a sweep's runs, and test each arm against its baseline.
+
+    For the Holm correction, all those tests are one family, across tasks. A grid's factorial effects are another.
+    """
     arms: dict[int, ArmSummary] = {}
     groups = []
     for group in group_arms(sweep.arms, metric or sweep.metric):
@@ -161,23 +177,25 @@ def summarise(sweep: Sweep, folder: Path, metric: str | None = None) -> Summary:
             runs = [(run, Outcome.read(folder / run.folder)) for run in sweep.arms[i].runs]
             arms[i] = ArmSummary(sweep.arms[i], group, runs, sweep.arms[group.members[0]])
         groups.append(GroupSummary(group, [arms[i] for i in group.members]))
-    _compare(groups)
-    _decompose(groups)
+    _test_against_baselines(groups)
+    _test_factorial_effects(groups)
     return Summary(sweep, [arms[i] for i in sorted(arms)], groups)
 
 
-def _compare(groups: Sequence[GroupSummary]) -> None:
-    pairs = [(arm, each.arms[0]) for each in groups for arm in each.arms[1:]]
+def _test_against_baselines(groups: Sequence[GroupSummary]) -> None:
+    pairs = [(arm, group_summary.arms[0]) for group_summary in groups for arm in group_summary.arms[1:]]
     family = [Contrast.of([(1, arm.scores), (-1, base.scores)], arm.group.higher_is_better) for arm, base in pairs]
-    for (arm, _), finding in zip(pairs, judge(family, counts_seeds=True), strict=True):
+    for (arm, _), finding in zip(pairs, t_tests(family, counts_seeds=True), strict=True):
         arm.difference = finding
 
 
-def _decompose(groups: Sequence[GroupSummary]) -> None:
+def _test_factorial_effects(groups: Sequence[GroupSummary]) -> None:
     found = [
-        (each, levels, contrast)
-        for each in groups
-        for levels, contrast in effects([(a.arm.levels, a.scores) for a in each.arms], each.group.higher_is_better)
+        (group_summary, levels, contrast)
+        for group_summary in groups
+        for levels, contrast in factorial_effects(
+            [(a.arm.levels, a.scores) for a in group_summary.arms], group_summary.group.higher_is_better
+        )
     ]
-    for (each, levels, _), finding in zip(found, judge([contrast for *_, contrast in found]), strict=True):
-        each.effects.append((levels, finding))
+    for (group_summary, levels, _), finding in zip(found, t_tests([contrast for *_, contrast in found]), strict=True):
+        group_summary.effects.append((levels, finding))

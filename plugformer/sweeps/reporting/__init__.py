@@ -1,1 +1,1 @@
-"""From a sweep's folder to its findings, in every format."""
+"""A sweep's report. Its analysis becomes tables and plots, and `formats/` writes those out."""

@@ -25,7 +25,9 @@ def ladder_tables(ladder: Ladder) -> list[Table]:
     """The multipliers come first."""
     budget = budget_of([rung for arm in ladder.arms for rung in arm.rungs.values()])
     tables = [_multipliers(ladder), *(_by_size(ladder, arm) for arm in ladder.arms[1:]), _sizes(ladder)]
-    return [replace(table, budget=budget) for table in tables[len(ladder.arms) == 1 :]]
+    if len(ladder.arms) == 1:  # a baseline alone has no multipliers
+        del tables[0]
+    return [replace(table, budget=budget) for table in tables]
 
 
 def scaling_notes(ladder: Ladder, arm: LadderArm) -> Iterator[str]:
@@ -54,23 +56,31 @@ def _multipliers(ladder: Ladder) -> Table:
     means = [0.0, *(arm.fits["flops"].overall.mean for arm in ladder.arms[1:])]
     known = {row: mean for row, mean in enumerate(means) if mean is not None}
     best = {(max(known, key=known.__getitem__), 1)} if len(known) > 1 else set()
-    notes += [*[EXTRAPOLATED] * any(MARK in cell for row in rows for cell in row[1:]), METHOD]
+    if any(MARK in cell for row in rows for cell in row[1:]):
+        notes.append(EXTRAPOLATED)
+    notes.append(METHOD)
     columns = ("arm", BY["flops"], "verdict", "trend", "change per 10\N{MULTIPLICATION SIGN} FLOPs", BY["seconds"])
     title = f"Compute multipliers for {ladder.groups[0].group.metric}"
     table = Table(title, columns, rows, notes, (0, 2, 3), [arm.first for arm in ladder.arms], "multipliers", best)
-    brief = [[row[0], row[1] + "*" * (row[2] in (BETTER, WORSE)), *row[3::2]] for row in rows]
-    compact = replace(table, columns=columns[:2] + columns[3::2], rows=brief, words=(0, 2), notes=[*notes, DIFFERS])
+    brief = [
+        [name, f"{by_flops}*" if verdict in (BETTER, WORSE) else by_flops, trend, by_time]
+        for name, by_flops, verdict, trend, _, by_time in rows
+    ]
+    brief_columns = ("arm", BY["flops"], "trend", BY["seconds"])
+    compact = replace(table, columns=brief_columns, rows=brief, words=(0, 2), notes=[*notes, DIFFERS])
     return replace(table, compact=compact)
 
 
 def _by_size(ladder: Ladder, arm: LadderArm) -> Table:
     tables = Tables(ladder.groups[0])
     rows = [
-        [_side(size, 2), tables.figure(rung.difference, "+") + star(rung), *(_ratio(*arm.fits[c].at(size)) for c in BY)]
+        [_values(size), tables.figure(rung.difference, "+") + star(rung), *(_ratio(*arm.fits[c].at(size)) for c in BY)]
         for size, rung in arm.rungs.items()
     ]
-    notes = [STARRED, *[EXTRAPOLATED] * any(fit.extrapolated for fit in arm.fits.values())]
-    columns = (_side(arm.first.arm.size, 0), "difference", "multiplier", BY["seconds"])
+    notes = [STARRED]
+    if any(fit.extrapolated for fit in arm.fits.values()):
+        notes.append(EXTRAPOLATED)
+    columns = (_keys(arm.first.arm.size), "difference", "multiplier", BY["seconds"])
     title = f"{arm.first.arm.name} against {ladder.arms[0].first.arm.name} at each size"
     return Table(title, columns, rows, notes, kind="by-size")
 
@@ -82,14 +92,19 @@ def _sizes(ladder: Ladder) -> Table:
     for size, rung in rungs.items():
         costs = rung.costs | rung.spent
         cells = (format(costs[key], form) if key in costs else "" for key, form in forms.items())
-        rows.append([_side(size, 2), tables.figure(rung.quality), *cells])
-    columns = (_side(next(iter(rungs)), 0), ladder.groups[0].group.metric, "parameters", "tokens", "FLOPs", "seconds")
+        rows.append([_values(size), tables.figure(rung.quality), *cells])
+    columns = (_keys(next(iter(rungs))), ladder.groups[0].group.metric, "parameters", "tokens", "FLOPs", "seconds")
     return Table("The baseline at each size", columns, rows, kind="sizes")
 
 
-def _side(size: str, side: int) -> str:
-    """The keys (0) or the values (2) of a size's overrides."""
-    return ", ".join(text.partition("=")[side] for text in shlex.split(size))
+def _keys(size: str) -> str:
+    """For the size `dim=64 depth=2`, this is `dim, depth`."""
+    return ", ".join(override.partition("=")[0] for override in shlex.split(size))
+
+
+def _values(size: str) -> str:
+    """For the size `dim=64 depth=2`, this is `64, 2`."""
+    return ", ".join(override.partition("=")[2] for override in shlex.split(size))
 
 
 def _overall(fit: Fit) -> str:
@@ -97,5 +112,13 @@ def _overall(fit: Fit) -> str:
 
 
 def _ratio(found: Estimate, extrapolated: bool = False) -> str:
-    mean, low, high = ("" if r is None else f"{r:.2f}" if r < 100 else f"{r:.2g}" for r in ratios(found))
-    return mean + f" [{low}, {high}]" * bool(low) + MARK * extrapolated
+    """A multiplier with its confidence interval, as in `1.50 [1.20, 1.90]`."""
+    mean, low, high = map(_number, ratios(found))
+    text = f"{mean} [{low}, {high}]" if low else mean
+    return text + MARK if extrapolated else text
+
+
+def _number(ratio: float | None) -> str:
+    if ratio is None:
+        return ""
+    return f"{ratio:.2f}" if ratio < 100 else f"{ratio:.2g}"

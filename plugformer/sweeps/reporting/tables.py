@@ -36,20 +36,20 @@ class Table:
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
     words: Sequence[int] = (0,)
-    """The columns that hold words. The others hold figures."""
+    """The indices of the columns that hold words. The others hold numbers."""
     arms: Sequence[ArmSummary] = field(default=(), repr=False)
     """The arm of each row, if there is one."""
     kind: str = ""
     """A word for its LaTeX label."""
     best: AbstractSet[tuple[int, int]] = frozenset()
-    """The row and column of each best figure."""
+    """The row and column of each best number."""
     budget: str = ""
     """What its runs trained for, as a sentence."""
     compact: "Table | None" = None
     """A shorter table that report.tex gets in place of this one."""
 
 
-def _size(value: float) -> str:
+def _format_bytes(value: float) -> str:
     power = min(4, int(math.log10(max(1, value))) // 3)
     return f"{value / 1000**power:,.{1 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
@@ -59,8 +59,8 @@ COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
     "active_parameters": ("active parameters", "{:,.0f}".format),
     "flops_per_token": ("FLOPs/token", "{:,.0f}".format),
     "tokens_per_second": ("tokens/s", "{:,.0f}".format),
-    "peak_memory_bytes": ("peak memory", _size),
-    "cache_bytes": ("cache", _size),
+    "peak_memory_bytes": ("peak memory", _format_bytes),
+    "cache_bytes": ("cache", _format_bytes),
 }
 
 
@@ -80,10 +80,13 @@ def printable(text: str) -> str:
 
 
 def star(arm: ArmSummary) -> str:
-    return "*" * (arm.verdict in (BETTER, WORSE))
+    """The mark of a statistically significant difference from the baseline."""
+    return "*" if arm.verdict in (BETTER, WORSE) else ""
 
 
 def budget_of(arms: Sequence[ArmSummary]) -> str:
+    """A sentence on the steps, tokens, FLOPs and seeds behind these arms, with ranges where they differ."""
+
     def span(values: Iterable[float], form: str) -> str:
         known = sorted(values)
         return " to ".join(dict.fromkeys(format(value, form) for value in (*known[:1], *known[-1:])))
@@ -93,23 +96,30 @@ def budget_of(arms: Sequence[ArmSummary]) -> str:
     stated = {arm.stated_budget for arm in arms}
     spent = ", ".join(f"{text} {unit}" for unit, text in spans.items() if text)
     if spans["steps"] in ("", "0"):
-        return "No run was trained." * bool(spent)
+        return "No run was trained." if spent else ""
     asked = f" ({stated.pop()})" if len(stated) == 1 and None not in stated else ""
     return f"Budget of a run: {spent}{asked}. Seeds: {span((len(arm.scores) for arm in arms), ',')}."
 
 
 class Tables:
-    """The tables of one group. All its figures have the same number of decimals."""
+    """The tables of one group. All their numbers have as many decimals as the confidence intervals call for."""
 
-    def __init__(self, each: GroupSummary) -> None:
-        self.each, self.arms, self.metric = each, each.arms, each.group.metric
+    def __init__(self, group_summary: GroupSummary) -> None:
+        self.group_summary, self.arms, self.metric = group_summary, group_summary.arms, group_summary.group.metric
         spreads = [arm.difference.margin or abs(arm.difference.mean or 0) for arm in self.arms]
         typical = median([spread for spread in spreads if spread] or [1])
         self.decimals = min(6, max(3, 1 - math.floor(math.log10(typical))))
 
     def __iter__(self) -> Iterator[Table]:
         """The verdicts come first."""
-        tables = (self.verdicts(), self.lengths(), self.effects(), self.rates(), self.costs(), self.lost())
+        tables = (
+            self.verdicts(),
+            self.lengths(),
+            self.effects(),
+            self.learning_rates(),
+            self.costs(),
+            self.incomplete_runs(),
+        )
         return (table for table in tables if table.rows and len(table.columns) > 1)
 
     def verdicts(self) -> Table:
@@ -117,19 +127,24 @@ class Tables:
             [_seeds(arm), self.figure(arm.quality), *self._finding(arm.difference), arm.verdict or ""]
             for arm in self.arms
         ]
-        title = f"{self.metric}, {'higher' if self.each.group.higher_is_better else 'lower'} is better"
+        title = f"{self.metric}, {'higher' if self.group_summary.group.higher_is_better else 'lower'} is better"
         columns = ("n", "mean", "difference", "detectable", "verdict")
-        notes, best = [*caveats(self.each), *remarks(self.each)], self._best([arm.quality for arm in self.arms])
+        notes, best = (
+            [*caveats(self.group_summary), *remarks(self.group_summary)],
+            self._best([arm.quality for arm in self.arms]),
+        )
         brief = [[row[1], row[2] + star(arm)] for arm, row in zip(self.arms, rows, strict=True)]
-        counts = ["n"] if any(len(arm.scores) < len(arm.counted) for arm in self.arms) else []
-        for row, arm in zip(brief, self.arms, strict=True) if counts else ():
-            row.append(f"{len(arm.scores)}/{len(arm.counted)}")
-        compact = self._by_arm("verdicts", title, [*columns[1:3], *counts], brief, [*notes, BRIEF_METHOD])
+        brief_columns = ["mean", "difference"]
+        if any(len(arm.scores) < len(arm.counted) for arm in self.arms):
+            brief_columns.append("n")
+            for row, arm in zip(brief, self.arms, strict=True):
+                row.append(f"{len(arm.scores)}/{len(arm.counted)}")
+        compact = self._by_arm("verdicts", title, brief_columns, brief, [*notes, BRIEF_METHOD])
         table = self._by_arm("verdicts", title, columns, rows, [*notes, METHOD], words=(0, 5))
         return replace(table, compact=replace(compact, best={(row, 1) for row in best}))
 
     def lengths(self) -> Table:
-        lengths = self.each.lengths
+        lengths = self.group_summary.lengths
         rows = [[self.figure(arm.estimate(metric)) for metric in lengths.values()] for arm in self.arms]
         metric = next(iter(lengths.values()), "").partition("@")[0]
         table = self._by_arm("lengths", f"{metric} by evaluation length", [f"{n:,} tokens" for n in lengths], rows)
@@ -140,7 +155,7 @@ class Tables:
     def effects(self) -> Table:
         rows = [
             [" \N{MULTIPLICATION SIGN} ".join(levels), str(found.n), *self._finding(found), found.verdict or ""]
-            for levels, found in self.each.effects
+            for levels, found in self.group_summary.effects
         ]
         columns = ("change", "n", "effect", "detectable", "verdict")
         return Table(
@@ -153,9 +168,10 @@ class Tables:
             budget=budget_of(self.arms),
         )
 
-    def rates(self) -> Table:
+    def learning_rates(self) -> Table:
         def cell(arm: ArmSummary, rate: float) -> str:
-            found, seeds = arm.estimate(self.metric, rate), len(arm.counted) * (rate in arm.rates)
+            found = arm.estimate(self.metric, rate)
+            seeds = len(arm.counted) if rate in arm.rates else 0
             lost = f" ({found.n} of {seeds})" if found.n < seeds else ""
             return f"{'* ' if rate == arm.lr and found.n else ''}{self._number(found.mean)}{lost}".strip()
 
@@ -173,7 +189,7 @@ class Tables:
             "costs", "Costs", [COSTS[key][0] for key in keys], [cost_cells(a.costs, keys) for a in self.arms]
         )
 
-    def lost(self) -> Table:
+    def incomplete_runs(self) -> Table:
         rows = [
             [
                 arm.arm.name + ("" if run.lr is None else f" train.lr={run.lr:g}"),
@@ -204,13 +220,17 @@ class Tables:
     def _best(self, estimates: Sequence[Estimate], metric: str | None = None) -> list[int]:
         """The rows that show the best mean, unless that is all of them."""
         means = {row: round(e.mean, self.decimals) for row, e in enumerate(estimates) if e.mean is not None}
-        best = (max if self.arms[0].arm.metrics.get(metric or self.metric) else min)(means.values(), default=None)
-        return [row for row, mean in means.items() if mean == best] if len(set(means.values())) > 1 else []
+        if len(set(means.values())) < 2:
+            return []
+        higher_is_better = self.arms[0].arm.metrics.get(metric or self.metric)
+        best = max(means.values()) if higher_is_better else min(means.values())
+        return [row for row, mean in means.items() if mean == best]
 
     def _number(self, value: float | None, sign: str = "") -> str:
         return "" if value is None else f"{value:{sign}z.{self.decimals}f}"
 
     def figure(self, found: Estimate, sign: str = "") -> str:
+        """The mean ± half the width of its confidence interval."""
         return self._number(found.mean, sign) + ("" if found.margin is None else f" ± {self._number(found.margin)}")
 
     def _finding(self, found: Finding) -> tuple[str, str]:
@@ -219,7 +239,8 @@ class Tables:
 
 def changes_table(arm: ArmSummary) -> Table:
     def shown(pair: Mapping[str, object], side: str) -> str:
-        return "" if side not in pair else value if isinstance(value := pair[side], str) else json.dumps(value)
+        value = pair.get(side, "")
+        return value if isinstance(value, str) else json.dumps(value)
 
     rows = [[key, shown(pair, "baseline"), shown(pair, "arm")] for key, pair in arm.changes.items()]
     return Table("", ("key", "baseline", "this arm"), rows, words=(0, 1, 2))

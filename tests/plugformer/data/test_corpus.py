@@ -72,7 +72,7 @@ def test_a_small_corpus_leaves_no_cache(tmp_path):
 
 
 def test_a_sampled_fit_keeps_the_whole_alphabet(large, monkeypatch):
-    monkeypatch.setattr(text_corpus, "MOST_FITTED", 2000)
+    monkeypatch.setattr(text_corpus, "MAX_FITTED_CHARACTERS", 2000)
     found, tokenizer = tokenise("text", path=write("book.txt", PROSE[:700] + "§" + PROSE[700:]))
     assert "§" in tokenizer.decode(found.training.ids.tolist())
     assert any("one training passage in" in note for note in found.notes)

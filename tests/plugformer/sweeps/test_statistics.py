@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from plugformer.sweeps.analysis.statistics import UNDETECTED, Contrast, effects, estimate, judge
+from plugformer.sweeps.analysis.statistics import UNDETECTED, Contrast, estimate, factorial_effects, t_tests
 
 SWEEPS = 4000
 SAMPLING_ERROR = 3 * math.sqrt(0.05 * 0.95 / SWEEPS)
@@ -13,7 +13,7 @@ SAMPLING_ERROR = 3 * math.sqrt(0.05 * 0.95 / SWEEPS)
 
 def against_first(arms, higher=False):
     scores = [arm if isinstance(arm, dict) else dict(enumerate(map(float, arm))) for arm in arms]
-    return judge([Contrast.of([(1, arm), (-1, scores[0])], higher) for arm in scores[1:]])
+    return t_tests([Contrast.of([(1, arm), (-1, scores[0])], higher) for arm in scores[1:]])
 
 
 def simulated(random, arms, seeds):
@@ -94,18 +94,18 @@ def test_effects_recover_the_terms_of_a_known_model():
 
     cells = product(["a0", "a1", "a2"], ["b0", "b1"], ["c0", "c1"])
     arms = [(dict(zip("abc", cell, strict=True)), {seed: loss(*cell, seed) for seed in range(2)}) for cell in cells]
-    found = {" ".join(levels): contrast.values for levels, contrast in effects(arms, False)}
+    found = {" ".join(levels): contrast.values for levels, contrast in factorial_effects(arms, False)}
     expected = dict.fromkeys(found, 0) | {"a1": 1 + 6 / 2, "a2": 10, "b1": 100 + 6 / 3, "a1 b1": 6}
     assert len(found) == 4 + 5
     assert found == {name: pytest.approx([value, value]) for name, value in expected.items()}
-    assert not list(effects(arms[:-1], False))
+    assert not list(factorial_effects(arms[:-1], False))
 
 
 def test_a_factor_that_an_arm_leaves_unset_is_at_a_level_of_its_own():
     arms = [({"a": "a1", "b": "b1"}, {0: 11}), ({"a": "a1"}, {0: 1}), ({"b": "b1"}, {0: 10}), ({}, {0: 0})]
 
     def found(arms):
-        return {" ".join(levels): contrast.values for levels, contrast in effects(arms, False)}
+        return {" ".join(levels): contrast.values for levels, contrast in factorial_effects(arms, False)}
 
     assert found(arms) == {"default a": [-1], "default b": [-10], "default a default b": [0]}
     assert found(arms[::-1]) == {"a1": [1], "b1": [10], "b1 a1": [0]}
@@ -114,7 +114,7 @@ def test_a_factor_that_an_arm_leaves_unset_is_at_a_level_of_its_own():
 
 @pytest.mark.parametrize("values", [[0.1, -0.02, 0.04], [0.3, -0.2, 0.1, 0.02], [0.1, 0.04]])
 def test_the_seeds_needed_are_the_fewest_with_80_percent_power(values):
-    (found,) = judge([Contrast(values, 0, True)], counts_seeds=True)
+    (found,) = t_tests([Contrast(values, 0, True)], counts_seeds=True)
 
     def power(seeds):
         drawn = np.random.default_rng(0).normal(np.mean(values), np.std(values, ddof=1), (40_000, seeds))
@@ -126,4 +126,4 @@ def test_the_seeds_needed_are_the_fewest_with_80_percent_power(values):
 
 @pytest.mark.parametrize("values", [[0.0, 0.0], [1.0, -0.999], [1.0, 1.01, 1.02]])
 def test_no_seeds_are_asked_for_where_none_would_help(values):
-    assert judge([Contrast(values, 1e-9, True)], counts_seeds=True)[0].seeds_needed is None
+    assert t_tests([Contrast(values, 1e-9, True)], counts_seeds=True)[0].seeds_needed is None

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import plugformer
-from plugformer.tasks.loss_mask import Turns
+from plugformer.tasks.loss_mask import LossMasker
 from support.peers import byte_tokenizer, tiny
 from support.runs import job, json_lines, trained
 
@@ -107,7 +107,7 @@ EACH = "{% for m in messages %}{{ m.role[0].upper() }}:BODY{% endfor %}"
 def test_each_reply_follows_the_prompt_that_chat_would_give(template, expected):
     llama(template)
     tokenizer, shown = plugformer.load("llama").tokenizer, []
-    for ids, labels in Turns(tokenizer, joins=False).rows(talk("q", "t|x", "r", "y")):
+    for ids, labels in LossMasker(tokenizer, joins=False).rows(talk("q", "t|x", "r", "y")):
         pieces = [
             tokenizer.decode([t]) if t != label else f"[{tokenizer.decode([t])}]"
             for t, label in zip(ids, labels, strict=True)

@@ -7,7 +7,7 @@ import pytest
 import sacrebleu
 
 import plugformer
-from plugformer.tasks.seq2seq import bleu_tokenizer_for, overlap_scores, rouge_words
+from plugformer.tasks.seq2seq import bleu_and_rouge, bleu_tokenizer_for, rouge_words
 from support.runs import job, table, write
 
 HINDI = "काला मोर नाचता"
@@ -26,20 +26,20 @@ def workplace(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("tokenizer", "texts"), [*TEXTS.items(), ("char", ["วันนี้อากาศดีมาก"])])
 def test_an_exact_translation_scores_100_in_any_script(tokenizer, texts):
     assert bleu_tokenizer_for(texts) == tokenizer
-    assert overlap_scores(texts, texts) == pytest.approx(dict.fromkeys(("bleu", "rouge1", "rouge2", "rougeL"), 100))
+    assert bleu_and_rouge(texts, texts) == pytest.approx(dict.fromkeys(("bleu", "rouge1", "rouge2", "rougeL"), 100))
 
 
 def test_bleus_tokenizer_is_an_option_and_is_printed():
     guesses, references = ["今天的天气不好。", "我们明天去上海看朋友。"], TEXTS["zh"]
     expected = sacrebleu.corpus_bleu(guesses, [references], tokenize="zh").score
-    assert 0 < overlap_scores(guesses, references)["bleu"] == pytest.approx(expected)
+    assert 0 < bleu_and_rouge(guesses, references)["bleu"] == pytest.approx(expected)
     keys = ("task=seq2seq", "data=tsv", "data.header=false", f"data.path={table('zh.tsv', [['a', references[0]]] * 9)}")
     assert "tokenizer zh" in " ".join(job(*keys).notes)
     assert "tokenizer char" in " ".join(job(*keys, "task.bleu_tokenizer=char").notes)
 
 
 def test_combining_marks_belong_to_their_word():
-    assert overlap_scores(["काला मोर"], ["केले मारो"])["rouge1"] == 0
+    assert bleu_and_rouge(["काला मोर"], ["केले मारो"])["rouge1"] == 0
     assert rouge_words(unicodedata.normalize("NFD", "Crème_brûlée, 12!")) == ["crème", "brûlée", "12"]
     for text in (HINDI, "می\u200cروم كَتَبَ தமிழ்"):
         words = plugformer.component("tokenizer", "word")

@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 import plugformer
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.tasks.labels import class_labels
-from plugformer.tasks.seq2seq import overlap_scores
+from plugformer.tasks.seq2seq import bleu_and_rouge
 from support.runs import job, result, reviews, table, write
 
 SMALL = ("dim=32", "depth=1", "heads=2", "optimizer=muon", "out=run")
@@ -178,7 +178,7 @@ def test_overlap_scores():
     """Five of six words match, and so do 3 of 5 bigrams, 2 of 4 trigrams and 1 of 3 four-grams."""
     for words in ("a b c d e f x", "кот пёс ёж уж рак лев як"):
         *reference, other = words.split()
-        found = overlap_scores([" ".join([*reference[:4], other, reference[5]])], [" ".join(reference)])
+        found = bleu_and_rouge([" ".join([*reference[:4], other, reference[5]])], [" ".join(reference)])
         bleu = (5 / 6 * 3 / 5 * 2 / 4 * 1 / 3) ** 0.25
         assert found == pytest.approx({"bleu": 100 * bleu, "rouge1": 500 / 6, "rouge2": 60, "rougeL": 500 / 6})
 

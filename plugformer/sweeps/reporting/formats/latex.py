@@ -1,4 +1,4 @@
-"""report.tex: tables to `\\input` into a paper that loads booktabs. Each fits one column of two."""
+"""report.tex: tables to `\\input` into a paper that loads booktabs. Each fits a column of a two-column page."""
 
 import math
 import re
@@ -15,7 +15,7 @@ from plugformer.sweeps.reporting.tables import Table, Tables, printable
 
 LONGEST_CELL, MOST_LINES, MOST_WAITING = 80, 36, 40
 LINE = 23.5
-"""One column of two, in ems of the tables' type. ACL's 7.7 cm at 9 pt is the tightest of the usual styles."""
+"""A column's width, in ems of the tables' font. ACL's 7.7 cm at 9 pt is the tightest of the usual styles."""
 GAP, NARROWEST, WIDEST_WORDS = 0.7, 6.0, 8.0
 """In ems: between columns, the least that is left for the first, and the most that any other with words takes."""
 ESCAPES = str.maketrans(
@@ -38,13 +38,17 @@ ESCAPES = str.maketrans(
 def latex(summary: Summary, name: str = "") -> str:
     """`name` goes into the labels, so that one paper can hold the tables of several sweeps."""
     sections = [(ladder.groups[0].group.problem, ladder_tables(ladder)) for ladder in ladders_of(summary)]
-    sections += [(each.group.name, list(Tables(each))) for each in summary.groups]
+    sections += [(group_summary.group.name, list(Tables(group_summary))) for group_summary in summary.groups]
     blocks, used = [r"% Needs \usepackage{booktabs}."], Counter[str]()
     for section, tables in sections:
-        for index, whole in enumerate(replace(table.compact or table, budget=table.budget) for table in tables):
-            for table in _pages(replace(whole, notes=[*(() if index else summary.sweep.notes), *whole.notes])):
-                used[label := slug(f"{name} {table.kind}")] += 1
-                blocks.append(_float(table, section, label + f"-{used[label]}" * (used[label] > 1)))
+        for index, full in enumerate(tables):
+            whole = replace(full.compact or full, budget=full.budget)
+            if index == 0:
+                whole = replace(whole, notes=[*summary.sweep.notes, *whole.notes])
+            for table in _pages(whole):
+                label = slug(f"{name} {table.kind}")
+                used[label] += 1
+                blocks.append(_float(table, section, label if used[label] == 1 else f"{label}-{used[label]}"))
                 if not used.total() % MOST_WAITING:
                     blocks.append(r"\clearpage % LaTeX can keep only so many tables waiting for a place.")
     return "\n\n".join(blocks) + "\n"
@@ -52,15 +56,16 @@ def latex(summary: Summary, name: str = "") -> str:
 
 def _pages(table: Table) -> Iterator[Table]:
     """A table that is too long for a page becomes several. The last has the notes."""
-    rooms = [_rooms(table, columns) for columns in _blocks(table)]
+    rooms = [_column_widths(table, columns) for columns in _blocks(table)]
     edges, used = [len(table.rows)], _lines(" ".join(table.notes), LINE)
     for index, row in reversed(list(enumerate(table.rows))):
-        lines = sum(max(_lines(_cut(row[column]), room) for column, room in block.items()) for block in rooms)
+        lines = sum(max(_lines(_truncated(row[column]), room) for column, room in block.items()) for block in rooms)
         if index + 1 < edges[0] and used + lines > MOST_LINES - 2 * len(rooms):
             edges, used = [index + 1, *edges], 0
         used += lines
     for first, end in pairwise([0, *edges]):
-        best, notes = {(row - first, column) for row, column in table.best}, table.notes if end == edges[-1] else ()
+        best = {(row - first, column) for row, column in table.best}
+        notes = table.notes if end == edges[-1] else ()
         yield replace(table, rows=table.rows[first:end], best=best, notes=notes)
 
 
@@ -68,7 +73,7 @@ def _lines(text: str, room: float) -> int:
     return 1 if (width := _ems(text)) <= room else math.ceil(width / max(room - 2, room / 2))  # words leave gaps
 
 
-def _cut(text: str) -> str:
+def _truncated(text: str) -> str:
     return text if len(text) <= LONGEST_CELL else f"{text[:LONGEST_CELL]}..."
 
 
@@ -87,28 +92,28 @@ def _blocks(table: Table) -> list[list[int]]:
     """The columns after the first, in as many blocks as it takes to fit. The blocks are set one beneath the other."""
     blocks: list[list[int]] = [[]]
     for column in range(1, len(table.columns)):
-        if blocks[-1] and _rooms(table, [*blocks[-1], column])[0] < min(NARROWEST, _width(table, 0)):
+        if blocks[-1] and _column_widths(table, [*blocks[-1], column])[0] < min(NARROWEST, _width(table, 0)):
             blocks.append([])
         blocks[-1].append(column)
     return blocks
 
 
-def _rooms(table: Table, columns: Sequence[int]) -> dict[int, float]:
+def _column_widths(table: Table, columns: Sequence[int]) -> dict[int, float]:
     """The width of each of these columns, and what they leave for the first."""
     widths = {column: _width(table, column) for column in columns}
     return {0: max(1.0, LINE - sum(GAP + width for width in widths.values()))} | widths
 
 
 def _width(table: Table, column: int) -> float:
-    """A heading may wrap at its spaces, and so may words. Figures stay whole."""
-    bold = {row for row, its in table.best if its == column}
+    """A heading may wrap at its spaces, and so may words. Numbers stay whole."""
+    bold = {row for row, best_column in table.best if best_column == column}
     cells = max(_ems(row[column]) * (1.15 if i in bold else 1) for i, row in enumerate(table.rows))
     width = max(cells, *(min(_ems(word), WIDEST_WORDS) for word in table.columns[column].split(" ")))
     return min(width, WIDEST_WORDS) if column and column in table.words else width
 
 
 def _ems(text: str) -> float:
-    """A little over its width in Computer Modern, which is wider than Times."""
+    """An upper estimate of a text's width in Computer Modern, which is wider than Times."""
     widths = {" .,:[]()iljtfr": 0.36, "mw=+±%<>&#@": 0.82, "MW": 1.06}
     return sum(
         next((w for chars, w in widths.items() if c in chars), 0.78 if c.isupper() else 0.54)
@@ -118,16 +123,17 @@ def _ems(text: str) -> float:
 
 def _tabular(table: Table, columns: Sequence[int], stretched: bool) -> str:
     """Blocks that lie one beneath the other are `stretched` to one width."""
-    room = _rooms(table, columns)
+    room = _column_widths(table, columns)
 
     def cell(text: str, row: int, column: int) -> str:
         words = column in table.words
         if row >= 0 and not words:
             figure = re.sub(r"\{\*\}$", "$^*$", re.sub(r"^\{-\}", "$-$", _escape(text.replace(" ± ", "±"))))
             return rf"\textbf{{{figure}}}" if (row, column) in table.best else figure
-        if _ems(text := _cut(text)) <= room[column]:
+        if _ems(text := _truncated(text)) <= room[column]:
             return _escape(text)
-        place, side = "b" if row < 0 else "t", "right" if words else "left"
+        place = "b" if row < 0 else "t"  # the header is row -1
+        side = "right" if words else "left"
         return rf"\parbox[{place}]{{{room[column]:.1f}em}}{{\ragged{side} {_prose(text, room[column])}\strut}}"
 
     header, *rows = (

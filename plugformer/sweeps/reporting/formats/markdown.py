@@ -1,4 +1,4 @@
-"""report.md"""
+"""report.md: the report's tables in Markdown."""
 
 import re
 import shlex
@@ -10,7 +10,7 @@ from plugformer.sweeps.reporting.scaling_tables import ladder_tables
 from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
 
 MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
-"""An underscore inside a word is no markup, and reads better bare."""
+"""The characters to escape. An underscore inside a word is not markup, and reads better unescaped."""
 
 
 def markdown(summary: Summary) -> str:
@@ -20,10 +20,10 @@ def markdown(summary: Summary) -> str:
     blocks += map(_escape, summary.sweep.notes)
     for ladder in ladders_of(summary):
         blocks += _section(ladder.name, ladder_tables(ladder))
-    for each in summary.groups:
-        blocks += _section(each.group.name, Tables(each))
+    for group_summary in summary.groups:
+        blocks += _section(group_summary.group.name, Tables(group_summary))
         blocks.append("### Arms")
-        for arm in each.arms:
+        for arm in group_summary.arms:
             changes = [_table(changes_table(arm))] if arm.changes else []
             blocks += [f"#### {_escape(arm.arm.name)}", *changes, _code(arm.command)]
     return "\n\n".join(blocks) + "\n"

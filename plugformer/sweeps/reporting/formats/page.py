@@ -27,6 +27,7 @@ Drawn = dict[str, list[Plot]]
 
 
 def page(summary: Summary) -> tuple[str, Drawn]:
+    """The HTML, and the plots in it, which are also written as files."""
     drawn: Drawn = {}
     runs = sum(len(arm.runs) for arm in summary.arms)
     parts = [_note(f"{len(summary.arms):,} arms, {runs:,} runs.")]
@@ -36,9 +37,9 @@ def page(summary: Summary) -> tuple[str, Drawn]:
     for index, ladder in enumerate(ladders := ladders_of(summary)):
         plots = drawn.setdefault(f"ladder {index + 1}" if len(ladders) > 1 else "ladder", [])
         parts += _ladder(ladder, plots if index < MOST_PLOTTED_GROUPS else None)
-    for index, each in enumerate(summary.groups):
+    for index, group_summary in enumerate(summary.groups):
         plots = drawn.setdefault(f"group {index + 1}" if len(summary.groups) > 1 else "", [])
-        parts += _section(each, plots if index < MOST_PLOTTED_GROUPS else None)
+        parts += _section(group_summary, plots if index < MOST_PLOTTED_GROUPS else None)
     template = files(__package__).joinpath("page.html.template").read_text("utf-8")
     return Template(template).substitute(body="\n".join(parts)), drawn
 
@@ -53,39 +54,41 @@ def _ladder(ladder: Ladder, drawn: list[Plot] | None) -> Iterator[str]:
     yield from (_table(table, plots) for table in others)
 
 
-def _section(each: GroupSummary, drawn: list[Plot] | None) -> Iterator[str]:
-    """It adds its plots to `drawn`, and has none if that is None."""
-    plots = Plots(each)
+def _section(group_summary: GroupSummary, drawn: list[Plot] | None) -> Iterator[str]:
+    """One group's HTML. Its plots are appended to `drawn`; if that is None, none are drawn."""
+    plots = Plots(group_summary)
     quality, costs = ([], []) if drawn is None else plots.draw()
     if drawn is not None:
         drawn += [*quality, *costs]
-    verdicts, *others = Tables(each)
-    yield f"<h2>{_escape(each.group.name)}</h2>"
+    verdicts, *others = Tables(group_summary)
+    yield f"<h2>{_escape(group_summary.group.name)}</h2>"
     yield _table(verdicts, plots)
     yield _figures(quality, "quality", plots)
     if drawn is None:
         yield _note(f"Only the first {MOST_PLOTTED_GROUPS} tasks have plots.")
     yield from (_table(table, plots) for table in others)
     yield _figures(costs, "costs", plots)
-    yield from () if drawn is None else _diagnostics(each, plots, drawn)
+    if drawn is not None:
+        yield from _diagnostics(group_summary, plots, drawn)
     yield "<h3>Arms</h3>"
     yield _note("How each resolved spec differs from the baseline's, and the command that repeats its first seed.")
-    for arm in each.arms:
+    for arm in group_summary.arms:
         changes = _table(changes_table(arm), plots) if arm.changes else ""
         state = " open" if arm in plots.coloured else ""
         yield f"<details{state}><summary>{_name(arm, plots)}</summary>{changes}{_code(arm.command)}</details>"
 
 
-def _diagnostics(each: GroupSummary, plots: Plots, drawn: list[Plot]) -> Iterator[str]:
+def _diagnostics(group_summary: GroupSummary, plots: Plots, drawn: list[Plot]) -> Iterator[str]:
     """Where there are too many arms, the baseline and those that diverged come first."""
-    runs = {arm: found for arm in each.arms if (found := diagnosed_run(arm))}
-    urgent = sorted(runs, key=lambda arm: arm is not each.arms[0] and runs[arm][1].status != DIVERGED)
+    runs = {arm: found for arm in group_summary.arms if (found := diagnosed_run(arm))}
+    urgent = sorted(runs, key=lambda arm: arm is not group_summary.arms[0] and runs[arm][1].status != DIVERGED)
     for arm in (arm for arm in runs if arm in urgent[:MOST_DIAGNOSED_ARMS]):
         seed, outcome = runs[arm]
         yield f"<h3>Diagnostics of {_name(arm, plots)}</h3>"
         yield _note(f"Seed {seed}." + (f" It diverged: {outcome.error}." if outcome.status == DIVERGED else ""))
-        yield _grid(own := diagnostic_plots(outcome), "diagnostics")
-        drawn += [replace(plot, name=f"arm {each.arms.index(arm) + 1} {plot.name}") for plot in own]
+        own = diagnostic_plots(outcome)
+        yield _grid(own, "diagnostics")
+        drawn += [replace(plot, name=f"arm {group_summary.arms.index(arm) + 1} {plot.name}") for plot in own]
     if len(runs) > MOST_DIAGNOSED_ARMS:
         yield _note(f"Only {MOST_DIAGNOSED_ARMS} arms are drawn. Each run's result.json holds its diagnostics.")
 

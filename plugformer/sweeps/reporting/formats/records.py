@@ -21,14 +21,14 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 def as_json(summary: Summary) -> str:
     groups = [
         {
-            "name": each.group.name,
-            "metric": each.group.metric,
-            "higher_is_better": each.group.higher_is_better,
-            "arms": each.group.members,
-            "effects": [{"levels": levels, **asdict(finding)} for levels, finding in each.effects],
-            "notes": list(caveats(each)),
+            "name": group_summary.group.name,
+            "metric": group_summary.group.metric,
+            "higher_is_better": group_summary.group.higher_is_better,
+            "arms": group_summary.group.members,
+            "effects": [{"levels": levels, **asdict(finding)} for levels, finding in group_summary.effects],
+            "notes": list(caveats(group_summary)),
         }
-        for each in summary.groups
+        for group_summary in summary.groups
     ]
     report = {
         "format": FORMAT,
@@ -36,8 +36,9 @@ def as_json(summary: Summary) -> str:
         "arms": arm_records(summary),
         "groups": groups,
         "notes": summary.sweep.notes,
-        **({"scaling": scaling} if (scaling := scaling_records(summary)) else {}),
     }
+    if scaling := scaling_records(summary):
+        report["scaling"] = scaling
     return json.dumps(report, indent=2, ensure_ascii=False) + "\n"
 
 
@@ -51,11 +52,11 @@ def scaling_records(summary: Summary) -> list[Tree]:
 
 
 def run_rows(summary: Summary) -> list[Tree]:
-    """One flat row for each run, all with the same keys. Factors and costs come after the columns that were first."""
+    """One flat row for each run, all with the same keys. The factors and the costs are the last columns."""
     notes: dict[ArmSummary, str] = {}
-    for each in summary.groups:
-        common = [*summary.sweep.notes, *caveats(each)]
-        notes |= {arm: " ".join([*common, *arm.notes]) for arm in each.arms}
+    for group_summary in summary.groups:
+        common = [*summary.sweep.notes, *caveats(group_summary)]
+        notes |= {arm: " ".join([*common, *arm.notes]) for arm in group_summary.arms}
     pairs = [
         (_row(arm, run) | {"notes": notes[arm]}, _about(arm) | outcome.spent)
         for arm in summary.arms
@@ -66,9 +67,10 @@ def run_rows(summary: Summary) -> list[Tree]:
 
 
 def as_csv(summary: Summary) -> str:
-    """A spreadsheet would run text that starts like a formula, so that gets a leading apostrophe."""
+    """Against CSV injection, text that a spreadsheet would run as a formula gets a leading apostrophe."""
     rows = run_rows(summary)
-    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
     for row in rows:
         writer.writerow(
@@ -89,11 +91,12 @@ def _about(arm: ArmSummary) -> Tree:
 
 
 def _level(factor: str, label: str) -> object:
-    """A number stays one. The label is an override, or else the name of an arm or a task."""
+    """A factor's level as a value, so that `dim=64` gives 64. The name of an arm or a task stays as it is."""
     key, equals, text = label.partition("=")
     if not equals or key.lstrip("+") != factor:
         return label
-    return text if isinstance(value := parse(label).value(), list | dict) else value
+    value = parse(label).value()
+    return text if isinstance(value, list | dict) else value
 
 
 def _arm(arm: ArmSummary) -> Tree:

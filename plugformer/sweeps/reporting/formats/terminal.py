@@ -21,7 +21,7 @@ def show(summary: Summary, console: Console) -> None:
     """Each group's verdicts come last, where they stay on the screen."""
     for note in summary.sweep.notes:
         console.print(Text(printable(note)), soft_wrap=True)
-    sections = [(each.group.name, list(Tables(each))) for each in summary.groups]
+    sections = [(group_summary.group.name, list(Tables(group_summary))) for group_summary in summary.groups]
     sections += [(ladder.name, ladder_tables(ladder)) for ladder in ladders_of(summary)]
     for name, (verdicts, *others) in sections:
         console.print(Text(f"\n{printable(name)}", "bold underline"))
@@ -45,7 +45,7 @@ def show_table(table: Table, console: Console) -> None:
 
 
 def _widths(columns: Sequence[Sequence[str]], table: Table, room: int) -> list[int | None]:
-    """Words wrap at their spaces, and figures stay whole. If that is not enough, rich decides what to fold."""
+    """Words wrap at their spaces, and numbers stay whole. If that is not enough, rich decides what to fold."""
     widths = [max(map(len, cells)) for cells in columns]
     least = {
         i: max(len(word) for cell in columns[i] for word in cell.split(" ")) for i in table.words if i < len(widths)

@@ -23,12 +23,14 @@ SPENT = {"tokens": "training tokens", "flops": "training FLOPs", "seconds": "sec
 class Plots:
     """Colours go to the baseline and the best other arms. The rest are grey, and have no curves."""
 
-    def __init__(self, each: GroupSummary) -> None:
-        self.each, self.metric = each, each.group.metric
-        sign = -1 if each.group.higher_is_better else 1
-        self.ranked = sorted((a for a in each.arms[1:] if a.scores), key=lambda a: sign * (a.quality.mean or 0))
-        chosen = {each.arms[0], *self.ranked[: len(PALETTE) - 1]}
-        self.coloured = dict(zip((arm for arm in each.arms if arm in chosen), PALETTE, strict=False))
+    def __init__(self, group_summary: GroupSummary) -> None:
+        self.group_summary, self.metric = group_summary, group_summary.group.metric
+        sign = -1 if group_summary.group.higher_is_better else 1
+        self.ranked = sorted(
+            (a for a in group_summary.arms[1:] if a.scores), key=lambda a: sign * (a.quality.mean or 0)
+        )
+        chosen = {group_summary.arms[0], *self.ranked[: len(PALETTE) - 1]}
+        self.coloured = dict(zip((arm for arm in group_summary.arms if arm in chosen), PALETTE, strict=False))
 
     def colour(self, arm: ArmSummary) -> str:
         return self.coloured.get(arm, GREY)
@@ -44,7 +46,7 @@ class Plots:
 
     def _differences(self) -> Iterator[Plot]:
         best = set(self.ranked[:MOST_DIFFERENCES])
-        if not (arms := [arm for arm in self.each.arms if arm in best and arm.difference.n]):
+        if not (arms := [arm for arm in self.group_summary.arms if arm in best and arm.difference.n]):
             return
         labels = [textwrap.wrap(printable(arm.arm.name), 24, max_lines=3, placeholder="…") or [""] for arm in arms]
         height = max(2.8, 0.6 + len(arms) * (0.08 + 0.15 * max(map(len, labels))))
@@ -57,12 +59,12 @@ class Plots:
         axes.set_yticks(range(len(arms)), ["\n".join(label) for label in labels])
         axes.set_ylim(len(arms) - 0.4, -0.6)
         axes.xaxis.set_major_locator(MaxNLocator(4))
-        side = "right" if self.each.group.higher_is_better else "left"
+        side = "right" if self.group_summary.group.higher_is_better else "left"
         some = f" The best {len(arms)} arms are shown." if len(self.ranked) > MOST_DIFFERENCES else ""
         yield self.plot("differences", f"Differences from the baseline; {side} is better.{some}", axes)
 
     def _lengths(self) -> Iterator[Plot]:
-        if not (lengths := self.each.lengths):
+        if not (lengths := self.group_summary.lengths):
             return
         axes = new_axes("evaluation length", next(iter(lengths.values())).partition("@")[0])
         for arm in self.coloured:
@@ -73,10 +75,13 @@ class Plots:
         axes.set_xscale("log", base=2)
         axes.set_xticks(list(lengths), [f"{n:,}" for n in lengths])
         axes.xaxis.set_minor_locator(NullLocator())
-        yield self.plot("lengths", "Length extrapolation." + " The dashes mark train.length." * bool(trained), axes)
+        caption = "Length extrapolation."
+        if trained:
+            caption += " The dashes mark train.length."
+        yield self.plot("lengths", caption, axes)
 
     def _curves(self) -> Iterator[Plot]:
-        """Against steps. The first that can be drawn is also drawn against what the steps have cost."""
+        """Loss curves against steps. The first that can be drawn is also drawn against tokens, FLOPs and seconds."""
         costs = list(SPENT)
         for split, read in (("Validation", Outcome.validation_curve), ("Training", Outcome.training_curve)):
             if any(len(self._in_units(read(o), o)) > 1 for arm in self.coloured for o in arm.completed):
@@ -90,10 +95,10 @@ class Plots:
             spent = steps if cost is None else outcome.spent_by(steps, cost)
             return [] if spent is None else [(x, loss) for x, (_, loss) in zip(spent, curve, strict=True)]
 
-        bands = [(arm, _pooled(list(map(against_cost, arm.completed)))) for arm in self.coloured]
+        bands = [(arm, _mean_curve(list(map(against_cost, arm.completed)))) for arm in self.coloured]
         if not any(points for _, points in bands):
             return
-        y = f"{split.lower()} loss" if self.each.same_tokens else "bits per byte"
+        y = f"{split.lower()} loss" if self.group_summary.same_tokens else "bits per byte"
         axes = new_axes("step" if cost is None else SPENT[cost], y)
         for arm, points in bands:
             _band(axes, points, self.colour(arm))
@@ -109,15 +114,15 @@ class Plots:
 
     def _in_units(self, curve: Curve, outcome: Outcome) -> Curve:
         """Losses under different tokenizers are drawn in bits per byte, or not at all."""
-        if self.each.same_tokens:
+        if self.group_summary.same_tokens:
             return curve
         per_byte, per_token = outcome.metrics.get("bits_per_byte"), outcome.metrics.get("val_loss")
         return [(step, loss * per_byte / per_token) for step, loss in curve] if per_byte and per_token else []
 
     def _costs(self) -> Iterator[Plot]:
-        for key in costs_shown([arm.costs for arm in self.each.arms]):
+        for key in costs_shown([arm.costs for arm in self.group_summary.arms]):
             label = COSTS[key][0]
-            arms = [arm for arm in self.each.arms if arm.scores and key in arm.costs]
+            arms = [arm for arm in self.group_summary.arms if arm.scores and key in arm.costs]
             if not any(arm.costs[key] for arm in arms):
                 continue
             unit = "B" if key in ("peak_memory_bytes", "cache_bytes") else ""
@@ -134,8 +139,12 @@ class Plots:
             yield self.plot(f"cost-{key}", f"Quality against {label}.", axes)
 
 
-def _pooled(curves: Sequence[Sequence[tuple[float, float]]]) -> dict[float, Estimate]:
-    """Each run is averaged down to CURVE_POINTS, since single batches are noisy, and read at the shortest's points."""
+def _mean_curve(curves: Sequence[Sequence[tuple[float, float]]]) -> dict[float, Estimate]:
+    """The mean curve over seeds, with its confidence band.
+
+    Single batches are noisy, so each run is first averaged down to CURVE_POINTS. All are then interpolated at the
+    points of the shortest run.
+    """
     smooth = []
     for curve in filter(None, curves):
         size = math.ceil(len(curve) / CURVE_POINTS)

@@ -33,13 +33,13 @@ def diagnostic_plots(outcome: Outcome) -> list[Plot]:
 
 def _plots(outcome: Outcome) -> Iterator[Plot]:
     whole = {"layer": "all layers", "quantity": "grad_norm", "curve": outcome.result.get("grad_norms", [])}
-    series = [each for each in (*outcome.result["diagnostics"], whole) if each["curve"]]
-    layers = list(dict.fromkeys(each["layer"] for each in series if each is not whole))
+    series = [line for line in (*outcome.result["diagnostics"], whole) if line["curve"]]
+    layers = list(dict.fromkeys(line["layer"] for line in series if line is not whole))
     shades = matplotlib.colormaps["viridis"]
     colours = {layer: shades(0.9 * index / max(1, len(layers) - 1)) for index, layer in enumerate(layers)}
     named = {layers[round(i * (len(layers) - 1) / (MOST_NAMED - 1))] for i in range(MOST_NAMED)} if layers else set()
     for quantity, label in LABELS.items():
-        if not (lines := [each for each in series if each["quantity"] == quantity]):
+        if not (lines := [line for line in series if line["quantity"] == quantity]):
             continue
         axes = new_axes("step", label, width=3.4, height=2.5)
         for line in lines:

@@ -89,11 +89,15 @@ def styled() -> Iterator[None]:
 
 
 def log_scale(axes: Axes, side: Literal["x", "y"] = "y") -> None:
-    """With plain numbers as labels, since the style sets no formulas."""
+    """Make an axis logarithmic, with plain numbers as tick labels, since STYLE turns off math text."""
     axes.set(**{f"{side}scale": "log"})
     axis, (low, high) = (axes.xaxis, axes.get_xlim()) if side == "x" else (axes.yaxis, axes.get_ylim())
-    decades = LogLocator(subs=(1,) if high >= 100 * low else (1, 3) if side == "x" else (1, 2, 5), numticks=6)
-    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]) if high < 5 * low else decades)
+    if high < 5 * low:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    elif high < 100 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 3) if side == "x" else (1, 2, 5), numticks=6))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1,), numticks=6))
     axis.set_major_formatter(FormatStrFormatter("%.3g"))
     axis.set_minor_locator(NullLocator())
 
@@ -107,7 +111,9 @@ def new_axes(x: str, y: str, *, width: float = 4.2, height: float = 2.8, left: f
 
 
 def svg_of(axes: Axes) -> str:
-    _figure_of(axes).savefig(text := io.StringIO(), format="svg", metadata=UNDATED["svg"])
+    """The figure as an <svg> element without a fixed size, to go inside HTML."""
+    text = io.StringIO()
+    _figure_of(axes).savefig(text, format="svg", metadata=UNDATED["svg"])
     return re.sub(r'(?s).*?<svg .*?(viewBox="[^"]*").*?>', r'<svg role="img" \1>', text.getvalue(), count=1)
 
 

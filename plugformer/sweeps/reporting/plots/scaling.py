@@ -29,13 +29,15 @@ class ScalingPlots(Plots):
                 x, y, margins = zip(*points, strict=True)
                 axes.errorbar(x, y, margins, fmt="o-", capsize=2, linewidth=1, color=self.colour(arm.first))
         if axes.lines:
-            beyond = self._extend_baseline(axes, cost)
+            extended = self._extend_baseline(axes, cost)
             log_scale(axes, "x")
-            caption = f"{self.metric} against {SPENT[cost]}." + " The dashes are extrapolated." * beyond
+            caption = f"{self.metric} against {SPENT[cost]}."
+            if extended:
+                caption += " The dashes are extrapolated."
             yield self.plot(f"scaling-{cost}", caption, axes)
 
     def _extend_baseline(self, axes: Axes, cost: str) -> bool:
-        """Draw the baseline's fitted curve as far beyond its ends as any multiplier has followed it."""
+        """Draw the baseline's scaling law as far as any multiplier extrapolates it. Returns whether any does."""
         fits = [(arm, arm.fits[cost]) for arm in self.arms[1:] if arm.fits[cost].extrapolated]
         if not fits or (found := fits[0][1].found) is None:
             return False
@@ -43,7 +45,7 @@ class ScalingPlots(Plots):
         logs = ((arm.rungs[size].spent[cost], fit.at(size)[0].mean) for arm, fit in fits for size in fit.sizes)
         reached = [np.log(compute) + log for compute, log in logs if log is not None]
         axes.plot([], [], "--", color=PALETTE[0], linewidth=1, label="extrapolated")
-        sign = -1 if self.each.group.higher_is_better else 1
+        sign = -1 if self.group_summary.group.higher_is_better else 1
         for ends in ((min(reached), ran.min()), (ran.max(), max(reached))):
             if ends[0] < ends[1]:
                 x = np.linspace(*ends, 20)
@@ -59,9 +61,11 @@ class ScalingPlots(Plots):
             self._draw_multipliers(axes, arm)
         log_scale(axes, "x")
         log_scale(axes)
-        if hollow := " Hollow points are extrapolated." * any(arm.fits["flops"].extrapolated for arm in arms):
+        caption = "The compute multiplier at each size; above 1 is a gain."
+        if any(arm.fits["flops"].extrapolated for arm in arms):
+            caption += " Hollow points are extrapolated."
             axes.plot([], [], "o", color=PALETTE[0], mfc="white", label="extrapolated")
-        yield self.plot("multipliers", f"The compute multiplier at each size; above 1 is a gain.{hollow}", axes)
+        yield self.plot("multipliers", caption, axes)
 
     def _draw_multipliers(self, axes: Axes, arm: LadderArm) -> None:
         colour, line = self.colour(arm.first), []
@@ -69,7 +73,8 @@ class ScalingPlots(Plots):
             found, extrapolated = arm.fits["flops"].at(size)
             mean, low, high = ratios(found)
             if mean is not None:
-                line.append(point := (rung.spent["flops"], mean))
+                point = (rung.spent["flops"], mean)
+                line.append(point)
                 bar = [[mean - (low or mean)], [(high or mean) - mean]]
                 axes.errorbar(*point, bar, fmt="o", capsize=2, color=colour, mfc="white" if extrapolated else colour)
         axes.plot(*zip(*sorted(line), strict=True), color=colour, linewidth=1, zorder=1)

@@ -1,4 +1,4 @@
-"""What the tasks that predict tokens have in common."""
+"""The cross-entropy loss of the tasks that predict tokens or classes."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What the commands that use a trained model have in common."""
+"""What `generate`, `chat`, `predict` and `export` share: their flags, their inputs, and loading a trained model."""
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -16,7 +16,7 @@ from plugformer.training.devices.hardware import Hardware
 from plugformer.training.setup.inherited import earlier_run
 
 
-def count(text: str) -> int:
+def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
@@ -32,11 +32,13 @@ def add_batching(parser: ArgumentParser) -> None:
     parser.add_argument("--whole", action="store_true", help="take each --input file as one text")
     parser.add_argument("--prefix", metavar="TEXT", help="put this before each text (default: the run's task.prefix)")
     parser.add_argument("--truncate", action="store_true", help="cut a text that is too long, instead of refusing")
-    parser.add_argument("--batch-size", type=count, default=16, metavar="N", help="inputs per pass (default: 16)")
+    parser.add_argument(
+        "--batch-size", type=positive_int, default=16, metavar="N", help="inputs per pass (default: 16)"
+    )
 
 
-def typed(text: str) -> str:
-    """Text from the command line or a terminal, where bytes that are not UTF-8 arrive as lone surrogates."""
+def require_utf8(text: str) -> str:
+    """Refuse typed text that is not UTF-8. Python hands such bytes over as lone surrogates."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -62,23 +64,27 @@ def require_inputs(args: Namespace) -> None:
         raise InputError("--whole would do nothing without --input FILE.")
 
 
-def trained(config: Config, command: str, *keys: str) -> Model:
+def load_trained(config: Config, command: str, *keys: str) -> Model:
     if config.for_model(command, "pretrained", "seed", *keys).run.pretrained is None:
         raise ConfigError(f"{command} needs a trained model. Add pretrained=FOLDER, or pretrained=HUB_ID.")
     return create_model(config)
 
 
 @contextmanager
-def running(config: Config, command: str) -> Iterator[Model]:
+def running_model(config: Config, command: str) -> Iterator[Model]:
     """The model on its device, with its precision in force."""
     hardware = Hardware.choose(config.run)
-    model = trained(config, command, "device", "precision", "threads", "deterministic").to(hardware.device)
+    model = load_trained(config, command, "device", "precision", "threads", "deterministic").to(hardware.device)
     with hardware.computing():
         yield model
 
 
-def labelled(args: Namespace) -> Iterator[Config]:
-    """Each config. With -m, what sets it apart is printed as a heading or kept for `print_json`."""
+def each_config(args: Namespace) -> Iterator[Config]:
+    """Each config of the command, of which -m gives several. For each, it also sets two attributes of `args`.
+
+    `prefix` is --prefix, or else the `task.prefix` that the model was trained with. `label` holds the overrides that
+    set this config apart, for JSON output; without --json they are printed as a heading.
+    """
     prefix = getattr(args, "prefix", None)
     for label, config in configs(args):
         record = earlier_run(config) if prefix is None else None
