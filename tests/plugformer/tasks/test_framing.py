@@ -160,7 +160,7 @@ def test_a_token_cache_of_the_older_form_is_not_reused(monkeypatch):
         patch.setattr(text_corpus, "FORMAT", 1)
         job(*keys)
     job(*keys)
-    assert sorted(json.loads(path.read_text())["format"] for path in Path("cache").rglob("text_corpus.json")) == [1, 2]
+    assert sorted(json.loads(path.read_text())["format"] for path in Path("cache").rglob("corpus.json")) == [1, 2]
 
 
 def test_training_further_draws_new_batches_and_prints_its_settings(cli):
@@ -190,7 +190,7 @@ def test_an_older_checkpoint_of_a_hub_model_goes_by_its_run_or_admits_a_guess(cl
     cli("train", "pretrained=llama", "data=jsonl", f"data.path={rows(CHATS)}", "train.steps=1", "out=run")
     description = json.loads((path := Path("run/checkpoint/plugformer.json")).read_text())
     assert description.pop("trained_opening") == [BOS]
-    path.write_text(json.dumps(description))
+    path.write_text(json.dumps(description | {"format": 1}))
     assert plugformer.load("run").tokenizer.prompt("") == [EOS] and "trained_opening" not in caplog.text
     moved = Path("run/checkpoint").rename("moved").resolve()
     assert plugformer.load(moved).tokenizer.prompt("") == [BOS] and '"trained_opening": [2]' in caplog.text

@@ -80,7 +80,7 @@ def test_pairs_are_read_together_with_their_segments(cli):
     keys = ("task=classify_pair", "data=tsv", f"data.path={table('pairs.tsv', rows)}", "tokenizer=word")
     task, seen = job(*keys, "embedding.segments=2").task, {}
     batch = task.batch(0, 0, 1)
-    task.run(lambda inputs, mask, **named: seen.update(named), batch)
+    task.forward(lambda inputs, mask, **named: seen.update(named), batch)
     assert batch["inputs"][0, -2] == task.tokenizer.special("separator")
     assert seen["segments"][0].tolist() == [0] * (batch["inputs"].shape[1] - 1) + [1]
     cli("train", *SMALL, *keys, "train.steps=30")
@@ -174,7 +174,7 @@ def test_similarity(cli):
     assert expected > 0.6
 
 
-def test_overlap_scores():
+def test_bleu_and_rouge():
     """Five of six words match, and so do 3 of 5 bigrams, 2 of 4 trigrams and 1 of 3 four-grams."""
     for words in ("a b c d e f x", "кот пёс ёж уж рак лев як"):
         *reference, other = words.split()
