@@ -52,7 +52,7 @@ nav:
       - layers.md
       - importers.md
   - Look-up:
-      - architecture.md
+      - model-api.md
       - design.md
       - statistics.md
       - data-formats.md

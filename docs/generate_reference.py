@@ -290,7 +290,7 @@ def _member_list(declared: Iterable[Member]) -> str:
 
 
 def parts_page() -> Iterator[str]:
-    yield printed("list", "--markdown").strip().replace(r"\<", "&lt;")  # MkDocs does not know that escape
+    yield printed("list", "--markdown").strip()
 
 
 # commands.md

@@ -62,7 +62,7 @@ def _markdown(listing: dict[str, list[Tree]]) -> str:
                 f"`{n}={json.dumps(o['default'])}`" if "default" in o else f"`{n}` (required)"
                 for n, o in item["options"].items()
             ]
-            summary = re.sub(r"([|*<])", r"\\\1", item["summary"])
+            summary = re.sub(r"([|*])", r"\\\1", item["summary"]).replace("<", "&lt;")
             lines.append(f"| `{item['name']}` | {summary} | {', '.join(options)} |")
     return "\n".join(lines)
 

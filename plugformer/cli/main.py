@@ -1,6 +1,7 @@
 """The entry point. It imports no more than the chosen command needs, so that `--help` is instant."""
 
 import argparse
+import codecs
 import errno
 import gc
 import os
@@ -8,10 +9,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Any
 
 from plugformer.cli import COMMANDS
-from plugformer.cli.streams import use_utf8
 from plugformer.registry.errors import PlugformerError, PluginWarning, suggest
 
 INTRODUCTION = "Compose Transformers from registered parts, and find out whether a change helps."
@@ -27,7 +28,7 @@ EXAMPLES = """examples:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Status 0 is success, 1 a failed run or check, and 2 a mistake in what was asked."""
-    use_utf8()
+    _use_utf8()
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
         rows = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
@@ -112,3 +113,19 @@ def _with_prompts_joined(arguments: list[str]) -> list[str]:
 def _show_warning(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **named: Any) -> None:
     plain = issubclass(category, PluginWarning)
     sys.stderr.write(f"warning: {message}\n" if plain else warnings.formatwarning(message, category, filename, lineno))
+
+
+def _use_utf8() -> None:
+    """Pipes and redirected files hold UTF-8, as all our files do. Windows gives them a code page such as cp1252.
+
+    A terminal keeps its own encoding, and shows an escape for a character that it lacks.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper) and not _is_utf8(stream):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+    if isinstance(sys.stdin, TextIOWrapper) and not _is_utf8(sys.stdin) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")  # PowerShell may send a byte order mark
+
+
+def _is_utf8(stream: TextIOWrapper) -> bool:
+    return codecs.lookup(stream.encoding).name in ("utf-8", "utf-8-sig")

@@ -14,7 +14,7 @@ from plugformer.identity.code import code_digest
 from plugformer.identity.hashing import digest, file_stamp
 from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed
-from plugformer.registry.kinds import LISTS
+from plugformer.registry.kinds import KINDS, LISTS
 
 DATA_HASH = "data.hash"
 PROBLEM_ROOTS = ("task", "data")
@@ -112,9 +112,7 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
         for key, value in after.items()
         if before.get(key, value) != value and not _is_within(key, free)
     ]
-    for key in sorted((LISTS.keys() & now["run"].keys()) - free):  # turning a part on or off changes no shared key
-        if list(stored["run"][key]) != list(now["run"][key]):
-            changes.append(f"{key} was {list(stored['run'][key])} and is now {list(now['run'][key])}")
+    changes += _parts_turned_on_or_off(stored["run"], now["run"], free)
     if not changes and stored["model"] != now["model"]:
         return "the model has changed"
     if not changes and scored and _harness_rows(stored) != _harness_rows(now):
@@ -122,6 +120,16 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
     code = stored["plugin_code"]
     changes += [f"the code of {n} has changed" for n, new in now["plugin_code"].items() if code.get(n, new) != new]
     return "; ".join(changes[:3]) or None
+
+
+def _parts_turned_on_or_off(before: Tree, after: Tree, free: set[str]) -> list[str]:
+    """The changes that show in no key that both runs hold. A kind at its default may be missing from either."""
+    changes = []
+    for key in (kind.key for kind in KINDS.values() if kind.part_of == "run" and kind.key not in free):
+        other_list = key in LISTS and list(before.get(key, ())) != list(after.get(key, ()))
+        if other_list or (key in before) != (key in after):
+            changes.append(f"{key} was {before.get(key, 'the default')} and is now {after.get(key, 'the default')}")
+    return changes
 
 
 def _is_within(key: str, roots: set[str]) -> bool:

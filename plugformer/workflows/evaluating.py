@@ -7,10 +7,10 @@ from plugformer.blueprint import refuse_idle_init
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
 from plugformer.training.checks import refuse_leaks
+from plugformer.training.eval_job import scoring_job
 from plugformer.training.evaluation import final_metrics
 from plugformer.training.folder.log import finite_or_null
 from plugformer.training.job import Job
-from plugformer.training.scoring import scoring_job
 from plugformer.workflows.session import Terminal, configs, isolated, refuse_hydra_keys, refuse_multirun
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from plugformer.composition.run import Affects, RunSpec, keys_affecting
 from plugformer.identity import runs
+from plugformer.registry.kinds import KINDS
 from plugformer.training.folder.record import describe
 from support.runs import job
 
@@ -40,7 +41,8 @@ def changed(record, key):
 def test_every_run_key_says_what_it_affects():
     data = RunSpec().to_data()
     keys = {f"{section}.{name}" for section in ("train", "eval") for name in data.pop(section)} | set(data)
-    assert set(keys_affecting(*Affects)) == keys
+    kinds = {kind.key for kind in KINDS.values() if kind.part_of == "run"}  # some are not stored at their defaults
+    assert set(keys_affecting(*Affects)) == keys | kinds
 
 
 @pytest.mark.parametrize("key", MAY_CHANGE_IN)

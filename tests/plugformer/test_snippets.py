@@ -28,7 +28,7 @@ def readme(run, names):
     assert plugformer.build("norm=dyt", "norm.alpha=2").decoder.final_norm.alpha == 2
 
 
-def architecture(run, names):
+def model_api(run, names):
     run()
     assert len(names["results"][1].tokens) == 20
 
@@ -101,7 +101,7 @@ def tutorial(run, names):
 
 USES = {"README.md": readme} | {
     f"docs/{use.__name__.replace('_', '-')}.md": use
-    for use in (architecture, layers, plugins, pretrained, importers, python, fine_tuning, scaling, tutorial)
+    for use in (model_api, layers, plugins, pretrained, importers, python, fine_tuning, scaling, tutorial)
 }
 
 

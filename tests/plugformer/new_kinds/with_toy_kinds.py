@@ -55,9 +55,11 @@ import plugformer
 from plugformer.composition.builder import Builder
 from plugformer.composition.config import configure
 from plugformer.composition.resolve import resolve
+from plugformer.identity.runs import why_another_run
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.discovery import installed
 from plugformer.registry.entries import Origin
+from plugformer.training.folder.record import describe
 from support import SMALL
 from support.runs import TINY, job, result, write
 
@@ -99,6 +101,16 @@ def test_it_is_stored_and_fingerprinted_only_where_it_is_not_at_its_default(kind
     others = [job("task=copy", *overrides) for overrides in changes]
     assert all(kind.key in stored(other) for other in others)
     assert len({each.fingerprint for each in (untouched, *others)}) == 4
+
+
+@each_kind
+def test_a_run_resumes_only_with_the_same_parts(kind):
+    lines = ["", kind.choosing("loud"), f"{kind.key_for('plain')}.gain=3", f"{kind.key_for('plain')}.gain=4"]
+    records = [describe(job("task=copy", *line.split())) for line in lines]
+    for before in records:
+        for after in records:
+            why = why_another_run(before, after, extends=False, scored=False)
+            assert (why is None) == (before is after)
 
 
 @each_kind

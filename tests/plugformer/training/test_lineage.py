@@ -8,7 +8,7 @@ import plugformer
 from plugformer.composition.config import configure
 from plugformer.registry.contracts.data import TextData
 from plugformer.registry.discovery import load_file
-from plugformer.training.scoring import scoring_job
+from plugformer.training.eval_job import scoring_job
 from support.runs import TINY, json_lines, result, reviews, table, write
 
 BOOK = ("data=text", "data.path=book.txt", "train.length=8")
