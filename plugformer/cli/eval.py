@@ -16,8 +16,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     for scores in evaluate_each(args.overrides, args.workspace, args.input, Terminal(), args.multirun):
-        figures = ", ".join(f"{name} {value:.4f}" for name, value in scores.metrics.items())
-        line = json.dumps(scores.to_data()) if args.json else f"{scores.label or scores.job.run.task.name}: {figures}"
-        if scores.job.ranks.leads:
-            print(line, flush=True)
+        if not scores.job.ranks.leads:
+            continue
+        if args.json:
+            print(json.dumps(scores.to_data()), flush=True)
+        else:
+            metrics = ", ".join(f"{name} {value:.4f}" for name, value in scores.metrics.items())
+            print(f"{scores.label or scores.job.run.task.name}: {metrics}", flush=True)
     return 0

@@ -17,27 +17,28 @@ from plugformer.sweeps.manifest import MANIFEST, Arm, Run, Sweep
 
 
 def sweep_in(folder: Path) -> Sweep:
+    """The folder's `sweep.json` or, without one, the sweep that its runs make up."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the out= folder of `plugformer ablate` or `train -m`.")
-    return Sweep.read(folder) if (folder / MANIFEST).exists() else gather(folder)
+    return Sweep.read(folder) if (folder / MANIFEST).exists() else _from_runs(folder)
 
 
-def gather(folder: Path) -> Sweep:
+def _from_runs(folder: Path) -> Sweep:
     """Runs that differ only in seed are one arm. The first, counting 2 before 10, is the baseline."""
-    places = {path.parent.relative_to(folder).as_posix() for name in (RESULT, RUN) for path in folder.rglob(name)}
+    paths = {file.parent.relative_to(folder).as_posix() for name in (RESULT, RUN) for file in folder.rglob(name)}
     arms: dict[str, Arm] = {}
     notes = []
-    for place in sorted(places, key=_natural_order):
-        if (record := _record(folder / place)) is None:
-            notes.append(f"{place} was left out: it holds no readable record of a run.")
+    for path in sorted(paths, key=_natural_order):
+        if (record := _record(folder / path)) is None:
+            notes.append(f"{path} was left out: it holds no readable record of a run.")
             continue
         found = _arm(record)
         identity = [found.settings, record.get("plugins"), record["plugin_code"]]
         arm = arms.setdefault(json.dumps(identity, sort_keys=True), found)
         if earlier := [run for run in arm.runs if run.seed == record["seed"]]:
-            notes.append(f"{place} was left out: it repeats {earlier[0].folder}, seed and all.")
+            notes.append(f"{path} was left out: it repeats {earlier[0].folder}, seed and all.")
         else:
-            arm.runs.append(Run(record["seed"], place))
+            arm.runs.append(Run(record["seed"], path))
     if not arms:
         raise InputError(f"{folder} holds no runs. Name the out= folder of `plugformer ablate` or `train -m`.")
     return Sweep(arms=_named(_with_identities(list(arms.values()))), notes=notes)
@@ -85,8 +86,8 @@ def _with_identities(arms: list[Arm]) -> list[Arm]:
 def _named(arms: list[Arm]) -> list[Arm]:
     """Name each arm by those of its overrides that not all the arms have."""
     common = set.intersection(*(set(arm.command) for arm in arms))
-    owns = [[text for text in arm.command if text not in common] for arm in arms]
-    names = [" ".join(own) or "baseline" for own in owns]
+    differences = [[text for text in arm.command if text not in common] for arm in arms]
+    names = [" ".join(own) or "baseline" for own in differences]
     return [
         replace(
             arm,
@@ -94,5 +95,5 @@ def _named(arms: list[Arm]) -> list[Arm]:
             overrides=own,
             levels={key_of(text): text for text in own},
         )
-        for arm, own, name in zip(arms, owns, names, strict=True)
+        for arm, own, name in zip(arms, differences, names, strict=True)
     ]

@@ -1,4 +1,7 @@
-"""Which arms may be compared with each other, and by what metric: those in which it has one identity."""
+"""Grouping the arms that may be compared with each other, and choosing each group's metric.
+
+Arms compare by a metric only if it measures the same quantity, on the same targets and in the same unit.
+"""
 
 import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -31,7 +34,7 @@ def group_arms(arms: Sequence[Arm], wanted: str | None) -> list[Group]:
     identities = [{metric: MetricIdentity(*arm.identities[metric]) for metric in arm.metrics} for arm in arms]
     groups = [
         group
-        for members in _split(range(len(arms)), lambda i: (arms[i].task, arms[i].size))
+        for members in _group_by(range(len(arms)), lambda i: (arms[i].task, arms[i].size))
         for group in _comparable(members, arms, identities, wanted)
     ]
     groups.sort(key=lambda group: group.members[0])
@@ -56,7 +59,10 @@ def _check_reported(arms: Sequence[Arm], wanted: str | None) -> None:
 
 
 def _comparable(members: list[int], arms: Sequence[Arm], identities: Identities, wanted: str | None) -> Iterator[Group]:
-    """Split by the metric's identity, and then join the parts that another metric of its quantity can compare."""
+    """Split the arms by what their metric measures, and then rejoin those that another metric can compare.
+
+    For example, `val_loss` splits arms with different tokenizers, and `bits_per_byte` rejoins them.
+    """
 
     def metric_of(i: int) -> str:
         return wanted if wanted is not None and wanted in arms[i].metrics else next(iter(arms[i].metrics))
@@ -65,7 +71,7 @@ def _comparable(members: list[int], arms: Sequence[Arm], identities: Identities,
         found = {identities[i].get(metric) for i in part}
         return found.pop() if len(found) == 1 else None
 
-    parts = _split(members, lambda i: (metric_of(i), identities[i][metric_of(i)]))
+    parts = _group_by(members, lambda i: (metric_of(i), identities[i][metric_of(i)]))
     while parts:
         first = parts[0][0]
         metric, own = metric_of(first), identities[first]
@@ -80,10 +86,10 @@ def _comparable(members: list[int], arms: Sequence[Arm], identities: Identities,
 
 
 def _named(groups: list[Group], arms: Sequence[Arm], identities: Identities) -> list[Group]:
-    """By task and data. Groups that share those are told apart by their baselines, and say why they are apart."""
-    problems = [_common([problem_of(arms[i].settings) for i in group.members]) for group in groups]
+    """Name groups by task and data. Those that share both are named by their baselines too, and say why they differ."""
+    problems = [_shared_settings([problem_of(arms[i].settings) for i in group.members]) for group in groups]
     keys = [(arms[g.members[0]].task, json.dumps(p, sort_keys=True)) for g, p in zip(groups, problems, strict=True)]
-    siblings = _split(range(len(groups)), keys.__getitem__)
+    siblings = _group_by(range(len(groups)), keys.__getitem__)
     names = _names([keys[alike[0]][0] for alike in siblings], [problems[alike[0]] for alike in siblings])
     named = list(groups)
     for name, alike in zip(names, siblings, strict=True):
@@ -92,13 +98,14 @@ def _named(groups: list[Group], arms: Sequence[Arm], identities: Identities) -> 
             if group is rival:
                 named[index] = replace(group, name=name)
                 continue
-            what, reason = _difference(group, rival, arms, identities)
+            what, reason = _why_apart(group, rival, arms, identities)
             note = f"{group.note} {reason}, so each has its own baseline.".strip()
             named[index] = replace(group, name=f"{name}, {what} of {arms[group.members[0]].name}", note=note)
     return named
 
 
-def _difference(group: Group, rival: Group, arms: Sequence[Arm], identities: Identities) -> tuple[str, str]:
+def _why_apart(group: Group, rival: Group, arms: Sequence[Arm], identities: Identities) -> tuple[str, str]:
+    """What differs between two groups, as a word for the name and as a sentence for the note."""
     here, there = group.members[0], rival.members[0]
     if arms[here].tokenizer != arms[there].tokenizer:
         metric = group.metric if group.metric in identities[there] else rival.metric
@@ -106,7 +113,7 @@ def _difference(group: Group, rival: Group, arms: Sequence[Arm], identities: Ide
     return "targets", f"{group.metric} is not scored on the same targets in {arms[here].name} and {arms[there].name}"
 
 
-def _common(trees: list[Tree]) -> Tree:
+def _shared_settings(trees: list[Tree]) -> Tree:
     return {key: value for key, value in trees[0].items() if all(tree.get(key) == value for tree in trees)}
 
 
@@ -124,7 +131,7 @@ def _names(tasks: list[str], problems: list[Tree]) -> list[str]:
     ]
 
 
-def _split(members: Sequence[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+def _group_by(members: Sequence[int], key: Callable[[int], Hashable]) -> list[list[int]]:
     parts: dict[Hashable, list[int]] = {}
     for member in members:
         parts.setdefault(key(member), []).append(member)

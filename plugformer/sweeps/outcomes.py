@@ -1,4 +1,4 @@
-"""What became of a run, as its folder tells it."""
+"""A run's status, metrics and costs, read from its `result.json`."""
 
 import math
 from collections.abc import Sequence
@@ -40,8 +40,8 @@ class Outcome:
             return cls(FAILED, f"{RESULT} is damaged: {reason}")
 
     @property
-    def settled(self) -> bool:
-        """Running it again would give the same."""
+    def finished(self) -> bool:
+        """Whether it completed or diverged, so that running it again would give the same result."""
         return self.status in (COMPLETED, DIVERGED)
 
     @property
@@ -57,9 +57,10 @@ class Outcome:
         """The "tokens", "flops" or "seconds" up to each of those steps. Without a record, they grow evenly."""
         if not (total := self.spent[cost]) or not (last := self.spent["steps"]):
             return None
-        record = self.result.get("spent") or [[last, 1, 1]]
-        at, so_far = np.array([[0, 0], *([row[0], row[2 if cost == "seconds" else 1]] for row in record)]).T
-        return list(np.interp(steps, at, so_far) * total / (so_far[-1] or 1))
+        rows = self.result.get("spent") or [[last, 1, 1]]  # each is a step, and the tokens and seconds up to it
+        column = 2 if cost == "seconds" else 1  # FLOPs are taken to follow tokens
+        logged_steps, so_far = np.array([[0, 0], *([row[0], row[column]] for row in rows)]).T
+        return list(np.interp(steps, logged_steps, so_far) * total / (so_far[-1] or 1))
 
     def training_curve(self) -> Curve:
         return [(step, loss) for step, loss in self.result.get("curve", ())]

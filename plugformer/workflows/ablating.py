@@ -96,7 +96,7 @@ def _run(plan: Plan, terminal: Terminal) -> Sweep:
 
 
 def _unfinished(plan: Plan) -> list[Cell]:
-    return [cell for cell in plan.cells if plan.overwrite or not Outcome.read(cell.folder).settled]
+    return [cell for cell in plan.cells if plan.overwrite or not Outcome.read(cell.folder).finished]
 
 
 def _refuse_folder_of_train(folder: Path) -> None:

@@ -128,13 +128,13 @@ def _first_levels(factors: dict[str, Factor]) -> dict[str, str]:
 
 
 def _combinations(factors: dict[str, Factor], problems: set[str], grid: bool) -> Iterator[dict[str, str]]:
-    """Whatever the design, every arm runs on every task."""
+    """Each arm's levels: a full grid, or one change at a time. In both, every arm runs on every task."""
     crossed = {key: factor for key, factor in factors.items() if grid or key in problems}
-    steps = [{}, *({key: label} for key in factors if key not in crossed for label in list(factors[key])[1:])]
-    _refuse_too_many(math.prod(map(len, crossed.values())) * len(steps))
+    changes = [{}, *({key: label} for key in factors if key not in crossed for label in list(factors[key])[1:])]
+    _refuse_too_many(math.prod(map(len, crossed.values())) * len(changes))
     first = _first_levels(factors)
-    for labels, step in product(product(*crossed.values()), steps):
-        yield first | dict(zip(crossed, labels, strict=True)) | step
+    for labels, change in product(product(*crossed.values()), changes):
+        yield first | dict(zip(crossed, labels, strict=True)) | change
 
 
 def _named(key: str, entries: Mapping[str, Any]) -> Factor:
@@ -163,6 +163,7 @@ def _overrides(path: str, entry: Any) -> list[str]:
 
 
 def _literal(value: Any) -> str:
+    """A value from YAML, written in Hydra's override grammar."""
     if isinstance(value, list):
         return f"[{','.join(map(_literal, value))}]"
     if not isinstance(value, str):
@@ -208,7 +209,7 @@ def _inapplicable_overrides(variant: Variant, registry: Registry) -> set[str]:
             entry = registry[kind_of(kind)].get(str(parse(given[slot]).value()))
             if entry is not None and option not in entry.options:
                 unfit.add(text)
-        listed = slot.split(".")[-2:-1]
-        if slot in given and listed and listed[0] in LISTS and not parse(given[slot]).value():
+        in_list = slot.rpartition(".")[0].rpartition(".")[2] in LISTS  # as in modifiers.NAME.OPTION
+        if slot in given and in_list and not parse(given[slot]).value():
             unfit.add(text)  # it would turn on again what this arm turns off
     return unfit

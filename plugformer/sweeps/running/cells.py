@@ -48,7 +48,7 @@ class Cell:
 
     def record_failure(self, reason: str, details: Tree | None = None) -> None:
         """Write a failed result, unless the folder already holds a finished one."""
-        if not Outcome.read(self.folder).settled:
+        if not Outcome.read(self.folder).finished:
             record = {"format": FORMAT, "overrides": self.overrides, **(details or {})}
             write_json(self.folder / RESULT, record | failed_result(reason))
 

@@ -60,7 +60,7 @@ class Worker:
         in_ablation = cell.fingerprint is not None
         if in_ablation and cell.fingerprint != job.fingerprint:
             raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
-        if not Outcome.read(cell.folder).settled:
+        if not Outcome.read(cell.folder).finished:
             (cell.folder / RESULT).unlink(missing_ok=True)
         posted_at = time.monotonic()
 
