@@ -54,7 +54,7 @@ def without_identities():
     manifest = json.loads(Path("out/sweep.json").read_text())
     for arm in manifest["arms"]:
         del arm["identities"], arm["notes"]
-    Path("out/sweep.json").write_text(json.dumps(manifest))
+    Path("out/sweep.json").write_text(json.dumps(manifest | {"format": 1}))
 
 
 @pytest.mark.parametrize("keys", [(), ("tokenizer.size=3",), ("metric=bits_per_byte",)])
