@@ -94,8 +94,10 @@ def test_every_bundled_part_passes_the_kit(part, device, tmp_path, thorough):
     chosen = []
     for index, by_architecture in enumerate(by_options.values()):
         found = by_architecture.get("architecture=decoder_only") or next(iter(by_architecture.values()))
-        if not index and part.partition("=")[0] in SLOTS:  # the grid has tried the seven laws with default options
-            found = [check for check in found if check.law.number is None]
         in_full = thorough or (part.startswith(("positional=", "backend=", "head=")) and not index)
-        chosen += found if in_full else quickly(found)
+        found = found if in_full else quickly(found)
+        if not index and part.partition("=")[0] in SLOTS:
+            # The grid has tried the seven laws with default options, so they are repeated only if there is no other.
+            found = [check for check in found if check.law.number is None] or found
+        chosen += found
     assert_laws_hold(chosen)
