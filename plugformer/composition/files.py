@@ -141,17 +141,17 @@ class Files:
     def compose(self, selections: Sequence[str]) -> DictConfig:
         with self.own_hydra():
             setbase(HYDRA_VERSION)
-            # Hydra searches this one place before those that its own plugins add.
-            Hydra.create_main_hydra2(PRIMARY, create_config_search_path(self.primary_path or RESERVED_FILES))
-            overrides = [self.search_path(), *map(self.selection, selections)]
+            Hydra.create_main_hydra2(PRIMARY, create_config_search_path(self._main_path))
+            overrides = [self._search_path(), *map(self.selection, selections)]
             return compose(self.config_name or PRIMARY, overrides, return_hydra_config=True)
 
     @property
-    def primary_path(self) -> str | None:
-        """The folder of the user's primary config. None for `PRIMARY`, which is in Hydra's config store."""
-        if self.config_name is None:
-            return None
-        return next((str(folder) for folder in self.folders if (folder / f"{self.config_name}.yaml").exists()), None)
+    def _main_path(self) -> str:
+        """Where Hydra looks before `_search_path` and its own plugins' places. A user's primary config must be here."""
+        for folder in self.folders:
+            if self.config_name is not None and (folder / f"{self.config_name}.yaml").exists():
+                return str(folder)
+        return RESERVED_FILES
 
     @cached_property
     def _groups_in_defaults(self) -> Container[str]:
@@ -160,7 +160,7 @@ class Files:
             return (*SLOTS, *CONFIG_GROUPS)
         return set(self.compose([]).hydra.runtime.choices)
 
-    def search_path(self) -> str:
+    def _search_path(self) -> str:
         """The override that sets Hydra's search path, in which the first file of a name wins.
 
         First come the bundled files with reserved names, then the user's, the plugins', and the other bundled ones.
