@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 import plugformer
+from plugformer.registry.kinds import KINDS
 from support.runs import result, write
 from support.sweeps import HYDRA_EXTENSIONS, MODEL, RECORDING, TINY, seen_by_callback
 
@@ -113,3 +115,11 @@ def test_a_sweeper_plugin_is_told_the_headline_and_which_way_is_better():
     seen = seen_by_callback("job-0", "low")
     assert seen["task"] == seen["returned"] == [*TINY, "experiment=search", "out=low", "train.lr=0.01", "norm=rms"]
     assert "a higher accuracy is better" in done.stderr
+
+
+def test_the_default_preset_names_the_default_parts_for_interpolation(cli):
+    named = OmegaConf.load(Path(__file__).parents[2] / "conf/model/default.yaml")
+    defaults = {kind.name: kind.default for kind in KINDS.values() if kind.name in named}
+    assert defaults == {name: named[name] for name in defaults}
+    cli("train", "model=default", *TINY, "out=runs/${norm}-${activation}")
+    assert Path("runs/rms-swiglu/result.json").exists()

@@ -20,7 +20,8 @@ SWEEP = (*TINY, "task=copy", "train.steps=2", "norm=layer,rms", "seeds=1")
 
 def test_toy_kinds_work_everywhere_and_leave_earlier_runs_valid(tmp_path):
     plugformer.ablate(*SWEEP, f"out={tmp_path / 'sweep'}", quiet=True)
-    command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path / 'inner'}"]
+    # The warning filter in conftest.py would import all of plugformer before the toy kinds are added.
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:warnings", f"--basetemp={tmp_path / 'inner'}"]
     environment = os.environ | {"EARLIER_SWEEP": str(tmp_path / "sweep"), "EARLIER_OVERRIDES": " ".join(SWEEP)}
     cases = Path(__file__).with_name("with_toy_kinds.py")
     done = subprocess.run([*command, cases], env=environment, capture_output=True, text=True)
