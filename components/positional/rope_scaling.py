@@ -77,6 +77,7 @@ class RopeScaling:
             turns = frequencies * (self.original_length / math.tau)
             ramp = (turns - self.slow_turns) / (self.fast_turns - self.slow_turns)
             return scaled.lerp(frequencies, ramp.clamp(0, 1))
+        # YaRN: the ramp runs over the channel pairs' indices.
         pairs = len(frequencies)
         first, last = (
             pairs * math.log(self.original_length / (math.tau * turns), base)

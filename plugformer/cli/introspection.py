@@ -94,13 +94,13 @@ def _keys(files: Files) -> Iterator[str]:
             ", ".join(files.names(group)), 110, initial_indent=f"  {group + ':':<18}", subsequent_indent=" " * 20
         )
     yield "\nmodel keys:"
-    yield from (f"  {key:<18}{type_name(option.annotation)}" for key, option in MODEL_KEYS.items() if option)
-    listed = {key: f"  {key + '.NAME':<18}{', '.join(files.registry[kind])}" for key, kind in LISTS.items()}
+    yield from (f"  {key:<17} {type_name(option.annotation)}" for key, option in MODEL_KEYS.items() if option)
+    listed = {key: f"  {key + '.NAME':<17} {', '.join(files.registry[kind])}" for key, kind in LISTS.items()}
     yield from (line for key, line in listed.items() if key not in RUN_ROOTS)
     yield "\nrun keys:"
     yield from (line for key, line in listed.items() if key in RUN_ROOTS)
     for key, option in RUN_KEYS.items():
         if key not in SLOTS:
             default = "null" if option.default is None else str(option.default).lower()
-            yield f"  {key + '=' + default:<26}{type_name(option.annotation)}"
+            yield f"  {key + '=' + default:<36} {type_name(option.annotation)}"
     yield f"\nablate keys: {', '.join(SWEEP_ROOTS)}\n\n{SCOPES}"

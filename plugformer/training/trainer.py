@@ -132,7 +132,10 @@ class Trainer:
         return mean
 
     def backward(self, batch: Batch, step: int, footprint: Footprint | None = None) -> Tensor:
-        """Leave the gradients of the mean loss over all the batch's targets, however the batch is cut up."""
+        """The forward and backward passes, with gradient accumulation over micro-batches. Returns the mean loss.
+
+        It leaves the gradients of the mean over all the batch's targets, however the batch is cut up.
+        """
         ranks, accumulate = self.job.ranks, self.job.run.train.accumulate
         scaler = self.optimisation.scaler
         if ranks.size * accumulate == 1:

@@ -44,6 +44,11 @@ def test_every_command_has_help(cli, command):
     assert f"usage: plugformer {command}" in cli(command, "--help").out
 
 
+def test_help_keeps_a_long_key_apart_from_its_type(cli):
+    lines = [line.split() for line in cli("train", "--help").out.splitlines()]
+    assert ["train.activation_checkpointing=false", "bool"] in lines
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
