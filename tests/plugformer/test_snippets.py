@@ -21,6 +21,7 @@ from support.runs import write
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")]
 SNIPPETS = {str(page.relative_to(ROOT)): re.findall(r"```py\w*\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+del SNIPPETS["docs/contributing.md"]  # lines to put in plugformer's own source, which do not run alone
 
 
 def readme(run, names):

@@ -86,7 +86,7 @@ def test_rounding_does_not_and_the_comparison_leaves_no_trace(overrides, precisi
 @pytest.fixture
 def meta_as_gpu(monkeypatch):
     """Meta tensors are then asked for their values wherever a GPU's would be, which fails."""
-    monkeypatch.setattr(modes, "_opaque", lambda tensor: False)
+    monkeypatch.setattr(modes, "_values_unavailable", lambda tensor: False)
 
 
 class Uploads(TorchDispatchMode):
