@@ -5,13 +5,16 @@ READY = $(VENV)/.ready
 PEERS = $(VENV)/.peers
 DATA ?= data
 
-.PHONY: demo test test-hub lint reference docs bench bench-attention bench-ideas bench-parts gpu-check
+.PHONY: demo test test-slow test-hub lint reference docs bench bench-attention bench-ideas bench-parts gpu-check
 
 demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
 
 test: $(READY)
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -m "not hub" $(OPTIONS)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -m "not hub and not slow" $(OPTIONS)
+
+test-slow: $(READY)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -m "slow and not hub" $(OPTIONS)
 
 test-hub: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal -m hub $(OPTIONS)

@@ -9,6 +9,7 @@ from plugformer.components.generation.steps import replayable
 from plugformer.registry.discovery import installed
 from support import assert_close, small, tokens
 
+pytestmark = pytest.mark.slow
 LOCAL = ("pattern=local", "pattern.window=4")
 DECODERS = [(), ("model=gpt2",), ("attention=mla", *LOCAL, "positional=alibi"), ("attention=lstm",), ("model=t5",)]
 

@@ -110,6 +110,7 @@ def test_a_linear_time_mixer_costs_the_same_at_any_length():
         assert costs(model, length).cache_bytes == 4 * (state + 3 * 32 * 3)
 
 
+@pytest.mark.slow
 def test_a_hybrid_with_experts_compiles_whole_and_not_again_for_each_length(device):
     model, graphs = small("attention=gated_delta", "layers.1.attention=mamba2", "feedforward=moe").to(device), []
 

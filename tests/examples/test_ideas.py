@@ -110,6 +110,7 @@ def test_their_steps_are_replayed_through_a_ring(more, backend, device, monkeypa
 
 
 @pytest.mark.parametrize(("backend", "length"), [("flash", 9), ("flash", 260), ("sparse", 260)])
+@pytest.mark.slow
 def test_they_compile_to_one_graph(backend, length, device):
     torch.compiler.reset()
     model = small(*TOGETHER, "attention=kv_sharing", "block=canon", "head=multi_token", f"backend={backend}").to(device)
@@ -142,6 +143,7 @@ def test_a_layer_compiles_alone_as_under_fsdp_and_hands_on_no_view():
         "modifiers.forgetting=true modifiers.sinks=true block=hyper_connections train.length=260 loops=2 depth=2",
     ],
 )
+@pytest.mark.slow
 def test_training_gives_the_same_losses_when_checkpointed_or_compiled(idea, mode, device, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))

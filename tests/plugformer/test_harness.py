@@ -94,6 +94,7 @@ def test_each_request_gets_their_answer(theirs, hooked, device):
     assert ours.generate_until(asked) == theirs.generate_until(asked)
 
 
+@pytest.mark.slow
 def test_the_harnesss_own_command_uses_it_with_overrides(theirs):
     command = [sys.executable, "-m", "plugformer.harness", "--model", "plugformer", "--tasks", "tasks/pick.yaml"]
     command += ["--model_args", "pretrained=llama,pattern=local,pattern.window=3", "--output_path", "scores"]

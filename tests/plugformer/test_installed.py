@@ -18,7 +18,7 @@ EXAMPLE = ROOT / "examples/plugformer-extras"
 SOURCES = ("pyproject.toml", "README.md", "plugformer", "registry", "components", "plugins", "conf")
 LEFTOVERS = shutil.ignore_patterns("__pycache__", "*.egg-info", "build")
 
-pytestmark = pytest.mark.install
+pytestmark = [pytest.mark.install, pytest.mark.slow]
 
 
 class Environment:

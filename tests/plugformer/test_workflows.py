@@ -80,6 +80,7 @@ def test_a_sweeps_runs_are_flat_rows_with_each_factor_metric_and_cost():
         ]
 
 
+@pytest.mark.slow
 def test_a_notebooks_class_is_trained_again_only_when_what_it_does_has_changed(registry, monkeypatch):
     monkeypatch.setitem(sys.modules, "notebook", notebook := types.ModuleType("notebook"))
 
@@ -130,6 +131,7 @@ def test_runs_in_threads_give_what_they_give_alone():
         assert list(pool.map(loss, [0, 1])) == [loss(0), loss(1)]
 
 
+@pytest.mark.slow
 def test_a_notebooks_class_reaches_a_launchers_workers():
     keys = (*TINY, "activation=relu,mine", "seeds=1", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     cell = CELL.format(gain=2.0, squash="tanh") + f"assert plugformer.ablate(*{keys}).whole"

@@ -18,6 +18,7 @@ from support.runs import TINY
 SWEEP = (*TINY, "task=copy", "train.steps=2", "norm=layer,rms", "seeds=1")
 
 
+@pytest.mark.slow
 def test_toy_kinds_work_everywhere_and_leave_earlier_runs_valid(tmp_path):
     plugformer.ablate(*SWEEP, f"out={tmp_path / 'sweep'}", quiet=True)
     # The warning filter in conftest.py would import all of plugformer before the toy kinds are added.

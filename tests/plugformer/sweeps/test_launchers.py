@@ -12,6 +12,7 @@ from plugformer.sweeps.running.settings import LaunchSettings
 from support.runs import assert_same_weights, result
 from support.sweeps import HYDRA_EXTENSIONS, RECORDING, TINY, figures, report, seen_by_callback
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
 

@@ -18,6 +18,7 @@ from plugformer.sweeps.running.resources import Demand, Resources
 from plugformer.utils import host
 from support.sweeps import MODEL, TINY, figures, made_up, report
 
+pytestmark = pytest.mark.slow
 GB = 10**9
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and signals a process group")
 two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="one core")

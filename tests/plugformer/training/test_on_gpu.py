@@ -179,6 +179,7 @@ def test_on_cuda_a_deterministic_run_repeats_bit_for_bit(overrides, tmp_path, cl
 
 
 @pytest.mark.parametrize("overrides", [("positional=t5",), ("modifiers.soft_cap=true",)], ids=" ".join)
+@pytest.mark.slow
 def test_a_compiled_run_takes_thirty_lengths_in_a_few_graphs(overrides, ideas, device, monkeypatch, thorough):
     from torch._dynamo.testing import CompileCounterWithBackend
 

@@ -19,6 +19,7 @@ from plugformer.training.loop import train
 from support import IDEAS, assert_close, parts, ranks, unstable
 from support.runs import TINY, assert_same_weights, job, result, weights
 
+pytestmark = pytest.mark.slow
 # Targets are of unequal lengths, and 5 rows are cut as 3 and 2, so the ranks' token counts always differ.
 RUN = ["task=reverse", "task.examples=13", "train.batch_size=5", "train.steps=6", "head.tied=true", "eval.every=3"]
 RECIPES = {
