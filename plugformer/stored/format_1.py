@@ -22,20 +22,31 @@ def upgrade_run(record: Tree) -> Tree:
         record["flops"] = 3 * per_token * record["tokens"] / (2 if two_stacks else 1)
     if "run" not in record or "model" not in record:
         return record
-    pinned = None
-    if record.pop("migrated", False) or "metric_identities" not in record:
-        pinned = _earlier_settings(record)
-        record["run"] = record["run"] | {"task": pinned.get("task", {}) | record["run"]["task"]}
+    pinned = _pinned_settings(record, early=record.pop("migrated", False) or "metric_identities" not in record)
+    record["run"] = record["run"] | {"task": pinned.get("task", {}) | record["run"]["task"]}
     added: Tree = {"runs_at_once": 1, "crowded": False, "plugin_code": {}, "harness_metrics": {}, "earlier_runs": 0}
     return added | {"metric_identities": None, "pinned_settings": pinned} | record
 
 
-def _earlier_settings(record: Tree) -> Tree:
-    """The runs that recorded no metric identities were framed and validated by other rules, which these restore."""
-    settings = {key: value for key in ("start_token", "eos") if (value := record["model"].get(key)) is not None}
-    if (task := record["run"]["task"])["name"] == "lm":
-        settings["task"] = {"whole_documents": task.get("whole_documents", not _packed_documents(record))}
-    return settings
+def _pinned_settings(record: Tree, early: bool) -> Tree:
+    """The settings under which a run goes on as it began. They are laid under the command that resumes it.
+
+    The `early` runs, which recorded no metric identities, were also validated by other rules.
+    """
+    run = record["run"]
+    # The run resumes with its saved tokenizer, from which a task takes no special tokens for the model.
+    pinned = {key: value for key in ("start_token", "eos") if (value := record["model"].get(key)) is not None}
+    pinned["train"] = {"length": run["train"]["length"]}
+    task = None if _is_plugin(record, "task") else run["task"]["name"].rpartition(":")[2]
+    if task in ("lm", "mlm") or (task == "chat" and "sources" in (run["data"] or {})):
+        pinned["task"] = {"replacement": True}
+    if task == "lm" and early:
+        pinned["task"]["whole_documents"] = run["task"].get("whole_documents", not _packed_documents(record))
+    return pinned
+
+
+def _is_plugin(record: Tree, kind: str) -> bool:
+    return any(plugin["kind"] == kind for plugin in record.get("plugins", ()))
 
 
 def _packed_documents(record: Tree) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.seeds import derive
+from plugformer.data.epochs import shuffled_indices
 from plugformer.data.readers.conversations import MESSAGES
 from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.data import Data, Example, ExampleData
@@ -28,14 +29,19 @@ class Chat(TextExampleTask):
     """Supervised fine-tuning (SFT) on conversations in the model's chat template, with the loss on replies only.
 
     The token that ends a reply's turn is learnt with it. A model with no template is given a plain one. For such a
-    model, or with `template=false`, a completion follows straight on from its prompt.
+    model, or with `template=false`, a completion follows straight on from its prompt. With `replacement`, each row is
+    drawn at random, rather than once in each epoch.
     """
 
     metric_names = {"val_loss": "lower", "perplexity": "lower"}
     file_data = "jsonl"
     takes_mixtures = True
+    comparable_options = ("replacement",)
 
-    def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, template: bool = True) -> None:
+    def __init__(
+        self, data: Data, tokenizer: Tokenizer, length: int, *, template: bool = True, replacement: bool = False
+    ) -> None:
+        self.reads_in_epochs = not replacement
         examples = self.read(data, *MESSAGES)
         self.fit(tokenizer, length, [_texts(example) for example in examples])
         had_plain_turns = tokenizer.plain_turns
@@ -79,11 +85,16 @@ class Chat(TextExampleTask):
         tokenizer.fit(training, held_out)
         return []
 
-    def rows_for_mixture(self, seed: int, step: int, count: int) -> Batch:
-        """Drawn with replacement: `count` varies from step to step, and an epoch's order needs a fixed batch size."""
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        if self.reads_in_epochs:
+            return super().batch(seed, step, size)
         self.require_training()
         generator = torch.Generator().manual_seed(derive(seed, "data", step))
-        return self.collate(torch.randint(self.training_size, (count,), generator=generator))
+        return self.collate(torch.randint(self.training_size, (size,), generator=generator))
+
+    def rows_in_order(self, seed: int, first: int, count: int) -> Batch:
+        self.require_training()
+        return self.collate(shuffled_indices(self.training_size, seed, first, count))
 
     def model_defaults(self) -> dict[str, Any]:
         return {"head": "lm"}

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from plugformer.components.seeds import derive
 from plugformer.data.corpora.packing import TokenStream
 from plugformer.data.corpora.text_corpus import fit_to_sample, tokenise
 from plugformer.data.corpora.token_corpus import pretokenised_corpus, require_fixed_vocabulary
+from plugformer.data.epochs import window_starts
 from plugformer.data.readers.splits import Passages
 from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.data import Data, TextData, TokenData, passages
@@ -27,20 +29,24 @@ from plugformer.tasks.loss import for_head, token_loss
 
 
 class TextTask(Task):
-    """Training draws windows at random offsets, and validation reads consecutive ones.
+    """Running text in windows. Training reads each once in an epoch, in a random order, and validation in sequence.
 
     Documents are packed end to end (sequence packing). With `isolate`, document masking keeps each from attending to
-    the others.
+    the others. With `replacement`, training draws each window at a random offset, as nanoGPT does.
     """
 
     default_data = "pydoc"
     decodes = False
-    comparable_options: ClassVar[tuple[str, ...]] = ("isolate",)
+    comparable_options: ClassVar[tuple[str, ...]] = ("isolate", "replacement")
     takes_mixtures = True
     adds_bos = True
+    overlap = 0
+    """How many tokens a window shares with the next."""
     tokenizer: Tokenizer
 
-    def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, isolate: bool = True) -> None:
+    def __init__(
+        self, data: Data, tokenizer: Tokenizer, length: int, *, isolate: bool = True, replacement: bool = False
+    ) -> None:
         if not isinstance(data, TextData | TokenData):
             raise ConfigError("This task reads running text. Use data=text data.path=FILE, or data=jsonl or csv.")
         if isinstance(data, TextData):
@@ -48,6 +54,7 @@ class TextTask(Task):
         else:
             self.corpus = pretokenised_corpus(data, tokenizer)
         self.tokenizer, self.length, self.isolate = tokenizer, length, isolate
+        self.reads_in_epochs = not replacement
         self.notes: list[str] = list(self.corpus.notes)
         if self.corpus.held_out.targets < 1:
             raise InputError(f"The data gives {len(self.corpus.held_out)} validation tokens. Use more text.")
@@ -70,7 +77,7 @@ class TextTask(Task):
         return {"vocab_size": self.tokenizer.total_size}
 
     def rows_in_training_data(self) -> float:
-        return len(self.corpus.training) / self.length
+        return len(self.corpus.training) / max(1, self.width - self.overlap)
 
     def at_length(self, length: int) -> Task:
         if length >= (size := len(self.corpus.held_out)):
@@ -84,16 +91,36 @@ class TextTask(Task):
         out = model(batch["inputs"], **packing, **for_head(model, batch["targets"]))
         return token_loss(out, batch, accuracy="accuracy" in self.metric_names)
 
-    def _random_starts(self, generator: torch.Generator, size: int, width: int) -> Tensor:
-        if (tokens := len(self.corpus.training)) < width:
+    def batch(self, seed: int, step: int, size: int) -> Batch:
+        if self.reads_in_epochs:
+            return self.rows_in_order(seed, step * size, size)
+        generator = torch.Generator().manual_seed(derive(seed, "data", step))
+        starts = torch.randint(self._training_tokens() - self.width + 1, (size, 1), generator=generator)
+        return self._training_batch(starts, generator)
+
+    def rows_in_order(self, seed: int, first: int, count: int) -> Batch:
+        starts = window_starts(self._training_tokens() - self.overlap, self.width - self.overlap, seed, first, count)
+        return self._training_batch(starts, torch.Generator().manual_seed(derive(seed, "rows", first)))
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """How many tokens of text a window holds."""
+
+    @abstractmethod
+    def _training_batch(self, starts: Tensor, generator: torch.Generator) -> Batch: ...
+
+    def _training_tokens(self) -> int:
+        if (tokens := len(self.corpus.training)) < self.width:
             raise InputError(
                 f"The data gives {tokens} training tokens, and train.length={self.length} needs at least "
-                f"{width}. Use more text or a smaller train.length."
+                f"{self.width}. Use more text or a smaller train.length."
             )
-        return torch.randint(tokens - width + 1, (size, 1), generator=generator)
+        return tokens
 
-    def _consecutive_starts(self, size: int, width: int, overlap: int) -> Iterator[tuple[Tensor, int]]:
+    def _consecutive_starts(self, size: int) -> Iterator[tuple[Tensor, int]]:
         """Batches of the validation windows' starts, each with its width."""
+        width, overlap = self.width, self.overlap
         tokens, stride = len(self.corpus.held_out), width - overlap
         whole = (tokens - overlap) // stride
         for first in range(0, whole, size):
@@ -115,6 +142,7 @@ class LanguageModelling(TextTask):
     """
 
     metric_names = {"val_loss": "lower", "bits_per_byte": "lower", "perplexity": "lower"}
+    overlap = 1  # the last target of a window is the first input of the next
 
     def __init__(
         self, data: Data, tokenizer: Tokenizer, length: int, *, whole_documents: bool = True, **text: Any
@@ -139,12 +167,17 @@ class LanguageModelling(TextTask):
         check_decoder(model, "lm")
         check_token_model(model, self.length, f"train.length={self.length}")
 
-    def batch(self, seed: int, step: int, size: int) -> Batch:
-        generator = torch.Generator().manual_seed(derive(seed, "data", step))
-        width, opening = self.length + 1, self.corpus.opening[: self.length]
-        batch = self._next_token_batch(self.corpus.training, self._random_starts(generator, size, width), width)
+    @property
+    def width(self) -> int:
+        return self.length + 1
+
+    def _training_batch(self, starts: Tensor, generator: torch.Generator) -> Batch:
+        batch, opening = (
+            self._next_token_batch(self.corpus.training, starts, self.width),
+            self.corpus.opening[: self.length],
+        )
         if opening and self.corpus.boundary is None:
-            # A single stream has one BOS, which random windows would hardly ever include. Every prompt starts with
+            # A single stream has one BOS, which only one window in an epoch includes. Every prompt starts with
             # it, so the first row of each batch does too.
             batch["inputs"][0, : len(opening)] = torch.tensor(opening)
             batch["targets"][0, : len(opening) - 1] = IGNORED
@@ -153,9 +186,7 @@ class LanguageModelling(TextTask):
     def validation(self, size: int) -> Iterator[Batch]:
         stream = self.corpus.held_out
         if not (self.whole_documents and self.isolate and self.corpus.boundary is not None):
-            yield from (
-                self._next_token_batch(stream, *window) for window in self._consecutive_starts(size, self.length + 1, 1)
-            )
+            yield from (self._next_token_batch(stream, *window) for window in self._consecutive_starts(size))
             return
         windows = self._document_aligned_windows(stream)
         while rows := list(islice(windows, size)):
@@ -237,14 +268,12 @@ class MaskedModelling(TextTask):
             raise ConfigError(f"train.length={self.length} leaves no room beside the special tokens. Raise it.")
         check_token_model(model, self.length, f"train.length={self.length}")
 
-    def batch(self, seed: int, step: int, size: int) -> Batch:
-        generator = torch.Generator().manual_seed(derive(seed, "data", step))
-        starts = self._random_starts(generator, size, self.width)
+    def _training_batch(self, starts: Tensor, generator: torch.Generator) -> Batch:
         return self._masked(self.corpus.training, starts, self.width, generator, masked=0.8)
 
     def validation(self, size: int) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(derive("validation"))
-        windows = self._consecutive_starts(size, self.width, 0)
+        windows = self._consecutive_starts(size)
         return (self._masked(self.corpus.held_out, *window, generator, masked=1.0) for window in windows)
 
     def metric_identity(self, metric: str) -> MetricIdentity:

@@ -20,7 +20,7 @@ from plugformer.training.callbacks import Callbacks, create_callbacks
 from plugformer.training.divergence import Diverged, Divergence, trace
 from plugformer.training.evaluation import evaluate, final_metrics
 from plugformer.training.folder.checkpoint import prove_checkpoint, save_model
-from plugformer.training.folder.claim import claimed, with_stored_settings
+from plugformer.training.folder.claim import claimed
 from plugformer.training.folder.extension import keep_before_decay
 from plugformer.training.folder.log import MetricsLog, finite_or_null
 from plugformer.training.folder.record import curves, describe, measurements
@@ -51,7 +51,6 @@ def train(
     SIGINT saves the run and then raises KeyboardInterrupt. SIGTERM and SIGUSR2 save it and raise SystemExit.
     `on_claim` is called once the folder holds nothing but this run's own work. `callbacks` join the job's own.
     """
-    job = with_stored_settings(job, folder)
     with ExitStack() as stack:
         stack.enter_context(job.hardware.in_force())
         stack.enter_context(job.ranks.joined(job.hardware))

@@ -42,7 +42,7 @@ def _run_grid(overrides: Sequence[str], workspace: Workspace, terminal: Terminal
     settings = LaunchSettings.of(with_sweeper_params(overrides, workspace), workspace, first)
     folder = multirun_folder(first.run, settings)
     refuse_varying_out(workspace, jobs)
-    checked = _check_jobs(grid, workspace, terminal)
+    checked = _check_jobs(grid, assign_folders(jobs, folder), workspace, terminal)
 
     clear_if_overwriting(folder, [job.run for job in checked])
     cells = [
@@ -57,13 +57,13 @@ def _run_grid(overrides: Sequence[str], workspace: Workspace, terminal: Terminal
     return [_ended_run(cell.folder, error) for cell, error in zip(cells, errors, strict=True)]
 
 
-def _check_jobs(grid: Grid, workspace: Workspace, terminal: Terminal) -> list[CheckedJob]:
+def _check_jobs(grid: Grid, folders: Sequence[Path], workspace: Workspace, terminal: Terminal) -> list[CheckedJob]:
     preparer = Preparer(workspace)
     checked, with_init, notes = [], [], []
     for index, varying in enumerate(grid.arms):
         name = " ".join([f"the job #{index}", *varying])
         with errors_prefixed(f"In {name}: "):
-            job = preparer.job([*grid.fixed, *varying])
+            job = preparer.job([*grid.fixed, *varying], folders[index])
             checked.append(preparer.check(job, name))
         notes += [checked[-1].warning, *job.notes, job.starting_note]
         if job.blueprint.typed_init:

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from plugformer.blueprint import create_model, refuse_idle_init
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config, configure
+from plugformer.composition.overrides import merged
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
@@ -18,6 +19,7 @@ from plugformer.registry.errors import CheckpointError, ConfigError
 from plugformer.stored.runs import RESULT, RUN, read_record
 from plugformer.training import checks, loop
 from plugformer.training.folder.claim import output_folder
+from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
 from plugformer.training.setup.budgets import length_notes
 from plugformer.workflows.session import Terminal, isolated, refuse_hydra_keys, refuse_multirun
@@ -68,7 +70,9 @@ def train(
     refuse_multirun(overrides, workspace, "plugformer.train", "Use plugformer.multirun, or add hydra.mode=RUN.")
     refuse_hydra_keys(overrides, "a single run", "hydra.run.dir")
     with isolated():
-        job = Job.prepare(_with_run_dir(workspace.configure(overrides)).for_model("train", *RUN_ROOTS))
+        config = _with_run_dir(workspace.configure(overrides)).for_model("train", *RUN_ROOTS)
+        out = merged(config.layers).get("out")
+        job = job_in_folder(config, None if out is None else Path(str(out)).expanduser())
         folder = output_folder(job.run, "train")
         # A run that began in a sweep may have an `init` that only other runs used. It resumes with the same overrides.
         if not (job.run.resume and (folder / RUN).exists()):

@@ -84,6 +84,8 @@ class Task(ABC):
     takes_mixtures: ClassVar[bool] = False
     """Whether one can be made for each source of a `Mixture`. It then defines `fit_to_all`, and its batches hold
     `inputs` and `targets`, perhaps with `mask` and `documents`, whose rows can be padded and concatenated."""
+    reads_in_epochs: bool = False
+    """Whether it defines `rows_in_order`. A mixture then reads each of its rows once before any comes again."""
 
     @property
     def headline(self) -> str:
@@ -150,8 +152,12 @@ class Task(ABC):
         raise NotImplementedError
 
     def rows_for_mixture(self, seed: int, step: int, count: int) -> Batch:
-        """This source's rows of a mixed batch. `count` differs from step to step."""
+        """This source's rows of a mixed batch, unless it `reads_in_epochs`. `count` differs from step to step."""
         return self.batch(seed, step, count)
+
+    def rows_in_order(self, seed: int, first: int, count: int) -> Batch:
+        """`count` training rows, from number `first` of an endless order that depends on `seed` alone."""
+        raise NotImplementedError
 
     def rows_in_training_data(self) -> float | None:
         """The rows of a batch that make one epoch, so that a run can say when it repeats its data. None if endless."""

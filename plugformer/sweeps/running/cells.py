@@ -16,6 +16,7 @@ from plugformer.stored.runs import RESULT
 from plugformer.sweeps.outcomes import FAILED, Outcome
 from plugformer.sweeps.running.resources import Demand
 from plugformer.training import checks
+from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
 from plugformer.utils.storage import write_json
 
@@ -80,8 +81,9 @@ class Preparer:
         self.workspace, self.probe_all = workspace, probe_all
         self._probed: set[ModelSpec] = set()
 
-    def job(self, overrides: Sequence[str]) -> Job:
-        return Job.prepare(self.workspace.configure(overrides).for_model("train", *RUN_ROOTS))
+    def job(self, overrides: Sequence[str], folder: Path | None = None) -> Job:
+        """`folder` is where it may resume."""
+        return job_in_folder(self.workspace.configure(overrides).for_model("train", *RUN_ROOTS), folder)
 
     def check(self, job: Job, name: str) -> CheckedJob:
         """Refuse a model that leaks the future, and estimate what its run needs of the machine."""

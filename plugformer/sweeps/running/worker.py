@@ -15,6 +15,7 @@ from plugformer.sweeps.running.cells import LAUNCH_FILE, Cell, reason_for
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import Resources
 from plugformer.training.folder.record import describe
+from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
 from plugformer.training.loop import train
 from plugformer.utils.storage import write_text
@@ -54,7 +55,7 @@ class Worker:
         config = self.workspace.configure(cell.overrides).using(**self.keys)
         if cell.started_by(self.launch_id):
             config = config.using(resume=True, overwrite=False)
-        return replace(Job.prepare(config), runs_at_once=self.resources.at_once)
+        return replace(job_in_folder(config, cell.folder), runs_at_once=self.resources.at_once)
 
     def _train(self, index: int, cell: Cell, job: Job) -> None:
         in_ablation = cell.fingerprint is not None

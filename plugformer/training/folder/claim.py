@@ -4,18 +4,15 @@ import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from plugformer.checkpoints.format import Checkpoint
-from plugformer.composition.overrides import merged
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Tree
 from plugformer.identity.runs import why_another_run
-from plugformer.registry.errors import ConfigError, PlugformerError, PluginWarning
+from plugformer.registry.errors import ConfigError, PluginWarning
 from plugformer.stored.runs import (
     BEFORE_EXTENSION,
     BEST,
@@ -81,23 +78,6 @@ def why_not_resumable(folder: Path, description: Tree, extends: bool = False) ->
         message = f"{folder} was started with other versions: {stored['versions']}."
         warnings.warn(message, PluginWarning, stacklevel=2)
     return obstacle
-
-
-def with_stored_settings(job: Job, folder: Path) -> Job:
-    """The job as it is or, if it resumes a run with pinned settings, with those and with that run's own tokenizer."""
-    record = read_record(folder / RUN) if job.run.resume else None
-    if record is None or (pinned := record["pinned_settings"]) is None:
-        return job
-    try:
-        saved = Checkpoint.find(folder / CHECKPOINT)
-        tokenizer = None if saved is None else Checkpoint.open(saved, job.config.registry).tokenizer
-        resumed = Job.prepare(replace(job.config, experiment=merged([pinned, job.config.experiment])), tokenizer)
-    except PlugformerError:  # it is another run, which `claimed` will refuse
-        return job
-    resumed = replace(
-        resumed, earlier_runs=record["earlier_runs"], pinned_settings=pinned, runs_at_once=job.runs_at_once
-    )
-    return job if why_not_resumable(folder, describe(resumed)) else resumed
 
 
 def _clear(folder: Path, run: RunSpec) -> None:

@@ -1,7 +1,9 @@
 """Training on a data mixture: one task for each source, whose rows are drawn by weight into one batch."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from itertools import chain
 from typing import Any
 
@@ -21,7 +23,7 @@ Create = Callable[[Data, Tokenizer], Task]
 
 
 class Mixed(Task):
-    """Each row of a batch comes from a source that is drawn by weight. Metrics are SOURCE/NAME, and weighted means.
+    """The sources share the rows of the batches by their weights. Metrics are SOURCE/NAME, and weighted means.
 
     It is never validated itself: each of its `parts` is.
     """
@@ -74,11 +76,18 @@ class Mixed(Task):
         return None if any(task is None for task, _ in found.values()) else self._with(found)
 
     def batch(self, seed: int, step: int, size: int) -> Batch:
-        generator = torch.Generator().manual_seed(derive(seed, "sources", step))
-        shares = torch.tensor([share for _, share in self.parts.values()], dtype=torch.float64)
-        counts = torch.multinomial(shares, size, True, generator=generator).bincount(minlength=len(shares)).tolist()
-        drawn = [(name, task, n) for (name, (task, _)), n in zip(self.parts.items(), counts, strict=True) if n]
-        return _joined([_named(name, task.rows_for_mixture, derive(seed, name), step, n) for name, task, n in drawn])
+        tasks, shares = zip(*self.parts.values(), strict=True)
+        if all(task.reads_in_epochs for task in tasks):
+            readers = [task.rows_in_order for task in tasks]
+            places, ends = (_rows_by_source(shares, seed, steps * size) for steps in (step, step + 1))
+            counts = [end - first for first, end in zip(places, ends, strict=True)]
+        else:
+            readers, places = [task.rows_for_mixture for task in tasks], [step] * len(tasks)
+            generator = torch.Generator().manual_seed(derive(seed, "sources", step))
+            sources = torch.multinomial(torch.tensor(shares, dtype=torch.float64), size, True, generator=generator)
+            counts = sources.bincount(minlength=len(shares)).tolist()
+        draws = zip(self.parts, readers, places, counts, strict=True)
+        return _joined([_named(name, read, derive(seed, name), at, count) for name, read, at, count in draws if count])
 
     def validation(self, size: int) -> Iterator[Batch]:
         return chain.from_iterable(task.validation(size) for task, _ in self.parts.values())
@@ -117,6 +126,20 @@ def _parts(sources: Mapping[str, tuple[Data, float]], tokenizer: Tokenizer, crea
             opened.trained_opening = opening
             tasks[name] = _named(name, create, source, opened)
     return {name: (tasks[name], share) for name, (_, share) in sources.items()}
+
+
+def _rows_by_source(shares: Sequence[float], seed: int, rows: int) -> list[int]:
+    """How many of the first so many `rows` come from each source. Each takes its share of what those before it leave.
+
+    No count ever falls as `rows` grows, so two calls give a batch's rows without going through the batches before it.
+    """
+    counts = []
+    for index, share in enumerate(shares):
+        of_the_rest = Fraction(share) / (sum(map(Fraction, shares[index:])) or 1)
+        rounding = Fraction(derive(seed, "sources", index) % 2**32, 2**32)
+        counts.append(math.floor(rows * of_the_rest + rounding))
+        rows -= counts[-1]
+    return counts
 
 
 def _named(source: str, work: Callable[..., Any], *arguments: Any) -> Any:

@@ -104,7 +104,7 @@ def test_an_older_run_goes_on_with_its_own_tokens_and_batches(cli, documents, na
 def test_old_and_new_runs_in_one_folder_are_compared(cli, documents):
     shutil.copytree("stream", "mixed/0")
     keys = [text for text in read("stream/run.json")["overrides"] if not text.startswith("out=")]
-    cli("train", *keys, "activation=relu", "out=mixed/1")
+    cli("train", *keys, "activation=relu", "task.replacement=true", "out=mixed/1")
     cli("report", "mixed")
     assert [group["arms"] for group in read("mixed/report.json")["groups"]] == [[0, 1]]
 

@@ -86,7 +86,9 @@ def test_an_interrupted_run_resumes_to_the_loss_of_an_unbroken_one(expected, nam
 
 def test_a_finished_run_is_extended_as_if_it_had_been_longer(expected):
     extended, losses = repeat(expected["finished"], "train.steps=30", "out=finished", "resume=true")
-    assert losses == pytest.approx(repeat(expected["finished"], "train.steps=30", "out=longer")[1], rel=1e-4)
+    sampling = f"task.replacement={extended.result['run']['task']['replacement']}"
+    unbroken = repeat(expected["finished"], "train.steps=30", sampling, "out=longer")[1]
+    assert losses == pytest.approx(unbroken, rel=1e-4)
     assert extended.result["spent"][:5] == read("finished/before-extension/steps-20/result.json")["spent"][:5]
 
 
