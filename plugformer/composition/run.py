@@ -150,6 +150,8 @@ class RunSpec(Spec):
     """Use only kernels that add in a fixed order, so that a run on a GPU repeats bit for bit."""
     callbacks: tuple[Choice, ...] = run_key((), Affects.PROCEDURE)
     """Observers of the run, such as loggers, any number together. Each is turned on by `callbacks.NAME=true`."""
+    allow_overlap: bool = run_key(False, Affects.RESULT)
+    """Let the model train on its validation data, or have done so, as when overfitting on purpose. The run notes it."""
 
     def choices(self) -> list[tuple[str, Choice]]:
         """Each chosen component, with its kind."""

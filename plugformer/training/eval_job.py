@@ -24,7 +24,7 @@ from plugformer.training.setup.inherited import (
     inherited_task,
 )
 
-KEYS = ("pretrained", "task", "data", "train", "eval", *hardware_keys())
+KEYS = ("pretrained", "task", "data", "train", "eval", "allow_overlap", *hardware_keys())
 """The run keys that eval takes. Under `train` and `eval`, it takes only those in `SECTIONS`."""
 SECTIONS = {"train": ("length", "batch_size"), "eval": tuple(key for key in vars(Eval()) if key != "every")}
 FILES = ("path", "source")
