@@ -15,7 +15,8 @@ from torch import Tensor
 
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.callback import Callback, RunContext
-from plugformer.stored.runs import BEST, CHECKPOINT, RESULT, STATE, finished_result
+from plugformer.registry.warning_notes import recording_warnings
+from plugformer.stored.runs import BEST, CHECKPOINT, RESULT, RUN, STATE, finished_result
 from plugformer.training.callbacks import Callbacks, create_callbacks
 from plugformer.training.divergence import Diverged, Divergence, trace
 from plugformer.training.evaluation import evaluate, final_metrics
@@ -45,13 +46,16 @@ def train(
     watch: Watcher | None = None,
     on_claim: Callable[[], None] | None = None,
     callbacks: Sequence[Callback] = (),
+    warned: Sequence[str] = (),
 ) -> Tree:
     """Train, evaluate and save. With `resume`, continue what the folder holds, or return its finished result.
 
     SIGINT saves the run and then raises KeyboardInterrupt. SIGTERM and SIGUSR2 save it and raise SystemExit.
     `on_claim` is called once the folder holds nothing but this run's own work. `callbacks` join the job's own.
+    `warned` is what `recording_warnings` noted while the job was prepared.
     """
     with ExitStack() as stack:
+        notes = stack.enter_context(recording_warnings(list(warned)))
         stack.enter_context(job.hardware.in_force())
         stack.enter_context(job.ranks.joined(job.hardware))
         # The model is built first, so that failing to build it costs nothing that the folder holds.
@@ -67,7 +71,7 @@ def train(
         if result is None:
             trainer = trainer or Trainer(job)
             with Signals() as signals:
-                loop = TrainingLoop(trainer, folder, signals, watch, callbacks)
+                loop = TrainingLoop(trainer, folder, signals, watch, callbacks, notes)
                 with closing(loop.callbacks):
                     result = loop.run()
     return result
@@ -75,8 +79,15 @@ def train(
 
 class TrainingLoop:
     def __init__(
-        self, trainer: Trainer, folder: Path, signals: Signals, watch: Watcher | None, callbacks: Sequence[Callback]
+        self,
+        trainer: Trainer,
+        folder: Path,
+        signals: Signals,
+        watch: Watcher | None,
+        callbacks: Sequence[Callback],
+        notes: list[str],
     ) -> None:
+        """`notes` goes on receiving this process's warnings."""
         self.trainer, self.job = trainer, trainer.job
         self.folder, self.signals, self.watch = folder, signals, watch
         run, leads = self.job.run, self.job.ranks.leads
@@ -87,7 +98,7 @@ class TrainingLoop:
         self.pending: list[tuple[Tensor, Tensor]] = []
         """Each step's loss and gradient norm, still on the device, where waiting for each would stall it."""
         self.started = 0.0
-        self.notes: list[str] = []
+        self.notes = notes
         self.log = MetricsLog(folder, history.records) if leads else None
         self.context = RunContext(trainer.model, folder, describe(self.job), run.train.steps, history.records, leads)
         self.callbacks = Callbacks(callbacks, self.context)
@@ -103,6 +114,7 @@ class TrainingLoop:
         try:
             self.fit_steps_to_time()
             self.notify("on_start")
+            self.store_notes()
             self.after_step()  # a run may have been interrupted in the middle of that
             while self.history.step < self.total_steps and not self.stopped:
                 self.train_step()
@@ -118,6 +130,7 @@ class TrainingLoop:
             ending = {"status": "diverged", "error": str(found), "divergence": asdict(found)}
         except Stop:
             ending = {"status": "interrupted"}
+        self.store_notes()
         result = self.result(ending, metrics)
         if self.job.ranks.leads:
             write_json(self.folder / RESULT, result)
@@ -157,6 +170,7 @@ class TrainingLoop:
         self.validate_if_due()
         if self.history.step == self.decay_starts:
             self.check_weights()
+            self.store_notes()
             keep_before_decay(self.folder, self.trainer, self.history)
         self.save_or_stop_if_asked()
 
@@ -307,8 +321,18 @@ class TrainingLoop:
         if not self.trainer.weights_are_finite():
             raise Diverged
 
+    def store_notes(self) -> None:
+        """Add the new notes to the history, which a resumed run inherits, and to `run.json`."""
+        self.history.notes = list(dict.fromkeys([*self.history.notes, *self.notes]))
+        if self.job.ranks.leads and (record := read_json(self.folder / RUN))["notes"] != self.all_notes():
+            write_json(self.folder / RUN, record | {"notes": self.all_notes()})
+
+    def all_notes(self) -> list[str]:
+        return list(dict.fromkeys([*self.context.description["notes"], *self.history.notes]))
+
     def save(self) -> None:
         self.check_weights()
+        self.store_notes()
         if self.history.step > self.saved_step:
             save_state(self.folder / STATE, self.trainer, self.history)
             save_model(self.trainer, self.folder / CHECKPOINT)
@@ -322,7 +346,7 @@ class TrainingLoop:
             "best": self.best,
             **measurements(self.trainer, self.history),
             **self.context.description,
-            "notes": [*self.job.notes, *self.trainer.model.embedding.notes, *self.notes],
+            "notes": self.all_notes(),
             **curves(self.history),
         }
 

@@ -16,6 +16,7 @@ from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
 from plugformer.registry.contracts.callback import Callback, RunContext
 from plugformer.registry.errors import CheckpointError, ConfigError
+from plugformer.registry.warning_notes import recording_warnings
 from plugformer.stored.runs import RESULT, RUN, read_record
 from plugformer.training import checks, loop
 from plugformer.training.folder.claim import output_folder
@@ -67,9 +68,9 @@ def train(
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     if invalid := [callback for callback in callbacks if not isinstance(callback, Callback)]:
         raise ConfigError(f"callbacks holds {invalid[0]!r}. Give instances of subclasses of plugformer.Callback.")
-    refuse_multirun(overrides, workspace, "plugformer.train", "Use plugformer.multirun, or add hydra.mode=RUN.")
-    refuse_hydra_keys(overrides, "a single run", "hydra.run.dir")
-    with isolated():
+    with isolated(), recording_warnings() as warned:
+        refuse_multirun(overrides, workspace, "plugformer.train", "Use plugformer.multirun, or add hydra.mode=RUN.")
+        refuse_hydra_keys(overrides, "a single run", "hydra.run.dir")
         config = _with_run_dir(workspace.configure(overrides)).for_model("train", *RUN_ROOTS)
         out = merged(config.layers).get("out")
         job = job_in_folder(config, None if out is None else Path(str(out)).expanduser())
@@ -85,7 +86,7 @@ def train(
             result = loop.train(job, folder, callbacks=callbacks)
             return Run(folder, read_record(folder / RESULT) or result, keeper.model)
         terminal.notes([*job.notes, job.starting_note])
-        result = _train_with_progress_bar(job, folder, terminal, callbacks)
+        result = _train_with_progress_bar(job, folder, terminal, callbacks, warned)
         _print_result(job, result, terminal)
     terminal.say(f"Results are in {folder}")
     return Run(folder, result, keeper.model)
@@ -110,7 +111,9 @@ def _with_run_dir(config: Config) -> Config:
     return config if (folder := config.hydra_folder("run")) is None else config.using(out=folder)
 
 
-def _train_with_progress_bar(job: Job, folder: Path, terminal: Terminal, callbacks: Sequence[Callback]) -> Tree:
+def _train_with_progress_bar(
+    job: Job, folder: Path, terminal: Terminal, callbacks: Sequence[Callback], warned: Sequence[str]
+) -> Tree:
     title, latest_loss = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[loss]}")
     columns = title, BarColumn(), MofNCompleteColumn(), latest_loss, TimeRemainingColumn()
     console = terminal.console(stderr=True)
@@ -121,7 +124,7 @@ def _train_with_progress_bar(job: Job, folder: Path, terminal: Terminal, callbac
         def update_bar(done: int, loss: float) -> None:
             bar.update(task, completed=done, loss=f"loss {loss:.3f}")
 
-        return loop.train(job, folder, update_bar, callbacks=callbacks)
+        return loop.train(job, folder, update_bar, callbacks=callbacks, warned=warned)
 
 
 def _print_result(job: Job, result: Tree, terminal: Terminal) -> None:

@@ -44,6 +44,8 @@ class History:
     """Of the same steps."""
     records: list[Tree] = field(default_factory=list)
     """The lines of metrics.jsonl."""
+    notes: list[str] = field(default_factory=list)
+    """The warnings that it has raised."""
 
 
 def first_bad_step(history: History) -> int:
