@@ -6,11 +6,11 @@ Format 1 gained keys over time without a change of number, so what a file means 
 import json
 import logging
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
 from plugformer.composition.spec import Tree
 from plugformer.identity.runs import problem_of
+from plugformer.registry.warning_notes import cache_with_warnings
 from plugformer.utils.storage import read_json
 
 
@@ -118,7 +118,7 @@ def _inferred_opening(description: Tree, folder: Path, eos: int | None) -> list[
     return [] if trained else None
 
 
-@cache
+@cache_with_warnings()
 def _admit_guess(folder: Path, eos: int) -> None:
     logging.getLogger("plugformer").warning(
         "%s does not say how its texts were opened, so they are opened as its tokenizer does. If it was trained on "

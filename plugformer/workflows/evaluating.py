@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from plugformer.blueprint import refuse_idle_init
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
+from plugformer.registry.warning_notes import recording_warnings
 from plugformer.training.checks import refuse_leaks
 from plugformer.training.eval_job import scoring_job
 from plugformer.training.evaluation import final_metrics
@@ -51,12 +52,17 @@ def evaluate_each(
     """Every model is checked before the first is scored."""
     refuse_hydra_keys(overrides, "eval")
     with isolated():
-        jobs = [(label, *scoring_job(config, file)) for label, config in configs(overrides, workspace, multirun)]
-        refuse_idle_init(*(job.blueprint for _, job, _ in jobs))
-        for _, job, _ in jobs:
-            refuse_leaks(job, "scored")
-        terminal.notes(note for _, job, notes in jobs if job.ranks.leads for note in notes)
-        for label, job, notes in jobs:
-            with job.ranks.joined(job.hardware):
+        with recording_warnings() as of_all:
+            chosen = configs(overrides, workspace, multirun)
+        jobs = []
+        for label, config in chosen:
+            with recording_warnings(list(of_all)) as warned:
+                job, notes = scoring_job(config, file)
+                refuse_leaks(job, "scored")
+            jobs.append((label, job, notes, warned))
+        refuse_idle_init(*(job.blueprint for _, job, _, _ in jobs))
+        terminal.notes(note for _, job, notes, _ in jobs if job.ranks.leads for note in notes)
+        for label, job, notes, warned in jobs:
+            with job.ranks.joined(job.hardware), recording_warnings(warned):
                 metrics = final_metrics(job.blueprint.create().to(job.hardware.device).float(), job)
-            yield Scores(label, job, metrics, notes)
+            yield Scores(label, job, metrics, list(dict.fromkeys([*notes, *warned])))

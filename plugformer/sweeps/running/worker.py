@@ -9,6 +9,7 @@ from uuid import uuid4
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.warning_notes import recording_warnings
 from plugformer.stored.runs import CHECKPOINT, RESULT
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.cells import LAUNCH_FILE, Cell, reason_for
@@ -43,9 +44,10 @@ class Worker:
             self.progress_files.post(index, 0.0)
             try:
                 with self.resources.claimed(self.progress_files.folder):
-                    job = self._job(cell)
+                    with recording_warnings() as warned:
+                        job = self._job(cell)
                     description = describe(job)
-                    self._train(index, cell, job)
+                    self._train(index, cell, job, warned)
             except Exception as error:
                 reason = reason_for(error)
                 cell.record_failure(reason, description | {"traceback": traceback.format_exc()})
@@ -57,7 +59,7 @@ class Worker:
             config = config.using(resume=True, overwrite=False)
         return replace(job_in_folder(config, cell.folder), runs_at_once=self.resources.at_once)
 
-    def _train(self, index: int, cell: Cell, job: Job) -> None:
+    def _train(self, index: int, cell: Cell, job: Job, warned: list[str]) -> None:
         in_ablation = cell.fingerprint is not None
         if in_ablation and cell.fingerprint != job.fingerprint:
             raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
@@ -71,6 +73,12 @@ class Worker:
                 self.progress_files.post(index, done / job.run.train.steps)
                 posted_at = time.monotonic()
 
-        train(job, cell.folder, post_progress, on_claim=lambda: write_text(cell.folder / LAUNCH_FILE, self.launch_id))
+        train(
+            job,
+            cell.folder,
+            post_progress,
+            on_claim=lambda: write_text(cell.folder / LAUNCH_FILE, self.launch_id),
+            warned=warned,
+        )
         if in_ablation and not cell.steps:  # without training, every arm would save a copy of the same weights
             shutil.rmtree(cell.folder / CHECKPOINT, ignore_errors=True)

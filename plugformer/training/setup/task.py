@@ -1,6 +1,5 @@
 """Making a run's task from its data and its tokenizer."""
 
-from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -15,6 +14,7 @@ from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.warning_notes import cache_with_warnings
 from plugformer.training.setup.mixture import Mixed
 
 
@@ -55,7 +55,7 @@ class Base(dict[str, Any]):
         return len(self)
 
 
-@lru_cache(maxsize=4)
+@cache_with_warnings(maxsize=4)
 def create_task(
     registry: Registry, task: Choice, data: Choice | None, tokenizer: Choice | Tokenizer, length: int, base: Tree | None
 ) -> tuple[Task, str]:

@@ -90,3 +90,21 @@ def test_a_cached_call_gives_its_warnings_again():
     with recording_warnings() as notes:
         read("a")
     assert calls == ["a"] and notes == ["Warning: a"]
+
+
+def test_eval_notes_its_own_warnings():
+    plugformer.train(*RUN, "norm=noisy", "out=a", quiet=True)
+    notes = plugformer.evaluate("pretrained=a", quiet=True)["notes"]
+    assert {"Warning: built", "Warning: scored", "logged"} <= set(notes) and len(set(notes)) == len(notes)
+
+
+@pytest.mark.parametrize("launcher", [["hydra/launcher=basic"], pytest.param([], marks=pytest.mark.slow)])
+def test_each_run_of_a_sweep_notes_the_warnings_of_the_task_that_they_share(launcher, registry):
+    class Doubtful(registry["task"]["copy"].cls):
+        def __init__(self, length: int):
+            super().__init__(length, examples=4)
+            warnings.warn("read", stacklevel=1)
+
+    plugformer.register("task", "doubtful", Doubtful)
+    runs = plugformer.multirun(*RUN, "task=doubtful", "norm=noisy", "seed=0,1,2", "out=a", *launcher, quiet=True)
+    assert [sorted(run.result["notes"]) for run in runs] == [sorted([*OWN, "Warning: read"])] * 3
