@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,32 +15,51 @@ def derive(*labels: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(labels).encode(), digest_size=7).digest())
 
 
+def seed_generators(seed: int) -> None:
+    """Seed the global generators that a part may draw from: PyTorch's on the CPU, Python's and NumPy's."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(derive(seed, "numpy") % 2**32)  # from one seed, NumPy and PyTorch would draw the same bits
+
+
 @contextmanager
 def stream(*labels: object) -> Iterator[None]:
-    """Seed PyTorch's CPU generator from `labels` for a while, then put it back."""
-    state = torch.get_rng_state()
-    torch.default_generator.manual_seed(derive(*labels))
+    """Seed those generators from `labels` for a while, then put them back."""
+    before = HostStates.now()
+    seed_generators(derive(*labels))
     try:
         yield
     finally:
-        torch.set_rng_state(state)
+        before.restore()
 
 
-@contextmanager
-def same_noise(*labels: object) -> Iterator[None]:
-    """`stream` for passes that will be compared. It holds Python's and NumPy's generators too, which a part may use."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    random.seed(seed := derive(*labels))
-    np.random.seed(seed % 2**32)
-    try:
-        with stream(*labels):
+class HostStates(NamedTuple):
+    """The states of those generators."""
+
+    of_torch: torch.Tensor
+    of_python: Any
+    of_numpy: Any
+
+    @classmethod
+    def now(cls) -> "HostStates":
+        return cls(torch.get_rng_state(), random.getstate(), np.random.get_state())
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.of_torch)
+        random.setstate(self.of_python)
+        np.random.set_state(self.of_numpy)
+
+    @contextmanager
+    def drawn_again(self) -> Iterator[None]:
+        """Go back to these states for a while."""
+        present = self.now()
+        self.restore()
+        try:
             yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        finally:
+            present.restore()
 
 
 def generator_states() -> list[object]:
-    """Of the generators that `same_noise` holds. Two results are equal if nothing was drawn between them."""
+    """The same as plain values. Two results are equal if nothing was drawn between them."""
     return [random.getstate(), [np.asarray(x).tolist() for x in np.random.get_state()], torch.get_rng_state().tolist()]

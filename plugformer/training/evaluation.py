@@ -8,54 +8,63 @@ import torch
 from torch import Tensor
 
 from plugformer.components.architectures import Model
+from plugformer.components.seeds import stream
 from plugformer.registry.contracts.parts import perplexity
 from plugformer.registry.contracts.training import Task
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import ALONE, Ranks
 from plugformer.training.job import Job
 from plugformer.training.setup.mixture import Mixed
+from plugformer.verify.trial import seeded
 
 
 @torch.no_grad()
-def evaluate(model: Model, task: Task, hardware: Hardware, batch_size: int, ranks: Ranks = ALONE) -> dict[str, float]:
+def evaluate(
+    model: Model, task: Task, hardware: Hardware, batch_size: int, ranks: Ranks = ALONE, seed: int = 0
+) -> dict[str, float]:
     """`val_loss`, per target over the whole validation split, and the task's own metrics.
 
     The ranks share out the loss. Each works out the task's own metrics in full, so that sharded weights are
-    gathered in step.
+    gathered in step. Any noise in the model follows `seed`, and the batches are the same under every seed.
     """
     if isinstance(task, Mixed):
-        found = {name: evaluate(model, its, hardware, batch_size, ranks) for name, (its, _) in task.parts.items()}
+        found = {name: evaluate(model, its, hardware, batch_size, ranks, seed) for name, (its, _) in task.parts.items()}
         return _over_sources(found, {name: share for name, (_, share) in task.parts.items()})
     if not task.metric_names:
         return {}
     training = model.training
     model.eval()
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=hardware.device))
-    batches = iter(task.validation(batch_size))
     try:
-        with hardware.computing():
+        with stream("validation"), hardware.computing():
+            batches = enumerate(task.validation(batch_size))
             while group := list(islice(batches, ranks.size)):
-                loss = task.loss(model, hardware.move(group[ranks.rank % len(group)]))
+                index, batch = group[ranks.rank % len(group)]
+                with seeded(hardware.device, seed, "validation", index):
+                    loss = task.loss(model, hardware.move(batch))
                 for name, value in {"count": loss.count, "val_loss": loss.total, **loss.sums}.items():
                     sums[name] += value if ranks.rank < len(group) else 0
             totals = {name: float(ranks.sum(value)) for name, value in sums.items()}
             count = totals.pop("count")
             metrics = {name: total / count for name, total in totals.items()}
-            return metrics | (task.metrics(model, metrics["val_loss"]) if math.isfinite(metrics["val_loss"]) else {})
+            if math.isfinite(metrics["val_loss"]):
+                with seeded(hardware.device, seed, "metrics"):
+                    metrics |= task.metrics(model, metrics["val_loss"])
+            return metrics
     finally:
         model.train(training)
 
 
 def final_metrics(model: Model, job: Job) -> dict[str, float]:
     """The metrics, and again as `name@length` for each of `eval.lengths`, in batches of no more tokens."""
-    usual = evaluate(model, job.task, job.hardware, job.pass_size, job.ranks)
+    usual = evaluate(model, job.task, job.hardware, job.pass_size, job.ranks, job.run.seed)
     metrics = dict(usual)
     for length, task in job.at_lengths.items():
         size = max(1, job.pass_size * job.run.train.length // max(length, job.run.train.length))
         found = (
             usual
             if size == job.pass_size and _same_task(task, job.task)
-            else evaluate(model, task, job.hardware, size, job.ranks)
+            else evaluate(model, task, job.hardware, size, job.ranks, job.run.seed)
         )
         metrics |= {f"{name}@{length}": value for name, value in found.items()}
     if job.harness is not None and job.task.tokenizer is not None and math.isfinite(metrics.get("val_loss", 0)):

@@ -13,6 +13,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from plugformer.components.seeds import stream
 from plugformer.composition.spec import Tree
 from plugformer.registry.contracts.callback import Callback, RunContext
 from plugformer.registry.warning_notes import recording_warnings
@@ -56,6 +57,7 @@ def train(
     """
     with ExitStack() as stack:
         notes = stack.enter_context(recording_warnings(list(warned)))
+        stack.enter_context(stream(job.data_seed, "run"))  # for what optimizers and callbacks draw before any step
         stack.enter_context(job.hardware.in_force())
         stack.enter_context(job.ranks.joined(job.hardware))
         # The model is built first, so that failing to build it costs nothing that the folder holds.
@@ -226,7 +228,7 @@ class TrainingLoop:
 
     def evaluate(self) -> dict[str, float]:
         job = self.job
-        return evaluate(self.trainer.model, job.task, job.hardware, job.pass_size, job.ranks)
+        return evaluate(self.trainer.model, job.task, job.hardware, job.pass_size, job.ranks, job.run.seed)
 
     def notify(self, event: str, *arguments: Tree) -> None:
         self.context.step = self.history.step

@@ -27,7 +27,7 @@ from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.job import Job
 from plugformer.training.optimisation.optimisation import Optimisation
 from plugformer.training.optimisation.parameters import freeze
-from plugformer.training.setup.budgets import steps_in_time
+from plugformer.training.setup.budgets import draw_batch, steps_in_time
 
 CURVE_POINTS, LONGEST_STRETCH = 100, 50
 """A run's log gets about so many lines, and at least one for so many steps."""
@@ -122,6 +122,8 @@ class Trainer:
         if self.checks_each_step and not self._step_is_finite(mean):
             raise Diverged(self._trace(batch, step))
         self.tokens += self.job.task.tokens(batch)
+        if self.job.ranks.size > 1:  # an optimizer's noise must be the same in every copy of the weights
+            self.job.hardware.seed(derive(self.job.data_seed, "update", step))
         optimisation.update()
         self.counters.deliver(self.job.ranks)
         if footprint is not None:
@@ -168,7 +170,7 @@ class Trainer:
         return bool(whole(torch.nn.utils.get_total_norm([p.detach() for p in self.trainable])).isfinite())
 
     def _batch(self, step: int) -> Batch:
-        return self.job.task.batch(self.job.data_seed, step, self.job.run.train.batch_size)
+        return draw_batch(self.job.task, self.job.data_seed, step, self.job.run.train.batch_size)
 
     def _first_micro_batch(self, batch: Batch) -> Batch:
         """What this rank's first forward pass reads of a batch."""

@@ -1,6 +1,7 @@
 """Activation (gradient) checkpointing: keep only each layer's input, and run the layer again in the backward pass."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from plugformer.components.architectures import Model
 from plugformer.components.model.context import SelfContext
 from plugformer.components.model.forward_pass import Exchange, Record
+from plugformer.components.seeds import HostStates
 
 Layer = Callable[[Tensor, SelfContext], Tensor]
 
@@ -47,12 +49,16 @@ def _checkpointed(layer: Layer, x: Tensor, context: SelfContext) -> Tensor:
     for each in filter(None, (context, context.cross)):
         each.shared = replace(shared, exchange=exchange, plans={})
 
+    # `checkpoint` repeats only PyTorch's noise, and a part may draw from NumPy or `random`.
+    states = None if torch.compiler.is_compiling() else HostStates.now()
+
     def run(x: Tensor) -> Tensor:
         if first:
             return layer(x, first.pop())
         # Only the first run reports, so that an auxiliary loss or a count is taken once.
         again = replace(shared, record=Record(), exchange=Exchange(dict(exchange.found)), plans={})
-        return layer(x, unused.afresh(again))
+        with nullcontext() if states is None else states.drawn_again():
+            return layer(x, unused.afresh(again))
 
     out: Tensor = checkpoint(run, x, use_reentrant=False)
     return out

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.modes import moved
+from plugformer.components.seeds import seed_generators
 from plugformer.composition.run import RunSpec
 from plugformer.registry.contracts.training import Batch
 from plugformer.registry.errors import ConfigError
@@ -97,7 +98,7 @@ class Hardware:
         return {name: self._move(tensor) if tensor.ndim else tensor for name, tensor in batch.items()}
 
     def seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
+        seed_generators(seed)
         if self.cuda:
             torch.cuda.manual_seed(seed)
 

@@ -5,8 +5,9 @@ from statistics import fmean
 
 from plugformer.analysis.costs import count_parameters, training_flops
 from plugformer.components.architectures import Model
+from plugformer.components.seeds import stream
 from plugformer.composition.run import RunSpec
-from plugformer.registry.contracts.training import Task
+from plugformer.registry.contracts.training import Batch, Task
 from plugformer.registry.limits import LARGEST_COUNT, refuse_above
 from plugformer.training.optimisation.schedules import with_steps
 
@@ -17,11 +18,17 @@ FIRST_GUESS = 2000
 """The steps that a timed run is assumed to take until it has made one. It allows for the longest default warm-up."""
 
 
+def draw_batch(task: Task, seed: int, step: int, size: int) -> Batch:
+    """A training batch, which follows from the arguments even if the task draws from a global generator."""
+    with stream(seed, "batch", step):
+        return task.batch(seed, step, size)
+
+
 def tokens_per_step(task: Task, run: RunSpec) -> float:
     """The tokens in a batch, or their mean where batches differ. It uses seed 0, so all seeds get the same steps."""
 
     def tokens_at(step: int) -> int:
-        return task.tokens(task.batch(0, step, run.train.batch_size))
+        return task.tokens(draw_batch(task, 0, step, run.train.batch_size))
 
     counts = [tokens_at(step) for step in range(4)]
     if len(set(counts)) > 1:
