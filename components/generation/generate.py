@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +12,7 @@ from plugformer.components.generation.session import ModelSession, PrefixCache
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.network import Network
 from plugformer.components.model.stack import too_long
+from plugformer.components.seeds import stream
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.registry.limits import MOST_NEW_TOKENS
@@ -38,7 +39,7 @@ def generate(
     rows, starts, stops, max_new_tokens = _checked_arguments(model, prompts, max_new_tokens, processors, eos)
     if not max_new_tokens:
         return [Generation([], 0.0) for _ in rows]
-    with evaluating(model):
+    with evaluating(model), nullcontext() if seed is None else stream(seed, "generation"):
         session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, on_tokens, prefix_cache)
         session.start(processors, decoding.log_probabilities)
         results = decoding.decode(session)

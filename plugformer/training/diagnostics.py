@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.evaluation_mode import evaluating
-from plugformer.components.seeds import same_noise
+from plugformer.components.seeds import stream
 from plugformer.registry.contracts.training import Batch
 from plugformer.training.devices.parallel import whole
 from plugformer.training.job import Job
@@ -30,7 +30,7 @@ class Diagnostics:
         self.found: dict[str, list[Tensor]] = {}
         """By LAYER/QUANTITY. There are several where a layer is looped, or attends more than once."""
         with ExitStack() as stack:
-            for manager in (evaluating(model), same_noise("diagnostics"), job.hardware.autocast()):
+            for manager in (evaluating(model), stream("diagnostics"), job.hardware.autocast()):
                 stack.enter_context(manager)
             stack.enter_context(forward_hooks(self.layers, self._note_activation))
             for path, layer in self.layers.items():

@@ -8,7 +8,7 @@ from plugformer.blueprint import Blueprint, plan_model
 from plugformer.checkpoints.format import checked
 from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
-from plugformer.components.seeds import derive
+from plugformer.components.seeds import derive, stream
 from plugformer.composition.config import Config
 from plugformer.composition.parametrize import unset_base
 from plugformer.composition.run import RunSpec
@@ -59,6 +59,7 @@ class Job:
     """How many runs its sweep puts on the machine at a time."""
 
     @classmethod
+    @stream("workflow")
     def prepare(cls, config: Config, tokenizer: Tokenizer | None = None) -> "Job":
         """Find every mistake that can be found without allocating a weight. `tokenizer` replaces the run's own."""
         config = inherited(harness_alone(config))

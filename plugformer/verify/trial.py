@@ -10,7 +10,7 @@ from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.network import Network
 from plugformer.components.model.output import Output
 from plugformer.components.precision import without_autocast
-from plugformer.components.seeds import derive, same_noise
+from plugformer.components.seeds import derive, stream
 from plugformer.registry.contracts.optional import GivesExamples
 
 
@@ -21,7 +21,7 @@ def seeded(device: torch.device, *labels: object) -> Iterator[None]:
     Passes under the same labels draw the same noise, so they can be compared.
     """
     with ExitStack() as stack:
-        stack.enter_context(same_noise(*labels))
+        stack.enter_context(stream(*labels))
         if device.type == "cuda":
             stack.enter_context(torch.random.fork_rng([device]))
             with torch.cuda.device(device):
@@ -31,7 +31,7 @@ def seeded(device: torch.device, *labels: object) -> Iterator[None]:
 
 def trial_inputs(model: Network, rows: int = 2, length: int = 8) -> dict[str, Tensor]:
     """Random arguments for the model, the same at each call. `length` is cut to its limit on positions."""
-    with same_noise("trial inputs"):
+    with stream("trial inputs"):
         if isinstance(model.embedding, GivesExamples):
             dtype = next(model.parameters()).dtype
             drawn = [model.embedding.example(rows).to(dtype) for _ in model.stacks]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from plugformer.components.architectures import Model
-from plugformer.components.seeds import same_noise
+from plugformer.components.seeds import stream
 from plugformer.composition.run import Eval
 from plugformer.identity.data import benchmark_digests
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -132,7 +132,7 @@ def _scores(results: Any) -> dict[str, _Score]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Without the harness's progress bars, and with the same draws wherever a task shuffles."""
-    with redirect_stderr(io.StringIO()), same_noise("harness"):
+    with redirect_stderr(io.StringIO()), stream("harness"):
         yield
 
 

@@ -32,7 +32,7 @@ class MaxNorm(nn.Module):
 The model's `init` fills each `Linear`, `GroupedLinear` (one matrix for each expert) and `Table` (an embedding) after
 construction, so use them for a fair comparison with the bundled parts. Pass `std=` to override the init, or set a
 `Linear`'s `init_gain` to scale it. Any other parameter keeps what your constructor gave it, under a generator that is
-seeded by the part's path. Draw all noise from PyTorch, since `seed=` does not set Python's or NumPy's generator.
+seeded by the part's path. `seed=` governs the global generators of PyTorch, NumPy and `random`, and no other.
 `plugformer describe` builds on the meta device, so a constructor must not read any tensor's values.
 
 Call your layers, so that hooks and wrappers on them take effect. A fast path may read a layer's `weight` instead while

@@ -3,6 +3,7 @@
 from itertools import chain
 from typing import Any
 
+from plugformer.components.seeds import stream
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import merged
 from plugformer.composition.run import RunSpec
@@ -56,6 +57,7 @@ class Base(dict[str, Any]):
 
 
 @cache_with_warnings(maxsize=4)
+@stream("workflow")  # every seed must get the same data, in whichever process it runs
 def create_task(
     registry: Registry, task: Choice, data: Choice | None, tokenizer: Choice | Tokenizer, length: int, base: Tree | None
 ) -> tuple[Task, str]:
