@@ -42,7 +42,10 @@ class HostStates(NamedTuple):
 
     @classmethod
     def now(cls) -> "HostStates":
-        return cls(torch.get_rng_state(), random.getstate(), np.random.get_state())
+        of_numpy = np.random.get_state(legacy=False)
+        if of_numpy["bit_generator"] == "MT19937":  # NumPy takes a list back twenty times as fast as an array
+            of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()  # type: ignore[typeddict-item]
+        return cls(torch.get_rng_state(), random.getstate(), of_numpy)
 
     def restore(self) -> None:
         torch.set_rng_state(self.of_torch)

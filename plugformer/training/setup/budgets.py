@@ -5,7 +5,7 @@ from statistics import fmean
 
 from plugformer.analysis.costs import count_parameters, training_flops
 from plugformer.components.architectures import Model
-from plugformer.components.seeds import stream
+from plugformer.components.seeds import derive, seed_generators, stream
 from plugformer.composition.run import RunSpec
 from plugformer.registry.contracts.training import Batch, Task
 from plugformer.registry.limits import LARGEST_COUNT, refuse_above
@@ -20,10 +20,11 @@ FIRST_GUESS = 2000
 
 def draw_batch(task: Task, seed: int, step: int, size: int) -> Batch:
     """A training batch, which follows from the arguments even if the task draws from a global generator."""
-    with stream(seed, "batch", step):
-        return task.batch(seed, step, size)
+    seed_generators(derive(seed, "batch", step))
+    return task.batch(seed, step, size)
 
 
+@stream("budget")
 def tokens_per_step(task: Task, run: RunSpec) -> float:
     """The tokens in a batch, or their mean where batches differ. It uses seed 0, so all seeds get the same steps."""
 

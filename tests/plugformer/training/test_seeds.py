@@ -56,15 +56,15 @@ def train(*overrides, **keywords):
 
 
 def test_draws_follow_the_seed_and_all_seeds_share_their_data(draws):
-    last = []
+    drawn = []
     for index, seed in enumerate((0, 0, 1)):
+        draws.clear()
         train(f"seed={seed}", f"out={index}")
-        last.append({where: values[-1] for where, values in draws.items()})
+        drawn.append(dict(draws))
+    assert drawn[0] == drawn[1]
     assert_same_weights("0", "1")
-    for where in ("step", "validation", "batch"):
-        assert last[0][where] == last[1][where] != last[2][where]
-    for where in ("data", "held out"):
-        assert last[0][where] == last[2][where]
+    differs = {where for where in draws if drawn[0][where] != drawn[2][where]}
+    assert differs == {"built", "step", "validation", "batch"} and draws.keys() - differs == {"data", "held out"}
 
 
 def test_a_constructors_draws_follow_the_seed():
