@@ -32,6 +32,7 @@ from plugformer.training.optimisation.schedules import steps_before_decay
 from plugformer.training.setup.budgets import length_notes, steps_in_time
 from plugformer.training.signals import Signals, Stop
 from plugformer.training.trainer import Trainer, is_logged
+from plugformer.utils.output import surviving_closed_output
 from plugformer.utils.storage import read_json, write_json
 
 SECONDS_BETWEEN_SAVES = 600
@@ -51,12 +52,13 @@ def train(
 ) -> Tree:
     """Train, evaluate and save. With `resume`, continue what the folder holds, or return its finished result.
 
-    SIGINT saves the run and then raises KeyboardInterrupt. SIGTERM and SIGUSR2 save it and raise SystemExit.
+    SIGINT saves the run and then raises KeyboardInterrupt. SIGTERM, SIGHUP and SIGUSR2 save it and raise SystemExit.
     `on_claim` is called once the folder holds nothing but this run's own work. `callbacks` join the job's own.
     `warned` is what `recording_warnings` noted while the job was prepared.
     """
     with ExitStack() as stack:
         notes = stack.enter_context(recording_warnings(list(warned)))
+        stack.enter_context(surviving_closed_output())
         stack.enter_context(stream(job.data_seed, "run"))  # for what optimizers and callbacks draw before any step
         stack.enter_context(job.hardware.in_force())
         stack.enter_context(job.ranks.joined(job.hardware))

@@ -1,4 +1,4 @@
-"""Holding back SIGINT, SIGTERM and the warning of a Slurm preemption until the run has been saved."""
+"""Holding back SIGINT, SIGTERM, SIGHUP and the warning of a Slurm preemption until the run has been saved."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.getsignal(number) for number in (*SIGNALS, *self._warnings)}
+            self._previous = {number: signal.getsignal(number) for number in (*SIGNALS, *_hang_up(), *self._warnings)}
             for number in self._previous:
                 signal.signal(number, self._handle)
         return self
@@ -62,6 +62,12 @@ class Signals:
         """Slurm may send SIGTERM ahead of its warning. Submitit ignores it, since a job that exits is not requeued."""
         submitit = os.environ.get("SUBMITIT_EXECUTOR") == "slurm" and callable(self._previous[number])
         return submitit and number == signal.SIGTERM and number not in self._warnings
+
+
+def _hang_up() -> list[int]:
+    """The signal of a closed terminal, unless it is ignored, as under nohup. Windows has none."""
+    number = getattr(signal, "SIGHUP", None)
+    return [] if number is None or signal.getsignal(number) == signal.SIG_IGN else [number]
 
 
 def _scheduler_warnings() -> set[int]:

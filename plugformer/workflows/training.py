@@ -88,7 +88,7 @@ def train(
         terminal.notes([*job.notes, job.starting_note])
         result = _train_with_progress_bar(job, folder, terminal, callbacks, warned)
         _print_result(job, result, terminal)
-    terminal.say(f"Results are in {folder}")
+        terminal.say(f"Results are in {folder}")
     return Run(folder, result, keeper.model)
 
 

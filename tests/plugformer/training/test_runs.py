@@ -88,7 +88,12 @@ def test_a_crashed_run_resumes_exactly(keys):
 
 @pytest.mark.parametrize(
     ("number", "ending"),
-    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGUSR2, SystemExit)],
+    [
+        (signal.SIGINT, KeyboardInterrupt),
+        (signal.SIGTERM, SystemExit),
+        (signal.SIGUSR2, SystemExit),
+        (signal.SIGHUP, SystemExit),
+    ],
 )
 def test_a_signal_saves_before_exit(number, ending):
     run("unbroken")
