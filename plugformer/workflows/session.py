@@ -16,6 +16,7 @@ from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.designing.grid import Grid
 from plugformer.training.job import forget_inputs
+from plugformer.utils.output import surviving_closed_output
 
 PIPED_WIDTH = 160
 
@@ -65,8 +66,17 @@ class Terminal:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Run a workflow on freshly read inputs, and then restore PyTorch's threads, random state and grad mode."""
-    with _workflow_lock, stream("workflow"), torch.inference_mode(False), torch.enable_grad():
+    """Run a workflow on freshly read inputs, and then restore PyTorch's threads, the random state and grad mode.
+
+    It goes on if its terminal or pipe closes.
+    """
+    with (
+        _workflow_lock,
+        stream("workflow"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        surviving_closed_output(),
+    ):
         forget_inputs()  # files and classes may have changed since the last call
         threads = torch.get_num_threads()
         try:
