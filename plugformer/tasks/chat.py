@@ -1,7 +1,7 @@
 """Supervised fine-tuning (SFT, instruction tuning) of a decoder on conversations."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,9 @@ class Chat(TextExampleTask):
     The token that ends a reply's turn is learnt with it. A model with no template is given a plain one. For such a
     model, or with `template=false`, a completion follows straight on from its prompt. With `replacement`, each row is
     drawn at random, rather than once in each epoch.
+
+    A training conversation beyond `train.length` loses its end. With `whole_targets`, validation reads such a one in
+    overlapping windows, so the same tokens are scored at every length.
     """
 
     metric_names = {"val_loss": "lower", "perplexity": "lower"}
@@ -39,7 +42,14 @@ class Chat(TextExampleTask):
     comparable_options = ("replacement",)
 
     def __init__(
-        self, data: Data, tokenizer: Tokenizer, length: int, *, template: bool = True, replacement: bool = False
+        self,
+        data: Data,
+        tokenizer: Tokenizer,
+        length: int,
+        *,
+        template: bool = True,
+        replacement: bool = False,
+        whole_targets: bool = True,
     ) -> None:
         self.reads_in_epochs = not replacement
         examples = self.read(data, *MESSAGES)
@@ -56,9 +66,11 @@ class Chat(TextExampleTask):
                 f"{examples[joined.index(False)].where} is more than a prompt and its completion, so it needs a "
                 "template. Leave task.template=false out."
             )
-        training = self._truncated_rows(masker, examples[: self.training_size], "training")
-        held_out = self._truncated_rows(masker, examples[self.training_size :], "validation")
-        rows = [*training, *held_out]
+        training = self._truncated(self._whole_rows(masker, examples[: self.training_size]), "training")
+        held_out = self._whole_rows(masker, examples[self.training_size :])
+        if not whole_targets:
+            held_out = self._truncated(held_out, "validation")
+        rows = [*training, *self._in_windows(held_out)]
         self.training_size = len(training)  # from here on it counts rows
         self.inputs, self.targets = (
             RaggedRows([row.ids[:-1] for row in rows]),
@@ -114,12 +126,25 @@ class Chat(TextExampleTask):
         return {"perplexity": perplexity(val_loss)}
 
     def metric_identity(self, metric: str) -> MetricIdentity:
-        targets = digest(self.held_out_hash, self.scored_hash)  # truncation changes which tokens are scored
+        targets = digest(self.held_out_hash, self.scored_hash)  # a template or truncation changes what is scored
         return MetricIdentity("cross-entropy", targets, f"token of {tokens_digest(self.tokenizer)}")
 
-    def _truncated_rows(self, masker: LossMasker, examples: Sequence[Example], split: str) -> list[LabelledRow]:
-        """The conversations as rows, truncated to the length. A row that loses all of its reply is left out."""
-        whole = [row for example in examples for row in _rows(masker, example)]
+    def _whole_rows(self, masker: LossMasker, examples: Sequence[Example]) -> list[LabelledRow]:
+        placed = [(row, example.where) for example in examples for row in _rows(masker, example)]
+        self.measure((len(row.ids) - 1, where) for row, where in placed)  # the last token is only a target
+        return [row for row, _ in placed]
+
+    def _in_windows(self, whole: Sequence[LabelledRow]) -> list[LabelledRow]:
+        if long := sum(len(row.ids) > self.length + 1 for row in whole):
+            self.notes.append(
+                f"{long:,} of {len(whole):,} validation conversations are beyond train.length={self.length}, and are "
+                "scored whole, in overlapping windows."
+            )
+        opening = self.tokenizer.prompt("")[: self.length // 2]
+        return [window for row in whole for window in _windows(row, self.length + 1, opening)]
+
+    def _truncated(self, whole: Sequence[LabelledRow], split: str) -> list[LabelledRow]:
+        """The rows, truncated to the length. One that loses all of its reply is left out."""
         cut = [LabelledRow(row.ids[: self.length + 1], row.labels[: self.length + 1]) for row in whole]
         kept = [row for row in cut if any(label != IGNORED for label in row.labels[1:])]
         if long := sum(len(row.ids) > self.length + 1 for row in whole):
@@ -132,6 +157,23 @@ class Chat(TextExampleTask):
                 f"the {len(cut) - len(kept):,} that do not reach a reply. {fit}"
             )
         return kept
+
+
+def _windows(row: LabelledRow, width: int, opening: list[int]) -> Iterator[LabelledRow]:
+    """Rows of at most `width` tokens, among which each of the row's labels occurs once.
+
+    A later window starts with the row's `opening`, such as a BOS, and at least half of it is context.
+    """
+    if len(row.ids) <= width:
+        yield row
+        return
+    opening = opening if row.ids[: len(opening)] == opening else []
+    room, done = width - len(opening), 1
+    for first, label in enumerate(row.labels):
+        if first >= done and label != IGNORED:
+            done = width if first < width else min(first + room // 2, len(row.ids))
+            ids = opening + row.ids[done - room : done]
+            yield LabelledRow(ids, [IGNORED] * (width - (done - first)) + row.labels[first:done])
 
 
 def _texts(example: Example) -> Iterable[str]:

@@ -98,6 +98,7 @@ class ExampleTask(Task):
 class TextExampleTask(ExampleTask):
     """Examples that are texts, which are tokenised once and padded batch by batch."""
 
+    measures_examples = True
     tokenizer: Tokenizer
     length: int
     segmented = False
@@ -109,17 +110,25 @@ class TextExampleTask(ExampleTask):
         if not tokenizer.restored:
             tokenizer.fit(list(chain(*texts[: self.training_size])), list(chain(*texts[self.training_size :])))
 
-    def encode(self, examples: Sequence[Example], texts: Iterable[Sequence[str]], what: str) -> list[Encoding]:
+    def measure(self, sizes: Iterable[tuple[int, str]]) -> None:
+        """Keep the longest of some examples, which are given as their numbers of tokens and their places."""
+        self.longest_example = max(chain(sizes, [self.longest_example or (0, "")]))
+
+    def encode(
+        self, examples: Sequence[Example], texts: Iterable[Sequence[str]], what: str, whole_in_validation: bool = False
+    ) -> list[Encoding]:
         """Each text or pair as the model reads it, truncated to the length."""
         whole = [self.prepare(example, *text) for example, text in zip(examples, texts, strict=True)]
         sizes = [len(encoding.ids) for encoding in whole]
-        if cut := [index for index, size in enumerate(sizes) if size > self.length]:
+        self.measure(zip(sizes, (example.where for example in examples), strict=True))
+        end = self.training_size if whole_in_validation else len(whole)
+        if cut := [index for index, size in enumerate(sizes[:end]) if size > self.length]:
             self.notes.append(
                 f"Truncated {len(cut):,} of {len(whole):,} {what} ({sum(i >= self.training_size for i in cut):,} in "
                 f"validation) to train.length={self.length}. The longest has {max(sizes):,} tokens."
             )
         self.note_unknown([encoding.ids for encoding in whole], what)
-        return [encoding.cut(self.length) for encoding in whole]
+        return [*(encoding.cut(self.length) for encoding in whole[:end]), *whole[end:]]
 
     def encode_column(
         self, examples: Sequence[Example], texts: Iterable[Sequence[str]], index: int, what: str

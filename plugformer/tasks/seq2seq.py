@@ -16,13 +16,15 @@ from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
 from plugformer.registry.extras import require
+from plugformer.registry.limits import LONGEST_DEFAULT_LENGTH
 from plugformer.registry.options import Rate
 from plugformer.tasks.checks import check_encoder_decoder, check_token_model
-from plugformer.tasks.examples import METRIC_BATCH, TextExampleTask, texts_of
+from plugformer.tasks.examples import METRIC_BATCH, RaggedRows, TextExampleTask, texts_of
 from plugformer.tasks.loss import for_head, token_loss
 from plugformer.utils.scripts import HAN, KANA, UNSPACED, marks
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
+SHORTEST_OUTPUT_LIMIT = 64
 BleuTokenizer = Literal["auto", "13a", "intl", "zh", "char", "none"]
 
 
@@ -33,6 +35,9 @@ class SequenceToSequence(TextExampleTask):
 
     Validation decodes with the model's own settings. BLEU is sacreBLEU's, whose tokenizer by default suits the
     references' script. ROUGE is rouge-score's F1 without stemming. Both run from 0 to 100, against whole references.
+
+    With `whole_targets`, `train.length` cuts no target in validation, and an output may be twice as long as the longest
+    of them. Without it, both end at `train.length`.
     """
 
     metric_names = {"bleu": "higher", "rouge1": "higher", "rouge2": "higher", "rougeL": "higher", "val_loss": "lower"}
@@ -49,13 +54,15 @@ class SequenceToSequence(TextExampleTask):
         prefix: str = "",
         smoothing: Rate = 0.0,
         bleu_tokenizer: BleuTokenizer = "auto",
+        whole_targets: bool = True,
     ) -> None:
         examples = self.read(data, "source", "target")
         texts = [(prefix + source, target) for source, target in texts_of(examples, 2)]
         self.fit(tokenizer, length, texts)
         self.eos, self.smoothing = tokenizer.reserve("eos"), smoothing
         self.sources = self.encode_column(examples, texts, 0, "sources")
-        self.targets = self.encode_column(examples, texts, 1, "targets")
+        targets = self.encode(examples, [[target] for _, target in texts], "targets", whole_targets)
+        self.targets, self.whole_targets = RaggedRows([target.ids for target in targets]), whole_targets
         self.references = [target for _, target in texts[self.training_size :]]
         self.bleu_tokenizer = bleu_tokenizer_for(self.references) if bleu_tokenizer == "auto" else bleu_tokenizer
         self.notes.append(f"BLEU uses sacreBLEU's tokenizer {self.bleu_tokenizer} (task.bleu_tokenizer).")
@@ -74,7 +81,7 @@ class SequenceToSequence(TextExampleTask):
 
     def check(self, model: Any) -> None:
         check_encoder_decoder(model, "seq2seq")
-        longest = max(int(side.lengths.max()) for side in (self.sources, self.targets))
+        longest = min(self.length, max(int(side.lengths.max()) for side in (self.sources, self.targets)))
         check_token_model(model, longest, f"train.length={self.length}")
         for module in ("sacrebleu", "rouge_score"):
             require(module, "metrics", "task=seq2seq")
@@ -82,6 +89,15 @@ class SequenceToSequence(TextExampleTask):
     def suited_to(self, model: Any) -> Task:
         suited = copy.copy(self)
         suited.start = model.start_token
+        limit = model.stacks[-1].limit or max(self.length, LONGEST_DEFAULT_LENGTH)
+        if long := int((self.targets.lengths > limit).sum()):
+            suited.targets = copy.copy(self.targets)
+            suited.targets.lengths = self.targets.lengths.clamp(max=limit)
+            suited.notes = [
+                *self.notes,
+                f"Warning: {long:,} validation target(s) are beyond the {limit:,} tokens that the decoder reads. "
+                "val_loss leaves out their ends, and BLEU and ROUGE count those as missed.",
+            ]
         return suited
 
     def collate(self, indices: Tensor) -> Batch:
@@ -96,7 +112,9 @@ class SequenceToSequence(TextExampleTask):
         return token_loss(out, batch, smoothing=self.smoothing)
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        max_new_tokens = model.max_new_tokens or min(self.length, model.stacks[-1].limit or self.length)
+        longest = int(self.targets.lengths[self.training_size :].max())
+        room = max(SHORTEST_OUTPUT_LIMIT, 2 * longest) if self.whole_targets else self.length
+        max_new_tokens = model.max_new_tokens or min(room, model.stacks[-1].limit or room)
         hypotheses = [""] * len(self.references)
         for indices in self.validation_indices(METRIC_BATCH):
             sources = [row[real].tolist() for row, real in zip(*self.sources.padded(indices), strict=True)]

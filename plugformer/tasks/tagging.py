@@ -66,6 +66,7 @@ class Tagging(TextExampleTask):
         self.origins = [(row.sentence, row.words) for row in rows]
         self.inputs, self.targets = RaggedRows([row.ids for row in rows]), RaggedRows([row.targets for row in rows])
         self.lengths = self.inputs.lengths
+        self.measure((len(row.ids), examples[row.sentence - rows[0].sentence].where) for row in rows)
         self.note_unknown([row.ids for row in rows], "sentences")
         if split := sum(parts > 1 for parts in Counter(row.sentence for row in rows).values()):
             self.notes.append(f"{split:,} sentence(s) are beyond train.length={length}, and are read in parts.")

@@ -32,7 +32,7 @@ FILES = ("path", "source")
 DECODING = ("decoding", "processors", "max_new_tokens", "eos")
 UNTRAINED: Tree = {"train": {"steps": 0, **dict.fromkeys(BUDGETS), "accumulate": 1, "freeze": [], "extendable": False}}
 LONGEST, TOKENS_PER_PASS = 1024, 4096
-"""The cap on the default length where no run gives one, and the tokens in a default batch."""
+"""The cap on the length of running text where no run gives one, and the tokens in a default batch."""
 
 
 def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]]:
@@ -52,10 +52,8 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     task = config.registry["task"].find(defaults["task"]["name"])
     if not task.cls.decodes and (idle := config.typed.keys() & set(DECODING)):
         raise ConfigError(f"{min(idle)} would do nothing: task={task.name} decodes nothing. Leave it out.")
-    if "length" in task.needs:
-        trained = checkpoint.tokenizer and checkpoint.tokenizer.trained_length
-        length = past["train"]["length"] if past else min(trained or LONGEST, LONGEST, original.spec.max_length)
-        defaults["train"] = {"length": length, "batch_size": max(1, TOKENS_PER_PASS // length)}
+    if "length" in task.needs and past and file is None and not config.given("data"):
+        defaults["train"] = {"length": past["train"]["length"]}
     if file is not None:
         if "data" not in task.needs or "path" in given_options(config, "data"):
             raise ConfigError(f"--input {file} would do nothing beside data.path, or a task that makes its own data.")
@@ -71,7 +69,12 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     if reads_text and checkpoint.tokenizer is None:
         raise ConfigError(f"{checkpoint.source} has no tokenizer, so it cannot be scored on text.")
     experiment = merged([defaults, config.experiment, UNTRAINED])
-    job = Job.prepare(replace(config, experiment=experiment))
+    trained = checkpoint.tokenizer and checkpoint.tokenizer.trained_length
+    usual_length = min(trained or LONGEST, LONGEST, original.spec.max_length)
+    job = Job.prepare(replace(config, experiment=experiment), usual_length=usual_length)
+    if "length" in task.needs and "batch_size" not in merged(config.layers).get("train", {}):
+        train = replace(job.run.train, batch_size=max(1, TOKENS_PER_PASS // job.run.train.length))
+        job = replace(job, run=replace(job.run, train=train))
     _check_trained(job, original)
     notes = [*job.notes, *dropped_options(job.config)]
     if "length" in task.needs:

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import merged
+from plugformer.composition.run import Train
 from plugformer.composition.spec import Tree
+from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.entries import Entry
 from plugformer.stored.runs import run_beside
 
@@ -32,6 +34,25 @@ def inherited_task(record: Tree) -> Tree:
     """A run's task, without the options that were pinned for the sake of that run's own figures."""
     pinned = (record["pinned_settings"] or {}).get("task", {})
     return {key: value for key, value in record["run"]["task"].items() if key not in pinned}
+
+
+def earlier_length(config: Config, checkpoint: Pretrained | None) -> int | None:
+    """The `train.length` that the `pretrained=` model was last trained at, if plugformer trained it."""
+    record = run_beside(merged(config.layers).get("pretrained"))
+    if record is not None and record.get("metric_names") != {}:
+        return int(record["run"]["train"]["length"])
+    return None if checkpoint is None else checkpoint.longest_trained or None
+
+
+def length_for_same_examples(config: Config, data_hash: str) -> int | None:
+    """The earlier run's length, if this one has its task and data. Examples that it chose to cut are then cut again.
+
+    The usual length in a run with pinned settings was no such choice, but the default of its day.
+    """
+    if (record := earlier_run(config)) is None or record["data_hash"] != data_hash:
+        return None
+    length = int(record["run"]["train"]["length"])
+    return None if record["pinned_settings"] and length == Train.length else length
 
 
 def _data_defaults(config: Config, data: Tree) -> Tree:

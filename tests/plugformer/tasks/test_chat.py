@@ -203,7 +203,7 @@ def test_what_is_cut_is_counted():
         ({"prompt": "", "completion": "a"}, [], "prompt or reply is empty"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, [], "the role 'asistant'"),
         ({"messages": "[{'role': 'user'}]"}, [], "not JSON"),
-        ({"messages": talk("a" * 99, "b")}, [], r"train\.length=118 would hold"),
+        ({"messages": talk("a" * 99, "b")}, ["train.length=64"], r"train\.length=118 would hold"),
         ({"messages": talk("a", "b")}, ["task.template=false"], "needs a template"),
         ({"messages": talk("a", "b")}, ["architecture=encoder_only"], "can see the future"),
     ],
