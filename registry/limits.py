@@ -13,6 +13,8 @@ LARGEST_MATRIX = 2**40
 """Numbers in one `Linear` or `Table`."""
 
 LONGEST_SEQUENCE = 2**24
+LONGEST_DEFAULT_LENGTH = 8192
+"""Tokens in an example, where `train.length` is left to follow from the examples."""
 MOST_DRAWN_TOKENS = 2**28
 """Tokens that a synthetic task draws at once."""
 LONGEST_INPUT = 2**17

@@ -48,7 +48,7 @@ class Train(Spec):
     batch_size: Count = run_key(16, Affects.RESULT)
     """Examples in one update, over all ranks and accumulated parts."""
     length: Length = run_key(64, Affects.RESULT)
-    """Tokens in a training sequence."""
+    """Tokens in a training sequence. If left out, it is the `pretrained` run's, and grows to hold every example."""
     lr: Positive | None = run_key(None, Affects.RESULT)
     """The peak learning rate; null takes the optimizer's own, or a thirtieth of it with `pretrained`."""
     warmup: Index | None = run_key(None, Affects.RESULT)

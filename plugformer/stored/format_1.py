@@ -40,6 +40,8 @@ def _pinned_settings(record: Tree, early: bool) -> Tree:
     task = None if _is_plugin(record, "task") else run["task"]["name"].rpartition(":")[2]
     if task in ("lm", "mlm") or (task == "chat" and "sources" in (run["data"] or {})):
         pinned["task"] = {"replacement": True}
+    if task in ("chat", "seq2seq"):
+        pinned["task"] = pinned.get("task", {}) | {"whole_targets": False}
     if task == "lm" and early:
         pinned["task"]["whole_documents"] = run["task"].get("whole_documents", not _packed_documents(record))
     return pinned

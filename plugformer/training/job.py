@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.checkpoints.format import checked
@@ -11,7 +12,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive, stream
 from plugformer.composition.config import Config
 from plugformer.composition.parametrize import unset_base
-from plugformer.composition.run import RunSpec
+from plugformer.composition.run import RunSpec, Train
 from plugformer.composition.spec import Choice, Tree
 from plugformer.identity.code import code_digest
 from plugformer.identity.hashing import tokens_digest, weights_digest
@@ -30,6 +31,7 @@ from plugformer.training.optimisation.schedules import steps_before_decay
 from plugformer.training.setup.budgets import length_notes, with_budget
 from plugformer.training.setup.harness import Harness
 from plugformer.training.setup.inherited import dropped_options, earlier_run, harness_alone, inherited
+from plugformer.training.setup.length import sized_task
 from plugformer.training.setup.task import Base, create_task, tokenizer_for
 from plugformer.zero_shot.suite import load_suite
 
@@ -60,7 +62,7 @@ class Job:
 
     @classmethod
     @stream("workflow")
-    def prepare(cls, config: Config, tokenizer: Tokenizer | None = None) -> "Job":
+    def prepare(cls, config: Config, tokenizer: Tokenizer | None = None, usual_length: int = Train.length) -> "Job":
         """Find every mistake that can be found without allocating a weight. `tokenizer` replaces the run's own."""
         config = inherited(harness_alone(config))
         run = config.run
@@ -68,12 +70,16 @@ class Job:
         _check_keys(config, run, ranks)
         checkpoint = open_pretrained(config)
         own, base = tokenizer_for(config, run, checkpoint), None if checkpoint is None else Base(checkpoint.base)
-        task, data_hash = create_task(config.registry, run.task, run.data, tokenizer or own, run.train.length, base)
+        create = partial(create_task, config.registry, run.task, run.data, tokenizer or own, base)
         if isinstance(own, Choice) and own != run.tokenizer:  # it took `vocab_size`, to which the task may add a mask
             run, model_config = replace(run, tokenizer=own), config.without("vocab_size")
         else:
             model_config = config
-        blueprint, outline = _plan(model_config, checkpoint, task)
+        sized = sized_task(
+            config, checkpoint, create, lambda task: _plan(model_config, checkpoint, task, check=False)[1], usual_length
+        )
+        task, data_hash, run = sized.task, sized.data_hash, replace(run, train=replace(run.train, length=sized.length))
+        blueprint, outline = _plan(sized.with_room(model_config), checkpoint, task)
         task = task.suited_to(outline)
         run = with_budget(run, task, outline)
         if run.train.extendable:
@@ -151,7 +157,7 @@ class Job:
 
     @property
     def starting_note(self) -> str | None:
-        """The steps, sizes and learning rate of a run from a trained model, which are not inherited."""
+        """The steps, sizes and learning rate of a run from a trained model, beside those of the run before it."""
         if self.run.pretrained is None or not (train := self.run.train).steps:
             return None
         sizes = {"length": train.length} if "length" in self.config.registry["task"][self.run.task.name].needs else {}
@@ -238,12 +244,14 @@ def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
         raise ConfigError("Under torchrun, add out=FOLDER, which every rank must be able to reach.")
 
 
-def _plan(config: Config, checkpoint: Pretrained | None, task: Task) -> tuple[Blueprint, Model]:
+def _plan(config: Config, checkpoint: Pretrained | None, task: Task, check: bool = True) -> tuple[Blueprint, Model]:
     """The model as it was asked for or, if that cannot do the task, with the task's defaults in the open slots."""
 
     def attempt(config: Config) -> tuple[Blueprint, Model]:
         blueprint = plan_model(config, checkpoint, task.model_settings())
-        task.check(outline := blueprint.outline())
+        outline = blueprint.outline()
+        if check:
+            task.check(outline)
         return blueprint, outline
 
     def named(key: str) -> bool:

@@ -81,6 +81,11 @@ class Task(ABC):
     """The tokens that it puts before each text. Prompts to the trained model then start with them too."""
     document_closing: int | None = None
     """The token that it puts after each text, at which the trained model then stops."""
+    measures_examples: ClassVar[bool] = False
+    """Whether its constructor sets `longest_example`, and uses `length` only to cut what is longer. If not, a run
+    estimates the default `train.length` from the examples that the task reads."""
+    longest_example: tuple[int, str] | None = None
+    """The `length` that would hold every example whole, and the longest one's `where`."""
     takes_mixtures: ClassVar[bool] = False
     """Whether one can be made for each source of a `Mixture`. It then defines `fit_to_all`, and its batches hold
     `inputs` and `targets`, perhaps with `mask` and `documents`, whose rows can be padded and concatenated."""

@@ -16,6 +16,7 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.warning_notes import cache_with_warnings
+from plugformer.training.setup.measuring import measured
 from plugformer.training.setup.mixture import Mixed
 
 
@@ -59,9 +60,18 @@ class Base(dict[str, Any]):
 @cache_with_warnings(maxsize=4)
 @stream("workflow")  # every seed must get the same data, in whichever process it runs
 def create_task(
-    registry: Registry, task: Choice, data: Choice | None, tokenizer: Choice | Tokenizer, length: int, base: Tree | None
+    registry: Registry,
+    task: Choice,
+    data: Choice | None,
+    tokenizer: Choice | Tokenizer,
+    base: Tree | None,
+    length: int,
+    measure: bool,
 ) -> tuple[Task, str]:
-    """A task and its data's hash. Remembered, so that a sweep reads its data once; each command starts afresh."""
+    """A task and its data's hash. Remembered, so that a sweep reads its data once; each command starts afresh.
+
+    With `measure`, a task on examples is made at a length that holds them, and has its `longest_example`.
+    """
     if isinstance(tokenizer, Choice):
         fresh: Tokenizer = registry["tokenizer"].find(tokenizer.name).create(tokenizer.options)
         fresh.choice, tokenizer = tokenizer, fresh
@@ -69,8 +79,13 @@ def create_task(
     entry = registry["task"].find(task.name)
 
     def create(its_data: Data | None, its_tokenizer: Tokenizer) -> Task:
-        its_task: Task = entry.create(task.options, data=its_data, tokenizer=its_tokenizer, length=length, base=base)
-        return its_task
+        def at(length: int) -> Task:
+            its_task: Task = entry.create(
+                task.options, data=its_data, tokenizer=its_tokenizer, length=length, base=base
+            )
+            return its_task
+
+        return measured(entry.cls, at, its_data, length) if measure else at(length)
 
     if isinstance(source, Mixture) and not entry.cls.takes_mixtures:
         able = ", ".join(name for name, other in registry["task"].items() if other.cls.takes_mixtures)
