@@ -29,6 +29,7 @@ def task_or_fields(create: Callable[[], Task], data: Data | None) -> Task | tupl
         raise _Asked(*fields)
 
     data.fingerprint()  # it may cover the source's attributes, so it is settled before one is added
+    own = vars(data).get("examples")
     vars(data)["examples"] = examples
     try:
         return create()
@@ -36,6 +37,8 @@ def task_or_fields(create: Callable[[], Task], data: Data | None) -> Task | tupl
         return asked.args
     finally:
         del vars(data)["examples"]
+        if own is not None:
+            vars(data)["examples"] = own
 
 
 def measured(kind: type[Task], create: Callable[[int], Task], data: Data | None, length: int) -> Task:
