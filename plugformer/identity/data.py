@@ -6,7 +6,7 @@ A tokenizer's own hash is `tokens_digest` in `hashing.py`. A source that defines
 import hashlib
 import inspect
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,11 @@ def files_digest(files: Iterable[tuple[Path, Path]], settings: tuple[object, ...
         with path.open("rb") as file:
             running.update(bytes(name) + hashlib.file_digest(file, "sha256").digest())
     return running.hexdigest()
+
+
+def extended_digest(fingerprint: str, findings: Mapping[str, object]) -> str:
+    """A fingerprint with what else decides the data, such as the images that a table names. With none, it stays."""
+    return _sha256(repr((fingerprint, sorted(findings.items())))) if findings else fingerprint
 
 
 def mixture_digest(mixture: Mixture) -> str | None:
