@@ -12,6 +12,8 @@ from torch import Tensor
 from plugformer.components.seeds import derive
 from plugformer.composition.spec import Tree
 from plugformer.data.pixels import read_image
+from plugformer.data.readers.copies import example_key
+from plugformer.identity.hashing import digest
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.optional import FixedLength
 from plugformer.registry.contracts.parts import ImageFormat
@@ -23,6 +25,7 @@ from plugformer.tasks.examples import ExampleTask
 from plugformer.tasks.labels import class_labels
 from plugformer.tasks.loss import for_head, token_loss
 
+FIELDS = ("image", "label")
 CACHED_BYTES = 2**30
 """The most memory that decoded images are cached in. The rest are read from their files in each epoch."""
 
@@ -31,16 +34,21 @@ class ImageClassification(ExampleTask):
     """Image classification: predict one label for each image.
 
     For data augmentation, training moves each image by up to `shift` pixels, and mirrors half of them if `flip`.
+    With `hash_images`, the images' bytes stand in for the fingerprint of a data source that has none.
     """
 
     file_data = "images"
-    comparable_options = ("shift", "flip")
+    comparable_options = ("shift", "flip", "hash_images")
     metric_names = {"accuracy": "higher", "val_loss": "lower"}
     pixels: Callable[[int], Tensor]
     patches = 1
 
-    def __init__(self, data: Data, base: Tree | None, *, shift: Index = 0, flip: bool = False) -> None:
-        examples = self.read(data, "image", "label")
+    def __init__(
+        self, data: Data, base: Tree | None, *, shift: Index = 0, flip: bool = False, hash_images: bool = True
+    ) -> None:
+        examples = self.read(data, *FIELDS)
+        if hash_images and data.fingerprint() is None:
+            self.content_hash = digest(self.content_hash, [example_key(each, FIELDS).hex() for each in examples])
         self.labels, ids = class_labels([(e.values[1], e.where) for e in examples], self.training_size, base)
         self.notes += self.labels.notes
         self.paths, self.targets = tuple(example.values[0] for example in examples), torch.tensor(ids)

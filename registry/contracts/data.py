@@ -36,7 +36,10 @@ class Data:
     """The options that describe its files' format. They carry over when the trained model is given other files."""
 
     def fingerprint(self) -> str | None:
-        """A hash of the content and its split. With None, a run hashes what its task has read."""
+        """A hash of the content and its split, with any files that the content names, such as images.
+
+        With None, a run hashes what its task has read.
+        """
         return None
 
 
@@ -77,7 +80,8 @@ class ExampleData(Data, ABC):
         """The training and the validation examples. Each `Example` has one value for each of `fields`.
 
         The built-in tasks ask for text, pair, label, score, source, target, words, tags, image (a path) and messages (a
-        list of dicts with `role` and `content`).
+        list of dicts with `role` and `content`). A run leaves out training examples whose input is in the validation
+        ones too.
         """
 
 

@@ -128,7 +128,7 @@ def _notes(training: Tree, held_out: Tree, data: TextData) -> Iterator[str]:
             f"Warning: {closed:,} document(s) end in EOS already. Each is closed with another, which is scored too. "
             "Take it out of the text, unless it ends a turn there."
         )
-    if isinstance(data, FileData) and len(data.paths) == 1:
+    if isinstance(data, FileData) and len(data.sides) == 1:
         share = held_out["bytes"] / max(1, training["bytes"] + held_out["bytes"])
         if not data.validation / 2 <= share <= 2 * data.validation:
             yield (

@@ -18,6 +18,7 @@ from plugformer.data.readers.files import (
     reader_for,
 )
 from plugformer.data.readers.records import Records
+from plugformer.data.readers.splits import Side
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import InputError
 from plugformer.registry.extras import require
@@ -31,19 +32,19 @@ INDEX = "__index_level_"
 class Parquet(Records):
     """A Parquet file, or a folder of Parquet or Arrow files such as Hugging Face datasets' `save_to_disk` writes."""
 
-    def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
-        return (row for file in self._files(path) for row in _rows(file, None, _partition(file, path)))
+    def whole_rows(self, side: Side) -> Iterator[tuple[str, Any]]:
+        return (row for file in side.files for row in _rows(file, None, _partition(file, side.path)))
 
-    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
-        if (first := next(self.whole_rows(path), None)) is None:
+    def rows(self, side: Side, fields: tuple[str, ...]) -> Iterator[Example]:
+        if (first := next(self.whole_rows(side), None)) is None:
             return
         keys, summary = choose_keys(first[1], fields, self.columns, first[0].removesuffix(", row 1"))
-        self.notes.append(f"{path}: {summary}")
-        for file in self._files(path):
-            for where, record in _rows(file, [str(key[0]) for key in keys], _partition(file, path)):
+        self.notes.append(f"{side}: {summary}")
+        for file in side.files:
+            for where, record in _rows(file, [str(key[0]) for key in keys], _partition(file, side.path)):
                 yield Example(tuple(value_at(record, key) for key in keys), where)
 
-    def _files(self, path: Path) -> list[Path]:
+    def files(self, path: Path) -> list[Path]:
         """Writers leave other files beside the data, such as _SUCCESS and dataset_info.json."""
         if path.is_file():
             return [path]
@@ -72,7 +73,10 @@ def _is_data_file(file: Path) -> bool:
 def _partition(file: Path, top: Path) -> dict[str, str]:
     """The columns that a Hive-partitioned dataset keeps in its folders' names, as in label=good/part-0.parquet."""
     pairs = (folder.partition("=") for folder in (file.relative_to(top).parts[:-1] if top.is_dir() else ()))
-    return {name: unquote(value) for name, equals, value in pairs if equals}
+    try:
+        return {name: unquote(value, errors="strict") for name, equals, value in pairs if equals}
+    except UnicodeDecodeError:
+        raise InputError(f"{file.parent} has a name whose %-escapes are not UTF-8. Rename it.") from None
 
 
 def _rows(file: Path, wanted: Sequence[str] | None, common: dict[str, str]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from plugformer.data.readers.columns import name_key, usual_names
-from plugformer.data.readers.files import read_text
-from plugformer.data.readers.splits import FileExamples
+from plugformer.data.readers.files import files_for, read_text
+from plugformer.data.readers.splits import FileExamples, Side
 from plugformer.data.readers.tables import unquoted
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
@@ -26,7 +26,7 @@ Rows = dict[int, list[str]]
 
 
 class Conll(FileExamples):
-    """A CoNLL or CoNLL-U file: a word and its tag on each line.
+    """A CoNLL or CoNLL-U file, or a folder of them: a word and its tag on each line.
 
     They come from the first and last columns unless `columns` gives other positions. In CoNLL-U they are FORM and
     UPOS, and ranges and empty nodes are left out.
@@ -36,11 +36,17 @@ class Conll(FileExamples):
         super().__init__(**files)
         self.columns = columns
 
-    def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]:
+    def files(self, path: Path) -> list[Path]:
+        return files_for("conll", path)
+
+    def read(self, side: Side, fields: tuple[str, ...]) -> list[Example]:
         if fields != FIELDS:
             raise ConfigError(
                 f"data=conll gives words and tags, and the task needs: {', '.join(fields)}. Use task=tag."
             )
+        return [example for file in side.files for example in self._sentences(file)]
+
+    def _sentences(self, path: Path) -> list[Example]:
         lines = read_text(path).split("\n")
         uncommented = [line.strip() for line in lines if not line.startswith("# ")]
         delimiter = max(DELIMITERS, key=lambda candidate: sum(candidate in line for line in uncommented))

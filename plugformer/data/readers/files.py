@@ -144,6 +144,12 @@ def files_under(path: Path) -> list[Path]:
     return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
 
 
+def files_for(reader: str, path: Path) -> list[Path]:
+    """`files_under`, but of a folder only those with a suffix of that `data=`, if it has any."""
+    found = files_under(path)
+    return (path.is_dir() and [file for file in found if reader_for(file) == reader]) or found
+
+
 def reader_of(path: Path) -> str | None:
     """`reader_for`, extended to folders and patterns: the `data=` that suits most of their bytes."""
     sizes = Counter[str | None]()

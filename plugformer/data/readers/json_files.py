@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from plugformer.data.readers.columns import Key, choose_columns, choose_keys, value_at
-from plugformer.data.readers.files import advice, files_under, open_text, suffix_of
+from plugformer.data.readers.files import advice, open_text, suffix_of
 from plugformer.data.readers.records import Records
+from plugformer.data.readers.splits import Side
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import InputError
 from plugformer.registry.limits import LARGEST_RECORD
@@ -21,19 +22,19 @@ SPACE = re.compile(r"\s*")
 class JsonLines(Records):
     """JSON Lines, or one JSON array of records, in a file or a folder of files."""
 
-    def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
-        return (row for file in files_under(path) for row in records_in(file))
+    def whole_rows(self, side: Side) -> Iterator[tuple[str, Any]]:
+        return (row for file in side.files for row in records_in(file))
 
-    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+    def rows(self, side: Side, fields: tuple[str, ...]) -> Iterator[Example]:
         keys: list[Key] | None = None
-        for where, record in self.whole_rows(path):
+        for where, record in self.whole_rows(side):
             if isinstance(record, list):
                 chosen = choose_columns(None, len(record), fields, self.columns, where)
                 yield Example(tuple(record[index] for index in chosen), where)
                 continue
             if keys is None:  # the first record decides, so that the order of keys in later ones does not matter
                 keys, summary = choose_keys(record, fields, self.columns, where)
-                self.notes.append(f"{path}: {summary}")
+                self.notes.append(f"{side}: {summary}")
             yield Example(tuple(value_at(record, key) for key in keys), where)
 
 

@@ -1,16 +1,21 @@
 """Two files whose lines correspond, as parallel corpora come."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from plugformer.data.readers.files import fingerprint_files, read_text
-from plugformer.data.readers.splits import HELD_OUT, ValidationShare, split_examples
+from plugformer.data.readers.splits import HELD_OUT, REGROUPED, ValidationShare, split_examples
+from plugformer.identity.data import extended_digest
 from plugformer.registry.contracts.data import Example, ExampleData
 from plugformer.registry.errors import ConfigError, InputError
 
 
 class AlignedLines(ExampleData):
-    """A parallel corpus in two files: line n of `source` goes with line n of `target`."""
+    """A parallel corpus in two files: line n of `source` goes with line n of `target`.
+
+    With `as_is`, copies of a pair may be split, and empty lines are left out wherever that evens the counts.
+    """
 
     alternatives = ("validation", "validation_source")
 
@@ -23,22 +28,32 @@ class AlignedLines(ExampleData):
         validation_source: str | None = None,
         validation_target: str | None = None,
         skip_incomplete: bool = False,
+        as_is: bool = False,
     ) -> None:
         if (validation_source is None) != (validation_target is None):
             raise ConfigError("data.validation_source and data.validation_target go together. Give both or neither.")
         given = (source, target, validation_source, validation_target)
         self.paths = [Path(path).expanduser() for path in given if path is not None]
         self.validation, self.skip_incomplete = validation or HELD_OUT, skip_incomplete
+        self.as_is = as_is
         self.notes: list[str] = []
+        self._findings: dict[str, object] = {}
 
     def fingerprint(self) -> str:
-        return fingerprint_files(self.paths, "pairs", self.validation, self.skip_incomplete)
+        files = fingerprint_files(self.paths, "pairs", self.validation, self.skip_incomplete)
+        return extended_digest(files, self._findings)
 
     def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
         if len(fields) != 2:
             raise ConfigError(f"data=pairs gives two texts, and the task needs: {', '.join(fields)}. Use data=csv.")
         first = self._read(*self.paths[:2])
-        return (first, self._read(*self.paths[2:])) if self.paths[2:] else split_examples(first, self.validation)
+        if self.paths[2:]:
+            return first, self._read(*self.paths[2:])
+        training, held_out, regrouped = split_examples(first, self.validation, fields, self.as_is)
+        if regrouped:
+            self._findings["copies together"] = True
+            self.notes.append(REGROUPED)
+        return training, held_out
 
     def _read(self, *paths: Path) -> list[Example]:
         examples, skipped = [], 0
@@ -72,5 +87,20 @@ class AlignedLines(ExampleData):
                 f"{paths[0]} has {len(filled[0]):,} lines of text and {paths[1]} has {len(filled[1]):,}, so they "
                 "cannot be aligned. Look for a title on line 1, or a missing or broken line."
             )
+        gaps = [_gaps(side) for side in filled]
+        unmatched = [sorted(gaps[0].keys() - gaps[1].keys()), sorted(gaps[1].keys() - gaps[0].keys())]
+        if all(unmatched) and not self.as_is:
+            first, second = (its[places[0]] for its, places in zip(gaps, unmatched, strict=True))
+            raise InputError(
+                f"{paths[0]}, line {first}, and {paths[1]}, line {second}, are empty where the other file is not. If "
+                "each stands for a missing sentence, the lines between them are out of step. Remove the empty lines "
+                "with their partners, or add data.as_is=true if they stand for nothing."
+            )
         self.notes.append(f"{paths[0]} and {paths[1]} align once their empty lines are left out.")
         return filled
+
+
+def _gaps(filled: Sequence[tuple[int, str]]) -> dict[int, int]:
+    """The number of each empty line that follows text and has more after it, by how many texts come before it."""
+    numbers = enumerate(pairwise(number for number, _ in filled), 1)
+    return {count: before + 1 for count, (before, after) in numbers if after > before + 1}

@@ -3,15 +3,16 @@
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
 from plugformer.data.readers.columns import Column
 from plugformer.data.readers.conversations import MESSAGES, as_messages, named_by_position
-from plugformer.data.readers.splits import FileExamples, Passages, split_documents
+from plugformer.data.readers.copies import example_key
+from plugformer.data.readers.splits import FileExamples, Passages, Side, split_documents
+from plugformer.identity.hashing import digest
 from plugformer.registry.contracts.data import Example, Passage, Text, TextData
 from plugformer.registry.errors import InputError
 
@@ -26,40 +27,46 @@ class Records(FileExamples, TextData):
         self.columns, self.skip_incomplete = columns, skip_incomplete
 
     @abstractmethod
-    def rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+    def rows(self, side: Side, fields: tuple[str, ...]) -> Iterator[Example]:
         """Each row, with a value for each of `fields`. Values may be empty."""
 
-    def whole_rows(self, path: Path) -> Iterator[tuple[str, Any]]:
+    def whole_rows(self, side: Side) -> Iterator[tuple[str, Any]]:
         """Each row's file and line, and all its values. Conversations need them all, as their columns vary."""
-        return ((row.where, dict(zip(MESSAGES, row.values, strict=True))) for row in self.rows(path, MESSAGES))
+        return ((row.where, dict(zip(MESSAGES, row.values, strict=True))) for row in self.rows(side, MESSAGES))
 
-    def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]:
-        return list(self._complete_rows(path, fields))
+    def read(self, side: Side, fields: tuple[str, ...]) -> list[Example]:
+        return list(self._complete_rows(side, fields))
+
+    def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
+        training, held_out = super().examples(fields)
+        if "image" in fields and not self.as_is:  # the table holds only their paths
+            self._findings["images"] = digest([example_key(row, fields).hex() for row in (*training, *held_out)])
+        return training, held_out
 
     def texts(self) -> tuple[Text, Text]:
-        def documents(path: Path) -> Iterator[Passage]:
-            return (Passage(as_text(row, 0), True) for row in self._complete_rows(path, ("text",)))
+        def documents(side: Side) -> Iterator[Passage]:
+            return (Passage(as_text(row, 0), True) for row in self._complete_rows(side, ("text",)))
 
-        parts = [Passages(partial(documents, path)) for path in self.paths]
+        parts = [Passages(partial(documents, side)) for side in self.sides]
         return split_documents(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
 
-    def _conversations(self, path: Path) -> Iterator[Example]:
+    def _conversations(self, side: Side) -> Iterator[Example]:
         if self.columns is None:
-            rows = self.whole_rows(path)
+            rows = self.whole_rows(side)
         else:
             names = named_by_position(len(self.columns))
-            rows = ((row.where, dict(zip(names, row.values, strict=True))) for row in self.rows(path, names))
+            rows = ((row.where, dict(zip(names, row.values, strict=True))) for row in self.rows(side, names))
         summaries: dict[str, None] = {}
         for where, row in rows:
             messages, summary = as_messages(row, where)
             summaries[summary] = None
             yield Example((messages,), where)
-        self.notes += [f"{path}: {summary}" for summary in list(summaries)[:3]]
+        self.notes += [f"{side}: {summary}" for summary in list(summaries)[:3]]
 
-    def _complete_rows(self, path: Path, fields: tuple[str, ...]) -> Iterator[Example]:
+    def _complete_rows(self, side: Side, fields: tuple[str, ...]) -> Iterator[Example]:
         """The rows with a value in every field. Any other is an error, or is skipped with `skip_incomplete`."""
         skipped = 0
-        for row in self._conversations(path) if fields == MESSAGES else self.rows(path, fields):
+        for row in self._conversations(side) if fields == MESSAGES else self.rows(side, fields):
             fault = _fault_in(row, fields)
             if fault is None:
                 yield row
@@ -68,7 +75,7 @@ class Records(FileExamples, TextData):
             else:
                 raise InputError(f"{row.where}: {fault}, or set data.skip_incomplete=true to leave such rows out.")
         if skipped:
-            self.notes.append(f"{path}: skipped {skipped:,} incomplete row(s).")
+            self.notes.append(f"{side}: skipped {skipped:,} incomplete row(s).")
 
 
 def _fault_in(row: Example, fields: tuple[str, ...]) -> str | None:

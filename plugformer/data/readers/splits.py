@@ -2,40 +2,62 @@
 
 import math
 import random
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
-from plugformer.data.readers.files import fingerprint_files
+from plugformer.data.readers.copies import with_copies_together
+from plugformer.data.readers.files import files_under, fingerprint_files
+from plugformer.data.readers.split_names import named_splits
+from plugformer.identity.data import extended_digest
 from plugformer.registry.contracts.data import Data, Example, ExampleData, Passage, Text
 from plugformer.registry.errors import InputError
 from plugformer.registry.options import Bounds
 
 HELD_OUT = 0.1
 """The default share of the data that is held out for validation."""
-SPLIT_NAMES = {"validation": {"dev", "val", "valid", "validation"}, "test": {"test"}, "train": {"train", "training"}}
+REGROUPED = "Some examples have copies, which are kept on one side of the split."
 
 ValidationShare = Annotated[float, Bounds(above=0, at_most=1)]
 
 
-def split_examples(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """Hold out a random `share` for validation, since files are often sorted by label. No run's seed changes it."""
+def split_examples(
+    examples: Sequence[Example], share: float, fields: tuple[str, ...], as_is: bool
+) -> tuple[list[Example], list[Example], bool]:
+    """Hold out a random `share` for validation, since files are often sorted by label. No run's seed changes it.
+
+    Unless `as_is`, an example's copies stay on one side. The last value is whether any had to move for that.
+    """
     draw = random.Random(0).random  # unlike `shuffle`, it gives the same numbers in every version of Python
     order = sorted(range(len(examples)), key=lambda _: draw())
-    held = set(order[: max(1, round(share * len(examples)))])
+    drawn = set(order[: max(1, round(share * len(examples)))])
+    held = drawn if as_is else with_copies_together(examples, drawn, fields)
     training = [example for index, example in enumerate(examples) if index not in held]
     validation = [example for index, example in enumerate(examples) if index in held]
-    return training, validation
+    return training, validation, held != drawn
+
+
+class Side(NamedTuple):
+    """The files of one split."""
+
+    path: Path
+    """The file, folder or pattern that the user gave."""
+    files: list[Path]
+    split: str | None = None
+    """The split that their names say, if they were chosen by name."""
+
+    def __str__(self) -> str:
+        return str(self.files[0] if len(self.files) == 1 else self.path)
 
 
 class FileData(Data):
-    """Reads `path`, and validates on `validation_path` or else on the share `validation` of `path`.
+    """Reads `path`. It validates on `validation_path`, on the files named for that, or on the share `validation`.
 
-    It warns where the paths suggest contamination of the training data by the validation or test set.
+    With `as_is`, the names of the files mean nothing, copies of an example may be split, and the images that a table
+    names are not hashed.
 
     The fingerprint covers the class's name, and its attributes' names, order and values. Changing any of those in a
     subclass makes stored runs see other data, so that they no longer resume.
@@ -44,53 +66,101 @@ class FileData(Data):
     alternatives = ("validation", "validation_path")
 
     def __init__(
-        self, *, path: str, validation: ValidationShare | None = None, validation_path: str | None = None
+        self,
+        *,
+        path: str,
+        validation: ValidationShare | None = None,
+        validation_path: str | None = None,
+        as_is: bool = False,
     ) -> None:
         self.paths = [Path(given).expanduser() for given in (path, validation_path) if given is not None]
-        self.validation = validation or HELD_OUT
+        self.validation, self.as_is = validation or HELD_OUT, as_is
         self.notes: list[str] = []
-        if len(self.paths) == 2 and self.paths[0].resolve() == self.paths[1].resolve():
-            self.notes.append(f"{path} is both the training and the validation data.")
-        if splits := _other_splits(self.paths[0]):
-            self.notes.append(
-                f"Warning: {path} is read whole, with {', '.join(splits)}. To keep the splits apart, name the training "
-                "one in data.path and the held-out one in data.validation_path."
-            )
+        self._share_given = validation is not None
+        self._findings: dict[str, object] = {}
+        """What reading found that decides the data, beside the files and the options."""
+
+    def files(self, path: Path) -> list[Path]:
+        """The files under `path` that this reader takes, of whichever split."""
+        return files_under(path)
+
+    def split_naming_parts(self, file: Path) -> Sequence[str]:
+        """Of a file's path below the data's folder, the names that may say its split."""
+        return file.parts
+
+    @cached_property
+    def sides(self) -> list[Side]:
+        """The training files and the validation files, or else one set of files of which a share is held out."""
+        sides = [Side(path, self.files(path)) for path in self.paths]
+        chosen = sides if self.as_is else self._chosen_by_name(*sides)
+        if chosen != sides:
+            self._findings["split by name"] = True
+            self.notes.append(_sides_note(sides, chosen))
+        return chosen
+
+    def _chosen_by_name(self, first: Side, given: Side | None = None) -> list[Side]:
+        if given is not None:
+            held_out = self._named(given)[-1]
+            held = {file.resolve() for file in held_out.files}
+            try:
+                training = self._named(first)[0]
+            except InputError:  # the file that is named as held out may be the very one that is given
+                training = self._named(Side(first.path, [file for file in first.files if file.resolve() not in held]))[
+                    0
+                ]
+            others = [file for file in training.files if file.resolve() not in held]
+            return [training._replace(files=others or training.files), held_out]
+        named = self._named(first)
+        if not self._share_given:
+            return named
+        return named[-1:] if self.validation == 1 else named[:1]  # data that is only scored is its held-out split
+
+    def _named(self, side: Side) -> list[Side]:
+        """The training split and the one that validates, if the files are named so."""
+        splits = named_splits(side.files, self.split_naming_parts)
+        return [Side(side.path, files, split) for split, files in splits.items()][:2] or [side]
 
     def fingerprint(self) -> str:
-        return self._fingerprint
+        """Reading examples may add to it, so a run asks for it afterwards."""
+        _ = self.sides
+        return extended_digest(self._fingerprint, self._findings)
 
     @cached_property
     def _fingerprint(self) -> str:
-        settings = {name: value for name, value in vars(self).items() if name not in ("paths", "notes")}
+        apart = ("paths", "notes", "as_is", "sides")
+        settings = {name: value for name, value in vars(self).items() if name not in apart and name[0] != "_"}
         return fingerprint_files(self.paths, type(self).__name__, settings)
 
 
 class FileExamples(FileData, ExampleData):
-    """Files that hold a finite set of examples. A subclass reads one path, and this class splits the result."""
+    """Files that hold a finite set of examples. A subclass reads one side, and this class splits the result."""
 
     @abstractmethod
-    def read(self, path: Path, fields: tuple[str, ...]) -> list[Example]: ...
+    def read(self, side: Side, fields: tuple[str, ...]) -> list[Example]: ...
 
     def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
-        parts = [self.read(path, fields) for path in self.paths]
-        for path, part in zip(self.paths, parts, strict=True):
+        parts = [self.read(side, fields) for side in self.sides]
+        for side, part in zip(self.sides, parts, strict=True):
             if not part:
-                raise InputError(f"{path} holds no examples.")
-        return split_examples(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
+                raise InputError(f"{side} holds no examples.")
+        if len(parts) == 2:
+            return parts[0], parts[1]
+        training, held_out, regrouped = split_examples(parts[0], self.validation, fields, self.as_is)
+        if regrouped:
+            self._findings["copies together"] = True
+            self.notes.append(REGROUPED)
+        return training, held_out
 
 
-def _other_splits(folder: Path) -> list[str]:
-    """Up to three entries named as validation or test data, if the folder also has one named as training data."""
-    names = sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
-    held_out = [name for name in names if split_named(name) in ("validation", "test")]
-    return held_out[:3] if "train" in map(split_named, names) else []
+def _sides_note(given: Sequence[Side], chosen: Sequence[Side]) -> str:
+    def listed(files: Sequence[Path]) -> str:
+        return str(files[0]) if len(files) == 1 else f"{files[0]} and {len(files) - 1:,} more"
 
-
-def split_named(name: str) -> str | None:
-    """The split ("train", "validation" or "test") that a file's name mentions, if any."""
-    words = set(re.split(r"[\W\d_]+", name.lower()))
-    return next((split for split, names in SPLIT_NAMES.items() if words & names), None)
+    verbs = ("training on", "validating on") if len(chosen) == 2 else ("reading only",)
+    uses = ", and ".join(f"{verb} {listed(side.files)}" for verb, side in zip(verbs, chosen, strict=True))
+    read = {file for side in chosen for file in side.files}
+    unread = [file for side in given for file in side.files if file not in read]
+    return f"{given[0].path}: {uses}." + (f" Not read: {listed(unread)}." if unread else "")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, TextIO
 
-from plugformer.data.readers.files import files_under, fingerprint_files, open_text, reader_for
+from plugformer.data.readers.files import fingerprint_files, open_text, reader_for
 from plugformer.data.readers.splits import (
     HELD_OUT,
     FileData,
@@ -34,16 +34,17 @@ class TextFiles(FileData, TextData):
         self.documents = documents
 
     def texts(self) -> tuple[Text, Text]:
-        files = [files_under(path) for path in self.paths]
-        for path, found in zip(self.paths, files, strict=True):
-            if not found:
-                raise InputError(f"data.path={path} holds no files.")
-            if structured := [file for file in found if reader_for(file) not in (None, "text")]:
-                more = f" and {len(structured) - 1:,} more such files" if len(structured) > 1 else ""
-                self.notes.append(
-                    f"Warning: data=text reads {structured[0]}{more} as prose, with all the markup. "
-                    f"data={reader_for(structured[0])} reads the records in such a file."
+        for side in self.sides:
+            if not side.files:
+                raise InputError(f"data.path={side.path} holds no files.")
+            structured = [file for file in side.files if reader_for(file) in ("jsonl", "csv", "conll")]
+            if structured and not self.as_is:
+                raise InputError(
+                    f"data=text would read {structured[0]} as prose, with all its markup. Use "
+                    f"data={reader_for(structured[0])} for the records in it, name only the text files by a pattern "
+                    "such as *.txt, or add data.as_is=true to learn the markup too."
                 )
+        files = [side.files for side in self.sides]
         unit: str | None = self.documents
         if unit == "auto":
             unit = "file" if max(map(len, files)) > 1 else None

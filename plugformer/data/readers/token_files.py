@@ -18,14 +18,16 @@ from plugformer.data.readers.files import (
     first_bytes,
     reader_for,
 )
-from plugformer.data.readers.splits import FileData, ValidationShare, split_named
+from plugformer.data.readers.split_names import named_splits
+from plugformer.data.readers.splits import FileData, ValidationShare
+from plugformer.identity.data import extended_digest
 from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.errors import InputError
 from plugformer.registry.options import Index
 
 LLMC_HEADER = 1024
 SAMPLE = 4096
-"""The bytes that are looked at to see whether a file with no header holds what it is said to."""
+"""The bytes, or numbers in a row, that are looked at to see what a file with no header holds."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,7 @@ class Shards:
 class TokenFiles(FileData, TokenData):
     """Pre-tokenised text: token ids in a .bin or .npy file, or in a folder of shards, memory-mapped.
 
-    A file with no header is flat `dtype`, by default uint16. With `boundary`, that token separates documents. A folder
-    whose files are named for training and for validation is split by those names.
+    A file with no header is flat `dtype`, by default uint16. With `boundary`, that token separates documents.
     """
 
     format_options = ("dtype", "boundary")
@@ -99,16 +100,13 @@ class TokenFiles(FileData, TokenData):
         self.dtype, self.boundary, self.may_split = dtype, boundary, validation is None and len(self.paths) == 1
 
     def tokens(self) -> tuple[Shards, Shards]:
-        sides = [self._files(path) for path in self.paths]
-        if self.may_split and (named := self._named_splits(sides[0])):
-            sides = named
-        training, *held_out = (Shards([self._shard(file) for file in files]) for files in sides)
+        training, *held_out = (Shards([self._shard(file) for file in side.files]) for side in self.sides)
         if held_out:
             return training, held_out[0]
         cut = int(len(training) * (1 - self.validation))
         return training.between(0, cut), training.between(cut, len(training))
 
-    def _files(self, path: Path) -> list[Path]:
+    def files(self, path: Path) -> list[Path]:
         found = files_under(path)
         if not path.is_dir():
             return found
@@ -118,20 +116,15 @@ class TokenFiles(FileData, TokenData):
             self.notes.append(f"{path}: not read: {first_few(others)}.")
         return files
 
-    def _named_splits(self, files: list[Path]) -> list[list[Path]] | None:
-        """The training files and the validation files, if every name says which split it belongs to."""
-        top = self.paths[0]
-        splits = [split_named(str(file.relative_to(top)) if top.is_dir() else file.name) for file in files]
-        if None in splits or not {"train", "validation"} <= set(splits):
-            return None
-        sides = [
-            [file for file, split in zip(files, splits, strict=True) if split == side]
-            for side in ("train", "validation")
-        ]
-        # The splits are kept apart after all, so FileData's warning about mixing them does not apply.
-        self.notes = [note for note in self.notes if "is read whole" not in note]
-        self.notes.append(f"{top}: training on {_described(sides[0])}, and validating on {_described(sides[1])}.")
-        return sides
+    def fingerprint(self) -> str:
+        """`may_split` already says that files named for training and validation are split so."""
+        try:
+            names = named_splits(self.files(self.paths[0]), self.split_naming_parts)
+        except InputError:
+            names = {}
+        if self.may_split and "validation" in names:
+            return extended_digest(self._fingerprint, {"as is": True} if self.as_is else {})
+        return super().fingerprint()
 
     def _shard(self, path: Path) -> Shard:
         head, size = first_bytes(path, SAMPLE), path.stat().st_size
@@ -157,16 +150,13 @@ class TokenFiles(FileData, TokenData):
             raise InputError(f"{path} holds text, and not token ids. {advice(path, 'tokens') or 'Use data=text.'}")
         if size % dtype.itemsize:
             raise InputError(f"{path} has {size:,} bytes, which is no whole number of {dtype}. Set data.dtype.")
-        if self.dtype is None and _is_wider(np.frombuffer(head, dtype)):
+        shard = Shard(path, dtype, 0, size // dtype.itemsize)
+        if not (self.as_is and self.dtype) and _is_wider(shard):
             raise InputError(
-                f"{path} seems to hold wider numbers than uint16: every second one would be about 0. Say which with "
-                "data.dtype=uint32, int64 or uint16."
+                f"{path} seems to hold wider numbers than {dtype}: every second one would be about 0. Say which with "
+                f"data.dtype=uint32 or int64. If they are {dtype}, add data.dtype={dtype} data.as_is=true."
             )
-        return Shard(path, dtype, 0, size // dtype.itemsize)
-
-
-def _described(files: list[Path]) -> str:
-    return files[0].name if len(files) == 1 else f"{files[0].name} and {len(files) - 1:,} more"
+        return shard
 
 
 def _npy(path: Path) -> Shard:
@@ -188,6 +178,12 @@ def _is_text(head: bytes) -> bool:
     return bool(text) and "\N{REPLACEMENT CHARACTER}" not in text and all(c >= " " or c in "\t\r\n" for c in text)
 
 
-def _is_wider(numbers: Any) -> bool:
-    """Whether these uint16s look like halves of 32-bit ids: every second one, the high half, is about 0."""
+def _is_wider(shard: Shard) -> bool:
+    """Whether the numbers look like halves of wider ids: every second one, the high half, is about 0.
+
+    They are sampled throughout the file, which may open with padding.
+    """
+    stride = 8 * max(SAMPLE, shard.size // 128)  # whole ids of any width
+    parts = [shard.part(start, start + SAMPLE).read() for start in range(0, shard.size, stride)]
+    numbers = np.concatenate([np.empty(0, shard.dtype), *parts])
     return len(numbers) >= 64 and 64 * int(numbers[1::2].max()) < int(numbers[::2].max())

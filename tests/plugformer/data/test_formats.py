@@ -76,7 +76,7 @@ def reader(name):
 
 def read(name, *fields, **options):
     data = plugformer.component("data", options.pop("data", None) or reader(name), path=name, **options)
-    return [example.values for example in data.read(Path(name), fields)]
+    return [example.values for example in data.read(data.sides[0], fields)]
 
 
 @pytest.mark.parametrize("name", FORMS)

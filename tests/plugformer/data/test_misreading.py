@@ -68,11 +68,12 @@ def test_a_nul_far_into_a_file_is_found():
         job("data=text", f"data.path={write('file', 'word ' * 200_000 + chr(0))}")
 
 
-def test_records_read_as_prose_and_a_lopsided_split_are_warned_of():
+def test_records_are_read_as_prose_only_on_request_and_a_lopsided_split_is_warned_of():
     write("folder/a.txt", "plain prose here" * 50)
     write("folder/b.jsonl", '{"text": "row"}\n' * 50)
-    notes = " ".join(job("data=text", "data.path=folder").notes)
-    assert "b.jsonl as prose" in notes and "data=jsonl" in notes
+    with pytest.raises(plugformer.InputError, match=r"b\.jsonl as prose.*data=jsonl"):
+        job("data=text", "data.path=folder")
+    notes = " ".join(job("data=text", "data.path=folder", "data.as_is=true").notes)
     assert "50.0% of the text validates, where data.validation asks for 10.0%" in notes
     assert "Warning" not in " ".join(job("data=text", "data.path=folder/a.txt").notes)
 
@@ -127,9 +128,7 @@ def test_a_json_value_that_is_no_text(value, cause):
     assert read("jsonl", path, "text", skip_incomplete=True)[0] == [["fine"]]
 
 
-def test_the_log_names_what_is_not_read_and_splits_that_are_mixed():
-    for split in ("train", "test"):
-        rows = (f'{{"premise": "a", "hypothesis": "b", "label": {n}}}\n' for n in (-1, 0, 1) * 9)
-        write(f"snli/{split}.jsonl", "".join(rows))
-    notes = " ".join(job("task=classify", "data=jsonl", "data.path=snli").notes)
-    assert "Not read: hypothesis." in notes and "read whole, with test.jsonl" in notes and "The label -1" in notes
+def test_the_log_names_what_is_not_read():
+    write("a.jsonl", "".join(f'{{"premise": "a", "hypothesis": "b", "label": {n}}}\n' for n in (-1, 0, 1) * 9))
+    notes = " ".join(job("task=classify", "data=jsonl", "data.path=a.jsonl").notes)
+    assert "Not read: hypothesis." in notes and "The label -1" in notes
