@@ -5,13 +5,16 @@ Format 1 gained keys over time without a change of number, so what a file means 
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from plugformer.composition.overrides import merged
 from plugformer.composition.spec import Tree
 from plugformer.identity.runs import problem_of
 from plugformer.registry.warning_notes import cache_with_warnings
 from plugformer.utils.storage import read_json
+
+FILE_READERS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens", "conll", "images", "pairs")
 
 
 def upgrade_run(record: Tree) -> Tree:
@@ -24,6 +27,8 @@ def upgrade_run(record: Tree) -> Tree:
         return record
     pinned = _pinned_settings(record, early=record.pop("migrated", False) or "metric_identities" not in record)
     record["run"] = record["run"] | {"task": pinned.get("task", {}) | record["run"]["task"]}
+    if "data" in pinned:  # so that `eval` scores the split that the run held out
+        record["run"]["data"] = merged([record["run"]["data"], pinned["data"]])
     added: Tree = {"runs_at_once": 1, "crowded": False, "plugin_code": {}, "harness_metrics": {}, "earlier_runs": 0}
     return added | {"metric_identities": None, "pinned_settings": pinned} | record
 
@@ -44,7 +49,24 @@ def _pinned_settings(record: Tree, early: bool) -> Tree:
         pinned["task"] = pinned.get("task", {}) | {"whole_targets": False}
     if task == "lm" and early:
         pinned["task"]["whole_documents"] = run["task"].get("whole_documents", not _packed_documents(record))
+    if task == "image" and _is_plugin(record, "data"):
+        pinned["task"] = {"hash_images": False}
+    if run["data"] and not _is_plugin(record, "data") and (data := _read_as_is(run["data"], record.get("notes", ()))):
+        pinned["data"] = data
     return pinned
+
+
+def _read_as_is(data: Tree, notes: Sequence[str]) -> Tree:
+    """Files were read whatever their names and copies. Only token files were split by name, which a note says."""
+    if data.get("name") == "mixture":
+        sources = {
+            name: _read_as_is(its, [note for note in notes if note.startswith(f"{name}: ")])
+            for name, its in data["sources"].items()
+            if isinstance(its, dict)
+        }
+        return {"sources": {name: its for name, its in sources.items() if its}} if any(sources.values()) else {}
+    reads_files = data["name"] in FILE_READERS if data.get("name") else "path" in data
+    return {"as_is": True} if reads_files and not any(", and validating on " in note for note in notes) else {}
 
 
 def _is_plugin(record: Tree, kind: str) -> bool:
