@@ -17,9 +17,9 @@ def tokenizer_of(model: Model) -> Tokenizer:
 
 
 def within_context_length(model: Model, encoding: Encoding, text: str, truncate: bool) -> Encoding:
-    """An encoding that the model's first stack can read. A longer one is refused, or truncated with a warning.
+    """An encoding that the model's first stack can read. A longer one is refused, or truncated on request.
 
-    One that is only longer than the model was trained on gets a warning, and is truncated only on request.
+    A sentence model's limit is the length at which its own library cuts a text. Reading on would give another vector.
     """
     limit, length = model.stacks[0].limit or LONGEST_INPUT, len(encoding.ids)
     trained_limit = min(limit, tokenizer_of(model).trained_length or limit)
@@ -29,13 +29,10 @@ def within_context_length(model: Model, encoding: Encoding, text: str, truncate:
         return encoding
     reads = f"reads at most {limit:,}" if trained_limit == limit else f"was trained on at most {trained_limit:,}"
     problem = f"The input that starts {text[:30]!r} has {length:,} tokens, and this model {reads}."
-    if truncate:
-        log.warning("%s Its end is left out.", problem)
-        return encoding.cut(trained_limit)
-    if length > limit:
+    if not truncate:
         raise InputError(f"{problem} Shorten it, or add --truncate.")
-    log.warning("%s The result may be poor. --truncate cuts it there.", problem)
-    return encoding
+    log.warning("%s Its end is left out.", problem)
+    return encoding.cut(trained_limit)
 
 
 class TextStream:

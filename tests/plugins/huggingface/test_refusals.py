@@ -201,7 +201,7 @@ def test_old_buffers_are_ignored_and_a_tied_copy_is_checked(tmp_path):
         plugformer.load(tmp_path)
 
 
-def test_a_sentence_model_warns_past_its_own_length_and_truncates_there(cli, caplog):
+def test_a_sentence_model_refuses_more_than_its_own_length_or_truncates_there(cli, caplog):
     tiny("BertModel", "model", vocab_size=260)
     byte_tokenizer("model", framed=True)
     modules = [{"path": path, "type": f"models.{kind}"} for kind, path in (("Transformer", ""), ("Pooling", "pool"))]
@@ -219,5 +219,5 @@ def test_a_sentence_model_warns_past_its_own_length_and_truncates_there(cli, cap
     for source in ("model", "saved", "exported"):
         usual = vector(source, text[:10])
         assert not caplog.text
-        assert vector(source, text) != usual and "trained on at most 12" in caplog.text
+        assert "trained on at most 12" in cli("predict", f"pretrained={source}", "--prompt", text, status=2).err
         assert vector(source, text, "--truncate") == usual
