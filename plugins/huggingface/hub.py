@@ -2,7 +2,6 @@
 
 import errno
 import json
-import logging
 import re
 from importlib import import_module
 from pathlib import Path
@@ -12,17 +11,16 @@ from plugformer.registry.errors import CheckpointError
 
 HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?", re.ASCII)
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 SMALL_FILES = (
     *TOKENIZER_FILES,
+    *TOKENIZER_SETTINGS,
     *("config.json", "generation_config.json", "preprocessor_config.json", "model.safetensors.index.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "chat_template.jinja"),
-    *("modules.json", "sentence_bert_config.json", "*Pooling/config.json"),
+    *("merges.txt", "modules.json", "sentence_bert_config.json", "*Pooling/config.json"),
 )
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 NO_ROOM = re.compile("No space left on device|quota exceeded|not enough space on the disk", re.IGNORECASE)
 """The Xet client, which fetches large files, gives the system's words without its error number."""
-
-log = logging.getLogger("plugformer")
 
 
 def library(name: str = "transformers") -> Any:
@@ -42,6 +40,8 @@ class Repository:
         self.source = source
         self.folder = Path(source).expanduser()
         self.hub_id = None
+        self.listing: set[str] | None = None
+        """The names of the hub model's files, if the cache has a list of them."""
         if self.folder.is_dir():
             return
         if self.folder.exists():
@@ -52,15 +52,39 @@ class Repository:
         self.hub_id, revision = match.groups()
         with library("huggingface_hub.utils").disable_progress_bars():
             self.folder = self._download("snapshot_download", revision=revision, allow_patterns=list(SMALL_FILES))
+        self.listing = self._cached_listing()
 
     def document(self, name: str) -> Any:
         """The contents of a JSON file, or None if there is no such file."""
+        self.require_cached(name)
         try:
             return json.loads((self.folder / name).read_text(encoding="utf-8-sig"))
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{self.folder / name} is damaged: {error}") from None
+
+    def require_cached(self, name: str, assume_absent: bool = True) -> None:
+        """Refuse to go on without a file that the hub has, since its settings would silently take their defaults.
+
+        A cache that transformers filled may have no list of files. The file is then taken not to exist or, without
+        `assume_absent`, the hub is asked.
+        """
+        if self.hub_id is None or (self.folder / name).is_file():
+            return
+        if self.listing is not None:
+            may_exist = name in self.listing
+        else:  # the client gives None unless it has noted that there is no such file
+            noted = library("huggingface_hub").try_to_load_from_cache(self.hub_id, name, revision=self.folder.name)
+            may_exist = not assume_absent and noted is None
+        if may_exist:
+            try:
+                self.file(name)
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"The cache lacks {name} of {self.source}, which may change its results, and it cannot be fetched "
+                    f"now. Load the model once with the hub in reach, or do without the file: pretrained={self.folder}"
+                ) from error
 
     def file(self, name: str) -> Path:
         if self.hub_id is not None and not (self.folder / name).is_file():
@@ -87,18 +111,22 @@ class Repository:
                     "Set HF_HUB_CACHE to a folder that you can write to, and that has room."
                 )
             elif function == "snapshot_download" and (folder := self._partial_snapshot(arguments["revision"])):
-                log.warning(
-                    "The cache lacks some files of %s, so any settings in them take their defaults. %s",
-                    self.source,
-                    _first_line(error),
-                )
-                return folder
+                return folder  # `require_cached` refuses it if a missing file matters
             else:
                 problem = (
                     f"is not in the cache, and the hub cannot be reached ({_first_line(error.__cause__ or error)}). "
                     "Check the network and HF_HUB_OFFLINE, or name a folder that holds the model."
                 )
         raise CheckpointError(f"there is no folder {self.source}, and the hub model {self.hub_id} {problem}")
+
+    def _cached_listing(self) -> set[str] | None:
+        hub = library("huggingface_hub")
+        if not hasattr(hub, "get_cached_repo_tree"):  # earlier clients keep no list
+            return None
+        try:
+            return {file.path for file in hub.get_cached_repo_tree(self.hub_id, revision=self.folder.name)}
+        except library("huggingface_hub.errors").CachedRepoTreeNotFoundError:
+            return None
 
     def _partial_snapshot(self, revision: str | None) -> Path | None:
         """Offline, the client refuses a snapshot that lacks a listed file. transformers fetches only those it reads."""

@@ -74,9 +74,8 @@ class HubModel(Pretrained):
         self.source, self.repository = repository.source, repository
         self.stored = weights.Stored(repository, families()[repository.document("config.json")["model_type"]])
         self.family, self.base = interpret(repository.document, self.source, self.stored)
-        # Offline, a cache that transformers filled lacks the file even if the hub has it.
-        if repository.hub_id and not self.family.form.names and repository.document("modules.json") is None:
-            log.warning("%s has no head and no modules.json here, so head=pooled takes its defaults.", self.source)
+        if not self.family.form.names:  # this file says how to pool, and transformers never fetches it
+            repository.require_cached("modules.json", assume_absent=False)
         self.tokenizer = tokenizer.HubTokenizer.of(repository)
         if self.tokenizer is not None:
             self.tokenizer.trained_length = sentence_transformers.trained_length(repository.document)

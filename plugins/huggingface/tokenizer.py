@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from plugformer.components.architectures import Model
-from plugformer.plugins.huggingface.hub import TOKENIZER_FILES, Repository, library
+from plugformer.plugins.huggingface.hub import TOKENIZER_FILES, TOKENIZER_SETTINGS, Repository, library
 from plugformer.registry.contracts.tokenizer import Encoding, Message, Offsets, Special, Tokenizer, with_opening
 from plugformer.registry.errors import CheckpointError, InputError
 
@@ -45,6 +45,8 @@ class HubTokenizer(Tokenizer):
     def of(cls, repository: Repository) -> "HubTokenizer | None":
         if not any((repository.folder / name).is_file() for name in TOKENIZER_FILES):
             return None
+        for name in ("tokenizer.json", *TOKENIZER_SETTINGS):
+            repository.require_cached(name)
         auto = library().AutoTokenizer
         try:
             theirs = auto.from_pretrained(repository.folder, trust_remote_code=False)

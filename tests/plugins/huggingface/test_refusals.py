@@ -73,19 +73,61 @@ def test_no_network(cli, hub_at):
         assert "the hub cannot be reached" in refusal(cli, "someone/model")
 
 
-@pytest.mark.parametrize("revision", ["", f"@{COMMIT}"])
-def test_a_cache_that_lacks_a_listed_file_serves_offline(cli, tmp_path, monkeypatch, caplog, revision):
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """Puts someone/model in an offline cache. `unfetched` is what else the hub lists; None leaves the list out."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     entry = tmp_path / "models--someone--model"
-    tiny("GPT2LMHeadModel", snapshot := entry / "snapshots" / COMMIT)
-    names = [*(path.name for path in snapshot.iterdir()), "merges.txt"]
-    listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": "b" * 40} for name in names}}
-    write(entry / "trees" / f"{COMMIT}.json", json.dumps(listing))
-    write(entry / "refs/main", COMMIT)
+
+    def fill(architecture, unfetched):
+        tiny(architecture, snapshot := entry / "snapshots" / COMMIT, vocab_size=260)
+        byte_tokenizer(snapshot)
+        write(entry / "refs/main", COMMIT)
+        if unfetched is not None:
+            for name in unfetched:
+                (snapshot / name).unlink(missing_ok=True)
+            names = [*(path.name for path in snapshot.iterdir()), *unfetched]
+            listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": "b" * 40} for name in names}}
+            write(entry / "trees" / f"{COMMIT}.json", json.dumps(listing))
+        return snapshot
+
+    return fill
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [
+        ("GPT2LMHeadModel", "generation_config.json"),
+        ("GPT2LMHeadModel", "tokenizer_config.json"),
+        ("BertModel", "modules.json"),
+        ("ViTModel", "preprocessor_config.json"),
+    ],
+)
+def test_a_cache_that_lacks_some_settings_is_refused_offline(cached, architecture, name):
+    snapshot = cached(architecture, [name])
+    with pytest.raises(plugformer.CheckpointError, match=f"lacks {name} of someone/model") as refused:
+        plugformer.load("someone/model")
+    assert f"pretrained={snapshot}" in str(refused.value)
+
+
+def test_a_model_with_no_head_is_pooled_by_default_only_if_it_is_known_to_say_nothing_else(cached):
+    snapshot = cached("BertModel", None)
+    with pytest.raises(plugformer.CheckpointError, match=r"lacks modules\.json"):
+        plugformer.load("someone/model")
+    head = plugformer.load(snapshot).spec.head
+    write(marker := snapshot.parents[1] / ".no_exist" / COMMIT / "modules.json", "")
+    assert plugformer.load("someone/model").spec.head == head
+    marker.unlink()
+    cached("BertModel", [])
+    assert plugformer.load("someone/model").spec.head == head
+
+
+@pytest.mark.parametrize(("revision", "unfetched"), [("", ["merges.txt"]), (f"@{COMMIT}", ["merges.txt"]), ("", None)])
+def test_a_cache_that_lacks_only_needless_files_serves_offline(cli, cached, revision, unfetched):
+    snapshot = cached("GPT2LMHeadModel", unfetched)
     ids = torch.tensor([[5, 6, 7]])
     assert torch.equal(plugformer.load(f"someone/model{revision}")(ids).logits, plugformer.load(snapshot)(ids).logits)
-    assert "The cache lacks some files of someone/model" in caplog.text
     assert "is not in the cache" in refusal(cli, "someone/model@v2")
     (snapshot / "model.safetensors").unlink()
     assert "is not in the cache" in refusal(cli, f"someone/model{revision}")
