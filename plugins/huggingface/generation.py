@@ -5,6 +5,7 @@ from typing import Any
 
 from plugformer.components.architectures import Model
 from plugformer.plugins.huggingface.family import Family, Tree
+from plugformer.registry.errors import ConfigError
 
 NEUTRAL: Tree = {
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings")),
@@ -79,25 +80,31 @@ def tokens(model: Model) -> Tree:
     return {"eos_token_id": eos, "decoder_start_token_id" if model.reads_source else "bos_token_id": model.start_token}
 
 
-def document(model: Model) -> tuple[Tree, list[str]]:
-    """generation_config.json for a model, and the settings that it cannot hold."""
+def document(model: Model) -> Tree:
+    """generation_config.json for a model. A setting that it cannot hold is refused, as the text would differ."""
     stored = tokens(model) | {"max_new_tokens": model.max_new_tokens}
-    lost = []
     for choice in (model.spec.decoding, *model.spec.processors):
         options = choice.options
         first = options.get("first", ())
         forced = {"forced_bos_token_id": first[0] if first else None, "forced_eos_token_id": options.get("last")}
         most_forced = 1 if model.reads_source else 0  # transformers can force one first token, in an encoder-decoder
+        sampling = {key: options.get(key) for key in ("temperature", "top_p")}
+        sampling |= {"do_sample": True, "top_k": options.get("top_k") or 0}
         forms: dict[str, Tree | None] = {
             "greedy": {},
             "beam": {"num_beams": options.get("beams"), **{k: v for k, v in options.items() if k != "beams"}},
-            "sample": {"do_sample": True, **options, "top_k": options.get("top_k") or 0},
+            "sample": sampling,
+            "speculative": sampling if options.get("temperature") else {},  # guessing changes only the speed
             "repetition_penalty": {"repetition_penalty": options.get("penalty")},
             "no_repeat_ngram": {"no_repeat_ngram_size": options.get("size")},
             "min_length": {"min_length" if options.get("with_prompt") else "min_new_tokens": options.get("tokens")},
             "forced_tokens": forced if len(first) <= most_forced else None,
         }
         if (form := forms.get(choice.name)) is None:
-            lost.append(choice.name)
-        stored |= form or {}
-    return {key: value for key, value in stored.items() if value is not None}, lost
+            undo = "decoding=greedy" if choice is model.spec.decoding else f"processors.{choice.name}=false"
+            raise ConfigError(
+                f"transformers has no generation setting for {choice.name} as it is set here, so the export would "
+                f"generate other text. To export without it, add the override {undo}."
+            )
+        stored |= form
+    return {key: value for key, value in stored.items() if value is not None}

@@ -144,7 +144,7 @@ def _documents(kind: type[Family], config: Tree, facts: Facts) -> Tree:
         length = None if model.tokenizer is None else model.tokenizer.trained_length
         documents |= sentence_transformers.documents(head.options, facts.spec.dim, length)
     if model.causal and model.head.predicts_tokens:
-        documents["generation_config.json"] = generation.document(model)[0]
+        documents["generation_config.json"] = generation.document(model)
         documents["generation_config.json"] |= {"use_cache": config["use_cache"]} if "use_cache" in config else {}
     return documents | kind.documents(facts)
 
@@ -157,5 +157,3 @@ def _write(model: Any, family: Family, documents: Tree, folder: Path) -> None:
     shutil.copymode(folder / "config.json", folder / weights.WEIGHTS)  # safetensors ignores the umask
     if model.tokenizer is not None and not tokenizer.write(model.tokenizer, model, folder):
         log.warning("The tokenizer has no form that transformers reads, so the export takes token ids.")
-    for name in generation.document(model)[1]:
-        log.warning("transformers has no generation setting for %s as it is set here, so it is left out.", name)

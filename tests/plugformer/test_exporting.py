@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -133,3 +134,21 @@ def test_the_command(cli, tmp_path):
     assert torch.equal(exported.lm_head.weight, theirs.lm_head.weight)
     assert "norm=layer" in cli("export", "pretrained=llama", "norm=layer", "out=c", status=2).err
     assert "out=FOLDER" in cli("export", "pretrained=llama", status=2).err
+
+
+def test_a_generation_setting_that_transformers_lacks_is_refused(tmp_path):
+    small = "dim=16", "depth=1", "heads=2"
+    with pytest.raises(plugformer.ConfigError, match=r"other text.*processors\.forced_tokens=false"):
+        plugformer.export(plugformer.build(*small, "processors.forced_tokens.first=[3,4]"), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_speculative_decoding_is_exported_as_what_it_equals(temperature, tmp_path):
+    options = [f"decoding.temperature={temperature}", "decoding.top_k=5"] if temperature else []
+    for name in ("speculative", "sample" if temperature else "greedy"):
+        model = plugformer.build("dim=16", "depth=1", "heads=2", f"decoding={name}", *options)
+        plugformer.export(model, tmp_path / name)
+    first, second = (json.loads(path.read_text()) for path in tmp_path.glob("*/generation_config.json"))
+    assert first == second
+    assert (first.get("temperature"), first.get("top_k")) == ((0.5, 5) if temperature else (None, None))
