@@ -1,6 +1,5 @@
 """Fitting loss = E + A / parameters^alpha + B / tokens^beta (Hoffmann et al. 2022, their third approach)."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import product
@@ -18,7 +17,7 @@ HUBER_DELTA = 1e-3
 NAMES = ("E", "A", "B", "alpha", "beta")
 FEWEST_VALUES, FEWEST_POINTS, MOST_RESAMPLES = 3, 6, 100_000
 STEEPEST = 3
-"""A fitted exponent above this gets a warning. Published ones are below 1."""
+"""A fitted exponent above this is refused. Published ones are below 1."""
 COLLINEAR = 0.995
 """Past this correlation of log parameters and log tokens, their terms cannot be told apart."""
 
@@ -53,8 +52,11 @@ def fit_law(parameters: ArrayLike, tokens: ArrayLike, losses: ArrayLike, resampl
     points = logs - centres[:, None]
     starts = product((-2, -0.3), (-3, -1), (-3, -1), (0.15, 0.6), (0.15, 0.6))
     best = _best_from([np.array(start) for start in starts], points)
-    for doubt in _doubts(best, points):
-        warnings.warn(f"This scaling law should not be trusted: {doubt}.", stacklevel=3)
+    if faults := "; ".join(_faults_of(best, points)):
+        raise InputError(
+            f"These {logs.shape[1]} runs follow no scaling law: {faults}. Tune each size's learning rate, leave out "
+            "runs that barely trained, or try a wider range of sizes and budgets."
+        )
     # Each bootstrap fit also starts from a clipped copy of the best. A term that is nearly zero has no gradient, so
     # from the best alone it would never move, and its interval would look tight.
     restarts = np.unique([best, best.clip([-2, -4, -4, 0.05, 0.05], [np.inf, np.inf, np.inf, 1, 1])], axis=0)
@@ -96,7 +98,8 @@ def _why_undetermined(logs: Array) -> str | None:
     return None
 
 
-def _doubts(guess: Array, points: Array) -> Iterator[str]:
+def _faults_of(guess: Array, points: Array) -> Iterator[str]:
+    """Where the runs do not determine a fitted term, so that its coefficient and exponent would be arbitrary."""
     terms = zip(("parameters", "tokens"), NAMES[3:], guess[1:3], guess[3:], points[:2], strict=True)
     for size, name, level, exponent, logs in terms:
         if exponent <= 0 or np.ptp(np.exp(level - exponent * logs)) < HUBER_DELTA:

@@ -23,7 +23,8 @@ def fit_scaling_law(
 ) -> ScalingLaw:
     """Fit loss = E + A / parameters^alpha + B / tokens^beta to three lists, or to the completed runs in a folder.
 
-    For a folder, `where` keeps the runs with those settings, as in "norm=rms", and `metric` replaces `val_loss`.
+    For a folder, `where` keeps the runs with those settings, as in "norm=rms", and `metric` replaces `val_loss`. Each
+    size and budget counts at the best of the learning rates at which every seed trained to the end.
     """
     if not isinstance(parameters, str | PathLike):
         if tokens is None or losses is None or where or metric:

@@ -1,6 +1,7 @@
 """fit_scaling_law, on losses from a known law."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from scipy.optimize import least_squares
 
 import plugformer
+from plugformer.sweeps.analysis.law_points import law_points
 from support.sweeps import DATA
 
 TRUTH = {"E": 1.7, "A": 400.0, "B": 410.0, "alpha": 0.34, "beta": 0.28}
@@ -58,9 +60,17 @@ def test_refusals(arguments, message):
         plugformer.fit_scaling_law(*arguments)
 
 
-@pytest.mark.parametrize("losses", [law(1e8, D), law(N.max() / N * 1e7, D)])
-def test_a_loss_that_does_not_fall_with_size_is_warned_of(losses):
-    with pytest.warns(UserWarning, match="should not be trusted.*parameters"):
+@pytest.mark.parametrize(
+    ("losses", "fault"),
+    [
+        (law(1e8, D), "does not fall with the parameters"),
+        (law(N.max() / N * 1e7, D), "parameters"),
+        (law(N, 1e10), "does not fall with the tokens"),
+        (law(1e8, D) + (1e7 / N) ** 4, "alpha is 4"),
+    ],
+)
+def test_a_term_that_the_runs_do_not_determine_is_refused(losses, fault):
+    with pytest.raises(plugformer.InputError, match=f"follow no scaling law.*{fault}"):
         plugformer.fit_scaling_law(N, D, losses, resamples=0)
 
 
@@ -89,3 +99,35 @@ def test_a_folder_of_runs(workplace):
         plugformer.fit_scaling_law("out", where="norm=rms train.lr=3e-3")
     fit = plugformer.fit_scaling_law(Path("out"), where="norm=rms train.warmup=null", resamples=0)
     assert (fit.runs, fit.alpha, fit.beta) == pytest.approx((9, 0.34, 0.28), rel=0.01)
+    _check_incomplete_runs(fit)
+
+
+def _check_incomplete_runs(whole):
+    """`out/0` and `out/rate` are one size and budget at two rates, of which the first is better."""
+
+    def fit():
+        return plugformer.fit_scaling_law("out", where="norm=rms train.warmup=null", resamples=0)
+
+    def edit(name, **changes):
+        path = Path("out", name, "result.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    def points():
+        return law_points(Path("out"), "norm=rms train.warmup=null", "val_loss")[2]
+
+    for status in ("interrupted", "failed"):
+        edit("0", status=status)
+        with pytest.raises(plugformer.InputError, match=r"out.0 is (unfinished|failed), so the best loss"):
+            fit()
+    edit("0", status="completed")
+    best = points()[0]
+    shutil.copytree("out/0", "out/0-again")
+    for ending in ({"status": "diverged"}, {"status": "completed", "stopped": "no progress"}):
+        edit("0-again", seed=1, **ending)
+        assert points()[0] == pytest.approx(best + 50)
+    shutil.rmtree("out/rate")
+    with pytest.raises(plugformer.InputError, match="0-again diverged, was stopped early"):
+        fit()
+    shutil.rmtree("out/0-again")
+    edit("8", status="interrupted")
+    assert (fit().runs, fit().alpha) == pytest.approx((8, whole.alpha), rel=0.01)
