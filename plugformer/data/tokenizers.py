@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -19,6 +20,23 @@ WORD = re.compile(r"\w+(?:['-]\w+)*|\S")
 """The older word pattern, which splits at combining marks. Stored vocabularies that were learnt with it need it."""
 NUMBER = re.compile(r"[^\s,]+")
 WORD_START = re.compile(r"(?<=\S)\s\S")
+MOST_UNKNOWN = 1 / 3
+"""The largest share of unknown tokens in a text that is scored. Benchmarks with a closed vocabulary have about 5%."""
+
+
+def keeps_text(tokenizer: Tokenizer, tokens: Sequence[int], text: str) -> bool:
+    """Whether `tokens` decode to `text`. Even a lossless tokenizer may change leading spaces and Unicode's form."""
+    before, after = (unicodedata.normalize("NFC", each).lstrip(" ") for each in (text, tokenizer.decode(tokens)))
+    return before == after
+
+
+def check_readable(unknown: int, total: int) -> None:
+    """Refuse validation text that a tokenizer from elsewhere largely cannot read, as in another language."""
+    if unknown > MOST_UNKNOWN * total:
+        raise InputError(
+            f"{unknown / total:.1%} of the validation tokens are the tokenizer's unknown token, so a loss on them "
+            "would say little about the text. Use a model or a tokenizer that knows its words, such as tokenizer=bpe."
+        )
 
 
 class Characters(Tokenizer):

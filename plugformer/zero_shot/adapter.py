@@ -15,7 +15,7 @@ from plugformer.identity.hashing import tokens_digest
 from plugformer.registry.contracts.decoding import Decoding, Processor, Session
 from plugformer.registry.contracts.tokenizer import Message, Tokenizer
 from plugformer.registry.errors import ConfigError
-from plugformer.zero_shot.likelihood import check_room, log_likelihoods
+from plugformer.zero_shot.likelihood import Request, check_room, check_target, log_likelihoods
 
 TOKENS_PER_PASS, NEW_TOKENS = 2048, 256
 SAMPLING = ("temperature", "top_k", "top_p")
@@ -82,6 +82,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         return self.vocabulary.decode(self.vocabulary.chat(earlier)) + str(unfinished["content"])
 
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = True) -> Any:
+        for request in requests:
+            check_target(self.vocabulary, request.args[1])
         return super().loglikelihood(requests, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **unused: Any) -> list[tuple[float, bool]]:
@@ -91,6 +93,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         return answers
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[float]:
+        for request in requests:
+            check_target(self.vocabulary, request.args[0], whole=True)
         return [total for total, _ in self._scores([([], self.vocabulary.encode(r.args[0])) for r in requests])]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = True) -> list[str]:
@@ -148,19 +152,18 @@ class DryRunModel(LM):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.characters: set[str] = set()
-        self.most_generated = 0
+        self.asked: list[Request] = []
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[Any]:
-        return self._answer(requests, (-1.0, False))
+        self.asked += [Request(request.task_name, *request.args) for request in requests]
+        return [(-1.0, False)] * len(requests)
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[Any]:
-        return self._answer(requests, -1.0)
+        self.asked += [Request(request.task_name, None, request.args[0]) for request in requests]
+        return [-1.0] * len(requests)
 
     def generate_until(self, requests: Sequence[Any]) -> list[Any]:
-        self.most_generated = max(generation_settings(request.args[1]).max_new_tokens for request in requests)
-        return self._answer(requests, "an answer")
-
-    def _answer(self, requests: Sequence[Any], answer: Any) -> list[Any]:
-        self.characters.update(*(text for request in requests for text in request.args if isinstance(text, str)))
-        return [answer] * len(requests)
+        for request in requests:
+            context, settings = request.args
+            self.asked.append(Request(request.task_name, context, "", generation_settings(settings).max_new_tokens))
+        return ["an answer"] * len(requests)

@@ -7,9 +7,20 @@ import torch
 from torch import Tensor
 
 from plugformer.components.architectures import Model
-from plugformer.registry.errors import ConfigError
+from plugformer.data.tokenizers import keeps_text
+from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.errors import ConfigError, InputError
 
 Ids = tuple[int, ...]
+
+
+class Request(NamedTuple):
+    """What a task asks: the likelihood of `target`, or else up to `generated` tokens. A whole text has no context."""
+
+    task: str
+    context: str | None
+    target: str
+    generated: int = 0
 
 
 class Window(NamedTuple):
@@ -53,6 +64,27 @@ def check_room(generated: int, length: int) -> None:
             f"A task generates {generated} tokens, which leaves its prompt no room in the {length} that the model "
             "reads. Raise eval.harness_length (max_length, in the harness's command), or lower the task's max_gen_toks."
         )
+
+
+def check_target(tokenizer: Tokenizer, text: str, whole: bool = False) -> None:
+    """Refuse a text whose tokens are likelier than it is, since other texts have the same tokens.
+
+    The unknown token stands for many words at once. A `whole` text is scored by the byte, so it must lose nothing.
+    """
+    unknown = tokenizer.unknown_id
+    if unknown is None and not whole:
+        return
+    tokens = tokenizer.encode(text)
+    if unknown is not None and tokens.count(unknown) > text.count(tokenizer.decode([unknown]).strip() or "\0"):
+        fault = "reads some of it as its unknown token"
+    elif whole and not keeps_text(tokenizer, tokens, text):
+        fault = "loses some of it"
+    else:
+        return
+    raise InputError(
+        f"A task scores the text {text[:60]!r}, and the tokenizer {fault}, which would raise its likelihood. "
+        "Use a model with tokenizer=byte or tokenizer=bpe."
+    )
 
 
 def _batches(longest_first: list[Ids], tokens: int) -> Iterator[list[Ids]]:

@@ -13,9 +13,11 @@ from plugformer.components.architectures import Model
 from plugformer.components.seeds import stream
 from plugformer.composition.run import Eval
 from plugformer.identity.data import benchmark_digests
+from plugformer.identity.hashing import tokens_digest
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError, PlugformerError, suggest
 from plugformer.registry.extras import require
+from plugformer.zero_shot.likelihood import check_target
 
 FEW_SHOT_SEED = 1234
 """The harness's own default, so that prompts hold the same examples as under its command."""
@@ -49,7 +51,11 @@ class Suite:
             dry_run = DryRunModel()
             results = self._run(dry_run)
             hashes = benchmark_digests(tasks, self.loaded["groups"])
-        self.characters, self.most_generated = dry_run.characters, dry_run.most_generated
+        self.requests = dry_run.asked
+        self.most_generated = max((request.generated for request in self.requests), default=0)
+        self.shots: dict[str, int] = {name: task.get_config("num_fewshot") for name, task in tasks.items()}
+        self.kept_zero_shot = [name for name, count in self.shots.items() if shots and not count]
+        self._lengths: dict[str, dict[str, list[int]]] = {}
         self.directions: dict[str, Literal["lower", "higher"]] = {}
         self.targets: dict[str, str] = {}
         """For each metric, a hash of all that its task asks and expects."""
@@ -59,20 +65,48 @@ class Suite:
             self.directions[key] = "lower" if higher is False else "higher"
             self.targets[key] = hashes[task]
 
-    def notes_for(self, tokenizer: Tokenizer) -> list[str]:
-        """Lines for the run's log. A tokenizer that cannot read the benchmarks is refused here, before training."""
-        try:
-            tokens = tokenizer.encode(" ".join(sorted(self.characters)))
-        except InputError as error:
-            raise InputError(f"eval.harness holds text that the tokenizer cannot read. {error}") from None
+    def notes_for(self, tokenizer: Tokenizer, length: int, may_cut_shots: bool) -> list[str]:
+        """Lines for the run's log. What would give a wrong score is refused here, before training.
+
+        A prompt beyond `length` loses its start, as in the harness's own models. If that is most of a few-shot task's
+        prompts, its score is not a few-shot one, and so it needs `may_cut_shots`.
+        """
         notes = []
-        if tokenizer.unknown_id in tokens:
+        opening = len(tokenizer.prompt(""))
+        for task, lengths in self._prompt_lengths(tokenizer).items():
+            if not (cut := sum(opening + each > length for each in lengths)):
+                continue
+            found = f"{cut:,} of the {len(lengths):,} prompts of {task} are beyond the {length:,} tokens that are read"
+            if self.shots[task] and 2 * cut > len(lengths) and not may_cut_shots:
+                raise ConfigError(
+                    f"{found}, and would lose their {self.shots[task]} solved example(s). The longest has "
+                    f"{opening + max(lengths):,}. Raise train.length, lower eval.harness_shots, or choose how much "
+                    "is read with eval.harness_length."
+                )
+            notes.append(f"Warning: {found}, and lose their start. The longest has {opening + max(lengths):,}.")
+        if self.kept_zero_shot:
             notes.append(
-                "Warning: the tokenizer reads some of eval.harness as its unknown token, which distorts the scores."
+                f"eval.harness_shots does not apply to {', '.join(self.kept_zero_shot)}, defined as zero-shot."
             )
         if self.limit is not None:
             notes.append(f"eval.harness scores only the first {self.limit} rows of each task.")
         return notes
+
+    def _prompt_lengths(self, tokenizer: Tokenizer) -> dict[str, list[int]]:
+        """By task, the tokens that each request needs read. A tokenizer that cannot read the tasks is refused."""
+        if (
+            key := f"{tokenizer.choice} {tokens_digest(tokenizer)}"
+        ) not in self._lengths:  # a sweep's runs mostly share a tokenizer
+            lengths: dict[str, list[int]] = {}
+            try:
+                for task, context, target, generated in self.requests:
+                    check_target(tokenizer, target, whole=context is None)
+                    if context is not None:  # the last token of a target is not read
+                        lengths.setdefault(task, []).append(len(tokenizer.encode(context + target)) + (generated or -1))
+            except InputError as error:
+                raise InputError(f"eval.harness holds text that the tokenizer cannot read. {error}") from None
+            self._lengths[key] = lengths
+        return self._lengths[key]
 
     def score(self, model: Model, tokenizer: Tokenizer, length: int) -> dict[str, float]:
         from plugformer.zero_shot.adapter import Adapter

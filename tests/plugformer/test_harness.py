@@ -173,3 +173,31 @@ def test_mistakes_are_named_before_training(keys, message):
     with pytest.raises(plugformer.PlugformerError, match=message):
         trained(*keys, "out=a")
     assert not Path("a").exists()
+
+
+def test_a_tokenizer_that_would_raise_the_likelihoods_is_refused():
+    """Every character of the answer `mats` is a known word here, and `mats` is not."""
+    words = " ".join(["the cat sat on a b m t s c e h n o", *map(str, range(14))])
+    keys = "tokenizer=word", "data=text", "eval.harness_path=tasks"
+    write("few.txt", f"{words} " * 9)
+    write("all.txt", f"{words} mats " * 9)
+    with pytest.raises(plugformer.InputError, match=r"' mats 0', and the tokenizer reads some of it as its unknown"):
+        trained(*keys, "data.path=few.txt", "eval.harness=[pick]")
+    with pytest.raises(plugformer.InputError, match="loses some of it"):
+        trained(*keys, "data.path=all.txt", "eval.harness=[roll]")
+    run = trained(*keys, "data.path=all.txt", "eval.harness=[pick]", "out=a")
+    assert 0 <= run.metrics["pick/acc"] <= 1
+    with pytest.raises(plugformer.InputError, match="unknown token"):
+        HarnessModel("a").loglikelihood(requests(("the", " dog")))
+
+
+def test_cut_prompts_are_counted_and_our_default_length_cuts_off_no_solved_examples():
+    keys = "tokenizer=byte", "eval.harness=[last]", "eval.harness_path=tasks", "train.length=30"
+    read = [len(row["q"] + row["options"][2]) - 1 for row in ROWS]
+    counted = f"{sum(n > 30 for n in read)} of the 14 prompts of last are beyond the 30 tokens"
+    assert any(counted in note and f"has {max(read)}." in note for note in trained(*keys, "out=a").result["notes"])
+    with pytest.raises(plugformer.ConfigError, match=r"14 of the 14 .* lose their 2 solved.*eval\.harness_length"):
+        trained(*keys, "eval.harness_shots=2")
+    for length, cut in ((30, True), (300, False)):
+        run = trained(*keys, "eval.harness_shots=2", f"eval.harness_length={length}", f"out=at{length}")
+        assert any("lose their start" in note for note in run.result["notes"]) == cut
