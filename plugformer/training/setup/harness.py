@@ -25,7 +25,12 @@ class Harness:
         if (suite := suite_for(run.eval)) is None or tokenizer is None:
             return None
         check_room(suite.most_generated, length := reading_length(run, outline, blueprint.lineage))
-        return cls(suite, length, [*suite.notes_for(tokenizer), f"eval.harness reads up to {length:,} tokens at once."])
+        # A model's whole context is all that any harness could give it. A training length is only our default.
+        may_cut_shots = run.eval.harness_length is not None or length >= (
+            outline.stacks[-1].limit or outline.spec.max_length
+        )
+        notes = suite.notes_for(tokenizer, length, may_cut_shots)
+        return cls(suite, length, [*notes, f"eval.harness reads up to {length:,} tokens at once."])
 
 
 def check_scorable(model: Model, tokenizer: Tokenizer | None) -> None:
