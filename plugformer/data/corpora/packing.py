@@ -4,7 +4,6 @@ A document's "opening" is what its tokenizer puts before a prompt (a BOS), or el
 Where EOS does both jobs, one token closes a document and opens the next. Text without documents gets the BOS alone.
 """
 
-import unicodedata
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from plugformer.composition.spec import Tree
+from plugformer.data.tokenizers import keeps_text
 from plugformer.identity.data import TextDigest
 from plugformer.registry.contracts.data import Passage
 from plugformer.registry.contracts.tokenizer import Tokenizer, with_opening
@@ -142,18 +142,13 @@ def pack_split(
         text_hash.add(passage)
         stats["bytes"] += len(passage.text.encode())
         if stats["lossless"]:
-            stats["lossless"] = _normalised(tokenizer.decode(tokens)) == _normalised(passage.text)
+            stats["lossless"] = keeps_text(tokenizer, tokens, passage.text)
         if tokenizer.unknown_id is not None:
             stats["unknown"] += tokens.count(tokenizer.unknown_id)
     if stats["documents"]:
         eos = [tokenizer.reserve("eos")]
         write(eos, opens=not bos or bos == eos)
     return stats | {"text_hash": text_hash.value()}
-
-
-def _normalised(text: str) -> str:
-    """Without the differences that even a lossless tokenizer may make: leading spaces and Unicode normalisation."""
-    return unicodedata.normalize("NFC", text).lstrip(" ")
 
 
 def _positions(starts: Tensor, length: int) -> Any:

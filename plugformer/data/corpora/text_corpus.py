@@ -16,6 +16,7 @@ from filelock import FileLock
 from plugformer.composition.spec import Tree
 from plugformer.data.corpora.packing import POSITION, Corpus, TokenStream, pack_split
 from plugformer.data.readers.splits import FileData
+from plugformer.data.tokenizers import check_readable
 from plugformer.identity.data import token_cache_key
 from plugformer.registry.contracts.data import Passage, TextData, passages
 from plugformer.registry.contracts.tokenizer import Tokenizer, with_opening
@@ -101,6 +102,8 @@ def _layout(metadata: Tree) -> list[tuple[str, int]]:
 
 def _corpus(metadata: Tree, arrays: list[Any], data: TextData, tokenizer: Tokenizer) -> Corpus:
     training, held_out = metadata["splits"]
+    if not (tokenizer.learns_vocabulary and training["size"]):  # a run may choose a small vocabulary for its own text
+        check_readable(held_out["unknown"], held_out["size"])
     boundary = tokenizer.reserve("eos") if training["documents"] or held_out["documents"] else None
     opening = tuple(metadata["bos"] or ([] if boundary is None else [boundary]))
     unscored = 0 if opening == (boundary,) else len(opening)

@@ -58,12 +58,20 @@ def test_a_tokenizer_that_loses_text_has_no_bits_per_byte(cli):
     assert "unknown" not in whole.err and "50.0% of the validation tokens (20) are the tokenizer's unknown" in cut.err
 
 
+def test_a_text_that_is_largely_unknown_to_a_model_is_not_scored(cli):
+    """Its loss would be that of guessing one token, the unknown one."""
+    keys = ("dim=16", "depth=1", "heads=2", "train.steps=1", "data=text", "tokenizer=word", "out=run")
+    cli("train", *keys, f"data.path={write('book.txt', 'one two three four ' * 99)}")
+    refused = cli("eval", "pretrained=run", "--input", write("other.txt", "un deux trois four " * 9), status=2)
+    assert "75.0% of the validation tokens are the tokenizer's unknown" in refused.err
+    scored = cli("eval", "pretrained=run", "--input", write("near.txt", "one two three five " * 9))
+    assert "25.0% of the validation tokens (9)" in scored.err
+
+
 @pytest.mark.hub
-def test_the_share_of_unknown_tokens_is_reported():
+def test_a_script_that_a_published_tokenizer_lacks():
     keys = ("tokenizer=huggingface", "tokenizer.source=google/flan-t5-small")
-    prepared = job(*keys, "data=text", f"data.path={write('hindi.txt', f'{HINDI} ' * 200)}")
-    assert "bits_per_byte" not in prepared.task.metric_names
-    (note,) = (note for note in prepared.notes if "validation tokens (" in note)
-    assert float(note.partition("%")[0]) == pytest.approx(50, abs=1)
+    with pytest.raises(plugformer.InputError, match=r"(49|50)\.\d% of the validation tokens are"):
+        job(*keys, "data=text", f"data.path={write('hindi.txt', f'{HINDI} ' * 200)}")
     rows = table("hindi.tsv", [["text", "label"], *([HINDI, n % 2] for n in range(10))])
     assert "unknown token" in " ".join(job(*keys, "task=classify", "data=tsv", f"data.path={rows}").notes)
