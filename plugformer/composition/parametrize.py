@@ -2,7 +2,7 @@
 multipliers of its logits, attention scores and residual branches."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, cast
@@ -75,8 +75,7 @@ class Widening:
             return replace(spec, heads=heads * spec.heads, **self._doubled_parts(spec))
 
         stacks = (replace(s, own=layer(s.own), layers=tuple(map(layer, s.layers))) for s in self.spec.stacks)
-        parts: Tree = self._doubled_parts(self.spec) | {"architecture": self.spec.architecture}
-        return replace(self.spec, dim=2 * self.spec.dim, stacks=tuple(stacks), **parts)
+        return replace(self.spec, dim=2 * self.spec.dim, stacks=tuple(stacks), **self._doubled_parts(self.spec))
 
     def _doubled_parts(self, spec: Spec) -> Tree:
         """A spec's choices by key, with each option that holds a width doubled."""
@@ -109,6 +108,25 @@ def unset_base(choice: Choice) -> list[str]:
         for key, size in (("base_dim", "width"), ("base_depth", "depth"))
         if choice.options.get(key, 0) is None
     ]
+
+
+def refuse_unset_base(spec: ModelSpec, others: Iterable[ModelSpec]) -> None:
+    """Refuse models of a sweep that differ in a size of which their parametrization has no base.
+
+    Each would be its own base, so they would all train under the standard parametrization, by another's name.
+    """
+    choice, heads = spec.parametrization, spec.stacks[-1].own.heads
+    for other in (other for other in others if other.parametrization == choice):
+        wider, same_heads = other.dim != spec.dim, other.stacks[-1].own.heads == heads
+        deeper = len(other.stacks[-1].layers) != len(spec.stacks[-1].layers)
+        differences = {"base_dim": wider, "base_heads": wider and same_heads, "base_depth": deeper}
+        for key, differs in differences.items():
+            if differs and choice.options.get(key, 0) is None:
+                size = {"base_dim": "width", "base_heads": "the width of their heads", "base_depth": "depth"}[key]
+                raise ConfigError(
+                    f"This sweep's models differ in {size}, and parametrization={choice.name} would not scale with it. "
+                    f"Set parametrization.{key} to that of the model which the learning rate was tuned on."
+                )
 
 
 def power_of_dim(module: object) -> float:
@@ -154,7 +172,8 @@ class _Scaling:
             role, sizes["std"] = owner.role, self.widening.of(path, _std)
         elif role == "vector":
             return Growth(role, **sizes)
-        axes = (1, 0) if role == "filter" else (-1, -2)
+        filter_axes = (0, 1) if getattr(owner, "transposed", False) else (1, 0)  # as in nn.ConvTranspose1d
+        axes = filter_axes if role == "filter" else (-1, -2)
         inputs, outputs = (self.widening.of(path, partial(_extent, leaf, axis)) for axis in axes)
         if isinstance(owner, Linear):
             ends_head = stack == "head" and ".layers." not in name and outputs == 1 and inputs != 1

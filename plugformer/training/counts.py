@@ -1,14 +1,15 @@
 """What parts count during an update, such as the tokens of each expert, summed over micro-batches and ranks."""
 
-import warnings
 from collections.abc import Container, Mapping
+from inspect import getattr_static
+from typing import cast
 
 import torch
 from torch import nn
 
 from plugformer.components.model.forward_pass import Counts
 from plugformer.registry.contracts.optional import Counting, Tensors
-from plugformer.registry.errors import PluginError, PluginWarning
+from plugformer.registry.errors import PluginError
 from plugformer.training.devices.parallel import Ranks
 
 
@@ -16,16 +17,11 @@ class Counters:
     def __init__(self, model: nn.Module, device: torch.device, frozen: Container[object] = ()) -> None:
         """A `frozen` module is not told of updates, so that a buffer such as a router's bias stays as it is too."""
         self.device, self.frozen = device, frozen
-        self.sums: dict[Counting, Tensors] = {m: self._zeros(m) for m in model.modules() if isinstance(m, Counting)}
+        owners = (cast(Counting, m) for m in model.modules() if getattr_static(m, "after_update", None) is not None)
+        self.sums: dict[Counting, Tensors] = {owner: self._zeros(owner) for owner in owners}
         self.paths: dict[object, str] = {module: path for path, module in model.named_modules()}
         self.reported: Tensors = {}
         """What the parts returned after the latest update, as PATH/NAME. It stays on the device until it is logged."""
-        for module in model.modules():
-            if hasattr(type(module), "after_update") and not isinstance(module, Counting):
-                message = (
-                    f"{type(module).__name__}.after_update is never called without counters(), which may give {{}}."
-                )
-                warnings.warn(message, PluginWarning, stacklevel=2)
 
     def add(self, counts: Counts) -> None:
         for owner, tensors in counts:
@@ -56,5 +52,5 @@ class Counters:
         return {name: float(value) for name, value in self.reported.items()}
 
     def _zeros(self, owner: Counting) -> Tensors:
-        shapes = owner.counters()
+        shapes = owner.counters() if hasattr(owner, "counters") else {}
         return {name: torch.zeros(shape, dtype=torch.float64, device=self.device) for name, shape in shapes.items()}

@@ -126,6 +126,7 @@ class TrainingLoop:
                 ending["stopped"] = self.finish_early()
             if self.job.run.train.seconds is not None:
                 self.notes += length_notes(self.job.task, self.job.run, self.history.step)
+            self.trainer.optimisation.switch(evaluating=True)
             metrics = self.validate(final=True)
             save_model(self.trainer, self.folder / CHECKPOINT)
             self.notes += prove_checkpoint(self.trainer)
@@ -218,6 +219,7 @@ class TrainingLoop:
         trainer = self.trainer
         if trainer.checks_each_step:
             return None
+        trainer.optimisation.switch(evaluating=False)
         if (state := latest_state(self.folder / STATE)) is None:
             trainer.restart()
         trainer.checks_each_step = True
@@ -230,7 +232,8 @@ class TrainingLoop:
 
     def evaluate(self) -> dict[str, float]:
         job = self.job
-        return evaluate(self.trainer.model, job.task, job.hardware, job.pass_size, job.ranks, job.run.seed)
+        with self.trainer.optimisation.switched(evaluating=True):
+            return evaluate(self.trainer.model, job.task, job.hardware, job.pass_size, job.ranks, job.run.seed)
 
     def notify(self, event: str, *arguments: Tree) -> None:
         self.context.step = self.history.step
@@ -294,7 +297,8 @@ class TrainingLoop:
     def validate_if_due(self) -> None:
         run, step = self.job.run, self.history.step
         if 0 < step < self.total_steps and _due(step, run.eval.every) and not self.just_validated():
-            self.validate(final=False)
+            with self.trainer.optimisation.switched(evaluating=True):
+                self.validate(final=False)
 
     def validate(self, final: bool) -> dict[str, float]:
         """Score and log the model. With `eval.every`, keep it as the best checkpoint if it is the best so far."""
@@ -338,8 +342,10 @@ class TrainingLoop:
         self.check_weights()
         self.store_notes()
         if self.history.step > self.saved_step:
-            save_state(self.folder / STATE, self.trainer, self.history)
-            save_model(self.trainer, self.folder / CHECKPOINT)
+            with self.trainer.optimisation.switched(evaluating=False):
+                save_state(self.folder / STATE, self.trainer, self.history)
+            with self.trainer.optimisation.switched(evaluating=True):
+                save_model(self.trainer, self.folder / CHECKPOINT)
         self.saved_step, self.saved_at = self.history.step, time.monotonic()
 
     def result(self, ending: Tree, metrics: dict[str, float]) -> Tree:

@@ -218,7 +218,8 @@ class Optimizer(ABC):
     def create(self, parameters: Parameters, lr: float) -> list[torch.optim.Optimizer]:
         """Return a list of optimizers that between them update each of the `Parameters` once.
 
-        A run warns of a parameter that is updated twice, or never.
+        A parameter that is updated twice, or never, is refused. An optimizer with `train()` and `eval()`, as
+        schedule-free ones have, is put in `eval()` for each validation and checkpoint.
         """
 
     def update_rule_of(self, optimizer: torch.optim.Optimizer) -> UpdateRule | None:

@@ -10,9 +10,10 @@ from torch import nn
 
 import plugformer
 from plugformer.components.generation.steps import replayable
+from plugformer.conformance import LawBroken, checks
 from plugformer.training.trainer import Trainer
 from support import assert_close, small, tokens
-from support.runs import assert_same_weights, job, trained
+from support.runs import TINY, assert_same_weights, job, trained
 
 MUP = ("parametrization=mup", "parametrization.base_dim=8", "parametrization.base_heads=4")
 COMPLETE = ("parametrization=completep", *MUP[1:], "parametrization.base_depth=1")
@@ -254,18 +255,84 @@ def test_an_optimizer_of_unknown_kind_is_refused(registry):
         Trainer(job("task=copy", "optimizer=descent", *MUP[:2]))
 
 
-def test_a_bare_matrix_whose_layout_matters_is_warned_of(registry):
+def register_bare(shape, read):
     class Bare(plugformer.FeedForward):
         def __init__(self, dim: int):
             super().__init__()
-            self.low = nn.Parameter(torch.zeros(dim, 4))
+            self.low, self.up = nn.Parameter(torch.full(shape(dim), 0.1)), plugformer.Linear(4, dim)
 
         def forward(self, x, context):
-            return x @ self.low @ self.low.T
+            return self.up(read(x, self.low))
 
     plugformer.register("feedforward", "bare", Bare)
-    with pytest.warns(plugformer.PluginWarning, match=r"feedforward.low.*\[outputs, inputs\]"):
-        Trainer(job("task=copy", "feedforward=bare", *MUP[:2]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "read"),
+    [
+        (lambda dim: (dim, 4), lambda x, low: x @ low),
+        (lambda dim: (dim, 4), lambda x, low: torch.einsum("btd,dr->btr", x, 2 * low)),
+        (lambda dim: (2, dim, 4), lambda x, low: torch.einsum("btd,edr->betr", x, low).sum(1)),
+        (lambda dim: (4, dim), lambda x, low: (x + low[0])[..., :4]),
+    ],
+)
+def test_a_bare_matrix_that_is_not_outputs_by_inputs_is_refused(shape, read, registry, workplace):
+    register_bare(shape, read)
+    run, message = (*TINY, "task=copy", *MUP[:2], "out=a"), r"feedforward.low.*\[outputs, inputs\]"
+    with pytest.raises(plugformer.PluginError, match=message):
+        plugformer.train(*run, "feedforward=bare")
+    with pytest.raises(plugformer.PluginError, match=message):
+        plugformer.multirun(*run, "feedforward=mlp,bare")
+    assert not (workplace / "a").exists()
+    Trainer(job("task=copy", "feedforward=bare"))
+    Trainer(job("task=copy", "feedforward=bare", *MUP[:2], "train.freeze=['*.low']"))
+
+
+def test_a_transposed_bare_matrix_fails_the_check(registry):
+    register_bare(lambda dim: (dim, 4), torch.matmul)
+    (check,) = [c for c in checks("feedforward=bare", "parametrization=mup") if c.law.name == "coordinates"]
+    with pytest.raises(LawBroken, match="multiplies by it as"):
+        check()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [nn.functional.linear, lambda x, low: x @ (2 * low).T, lambda x, low: torch.einsum("btd,rd->btr", x, low)],
+)
+def test_a_bare_matrix_of_outputs_by_inputs_gets_its_rate(read, registry):
+    register_bare(lambda dim: (4, dim), read)
+    trainer = Trainer(job("task=copy", "feedforward=bare", *MUP[:2], "train.lr=1"))
+    low = trainer.model.decoder.layers[0].feedforward.low
+    assert [rate for group, rate in trainer.optimisation.peaks if any(p is low for p in group["params"])] == [8 / 16]
+
+
+def test_an_architectures_width_option_grows_too(registry):
+    class Adapted(registry["architecture"]["decoder_only"].cls):
+        width_options = ("rank",)
+
+        def __init__(self, dim: int, embedding, stacks, head, *, rank: int = 8):
+            super().__init__(embedding, stacks, head)
+            self.down, self.spread = plugformer.Linear(rank, 4), nn.ConvTranspose1d(dim, 4, 3)
+
+    plugformer.register("architecture", "adapted", Adapted)
+    growth = small(*MUP[:2], "dim=32", "architecture=adapted", "architecture.rank=32").construction.weight_growth
+    assert [(growth[name].inputs, growth[name].outputs) for name in ("down.weight", "spread.weight")] == [(4, 1)] * 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        (["parametrization=mup", "dim=16,32"], "base_dim"),
+        ([*MUP[:2], "dim=16,32"], "base_heads"),
+        (["parametrization=completep", *MUP[1:], "depth=1,2"], "base_depth"),
+    ],
+)
+def test_a_sweep_over_a_size_with_no_base_is_refused(overrides, key, workplace):
+    with pytest.raises(plugformer.ConfigError, match=f"Set parametrization.{key}"):
+        plugformer.ablate("task=copy", *overrides, dry_run=True, quiet=True)
+    assert plugformer.ablate(
+        "task=copy", *overrides, f"parametrization.{key}=2", *MUP[2:], dry_run=True, quiet=True
+    ).arms
 
 
 def test_a_run_says_when_it_has_no_base():

@@ -1,6 +1,7 @@
 """From gradients to new weights: the learning-rate schedule, loss scaling, gradient clipping and the optimizers."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,20 @@ from plugformer.training.optimisation.parameters import check_coverage, scale_gr
 from plugformer.training.optimisation.schedules import lr_factors, with_steps
 
 
+def create_optimizers(
+    model: Model, run: RunSpec, lr: float, registry: Registry, stacked_matrices: bool = True
+) -> list[torch.optim.Optimizer]:
+    """The run's optimizers, with their groups scaled by the parametrization. Refuses those that miss a parameter."""
+    choice, parameters = run.optimizer, sort_parameters(model)
+    if not stacked_matrices:
+        parameters = replace(parameters, stacked=[])
+    maker = registry["optimizer"].find(choice.name).create(choice.options)
+    optimizers: list[torch.optim.Optimizer] = maker.create(parameters, lr)
+    check_coverage(choice.name, optimizers, parameters)
+    scale_groups(model, choice, maker, optimizers, registry)
+    return optimizers
+
+
 class Optimisation:
     def __init__(self, model: Model, run: RunSpec, lr: float, hardware: Hardware, registry: Registry) -> None:
         self.model, self.run, self.lr, self.hardware, self.registry = model, run, lr, hardware, registry
@@ -25,13 +40,18 @@ class Optimisation:
     def reset(self, stacked_matrices: bool) -> None:
         """Start with new optimizers. Without `stacked_matrices`, they are not told which parameters are such stacks."""
         self.stacked_matrices = stacked_matrices
-        choice, parameters = self.run.optimizer, sort_parameters(self.model)
-        if not stacked_matrices:
-            parameters = replace(parameters, stacked=[])
-        maker = self.registry["optimizer"].find(choice.name).create(choice.options)
-        self.optimizers: list[torch.optim.Optimizer] = maker.create(parameters, self.lr)
-        check_coverage(choice.name, self.optimizers, parameters)
-        scale_groups(self.model, choice, maker, self.optimizers, self.registry)
+        trains = self.run.train.steps > 0
+        self.optimizers = (
+            create_optimizers(self.model, self.run, self.lr, self.registry, stacked_matrices) if trains else []
+        )
+        self.switchable: list[Any] = [
+            each for each in self.optimizers if hasattr(each, "train") and hasattr(each, "eval")
+        ]
+        """Those that train at one point and are scored at another, as schedule-free optimizers do."""
+        self.training_point: list[Tensor] | None = None
+        """Their parameters' values, for as long as they are in evaluation mode."""
+        for optimizer in self.switchable:
+            optimizer.train()
         self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
         """Each parameter group, with its peak learning rate."""
         self.scaler = torch.amp.GradScaler(self.hardware.device.type, enabled=self.hardware.dtype == torch.float16)
@@ -62,6 +82,35 @@ class Optimisation:
         for optimizer in self.optimizers:
             self.scaler.step(optimizer)
         self.scaler.update()
+
+    @contextmanager
+    def switched(self, *, evaluating: bool) -> Iterator[None]:
+        """`switch` for a while."""
+        before = self.training_point is not None
+        self.switch(evaluating=evaluating)
+        try:
+            yield
+        finally:
+            self.switch(evaluating=before)
+
+    @torch.no_grad()
+    def switch(self, *, evaluating: bool) -> None:
+        """Have the model hold the weights that are scored and saved, or those that are trained.
+
+        `eval()` and then `train()` need not come back bit for bit. So the weights are put back from a copy, and
+        how often a run validates or saves does not change its result.
+        """
+        parameters = [p for each in self.switchable for group in each.param_groups for p in group["params"]]
+        if evaluating and self.training_point is None:
+            self.training_point = [parameter.clone() for parameter in parameters]
+            for optimizer in self.switchable:
+                optimizer.eval()
+        elif not evaluating and self.training_point is not None:
+            for optimizer in self.switchable:
+                optimizer.train()
+            for parameter, value in zip(parameters, self.training_point, strict=True):
+                parameter.copy_(value)
+            self.training_point = None
 
     def states(self) -> Iterator[tuple[str, Tensor, dict[str, Any]]]:
         """Each parameter's name, the parameter, and the state that its optimizer keeps for it."""

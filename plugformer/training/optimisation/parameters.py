@@ -1,7 +1,6 @@
 """An optimizer's parameter groups: which parameters are frozen, what each is, and how muP scales its updates."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -14,13 +13,12 @@ from torch import nn
 from plugformer.components.architectures import Model
 from plugformer.components.model.stack import Stack
 from plugformer.components.parameter_roles import role_of
-from plugformer.components.weights import InitialisedLayer
 from plugformer.composition.parametrize import parametrization_of, power_of_dim
 from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.parametrization import UpdateScale
 from plugformer.registry.contracts.training import NamedParameter, Optimizer, Parameters, UpdateRule
-from plugformer.registry.errors import ConfigError, PluginWarning, suggest
+from plugformer.registry.errors import ConfigError, PluginError, suggest
 
 
 def sort_parameters(model: Model) -> Parameters:
@@ -48,12 +46,15 @@ def sort_parameters(model: Model) -> Parameters:
 
 
 def check_coverage(name: str, optimizers: list[torch.optim.Optimizer], parameters: Parameters) -> None:
-    """Warn of a parameter that is updated twice or never. Freezing some may be meant, so it is not refused."""
+    """Refuse optimizers that update a trainable parameter twice or never."""
     updates = Counter(id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
-    if odd := [each for each in parameters.named if updates[id(each.parameter)] != 1]:
+    if odd := [each for each in parameters.named if each.parameter.requires_grad and updates[id(each.parameter)] != 1]:
         more = f", and {len(odd) - 1} more not exactly once" if len(odd) > 1 else ""
-        message = f"optimizer={name} updates {odd[0].name} {updates[id(odd[0].parameter)]} times in a step{more}."
-        warnings.warn(message, PluginWarning, stacklevel=2)
+        raise PluginError(
+            f"optimizer={name} updates {odd[0].name} {updates[id(odd[0].parameter)]} times in a step{more}. "
+            "Its create() must give each of `hidden`, `outer` and `vectors` to one optimizer. "
+            "To leave some untrained, use train.freeze."
+        )
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
@@ -103,18 +104,10 @@ def scale_groups(
     def scale_of(parameter: nn.Parameter, rule: UpdateRule) -> UpdateScale:
         name = names[parameter]
         scale = rules.update(growth := model.construction.weight_growth[name], rule)
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if (
-            growth.role == "hidden"
-            and growth.inputs != growth.outputs
-            and not isinstance(owner, nn.Linear | InitialisedLayer)
-        ):
-            message = f"The rate of {name} is scaled as if it were [outputs, inputs]. If not, use plugformer.Linear."
-            warnings.warn(message, PluginWarning, stacklevel=2)
         if growth.role != "embedding":
             return scale
         # An embedding whose output is scaled up with the width is kept that much smaller, and so are its updates.
-        excess = growth.width ** power_of_dim(owner)
+        excess = growth.width ** power_of_dim(model.get_submodule(name.rpartition(".")[0]))
         return UpdateScale(scale.lr / excess, scale.weight_decay * excess, scale.eps * excess)
 
     for optimizer in optimizers:

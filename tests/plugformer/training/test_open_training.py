@@ -22,7 +22,7 @@ from plugformer.training.optimisation.muon import BatchedMuon
 from plugformer.training.optimisation.parameters import sort_parameters
 from plugformer.training.trainer import Trainer
 from support import assert_close, parts, small
-from support.runs import assert_same_weights, job
+from support.runs import TINY, assert_same_weights, job
 
 COPY = ("task=copy", "train.length=8", "train.batch_size=6")
 
@@ -191,14 +191,17 @@ def test_the_kit_fails_a_heads_loss_that_is_a_mean():
         checks("head=mean")[0]()
 
 
-def test_a_hook_that_would_never_be_called_is_warned_of(monkeypatch):
-    monkeypatch.setattr(plugformer.LanguageHead, "after_update", print, raising=False)
-    with pytest.warns(plugformer.PluginWarning, match=r"LanguageHead.after_update is never called"):
-        Trainer(job(*COPY))
+def test_after_update_is_called_without_counters(monkeypatch):
+    calls = []
+    monkeypatch.setattr(plugformer.LanguageHead, "after_update", calls.append, raising=False)
+    trainer = Trainer(job(*COPY))
+    for step in range(2):
+        trainer.step(step)
+    assert calls == [{}, {}]
 
 
 @pytest.mark.parametrize(("lists", "times"), [(["hidden"], 0), (["hidden", "outer", "vectors", "stacked"], 2)])
-def test_an_optimizer_that_misses_or_repeats_a_parameter_is_warned_of(lists, times):
+def test_an_optimizer_that_misses_or_repeats_a_parameter_is_refused(lists, times, workplace):
     class Careless(plugformer.Optimizer):
         default_lr = 0.1
 
@@ -206,5 +209,23 @@ def test_an_optimizer_that_misses_or_repeats_a_parameter_is_warned_of(lists, tim
             return [torch.optim.SGD(getattr(parameters, name), lr) for name in lists]
 
     plugformer.register("optimizer", "careless", Careless)
-    with pytest.warns(plugformer.PluginWarning, match=f"{times} times in a step"):
-        Trainer(job(*COPY, "optimizer=careless", "feedforward=experts"))
+    run, message = (*TINY, *COPY, "feedforward=experts", "out=a"), f"{times} times in a step"
+    with pytest.raises(plugformer.PluginError, match=message):
+        plugformer.train(*run, "optimizer=careless")
+    for sweep in (plugformer.ablate, plugformer.multirun):
+        with pytest.raises(plugformer.PluginError, match=message):
+            sweep(*run, "optimizer=adamw,careless")
+    assert not Path("a").exists()
+    with pytest.raises(LawBroken, match=message):
+        checks("optimizer=careless", "feedforward=experts")[0]()
+    if not times:
+        Trainer(job(*COPY, "optimizer=careless", "train.freeze=[embedding,head,'*norm*']"))
+
+
+def test_after_update_on_a_part_that_is_no_module_is_refused(registry):
+    class Widening(registry["pattern"]["local"].cls):
+        def after_update(self, counts):
+            self.window += 1
+
+    with pytest.raises(plugformer.PluginError, match="after_update is never called"):
+        plugformer.register("pattern", "widening", Widening)
