@@ -8,6 +8,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from plugformer.registry.contracts.attention import STAGES
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import Declarations
@@ -80,6 +82,8 @@ class Entry:
                 )
         if issubclass(component, Modifier):
             _check_modifier(component, label)
+        if hasattr(component, "after_update") and kind.part_of == "model" and not issubclass(kind.contract, nn.Module):
+            raise PluginError(f"{label}: after_update is never called, since a {kind.name} is no module of the model.")
         options = options_of(component)
         if "name" in options:
             raise PluginError(f"{label} has an option called 'name', which is the key that chooses the component.")

@@ -90,7 +90,7 @@ class Counting(Protocol):
     """A module that collects sums through `Context.count` and acts on them between updates, as load balancing does."""
 
     def counters(self) -> Shapes:
-        """The shape of each sum that it collects through `Context.count`, by name."""
+        """The shape of each sum that it collects through `Context.count`, by name. Optional if it has none."""
 
     def after_update(self, counts: Tensors) -> Tensors | None:
         """Called on every rank after each update, without gradients, with the float64 sums over the whole batch.

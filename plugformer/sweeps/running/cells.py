@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from plugformer.composition.parametrize import refuse_unset_base
 from plugformer.composition.run import RUN_ROOTS, RunSpec
 from plugformer.composition.spec import ModelSpec, Tree
 from plugformer.composition.workspace import Workspace
@@ -18,6 +19,7 @@ from plugformer.sweeps.running.resources import Demand
 from plugformer.training import checks
 from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
+from plugformer.training.trainer import refuse_wrong_updates
 from plugformer.utils.storage import write_json
 
 LOCK_FILE = ".turn"
@@ -80,13 +82,18 @@ class Preparer:
         """Models with a plugin's parts are always probed for causality. `probe_all` adds those without any."""
         self.workspace, self.probe_all = workspace, probe_all
         self._probed: set[ModelSpec] = set()
+        self._checked: set[ModelSpec] = set()
 
     def job(self, overrides: Sequence[str], folder: Path | None = None) -> Job:
         """`folder` is where it may resume."""
         return job_in_folder(self.workspace.configure(overrides).for_model("train", *RUN_ROOTS), folder)
 
     def check(self, job: Job, name: str) -> CheckedJob:
-        """Refuse a model that leaks the future, and estimate what its run needs of the machine."""
+        """Refuse a model that leaks the future or would be updated wrongly, and estimate what its run needs of the machine."""
+        if job.run.pretrained is None:
+            refuse_unset_base(job.blueprint.spec, self._checked)
+            self._checked.add(job.blueprint.spec)
+        refuse_wrong_updates(job)
         warning = None
         if (self.probe_all or checks.uses_plugin_parts(job)) and (crash := checks.probe_once(job, self._probed)):
             warning = f"The causality of {name} could not be probed: {reason_for(crash)}"
