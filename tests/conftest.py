@@ -94,3 +94,12 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.setenv("PLUGFORMER_CACHE", str(tmp_path / "cache"))
     (tmp_path / "text.txt").write_text(TEXT)
     return tmp_path
+
+
+@pytest.fixture(params=["in process", pytest.param("pool", marks=pytest.mark.slow)])
+def each_executor(request, monkeypatch):
+    """Has a sweep run one at a time, and then two at a time, whatever cores the machine has."""
+    from plugformer.sweeps.running.resources import Resources
+
+    at_once = 2 if request.param == "pool" else 1
+    monkeypatch.setattr(Resources, "filled_by", lambda demands, cores: Resources(1, at_once))

@@ -17,10 +17,11 @@ pty = pytest.importorskip("pty")
 
 RUN = ("task=copy", "task.examples=4", "train.batch_size=2", "train.length=8")
 TALKATIVE = """
-import fcntl, pathlib, termios, time
+import fcntl, termios, time, torch
 import plugformer
 
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)  # so that closing the terminal sends SIGHUP, as it does to a shell
+torch.set_num_threads(2)  # so that a sweep has a pool
 
 class Talkative(plugformer.Callback):
     def on_step(self, run, figures):
@@ -60,7 +61,7 @@ def test_a_run_goes_on_when_nobody_reads_what_it_prints(connect, workplace):
 @pytest.mark.parametrize("command", [["train"], ["ablate", "norm=rms,layer", "seeds=1"]])
 def test_closing_the_terminal_saves_every_run(command, workplace):
     write("talkative.py", TALKATIVE)
-    arguments = [*command, *TINY, *RUN, "train.steps=100000", "callbacks.talkative=true", "out=a"]
+    arguments = [*command, *TINY, *RUN, "train.steps=100000", "threads=1", "callbacks.talkative=true", "out=a"]
     terminal, ours = pty.openpty()
     process = subprocess.Popen(
         [sys.executable, "-m", "plugformer", *arguments, "--plugin", "talkative.py"],

@@ -98,13 +98,12 @@ def test_eval_notes_its_own_warnings():
     assert {"Warning: built", "Warning: scored", "logged"} <= set(notes) and len(set(notes)) == len(notes)
 
 
-@pytest.mark.parametrize("launcher", [["hydra/launcher=basic"], pytest.param([], marks=pytest.mark.slow)])
-def test_each_run_of_a_sweep_notes_the_warnings_of_the_task_that_they_share(launcher, registry):
+def test_each_run_of_a_sweep_notes_the_warnings_of_the_task_that_they_share(each_executor, registry):
     class Doubtful(registry["task"]["copy"].cls):
         def __init__(self, length: int):
             super().__init__(length, examples=4)
             warnings.warn("read", stacklevel=1)
 
     plugformer.register("task", "doubtful", Doubtful)
-    runs = plugformer.multirun(*RUN, "task=doubtful", "norm=noisy", "seed=0,1,2", "out=a", *launcher, quiet=True)
+    runs = plugformer.multirun(*RUN, "task=doubtful", "norm=noisy", "seed=0,1,2", "out=a", quiet=True)
     assert [sorted(run.result["notes"]) for run in runs] == [sorted([*OWN, "Warning: read"])] * 3

@@ -99,9 +99,8 @@ def test_a_recomputed_layer_draws_what_it_drew_before():
     torch.testing.assert_close(weights("a"), weights("b"))
 
 
-@pytest.mark.parametrize("launcher", [["hydra/launcher=basic"], pytest.param([], marks=pytest.mark.slow)])
-def test_a_sweeps_runs_equal_single_runs(launcher):
-    runs = plugformer.multirun(*RUN, "threads=1", "seed=0,1,2", "out=a", *launcher, quiet=True)
+def test_a_sweeps_runs_equal_single_runs(each_executor):
+    runs = plugformer.multirun(*RUN, "threads=1", "seed=0,1,2", "out=a", quiet=True)
     assert [run.metrics for run in runs] == [train(f"seed={n}", f"out={n}", "threads=1").metrics for n in range(3)]
 
 
