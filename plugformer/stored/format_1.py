@@ -78,8 +78,11 @@ def _packed_documents(record: Tree) -> bool:
 
 
 def upgrade_state(description: Tree) -> Tree:
-    """`state.json`. A run that does not name `stacks` began with its stacked matrices under AdamW, and stays so."""
-    description = dict(description)
+    """`state.json`. A run that does not name `stacks` began with its stacked matrices under AdamW, and stays so.
+
+    A run with a budget of tokens keeps the steps that were planned for it, whatever its batches come to.
+    """
+    description = description | {"follows_budget": False}
     description["stacked_matrices"] = description.pop("stacks", False)
     return description
 

@@ -28,8 +28,8 @@ from plugformer.training.folder.log import MetricsLog, finite_or_null
 from plugformer.training.folder.record import curves, describe, measurements
 from plugformer.training.folder.state import History, first_bad_step, latest_state, load_state, save_state
 from plugformer.training.job import Job
-from plugformer.training.optimisation.schedules import steps_before_decay
-from plugformer.training.setup.budgets import length_notes, steps_in_time
+from plugformer.training.optimisation.schedules import far_longer, lr_factors
+from plugformer.training.setup.budgets import length_notes, steps_at_pace
 from plugformer.training.signals import Signals, Stop
 from plugformer.training.trainer import Trainer, is_logged
 from plugformer.utils.output import surviving_closed_output
@@ -104,11 +104,11 @@ class TrainingLoop:
         self.started = 0.0
         self.notes = notes
         self.log = MetricsLog(folder, history.records) if leads else None
-        self.context = RunContext(trainer.model, folder, describe(self.job), run.train.steps, history.records, leads)
+        self.context = RunContext(trainer.model, folder, describe(self.job), self.total_steps, history.records, leads)
         self.callbacks = Callbacks(callbacks, self.context)
         self.stopped = False
         """Whether a callback on any rank has ended the training."""
-        self.decay_starts = steps_before_decay(run, self.job.config.registry) if run.train.extendable else None
+        self.longer_lr_factor = lr_factors(far_longer(run), self.job.config.registry) if run.train.extendable else None
         if self.job.hardware.cuda:
             torch.cuda.reset_peak_memory_stats()
 
@@ -124,8 +124,6 @@ class TrainingLoop:
                 self.train_step()
             if self.history.step < self.total_steps:
                 ending["stopped"] = self.finish_early()
-            if self.job.run.train.seconds is not None:
-                self.notes += length_notes(self.job.task, self.job.run, self.history.step)
             self.trainer.optimisation.switch(evaluating=True)
             metrics = self.validate(final=True)
             save_model(self.trainer, self.folder / CHECKPOINT)
@@ -155,6 +153,7 @@ class TrainingLoop:
             self.started = time.perf_counter()
         self.pending.append((trainer.step(history.step), trainer.grad_norm))
         history.step += 1
+        self.context.steps = self.total_steps
         if self.callbacks.wants_steps:
             self.fetch_losses()
             self.notify("on_step", {"loss": history.losses[-1], "grad_norm": history.grad_norms[-1], "lr": self.lr})
@@ -168,16 +167,26 @@ class TrainingLoop:
         """Under `train.seconds`, revise the steps so that the schedule is as far along as the time is."""
         if (budget := self.job.run.train.seconds) is not None:
             (microseconds,) = self.job.ranks.agree(round(1e6 * self.history.seconds))
-            self.trainer.optimisation.set_total_steps(steps_in_time(budget, self.history.step, microseconds / 1e6))
+            self.trainer.optimisation.set_total_steps(steps_at_pace(budget, self.history.step, microseconds / 1e6))
             self.context.steps = self.total_steps
 
     def after_step(self) -> None:
         self.validate_if_due()
-        if self.history.step == self.decay_starts:
+        if self.decay_starts_now():
             self.check_weights()
             self.store_notes()
             keep_before_decay(self.folder, self.trainer, self.history)
+            self.history.decaying = True
         self.save_or_stop_if_asked()
+
+    def decay_starts_now(self) -> bool:
+        """Whether the run is extendable, and the step just made is the last that it shares with every longer run."""
+        step, longer = self.history.step, self.longer_lr_factor
+        if longer is None or self.history.decaying:
+            return False
+        if step and self.trainer.optimisation.lr_factor(step - 1) != longer(step - 1):
+            return False
+        return step == self.total_steps or self.trainer.next_lr_factor(step) != longer(step)
 
     def save_or_stop_if_asked(self) -> None:
         """Save or stop, if the clock, a signal or a callback on any rank asks for it."""
@@ -336,7 +345,12 @@ class TrainingLoop:
             write_json(self.folder / RUN, record | {"notes": self.all_notes()})
 
     def all_notes(self) -> list[str]:
-        return list(dict.fromkeys([*self.context.description["notes"], *self.history.notes]))
+        """Once a run with a budget has ended, the notes on its length are of the steps that it really made."""
+        job, notes = self.job, self.context.description["notes"]
+        if job.run.train.budget is not None and (self.stopped or self.history.step == self.total_steps):
+            planned, made = (length_notes(job.task, job.run, n) for n in (job.run.train.steps, self.history.step))
+            notes = [note for note in notes if note in made or note not in planned] + made
+        return list(dict.fromkeys([*notes, *self.history.notes]))
 
     def save(self) -> None:
         self.check_weights()

@@ -29,7 +29,8 @@ from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.job import Job
 from plugformer.training.optimisation.optimisation import Optimisation, create_optimizers
 from plugformer.training.optimisation.parameters import freeze
-from plugformer.training.setup.budgets import draw_batch, steps_in_time
+from plugformer.training.optimisation.schedules import lr_factors, with_steps
+from plugformer.training.setup.budgets import budget_in_tokens, draw_batch, steps_at_pace
 from plugformer.verify.bare_matrices import lopsided_matrices, refuse_transposed_matrices
 
 CURVE_POINTS, LONGEST_STRETCH = 100, 50
@@ -79,7 +80,10 @@ class Trainer:
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
         self.optimisation = Optimisation(self.model, run, job.lr, job.hardware, job.config.registry)
         if run.train.seconds is not None:
-            self.optimisation.set_total_steps(steps_in_time(run.train.seconds, 0, 0))
+            self.optimisation.set_total_steps(steps_at_pace(run.train.seconds, 0, 0))
+        self.token_budget = None if run.train.budget is None else budget_in_tokens(run, job.blueprint.outline())
+        self.follows_budget = True
+        """Whether its steps are revised by the tokens that it has read. A stored run may have begun without that."""
         self.checks_each_step = not job.hardware.cuda
         """Whether a step that is not finite raises Diverged before it spoils the weights. That would stall a GPU."""
         self.grad_norm = torch.zeros(())
@@ -111,8 +115,10 @@ class Trainer:
     def step(self, step: int) -> Tensor:
         """One update. Its data and its dropout depend on the seed and `step` alone. Returns the task's mean loss."""
         run, optimisation = self.job.run, self.optimisation
-        optimisation.set_lr(step)
         batch = self._batch(step)
+        tokens = self.tokens + self.job.task.tokens(batch)
+        optimisation.set_total_steps(self.steps_in_all(step + 1, tokens))
+        optimisation.set_lr(step)
         footprint = None if self.tensor_bytes else Footprint()
         diagnose = run.train.diagnostics and is_logged(step + 1, optimisation.total_steps)
         try:
@@ -126,7 +132,7 @@ class Trainer:
         self.grad_norm = optimisation.unscale_and_clip(self.trainable)
         if self.checks_each_step and not self._step_is_finite(mean):
             raise Diverged(self._trace(batch, step))
-        self.tokens += self.job.task.tokens(batch)
+        self.tokens = tokens
         if self.job.ranks.size > 1:  # an optimizer's noise must be the same in every copy of the weights
             self.job.hardware.seed(derive(self.job.data_seed, "update", step))
         optimisation.update()
@@ -137,6 +143,17 @@ class Trainer:
         if diagnostics is not None:
             self.diagnosis = diagnostics.statistics()
         return mean
+
+    def steps_in_all(self, done: int, tokens: int) -> int:
+        """The run's steps, as they seem once so many are `done` and have read so many `tokens`."""
+        if self.token_budget is None or not (self.follows_budget and tokens):
+            return self.optimisation.total_steps
+        return steps_at_pace(self.token_budget, done, tokens)
+
+    def next_lr_factor(self, step: int) -> float:
+        """The schedule's value at `step`, which is yet to be made. Under a budget, it depends on that step's batch."""
+        tokens = 0 if self.token_budget is None else self.tokens + self.job.task.tokens(self._batch(step))
+        return lr_factors(with_steps(self.job.run, self.steps_in_all(step + 1, tokens)), self.job.config.registry)(step)
 
     def backward(self, batch: Batch, step: int, footprint: Footprint | None = None) -> Tensor:
         """The forward and backward passes, with gradient accumulation over micro-batches. Returns the mean loss.

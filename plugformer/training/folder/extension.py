@@ -16,9 +16,10 @@ from plugformer.stored.runs import (
     STATE,
     finished_result,
 )
-from plugformer.training.folder.state import History, latest_state, save_state, step_of
+from plugformer.training.folder.state import History, latest_state, save_state, step_of, tokens_of
 from plugformer.training.job import Job
-from plugformer.training.optimisation.schedules import shared_steps
+from plugformer.training.optimisation.schedules import far_longer, shared_steps, with_steps
+from plugformer.training.setup.budgets import budget_in_tokens, steps_at_pace
 from plugformer.training.trainer import Trainer
 from plugformer.utils.storage import remove
 
@@ -45,7 +46,10 @@ def extend(folder: Path, stored: Tree, job: Job) -> None:
     """The shorter run's results are put aside. Until `run.json` is replaced, doing all this again does no harm."""
     steps, state = stored["run"]["train"]["steps"], latest_state(folder / BEFORE_DECAY)
     assert state is not None
-    if (shared := shared_steps(job.run, steps, job.config.registry)) < step_of(state):
+    run = job.run
+    if (budget := budget_in_tokens(run, job.blueprint.outline())) is not None and step_of(state):
+        run = with_steps(run, steps_at_pace(budget, step_of(state), tokens_of(state)))
+    if (shared := shared_steps(run, far_longer(run).train.steps, job.config.registry)) < step_of(state):
         raise ConfigError(
             f"{folder} cannot be extended to train.steps={job.run.train.steps}: such a run has other rates from step "
             f"{shared + 1} on, and the state that was kept is of step {step_of(state)}. Try more steps."

@@ -46,6 +46,8 @@ class History:
     """The lines of metrics.jsonl."""
     notes: list[str] = field(default_factory=list)
     """The warnings that it has raised."""
+    decaying: bool = False
+    """Whether an extendable run is past the state that it kept."""
 
 
 def first_bad_step(history: History) -> int:
@@ -60,6 +62,10 @@ def latest_state(root: Path) -> Path | None:
 
 def step_of(state: Path) -> int:
     return int(state.name.removeprefix("step-"))
+
+
+def tokens_of(state: Path) -> int:
+    return int(read_state(state / DESCRIPTION)["trainer"]["tokens"])
 
 
 def save_state(root: Path, trainer: Trainer, history: History) -> None:
@@ -77,6 +83,7 @@ def save_state(root: Path, trainer: Trainer, history: History) -> None:
         "history": asdict(history),
         "trainer": {"tokens": trainer.tokens, "kernels": trainer.kernels, "tensor_bytes": trainer.tensor_bytes},
         "stacked_matrices": optimisation.stacked_matrices,
+        "follows_budget": trainer.follows_budget,
         "scaler": optimisation.scaler.state_dict(),
         "groups": [{key: value for key, value in group.items() if key != "params"} for group, _ in optimisation.peaks],
         "slots": slots,
@@ -124,7 +131,9 @@ def load_state(folder: Path, trainer: Trainer) -> History:
         counts = description["trainer"]
         trainer.tokens, trainer.kernels = counts["tokens"], counts["kernels"]
         trainer.tensor_bytes = counts["tensor_bytes"]
-        return History(**description["history"])
+        trainer.follows_budget, history = description["follows_budget"], History(**description["history"])
+        optimisation.set_total_steps(trainer.steps_in_all(history.step, trainer.tokens))
+        return history
     except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"{folder} is damaged: {error!r}. Use overwrite=true to start again.") from error
 

@@ -35,7 +35,7 @@ class Optimisation:
     def __init__(self, model: Model, run: RunSpec, lr: float, hardware: Hardware, registry: Registry) -> None:
         self.model, self.run, self.lr, self.hardware, self.registry = model, run, lr, hardware, registry
         self.reset(stacked_matrices=True)
-        self.set_total_steps(run.train.steps)
+        self.total_steps, self.lr_factor = run.train.steps, lr_factors(run, registry)
 
     def reset(self, stacked_matrices: bool) -> None:
         """Start with new optimizers. Without `stacked_matrices`, they are not told which parameters are such stacks."""
@@ -57,9 +57,9 @@ class Optimisation:
         self.scaler = torch.amp.GradScaler(self.hardware.device.type, enabled=self.hardware.dtype == torch.float16)
 
     def set_total_steps(self, steps: int) -> None:
-        """Lay the schedule over so many steps. A timed run revises them as it goes."""
-        self.total_steps = steps
-        self.lr_factor = lr_factors(with_steps(self.run, steps), self.registry)
+        """Lay the schedule over so many steps. A run with a budget revises them as it goes."""
+        if steps != self.total_steps:
+            self.total_steps, self.lr_factor = steps, lr_factors(with_steps(self.run, steps), self.registry)
 
     def set_lr(self, step: int) -> None:
         factor = self.lr_factor(step)

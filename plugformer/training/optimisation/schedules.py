@@ -71,6 +71,10 @@ def with_steps(run: RunSpec, steps: int) -> RunSpec:
     return replace(run, train=replace(run.train, steps=steps))
 
 
+def far_longer(run: RunSpec) -> RunSpec:
+    return with_steps(run, FAR * max(1, run.train.steps))
+
+
 def shared_steps(run: RunSpec, steps: int, registry: Registry) -> int:
     """How many first steps have the same learning rate in `run` as they would have if it had `steps` steps."""
     ours, theirs = lr_factors(run, registry), lr_factors(with_steps(run, steps), registry)
@@ -80,7 +84,7 @@ def shared_steps(run: RunSpec, steps: int, registry: Registry) -> int:
 
 def steps_before_decay(run: RunSpec, registry: Registry) -> int:
     """How many first steps a run shares with every longer one. Refuses a run that shares only its warm-up."""
-    far = with_steps(run, FAR * max(1, run.train.steps))
+    far = far_longer(run)
     if (warmup := warmup_of(run)) != warmup_of(far):
         raise ConfigError(
             "train.extendable=true needs a warm-up that stays the same in a longer run, and by default it grows with "

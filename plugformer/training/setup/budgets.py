@@ -8,6 +8,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive, seed_generators, stream
 from plugformer.composition.run import RunSpec
 from plugformer.registry.contracts.training import Batch, Task
+from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import LARGEST_COUNT, refuse_above
 from plugformer.training.optimisation.schedules import with_steps
 
@@ -26,7 +27,7 @@ def draw_batch(task: Task, seed: int, step: int, size: int) -> Batch:
 
 @stream("budget")
 def tokens_per_step(task: Task, run: RunSpec) -> float:
-    """The tokens in a batch, or their mean where batches differ. It uses seed 0, so all seeds get the same steps."""
+    """The tokens in a batch, or their mean in the first batches. It uses seed 0, so all seeds get the same plan."""
 
     def tokens_at(step: int) -> int:
         return task.tokens(draw_batch(task, 0, step, run.train.batch_size))
@@ -34,21 +35,29 @@ def tokens_per_step(task: Task, run: RunSpec) -> float:
     counts = [tokens_at(step) for step in range(4)]
     if len(set(counts)) > 1:
         counts += [tokens_at(step) for step in range(len(counts), SAMPLED_BATCHES)]
-    return max(1.0, fmean(counts))
+    return fmean(counts)
+
+
+def budget_in_tokens(run: RunSpec, outline: Model) -> float | None:
+    """The tokens that the run is to read; None if steps or seconds set its length."""
+    key, amount = run.train.budget or (None, 0.0)
+    if key == "flops":
+        return amount / training_flops(outline, run.train.length)
+    if key == "tokens_per_parameter":
+        return amount * count_parameters(outline)
+    return amount if key == "tokens" else None
 
 
 def with_budget(run: RunSpec, task: Task, outline: Model) -> RunSpec:
-    """The run with the fewest `train.steps` that spend its budget."""
+    """The run with the `train.steps` that should spend its budget. Where batches differ, the trainer revises them."""
     if run.train.budget is None:
         return run
-    key, amount = run.train.budget
-    if key == "seconds":
+    if (tokens := budget_in_tokens(run, outline)) is None:
         return with_steps(run, NOMINAL_STEPS)
-    if key == "flops":
-        tokens = amount / training_flops(outline, run.train.length)
-    else:
-        tokens = amount * (1 if key == "tokens" else count_parameters(outline))
-    steps = round(tokens / tokens_per_step(task, run), 6)
+    key, amount = run.train.budget
+    if not (per_step := tokens_per_step(task, run)):
+        raise ConfigError(f"train.{key} cannot be spent: task={run.task.name} counts no tokens. Use train.steps.")
+    steps = round(tokens / per_step, 6)
     refuse_above(LARGEST_COUNT, steps, f"train.{key}={amount:g}, at {steps:.3g} steps,")
     return with_steps(run, max(1, math.ceil(steps)))
 
@@ -60,9 +69,12 @@ def planned_flops(task: Task, run: RunSpec, outline: Model) -> float | None:
     return run.train.steps and run.train.steps * tokens_per_step(task, run) * training_flops(outline, run.train.length)
 
 
-def steps_in_time(budget: float, steps: int, seconds: float) -> int:
-    """How many steps fit in `budget` seconds, at the pace of `steps` in `seconds`. It is `steps` once time is up."""
-    return max(steps, math.ceil(steps * budget / max(seconds, 1e-6))) if steps else FIRST_GUESS
+def steps_at_pace(budget: float, steps: int, spent: float) -> int:
+    """How many steps fit in a `budget` of tokens or seconds, if `steps` have `spent` so much. It is `steps` at the end.
+
+    A schedule that is laid over so many steps is as far along as the budget is.
+    """
+    return max(steps, math.ceil(round(steps * budget / max(spent, 1e-6), 6))) if steps else FIRST_GUESS
 
 
 def length_notes(task: Task, run: RunSpec, steps: int) -> list[str]:

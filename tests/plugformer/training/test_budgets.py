@@ -1,8 +1,11 @@
 """Budgets in tokens, FLOPs and seconds, and the note on repeated data."""
 
 import itertools
+import json
+import math
 import time
 import types
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +48,62 @@ def test_examples_of_unequal_lengths_meet_the_budget_under_any_seed(workplace):
     assert jobs[1].run.train.steps == steps
     read = sum(jobs[1].task.tokens(jobs[1].task.batch(1, step, 16)) for step in range(steps))
     assert read == pytest.approx(5e4, rel=0.05)
+
+
+@pytest.fixture(params=["growing", "shrinking"])
+def changing(request, registry, workplace):
+    """Overrides for a task whose batches change in size only after the first few, and the tokens in each."""
+    lengths = [4] * 5 + [16] * 200 if request.param == "growing" else [16] * 5 + [4] * 200
+
+    class Changing(registry["task"]["copy"].cls):
+        def __init__(self):
+            super().__init__(16, examples=2)
+
+        def batch(self, seed, step, size):
+            return {name: rows[:, -lengths[step] :] for name, rows in super().batch(seed, step, size).items()}
+
+    plugformer.register("task", "changing", Changing)
+    return (*TINY, "task=changing", "train.batch_size=2"), [2 * length for length in lengths]
+
+
+def rates(folder):
+    return [record["lr"] for record in log_of(folder) if "lr" in record]
+
+
+def test_batches_that_change_in_size_stop_at_the_budget_and_so_does_the_schedule(changing):
+    run, tokens = changing
+    result = plugformer.train(*run, "train.tokens=300", "train.lr=1e-2", "out=a", quiet=True).result
+    steps = next(steps for steps in range(len(tokens)) if sum(tokens[:steps]) >= 300)
+    assert (result["status"], result["steps"], result["tokens"]) == ("completed", steps, sum(tokens[:steps]))
+    assert "stopped" not in result and max(rates("a")) == 1e-2
+    assert rates("a")[-1] == pytest.approx(1e-2 / (0.6 * steps))
+    for key, amount in (("flops", result["flops"]), ("tokens_per_parameter", 300 / result["parameters"])):
+        assert plugformer.train(*run, f"train.{key}={amount}", f"out={key}", quiet=True).result["steps"] == steps
+
+
+def test_batches_that_change_in_size_resume_and_extend_exactly(changing):
+    def go(*overrides, **keywords):
+        plugformer.train(*changing[0], "train.extendable=true", "train.warmup=1", *overrides, quiet=True, **keywords)
+
+    go("train.tokens=300", "out=short")
+    go("train.tokens=500", "out=long")
+    with pytest.raises(KeyboardInterrupt):
+        go("train.tokens=300", "out=a", callbacks=Ticking(until=8))
+    go("train.tokens=300", "out=a", "resume=true")
+    assert_same_weights("a", "short")
+    go("train.tokens=500", "out=a", "resume=true")
+    assert_same_weights("a", "long")
+
+
+def test_a_run_of_format_1_keeps_the_steps_that_were_planned_for_it(changing):
+    run = (*changing[0], "train.tokens=300", "out=a")
+    with pytest.raises(KeyboardInterrupt):
+        plugformer.train(*run, callbacks=Ticking(until=2), quiet=True)
+    state = json.loads((path := Path("a/state/step-2/state.json")).read_text())
+    del state["follows_budget"]
+    path.write_text(json.dumps(state | {"format": 1}))
+    result = plugformer.train(*run, "resume=true", quiet=True).result
+    assert result["steps"] == math.ceil(300 / changing[1][0])
 
 
 @pytest.fixture
