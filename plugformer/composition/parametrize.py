@@ -100,32 +100,30 @@ def parametrization_of(spec: ModelSpec, registry: Registry) -> Parametrization:
     return made
 
 
-def unset_base(choice: Choice) -> list[str]:
-    """A note for each base size that the parametrization has not been given."""
-    return [
-        f"parametrization={choice.name} has no {key}, so it takes this model's {size} as the base and does not scale "
-        f"with it. Set parametrization.{key} to the {size} that the rate was tuned at."
-        for key, size in (("base_dim", "width"), ("base_depth", "depth"))
-        if choice.options.get(key, 0) is None
-    ]
+def refuse_unset_base(spec: ModelSpec) -> None:
+    """With no base, a model of any size is its own, and trains under the standard parametrization by another name."""
+    choice, sizes = spec.parametrization, {"base_dim": spec.dim}
+    if len(depths := {len(stack.layers) for stack in spec.stacks}) == 1:  # stacks of unequal depth have no one base
+        sizes["base_depth"] = depths.pop()
+    if unset := [key for key in sizes if choice.options.get(key, 0) is None]:
+        own = " ".join(f"parametrization.{key}={sizes[key]}" for key in unset)
+        raise ConfigError(
+            f"parametrization={choice.name} would not scale with the model, since it has no {' or '.join(unset)}. "
+            f"Give the size that the learning rate is tuned at. If that is this model's, add {own}."
+        )
 
 
-def refuse_unset_base(spec: ModelSpec, others: Iterable[ModelSpec]) -> None:
-    """Refuse models of a sweep that differ in a size of which their parametrization has no base.
-
-    Each would be its own base, so they would all train under the standard parametrization, by another's name.
-    """
-    choice, heads = spec.parametrization, spec.stacks[-1].own.heads
+def refuse_unscaled_sizes(spec: ModelSpec, others: Iterable[ModelSpec]) -> None:
+    """Refuse models of a sweep that differ in a size of which their parametrization has no base."""
+    choice, stack = spec.parametrization, spec.stacks[-1]
     for other in (other for other in others if other.parametrization == choice):
-        wider, same_heads = other.dim != spec.dim, other.stacks[-1].own.heads == heads
-        deeper = len(other.stacks[-1].layers) != len(spec.stacks[-1].layers)
-        differences = {"base_dim": wider, "base_heads": wider and same_heads, "base_depth": deeper}
-        for key, differs in differences.items():
+        wider_heads = other.dim != spec.dim and other.stacks[-1].own.heads == stack.own.heads
+        deeper = len(other.stacks[-1].layers) != len(stack.layers)
+        for key, size, differs in (("base_heads", "their heads' width", wider_heads), ("base_depth", "depth", deeper)):
             if differs and choice.options.get(key, 0) is None:
-                size = {"base_dim": "width", "base_heads": "the width of their heads", "base_depth": "depth"}[key]
                 raise ConfigError(
                     f"This sweep's models differ in {size}, and parametrization={choice.name} would not scale with it. "
-                    f"Set parametrization.{key} to that of the model which the learning rate was tuned on."
+                    f"Set parametrization.{key} to that of the model which the learning rate is tuned on."
                 )
 
 

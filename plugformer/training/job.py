@@ -11,7 +11,6 @@ from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive, stream
 from plugformer.composition.config import Config
-from plugformer.composition.parametrize import unset_base
 from plugformer.composition.run import RunSpec, Train
 from plugformer.composition.spec import Choice, Tree
 from plugformer.identity.code import code_digest
@@ -105,8 +104,6 @@ class Job:
             )
         if self.run.train.seconds is None:
             notes += length_notes(self.task, self.run, self.run.train.steps)
-        if self.run.train.steps:
-            notes += unset_base(self.blueprint.spec.parametrization)
         return notes
 
     @property
@@ -178,6 +175,11 @@ class Job:
         """The peak learning rate. One that suits new weights would wipe out what pretrained ones have learnt."""
         usual: float = self.config.registry["optimizer"].find(self.run.optimizer.name).cls.default_lr
         return self.run.train.lr or (usual if self.run.pretrained is None else usual / FINE_TUNING_SLOWDOWN)
+
+    @property
+    def checks_updates(self) -> bool:
+        """Whether a wrong way to update the weights is refused. A run with pinned settings goes on as it began."""
+        return self.run.train.steps > 0 and self.pinned_settings is None
 
     @property
     def pass_size(self) -> int:

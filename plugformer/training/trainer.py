@@ -10,12 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plugformer.blueprint import Blueprint
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
 from plugformer.components.seeds import derive
 from plugformer.components.weights import tensors_of
-from plugformer.identity.plugins import plugins_used
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.checks import compare_with_reference
@@ -27,11 +25,11 @@ from plugformer.training.devices.parallel import shard_like, whole
 from plugformer.training.diagnostics import Diagnostics
 from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.job import Job
-from plugformer.training.optimisation.optimisation import Optimisation, create_optimizers
-from plugformer.training.optimisation.parameters import freeze
+from plugformer.training.optimisation.optimisation import Optimisation
+from plugformer.training.optimisation.parameters import check_coverage, freeze
 from plugformer.training.optimisation.schedules import lr_factors, with_steps
 from plugformer.training.setup.budgets import budget_in_tokens, draw_batch, steps_at_pace
-from plugformer.verify.bare_matrices import lopsided_matrices, refuse_transposed_matrices
+from plugformer.verify.bare_matrices import refuse_transposed_matrices
 
 CURVE_POINTS, LONGEST_STRETCH = 100, 50
 """A run's log gets about so many lines, and at least one for so many steps."""
@@ -68,7 +66,7 @@ class Trainer:
         if run.train.steps:
             _note_training(self.model, job)
         frozen = freeze(self.model, run.train.freeze)
-        if run.train.steps:
+        if job.checks_updates:
             refuse_transposed_matrices(self.model)
         if run.train.activation_checkpointing:
             recompute_layers(self.model)
@@ -79,6 +77,8 @@ class Trainer:
         self.counters = Counters(self.model, job.hardware.device, frozen)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
         self.optimisation = Optimisation(self.model, run, job.lr, job.hardware, job.config.registry)
+        if job.checks_updates:
+            check_coverage(self.model, run.optimizer, self.optimisation.optimizers)
         if run.train.seconds is not None:
             self.optimisation.set_total_steps(steps_at_pace(run.train.seconds, 0, 0))
         self.token_budget = None if run.train.budget is None else budget_in_tokens(run, job.blueprint.outline())
@@ -240,17 +240,6 @@ class Trainer:
         rest.add(parameter.grad for parameter in self.trainable)
         rest.add(value for _, _, state in self.optimisation.states() for value in state.values())
         self.tensor_bytes = activations.nbytes + rest.nbytes
-
-
-def refuse_wrong_updates(job: Job) -> None:
-    """Raise what `Trainer` would of an optimizer or a bare matrix, so that a sweep finds it before any run starts."""
-    run, registry = job.run, job.config.registry
-    doubtful = plugins_used([("optimizer", run.optimizer)], registry) or lopsided_matrices(job.blueprint.outline())
-    if doubtful and run.train.steps:
-        model = Blueprint(job.blueprint.spec, registry).create(job.task.tokenizer).float()
-        freeze(model, run.train.freeze)
-        refuse_transposed_matrices(model)
-        create_optimizers(model.to(job.hardware.device), run, job.lr, registry)
 
 
 def _note_training(model: Model, job: Job) -> None:

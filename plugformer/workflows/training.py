@@ -23,6 +23,7 @@ from plugformer.training.folder.claim import output_folder
 from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
 from plugformer.training.setup.budgets import length_notes
+from plugformer.training.setup.mistakes import refuse_wrong_recipe
 from plugformer.workflows.session import Terminal, isolated, refuse_hydra_keys, refuse_multirun
 
 
@@ -78,6 +79,7 @@ def train(
         # A run that began in a sweep may have an `init` that only other runs used. It resumes with the same overrides.
         if not (job.run.resume and (folder / RUN).exists()):
             refuse_idle_init(job.blueprint)
+        refuse_wrong_recipe(job)
         checks.refuse_leaks(job, "trained")
         keeper = _ModelKeeper()
         if not job.ranks.sharded:  # a shard is not a usable model

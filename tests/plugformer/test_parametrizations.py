@@ -310,9 +310,9 @@ def test_an_architectures_width_option_grows_too(registry):
     class Adapted(registry["architecture"]["decoder_only"].cls):
         width_options = ("rank",)
 
-        def __init__(self, dim: int, embedding, stacks, head, *, rank: int = 8):
+        def __init__(self, embedding, stacks, head, *, rank: int = 8):
             super().__init__(embedding, stacks, head)
-            self.down, self.spread = plugformer.Linear(rank, 4), nn.ConvTranspose1d(dim, 4, 3)
+            self.down, self.spread = plugformer.Linear(rank, 4), nn.ConvTranspose1d(rank, 4, 3)
 
     plugformer.register("architecture", "adapted", Adapted)
     growth = small(*MUP[:2], "dim=32", "architecture=adapted", "architecture.rank=32").construction.weight_growth
@@ -322,22 +322,33 @@ def test_an_architectures_width_option_grows_too(registry):
 @pytest.mark.parametrize(
     ("overrides", "key"),
     [
-        (["parametrization=mup", "dim=16,32"], "base_dim"),
-        ([*MUP[:2], "dim=16,32"], "base_heads"),
-        (["parametrization=completep", *MUP[1:], "depth=1,2"], "base_depth"),
+        ([*MUP[:2], "depth=1", "dim=16,32"], "base_heads"),
+        (["parametrization=completep", *MUP[1:], "task=reverse", "encoder.depth=3", "decoder.depth=1,2"], "base_depth"),
     ],
 )
 def test_a_sweep_over_a_size_with_no_base_is_refused(overrides, key, workplace):
+    def plan(*more):
+        return plugformer.ablate("task=copy", *overrides, *more, dry_run=True, quiet=True)
+
     with pytest.raises(plugformer.ConfigError, match=f"Set parametrization.{key}"):
-        plugformer.ablate("task=copy", *overrides, dry_run=True, quiet=True)
-    assert plugformer.ablate(
-        "task=copy", *overrides, f"parametrization.{key}=2", *MUP[2:], dry_run=True, quiet=True
-    ).arms
+        plan()
+    assert len(plan(f"parametrization.{key}=2").arms) == 2
 
 
-def test_a_run_says_when_it_has_no_base():
-    notes = job("task=copy", "parametrization=completep", "parametrization.base_dim=8").notes
-    assert len(notes) == 1 and "has no base_depth" in notes[0]
+@pytest.mark.parametrize(
+    ("overrides", "advice"),
+    [
+        (["parametrization=mup"], "add parametrization.base_dim=16"),
+        (["parametrization=completep", "parametrization.base_dim=8"], "add parametrization.base_depth=1"),
+    ],
+)
+def test_training_with_no_base_is_refused(overrides, advice, workplace):
+    run = (*TINY, "task=copy", "task.examples=2", "depth=1", "train.steps=1", *overrides, "out=a")
+    for workflow, more in ((plugformer.train, []), (plugformer.ablate, ["norm=rms,layer"])):
+        with pytest.raises(plugformer.ConfigError, match=advice):
+            workflow(*run, *more)
+    assert not (workplace / "a").exists()
+    assert plugformer.train(*run, advice.removeprefix("add "), quiet=True).result["status"] == "completed"
 
 
 def test_a_modifiers_width_option_grows_like_a_layers(registry):

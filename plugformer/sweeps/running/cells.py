@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from plugformer.composition.parametrize import refuse_unset_base
+from plugformer.composition.parametrize import refuse_unscaled_sizes
 from plugformer.composition.run import RUN_ROOTS, RunSpec
 from plugformer.composition.spec import ModelSpec, Tree
 from plugformer.composition.workspace import Workspace
@@ -19,7 +19,7 @@ from plugformer.sweeps.running.resources import Demand
 from plugformer.training import checks
 from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
-from plugformer.training.trainer import refuse_wrong_updates
+from plugformer.training.setup.mistakes import refuse_wrong_recipe, refuse_wrong_updates
 from plugformer.utils.storage import write_json
 
 LOCK_FILE = ".turn"
@@ -89,11 +89,12 @@ class Preparer:
         return job_in_folder(self.workspace.configure(overrides).for_model("train", *RUN_ROOTS), folder)
 
     def check(self, job: Job, name: str) -> CheckedJob:
-        """Refuse a model that leaks the future or would be updated wrongly, and estimate what its run needs of the machine."""
-        if job.run.pretrained is None:
-            refuse_unset_base(job.blueprint.spec, self._checked)
-            self._checked.add(job.blueprint.spec)
+        """Refuse a model that leaks the future or would be updated wrongly, and estimate what its run needs."""
+        refuse_wrong_recipe(job)
         refuse_wrong_updates(job)
+        if job.checks_updates and job.run.pretrained is None:
+            refuse_unscaled_sizes(job.blueprint.spec, self._checked)
+            self._checked.add(job.blueprint.spec)
         warning = None
         if (self.probe_all or checks.uses_plugin_parts(job)) and (crash := checks.probe_once(job, self._probed)):
             warning = f"The causality of {name} could not be probed: {reason_for(crash)}"

@@ -13,20 +13,19 @@ from plugformer.composition.run import RunSpec
 from plugformer.registry.catalog import Registry
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import whole
-from plugformer.training.optimisation.parameters import check_coverage, scale_groups, sort_parameters
+from plugformer.training.optimisation.parameters import scale_groups, sort_parameters
 from plugformer.training.optimisation.schedules import lr_factors, with_steps
 
 
 def create_optimizers(
     model: Model, run: RunSpec, lr: float, registry: Registry, stacked_matrices: bool = True
 ) -> list[torch.optim.Optimizer]:
-    """The run's optimizers, with their groups scaled by the parametrization. Refuses those that miss a parameter."""
+    """The run's optimizers, with their groups scaled by the parametrization."""
     choice, parameters = run.optimizer, sort_parameters(model)
     if not stacked_matrices:
         parameters = replace(parameters, stacked=[])
     maker = registry["optimizer"].find(choice.name).create(choice.options)
     optimizers: list[torch.optim.Optimizer] = maker.create(parameters, lr)
-    check_coverage(choice.name, optimizers, parameters)
     scale_groups(model, choice, maker, optimizers, registry)
     return optimizers
 

@@ -45,13 +45,14 @@ def sort_parameters(model: Model) -> Parameters:
     return groups
 
 
-def check_coverage(name: str, optimizers: list[torch.optim.Optimizer], parameters: Parameters) -> None:
+def check_coverage(model: Model, choice: Choice, optimizers: Sequence[torch.optim.Optimizer]) -> None:
     """Refuse optimizers that update a trainable parameter twice or never."""
     updates = Counter(id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
-    if odd := [each for each in parameters.named if each.parameter.requires_grad and updates[id(each.parameter)] != 1]:
+    times = {name: updates[id(parameter)] for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if odd := [name for name, count in times.items() if count != 1]:
         more = f", and {len(odd) - 1} more not exactly once" if len(odd) > 1 else ""
         raise PluginError(
-            f"optimizer={name} updates {odd[0].name} {updates[id(odd[0].parameter)]} times in a step{more}. "
+            f"optimizer={choice.name} updates {odd[0]} {times[odd[0]]} times in a step{more}. "
             "Its create() must give each of `hidden`, `outer` and `vectors` to one optimizer. "
             "To leave some untrained, use train.freeze."
         )

@@ -190,6 +190,8 @@ def test_a_printed_config_has_only_the_budget_that_counts(cli):
     assert " steps:" not in cli("train", "--cfg", "job", "train.tokens=1e6").out
 
 
-def test_a_budget_that_ends_within_the_warm_up_is_warned_of():
-    (note,) = job("task=copy", "train.tokens=2048", "train.warmup=200").notes
-    assert "2 steps, all within train.warmup=200" in note
+def test_a_budget_that_ends_within_the_warm_up_is_refused(workplace):
+    with pytest.raises(plugformer.ConfigError, match=r"2 steps, all within train\.warmup=2,"):
+        plugformer.train(
+            *TINY, "task=copy", "train.length=8", "train.batch_size=2", "train.tokens=32", "train.warmup=2"
+        )
