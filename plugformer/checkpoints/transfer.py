@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from plugformer.checkpoints.function_changes import function_changes
 from plugformer.components.architectures import Model
 from plugformer.components.weights import InitialisedLayer, tensors_of
 from plugformer.composition.spec import Tree
@@ -19,6 +20,8 @@ class Transfer:
     converted: dict[str, Conversion]
     new: tuple[str, ...]
     dropped: tuple[str, ...]
+    function_changes: tuple[str, ...] = ()
+    """The settings under which the kept weights compute something else, such as "heads=4 (was 2)"."""
 
     @classmethod
     def between(cls, old: Model, new: Model) -> "Transfer":
@@ -37,21 +40,26 @@ class Transfer:
         kept = tuple(name for name in after if name in alike and name not in converted)
         used = alike | {conversion.source for conversion in converted.values()}
         fresh = tuple(name for name in after if name not in alike and name not in converted)
-        return cls(kept, converted, fresh, tuple(name for name in before if name not in used))
+        dropped = tuple(name for name in before if name not in used)
+        return cls(kept, converted, fresh, dropped, function_changes(old, new))
 
     @property
     def changes(self) -> bool:
-        return bool(self.converted or self.new or self.dropped)
+        return bool(self.converted or self.new or self.dropped or self.function_changes)
 
     def to_data(self) -> Tree:
         converted = {name: conversion.how for name, conversion in self.converted.items()}
-        return {"kept": list(self.kept), "converted": converted, "new": list(self.new), "dropped": list(self.dropped)}
+        fates = {"kept": list(self.kept), "converted": converted, "new": list(self.new), "dropped": list(self.dropped)}
+        return fates | {"function_changes": list(self.function_changes)}
 
     def __str__(self) -> str:
-        counts = ", ".join(f"{len(names)} {fate}" for fate, names in self.to_data().items())
+        counts = ", ".join(f"{len(getattr(self, fate))} {fate}" for fate in ("kept", "converted", "new", "dropped"))
         converted = [f"{name} ({conversion.how})" for name, conversion in self.converted.items()]
         fates = {"converted": converted, "new, untrained": self.new, "dropped": self.dropped}
-        return "\n".join([counts, *(f"  {fate}: {name}" for fate, names in fates.items() for name in _grouped(names))])
+        lines = [f"{fate}: {name}" for fate, names in fates.items() for name in _grouped(names)]
+        if self.function_changes:
+            lines.append(f"the function changed, with {', '.join(self.function_changes)}")
+        return "\n  ".join([counts, *lines])
 
 
 def uses_init(transfer: Transfer, old: Model, new: Model) -> bool:

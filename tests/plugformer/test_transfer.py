@@ -33,9 +33,29 @@ def test_a_norm_swap_is_reported_and_can_be_trained(tmp_path, caplog):
     assert all(parameter.grad.abs().sum() > 0 for name, parameter in model.named_parameters() if "key.bias" not in name)
 
 
-def test_a_swap_without_weights_keeps_everything_and_says_nothing(swap, caplog):
-    _, new = swap([], "pattern=local", "backend=reference")
-    assert not new.transfer.changes and not caplog.text
+@pytest.mark.parametrize(
+    ("before", "overrides", "said"),
+    [
+        (["heads=2"], ["heads=4"], "heads=4 (was 2)"),
+        ([], ["activation=geglu"], "activation=geglu (was swiglu)"),
+        ([], ["positional=alibi"], "positional=alibi (was rope)"),
+        ([], ["positional.base=10"], "positional.base=10.0 (was 10000.0)"),
+        ([], ["layers.1.pattern=local", "layers.1.pattern.window=2"], "pattern=local (was full)"),
+        ([], ["loops=2"], "loops=2 (was 1)"),
+        ([], ["modifiers.soft_cap=true", "modifiers.soft_cap.cap=1"], "modifiers.soft_cap=true (was false)"),
+        (["attention=gqa"], ["attention=mha", "attention.scale=2"], "attention.scale=2.0 (was null)"),
+        ([], ["vocab_size=60", "head.cap=1"], "head.cap=1.0 (was null)"),
+        ([], ["backend=reference", "dropout=0.1", "attention.dropout=0.1", "max_length=99", "decoding=beam"], None),
+        ([], ["attention=gqa", "attention.kv_heads=4", "head.z_loss=0.1"], None),
+        (["feedforward=moe"], ["feedforward.balance=0.5"], None),
+    ],
+)
+def test_the_report_says_that_the_function_changed_exactly_when_the_logits_move(swap, caplog, before, overrides, said):
+    old, new = swap(before, *overrides)
+    moved = (new(tokens(2, 9)).logits[..., :50] - old(tokens(2, 9)).logits).abs().max() > 1e-3
+    assert moved == (said is not None) == new.transfer.changes == bool(caplog.text)
+    assert not new.transfer.new and not new.transfer.dropped
+    assert said is None or f"the function changed, with {said}" in caplog.text
 
 
 def test_grouping_takes_the_mean_of_consecutive_heads(swap):
@@ -59,7 +79,7 @@ def test_grouping_takes_the_mean_of_consecutive_heads(swap):
 )
 def test_conversions_that_lose_nothing_keep_the_outputs(swap, before, after):
     old, new = swap(before, *after)
-    assert new.transfer.converted and not new.transfer.new and not new.transfer.dropped
+    assert new.transfer.converted and not (new.transfer.new or new.transfer.dropped or new.transfer.function_changes)
     assert_close(new(tokens(2, 9)).logits[..., :50], old(tokens(2, 9)).logits)
 
 
