@@ -92,8 +92,8 @@ def hooked(module: nn.Module, but: type | None = None) -> bool:
 
 
 def hooks_own_call(module: nn.Module) -> bool:
-    """Whether it has a forward hook or pre-hook, whatever its children have."""
-    return any(getattr(module, name, None) for name in HOOKS[:2])
+    """Whether it has a hook of its own, whatever its children have."""
+    return any(getattr(module, name, None) for name in HOOKS)
 
 
 def registries(module: nn.Module | None) -> list[dict[Any, Any]]:

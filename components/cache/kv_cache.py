@@ -12,11 +12,20 @@ from torch import Tensor
 
 from plugformer.components.cache.layouts import Cursor, FullBuffer, Keys, Layout, RingBuffer, writable
 from plugformer.components.inputs import Inputs, new_counters
+from plugformer.components.precision import autocast_dtype
 from plugformer.registry.contracts.attention import Shapes, Tensors
 from plugformer.registry.contracts.optional import Float32
 from plugformer.registry.contracts.pattern import Reach
 from plugformer.registry.contracts.sight import Span
 from plugformer.registry.errors import InputError
+
+KEPT_AS_BITS = {
+    **dict.fromkeys([torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz], torch.int8),
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+}
+"""PyTorch cannot scatter these types, so the cache holds their bits in integers of the same size."""
 
 
 class CachedLayer(Protocol):
@@ -40,9 +49,35 @@ class LayerCache:
     state: Tensors
     source: Tensors
     """Cross-attention's keys and values, filled by the first call."""
+    float32: tuple[str, ...]
+    """The names in `history` whose shapes are marked `Float32`."""
 
     def store(self, name: str, value: Tensor) -> None:
+        if not value.is_floating_point() or value.dtype == torch.float64:  # the usual type might round it
+            self.state[name] = self.state[name].to(value.dtype)
         writable(self.state, name).copy_(value)
+
+    def join(self, keys: Keys, name: str, new: Tensor) -> Tensor:
+        """Add a chunk's tensor to the history, and return that tensor for all of `keys`."""
+        if new.dtype in KEPT_AS_BITS:
+            return self.join(keys, name, new.view(KEPT_AS_BITS[new.dtype])).view(new.dtype)
+        self._keep_type(name, new)
+        seen = keys.join(self.history, name, new)
+        return seen.to(new.dtype) if seen.shape[3] == 1 else seen  # width 1 is kept in float32 or better
+
+    def _keep_type(self, name: str, new: Tensor) -> None:
+        """Give a tensor of the history the type of what is written to it, such as int8 for quantised keys.
+
+        Under autocast, float32 is cached in the type that attention will use. A `Float32` shape is never narrowed.
+        """
+        kept = self.history[name].dtype
+        if new.dtype == kept:
+            return
+        autocast = autocast_dtype(new.device)
+        follows_autocast = autocast is not None and new.dtype in (autocast, torch.float32)
+        widened = name in self.float32 and new.is_floating_point() and new.dtype.itemsize < kept.itemsize
+        if not (follows_autocast or widened):
+            self.history[name] = self.history[name].to(new.dtype)
 
     def keep_source(self, projected: Tensors) -> None:
         self.source.update({name: tensor.contiguous() for name, tensor in projected.items()})
@@ -246,7 +281,8 @@ class Cache:
                 slots = self.layouts[index].slots
                 history = {name: self._zeros(shape, shape[0], slots, shape[1]) for name, shape in shapes.items()}
             state = {name: self._zeros(shape, *shape) for name, shape in wiring.state().items()}
-            self.layers.append(LayerCache(index, history, state, {}))
+            float32 = tuple(name for name, shape in shapes.items() if isinstance(shape, Float32))
+            self.layers.append(LayerCache(index, history, state, {}, float32))
 
     def _zeros(self, declared: tuple[int, ...], *shape: int) -> Tensor:
         return torch.zeros(self.batch_size, *shape, device=self.device, dtype=stored_dtype(declared, self.dtype))

@@ -1,8 +1,7 @@
 """The contexts of self-attention and cross-attention, which differ in where their keys come from."""
 
 import operator
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,8 +15,9 @@ from plugformer.components.model.layer_context import LayerContext
 from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.positional import Rotation
+from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
-from plugformer.registry.errors import ConfigError, PluginError, PluginWarning
+from plugformer.registry.errors import ConfigError, PluginError
 
 
 @dataclass(frozen=True)
@@ -62,17 +62,13 @@ class SelfContext(LayerContext):
     def rotate(self, x: Tensor) -> Tensor:
         return x if self.rotation is None else self.rotation(x)
 
-    def check_heads(self, count: int) -> None:
-        heads = self.wiring.attention.heads
-        if self.wiring.bias is None or heads is None or torch.compiler.is_compiling():
-            return
-        if count != heads.query:
-            warnings.warn(
-                f"{type(self.wiring.attention).__name__} declares {heads.query} heads and attends with {count}, so "
-                f"each call gets the positional bias of heads 0 to {count - 1}. Attend with all of them at once.",
-                PluginWarning,
-                stacklevel=2,
-            )
+    def reader_of_heads(self, mods: Sequence[ScoreMod], query: Tensor) -> str | None:
+        if (positional := self.sight().positional) is not None:
+            first = torch.zeros(1, 1, 1, 1, dtype=torch.long, device=query.device)
+            two_heads = torch.cat([first, first], 1)
+            if positional.bias(two_heads, first, first).numel() > 1:
+                return f"the positional bias ({type(self.wiring.bias).__name__})"
+        return super().reader_of_heads(mods, query)
 
     def scores(self, query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
         if self.cache is not None and self.wiring.plain_attend and self.wiring.pattern is not None:
@@ -110,9 +106,7 @@ class SelfContext(LayerContext):
             raise PluginError(f"{who} recalls {list(new)}, but its history() declares {declared}. {fix}.")
         if self.layout != self.cache.layout:
             raise ConfigError(self._unaligned())
-        seen = {name: self.keys.join(self.cache.history, prefix + name, tensor) for name, tensor in new.items()}
-        # Tensors of width 1 are always cached in float32 or better, so cast them back to the caller's type.
-        return {name: t.to(new[name].dtype) if t.shape[3] == 1 else t for name, t in seen.items()}
+        return {name: self.cache.join(self.keys, prefix + name, tensor) for name, tensor in new.items()}
 
     def _unaligned(self) -> str:
         return (

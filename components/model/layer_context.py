@@ -11,7 +11,7 @@ from torch import Tensor
 from plugformer.components.cache.kv_cache import LayerCache, stored_dtype
 from plugformer.components.kernels.dense_attention import gqa_matmul, largest_score, unmasked_scores
 from plugformer.components.model.forward_pass import Pass, for_later_layers
-from plugformer.components.model.score_mods import combined
+from plugformer.components.model.score_mods import combined, reads_head
 from plugformer.components.model.wiring import Wiring
 from plugformer.components.precision import autocast_dtype, without_autocast
 from plugformer.components.scans import choose_scan, prepared
@@ -21,7 +21,7 @@ from plugformer.registry.contracts.optional import Counting, Stateful, Tensors
 from plugformer.registry.contracts.scan import Recurrence
 from plugformer.registry.contracts.score_mod import Rule, ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
-from plugformer.registry.errors import BackendError, PluginError
+from plugformer.registry.errors import BackendError, ConfigError, PluginError
 
 DENSE_SCORES = "scores: the whole matrix"
 """What `Output.kernels` shows for a layer that calls `scores`, whatever the backend."""
@@ -60,8 +60,11 @@ class LayerContext(Context):
         """Those of the layer's modifiers."""
         return []
 
-    def check_heads(self, count: int) -> None:
-        """Check a request's number of query heads. A positional bias assumes that one call has all of the layer's."""
+    def reader_of_heads(self, mods: Sequence[ScoreMod], query: Tensor) -> str | None:
+        """What goes by a head's number in this layer, if anything does. It needs all the heads in one call."""
+        heads = getattr(self.owner, "heads", None)
+        some_of_them = isinstance(heads, Heads) and query.shape[1] < heads.query
+        return "its score_mod" if some_of_them and any(reads_head(mod, query.device) for mod in mods) else None
 
     def attend(
         self,
@@ -223,13 +226,19 @@ class LayerContext(Context):
         return_lse: bool = False,
     ) -> Request:
         sight = self.sight()
-        self.check_heads(query.shape[1])
         if key.shape[2] != sight.keys.length:
             raise PluginError(
                 f"{self.path} attends over {key.shape[2]} keys where {sight.keys.length} are in view. "
                 "Get keys and values from context.recall, which adds the cached ones."
             )
         attention = self.wiring.attention if self.slot == "attention" else self.wiring.cross_attention
+        declared = self.wiring.heads if attention is None or attention.heads is None else attention.heads.query
+        if (count := query.shape[1]) != declared and (reader := self.reader_of_heads(mods, query)) is not None:
+            raise ConfigError(
+                f"{type(attention).__name__} in {self.path} attends with {count} heads at a time and has {declared}, "
+                f"so {reader} would take those of each call for heads 0 to {count - 1}. Attend with all of them at "
+                "once, set its `heads` to those of one call, or pass each head's numbers in query_data."
+            )
         return Request(
             sight=sight,
             batch=query.shape[0],

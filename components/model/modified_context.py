@@ -1,6 +1,6 @@
 """The context of a layer that has modifiers. It applies them around the attention's own calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from plugformer.components.cache.kv_cache import LayerCache
 from plugformer.components.cache.layouts import Keys
 from plugformer.components.model.context import SelfContext
 from plugformer.components.model.forward_pass import Pass
+from plugformer.components.model.hooks import method_with_hooks
 from plugformer.components.model.wiring import Attached, Wiring
 from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.positional import Rotation
@@ -65,20 +66,16 @@ class ModifiedContext(SelfContext):
             self.reached.append("scores")
             self.mods = []
             for attached in self._changing("scores"):
-                mod = attached.modifier.modify_scores(self._input(), self._for(attached))
+                mod = method_with_hooks(attached.modifier, "modify_scores")(self._input(), self._for(attached))
                 if not isinstance(mod, ScoreMod):
                     raise PluginError(f"modify_scores of modifiers.{attached.name} must return a plugformer.ScoreMod.")
                 self.mods.append(mod)
         return self.mods
 
-    def check_heads(self, count: int) -> None:
-        heads = self.wiring.attention.heads
-        if heads is not None and count != heads.query and self.modified & {"scores", "output"}:
-            raise ConfigError(
-                f"{self.path} attends with {count} heads, and its modifiers were made for the {heads.query} that its "
-                "`heads` declares. Declare the number in one call, or attend with all of them at once."
-            )
-        super().check_heads(count)
+    def reader_of_heads(self, mods: Sequence[ScoreMod], query: Tensor) -> str | None:
+        if made_for_all := self._changing("scores") + self._changing("output"):
+            return f"modifiers.{made_for_all[0].name}"
+        return super().reader_of_heads(mods, query)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, *, return_lse: bool = False, **options: Any) -> Any:
         per_softmax = [attached for attached in self._changing("output") if attached.modifier.needs_lse]
@@ -117,7 +114,8 @@ class ModifiedContext(SelfContext):
         return out
 
     def _call(self, attached: Attached, stage: str, tensor: Tensor, *more: Tensor | None) -> Tensor:
-        changed = getattr(attached.modifier, f"modify_{stage}")(tensor, *more, self._input(), self._for(attached))
+        modify = method_with_hooks(attached.modifier, f"modify_{stage}")
+        changed = modify(tensor, *more, self._input(), self._for(attached))
         if not isinstance(changed, Tensor) or changed.shape != tensor.shape:
             found = list(changed.shape) if isinstance(changed, Tensor) else changed
             raise PluginError(

@@ -43,6 +43,20 @@ def combined(mods: Sequence[ScoreMod], sight: Sight, query: Tensor, key: Tensor,
     return replace(whole, captures_gradients=trial.requires_grad)
 
 
+def reads_head(mod: ScoreMod, device: torch.device) -> bool:
+    """Whether the rule looks up `query["head"]`. It is tried on one pair, with that entry left out."""
+    zero = torch.zeros(1, 1, 1, 1, dtype=torch.long, device=device)
+    query, key = (
+        {"position": zero} | {name: tensor.flatten()[0].view_as(zero) for name, tensor in data.items()}
+        for data in (mod.query_data, mod.key_data)
+    )
+    try:
+        mod.rule(zero.float(), query, key)
+    except KeyError as missing:
+        return missing.args == ("head",)
+    return False
+
+
 def _own(data: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): t for name, t in data.items() if name in GIVEN or name.startswith(prefix)}
 

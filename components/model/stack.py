@@ -1,25 +1,24 @@
 """A stack of layers: an encoder or a decoder."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate
 from plugformer.components.model.context import CrossContext, SelfContext
 from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
+from plugformer.components.model.hooks import with_hooks
 from plugformer.components.model.modified_context import ModifiedContext
 from plugformer.components.model.wiring import Wiring, rewired
 from plugformer.components.modes import left_to_device, readable
-from plugformer.components.torch_internals import assert_on_device, hooks_own_call
+from plugformer.components.torch_internals import assert_on_device
 from plugformer.registry.contracts.parts import Block
 from plugformer.registry.contracts.positional import Positional, Rotation
 from plugformer.registry.contracts.sight import Span
-from plugformer.registry.errors import ConfigError, InputError, PluginWarning
+from plugformer.registry.errors import ConfigError, InputError
 
 
 class Stack(nn.Module):
@@ -62,8 +61,6 @@ class Stack(nn.Module):
         if inputs.marks is not None and not self.reads_marks:
             raise InputError("global_mask would do nothing: no layer's pattern reads it. Use pattern=longformer.")
         self.rewire()
-        if not torch.compiler.is_compiling() and (cache is None or not cache.started):
-            self._warn_of_idle_hooks()
         if cache is not None:
             inputs = cache.continued(inputs, x)
         span, counters = locate(inputs, x, None if cache is None else cache.counters)
@@ -71,7 +68,7 @@ class Stack(nn.Module):
         keys = [] if cache is None else cache.admit(inputs, span, counters)
 
         for positional in self.embedders:
-            x = positional.embed(x, span.positions)
+            x = with_hooks(positional).embed(x, span.positions)
         x = self.dropout(self.input_norm(x))
         shared = Pass(
             x=x,
@@ -86,7 +83,7 @@ class Stack(nn.Module):
         layers = [*self.layers] * self.loops
         for index, (layer, wiring) in enumerate(zip(layers, self.visits, strict=True)):
             if wiring.rotation is not None and wiring.group not in rotations:
-                rotations[wiring.group] = wiring.rotation.rotation(span.positions)
+                rotations[wiring.group] = with_hooks(wiring.rotation).rotation(span.positions)
             state = None if cache is None else cache.layers[index]
             layer_keys = None if state is None or state.layout is None else keys[state.layout]
             context_class = ModifiedContext if wiring.modifiers else SelfContext
@@ -115,15 +112,6 @@ class Stack(nn.Module):
             for wirings in (self.wirings, self.visits):
                 wirings[:] = [rewired(wiring, self.layers[wiring.index]) for wiring in wirings]
             self.keeps_recalled = not all(wiring.plain_attend for wiring in self.wirings)
-
-    def _warn_of_idle_hooks(self) -> None:
-        for part in (*self.wired.values(), *(each.modifier for wiring in self.wirings for each in wiring.modifiers)):
-            if hooks_own_call(part) and next(part.parameters(recurse=False), None) is not None:
-                message = (
-                    f"The hook on {type(part).__name__} never fires, and so pruning does not work there either: a "
-                    "positional or a modifier is used through its methods. torch.nn.utils.parametrize does work."
-                )
-                warnings.warn(message, PluginWarning, stacklevel=2)
 
     def _follow_positionals(self) -> None:
         new: dict[Any, Any] = {part: self.positionals[name] for name, part in self.wired.items()}

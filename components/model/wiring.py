@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from plugformer.components.cache.layouts import RingBuffer
+from plugformer.components.model.hooks import with_hooks
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
 from plugformer.registry.contracts.modifier import Modifier
@@ -38,6 +39,8 @@ class Wiring:
     """None when it excludes nothing."""
     rotation: Positional | None
     bias: Positional | None
+    heads: int
+    """How many heads the positional was made for."""
     backend: Backend
     backend_name: str
     group: int
@@ -58,7 +61,8 @@ class Wiring:
         return self.path.rpartition(".")[2].partition("#")[0]
 
     def sight(self, queries: Span, keys: Span, offset: int | None, counted: bool) -> Sight:
-        return Sight(queries, keys, self.causal, self.pattern, self.bias, offset, counted)
+        bias = None if self.bias is None else with_hooks(self.bias)
+        return Sight(queries, keys, self.causal, self.pattern, bias, offset, counted)
 
     def history(self) -> Shapes:
         """All that the layer caches per token. Width-1 tensors are kept in float32: they are small, and often sums."""

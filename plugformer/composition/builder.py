@@ -207,6 +207,7 @@ class StackBuilder:
             pattern=pattern,
             rotation=rotation,
             bias=bias,
+            heads=heads,
             backend=builder.backend(spec.backend),
             backend_name=spec.backend.name,
             group=group,

@@ -60,7 +60,8 @@ class Context(ABC):
 
         `project` maps [batch, length, dim] to a dictionary of [batch, heads, length, width] tensors. In self-attention
         it is applied to `x`, and the result is appended to the cache. In cross-attention it is applied once, to the
-        encoder's output. A tensor of width 1, such as a running sum, is cached in float32 or better.
+        encoder's output. A tensor keeps its type in the cache, such as int8, except that autocast applies. One of
+        floats and of width 1, such as a running sum, is cached in float32 or better.
         """
 
     @abstractmethod

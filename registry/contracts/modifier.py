@@ -1,6 +1,6 @@
 """The modifier contract: one change to softmax attention."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -52,6 +52,10 @@ class Modifier(nn.Module, Stateful):
     def history(self) -> Shapes:
         """The (heads, width) of each tensor that it caches per token, through `Context.recall`."""
         return {}
+
+    def forward(self, *arguments: Any, method: str) -> Any:
+        """For the framework: one of the `modify_` methods as a call of the module, so that its hooks run."""
+        return getattr(self, method)(*arguments)
 
     @classmethod
     def changes(cls) -> frozenset[str]:

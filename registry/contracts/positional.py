@@ -48,6 +48,14 @@ class Positional(nn.Module):
         """Return True if `bias` calls a module, which keeps it out of compiled GPU kernels."""
         return False
 
+    def forward(self, *arguments: Tensor, method: str) -> Tensor:
+        """For the framework: `embed`, `rotate` or `bias` as a call of the module, so that its hooks run."""
+        if method == "rotate":  # a subclass may define `rotation` alone
+            x, positions = arguments
+            return self.rotation(positions)(x)
+        out: Tensor = getattr(self, method)(*arguments)
+        return out
+
     @classmethod
     def provides(cls) -> frozenset[str]:
         """For the framework: which of "embedding", "rotation" and "bias" this class defines."""

@@ -104,3 +104,49 @@ def test_a_copied_cache_branches_off():
 def test_an_encoder_has_no_cache():
     with pytest.raises(plugformer.ConfigError, match="needs a causal model"):
         small("architecture=encoder_only").new_cache(1, 8)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("overrides", [(), LOCAL])
+@pytest.mark.parametrize(
+    "dtype", [torch.int8, torch.bool, torch.int64, torch.uint16, torch.float8_e4m3fn, torch.float16, torch.float64]
+)
+def test_a_history_keeps_its_type(registry, dtype, overrides):
+    class Quantised(plugformer.SoftmaxAttention):
+        graph_safe = True
+
+        def keys_and_values(self, x, context):
+            def project(x):
+                return {name: (4 * t.abs()).round().to(dtype) for name, t in self.project(x, context).items()}
+
+            seen = context.recall(x, project)
+            assert {tensor.dtype for tensor in seen.values()} == {dtype}
+            return {name: tensor.to(x.dtype) / 4 for name, tensor in seen.items()}
+
+    plugformer.register("attention", "quantised", Quantised)
+    model, x = small("attention=quantised", *overrides), tokens(2, 12)
+    cache, usual = model.new_cache(2, 12), small(*overrides).new_cache(2, 12)
+    first = model(x[:, :7], cache=cache).logits
+    cache.reorder([1, 0])
+    rest = torch.cat([model(chunk, cache=cache).logits for chunk in x.flip(0)[:, 7:].split([1, 4], 1)], 1)
+    assert_close(torch.cat([first, rest.flip(0)], 1), model(x).logits)
+    assert cache.nbytes == usual.nbytes // 4 * dtype.itemsize
+
+
+@torch.no_grad()
+def test_a_state_of_whole_numbers_is_not_rounded(registry):
+    class Hashes(plugformer.Attention):
+        uses = frozenset()
+
+        def state(self):
+            return {"total": (1,)}
+
+        def forward(self, x, context):
+            totals = context.load()["total"].long() + (context.tokens + 2**40).cumsum(1)
+            context.store(total=totals[:, -1:])
+            return x * (totals % 7)[..., None]
+
+    plugformer.register("attention", "hashes", Hashes)
+    model, x = small("attention=hashes", "positional=none"), tokens(2, 6)
+    cache = model.new_cache(2, 6)
+    assert_close(torch.cat([model(chunk, cache=cache).logits for chunk in x.split(2, 1)], 1), model(x).logits)

@@ -208,17 +208,55 @@ def test_an_attention_that_attends_twice_has_its_one_result_modified_or_is_refus
     assert_close(seen[0].view(5, 4, 8).norm(dim=-1), torch.ones(5, 4))
 
 
-def test_attending_with_some_of_the_heads_is_not_passed_over_in_silence():
-    class Halves(plugformer.SoftmaxAttention):
-        def mix_values(self, *arguments):
-            *tensors, context = arguments
-            return torch.cat([context.attend(*(t[:, half::2] for t in tensors)) for half in (0, 1)], 1)
+class Halves(plugformer.SoftmaxAttention):
+    """Attends with half of the heads at a time."""
 
+    def __init__(self, dim, heads, *, reads: str = "nothing"):
+        super().__init__(dim, heads)
+        self.reads = reads
+
+    def mix_values(self, query, key, value, context):
+        outs = []
+        for half in (slice(0, 2), slice(2, 4)):
+            data = {"slope": torch.arange(4.0)[None, half, None]}
+            rule = {"score_mod": lambda score, q, k: score - q[self.reads] * k["position"], "query_data": data}
+            given = {} if self.reads == "nothing" else rule
+            outs.append(context.attend(query[:, half], key[:, half], value[:, half], **given))
+        return torch.cat(outs, 1)
+
+
+@pytest.mark.parametrize(
+    ("company", "said"),
+    [
+        ("positional=alibi", "the positional bias .ALiBi."),
+        ("positional=t5", "the positional bias .T5Bias."),
+        ("modifiers.sinks=true", "modifiers.sinks"),
+        ("attention.reads=head", "its score_mod"),
+    ],
+)
+def test_attending_with_some_of_the_heads_is_refused_where_a_heads_number_matters(company, said):
     plugformer.register("attention", "halves", Halves)
-    with pytest.warns(plugformer.PluginWarning, match="declares 4 heads and attends with 2"):
-        small("attention=halves", "positional=alibi")(tokens(1, 5))
-    with pytest.raises(plugformer.ConfigError, match="attends with 2 heads"):
-        small("attention=halves", "modifiers.sinks=true")(tokens(1, 5))
+    with pytest.raises(plugformer.ConfigError, match=f"Halves .* 2 heads at a time and has 4, so {said}"):
+        small("attention=halves", company)(tokens(1, 5))
+
+
+def test_attending_with_some_of_the_heads_is_right_where_it_does_not():
+    class Distance(plugformer.Positional):
+        def bias(self, head, query, key):
+            return -(query - key).abs().float()
+
+    class ByHead(plugformer.Positional):
+        def bias(self, head, query, key):
+            return -(head * key).float()
+
+    for name, cls in (("distance", Distance), ("by_head", ByHead)):
+        plugformer.register("positional", name, cls)
+    plugformer.register("attention", "halves", Halves)
+    for halves, whole in (
+        (["positional=distance"], "positional=distance"),
+        (["positional=none", "attention.reads=slope"], "positional=by_head"),
+    ):
+        assert_close(small("attention=halves", *halves)(tokens(1, 5)).logits, small(whole)(tokens(1, 5)).logits)
 
 
 def test_one_for_queries_and_keys_is_told_where_keys_are_borrowed(cli):

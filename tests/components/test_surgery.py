@@ -310,11 +310,32 @@ def test_an_output_that_is_taken_apart_and_rebuilt_keeps_its_counts(registry):
     assert out.counts[0][1]["load"].sum(1).tolist() == [5, 5, 5]
 
 
-def test_a_hook_that_cannot_fire_is_warned_of(ideas):
-    model = small("modifiers.sinks=true")
-    prune.l1_unstructured(model.decoder.layers[1].attention.modifiers.sinks, "logits", 0.5)
-    with pytest.warns(plugformer.PluginWarning, match="hook on Sinks never fires"):
-        model(tokens(1, 3))
+@pytest.mark.parametrize("length", [6, TILED])
+@pytest.mark.parametrize(
+    ("part", "path", "undo", "without"),
+    [
+        ("positional=learned", "positionals.learned", lambda m, given, out: given[0], "positional=none"),
+        ("positional=rope", "positionals.rope", lambda m, given, out: given[0], "positional=none"),
+        ("positional=alibi", "positionals.alibi", lambda m, given, out: 0 * out, "positional=none"),
+        ("modifiers.output_gate=true", "layers.0.attention.modifiers.output_gate", lambda m, given, out: given[0], ""),
+    ],
+)
+def test_a_hook_on_a_positional_or_a_modifier_can_undo_it(part, path, undo, without, length):
+    model, plain = (small("depth=1", "max_length=300", *keys.split()) for keys in (part, without))
+    plain.load_state_dict(model.state_dict(), strict=False)
+    model.decoder.get_submodule(path).register_forward_hook(undo)
+    assert_close(model(tokens(1, length)).logits, plain(tokens(1, length)).logits)
+    assert model.generate([PROMPT], 20)[0].tokens == greedy_by_full_passes(plain, PROMPT, 20)
+
+
+def test_a_modifiers_own_weight_can_be_pruned():
+    model, expected, x = small("modifiers.sinks=true"), small("modifiers.sinks=true"), tokens(1, 5)
+    sinks, its_twin = (each.decoder.layers[1].attention.modifiers.sinks for each in (model, expected))
+    prune.l1_unstructured(sinks, "logits", 0.5)
+    with torch.no_grad():
+        its_twin.logits.copy_(2 * sinks.logits)
+        sinks.logits_orig.mul_(2)  # as an update would. Only the pruning's hook carries this over to `logits`.
+    assert_close(model(x).logits, expected(x).logits)
 
 
 @pytest.mark.parametrize("overrides", [(), ("model=gpt2",), ("positional=t5",), ("pattern=local", "pattern.window=3")])

@@ -33,7 +33,7 @@ def every_part(folder):
 
 
 def layers_with_weights(model):
-    """By path. A module with no `forward`, such as a positional, is never called in any model."""
+    """By path. A container, such as a ParameterList, is never called in any model."""
     own = {path: m for path, m in model.named_modules() if next(m.parameters(recurse=False), None) is not None}
     return {path: m for path, m in own.items() if type(m).forward is not nn.Module.forward}
 

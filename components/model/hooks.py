@@ -1,0 +1,50 @@
+"""Hooks on positionals and modifiers. Those are used through their methods, where PyTorch would run no hook."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from plugformer.components.torch_internals import hooks_own_call
+from plugformer.registry.contracts.modifier import Modifier
+from plugformer.registry.contracts.positional import Positional
+
+
+def method_with_hooks(modifier: Modifier, method: str) -> Callable[..., Any]:
+    """One of a modifier's methods. If the modifier is hooked, the call goes through its `forward`."""
+    return partial(modifier, method=method) if _has_idle_hooks(modifier, Modifier) else getattr(modifier, method)
+
+
+def with_hooks(positional: Positional) -> Positional:
+    """The positional itself or, if it is hooked, a stand-in whose calls go through its `forward`."""
+    return HookedPositional(positional) if _has_idle_hooks(positional, Positional) else positional
+
+
+def _has_idle_hooks(part: Positional | Modifier, contract: type[Positional | Modifier]) -> bool:
+    """A part with a `forward` of its own calls itself, and so runs its hooks."""
+    return hooks_own_call(part) and type(part).forward is contract.forward
+
+
+class HookedPositional(Positional):
+    """It is never `relative`, since a hook may treat each position in its own way."""
+
+    def __init__(self, positional: Positional) -> None:
+        super().__init__()
+        self.positional = positional
+
+    def embed(self, x: Tensor, positions: Tensor) -> Tensor:
+        return self._call("embed", x, positions)
+
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        return self._call("rotate", x, positions)
+
+    def bias(self, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return self._call("bias", head, query, key)
+
+    def calls_layers(self) -> bool:
+        return True
+
+    def _call(self, method: str, *arguments: Tensor) -> Tensor:
+        out: Tensor = self.positional(*arguments, method=method)
+        return out
