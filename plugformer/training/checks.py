@@ -27,7 +27,11 @@ PROBE_ROWS, PROBE_LENGTH, PROBE_VOCABULARY = 2, 512, 1024
 
 def uses_plugin_parts(job: Job) -> bool:
     """Whether the model holds a plugin's part. The test suite already shows that the bundled parts are causal."""
-    return bool(plugins_used(job.blueprint.spec.choices(), job.config.registry))
+    return has_plugin_parts(job.blueprint)
+
+
+def has_plugin_parts(blueprint: Blueprint) -> bool:
+    return bool(plugins_used(blueprint.spec.choices(), blueprint.registry))
 
 
 def refuse_leaks(job: Job, action: str) -> None:
@@ -41,7 +45,7 @@ def refuse_leaks(job: Job, action: str) -> None:
 
 def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
     """Probe a model unless an equal one is in `passed`. A crash is returned, and its run will then report it."""
-    if (spec := _spec_to_probe(job)) not in passed:
+    if (spec := _spec_to_probe(job.blueprint)) not in passed:
         try:
             probe(job)
         except PlugformerError:
@@ -53,33 +57,38 @@ def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
 
 
 def probe(job: Job) -> None:
+    length = max((job.run.train.length, *job.run.eval.lengths))
+    probe_model(job.blueprint, job.hardware, length, trains=bool(job.run.train.steps))
+
+
+def probe_model(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool) -> None:
     """Refuse a model whose predictions move with later tokens or with other rows, in evaluation or in training."""
-    outline = job.blueprint.outline()
+    outline = blueprint.outline()
     if not (outline.causal and outline.head.predicts_tokens):
         return
-    spec, device = _spec_to_probe(job), job.hardware.device
+    spec, device = _spec_to_probe(blueprint), hardware.device
     limits = [stack.limit for stack in outline.stacks if stack.limit is not None]
-    shape = PROBE_ROWS, min(PROBE_LENGTH, *limits, max((job.run.train.length, *job.run.eval.lengths)))
+    shape = PROBE_ROWS, min(PROBE_LENGTH, *limits, length)
     with stream("causality"), torch.no_grad():
-        model = Blueprint(spec, job.blueprint.registry).create()
+        model = Blueprint(spec, blueprint.registry).create()
         perturb_weights(model)
         tokens = torch.randint(spec.vocab_size, shape).to(device)
         other_tokens = (tokens + torch.randint(1, max(2, spec.vocab_size), shape).to(device)) % spec.vocab_size
     model.to(device)
     # Float32 shows the smallest leaks, but some GPU kernels run only in half precision.
-    dtype = job.hardware.dtype if job.hardware.cuda else torch.float32
-    for training in (False, True) if job.run.train.steps else (False,):
+    dtype = hardware.dtype if hardware.cuda else torch.float32
+    for training in (False, True) if trains else (False,):
         if leak := find_leak(model, tokens, other_tokens, dtype, training):
             raise ConfigError(_leak_message(leak))
 
 
-def _spec_to_probe(job: Job) -> ModelSpec:
+def _spec_to_probe(blueprint: Blueprint) -> ModelSpec:
     """A smaller model: each distinct layer once, since causal layers in sequence are causal, and a small vocabulary.
 
     A plugin's layers are all kept: they may differ by their place in the stack, or read what earlier ones left.
     """
-    spec = job.blueprint.spec
-    if uses_plugin_parts(job):
+    spec = blueprint.spec
+    if has_plugin_parts(blueprint):
         return spec
     if spec.vocab_size > PROBE_VOCABULARY:  # the settings for generation name tokens that it would lack
         start_token = None if spec.start_token is None else 0
