@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from plugformer.blueprint import create_model
+from plugformer.checkpoints.untrained import refuse_untrained_ends
 from plugformer.cli.shared import configs
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
@@ -75,6 +76,7 @@ def running_model(config: Config, command: str) -> Iterator[Model]:
     """The model on its device, with its precision in force."""
     hardware = Hardware.choose(config.run)
     model = load_trained(config, command, "device", "precision", "threads", "deterministic").to(hardware.device)
+    refuse_untrained_ends(model.transfer, config.run.pretrained)
     with hardware.computing():
         yield model
 

@@ -162,3 +162,12 @@ def test_images(cli, tmp_path):
 def test_mistakes(cli, model, arguments, message):
     model("BertForMaskedLM")
     assert message in cli(*arguments, status=2).err
+
+
+def test_a_head_that_was_never_trained_predicts_nothing(cli, model):
+    model("LlamaForCausalLM")
+    keys = "pretrained=model", "head=classifier", "head.labels=[bad,good]"
+    assert "model has no trained head." in cli("predict", *keys, "--prompt", "a", status=2).err
+    asked = "max_new_tokens=3", "--prompt", "a"
+    with_bias, plain = results(cli, "generate", "head.bias=true", *asked), results(cli, "generate", *asked)
+    assert with_bias[0]["tokens"] == plain[0]["tokens"]
