@@ -1,6 +1,7 @@
 """`python -m plugformer.harness`: the command of lm-evaluation-harness, with `--model plugformer` added to it."""
 
 import json
+import logging
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (the harness lists its own models only if it finds none)
@@ -8,11 +9,14 @@ import torch
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.registry import model_registry
 
-from plugformer.blueprint import create_model
+from plugformer.blueprint import Blueprint, create_model
+from plugformer.checkpoints.untrained import refuse_untrained_ends
 from plugformer.components.architectures import Model
 from plugformer.composition.overrides import quoted
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError, PlugformerError
+from plugformer.registry.warning_notes import recording_warnings
+from plugformer.training.checks import has_plugin_parts, probe_model
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.setup.harness import check_scorable, reading_length
 from plugformer.zero_shot.adapter import TOKENS_PER_PASS, Adapter
@@ -40,16 +44,16 @@ class HarnessModel(Adapter):
         if pretrained is None or (overrides and isinstance(pretrained, Model)):
             raise ConfigError("Name the model with pretrained=FOLDER or pretrained=HUB_ID. Overrides need one too.")
         texts = [f"{key}={quoted(v) if isinstance(v, str) else json.dumps(v)}" for key, v in overrides.items()]
-        config = Workspace.of(plugins=[plugin] if plugin else []).configure(texts)
-        if isinstance(pretrained, Model):
-            model, place = pretrained, torch.device(device or pretrained.device)
-        else:
-            config = config.for_model("the harness", "precision", "threads").using(pretrained=str(pretrained))
-            # The harness's command asks for cuda:0 by default, also where there is none.
-            place = torch.device(device or "cuda")
-            if not torch.cuda.is_available():
-                place = torch.device("cpu")
-            model = create_model(config).float()
+        with recording_warnings() as self.notes:
+            config = Workspace.of(plugins=[plugin] if plugin else []).configure(texts)
+            if isinstance(pretrained, Model):
+                model, place = pretrained, torch.device(device or pretrained.device)
+            else:
+                config = config.for_model("the harness", "precision", "threads").using(pretrained=str(pretrained))
+                # The harness's command asks for cuda:0 by default, also where there is none.
+                place = torch.device((device or "cuda") if torch.cuda.is_available() else "cpu")
+                model = create_model(config).float()
+                refuse_untrained_ends(model.transfer, pretrained)
         keys: dict[str, Any] = {"device": place.type, "train": {"steps": 0}, "eval": {"harness_length": max_length}}
         if dtype != "auto":
             keys["precision"] = dtype
@@ -59,7 +63,21 @@ class HarnessModel(Adapter):
         assert model.tokenizer is not None
 
         length = reading_length(run, model, start=model.lineage)
+        if has_plugin_parts(blueprint := Blueprint(model.spec, config.registry)):
+            try:
+                probe_model(blueprint, hardware, length, trains=False)
+            except ConfigError as error:
+                raise ConfigError(f"This model cannot be scored: {error}") from None
         super().__init__(model.to(place), model.tokenizer, length, hardware.computing, tokens_per_pass)
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness calls this after scoring, and stores it with the results."""
+        with recording_warnings(list(self.notes)) as notes:
+            if self.cut_prompts:
+                logging.getLogger("plugformer").warning(
+                    f"{self.cut_prompts:,} prompt(s) were beyond max_length={self.max_length}, and lost their start."
+                )
+        return {"max_length": self.max_length, "notes": notes}
 
 
 def main() -> None:

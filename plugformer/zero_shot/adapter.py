@@ -52,6 +52,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         # The harness takes an attribute called `tokenizer` for one of transformers'.
         self.model, self.vocabulary, self.max_length = model, tokenizer, length
         self.precision, self.tokens_per_pass, self._device = precision, tokens_per_pass, model.device
+        self.cut_prompts = 0
+        """How many prompts so far have lost their start."""
 
     @property
     def eot_token_id(self) -> int | None:
@@ -87,6 +89,8 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         return super().loglikelihood(requests, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **unused: Any) -> list[tuple[float, bool]]:
+        # The last token of a continuation is only a target.
+        self.cut_prompts += sum(len(context) + len(rest) - 1 > self.max_length for _, context, rest in requests)
         answers = self._scores([(context, continuation) for _, context, continuation in requests])
         for (texts, *_), answer in zip(requests, answers, strict=True):
             self.cache_hook.add_partial("loglikelihood", texts, answer)
@@ -116,7 +120,9 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         stops, max_new_tokens, decoding = generation_settings(settings)
         check_room(max_new_tokens, self.max_length)
         room = self.max_length - max_new_tokens
-        prompts = [self.tok_encode(text)[-room:] or [self.prefix_token_id] for text in contexts]
+        whole = [self.tok_encode(text) for text in contexts]
+        self.cut_prompts += sum(len(prompt) > room for prompt in whole)
+        prompts = [prompt[-room:] or [self.prefix_token_id] for prompt in whole]
         rows = max(1, 4 * self.tokens_per_pass // (max_new_tokens + max(map(len, prompts))))
         for first in range(0, len(prompts), rows):
             batch, stopping = prompts[first : first + rows], [_StopSequences(stops, self.vocabulary)]

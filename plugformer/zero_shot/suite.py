@@ -4,7 +4,6 @@ import difflib
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
-from functools import lru_cache
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -17,6 +16,7 @@ from plugformer.identity.hashing import tokens_digest
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError, PlugformerError, suggest
 from plugformer.registry.extras import require
+from plugformer.registry.warning_notes import cache_with_warnings
 from plugformer.zero_shot.likelihood import check_target
 
 FEW_SHOT_SEED = 1234
@@ -94,9 +94,8 @@ class Suite:
 
     def _prompt_lengths(self, tokenizer: Tokenizer) -> dict[str, list[int]]:
         """By task, the tokens that each request needs read. A tokenizer that cannot read the tasks is refused."""
-        if (
-            key := f"{tokenizer.choice} {tokens_digest(tokenizer)}"
-        ) not in self._lengths:  # a sweep's runs mostly share a tokenizer
+        key = f"{tokenizer.choice} {tokens_digest(tokenizer)}"  # a sweep's runs mostly share a tokenizer
+        if key not in self._lengths:
             lengths: dict[str, list[int]] = {}
             try:
                 for task, context, target, generated in self.requests:
@@ -131,7 +130,7 @@ def suite_for(settings: Eval) -> Suite | None:
     return load_suite(names, settings.harness_path, settings.harness_limit, settings.harness_shots)
 
 
-load_suite = lru_cache(maxsize=4)(Suite)
+load_suite = cache_with_warnings(maxsize=4)(Suite)
 """Cached, so that a sweep reads its tasks once; each command starts afresh."""
 
 

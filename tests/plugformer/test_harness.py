@@ -8,6 +8,7 @@ from pathlib import Path
 
 import datasets
 import pytest
+import torch
 from lm_eval import evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
@@ -201,3 +202,25 @@ def test_cut_prompts_are_counted_and_our_default_length_cuts_off_no_solved_examp
     for length, cut in ((30, True), (300, False)):
         run = trained(*keys, "eval.harness_shots=2", f"eval.harness_length={length}", f"out=at{length}")
         assert any("lose their start" in note for note in run.result["notes"]) == cut
+
+
+def test_the_harnesss_model_reports_its_warnings_and_cut_prompts(theirs):
+    ours = HarnessModel("llama", max_length=8, norm="layer")
+    ours.loglikelihood(requests(("1234567", "ab"), ("12345678", "ab")))  # these read 8 tokens and 9
+    ours.generate_until(requests(*((text, {"until": [], "max_gen_toks": 3}) for text in ("12345", "123456"))))
+    weights, cut = ours.get_model_info()["notes"]
+    assert weights.startswith("Weights from llama") and cut.startswith("2 prompt(s) were beyond max_length=8")
+
+
+class Centred(torch.nn.Module):
+    def forward(self, x):
+        return x - x.mean(1, keepdim=True)
+
+
+def test_the_harnesss_model_refuses_what_eval_does(registry):
+    trained("tokenizer=byte", "head.tied=true", "out=a")
+    plugformer.register("norm", "centred", Centred)
+    with pytest.raises(plugformer.ConfigError, match="cannot be scored: it leaks the future"):
+        HarnessModel("a", norm="centred")
+    with pytest.raises(plugformer.ConfigError, match=r"a has no trained head\."):
+        HarnessModel("a", **{"head.transform": True})
