@@ -22,7 +22,7 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import TrainingOnly
 from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, ConfigError
-from plugformer.verify.round_trip import check_round_trip
+from plugformer.verify.round_trip import check_round_trip, with_generation_as_set
 
 SHOWN = 4
 UNIMPORTANT = ("training", "dropout", "power_of_dim")
@@ -37,6 +37,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     registry["importer"].find(format, "format")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} is not an empty folder, and what it holds could be lost. Choose a new one.")
+    model = with_generation_as_set(model, registry)
     if model.spec.parametrization != STANDARD:
         check_round_trip(model, registry)
         model = folded(model, registry)

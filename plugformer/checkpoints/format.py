@@ -26,7 +26,7 @@ from plugformer.registry.discovery import installed
 from plugformer.registry.errors import CheckpointError, PlugformerError
 from plugformer.stored.formats import FORMAT, read_checkpoint
 from plugformer.utils.storage import flush, replacing, write_json
-from plugformer.verify.round_trip import check_round_trip
+from plugformer.verify.round_trip import check_round_trip, with_generation_as_set
 
 DESCRIPTION, WEIGHTS = "plugformer.json", "model.safetensors"
 
@@ -41,7 +41,7 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
         raise CheckpointError("Only a model from plugformer.build or plugformer.load can be saved.")
     registry = installed() if registry is None else registry
     check_round_trip(model, registry)
-    write_checkpoint(model, Path(folder), registry)
+    write_checkpoint(with_generation_as_set(model, registry), Path(folder), registry)
 
 
 def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:

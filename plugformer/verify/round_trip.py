@@ -1,7 +1,9 @@
 """The save-and-load round trip: is a model still what its spec describes, so that its checkpoint would load as it?"""
 
+import copy
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +12,9 @@ from torch import Tensor, nn
 from plugformer.components.architectures import Model
 from plugformer.components.multipliers import hooked_by_user
 from plugformer.components.weights import tensors_of
-from plugformer.composition.builder import assemble
+from plugformer.composition.builder import assemble, outline
+from plugformer.composition.resolve import resolve
+from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.optional import claim
 from plugformer.registry.errors import CheckpointError, PluginWarning
@@ -25,6 +29,10 @@ ADVICE = (
     "Undo the change or make it permanent (as prune.remove and merging a LoRA do), register it as a part and choose "
     "that by an override, or save the state_dict."
 )
+GENERATION_ADVICE = (
+    "A checkpoint would generate other text. Choose them by overrides, or pass them to generate in place of setting "
+    "them on the model."
+)
 
 
 def check_round_trip(model: Model, registry: Registry) -> None:
@@ -35,9 +43,28 @@ def check_round_trip(model: Model, registry: Registry) -> None:
     if with_hooks := [path or "the model" for path, module in model.named_modules() if hooked_by_user(module)]:
         message = f"The hook on {with_hooks[0]} is not saved. On a trial input, the model is the same without it."
         warnings.warn(message, PluginWarning, stacklevel=3)
-    if _generation_settings(model) != _generation_settings(rebuilt):
-        message = "The decoding and the processors are saved as the model was built, without the changes since."
-        warnings.warn(message, PluginWarning, stacklevel=3)
+
+
+def with_generation_as_set(model: Model, registry: Registry) -> Model:
+    """The model, or a copy whose spec has the decoding and the processors that were set since it was built."""
+    if _generation_settings(model) == _generation_settings(outline(model.spec, registry)):
+        return model
+    decoding = _choice_of(model.decoding, "decoding", registry)
+    processors = tuple(_choice_of(processor, "processor", registry) for processor in model.processors)
+    spec = resolve(replace(model.spec, decoding=decoding, processors=processors).to_data(), [], registry)
+    if _generation_settings(model) != _generation_settings(outline(spec, registry)):
+        raise CheckpointError(f"No overrides give the decoding and processors as they are set. {GENERATION_ADVICE}")
+    changed = copy.copy(model)
+    changed.spec = replace(model.spec, decoding=spec.decoding, processors=spec.processors)
+    return changed
+
+
+def _choice_of(part: object, kind: str, registry: Registry) -> Choice:
+    """The registered name of a part, with the options that it keeps as attributes."""
+    for name, entry in registry[kind].items():
+        if entry.cls is type(part) and all(hasattr(part, key) for key in entry.options):
+            return Choice(name, tuple(entry.check({key: getattr(part, key) for key in entry.options}, kind).items()))
+    raise CheckpointError(f"The {kind} {type(part).__name__} cannot be read back into settings. {GENERATION_ADVICE}")
 
 
 def rebuild(model: Model, registry: Registry) -> Model:

@@ -157,9 +157,26 @@ def test_the_proof_leaves_the_model_and_the_generator_as_they_were(dtype, tmp_pa
     assert [(id(p), p.requires_grad, p.dtype) for p in model.parameters()] == before[1]
 
 
-def test_weights_that_share_memory_are_saved_and_a_changed_decoder_is_warned_of(tmp_path):
-    model = small("decoding=sample")
-    model.head.output.weight.data, model.decoding.temperature = model.embedding.tokens.weight.data, 0.2
-    with pytest.warns(plugformer.PluginWarning, match="decoding and the processors are saved as the model was built"):
-        plugformer.save(model, tmp_path)
+def test_weights_that_share_memory_are_saved(tmp_path):
+    model = small()
+    model.head.output.weight.data = model.embedding.tokens.weight.data
+    plugformer.save(model, tmp_path)
     assert torch.equal(plugformer.load(tmp_path).head.output.weight, model.embedding.tokens.weight)
+
+
+def test_a_checkpoint_generates_as_the_model_was_set_to(tmp_path):
+    model = small("decoding=sample").eval()
+    model.decoding.temperature, model.processors = 0.2, [plugformer.component("processor", "no_repeat_ngram", size=1)]
+    plugformer.save(model, tmp_path)
+    loaded = plugformer.load(tmp_path)
+    assert (loaded.decoding.temperature, loaded.processors[0].size) == (0.2, 1)
+    assert loaded.generate([[1, 2]], 8, seed=0) == model.generate([[1, 2]], 8, seed=0)
+    plugformer.export(model, tmp_path / "export")
+    exported = json.loads((tmp_path / "export/generation_config.json").read_text())
+    assert (exported["temperature"], exported["no_repeat_ngram_size"]) == (0.2, 1)
+    model.processors *= 2  # overrides turn each on once
+    with pytest.raises(plugformer.CheckpointError, match="would generate other text"):
+        plugformer.save(model, tmp_path)
+    model.processors, model.decoding = [], plugformer.component("decoding", "speculative", temperature=0.5)
+    with pytest.raises(plugformer.CheckpointError, match="would generate other text"):
+        plugformer.save(model, tmp_path)
