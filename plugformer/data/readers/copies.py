@@ -43,11 +43,11 @@ def with_copies_together(examples: Sequence[Example], held: set[int], fields: tu
         return held
     sizes = Counter(keys)
     chosen = {keys[index] for index in held if sizes[keys[index]] == 1}
-    filled = len(chosen)
-    for key, size in sorted(sizes.items()):  # hashes are in random order
-        if filled < len(held) and 1 < size <= len(held) / 2:  # a larger group would swamp the validation set
+    places = len(held) - len(chosen)
+    for key in sorted(sizes.keys() - chosen, key=lambda key: (sizes[key] == 1, key)):  # hashes are in random order
+        if sizes[key] <= min(places, len(held) / 2):  # a larger group would swamp the validation set
             chosen.add(key)
-            filled += size
+            places -= sizes[key]
     chosen = chosen or {min(sizes, key=lambda key: (sizes[key], key))}
     return {index for index, key in enumerate(keys) if key in chosen}
 

@@ -67,7 +67,7 @@ class Csv(Records):
         for path in side.files:
             if (path, fields) not in self._layouts:  # it takes several passes, and running text is read many times
                 table = self._table(path, len(fields), fields)
-                self._layouts[path, fields] = table and (table, self._choose(table, fields, path))
+                self._layouts[path, fields] = None if table is None else (table, self._choose(table, fields, path))
             if layout := self._layouts[path, fields]:
                 table, chosen = layout
                 for line, cells in table.body():
