@@ -64,7 +64,7 @@ def _read_as_is(data: Tree, notes: Sequence[str]) -> Tree:
             for name, its in data["sources"].items()
             if isinstance(its, dict)
         }
-        return {"sources": {name: its for name, its in sources.items() if its}} if any(sources.values()) else {}
+        return {"name": "mixture", "sources": {name: its for name, its in sources.items() if its}}
     reads_files = data["name"] in FILE_READERS if data.get("name") else "path" in data
     return {"as_is": True} if reads_files and not any(", and validating on " in note for note in notes) else {}
 
