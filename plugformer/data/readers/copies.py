@@ -17,6 +17,8 @@ ANSWERS = ("label", "score", "target", "tags")
 KEY_BYTES = 8
 FEW_INPUTS, MANY_REPEATS = 20, 4
 """Inputs come from a small set if there are fewer than the first, and most occur at least as often as the second."""
+SHORT = 64
+"""Examples of more characters than this hardly recur by chance."""
 
 
 def example_key(example: Example, fields: tuple[str, ...]) -> bytes:
@@ -59,12 +61,14 @@ def without_held_out(
     count, examples = len(training), [*training, *held_out]
 
     def from_small_set(keys: list[bytes]) -> bool:
-        if b"".join(keys[:count]) in b"".join(keys[count:]):  # one file as both splits
+        trained, held = Counter(keys[:count]), Counter(keys[count:])
+        if trained == held or b"".join(keys[:count]) in b"".join(keys[count:]):  # one file as both splits
             return False
-        trained = set(keys[:count])
-        mostly_held_out = 2 * len(trained.intersection(keys[count:])) > len(trained)
-        few = _are_few([key for key in keys if key in trained], training, fields)
-        return few or (mostly_held_out and _repeat_often(keys[:count]))
+        if _are_few([key for key in keys if key in trained], training, fields):
+            return True
+        # Two samples of a larger set, such as all sums of two digits, repeat each other, and each repeats itself.
+        mostly_held_out = 2 * len(trained.keys() & held.keys()) > len(trained)
+        return mostly_held_out and _repeat_often(keys[:count]) and len(held) < held.total() and _are_short(training)
 
     if not training or not held_out:
         return list(training), []
@@ -117,6 +121,10 @@ def _are_few(keys: list[bytes], examples: Sequence[Example], fields: tuple[str, 
 
 def _repeat_often(keys: list[bytes]) -> bool:
     return median(Counter(keys).values()) >= MANY_REPEATS
+
+
+def _are_short(examples: Sequence[Example]) -> bool:
+    return median(len(str(_plain(example.values))) for example in examples) <= SHORT
 
 
 def _with_continuations(keys: list[bytes], conversations: list[Any]) -> list[bytes]:

@@ -43,7 +43,7 @@ def test_copies_stay_on_one_side_and_nothing_is_lost(seed):
     training, validation = split(rows)
     assert {text for text, _ in training}.isdisjoint(text for text, _ in validation)
     assert sorted(training + validation) == sorted(rows)
-    assert 0.07 < len(validation) / len(rows) < 0.15
+    assert len(validation) == pytest.approx(len(rows) / 10, abs=1.5)
 
 
 @pytest.mark.parametrize(
@@ -130,3 +130,10 @@ def test_one_file_as_both_splits_is_refused(inputs):
     rows = examples([(f"input {n % inputs}", n % 2) for n in range(40)])
     with pytest.raises(plugformer.InputError, match="Every training example is in the validation data"):
         without_held_out(rows, rows, LABELLED)
+
+
+@pytest.mark.parametrize(("words", "times"), [(1, 1), (1, 5), (20, 2)])
+def test_a_file_full_of_copies_does_not_pass_for_a_small_set(words, times):
+    rows = [(f"review{n} " * words, n % 2) for n in range(40)]
+    with pytest.raises(plugformer.InputError, match="Every training example is in the validation data"):
+        without_held_out(examples(rows * 5), examples(rows[::-1] * times), LABELLED)
