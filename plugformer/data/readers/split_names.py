@@ -18,11 +18,9 @@ SPLITS = {
     "test": "test testing testb",
 }
 """The words for each split. Of those after `train`, the first that is present validates."""
-SPLIT_OF = {
-    word + end: split for split, words in SPLITS.items() for word in words.split() for end in ("", "set", "data")
-}
-FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk"}
-"""Words that tell no data set from another: train_data.txt is named as plainly as train.txt."""
+FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "file", "text", "corpus"}
+"""Words that tell no data set from another: train_data.txt and trainset.txt are named as plainly as train.txt."""
+SPLIT_OF = {word + end: split for split, words in SPLITS.items() for word in words.split() for end in ("", *FILLERS)}
 TITLE_WORDS = {"the", "a", "an", "of", "and", "on", "in", "to", "for"}
 SHARD = re.compile(r"\d+[-_]of[-_]\d+(-[0-9a-f]{8,})?")
 SOURCE_CODE = (".py", ".js", ".ts", ".c", ".cc", ".cpp", ".h", ".go", ".rs", ".java", ".rb", ".sh", ".ipynb")
@@ -105,7 +103,8 @@ def _read_name(text: str) -> Name:
     if len(splits) != 1:
         return Name(None, tuple(words) or (text,))
     stem = tuple(word for word in words if word not in SPLIT_OF and word not in FILLERS)
-    return Name(splits.pop(), stem, bool(stem) and (" " in text or not TITLE_WORDS.isdisjoint(stem)))
+    is_title = (bool(stem) and " " in text) or (len(stem) > 1 and not TITLE_WORDS.isdisjoint(stem))
+    return Name(splits.pop(), stem, is_title)
 
 
 def _words(text: str) -> list[str]:

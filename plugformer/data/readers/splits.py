@@ -49,6 +49,11 @@ class Side(NamedTuple):
     split: str | None = None
     """The split that their names say, if they were chosen by name."""
 
+    def without(self, other: "Side") -> "Side":
+        """Its files that are not the other's too. If none would be left, all stay, and the run refuses the overlap."""
+        theirs = {file.resolve() for file in other.files}
+        return self._replace(files=[file for file in self.files if file.resolve() not in theirs] or self.files)
+
     def __str__(self) -> str:
         return str(self.files[0] if len(self.files) == 1 else self.path)
 
@@ -89,27 +94,27 @@ class FileData(Data):
         return file.parts
 
     @cached_property
+    def given(self) -> list[Side]:
+        """All the files of `path`, and of `validation_path` if there is one."""
+        return [Side(path, self.files(path)) for path in self.paths]
+
+    @cached_property
     def sides(self) -> list[Side]:
         """The training files and the validation files, or else one set of files of which a share is held out."""
-        sides = [Side(path, self.files(path)) for path in self.paths]
-        chosen = sides if self.as_is else self._chosen_by_name(*sides)
-        if chosen != sides:
+        chosen = self.given if self.as_is else self._chosen_by_name(*self.given)
+        if chosen != self.given:
             self._findings["split by name"] = True
-            self.notes.append(_sides_note(sides, chosen))
+            self.notes.append(_sides_note(self.given, chosen))
         return chosen
 
-    def _chosen_by_name(self, first: Side, given: Side | None = None) -> list[Side]:
-        if given is not None:
-            held_out = self._named(given)[-1]
-            held = {file.resolve() for file in held_out.files}
+    def _chosen_by_name(self, first: Side, second: Side | None = None) -> list[Side]:
+        if second is not None:
+            held_out = self._named(second)[-1]
             try:
                 training = self._named(first)[0]
-            except InputError:  # the file that is named as held out may be the very one that is given
-                training = self._named(Side(first.path, [file for file in first.files if file.resolve() not in held]))[
-                    0
-                ]
-            others = [file for file in training.files if file.resolve() not in held]
-            return [training._replace(files=others or training.files), held_out]
+            except InputError:  # the file that is named as held out may be the very one that validates
+                training = self._named(first.without(held_out))[0]
+            return [training.without(held_out), held_out]
         named = self._named(first)
         if not self._share_given:
             return named
@@ -127,7 +132,7 @@ class FileData(Data):
 
     @cached_property
     def _fingerprint(self) -> str:
-        apart = ("paths", "notes", "as_is", "sides")
+        apart = ("paths", "notes", "as_is", "given", "sides")
         settings = {name: value for name, value in vars(self).items() if name not in apart and name[0] != "_"}
         return fingerprint_files(self.paths, type(self).__name__, settings)
 

@@ -1,5 +1,6 @@
 """Pre-tokenised data: the token files of nanoGPT and llm.c, and NumPy arrays."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +19,6 @@ from plugformer.data.readers.files import (
     first_bytes,
     reader_for,
 )
-from plugformer.data.readers.split_names import named_splits
 from plugformer.data.readers.splits import FileData, ValidationShare
 from plugformer.identity.data import extended_digest
 from plugformer.registry.contracts.data import TokenData
@@ -28,6 +28,8 @@ from plugformer.registry.options import Index
 LLMC_HEADER = 1024
 SAMPLE = 4096
 """The bytes, or numbers in a row, that are looked at to see what a file with no header holds."""
+USUAL_NAMES = {"validation": {"dev", "val", "valid", "validation"}, "test": {"test"}, "train": {"train", "training"}}
+"""Stored fingerprints depend on these, so they must not change. `split_names.py` says how files are split."""
 
 
 @dataclass(frozen=True)
@@ -117,14 +119,11 @@ class TokenFiles(FileData, TokenData):
         return files
 
     def fingerprint(self) -> str:
-        """`may_split` already says that files named for training and validation are split so."""
-        try:
-            names = named_splits(self.files(self.paths[0]), self.split_naming_parts)
-        except InputError:
-            names = {}
-        if self.may_split and "validation" in names:
-            return extended_digest(self._fingerprint, {"as is": True} if self.as_is else {})
-        return super().fingerprint()
+        """`may_split` in it already says that files with the usual names are split by them."""
+        if not (usual := self.may_split and _usual_splits(self.paths[0], self.given[0].files)):
+            return super().fingerprint()
+        is_usual = [side.files for side in self.sides] == usual
+        return extended_digest(self._fingerprint, {} if is_usual else {"as is": self.as_is})
 
     def _shard(self, path: Path) -> Shard:
         head, size = first_bytes(path, SAMPLE), path.stat().st_size
@@ -157,6 +156,16 @@ class TokenFiles(FileData, TokenData):
                 f"data.dtype=uint32 or int64. If they are {dtype}, add data.dtype={dtype} data.as_is=true."
             )
         return shard
+
+
+def _usual_splits(top: Path, files: Sequence[Path]) -> list[list[Path]] | None:
+    """The training and the validation files, if there are both and every file has one of `USUAL_NAMES`."""
+    splits: dict[str | None, list[Path]] = {}
+    for file in files:
+        words = set(re.split(r"[\W\d_]+", str(file.relative_to(top) if top.is_dir() else file.name).lower()))
+        splits.setdefault(next((split for split, its in USUAL_NAMES.items() if words & its), None), []).append(file)
+    is_complete = None not in splits and {"train", "validation"} <= splits.keys()
+    return [splits["train"], splits["validation"]] if is_complete else None
 
 
 def _npy(path: Path) -> Shard:

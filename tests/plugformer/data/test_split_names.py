@@ -42,6 +42,8 @@ def files_read(path="d", **options):
         (["eng.train"], ["eng.testa"], ["eng.testb"]),
         (["trainSet.txt"], ["test data.txt"], []),
         (["train.txt"], ["dev_matched.txt", "dev_mismatched.txt"], ["test_matched.txt"]),
+        (["a_train.txt"], ["b_val.txt"], []),
+        (["trainfile.txt"], ["testfile.txt"], []),
         (["owt_train.txt"], ["wiki_val.txt"], []),
         (["my tales (train).txt"], ["my tales (eval).txt"], ["my tales (test).txt"]),
     ],
