@@ -284,6 +284,8 @@ class TrainingLoop:
         """Log the means over the steps since the last such record."""
         self.fetch_losses()
         trainer, history = self.trainer, self.history
+        if trainer.optimisation.scaler.get_scale() < 1:  # float16's gradients were not finite even without scaling
+            raise Diverged
         norms = list(filter(math.isfinite, history.grad_norms))  # under float16, some steps overflow and are skipped
         means = {"loss": fmean(history.losses), "grad_norm": fmean(norms or [math.nan])}
         history.losses, history.grad_norms = [], []

@@ -204,10 +204,13 @@ class Trainer:
         )
 
     def _step_is_finite(self, loss: Tensor) -> bool:
-        """Under float16, a step whose gradients overflow is skipped. The norm may also overflow where they do not."""
+        """Under float16, a step that overflows is skipped while its loss is still scaled up.
+
+        The norm may also overflow where the gradients do not.
+        """
         if not math.isfinite(loss):
             return False
-        if self.optimisation.scaler.is_enabled() or math.isfinite(self.grad_norm):
+        if self.optimisation.scaler.get_scale() > 1 or math.isfinite(self.grad_norm):
             return True
         return self.job.ranks.agree(not finite(parameter.grad for parameter in self.trainable)) == [0]
 

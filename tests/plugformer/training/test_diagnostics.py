@@ -100,3 +100,16 @@ def test_the_terminal_and_the_report_name_it_and_draw_the_layers(cli):
     page = Path("out/report.html").read_text()
     assert said in page
     assert (page.count("Largest attention logit."), page.count("Gradient norm.")) == (2, 2)
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_under_float16_a_gradient_that_is_never_finite_is_a_divergence(monkeypatch, checked):
+    class Rooted(torch.nn.Module):
+        def forward(self, x):
+            return x + (0 * x).sqrt()
+
+    plugformer.register("activation", "rooted", Rooted)
+    create = Trainer.__init__
+    monkeypatch.setattr(Trainer, "__init__", lambda t, its: create(t, its) or setattr(t, "checks_each_step", checked))
+    found = trained("activation=rooted", "train.steps=30", "precision=float16").result["divergence"]
+    assert (found["step"], found["quantity"]) == (17, "gradient")  # each skipped step halves the scale, from 2^16
