@@ -2,6 +2,8 @@
 
 import tempfile
 import warnings
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.coordinates import measure_coordinates
 from plugformer.conformance.subject import SIZES, Subject
+from plugformer.registry.contracts.callback import Callback, RunContext
 from plugformer.registry.errors import ConfigError
 from plugformer.training import checks
 from plugformer.training.folder.checkpoint import LOADS_AS_ANOTHER
@@ -36,6 +39,35 @@ def repeatability(subject: Subject, length: int) -> None:
     subject.input_in_use = "train.steps=3"
     if results[0]["status"] != "completed" or results[0]["metrics"] != results[1]["metrics"]:
         raise Violation("; ".join(f"one run is {result['status']} with {result['metrics']}" for result in results))
+
+
+@law(
+    "resuming",
+    "A run that is interrupted and resumed gives the figures of an unbroken one.",
+    "The optimizer keeps something that is not saved. Tensors belong in `self.state[parameter]`, and numbers there, "
+    "in its parameter groups or in its own attributes.",
+    shrinks=False,
+    sized=False,
+)
+def resuming(subject: Subject, length: int) -> None:
+    job = short_run(subject)
+    subject.input_in_use = "train.steps=3"
+    with tempfile.TemporaryDirectory() as folder, torch.enable_grad():
+        with suppress(_Interruption):
+            train(job, Path(folder), callbacks=[_InterruptSecondStep()])
+        resumed = train(replace(job, run=replace(job.run, resume=True)), Path(folder))["metrics"]
+    if resumed != (unbroken := _result(job)["metrics"]):
+        raise Violation(f"the run gives {resumed} when resumed after step 2, and {unbroken} when unbroken")
+
+
+class _Interruption(Exception):
+    """A run is saved when a callback raises."""
+
+
+class _InterruptSecondStep(Callback):
+    def on_step(self, run: RunContext, figures: Mapping[str, float]) -> None:
+        if run.step == 2:
+            raise _Interruption
 
 
 @law(

@@ -54,6 +54,7 @@ OWN_LAWS: dict[str, list[Law]] = {
     "head": [kind_laws.head_loss],
     "backend": [kernel_laws.extras, kernel_laws.dropout],
     "callback": [run_laws.listening],
+    "optimizer": [run_laws.resuming],
     "scan": [kernel_laws.recurrence],
     "importer": [kind_laws.declining],
     "family": [kind_laws.naming],

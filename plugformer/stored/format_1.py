@@ -82,7 +82,7 @@ def upgrade_state(description: Tree) -> Tree:
 
     A run with a budget of tokens keeps the steps that were planned for it, whatever its batches come to.
     """
-    description = description | {"follows_budget": False}
+    description = description | {"follows_budget": False, "attributes": []}
     description["stacked_matrices"] = description.pop("stacks", False)
     return description
 

@@ -219,7 +219,8 @@ class Optimizer(ABC):
         """Return a list of optimizers that between them update each of the `Parameters` once.
 
         A parameter that is updated twice, or never, is refused. An optimizer with `train()` and `eval()`, as
-        schedule-free ones have, is put in `eval()` for each validation and checkpoint.
+        schedule-free ones have, is put in `eval()` for each validation and checkpoint. A resumed run gets back each
+        optimizer's `state`, its parameter groups, and those of its attributes that are plain numbers.
         """
 
     def update_rule_of(self, optimizer: torch.optim.Optimizer) -> UpdateRule | None:

@@ -87,6 +87,7 @@ def save_state(root: Path, trainer: Trainer, history: History) -> None:
         "scaler": optimisation.scaler.state_dict(),
         "groups": [{key: value for key, value in group.items() if key != "params"} for group, _ in optimisation.peaks],
         "slots": slots,
+        "attributes": [_numbers_of(optimizer) for optimizer in optimisation.optimizers],
     }
     try:
         if ranks.leads:
@@ -126,6 +127,8 @@ def load_state(folder: Path, trainer: Trainer) -> History:
         _fill(tensors, folder, trainer.job.ranks.sharded)
         for (group, _), stored in zip(optimisation.peaks, description["groups"], strict=True):
             group.update({key: tuple(v) if isinstance(group.get(key), tuple) else v for key, v in stored.items()})
+        for optimizer, numbers in zip(optimisation.optimizers, description["attributes"], strict=False):
+            vars(optimizer).update(numbers)
         if description["scaler"]:
             optimisation.scaler.load_state_dict(description["scaler"])
         counts = description["trainer"]
@@ -140,6 +143,11 @@ def load_state(folder: Path, trainer: Trainer) -> History:
 
 def _model_tensors(trainer: Trainer) -> dict[str, Tensor]:
     return {f"model.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
+
+
+def _numbers_of(optimizer: torch.optim.Optimizer) -> Tree:
+    """Its attributes that are plain numbers, such as a count of its steps."""
+    return {name: value for name, value in vars(optimizer).items() if type(value) in (bool, int, float)}
 
 
 def _describe(value: Any, parameter: Tensor) -> Tree:

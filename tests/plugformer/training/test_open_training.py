@@ -229,3 +229,18 @@ def test_after_update_on_a_part_that_is_no_module_is_refused(registry):
 
     with pytest.raises(plugformer.PluginError, match="after_update is never called"):
         plugformer.register("pattern", "widening", Widening)
+
+
+def test_a_run_with_pinned_settings_keeps_an_optimizer_that_would_now_be_refused():
+    class HiddenOnly(plugformer.Optimizer):
+        default_lr = 0.1
+
+        def create(self, parameters, lr):
+            return [torch.optim.SGD(parameters.hidden, lr)]
+
+    plugformer.register("optimizer", "hidden_only", HiddenOnly)
+    trainer = Trainer(replace(job(*COPY, "optimizer=hidden_only"), pinned_settings={}))
+    before = {name: weight.clone() for name, weight in trainer.model.named_parameters()}
+    trainer.step(0)
+    moved = {name for name, weight in trainer.model.named_parameters() if not torch.equal(weight, before[name])}
+    assert moved and all(".layers." in name for name in moved)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import plugformer
+from plugformer.conformance import LawBroken, checks
 from support.runs import TINY, assert_same_weights, log_of, weights
 
 RUN = (*TINY, "task=copy", "task.examples=4", "train.length=8", "optimizer=free", "schedule=constant", "train.warmup=0")
@@ -14,7 +15,8 @@ class ScheduleFreeSGD(torch.optim.Optimizer):
     """Gradients are taken at y = (1 - BETA) z + BETA x, where x is the mean of the iterates z (Defazio et al. 2024)."""
 
     def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr, "count": 0, "training": False})
+        super().__init__(parameters, {"lr": lr, "training": False})
+        self.count = 0
 
     def train(self):
         self._switch(True, 1 - BETA)
@@ -33,9 +35,9 @@ class ScheduleFreeSGD(torch.optim.Optimizer):
     def step(self):
         (group,) = self.param_groups
         assert group["training"]
-        group["count"] += 1
+        self.count += 1
         for y in group["params"]:
-            z, share = self.state[y].setdefault("z", y.clone()), 1 / group["count"]
+            z, share = self.state[y].setdefault("z", y.clone()), 1 / self.count
             y.lerp_(z, share).add_(y.grad, alpha=group["lr"] * (BETA * (1 - share) - 1))
             z.sub_(y.grad, alpha=group["lr"])
 
@@ -89,3 +91,17 @@ def test_validating_saving_and_resuming_change_nothing(event):
     train(*watched, "resume=true")
     assert_same_weights("a", "plain")
     assert [r["val_loss"] for r in log_of("a") if "val_loss" in r][1] == short.metrics["val_loss"]
+
+
+def test_the_check_fails_an_optimizer_whose_state_is_not_saved(monkeypatch):
+    (check,) = [c for c in checks("optimizer=free", "task=copy", "task.examples=2") if c.law.name == "resuming"]
+    assert check() is None
+    create = ScheduleFreeSGD.__init__
+
+    def with_tensor_count(self, parameters, lr):
+        create(self, parameters, lr)
+        self.count = torch.tensor(0)
+
+    monkeypatch.setattr(ScheduleFreeSGD, "__init__", with_tensor_count)
+    with pytest.raises(LawBroken, match="when resumed after step 2"):
+        check()
