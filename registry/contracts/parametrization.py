@@ -44,11 +44,11 @@ class Parametrization:
     """
 
     base_dim: int | None = None
-    """The base model's width; None takes the model's own."""
+    """The base model's width. None takes the model's own, and a run that would train that way is refused."""
     base_heads: int | None = None
     """The base model's heads. With None, the model is taken to have grown by adding heads, from no fewer than one."""
     base_depth: int | None = None
-    """The base model's depth; None takes the model's own."""
+    """The base model's depth. None takes the model's own, and is refused likewise unless the stacks' depths differ."""
 
     def initial_std(self, growth: Growth) -> float:
         """Multiplies the standard deviation that `init` would give a `Linear` or `Table` in the base model."""
