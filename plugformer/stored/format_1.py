@@ -98,6 +98,29 @@ def upgrade_sweep(manifest: Tree) -> Tree:
     return manifest | {"arms": arms}
 
 
+def reported_arms(path: Path) -> list[Tree]:
+    """Format 1 kept no record of looks, but its `report.json` shows the last. Empty if that holds no verdict."""
+    try:
+        report = read_json(path)
+        arms = report["arms"]
+        if all(arm["verdict"] in (None, "baseline") for arm in arms):
+            return []
+        return [
+            {
+                "metric": group["metric"],
+                "baseline": [run["folder"] for run in arms[group["arms"][0]]["runs"]],
+                "scores": {run["folder"]: run["metrics"].get(group["metric"]) for run in arm["runs"]},
+                "seconds": {run["folder"]: run["seconds"] for run in arm["runs"]} if "size" in arm else None,
+                "finished": all(run["status"] in ("completed", "diverged") for run in arm["runs"]),
+                "seeds": len({run["seed"] for run in arm["runs"]}),
+            }
+            for group in report["groups"]
+            for arm in (arms[index] for index in group["arms"])
+        ]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+
+
 def implied_identities(settings: Tree, tokenizer: str, metrics: list[str]) -> dict[str, list[str]]:
     """Metric identities for an arm that stored none. Where its settings leave a doubt, arms are kept apart."""
     task, problem = settings.get("task"), json.dumps(problem_of(settings), sort_keys=True)
