@@ -11,6 +11,7 @@ from plugformer.blueprint import Blueprint
 from plugformer.components.architectures import Model
 from plugformer.composition.spec import Choice, ModelSpec
 from plugformer.registry.contracts.optional import ExtraFlops, OwnFlops
+from plugformer.registry.errors import ConfigError
 from plugformer.verify import tolerances
 from plugformer.verify.trial import trial_inputs, trial_pass
 
@@ -19,21 +20,21 @@ ADVICE = "A part declares its own count with `extra_flops` or `forward_flops`."
 
 
 def doubts_about_flops(blueprint: Blueprint, length: int) -> Iterator[str]:
-    """Warnings. PyTorch counts only matmuls, so a mixer that declares no FLOPs gets one in any case."""
+    """Refuses a count that PyTorch's contradicts. Yields a note for a mixer that may do more than matmuls."""
     model = Blueprint(_on_reference(blueprint.spec), blueprint.registry).create()
     yield from dict.fromkeys(_undeclared(model))
     inputs = trial_inputs(model, 1, min(length, LONGEST))
     try:
-        with torch.backends.mkldnn.flags(enabled=False), FlopCounterMode(display=False) as counter:
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as counter:
             tokens = trial_pass(model, inputs).hidden.shape[1]
-    except Exception as error:  # the run itself will meet it
-        yield f"Its FLOPs could not be measured: {error}"
-        return
+    except Exception as error:
+        raise ConfigError(f"its FLOPs, on which this sweep rests, could not be measured: {error}") from error
     measured, declared = counter.get_total_flops() / tokens, dense_flops(model, tokens)
-    if abs(measured - declared) > tolerances.FLOPS * declared:
-        yield (
+    may_exceed = any(isinstance(module, ExtraFlops | OwnFlops) for module in model.modules())  # by work besides matmuls
+    if (measured - declared if may_exceed else abs(measured - declared)) > tolerances.FLOPS * declared:
+        raise ConfigError(
             f"torch.utils.flop_counter measures {measured:,.0f} FLOPs per token at a length of {tokens}, where the "
-            f"parts' own counts give {declared:,.0f}. {ADVICE}"
+            f"parts' own counts give {declared:,.0f}, and this sweep rests on them. {ADVICE}"
         )
 
 
@@ -41,7 +42,7 @@ def _undeclared(model: Model) -> Iterator[str]:
     for stack, spec in zip(model.stacks, model.spec.stacks, strict=True):
         for wiring, layer in zip(stack.wirings, spec.layers, strict=True):
             if wiring.attention.heads is None and not isinstance(wiring.attention, ExtraFlops | OwnFlops):
-                yield f"attention={layer.attention.name} declares no FLOPs, so only its weights are counted. {ADVICE}"
+                yield f"attention={layer.attention.name} declares no FLOPs, so only its matmuls are counted. {ADVICE}"
 
 
 def _on_reference(spec: ModelSpec) -> ModelSpec:
