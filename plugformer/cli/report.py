@@ -7,7 +7,6 @@ from plugformer.cli.shared import console
 from plugformer.composition.overrides import as_tree
 from plugformer.composition.sweep import resolve_sweep
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.discovery import sweep_in
 from plugformer.workflows.ablating import publish
 
 
@@ -24,5 +23,5 @@ def run(args: Namespace) -> int:
     keys, folder = as_tree(args.keys), args.folder.expanduser()
     if idle := keys.keys() - {"metric"}:
         raise ConfigError(f"{min(idle)} would do nothing in report. It takes only metric=NAME.")
-    publish(sweep_in(folder), folder, console(), resolve_sweep(keys).metric)
+    publish(folder, console(), resolve_sweep(keys).metric)
     return 0

@@ -23,7 +23,7 @@ class SweepSpec:
     match: Literal["parameters", "active_parameters", "flops"] | None = None
     """The cost that each arm is to match the baseline in, by adjusting the width of its MLP."""
     lr_grid: tuple[Positive, ...] = ()
-    """Every arm runs at each of these learning rates, and is reported at its best."""
+    """Every arm runs at each of these learning rates, and is reported at the one that separate seeds choose."""
     metric: str | None = None
     """The metric that arms are compared by; null takes the task's main one."""
     ladder: dict[str, Any] | None = None

@@ -14,6 +14,7 @@ from plugformer.stored.format_1 import implied_identities
 from plugformer.stored.formats import NewerFormat
 from plugformer.stored.runs import RESULT, RUN, read_record
 from plugformer.sweeps.manifest import MANIFEST, Arm, Run, Sweep
+from plugformer.sweeps.outcomes import Outcome
 
 
 def sweep_in(folder: Path) -> Sweep:
@@ -35,10 +36,13 @@ def _from_runs(folder: Path) -> Sweep:
         found = _arm(record)
         identity = [found.settings, record.get("plugins"), record["plugin_code"]]
         arm = arms.setdefault(json.dumps(identity, sort_keys=True), found)
-        if earlier := [run for run in arm.runs if run.seed == record["seed"]]:
-            notes.append(f"{path} was left out: it repeats {earlier[0].folder}, seed and all.")
-        else:
-            arm.runs.append(Run(record["seed"], path))
+        run = Run(record["seed"], path)
+        if (earlier := next((each for each in arm.runs if each.seed == run.seed), None)) is None:
+            arm.runs.append(run)
+            continue
+        if Outcome.read(folder / path).finished and not Outcome.read(folder / earlier.folder).finished:
+            arm.runs[arm.runs.index(earlier)], run, earlier = run, earlier, run
+        notes.append(f"{run.folder} was left out: it repeats {earlier.folder}, seed and all.")
     if not arms:
         raise InputError(f"{folder} holds no runs. Name the out= folder of `plugformer ablate` or `train -m`.")
     return Sweep(arms=_named(_with_identities(list(arms.values()))), notes=notes)

@@ -20,6 +20,8 @@ class Run:
     """Relative to the sweep's, so that a sweep can be moved."""
     lr: float | None = None
     """Its learning rate from `lr_grid`."""
+    tuning: bool = False
+    """Whether it serves to choose that rate, and is never scored."""
 
 
 @dataclass(frozen=True, kw_only=True)

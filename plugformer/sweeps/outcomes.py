@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from plugformer.composition.spec import Tree
-from plugformer.stored.runs import RESULT, parse_record
+from plugformer.stored.runs import RESULT, RUN, parse_record
 
 MEASURED = ("parameters", "seconds", "tokens_per_second", "peak_memory_bytes")
 COMPLETED, DIVERGED, FAILED, UNFINISHED = "completed", "diverged", "failed", "unfinished"
@@ -23,6 +24,8 @@ class Outcome:
     metrics: dict[str, float] = field(default_factory=dict)
     """Only those that are finite, and none unless the run completed."""
     result: Tree = field(default_factory=dict)
+    early_notes: Sequence[str] = ()
+    """Those of `run.json`, for a run that has no result yet."""
 
     @classmethod
     def read(cls, folder: Path) -> "Outcome":
@@ -34,6 +37,8 @@ class Outcome:
             metrics = {k: float(v) for k, v in reported.items() if isinstance(v, int | float) and math.isfinite(v)}
             return cls(result["status"], result.get("error"), metrics, result)
         except FileNotFoundError:
+            with suppress(ValueError, KeyError, OSError):
+                return cls(UNFINISHED, early_notes=parse_record(folder / RUN)["notes"])
             return cls(UNFINISHED)
         except (ValueError, KeyError, OSError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -44,6 +49,16 @@ class Outcome:
         """Whether it completed or diverged, so that running it again would give the same result."""
         return self.status in (COMPLETED, DIVERGED)
 
+    def score(self, metric: str) -> float | None:
+        """NaN if the run diverged, or if that metric did. None if it has no such figure, or not yet."""
+        if self.status == DIVERGED or (self.status == COMPLETED and metric in self.result["metrics"]):
+            return self.metrics.get(metric, math.nan)
+        return None
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return list(self.result.get("notes", self.early_notes))
+
     @property
     def measured(self) -> dict[str, float | None]:
         return {key: self.result.get(key) for key in MEASURED}
@@ -52,6 +67,11 @@ class Outcome:
     def spent(self) -> dict[str, float | None]:
         """What its training took in all."""
         return {key: self.result.get(key) for key in ("steps", "tokens", "flops", "seconds")}
+
+    @property
+    def share_of_machine(self) -> str:
+        runs, threads = self.result.get("runs_at_once", 1), self.result.get("threads") or 0
+        return f"{runs} at a time on {threads} {'thread' if threads == 1 else 'threads'} each"
 
     def spent_by(self, steps: Sequence[int], cost: str) -> list[float] | None:
         """The "tokens", "flops" or "seconds" up to each of those steps. Without a record, they grow evenly."""

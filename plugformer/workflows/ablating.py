@@ -1,18 +1,22 @@
 """`plugformer ablate`: plan the cells, run those that are not finished, and publish the report."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
+from filelock import FileLock
 from rich.console import Console
 
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
 from plugformer.registry.errors import ConfigError
 from plugformer.stored.runs import RESULT, RUN
+from plugformer.sweeps.analysis.looks import Looks
 from plugformer.sweeps.analysis.summary import Summary, summarise
 from plugformer.sweeps.designing.plan import RUNS, Plan, Planner
+from plugformer.sweeps.discovery import sweep_in
 from plugformer.sweeps.manifest import MANIFEST, Sweep
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.reporting.files import FIGURES, FILES, write_report
@@ -21,8 +25,12 @@ from plugformer.sweeps.reporting.formats.terminal import show, show_table
 from plugformer.sweeps.reporting.tables import COSTS, Table, cost_cells, costs_shown, printable
 from plugformer.sweeps.running.cells import Cell
 from plugformer.sweeps.running.executor import resources_for, run_cells
+from plugformer.sweeps.running.turns import sweep_lock
 from plugformer.utils.storage import remove
 from plugformer.workflows.session import Terminal, isolated
+
+REPORT_LOCK = ".report"
+"""Held while the report or the record of looks changes, since `plugformer report` may run beside a sweep."""
 
 
 @dataclass(frozen=True)
@@ -48,33 +56,42 @@ def ablate(
 ) -> Ablation:
     """What `plugformer ablate` does with these overrides. Called again, it runs only what is new.
 
-    A dry run writes nothing, and returns the results that the folder already holds.
+    A dry run writes nothing, and returns the results that the folder already holds. It has verdicts only if the
+    folder has drawn them before.
     """
     workspace, terminal = Workspace.of(config_dirs, plugins, config_name), Terminal(quiet)
     with isolated():
         plan = Planner(overrides, workspace).plan()
-        _refuse_folder_of_train(plan.folder)
-        expected = plan.pruned_by_carried_lr()
-        _show_plan(expected, terminal.console())
-        if dry_run:
-            summary = summarise(expected.sweep, plan.folder)
-        else:
-            _retire_report(expected, terminal)
-            summary = publish(_run(plan, terminal), plan.folder, terminal.console())
+        with nullcontext() if dry_run else sweep_lock(plan.folder, terminal.note):
+            _refuse_folder_of_train(plan.folder)
+            expected = plan.pruned_by_carried_lr()
+            _show_plan(expected, terminal.console())
+            if dry_run:
+                summary = summarise(expected.sweep, plan.folder, look_at=Looks(plan.folder).recall)
+            else:
+                with FileLock(plan.folder / REPORT_LOCK):
+                    Looks(plan.folder).write()  # the last report may be the only trace of a look
+                    _retire_report(expected, terminal)
+                _run(plan, terminal)
+                summary = publish(plan.folder, terminal.console())
     return Ablation(plan.folder, arm_records(summary), run_rows(summary), summary.whole, scaling_records(summary))
 
 
-def publish(sweep: Sweep, folder: Path, console: Console, metric: str | None = None) -> Summary:
-    """Write the report's files, and print its tables."""
-    summary = summarise(sweep, folder, metric)
-    write_report(summary, folder)
+def publish(folder: Path, console: Console, metric: str | None = None) -> Summary:
+    """Take a look at the folder's runs, write the report's files, and print its tables."""
+    sweep = sweep_in(folder)
+    with FileLock(folder / REPORT_LOCK):
+        looks = Looks(folder)
+        summary = summarise(sweep, folder, metric, looks.take)
+        looks.write()
+        write_report(summary, folder)
     show(summary, console)
     console.print(f"\nWrote {folder / 'report.html'}, {', '.join(FILES[:-1])} and {FIGURES}/.", soft_wrap=True)
     return summary
 
 
-def _run(plan: Plan, terminal: Terminal) -> Sweep:
-    """Run the unfinished cells, stage by stage. Returns the sweep as `sweep.json` holds it at the end."""
+def _run(plan: Plan, terminal: Terminal) -> None:
+    """Run the unfinished cells, stage by stage."""
     unfinished = {cell.folder for cell in _unfinished(plan)}
     if plan.overwrite:
         for folder in unfinished:
@@ -86,13 +103,12 @@ def _run(plan: Plan, terminal: Terminal) -> Sweep:
         for stage in plan.stages():
             current = plan.pruned_by_carried_lr()
             current.sweep.write(plan.folder)
-            due = unfinished & {cell.folder for cell in current.cells}
+            due = (unfinished & {cell.folder for cell in current.cells}) - current.waiting
             if cells := [cell for cell in stage if cell.folder in due]:
                 run_cells(cells, plan.settings, resources, plan.folder, terminal.console(), keys)
     except KeyboardInterrupt:
         terminal.note(f"The runs so far are in {plan.folder}. Run the command again to carry on.")
         raise
-    return current.sweep
 
 
 def _unfinished(plan: Plan) -> list[Cell]:
@@ -137,7 +153,7 @@ def _show_plan(plan: Plan, console: Console) -> None:
 
 
 def _plan_notes(plan: Plan) -> list[str]:
-    lines = [*plan.arm_notes, *plan.sweep.notes]
+    lines = list(dict.fromkeys([*plan.arm_notes, *plan.sweep.notes]))
     if unused := set(plan.folder.glob(f"{RUNS}/*/seed-*")) - {cell.folder for cell in plan.cells}:
         lines.append(
             f"{len(unused):,} earlier runs here have other settings, data or code. They are kept, and not used."

@@ -10,7 +10,13 @@ from plugformer.sweeps.designing.grid import Grid, refuse_varying_out, with_swee
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.cells import CheckedJob, Preparer, errors_prefixed, failed_result
 from plugformer.sweeps.running.executor import resources_for, run_cells
-from plugformer.sweeps.running.numbering import assign_folders, clear_if_overwriting, multirun_folder, numbered_runs
+from plugformer.sweeps.running.numbering import (
+    assign_folders,
+    clear_if_overwriting,
+    multirun_folder,
+    multirun_lock,
+    numbered_runs,
+)
 from plugformer.sweeps.running.settings import LaunchSettings, has_sweeper_plugin
 from plugformer.workflows.search import run_search
 from plugformer.workflows.session import Terminal, isolated
@@ -44,17 +50,18 @@ def _run_grid(overrides: Sequence[str], workspace: Workspace, terminal: Terminal
     refuse_varying_out(workspace, jobs)
     checked = _check_jobs(grid, assign_folders(jobs, folder), workspace, terminal)
 
-    clear_if_overwriting(folder, [job.run for job in checked])
-    cells = [
-        job.cell(" ".join([f"#{path.name}", *varying]), [*grid.fixed, *varying], path)
-        for job, varying, path in zip(checked, grid.arms, assign_folders(jobs, folder), strict=True)
-    ]
-    begun = len({cell.folder for cell in cells} & set(numbered_runs(folder)))
-    resumed = f", {begun:,} of them begun earlier" if begun else ""
-    terminal.say(f"{len(cells):,} jobs{resumed}, in {folder}")
-    errors = run_cells(cells, settings, resources_for(cells, settings), folder, terminal.console())
-    terminal.say(f"Results are in {folder}. Compare them with `plugformer report`.")
-    return [_ended_run(cell.folder, error) for cell, error in zip(cells, errors, strict=True)]
+    with multirun_lock(folder, first.run, settings, terminal.note):
+        clear_if_overwriting(folder, [job.run for job in checked])
+        cells = [
+            job.cell(" ".join([f"#{path.name}", *varying]), [*grid.fixed, *varying], path)
+            for job, varying, path in zip(checked, grid.arms, assign_folders(jobs, folder), strict=True)
+        ]
+        begun = len({cell.folder for cell in cells} & set(numbered_runs(folder)))
+        resumed = f", {begun:,} of them begun earlier" if begun else ""
+        terminal.say(f"{len(cells):,} jobs{resumed}, in {folder}")
+        errors = run_cells(cells, settings, resources_for(cells, settings), folder, terminal.console())
+        terminal.say(f"Results are in {folder}. Compare them with `plugformer report`.")
+        return [_ended_run(cell.folder, error) for cell, error in zip(cells, errors, strict=True)]
 
 
 def _check_jobs(grid: Grid, folders: Sequence[Path], workspace: Workspace, terminal: Terminal) -> list[CheckedJob]:

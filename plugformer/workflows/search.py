@@ -21,7 +21,7 @@ from plugformer.sweeps.designing.grid import with_sweeper_params
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.cells import Cell, Preparer, reason_for
 from plugformer.sweeps.running.hydra_launcher import hydra_multirun
-from plugformer.sweeps.running.numbering import clear_if_overwriting, multirun_folder, numbered_runs
+from plugformer.sweeps.running.numbering import clear_if_overwriting, multirun_folder, multirun_lock, numbered_runs
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import Resources
 from plugformer.sweeps.running.settings import LaunchSettings, task_overrides
@@ -92,16 +92,17 @@ def run_search(overrides: Sequence[str], workspace: Workspace, terminal: Termina
     config = settings.compose(folder)
     _set_direction(config.hydra.sweeper, fixed, metric, higher_is_better)
 
-    clear_if_overwriting(folder, [job.run])
-    earlier = numbered_runs(folder)
-    first_number = int(earlier[-1].name) + 1 if earlier else 0
-    terminal.notes([*job.notes, job.starting_note])
-    terminal.say(f"Searching for the {'highest' if higher_is_better else 'lowest'} {metric}, in {folder}")
-    with ProgressFiles.within(folder) as progress_files:
-        resources = Resources() if settings.workers is None else Resources.among(settings.workers)
-        worker = Worker(workspace, progress_files, resources)
-        _sweep(config, Objective(worker, fixed, folder, first_number, metric, higher_is_better, terminal), swept)
-    trials = numbered_runs(folder)
+    with multirun_lock(folder, first.run, settings, terminal.note):
+        clear_if_overwriting(folder, [job.run])
+        earlier = numbered_runs(folder)
+        first_number = int(earlier[-1].name) + 1 if earlier else 0
+        terminal.notes([*job.notes, job.starting_note])
+        terminal.say(f"Searching for the {'highest' if higher_is_better else 'lowest'} {metric}, in {folder}")
+        with ProgressFiles.within(folder) as progress_files:
+            resources = Resources() if settings.workers is None else Resources.among(settings.workers)
+            worker = Worker(workspace, progress_files, resources)
+            _sweep(config, Objective(worker, fixed, folder, first_number, metric, higher_is_better, terminal), swept)
+        trials = numbered_runs(folder)
     _say_best(trials, metric, higher_is_better, terminal)
     return [trial for trial in trials if trial not in earlier]
 

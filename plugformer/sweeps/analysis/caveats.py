@@ -3,9 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from plugformer.sweeps.analysis.statistics import MOST_SEEDS_NEEDED, POWER, UNDETECTED, Contrast
-from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary
-from plugformer.sweeps.outcomes import COMPLETED
+from plugformer.sweeps.analysis.arms import ArmSummary
+from plugformer.sweeps.analysis.comparing import unequal_shares
+from plugformer.sweeps.analysis.statistics import ALPHA, MOST_SEEDS_NEEDED, POWER, UNDETECTED, Contrast
+from plugformer.sweeps.analysis.summary import GroupSummary, Summary
 
 NAMED, MOST_COUNTS = 3, 10
 """How many arms a caveat names, and for how many it gives the seeds needed."""
@@ -13,30 +14,37 @@ EQUAL_TOKENS = 0.02
 """Token budgets within this share count as equal, since batches of examples vary in size by chance."""
 
 
+def sweep_notes(summary: Summary) -> list[str]:
+    """What the plan said of the whole sweep, and which look its verdicts are from."""
+    if (look := summary.look) is None or look.withheld:
+        return summary.sweep.notes
+    said = (
+        f"This is look {look.number} at these arms. Its verdicts are tested at {100 * look.level:.2g}%, so that the "
+        f"chance of a false one stays within {ALPHA:.0%} over all looks."
+    )
+    return [*summary.sweep.notes, said]
+
+
 def caveats(group_summary: GroupSummary) -> Iterator[str]:
     arms, others = group_summary.arms, group_summary.arms[1:]
     if group_summary.group.note:
         yield group_summary.group.note
-    if others and all(arm.difference.n < 2 for arm in others):
+    yield from _withheld(others)
+    if others and all(arm.difference.n < 2 and not (arm.verdict or arm.difference.withheld) for arm in others):
         yield "A verdict needs at least two seeds that completed in both the arm and its baseline."
     yield from _unequal_budgets(arms)
     yield from _seeds_needed(arms)
-    if incomplete := [arm for arm in arms if 0 < len(arm.completed) < len(arm.counted)]:
-        yield f"Only the seeds that completed are counted, which may flatter {_names(incomplete)}."
-    if blank := [arm for arm in arms if len(arm.scores) < len(arm.completed)]:
-        yield f"{group_summary.group.metric} is missing or not finite in completed runs of {_names(blank)}."
-    if others and all(len(arm.scores) > 1 and len(set(arm.scores.values())) == 1 for arm in arms):
-        yield "The seed changed nothing, so the intervals are empty. They say nothing about other validation data."
+    if diverged := [arm for arm in arms if arm.diverged]:
+        yield (
+            f"Runs of {_names(diverged)} diverged, or their {group_summary.group.metric} is not finite. In a verdict "
+            "each counts as a loss under its seed. Means and differences are over the other seeds, and so flatter."
+        )
     if same := [arm for arm in others if not arm.changes]:
         yield f"The baseline has the same resolved spec as {_names(same)}."
     if idle := [arm for arm in others if arm.changes and _same_scores(arm, arms[0])]:
         yield f"Under every seed, {_names(idle)} scored what the baseline did. The change may do nothing here."
     if edge := [arm for arm in arms if _lr_at_edge_of_grid(arm)]:
         yield f"The chosen rate is at an end of lr_grid for {_names(edge)}. A wider grid may do better."
-    for key in ("device", "precision"):
-        used = {o.result.get(key) for arm in arms for _, o in arm.counted if o.status == COMPLETED}
-        if len(used) > 1 and not any(key in arm.changes for arm in arms):
-            yield f"The runs differ in {key} ({', '.join(sorted(map(str, used)))}), which may move the figures."
     yield from _incomparable_speeds(arms)
 
 
@@ -48,6 +56,11 @@ def remarks(group_summary: GroupSummary) -> Iterator[str]:
             about.setdefault(note, []).append(arm)
     for note, arms in about.items():
         yield note if len(arms) == len(group_summary.arms) else f"{_names(arms)}: {note}"
+
+
+def _withheld(arms: Sequence[ArmSummary]) -> Iterator[str]:
+    for reason in dict.fromkeys(arm.difference.withheld for arm in arms if arm.difference.withheld):
+        yield f"No verdict for {_names([arm for arm in arms if arm.difference.withheld == reason])}: {reason}."
 
 
 def _unequal_budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
@@ -65,26 +78,24 @@ def _unequal_budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
 
 
 def _incomparable_speeds(arms: Sequence[ArmSummary]) -> Iterator[str]:
-    timed = [outcome.result for arm in arms for outcome in arm.completed if outcome.result.get("seconds")]
-    shares = sorted({(result.get("runs_at_once", 1), result.get("threads") or 0) for result in timed})
-    ways = [f"{runs} at a time on {threads} {'thread' if threads == 1 else 'threads'} each" for runs, threads in shares]
-    if any(result.get("crowded") for result in timed):
-        yield "Speeds and times are not comparable: runs had to wait for each other's cores or GPU."
-    elif len(shares) > 1:
-        yield f"Speeds and times are not comparable: some runs went {', and others '.join(ways)}."
-    elif shares and shares[0][0] > 1:
-        yield f"The runs went {ways[0]}. Their speeds compare with each other, but not with those of a run made alone."
+    timed = [outcome for arm in arms for outcome in arm.completed if outcome.result.get("seconds")]
+    if reason := unequal_shares(timed):
+        yield f"Speeds and times are not comparable: {reason}."
+    elif timed and timed[0].result.get("runs_at_once", 1) > 1:
+        way = timed[0].share_of_machine
+        yield f"The runs went {way}. Their speeds compare with each other, but not with those of a run made alone."
 
 
 def _seeds_needed(arms: Sequence[ArmSummary]) -> Iterator[str]:
     undecided = [arm for arm in arms[1:] if arm.verdict == UNDETECTED and not _same_scores(arm, arms[0])]
+    undecided = [arm for arm in undecided if arm.difference.detectable is not None]
     undecided.sort(key=lambda arm: arm.difference.seeds_needed or math.inf)
     counts = [f"{a.difference.seeds_needed or f'over {MOST_SEEDS_NEEDED:,}'} for {a.arm.name}" for a in undecided]
     if counts:
         more = f", and at least as many for {len(counts) - MOST_COUNTS} more" if len(counts) > MOST_COUNTS else ""
         yield (
-            f"Seeds needed for an {POWER:.0%} chance of a verdict, if differences and spreads are as they seem so far: "
-            f"{', '.join(counts[:MOST_COUNTS])}{more}."
+            f"Seeds needed for an {POWER:.0%} chance of a verdict at the next look, if differences and spreads are as "
+            f"they seem so far: {', '.join(counts[:MOST_COUNTS])}{more}."
         )
 
 

@@ -110,9 +110,13 @@ def multipliers(baseline: Points, arm: Points) -> Multipliers:
     return Multipliers(curve, by_size, (beyond > ROUNDING).tolist(), _jackknife(logs[:, usable].mean(1)), trend)
 
 
+def refuse_few_sizes(count: int) -> None:
+    if count < FEWEST_SIZES:
+        raise Unsupported(f"a curve needs {FEWEST_SIZES} sizes that completed, and there are {count}")
+
+
 def _supported_curve(log_compute: Array, scores: Array) -> PowerLaw:
-    if len(scores) < FEWEST_SIZES:
-        raise Unsupported(f"a curve needs {FEWEST_SIZES} sizes that completed, and there are {len(scores)}")
+    refuse_few_sizes(len(scores))
     if np.ptp(log_compute) < math.log(LEAST_SPAN):
         raise Unsupported(f"the sizes differ in compute by less than {LEAST_SPAN} times")
     if (np.diff(scores[log_compute.argsort()]) >= 0).any():

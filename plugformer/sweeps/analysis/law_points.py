@@ -10,7 +10,8 @@ from plugformer.composition.overrides import as_tree
 from plugformer.composition.run import Affects, keys_affecting
 from plugformer.identity.runs import dotted
 from plugformer.registry.errors import ConfigError, InputError, suggest
-from plugformer.sweeps.analysis.summary import ArmSummary, summarise
+from plugformer.sweeps.analysis.arms import ArmSummary
+from plugformer.sweeps.analysis.summary import summarise
 from plugformer.sweeps.discovery import sweep_in
 
 SIZE_WORDS = {"dim", "depth", "heads", "hidden", "warmup", "size", "accumulate", "every", "length"}

@@ -1,17 +1,39 @@
 """What a scaling ladder shows: each arm's compute multiplier, and whether its gain grows, holds or fades with size."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from plugformer.sweeps.analysis.compute_multipliers import Multipliers, Points, Unsupported, multipliers
-from plugformer.sweeps.analysis.statistics import BETTER, WORSE, Contrast, Estimate, Finding, estimate, t_tests
-from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary, Summary
+from plugformer.sweeps.analysis.arms import ArmSummary
+from plugformer.sweeps.analysis.comparing import obstacle, unequal_shares
+from plugformer.sweeps.analysis.compute_multipliers import (
+    OUT_OF_REACH,
+    Multipliers,
+    Points,
+    Unsupported,
+    multipliers,
+    refuse_few_sizes,
+)
+from plugformer.sweeps.analysis.statistics import (
+    BETTER,
+    ONLY_LOOK,
+    WORSE,
+    Contrast,
+    Estimate,
+    Finding,
+    estimate,
+    t_tests,
+)
+from plugformer.sweeps.analysis.summary import GroupSummary, Summary
 
 COSTS = ("flops", "seconds")
 GROWS, HOLDS, FADES, NO_TREND = "grows", "holds", "fades", "none detectable"
+UNTESTED = Contrast([], 0, higher_is_better=True)
+
+Pair = tuple[ArmSummary, ArmSummary]
+"""The baseline and an arm, at one size."""
 
 
 @dataclass(eq=False)
@@ -19,7 +41,7 @@ class Fit:
     """An arm against its baseline, by one measure of compute. Findings and estimates are of logarithms."""
 
     sizes: list[str] = field(default_factory=list)
-    """The sizes that both the arm and its baseline completed."""
+    """The sizes that both the arm and its baseline have."""
     found: Multipliers | None = None
     declined: str | None = None
     """Why there is no fit."""
@@ -86,12 +108,11 @@ def ladders_of(summary: Summary) -> list[Ladder]:
             by_problem.setdefault(group_summary.group.problem, []).append(group_summary)
     ladders = [_ladder(groups) for groups in by_problem.values()]
     for cost in COSTS:
-        family: list[tuple[Fit, str, Contrast]] = []
-        for fit in (arm.fits[cost] for ladder in ladders for arm in ladder.arms[1:]):
-            tested = {} if fit.found is None else {"overall": fit.found.overall, "slope": fit.found.trend}
-            family += [(fit, name, contrast) for name, contrast in tested.items() if contrast is not None]
-        for (fit, name, _), finding in zip(family, t_tests([contrast for *_, contrast in family]), strict=True):
-            setattr(fit, name, finding)
+        fits = [arm.fits[cost] for ladder in ladders for arm in ladder.arms[1:]]
+        tested = [(None, None) if fit.found is None else (fit.found.overall, fit.found.trend) for fit in fits]
+        findings = t_tests([each or UNTESTED for both in tested for each in both], look=summary.look or ONLY_LOOK)
+        for fit, overall, slope in zip(fits, findings[::2], findings[1::2], strict=True):
+            fit.overall, fit.slope = overall, slope
     return ladders
 
 
@@ -111,27 +132,70 @@ def _ladder(groups: list[GroupSummary]) -> Ladder:
 
 
 def _fit(baseline: LadderArm, arm: LadderArm, cost: str) -> Fit:
-    runs = {size: [_runs(side.rungs.get(size), cost) for side in (baseline, arm)] for size in baseline.rungs}
-    sizes = [size for size, (theirs, ours) in runs.items() if theirs.keys() & ours.keys()]
-    seeds = sorted(set.intersection(*(set(side) for size in sizes for side in runs[size]))) if sizes else []
+    pairs = {size: (rung, arm.rungs[size]) for size, rung in baseline.rungs.items() if size in arm.rungs}
     try:
-        if not _one_metric([baseline.rungs[size] for size in sizes]):
-            raise Unsupported("the sizes are not scored by one metric on the same targets")
-        if not seeds:
-            raise Unsupported("no seed has trained to completion at each size")
-        sides = (np.array([[runs[size][side][seed] for seed in seeds] for size in sizes]) for side in (0, 1))
-        return Fit(sizes, multipliers(*(Points(side[..., 0], side[..., 1]) for side in sides)))
+        _refuse_unsound(list(pairs.values()), cost)
+        return Fit(list(pairs), _multipliers(list(pairs.values()), cost))
     except Unsupported as reason:
-        return Fit(sizes, declined=str(reason))
+        return Fit(list(pairs), declined=str(reason))
 
 
-def _runs(arm: ArmSummary | None, cost: str) -> dict[int, tuple[float, float]]:
-    """By seed, the compute and the score, with the sign that makes lower better."""
-    if arm is None:
-        return {}
-    sign = -1 if arm.group.higher_is_better else 1
-    spent = {run.seed: outcome.spent[cost] for run, outcome in arm.counted}
-    return {seed: (compute, sign * score) for seed, score in arm.scores.items() if (compute := spent[seed])}
+def _refuse_unsound(pairs: Sequence[Pair], cost: str) -> None:
+    rungs = [rung for pair in pairs for rung in pair]
+    if not _one_metric(rungs):
+        raise Unsupported("the sizes are not scored by one metric on the same targets")
+    if reason := next(filter(None, map(obstacle, pairs)), None):
+        raise Unsupported(reason)
+    refuse_few_sizes(sum(all(rung.scores for rung in pair) for pair in pairs))
+    if diverged := [rung for rung in rungs if rung.diverged]:
+        raise Unsupported(f"{diverged[0].title} diverged, and a curve through the other runs would flatter it")
+    outcomes = [outcome for rung in rungs for outcome in rung.completed]
+    if not all(outcome.spent[cost] for outcome in outcomes):
+        raise Unsupported("some runs did not train")
+    if cost == "seconds" and (reason := unequal_shares(outcomes)):
+        raise Unsupported(reason)
+
+
+def _multipliers(pairs: Sequence[Pair], cost: str) -> Multipliers:
+    """As in any comparison, a verdict must hold with the side that trails at its best learning rates in hindsight."""
+
+    def fitted(retuned: Sequence[ArmSummary] = ()) -> Multipliers:
+        return multipliers(*(_points(rungs, cost, retuned) for rungs in zip(*pairs, strict=True)))
+
+    def guarded(read: Callable[[Multipliers], Contrast | None], rises: Sequence[bool]) -> Contrast | None:
+        """`rises` says at which sizes a better score of the arm raises the contrast."""
+        if (contrast := read(found)) is None:
+            return None
+        trailing = [pair[rise != contrast.leads] for pair, rise in zip(pairs, rises, strict=True)]
+        leading = {rung.carried_from or rung for pair in pairs for rung in pair if rung not in trailing}
+        contrast = replace(contrast, tries=math.prod(rung.tries for rung in leading))
+        if not any(rung.mistuned for rung in trailing):
+            return contrast
+        try:
+            return replace(contrast, retuned=read(fitted(trailing)) or UNTESTED)
+        except Unsupported:
+            return replace(contrast, retuned=UNTESTED)
+
+    found = fitted()
+    for (baseline, arm), at_size in zip(pairs, found.by_size, strict=True):
+        difference = Contrast.of([(1, arm.scores), (-1, baseline.scores)], arm.group.higher_is_better)
+        if at_size is None and difference.leads != found.overall.leads:
+            raise Unsupported(f"at {arm.arm.size}, {OUT_OF_REACH}, and the other sizes point the opposite way")
+    sizes = np.log([arm.spent[cost] for _, arm in pairs])
+    overall = guarded(lambda each: each.overall, [True] * len(pairs))
+    trend = guarded(lambda each: each.trend, (sizes > sizes.mean()).tolist())
+    return replace(found, overall=overall or UNTESTED, trend=trend)
+
+
+def _points(rungs: Sequence[ArmSummary], cost: str, retuned: Sequence[ArmSummary]) -> Points:
+    """The scores get the sign that makes lower better."""
+    seeds, sign = sorted(rungs[0].scores), -1 if rungs[0].group.higher_is_better else 1
+    compute = [{run.seed: outcome.spent[cost] for run, outcome in rung.counted} for rung in rungs]
+    scores = [rung.hindsight_results if rung in retuned else rung.results for rung in rungs]
+    return Points(
+        np.array([[row[seed] for seed in seeds] for row in compute]),
+        sign * np.array([[row[seed] for seed in seeds] for row in scores]),
+    )
 
 
 def _one_metric(rungs: Sequence[ArmSummary]) -> bool:

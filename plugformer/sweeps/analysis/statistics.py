@@ -2,23 +2,24 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from statistics import fmean
+from typing import Any
 
 import numpy as np
-from scipy.special import nctdtr, stdtr, stdtrit  # scipy.stats wraps these, and takes a second longer to import
+from scipy.special import bdtrc, nctdtr, stdtr, stdtrit  # scipy.stats wraps these, and is a second slower to import
 
 ALPHA = 0.05
-"""The significance level, for a whole family of tests."""
+"""The significance level, for a whole family of tests and all the looks at it."""
 POWER, MOST_SEEDS_NEEDED = 0.8, 1000
 ROUNDING = 1e-5
 """A relative difference below this is taken for floating-point rounding, and counts as no difference."""
 BASELINE, BETTER, WORSE, UNDETECTED = "baseline", "better", "worse", "no detectable difference"
 
 Scores = Mapping[int, float]
-"""A metric by seed."""
+"""A metric by seed. NaN stands for a run that diverged."""
 Levels = Mapping[str, str]
 """An arm's level of each factor that it sets."""
 
@@ -42,39 +43,104 @@ class Finding(Estimate):
     """An estimate with the result of its significance test."""
 
     p: float | None = None
-    """The p-value, after Holm correction for the other tests of its family."""
+    """The p-value, corrected for the other tests of its family and for the look. Below ALPHA, it earns a verdict."""
     detectable: float | None = None
     """The minimum detectable effect: what the mean had to exceed, with this spread, to be called better or worse."""
     verdict: str | None = None
     seeds_needed: int | None = None
-    """Where no difference is detected: how many seeds would detect it with POWER, if mean and spread are as seen."""
+    """Where no difference is detected: how many seeds would detect it at the next look, with POWER."""
+    withheld: str | None = None
+    """Why it was not tested, unless that is for want of seeds."""
+
+
+@dataclass(frozen=True)
+class Look:
+    """One reading of a sweep's verdicts, and its part of ALPHA. By default, the only one that there will ever be."""
+
+    number: int = 1
+    level: float = ALPHA
+    next_level: Callable[[int], float] = lambda seeds: ALPHA
+    """What the next look would get, by its number of seeds."""
+    withheld: str | None = None
+    """Why nothing may be tested in it."""
+
+
+ONLY_LOOK = Look()
 
 
 @dataclass(frozen=True)
 class Contrast:
     """A weighted sum of arms' scores, taken within each seed so that what the arms share cancels.
 
-    With the weights 1 and -1, its values are the paired differences between two arms.
+    With the weights 1 and -1, its values are the paired differences between two arms. Its own side is the arms of
+    positive weight.
     """
 
     values: list[float]
+    """Under the seeds with which no arm diverged."""
     rounding: float
     """A mean up to this size counts as zero."""
     higher_is_better: bool
+    lost: int = 0
+    won: int = 0
+    tied: int = 0
+    """The other seeds, by whether more runs diverged on its own side, on the other, or as many on both."""
+    withheld: str | None = None
+    """Why it must not be tested."""
+    retuned: "Contrast | None" = None
+    """The same with the side that trails at its best learning rates in hindsight. A verdict must hold there too."""
+    tries: int = 1
+    """How many learning rates the leading side was picked from by these very scores. Bonferroni's correction pays."""
 
     @classmethod
     def of(cls, terms: Sequence[tuple[float, Scores]], higher_is_better: bool = False) -> "Contrast":
-        seeds = [seed for seed in terms[0][1] if all(seed in scores for _, scores in terms)]
-        values = [math.fsum(weight * scores[seed] for weight, scores in terms) for seed in seeds]
-        size = max((abs(scores[seed]) for _, scores in terms for seed in seeds), default=0.0)
-        return cls(values, ROUNDING * size, higher_is_better)
+        values, balances, size = [], [], 0.0
+        for seed in (seed for seed in terms[0][1] if all(seed in scores for _, scores in terms)):
+            if diverged := [weight for weight, scores in terms if math.isnan(scores[seed])]:
+                balances.append(math.fsum(diverged))
+            else:
+                values.append(math.fsum(weight * scores[seed] for weight, scores in terms))
+                size = max(size, *(abs(scores[seed]) for _, scores in terms))
+        lost, won = sum(balance > 0 for balance in balances), sum(balance < 0 for balance in balances)
+        return cls(values, ROUNDING * size, higher_is_better, lost, won, len(balances) - lost - won)
+
+    @property
+    def testable(self) -> bool:
+        return self.withheld is None and len(self.values) + self.lost + self.won > 1
+
+    @property
+    def gain(self) -> float:
+        """The mean, with the sign that makes more better."""
+        return fmean(self.values or [0]) * (1 if self.higher_is_better else -1)
+
+    @property
+    def leads(self) -> bool:
+        """Whether its own side is ahead: by diverging less or, failing that, by its scores."""
+        return self.won > self.lost if self.won != self.lost else self.gain > 0
+
+    @property
+    def versions(self) -> list["Contrast"]:
+        return [self] if self.retuned is None else [self, self.retuned]
 
     def p_value(self) -> float:
-        """Of a two-sided, paired t-test against a mean of zero."""
-        mean, error = abs(fmean(self.values)), _standard_error(self.values)
-        if mean <= self.rounding:
-            return 1.0
-        return 2 * float(stdtr(len(self.values) - 1, -mean / error)) if error else 0.0
+        """Two-sided. Without divergence or a choice of learning rates, it is the paired t-test's."""
+        if self.leads and (self.lost or self.tied > len(self.values) + self.won):
+            return 1.0  # what diverges where its rival does not, or most of the time, is never better
+        return min(1.0, 2 * self.tries * max(each._one_sided(self.leads) for each in self.versions))
+
+    def _one_sided(self, better: bool) -> float:
+        """The chance that equal sides look at least this much better, or worse.
+
+        It is a sign test of the divergences, with its ties broken by the t-test of the other seeds. Between equal
+        sides each such divergence is a fair coin, independent of those seeds, so the p-value is exact.
+        """
+        ahead, by_scores = self.gain if better else -self.gain, 1.0
+        if len(self.values) > 1 and abs(ahead) > self.rounding:
+            error = _standard_error(self.values)
+            by_scores = float(stdtr(len(self.values) - 1, -ahead / error)) if error else float(ahead < 0)
+        wins = self.won if better else self.lost
+        more, as_many_or_more = bdtrc([wins, wins - 1], self.won + self.lost, 0.5)
+        return float(more + (as_many_or_more - more) * by_scores)
 
 
 def estimate(values: Sequence[float]) -> Estimate:
@@ -84,49 +150,63 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(len(values), mean, mean - margin, mean + margin)
 
 
-def t_tests(family: Sequence[Contrast], counts_seeds: bool = False) -> list[Finding]:
+def t_tests(family: Sequence[Contrast], counts_seeds: bool = False, look: Look = ONLY_LOOK) -> list[Finding]:
     """A paired t-test of each contrast, with Holm correction for multiple comparisons (Holm 1979).
 
-    If no contrast has a true effect, the chance that any is called better or worse is at most ALPHA. A contrast with
-    fewer than two values is not tested. With `counts_seeds`, those without a detected difference get `seeds_needed`.
+    If no contrast has a true effect, the chance that any is called better or worse is at most the look's level. One
+    that cannot be tested still counts in the correction, so a verdict stands when the others come in. With
+    `counts_seeds`, those without a detected difference get `seeds_needed`.
     """
-    findings = [Finding(**vars(estimate(contrast.values))) for contrast in family]
-    p_values = {i: contrast.p_value() for i, contrast in enumerate(family) if len(contrast.values) > 1}
+    findings = [
+        Finding(**vars(estimate(each.values)), withheld=look.withheld if each.testable else each.withheld)
+        for each in family
+    ]
+    p_values = {i: each.p_value() for i, each in enumerate(family) if each.testable and not look.withheld}
     order = sorted(p_values, key=p_values.__getitem__)
     ascending = np.array([p_values[i] for i in order])
-    holm_factors = np.arange(len(order), 0, -1)
-    corrected = np.minimum(1, np.maximum.accumulate(ascending * holm_factors))
+    holm_factors = len(family) - np.arange(len(order))
+    corrected = np.minimum(1, np.maximum.accumulate(ascending * holm_factors) * ALPHA / look.level)
     for rank, i in enumerate(order):
         contrast, p = family[i], float(corrected[rank])
+        verdict = UNDETECTED if p >= ALPHA else BETTER if contrast.leads else WORSE
+        if verdict == UNDETECTED and len(contrast.values) < 2:
+            continue  # too few divergences to tell, and no scores to go by
+        findings[i] = replace(findings[i], p=p, verdict=verdict)
+        if any(each.lost or each.won or len(each.values) < 2 for each in contrast.versions):
+            continue  # the verdict does not hang on the size of the difference alone
         # The level that this contrast must reach rises with each other one that Holm's procedure rejects before it.
-        others_rejected = np.cumprod(np.delete(ascending, rank) * holm_factors[:-1] < ALPHA).sum()
-        alpha = ALPHA / (len(order) - others_rejected)
-        detectable = max(_margin(contrast.values, alpha), contrast.rounding)
-        if p >= ALPHA:
-            verdict = UNDETECTED
-        elif (fmean(contrast.values) > 0) == contrast.higher_is_better:
-            verdict = BETTER
-        else:
-            verdict = WORSE
-        needed = seeds_needed(contrast, alpha) if counts_seeds and verdict == UNDETECTED else None
-        findings[i] = replace(findings[i], p=p, detectable=detectable, verdict=verdict, seeds_needed=needed)
+        others_rejected = np.cumprod(np.delete(ascending, rank) * holm_factors[:-1] < look.level).sum()
+        share = 1 / (len(family) - others_rejected) / contrast.tries
+        needed = seeds_needed(contrast, share, look) if counts_seeds and verdict == UNDETECTED else None
+        findings[i] = replace(findings[i], detectable=_detectable(contrast, share * look.level), seeds_needed=needed)
     return findings
 
 
-def seeds_needed(contrast: Contrast, alpha: float) -> int | None:
-    """Power analysis: how many seeds in all would detect this effect at level `alpha`, with probability POWER.
+def _detectable(contrast: Contrast, alpha: float) -> float:
+    """The margin at level `alpha`, and on top of it whatever the trailing side gains by being retuned."""
+    return max(
+        max(_margin(each.values, alpha), each.rounding) + abs(contrast.gain - each.gain) for each in contrast.versions
+    )
 
-    None if there is no difference to find, or if it takes more than MOST_SEEDS_NEEDED.
+
+def seeds_needed(contrast: Contrast, share: float, look: Look) -> int | None:
+    """Power analysis: how many seeds in all would detect this effect at the next look, with probability POWER.
+
+    The test gets a `share` of that look's level. None if there is no difference to find, or if it takes more than
+    MOST_SEEDS_NEEDED.
     """
-    had, mean = len(contrast.values), abs(fmean(contrast.values))
-    if mean <= contrast.rounding:
+    had, sign = len(contrast.values), 1 if contrast.leads else -1
+    if any(sign * each.gain <= each.rounding for each in contrast.versions):
         return None
-    deviation = _standard_error(contrast.values) * math.sqrt(had)
-    effect_size = mean / max(deviation, 1e-3 * mean)
+    effect_size = min(
+        abs(each.gain) / max(_standard_error(each.values) * math.sqrt(had), 1e-3 * abs(each.gain))
+        for each in contrast.versions
+    )
 
     def enough(seeds: int) -> bool:
         """By the noncentral t. SciPy gives NaN far out in its tail, where the power is all but 1."""
-        return not nctdtr(seeds - 1, effect_size * math.sqrt(seeds), stdtrit(seeds - 1, 1 - alpha / 2)) > 1 - POWER
+        critical = stdtrit(seeds - 1, 1 - share * look.next_level(seeds) / 2)
+        return not nctdtr(seeds - 1, effect_size * math.sqrt(seeds), critical) > 1 - POWER
 
     candidates = range(had + 1, MOST_SEEDS_NEEDED + 1)
     first = bisect_left(candidates, True, key=enough)
@@ -144,13 +224,15 @@ def _margin(values: Sequence[float], alpha: float) -> float:
 
 
 def factorial_effects(
-    arms: Sequence[tuple[Levels, Scores]], higher_is_better: bool
+    arms: Sequence[tuple[Levels, Any]],
+    higher_is_better: bool,
+    contrast_of: Callable[[Sequence[tuple[float, Any]], bool], Contrast] = Contrast.of,
 ) -> Iterator[tuple[list[str], Contrast]]:
     """The main effects and two-way interactions of a full factorial design, with the levels that each is about.
 
     A main effect is one level against the first arm's, averaged over the other factors. An interaction is how far two
     changes together depart from the sum of their main effects. There are none unless the arms are every combination
-    of at least two factors.
+    of at least two factors. Each arm comes with its scores, or with whatever else `contrast_of` takes.
     """
     unset = {factor: f"default {factor}" for levels, _ in arms for factor in levels}
     arms = [({**unset, **levels}, scores) for levels, scores in arms]
@@ -168,4 +250,4 @@ def factorial_effects(
             for levels, scores in arms:
                 if sign := math.prod(signs[factor].get(levels[factor], 0) for factor in chosen):
                     terms.append((share * sign, scores))
-            yield list(changed), Contrast.of(terms, higher_is_better)
+            yield list(changed), contrast_of(terms, higher_is_better)

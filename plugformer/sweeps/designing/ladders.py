@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from plugformer.sweeps.analysis.summary import ArmSummary, summarise
+from plugformer.sweeps.analysis.arms import ArmSummary
+from plugformer.sweeps.analysis.summary import summarise
 from plugformer.sweeps.designing.variants import Variant
 from plugformer.sweeps.manifest import Arm, Sweep
 from plugformer.training.job import Job
@@ -35,21 +36,34 @@ def with_base(variant: Variant, job: Job, smallest: Job, rungs: Sequence[Job]) -
     return replace(variant, shared=[*variant.shared, *(f"parametrization.{key}={sizes[key]}" for key in unset)])
 
 
-def with_carried_lr(sweep: Sweep, folder: Path) -> Sweep:
-    """Each larger size keeps only the learning rate that is best so far at the smallest."""
+def with_carried_lr(sweep: Sweep, folder: Path) -> tuple[Sweep, set[Path]]:
+    """Each larger size keeps only its scored runs at the learning rate that the smallest chose.
+
+    Also returns the folders of the runs that must wait, since their smallest size has no rate to give them yet.
+    """
     summaries, arms = summarise(sweep, folder).arms, []
+    waiting, ready = set[Path](), set[Path]()
     for index, (arm, smallest) in enumerate(zip(sweep.arms, smallest_rungs(sweep.arms), strict=True)):
+        tuned = summaries[smallest]
         if index != smallest:
-            tuned = summaries[smallest]
-            runs = [run for run in arm.runs if run.lr == tuned.lr]
-            arm = replace(arm, runs=runs, notes=[*arm.notes, _carrying_note(tuned, arm)])
+            runs = [run for run in arm.runs if run.lr == tuned.lr and not run.tuning]
+            arm = replace(arm, runs=runs, notes=[*arm.notes, _why_not_carried(tuned) or _carrying_note(tuned, arm)])
+        (waiting if index != smallest and _why_not_carried(tuned) else ready).update(
+            folder / r.folder for r in arm.runs
+        )
         arms.append(arm)
-    return replace(sweep, arms=arms)
+    return replace(sweep, arms=arms), waiting - ready
+
+
+def _why_not_carried(tuned: ArmSummary) -> str | None:
+    if tuned.missing:
+        return f"The larger sizes wait for their learning rate until all the runs at {tuned.arm.size} are in."
+    if not tuned.scores:
+        return f"The larger sizes are not run, since the runs at {tuned.arm.size} diverged. Add lower rates to lr_grid."
+    return None
 
 
 def _carrying_note(tuned: ArmSummary, arm: Arm) -> str:
-    if not tuned.scores:
-        return f"Warning: no rate has completed at {tuned.arm.size}, so train.lr={tuned.lr:g} is only the grid's first."
     note = f"train.lr={tuned.lr:g} is carried up from {tuned.arm.size}."
     for size, remedy in (("dim", "mup"), ("depth", "completep")):
         if arm.settings[size] != tuned.arm.settings[size] and f"parametrization.base_{size}" not in arm.settings:

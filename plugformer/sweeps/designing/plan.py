@@ -1,12 +1,12 @@
 """Planning an ablation: its arms and its cells, checked in full before anything trains."""
 
+import math
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import count, islice
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,8 +20,9 @@ from plugformer.composition.sweep import SweepSpec, resolve_sweep
 from plugformer.composition.workspace import Workspace
 from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.sight import Sight, Span
-from plugformer.registry.errors import ConfigError, PluginWarning
+from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_JOBS
+from plugformer.registry.warning_notes import recording_warnings
 from plugformer.sweeps.designing.grid import refuse_varying_out, sweep_axes, with_sweeper_params
 from plugformer.sweeps.designing.ladders import smallest_rungs, with_base, with_carried_lr
 from plugformer.sweeps.designing.matching import costs_of, matched_overrides
@@ -35,6 +36,7 @@ from plugformer.training.job import Job
 from plugformer.training.setup.budgets import planned_flops
 
 DEFAULT_SEEDS = 3
+FIRST_TUNING_SEED, SEEDS_PER_TUNING_SEED = 1_000_000, 4
 RUNS = "runs"
 LONGEST_DENSE_MASK = 4096
 
@@ -53,6 +55,8 @@ class Plan:
     flops: dict[Path, float | None]
     """What each cell will spend on training, by its folder; None under `train.seconds`."""
     carries_lr: bool
+    waiting: frozenset[Path] = frozenset()
+    """The folders of the cells that cannot run yet, for want of a learning rate to carry."""
 
     def stages(self) -> list[list[Cell]]:
         """The cells in the order they must run. With `carry_lr`, the smallest size goes before all the others."""
@@ -66,8 +70,9 @@ class Plan:
         """With `carry_lr`, the plan without the runs that the smallest size's results so far rule out."""
         if not self.carries_lr:
             return self
-        sweep = with_carried_lr(self.sweep, self.folder)
-        return replace(self, sweep=sweep, cells=self._cells_of(sweep.arms), carries_lr=False)
+        sweep, waiting = with_carried_lr(self.sweep, self.folder)
+        cells = self._cells_of(sweep.arms)
+        return replace(self, sweep=sweep, cells=cells, carries_lr=False, waiting=frozenset(waiting))
 
     def _cells_of(self, arms: Sequence[Arm]) -> list[Cell]:
         folders = {self.folder / run.folder for arm in arms for run in arm.runs}
@@ -97,15 +102,16 @@ class Planner:
         self.variants = variants(self.axes, self.spec, self.first.registry)
         self.seeds = self._seeds()
         self.learning_rates: Sequence[float | None] = self.spec.lr_grid or [None]
+        self.tuning_seeds = tuning_seeds(self.seeds) if len(self.learning_rates) > 1 else []
         self.folder = self.settings.folder or Path(self.first.run.out or self._default_folder()).expanduser()
         self.preparer = Preparer(workspace, probe_all=True)
         self.notes: list[str] = []
-        self.cells_by_seed: dict[int, dict[Path, Cell]] = {seed: {} for seed in self.seeds}
+        self.cells_by_seed: dict[int, dict[Path, Cell]] = {seed: {} for seed in (*self.tuning_seeds, *self.seeds)}
         self.flops: dict[Path, float | None] = {}
         self._check_sweep_keys()
 
     def plan(self) -> Plan:
-        with _recording_plugin_warnings(self.notes):
+        with recording_warnings(self.notes):
             drafts = [self._first_draft(variant) for variant in self.variants]
             self._refuse_varying_out()
             if self.spec.ladder:
@@ -140,8 +146,8 @@ class Planner:
             return list(dict.fromkeys(self.workspace.configure([text]).run.seed for text in listed))
         trains = any(key_of(text) in LENGTH_KEYS for variant in self.variants for text in variant.own)
         only_evaluates = run.pretrained is not None and not run.train.steps and not trains
-        count = self.spec.seeds or (1 if only_evaluates else DEFAULT_SEEDS)
-        return list(range(run.seed, run.seed + count))
+        seeds = self.spec.seeds or (1 if only_evaluates else DEFAULT_SEEDS)
+        return list(range(run.seed, run.seed + seeds))
 
     def _default_folder(self) -> Path:
         """The same command finds the same folder, so it carries on where it stopped."""
@@ -152,7 +158,8 @@ class Planner:
         return Path("runs", re.sub(r"[^\w.-]+", "-", name)[:100])
 
     def _check_sweep_keys(self) -> None:
-        if (size := len(self.variants) * len(self.seeds) * len(self.learning_rates)) > MOST_JOBS:
+        seeds = len(self.seeds) + len(self.tuning_seeds)
+        if (size := len(self.variants) * seeds * len(self.learning_rates)) > MOST_JOBS:
             raise ConfigError(f"These overrides make {size:,} runs, and the limit is {MOST_JOBS:,}.")
         if self.first.typed.get("resume") is False:
             raise ConfigError("resume=false: an ablation always carries on. Use overwrite=true to run it all again.")
@@ -241,29 +248,39 @@ class Planner:
             lr_override = [] if lr is None else [f"train.lr={lr!r}"]
             overrides = [*draft.overrides, *lr_override]
             fingerprints = self._fingerprints(overrides, job if lr is None else self._job(overrides))
-            for seed, fingerprint in zip(self.seeds, fingerprints, strict=True):
+            for seed, fingerprint in fingerprints.items():
                 path = f"{RUNS}/{digest(fingerprint, job.hardware.device.type, job.hardware.precision)}/seed-{seed}"
                 label = " ".join([*task, name, *lr_override, f"seed={seed}"])
                 cell = checked.cell(label, [*overrides, f"seed={seed}"], self.folder / path, fingerprint)
                 self.cells_by_seed[seed].setdefault(cell.folder, cell)
                 self.flops[cell.folder] = flops
-                runs.append(Run(seed, path, lr))
+                runs.append(Run(seed, path, lr, tuning=seed in self.tuning_seeds))
         draft.arm = replace(draft.arm, runs=runs)
 
-    def _fingerprints(self, overrides: Sequence[str], first: Job) -> list[str]:
-        """One for each seed. They are equal unless `${seed}` sets other keys, as in pretrained=runs/base/${seed}."""
-        last = self.workspace.configure([*overrides, f"seed={self.seeds[-1]}"]).using(seed=self.seeds[0])
+    def _fingerprints(self, overrides: Sequence[str], first: Job) -> dict[int, str]:
+        """By seed. They are equal unless `${seed}` sets other keys, as in pretrained=runs/base/${seed}.
+
+        Such a key may have nothing to name under a tuning seed, so the arm then goes without those.
+        """
+        seeds = [*self.seeds, *self.tuning_seeds]
+        last = self.workspace.configure([*overrides, f"seed={seeds[-1]}"]).using(seed=seeds[0])
         if (last.preset, last.layers) == (first.config.preset, first.config.layers):
-            return [first.fingerprint] * len(self.seeds)
-        return [self.preparer.job([*overrides, f"seed={seed}"]).fingerprint for seed in self.seeds]
+            return dict.fromkeys(seeds, first.fingerprint)
+        return {seed: self.preparer.job([*overrides, f"seed={seed}"]).fingerprint for seed in self.seeds}
 
     def _caveats(self, job: Job, name: str) -> Iterator[str]:
-        if self.spec.match == "flops" and checks.uses_plugin_parts(job):
-            for doubt in doubts_about_flops(job.blueprint, job.run.train.length):
-                yield f"Warning: match=flops may miscount {name}. {doubt}"
+        rests_on_flops = self.spec.match == "flops" or self.spec.ladder or job.run.train.flops is not None
+        if rests_on_flops and checks.uses_plugin_parts(job):
+            yield from (f"In {name}, {doubt}" for doubt in doubts_about_flops(job.blueprint, job.run.train.length))
         length = max((job.run.train.length, *job.run.eval.lengths))
         if _patterns_hide_nothing(job, length):
             yield f"The pattern of {name} hides nothing within {length:,} tokens."
+
+
+def tuning_seeds(scored: Sequence[int]) -> list[int]:
+    """The seeds that choose among the learning rates. They are never scored, and stay when seeds are added."""
+    unused = (seed for seed in count(FIRST_TUNING_SEED) if seed not in scored)
+    return list(islice(unused, math.ceil(len(scored) / SEEDS_PER_TUNING_SEED)))
 
 
 def _first_config(axes: Mapping[str, list[str]], workspace: Workspace) -> Config:
@@ -284,21 +301,6 @@ def _first_config(axes: Mapping[str, list[str]], workspace: Workspace) -> Config
 def _errors_in(variant: Variant) -> AbstractContextManager[None]:
     levels = " ".join(variant.levels.values())
     return errors_prefixed(f"In the arm {levels}: " if levels else "")
-
-
-@contextmanager
-def _recording_plugin_warnings(notes: list[str]) -> Iterator[None]:
-    """Plugins' warnings are shown as usual, and kept for the report."""
-    with warnings.catch_warnings():
-        show = warnings.showwarning
-
-        def keep(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
-            if issubclass(category, PluginWarning) and f"Warning: {message}" not in notes:
-                notes.append(f"Warning: {message}")
-            show(message, category, *rest, **named)
-
-        warnings.showwarning = keep
-        yield
 
 
 def _arm_notes(job: Job) -> list[str]:

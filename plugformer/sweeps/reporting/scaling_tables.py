@@ -13,8 +13,7 @@ MARK = "\N{DAGGER}"
 METHOD = (
     "A multiplier is the compute that the baseline needs to reach the arm's score, over the arm's own: above 1 is a "
     "gain. It is a geometric mean over the sizes, with a 95% interval over seeds. 'Holds' means that it differs from "
-    "1 and that no change with size was detected. Times compare only between "
-    "runs with equal shares of the machine."
+    "1 and that no change with size was detected."
 )
 EXTRAPOLATED = f"{MARK} marks a figure that follows the baseline's curve beyond the compute that it was run at."
 DIFFERS = "* marks one that is shown to differ from 1."
@@ -30,7 +29,7 @@ def ladder_tables(ladder: Ladder) -> list[Table]:
     return [replace(table, budget=budget) for table in tables]
 
 
-def scaling_notes(ladder: Ladder, arm: LadderArm) -> Iterator[str]:
+def scaling_notes(arm: LadderArm) -> Iterator[str]:
     name, flops, seconds = arm.first.arm.name, arm.fits["flops"], arm.fits["seconds"]
     if flops.declined and flops.declined == seconds.declined:
         yield f"No multiplier for {name}: {flops.declined}."
@@ -39,11 +38,7 @@ def scaling_notes(ladder: Ladder, arm: LadderArm) -> Iterator[str]:
         if fit.declined:
             yield f"No multiplier {BY[cost]} for {name}: {fit.declined}."
         elif far := [size for size in fit.sizes if fit.at(size)[0].mean is None]:
-            yield f"Warning: the multiplier {BY[cost]} for {name} leaves out {'; '.join(far)}, where {OUT_OF_REACH}."
-    if flops.found and (lost := [size for size in ladder.arms[0].rungs if size not in flops.sizes]):
-        yield f"Warning: {name} and the baseline have no completed pair at {', '.join(lost)}, which may flatter one."
-    if flops.found and flops.overall.n < max(len(rung.counted) for rung in arm.rungs.values()):
-        yield f"For {name}, only the seeds that completed at every size are counted."
+            yield f"The multiplier {BY[cost]} for {name} leaves out {'; '.join(far)}, where {OUT_OF_REACH}."
 
 
 def _multipliers(ladder: Ladder) -> Table:
@@ -52,7 +47,7 @@ def _multipliers(ladder: Ladder) -> Table:
         flops, seconds = arm.fits["flops"], arm.fits["seconds"]
         cells = [_overall(flops), flops.overall.verdict, flops.trend, _ratio(flops.slope), _overall(seconds)]
         rows.append([arm.first.arm.name, *(cell or "" for cell in cells)])
-        notes += scaling_notes(ladder, arm)
+        notes += scaling_notes(arm)
     means = [0.0, *(arm.fits["flops"].overall.mean for arm in ladder.arms[1:])]
     known = {row: mean for row, mean in enumerate(means) if mean is not None}
     best = {(max(known, key=known.__getitem__), 1)} if len(known) > 1 else set()

@@ -2,30 +2,43 @@
 
 import json
 import math
+import re
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field, replace
 from statistics import median
 
+from plugformer.sweeps.analysis.arms import ArmSummary
 from plugformer.sweeps.analysis.caveats import caveats, remarks
 from plugformer.sweeps.analysis.statistics import BETTER, WORSE, Estimate, Finding
-from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary
+from plugformer.sweeps.analysis.summary import GroupSummary
 from plugformer.sweeps.outcomes import COMPLETED, DIVERGED
 
 METHOD = (
     "± gives the 95% interval over seeds. Differences from the baseline are paired by seed. Verdicts are "
-    "Holm-corrected for their number and intervals are not, so an interval may exclude zero without a verdict. "
-    "'Detectable' is the smallest difference that these seeds could have shown."
+    "corrected for their number (Holm) and for the looks, and intervals are not, so an interval may exclude zero "
+    "without a verdict. 'Detectable' is the smallest difference that these seeds could have shown."
 )
 BRIEF_METHOD = (
     "± gives the 95% interval over seeds, and differences from the first row are paired by seed. * marks one that a "
-    "t-test with Holm's correction calls better or worse at 5%. The best mean is bold."
+    "t-test, corrected for the number of comparisons (Holm) and of looks, calls better or worse at 5%. The best mean "
+    "is bold."
 )
 EFFECTS = (
     "A main effect is averaged over the other factors. An interaction (\N{MULTIPLICATION SIGN}) is how far two "
     "changes together depart from the sum of their effects."
 )
+TUNED = (
+    "Means over the scored seeds. * marks the rate that each arm is reported at, which separate tuning seeds chose. "
+    "A verdict must also hold with the arm that trails at its best rate in this table."
+)
+SELF_TUNED = (
+    "* marks the rate that each arm is reported at. Where it had no tuning seeds, the scored seeds chose it: its mean "
+    "is then slightly optimistic, and its verdict is corrected for the number of rates."
+)
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
 STARRED = "* marks a difference that is called better or worse."
 
 
@@ -77,6 +90,11 @@ def cost_cells(costs: Mapping[str, float], keys: Sequence[str]) -> list[str]:
 def printable(text: str) -> str:
     """A line break or an escape sequence in a name would break any table."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def command_line(words: Sequence[str]) -> str:
+    """One line that a shell reads back as these words. Only control characters are escaped, within `$'...'`."""
+    return CONTROL_CHARACTERS.sub(lambda found: f"'$'\\x{ord(found[0]):02x}''", shlex.join(words))
 
 
 def star(arm: ArmSummary) -> str:
@@ -157,12 +175,13 @@ class Tables:
             [" \N{MULTIPLICATION SIGN} ".join(levels), str(found.n), *self._finding(found), found.verdict or ""]
             for levels, found in self.group_summary.effects
         ]
+        reasons = dict.fromkeys(found.withheld for _, found in self.group_summary.effects)
         columns = ("change", "n", "effect", "detectable", "verdict")
         return Table(
             "Main effects and interactions",
             columns,
             rows,
-            [EFFECTS],
+            [*(f"No verdict on some effects: {reason}." for reason in reasons if reason), EFFECTS],
             (0, 4),
             kind="effects",
             budget=budget_of(self.arms),
@@ -179,9 +198,10 @@ class Tables:
         if self.arms[0].arm.size and all(len(arm.rates) == 1 for arm in self.arms):
             rates = []  # they were carried up from another size, as the notes say
         rows = [[cell(arm, rate) for rate in rates] for arm in self.arms]
-        note = "* marks the rate that each arm is reported at: the best of those that complete the most seeds."
+        note = SELF_TUNED if any(arm.tries > 1 for arm in self.arms) else TUNED
         table = self._by_arm("rates", f"{self.metric} by learning rate", [f"{rate:g}" for rate in rates], rows, [note])
-        return replace(table, best={(i, 1 + rates.index(a.lr)) for i, a in enumerate(self.arms) if a.lr in rates})
+        chosen = {(i, 1 + rates.index(a.lr)) for i, a in enumerate(self.arms) if a.lr in rates and not a.missing}
+        return replace(table, best=chosen)
 
     def costs(self) -> Table:
         keys = costs_shown([arm.costs for arm in self.arms])
@@ -218,8 +238,12 @@ class Tables:
         return Table(title, ("arm", *columns), named, notes, words, self.arms, kind, budget=budget_of(self.arms))
 
     def _best(self, estimates: Sequence[Estimate], metric: str | None = None) -> list[int]:
-        """The rows that show the best mean, unless that is all of them."""
-        means = {row: round(e.mean, self.decimals) for row, e in enumerate(estimates) if e.mean is not None}
+        """The rows that show the best mean, unless that is all of them. A mean that leaves runs out cannot be best."""
+        means = {
+            row: round(found.mean, self.decimals)
+            for row, (arm, found) in enumerate(zip(self.arms, estimates, strict=True))
+            if found.mean is not None and found.n == len(arm.counted) and not (arm.missing or arm.difference.withheld)
+        }
         if len(set(means.values())) < 2:
             return []
         higher_is_better = self.arms[0].arm.metrics.get(metric or self.metric)

@@ -39,6 +39,8 @@ class Cell:
     fingerprint: str | None = None
     """In an ablation, the hash of its config, data and code as planned. It must not have changed when it starts."""
     demand: Demand = field(default_factory=Demand)
+    unprobed: bool = False
+    """Whether the causality probe crashed. A model with a plugin's part must then pass it before it trains."""
 
     def folder_lock(self) -> FileLock:
         """Held while it runs, so that a restarted sweep waits for any worker that outlived the last one."""
@@ -66,7 +68,7 @@ class CheckedJob:
     """Says that the causality probe crashed, if it did."""
 
     def cell(self, label: str, overrides: Sequence[str], folder: Path, fingerprint: str | None = None) -> Cell:
-        return Cell(label, list(overrides), folder, self.run.train.steps, fingerprint, self.demand)
+        return Cell(label, list(overrides), folder, self.run.train.steps, fingerprint, self.demand, bool(self.warning))
 
 
 class Preparer:

@@ -1,7 +1,7 @@
 """The folder of `train -m`, and the numbered folders of its runs."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,7 @@ from plugformer.stored.runs import OWNED, RESULT, RUN, read_record
 from plugformer.sweeps.manifest import MANIFEST
 from plugformer.sweeps.running.cells import LAUNCH_FILE, LOCK_FILE
 from plugformer.sweeps.running.settings import LaunchSettings
+from plugformer.sweeps.running.turns import sweep_lock
 from plugformer.training.folder.claim import RUN_LOCK, output_folder
 from plugformer.utils.storage import remove
 
@@ -25,6 +26,14 @@ def multirun_folder(run: RunSpec, settings: LaunchSettings) -> Path:
     if (folder / MANIFEST).exists():
         raise ConfigError(f"out={folder} holds the results of `plugformer ablate`. Choose another folder.")
     return folder
+
+
+@contextmanager
+def multirun_lock(folder: Path, run: RunSpec, settings: LaunchSettings, say: Callable[[str], None]) -> Iterator[None]:
+    """Hold the folder, and check it again: another sweep may have taken it while this one's jobs were checked."""
+    with sweep_lock(folder, say):
+        multirun_folder(replace(run, out=str(folder)), settings)
+        yield
 
 
 def numbered_runs(folder: Path) -> list[Path]:

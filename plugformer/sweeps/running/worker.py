@@ -15,6 +15,7 @@ from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.cells import LAUNCH_FILE, Cell, reason_for
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import Resources
+from plugformer.training.checks import refuse_leaks
 from plugformer.training.folder.record import describe
 from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
@@ -65,6 +66,8 @@ class Worker:
             raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
         if not Outcome.read(cell.folder).finished:
             (cell.folder / RESULT).unlink(missing_ok=True)
+        if cell.unprobed:
+            refuse_leaks(job, "trained")
         posted_at = time.monotonic()
 
         def post_progress(done: int, loss: float) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.runs import reviews, table, write
-from support.sweeps import MODEL, TEXT, TINY, report
+from support.sweeps import DATA, MODEL, TEXT, TINY, report
 
 FILES = ("report.md", "report.html", "report.tex", "report.json", "runs.csv")
 PARTS = """
@@ -129,11 +129,14 @@ def test_unequal_budgets_and_the_plans_notes_reach_every_report(ablate):
     assert "Unequal" not in Path("out/report.md").read_text()
 
 
-def test_flops_that_a_part_does_not_declare_are_warned_of(command):
+def test_flops_that_a_part_does_not_declare_are_refused(command):
     write("parts.py", PARTS)
     keys = ("ablate", *TINY, "--plugin", "parts.py", "match=flops", "positional=none", "seeds=1", "out=out")
     assert "Warning" not in command(*keys, "attention=mha,declared,lstm", "--dry-run").out
-    assert "flop_counter measures" in command(*keys, "feedforward=mlp,twice", "--dry-run").out
+    assert "flop_counter measures" in command(*keys, "feedforward=mlp,twice", status=2).err
+    for budget in ("train.flops=1e6", "ladder.max_length=[16,32]"):
+        miscounted = (*MODEL, *DATA, "--plugin", "parts.py", "feedforward=mlp,twice", budget, "out=out")
+        assert "flop_counter measures" in command("ablate", *miscounted, status=2).err
     assert "attention=decay declares no FLOPs" in command(*keys, "attention=mha,decay").out
     assert_in_every_report("declares no FLOPs")
 

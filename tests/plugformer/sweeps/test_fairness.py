@@ -86,12 +86,12 @@ def test_a_match_that_cannot_be_made_is_refused(refusal, override, message):
 def test_each_arm_is_reported_at_its_best_rate(ablate, command):
     arms = ablate("norm=rms,layer", "lr_grid=[1e-5,1e-2,1e30]", "seeds=2")
     for arm in arms:
-        assert [(run["lr"], run["status"], run["counted"]) for run in arm["runs"]] == [
-            *[(1e-5, "completed", False)] * 2,
-            *[(1e-2, "completed", True)] * 2,
-            *[(1e30, "diverged", False)] * 2,
+        assert [(run["lr"], run["seed"], run["status"], run["counted"]) for run in arm["runs"]] == [
+            (lr, seed, status, lr == 1e-2 and seed < 2)
+            for lr, status in ((1e-5, "completed"), (1e-2, "completed"), (1e30, "diverged"))
+            for seed in (0, 1, 1_000_000)
         ]
-        losses = [run["metrics"]["val_loss"] for run in arm["runs"][:4]]
+        losses = [run["metrics"]["val_loss"] for run in arm["runs"][:6] if not run["tuning"]]
         assert sum(losses[:2]) / 2 > sum(losses[2:]) / 2 == pytest.approx(arm["mean"])
         assert "train.lr=0.01" in arm["command"]
     assert "train.lr=1e+30 | 1 | diverged" in Path("out/report.md").read_text("utf-8")

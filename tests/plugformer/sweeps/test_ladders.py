@@ -77,9 +77,9 @@ def test_a_ladder(command, monkeypatch):
 
 def test_a_rate_is_carried_up_from_the_smallest_size(command):
     given = *BASE, "ladder.dim=[16,8]", "train.steps=6", "parametrization=mup", "seeds=1", "carry_lr=true"
-    assert "4 to run" in command("ablate", *given, "lr_grid=[1e-5,3e-2,1e-4]").out
+    assert "7 to run" in command("ablate", *given, "lr_grid=[1e-5,3e-2,1e-4]").out
     large, small = report()["arms"]
-    assert [run["lr"] for run in large["runs"]] == [3e-2] == [small["lr"]] and len(results()) == 4
+    assert [run["lr"] for run in large["runs"]] == [3e-2] == [small["lr"]] and len(results()) == 3 + 3 + 1
     assert "0 to run" in command("ablate", *given, "lr_grid=[1e-5,3e-2,1e-4]").out
 
 

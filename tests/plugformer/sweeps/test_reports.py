@@ -116,7 +116,8 @@ def test_lost_runs_are_shown_and_never_averaged_in(command):
     assert (b["n"], b["mean"], b["difference"]["mean"]) == pytest.approx((3, 3.5 / 3, -1))
     assert (c["n"], c["mean"], c["ci_low"], c["ci_high"], c["verdict"]) == (1, 2.0, None, None, None)
     assert [run["status"] for run in c["runs"]] == ["failed", "completed", "unfinished", "failed"]
-    assert "may flatter b, c" in read("report.md") and "result.json is damaged" in read("report.html")
+    assert b["verdict"] == "no detectable difference" and "not all the runs of c are in" in c["withheld"]
+    assert "Runs of b diverged" in read("report.md") and "result.json is damaged" in read("report.html")
     assert "NaN" not in read("report.json")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from plugformer.sweeps.analysis.caveats import sweep_notes
 from plugformer.sweeps.analysis.scaling import ladders_of
 from plugformer.sweeps.analysis.summary import Summary
 from plugformer.sweeps.reporting.plots.figures import slug
@@ -44,7 +45,7 @@ def latex(summary: Summary, name: str = "") -> str:
         for index, full in enumerate(tables):
             whole = replace(full.compact or full, budget=full.budget)
             if index == 0:
-                whole = replace(whole, notes=[*summary.sweep.notes, *whole.notes])
+                whole = replace(whole, notes=[*sweep_notes(summary), *whole.notes])
             for table in _pages(whole):
                 label = slug(f"{name} {table.kind}")
                 used[label] += 1

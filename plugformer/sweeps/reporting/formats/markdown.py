@@ -1,13 +1,13 @@
 """report.md: the report's tables in Markdown."""
 
 import re
-import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from plugformer.sweeps.analysis.caveats import sweep_notes
 from plugformer.sweeps.analysis.scaling import ladders_of
 from plugformer.sweeps.analysis.summary import Summary
 from plugformer.sweeps.reporting.scaling_tables import ladder_tables
-from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
+from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, command_line, printable
 
 MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 """The characters to escape. An underscore inside a word is not markup, and reads better unescaped."""
@@ -16,8 +16,8 @@ MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 def markdown(summary: Summary) -> str:
     blocks = ["# Ablation report"]
     if summary.sweep.command:
-        blocks.append(_code(shlex.join(summary.sweep.command)))
-    blocks += map(_escape, summary.sweep.notes)
+        blocks.append(_code(summary.sweep.command))
+    blocks += map(_escape, sweep_notes(summary))
     for ladder in ladders_of(summary):
         blocks += _section(ladder.name, ladder_tables(ladder))
     for group_summary in summary.groups:
@@ -46,6 +46,6 @@ def _table(table: Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def _code(command: str) -> str:
+def _code(command: Sequence[str]) -> str:
     """One line that starts with a word, so nothing in it can close the fence."""
-    return f"```sh\n{printable(command)}\n```"
+    return f"```sh\n{command_line(command)}\n```"

@@ -1,22 +1,23 @@
 """report.html: one page, with no script and nothing to fetch."""
 
 import html
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.resources import files
 from string import Template
 
+from plugformer.sweeps.analysis.arms import ArmSummary
+from plugformer.sweeps.analysis.caveats import sweep_notes
 from plugformer.sweeps.analysis.scaling import Ladder, ladders_of
 from plugformer.sweeps.analysis.statistics import BETTER, WORSE
-from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary, Summary
+from plugformer.sweeps.analysis.summary import GroupSummary, Summary
 from plugformer.sweeps.outcomes import DIVERGED
 from plugformer.sweeps.reporting.plots.comparison import Plots
 from plugformer.sweeps.reporting.plots.diagnostics import diagnosed_run, diagnostic_plots
 from plugformer.sweeps.reporting.plots.figures import Plot
 from plugformer.sweeps.reporting.plots.scaling import ScalingPlots
 from plugformer.sweeps.reporting.scaling_tables import ladder_tables
-from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, printable
+from plugformer.sweeps.reporting.tables import Table, Tables, changes_table, command_line, printable
 
 MOST_PLOTTED_GROUPS, MOST_DIAGNOSED_ARMS = 10, 10
 FIGURES = "Bars and bands are 95% intervals over seeds."
@@ -32,8 +33,8 @@ def page(summary: Summary) -> tuple[str, Drawn]:
     runs = sum(len(arm.runs) for arm in summary.arms)
     parts = [_note(f"{len(summary.arms):,} arms, {runs:,} runs.")]
     if summary.sweep.command:
-        parts.append(_code(shlex.join(summary.sweep.command)))
-    parts += map(_note, summary.sweep.notes)
+        parts.append(_code(summary.sweep.command))
+    parts += map(_note, sweep_notes(summary))
     for index, ladder in enumerate(ladders := ladders_of(summary)):
         plots = drawn.setdefault(f"ladder {index + 1}" if len(ladders) > 1 else "ladder", [])
         parts += _ladder(ladder, plots if index < MOST_PLOTTED_GROUPS else None)
@@ -129,8 +130,8 @@ def _note(text: str) -> str:
     return f'<p class="note">{_escape(text)}</p>'
 
 
-def _code(command: str) -> str:
-    return f"<pre>{_escape(command)}</pre>"
+def _code(command: Sequence[str]) -> str:
+    return f"<pre>{html.escape(command_line(command))}</pre>"
 
 
 def _escape(text: str) -> str:

@@ -8,10 +8,11 @@ from dataclasses import asdict
 
 from plugformer.composition.overrides import parse
 from plugformer.composition.spec import Tree
-from plugformer.sweeps.analysis.caveats import caveats
+from plugformer.sweeps.analysis.arms import ArmSummary
+from plugformer.sweeps.analysis.caveats import caveats, sweep_notes
 from plugformer.sweeps.analysis.scaling import COSTS, Fit, Ladder, LadderArm, ladders_of, ratios
 from plugformer.sweeps.analysis.statistics import BASELINE, Estimate
-from plugformer.sweeps.analysis.summary import ArmSummary, Summary
+from plugformer.sweeps.analysis.summary import Summary
 from plugformer.sweeps.reporting.scaling_tables import scaling_notes
 
 FORMAT = 1
@@ -35,7 +36,8 @@ def as_json(summary: Summary) -> str:
         "command": shlex.join(summary.sweep.command) or None,
         "arms": arm_records(summary),
         "groups": groups,
-        "notes": summary.sweep.notes,
+        "look": summary.look and {"number": summary.look.number, "level": summary.look.level},
+        "notes": sweep_notes(summary),
     }
     if scaling := scaling_records(summary):
         report["scaling"] = scaling
@@ -55,8 +57,12 @@ def run_rows(summary: Summary) -> list[Tree]:
     """One flat row for each run, all with the same keys. The factors and the costs are the last columns."""
     notes: dict[ArmSummary, str] = {}
     for group_summary in summary.groups:
-        common = [*summary.sweep.notes, *caveats(group_summary)]
+        common = [*sweep_notes(summary), *caveats(group_summary)]
         notes |= {arm: " ".join([*common, *arm.notes]) for arm in group_summary.arms}
+    for ladder in ladders_of(summary):
+        for ladder_arm in ladder.arms[1:]:
+            for rung in ladder_arm.rungs.values():
+                notes[rung] = " ".join([notes[rung], *scaling_notes(ladder_arm)]).strip()
     pairs = [
         (_row(arm, run) | {"notes": notes[arm]}, _about(arm) | outcome.spent)
         for arm in summary.arms
@@ -109,6 +115,7 @@ def _arm(arm: ArmSummary) -> Tree:
         "metric": arm.group.metric,
         **asdict(arm.quality),
         "verdict": arm.verdict,
+        "withheld": arm.difference.withheld,
         "difference": _difference(arm),
         "metrics": {metric: asdict(arm.estimate(metric)) for metric in reported},
         "lr": arm.lr,
@@ -117,7 +124,7 @@ def _arm(arm: ArmSummary) -> Tree:
         "matched": arm.arm.matched,
         "changes": arm.changes,
         "notes": arm.notes,
-        "command": arm.command,
+        "command": shlex.join(arm.command),
         "runs": _runs(arm),
     }
 
@@ -151,12 +158,15 @@ def _scaling(ladder: Ladder, arm: LadderArm) -> Tree:
         for size, rung in arm.rungs.items()
     ]
     about = {"name": arm.first.arm.name, "overrides": arm.first.arm.unsized, "group": arm.first.group.problem}
-    notes = list(scaling_notes(ladder, arm)) if arm.fits else []
+    notes = list(scaling_notes(arm)) if arm.fits else []
     return about | whole(flops) | {"by_time": whole(seconds), "sizes": sizes, "notes": notes}
 
 
 def _difference(arm: ArmSummary) -> Tree | None:
-    return {key: v for key, v in asdict(arm.difference).items() if key != "verdict"} if arm.difference.n else None
+    tested = arm.difference.n or arm.difference.verdict
+    return (
+        {key: v for key, v in asdict(arm.difference).items() if key not in ("verdict", "withheld")} if tested else None
+    )
 
 
 def _runs(arm: ArmSummary) -> list[Tree]:
@@ -165,6 +175,7 @@ def _runs(arm: ArmSummary) -> list[Tree]:
             "seed": run.seed,
             "lr": run.lr,
             "status": outcome.status,
+            "tuning": run.tuning,
             "counted": run.lr == arm.lr and run.seed in arm.scores,
             "metrics": outcome.metrics,
             **outcome.measured,

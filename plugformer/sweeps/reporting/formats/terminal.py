@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from plugformer.sweeps.analysis.caveats import sweep_notes
 from plugformer.sweeps.analysis.scaling import ladders_of
 from plugformer.sweeps.analysis.statistics import BETTER, WORSE
 from plugformer.sweeps.analysis.summary import Summary
@@ -19,7 +20,7 @@ STYLES = {BETTER: "bold green", WORSE: "bold red"}
 
 def show(summary: Summary, console: Console) -> None:
     """Each group's verdicts come last, where they stay on the screen."""
-    for note in summary.sweep.notes:
+    for note in sweep_notes(summary):
         console.print(Text(printable(note)), soft_wrap=True)
     sections = [(group_summary.group.name, list(Tables(group_summary))) for group_summary in summary.groups]
     sections += [(ladder.name, ladder_tables(ladder)) for ladder in ladders_of(summary)]

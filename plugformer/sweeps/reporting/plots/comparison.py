@@ -8,8 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullLocator
 
+from plugformer.sweeps.analysis.arms import ArmSummary
 from plugformer.sweeps.analysis.statistics import Estimate, estimate
-from plugformer.sweeps.analysis.summary import ArmSummary, GroupSummary
+from plugformer.sweeps.analysis.summary import GroupSummary
 from plugformer.sweeps.outcomes import Curve, Outcome
 from plugformer.sweeps.reporting.plots.figures import Plot, new_axes, styled, svg_of
 from plugformer.sweeps.reporting.tables import COSTS, costs_shown, printable

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import matplotlib
 from matplotlib.ticker import MaxNLocator
 
-from plugformer.sweeps.analysis.summary import ArmSummary
+from plugformer.sweeps.analysis.arms import ArmSummary
 from plugformer.sweeps.outcomes import DIVERGED, Outcome
 from plugformer.sweeps.reporting.plots.figures import Plot, log_scale, new_axes, styled, svg_of
 from plugformer.training.diagnostics import ACTIVATION, LOGIT, UPDATE
