@@ -12,6 +12,9 @@ _here = Path(__file__).resolve().parent
 if not (_here / "registry").is_dir():
     __path__.append(str(_here.parent))
 
+# From here on, it is known which source each of the user's modules ran, and what it read as it loaded.
+import_module("plugformer.registry.watching").start()
+
 if TYPE_CHECKING:
     from plugformer.api import *  # noqa: F403
 else:

@@ -2,14 +2,16 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from plugformer.registry.entries import ConfigFile, Entry, Origin
 from plugformer.registry.errors import ConfigError, PluginError, PluginWarning, suggest
 from plugformer.registry.kinds import KINDS, kind_named
 from plugformer.registry.reserved import is_reserved
+from plugformer.registry.sources import Code
 
 CONFIG_GROUPS = ("model", "experiment")
 
@@ -37,6 +39,10 @@ class Shelf(Mapping[str, Item], Generic[Item]):
             meaning = "is refused" if owner is None else f"means the one from {owner.origin.package}"
             message = f"{self._dispute(item.name)} The bare name {meaning}."
             warnings.warn(message, PluginWarning, stacklevel=2)
+
+    def remove(self, origin: Origin) -> None:
+        kept = {name: {p: i for p, i in its.items() if i.origin != origin} for name, its in self._claims.items()}
+        self._claims = {name: claims for name, claims in kept.items() if claims}
 
     def find(self, name: str, key: str | None = None) -> Item:
         """The item called `name`; `key` is what the user typed before the `=`, for the message."""
@@ -110,6 +116,13 @@ class Registrar:
             raise PluginError(f"{folder} holds no model/*.yaml or experiment/*.yaml. Are they in the package data?")
         self.configs += [(group, ConfigFile(path.stem, path, self.origin)) for group, path in found]
 
+    def with_code(self, code: Code) -> "Registrar":
+        """The same offers, from an origin that holds the plugin's `code`. It is known only once the hook has run."""
+        other = Registrar(replace(self.origin, code=code))
+        other.entries = {key: replace(entry, origin=other.origin) for key, entry in self.entries.items()}
+        other.configs = [(group, replace(config, origin=other.origin)) for group, config in self.configs]
+        return other
+
 
 class Registry:
     """All that plugins have registered. `registry[kind]` holds the components of a kind, by name."""
@@ -122,6 +135,17 @@ class Registry:
 
     def __getitem__(self, kind: str) -> Shelf[Entry]:
         return self.components[kind_named(kind).name]
+
+    def items(self) -> list[Entry | ConfigFile]:
+        return [item for shelf in self._shelves() for item in shelf.values()]
+
+    def remove(self, origin: Origin) -> None:
+        """Take out all that a plugin registered."""
+        for shelf in self._shelves():
+            shelf.remove(origin)
+
+    def _shelves(self) -> list[Shelf[Any]]:
+        return [*self.components.values(), *self.configs.values()]
 
     def accept(self, registrar: Registrar) -> None:
         for entry in registrar.entries.values():

@@ -3,7 +3,8 @@
 import inspect
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.errors import PluginError, suggest
 from plugformer.registry.kinds import Kind
 from plugformer.registry.options import REQUIRED, Option, check_options, options_of, parameters_of
+from plugformer.registry.sources import Code, paths_in
+from plugformer.registry.watching import given_paths, include_safetensors, watched
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,8 @@ class Origin:
     """Set when the plugin is a loose file and not an installed package."""
     component: type | None = None
     """Set when it is one class that was given to `plugformer.register`."""
-    snapshot: str = ""
-    """A hash of that class and of all that it used, taken when it was registered."""
+    code: Code | None = field(default=None, compare=False, repr=False)
+    """Its files, as they were when it was loaded. A bundled part has none, since `RESULTS_VERSION` stands for them."""
 
     @property
     def bundled(self) -> bool:
@@ -105,7 +108,14 @@ class Entry:
 
     def create(self, options: Mapping[str, Any], **provided: Any) -> Any:
         """Construct the component. It is passed those of the `provided` arguments that it asks for."""
-        return self.cls(**{name: provided[name] for name in self.needs}, **options)
+        construct = partial(self.cls, **{name: provided[name] for name in self.needs}, **options)
+        if (code := self.origin.code) is None:
+            return construct()
+        include_safetensors()
+        for path in paths_in(dict(options)):
+            code.named.add(path)
+            given_paths.setdefault(path, set()).add(self.cls)
+        return watched(code.constructors, construct)
 
     def create_with_defaults(self) -> Any:
         return self.create(self.check({}, self.kind.name))

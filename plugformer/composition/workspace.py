@@ -1,5 +1,6 @@
 """What a command brings besides its overrides: config folders, a primary config, and plugins that are not installed."""
 
+import os
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -14,8 +15,9 @@ from plugformer.composition.files import Files
 from plugformer.composition.overrides import check_strings, parse
 from plugformer.composition.spec import Tree
 from plugformer.registry.discovery import installed, load_file
-from plugformer.registry.entries import Entry
+from plugformer.registry.entries import Entry, Origin
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.sources import Code
 
 Location = str | PathLike[str]
 
@@ -30,6 +32,8 @@ class Workspace:
     """A file in one of the folders, which is Hydra's primary config in place of the bundled one."""
     registered: tuple[Entry, ...] = field(default=(), compare=False, repr=False)
     """The classes given to `plugformer.register`. Launchers send those of a notebook or a script by value."""
+    _code: dict[Origin, Code] = field(default_factory=dict, compare=False, repr=False)
+    _process: int = field(default_factory=os.getpid, compare=False, repr=False)
     _composed: dict[tuple[str, ...], Any] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
@@ -70,10 +74,19 @@ class Workspace:
             if not folder.is_dir():
                 raise ConfigError(f"--config-dir {folder}: there is no such folder.")
         for plugin in self.plugins:
-            load_file(plugin)
+            installed().accept(load_file(plugin))  # a file of the same name may since have taken its place
         for entry in self.registered:
             installed()[entry.kind.name].put(entry)
+        self._share_reads()
         return Files(installed(), self.folders, self.config_name)
+
+    def _share_reads(self) -> None:
+        """A worker constructs only its own run's parts, but must know a plugin by all that the sweep's have read."""
+        for origin in {item.origin for item in installed().items()}:
+            if (code := origin.code) is not None:
+                if (sent := self._code.get(origin, code)) is not code and self._process != os.getpid():
+                    code.adopt_reads(sent)
+                self._code[origin] = code
 
     def configure(self, overrides: Sequence[str]) -> Config:
         return configure(overrides, self.folders, self.files().registry, self.compose, self.config_name)

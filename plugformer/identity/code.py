@@ -1,115 +1,107 @@
 """The hash that stands for the code behind a component."""
 
-import ast
-import hashlib
-import re
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
-from contextlib import suppress
-from functools import cache
-from importlib.metadata import entry_points
-from importlib.util import find_spec
-from itertools import islice
+from contextlib import contextmanager
 from pathlib import Path
 
 from plugformer.identity.hashing import digest
 from plugformer.identity.live_code import behaviour_of
+from plugformer.registry import watching
+from plugformer.registry.catalog import Registry
+from plugformer.registry.contents import source_digest
 from plugformer.registry.entries import Origin
-from plugformer.registry.hooks import ENTRY_POINT_GROUP
+from plugformer.registry.errors import PluginError
+from plugformer.registry.sources import Code, is_installed, module_files
 
-RESULTS_VERSION = "1ebbdcf98e31dc6d"
-"""Stands for plugformer's own code, so that an upgrade which changes no result keeps the finished runs of a sweep.
+RESULTS_VERSION = "2"
+"""Stands for plugformer's own code, so that an upgrade which changes no result keeps users' runs.
 
-Replace it with any new text when a change moves a loss or a metric, as the losses in `tests/stored` will show.
+Replace it with any new text when a change moves a loss or a metric, and then run `tests/stored/losses.py`.
 """
-SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
-LIBRARY_SIZE = 2000
-"""An imported folder with this many entries is a library's checkout or a folder of data, and no part of a plugin."""
 
 
-@cache
 def code_digest(origin: Origin) -> str:
-    """A plugin's version and source, with the source of the local modules that it imports."""
-    if origin.bundled:
+    """A plugin's code as it was loaded, with its helpers and the files that they read as they loaded.
+
+    It covers neither the plugin's version nor where it lies.
+    """
+    if (code := origin.code) is None:
         return RESULTS_VERSION
-    points = [p for p in entry_points(group=ENTRY_POINT_GROUP) if p.dist and p.dist.name == origin.package]
-    files = [Path(origin.file)] if origin.file else [f for p in points for f in _files(p.module.partition(".")[0])]
-    seen = {"plugformer"}
-    for file in files:  # a worklist: the files that each one imports are appended
-        for name in sorted(set(_imports(file)) - seen):
-            seen.add(name)
-            files += _files(name, only_local=True)
-    sources = sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in set(files))
-    if (component := origin.component) is None:
-        return digest(origin.version, sources)
-    # The code is hashed again now, since a later notebook cell may have redefined a function that the class calls.
-    # Mutable data counts only as it was at registration (`snapshot`), since the run itself may change it.
-    return digest(sources, origin.snapshot, behaviour_of(component, component.__module__.__eq__, mutable=False))
+    files = sorted(("" if [path] == code.roots else path.name, its or "") for path, its in code.digests.items())
+    return digest(files, code.in_memory)
+
+
+def promise(origin: Origin) -> None:
+    """A run is about to be recorded under `code_digest(origin)`. From here on, no other code may run in its name."""
+    if (code := origin.code) is None:
+        return
+    for name, files in code.late_imports.items():
+        if (found := module_files(name, only_local=True)) and set(found).isdisjoint(files):
+            raise PluginError(
+                f"{origin.file or origin.package} imports {name} inside a function, where that name means {found[0]} "
+                f"and not {files[0]}. Rename one of the two."
+            )
+    if code.outdated is not None and origin.component is not None:  # only its owner can import such a class again
+        raise PluginError(
+            f"{code.outdated} was edited after it was loaded, so {origin.component.__name__} would run as it was "
+            "before. Reload the module and register the class again, or restart Python."
+        )
+    watching.promised.update({path: its for path, its in code.digests.items() if its and path.suffix == ".py"})
+
+
+@contextmanager
+def holding_code(registry: Registry) -> Iterator[None]:
+    """For a command. Its registered classes count as they are now, unless only earlier commands have changed them.
+
+    A class that counts its calls in a global list would otherwise be another class after every run.
+    """
+    origins = [entry.origin for entry in registry.items()]
+    classes = [(origin.component, origin.code) for origin in origins if origin.component and origin.code]
+    for component, code in classes:
+        if (now := _in_memory(component)) != code.left_as:
+            code.in_memory = now
+        code.outdated = next((path for path in code.edited() if _is_outdated(path, code)), None)
+    watching.promised.clear()
+    try:
+        yield
+    finally:
+        watching.promised.clear()
+        for component, code in classes:
+            code.left_as = _in_memory(component)
+
+
+def _is_outdated(path: Path, code: Code) -> bool:
+    """The script that is running may be edited freely, and a constructor reads its files anew."""
+    if path not in code.digests or path == Path(_file_of("__main__")).resolve():
+        return False
+    return path.suffix != ".py" or source_digest(path.read_bytes()) != code.digests[path]
 
 
 def origin_in_session(component: type) -> Origin:
     """The origin of a class that was registered by a call in a script or a notebook, rather than by a plugin."""
+    if not isinstance(component, type):  # the registry says what is wrong with it
+        return Origin("session")
+    file = _file_of(component.__module__)
+    code = Code.of([Path(file)] if file else [])
+    code.in_memory = code.left_as = _in_memory(component)
+    return Origin("session", file=file, component=component, code=code)
 
-    def is_own(module: str) -> bool:
-        top = module.partition(".")[0]
-        if module == component.__module__:
-            return True
-        if top == "plugformer" or not (file := _file_of(top)):
-            return False
-        return not _installed(Path(file).parent if Path(file).stem == "__init__" else Path(file))
 
-    snapshot = digest(behaviour_of(component, is_own, mutable=True)) if isinstance(component, type) else ""
-    return Origin("session", file=_file_of(component.__module__), component=component, snapshot=snapshot)
+def _in_memory(component: type) -> str:
+    return digest(behaviour_of(component, lambda module: is_own(module, component)))
+
+
+def is_own(module: str, component: type) -> bool:
+    """Whether a module is the user's, and not a library's."""
+    top = module.partition(".")[0]
+    if module == component.__module__:
+        return True
+    if top == "plugformer" or not (file := _file_of(top)):
+        return False
+    return not is_installed(Path(file).parent if Path(file).stem == "__init__" else Path(file))
 
 
 def _file_of(module: str) -> str:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return file if Path(file).is_file() else ""
-
-
-def _files(module: str, only_local: bool = False) -> list[Path]:
-    """A module's source files. With `only_local`, there are none for a library."""
-    try:
-        spec = find_spec(module)
-    except (ImportError, ValueError):
-        return []
-    if spec is None:
-        return []
-    own_file = [spec.origin] if spec.origin and spec.has_location else []
-    places = [Path(place) for place in spec.submodule_search_locations or own_file]
-    found: list[Path] = []
-    for place in places:
-        if only_local and _installed(place):
-            continue
-        paths = list(islice(place.rglob("*"), LIBRARY_SIZE if only_local else None)) if place.is_dir() else [place]
-        if not (only_local and len(paths) == LIBRARY_SIZE):
-            found += paths
-    return [path for path in found if path.suffix in SOURCE_SUFFIXES and path.is_file()]
-
-
-def _installed(place: Path) -> bool:
-    """Whether a module is part of Python, or was put where it is by an installer, however Python came to find it."""
-    roots = (sysconfig.get_path("stdlib"), *site.getsitepackages())
-    return any(
-        "site-packages" in path.parts or any(map(path.is_relative_to, roots)) or _in_a_wheel(path)
-        for path in (place, place.resolve())
-    )
-
-
-def _in_a_wheel(path: Path) -> bool:
-    records = (record.read_text("utf-8", "replace") for record in path.parent.glob("*.dist-info/RECORD"))
-    return any(re.search(rf"^{re.escape(path.name)}[/,]", record, re.MULTILINE) for record in records)
-
-
-def _imports(file: Path) -> Iterator[str]:
-    """The top-level names of the modules that a source file imports."""
-    if file.suffix != ".py":
-        return
-    with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module.partition(".")[0]

@@ -4,15 +4,17 @@ A tokenizer's own hash is `tokens_digest` in `hashing.py`. A source that defines
 """
 
 import hashlib
-import inspect
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from plugformer.identity.code import RESULTS_VERSION
 from plugformer.identity.hashing import digest
+from plugformer.identity.parts import Identity, entry_of
 from plugformer.registry.contracts.data import Data, Example, Mixture, Passage
 from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.discovery import installed
 
 DOCUMENT_START = b"\xfe"
 """UTF-8 never holds this byte, so no text can be mistaken for the start of a document."""
@@ -76,15 +78,15 @@ def token_ids_digest(chunks: Iterable[Any]) -> str:
 def token_cache_key(cache_format: int, data: Data, tokenizer: Tokenizer, bos: bool) -> str:
     """The name of the folder in which a tokenised corpus is cached.
 
-    It covers the source file of the tokenizer's class, so that an edited tokenizer is never served stale tokens.
+    It covers the `Identity` of the tokenizer and the reader, so that an edit to either is never served stale tokens.
     """
-    try:
-        code = Path(inspect.getfile(type(tokenizer))).read_bytes()
-    except (OSError, TypeError):  # a class with no file, as in a notebook, is only known within this process
-        code = repr(id(type(tokenizer))).encode()
+    # A restored tokenizer is its state, whatever has become of the files that it was made from.
     state = json.dumps([tokenizer.state(), tokenizer.reserved]) if tokenizer.restored else None
-    parts = (cache_format, data.fingerprint(), tokenizer.choice, state, code, bos, tokenizer.trained_opening)
-    return _sha256(repr(parts))[:32]
+    options = {} if tokenizer.restored or tokenizer.choice is None else tokenizer.choice.options
+    reader, its_entry = entry_of("data", type(data), installed()), entry_of("tokenizer", type(tokenizer), installed())
+    identity = Identity.of([(reader, {}), (its_entry, options)])
+    parts = (cache_format, RESULTS_VERSION, identity, data.fingerprint(), tokenizer.choice, state, bos)
+    return _sha256(repr((*parts, tokenizer.trained_opening)))[:32]
 
 
 def benchmark_digests(tasks: dict[str, Any], groups: dict[str, Any]) -> dict[str, str]:

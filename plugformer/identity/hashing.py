@@ -1,11 +1,9 @@
-"""Hashes of plain data, tokenizers, tensors and files. Stored runs hold them, so their values must not change."""
+"""Hashes of plain data, tokenizers and tensors. Stored runs hold them, so their values must not change."""
 
 import hashlib
 import json
 import zlib
 from collections.abc import Iterable
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -34,11 +32,3 @@ def values_digest(tensors: Iterable[Tensor]) -> str:
 def weights_digest(weights: Iterable[tuple[str, Tensor]]) -> str:
     """A hash of named tensors. It takes a CRC of each, which is fast enough for a large model."""
     return digest({name: zlib.crc32(t.detach().flatten().view(torch.uint8).numpy().data) for name, t in weights})
-
-
-def file_stamp(text: str) -> tuple[str, int, int] | None:
-    """If `text` names a file, its name, size and time of writing. It may be too large to read for every run."""
-    with suppress(OSError, ValueError, RuntimeError):
-        if (path := Path(text).expanduser()).is_file():
-            return path.name, path.stat().st_size, path.stat().st_mtime_ns
-    return None

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import numbers
 from argparse import Namespace
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -18,18 +19,17 @@ MOST_VISITS = 100_000
 """The most objects that are looked at for one class, since it may refer to a whole data set."""
 
 
-def behaviour_of(component: type, is_own: Callable[[str], bool], mutable: bool) -> list[Any]:
-    """Its methods' bytecode, with the constants that they use, and the functions and classes of `is_own` modules.
+def behaviour_of(component: type, is_own: Callable[[str], bool]) -> list[Any]:
+    """Its methods' bytecode, the constants, lists and tensors that they use, and the code of `is_own` modules.
 
-    With `mutable`, also the lists, tensors and objects that they use. Line numbers are left out, so that running a
-    cell again changes nothing.
+    Line numbers and docstrings are left out, so that running a cell again changes nothing.
     """
-    return list(_Walk(functools.cache(is_own), mutable).visit(component))
+    return list(Walk(is_own).visit(component))
 
 
-class _Walk:
-    def __init__(self, is_own: Callable[[str], bool], mutable: bool) -> None:
-        self.is_own, self.mutable = is_own, mutable
+class Walk:
+    def __init__(self, is_own: Callable[[str], bool], mutable: bool = True) -> None:
+        self.is_own, self.mutable = functools.cache(is_own), mutable
         self.seen: dict[int, Any] = {}
         self.visits = 0
 
@@ -44,7 +44,7 @@ class _Walk:
         elif isinstance(thing, frozenset):
             yield sorted(map(repr, thing))
         elif isinstance(thing, CodeType):
-            yield thing.co_code.hex(), thing.co_names, list(self.visit(thing.co_consts))
+            yield self.code(thing)
         elif isinstance(thing, staticmethod | classmethod | property):
             yield from self.visit(thing.fget if isinstance(thing, property) else thing.__func__)
         elif isinstance(thing, functools.partial):
@@ -55,6 +55,19 @@ class _Walk:
                 yield from self.visit(_parts_of(inspect.unwrap(thing)))
         elif self.mutable and self._first_time(thing):
             yield from self.visit(self._contents(thing))
+
+    def code(self, code: CodeType) -> Any:
+        """Its instructions. No instruction loads a docstring, and a NOP only marks a line, so neither counts."""
+        steps = [step for step in dis.get_instructions(code) if step.opname not in ("NOP", "EXTENDED_ARG")]
+        offsets = [step.offset for step in steps]
+
+        def argument(step: dis.Instruction) -> Any:
+            if step.opcode in dis.hasconst:
+                return list(self.visit(code.co_consts[step.arg or 0]))
+            return bisect_left(offsets, step.argval) if step.opcode in dis.hasjrel else step.argrepr or step.arg
+
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return parameters, [(step.opname, argument(step)) for step in steps]
 
     def _first_time(self, thing: Any) -> bool:
         new = id(thing) not in self.seen

@@ -2,14 +2,12 @@
 
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from plugformer.composition.bundled_names import with_bundled_names
 from plugformer.composition.spec import Choice, Tree, kind_of
 from plugformer.identity.code import code_digest
 from plugformer.registry.catalog import Registry
-from plugformer.registry.entries import Origin
 from plugformer.registry.errors import CheckpointError, PluginWarning
 from plugformer.registry.kinds import LISTS
 
@@ -27,12 +25,7 @@ def plugins_used(choices: Iterable[tuple[str, Choice]], registry: Registry) -> l
 def plugin_code(records: list[Tree], registry: Registry) -> dict[str, str]:
     """A hash of the source of each component in the `records` of `plugins_used`, by KIND=NAME."""
     origins = {f"{used['kind']}={used['name']}": registry[used["kind"]].find(used["name"]).origin for used in records}
-    return {name: code for name, origin in origins.items() if (code := _code_of(origin))}
-
-
-def _code_of(origin: Origin) -> str | None:
-    """The hash of its source; None for a `--plugin` file that was deleted after it was imported."""
-    return code_digest(origin) if not origin.file or Path(origin.file).is_file() else None
+    return {name: code_digest(origin) for name, origin in origins.items()}
 
 
 def with_same_plugins(data: Tree, records: list[Tree], code: dict[str, str], registry: Registry, owner: str) -> Tree:
@@ -57,11 +50,13 @@ def _name_now(record: Tree, code: dict[str, str], registry: Registry, owner: str
     what, unpackaged = f"{kind}={bare}", record["file"] is not None
     if (entry := shelf.get(f"{package}:{bare}")) is not None:
         saved = code.get(f"{kind}={record['name']}")
-        if entry.origin.version != version and version:
-            message = f"{owner} was saved with {package} {version}, and {entry.origin.version} is installed."
-            warnings.warn(message, PluginWarning, stacklevel=2)
-        elif saved and _code_of(entry.origin) not in (saved, None):  # edited with no change of version
+        if saved and code_digest(entry.origin) != saved:
             message = f"The code of {what} was edited after {owner} was saved, so the model may give other results."
+            if entry.origin.version != version:
+                message += f" It was saved with {package} {version}, and {entry.origin.version} is installed."
+            warnings.warn(message, PluginWarning, stacklevel=2)
+        elif not saved and entry.origin.version != version:
+            message = f"{owner} was saved with {package} {version}, and {entry.origin.version} is installed."
             warnings.warn(message, PluginWarning, stacklevel=2)
         return bare if shelf.get(bare) is entry else f"{package}:{bare}"
     if unpackaged and (entry := shelf.get(bare)) is not None and not entry.origin.bundled:  # it has since been packaged

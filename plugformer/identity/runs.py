@@ -4,14 +4,15 @@ All three go by what each run key declares that it affects, in `composition/run.
 """
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from plugformer.composition.overrides import key_of, root_of
 from plugformer.composition.run import Affects, RunSpec, keys_affecting
-from plugformer.composition.spec import Choice, Tree
-from plugformer.identity.code import code_digest
-from plugformer.identity.hashing import digest, file_stamp
+from plugformer.composition.spec import Tree, kind_of
+from plugformer.identity.code import RESULTS_VERSION
+from plugformer.identity.hashing import digest
+from plugformer.identity.parts import Identity
 from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed
 from plugformer.registry.kinds import KINDS, LISTS
@@ -19,14 +20,6 @@ from plugformer.registry.kinds import KINDS, LISTS
 DATA_HASH = "data.hash"
 PROBLEM_ROOTS = ("task", "data")
 """The keys that say what is learnt. A report's sections are named after them."""
-ALWAYS_FINGERPRINTED = {
-    "": "task data tokenizer optimizer schedule pretrained device precision compile parallel deterministic",
-    "train.": "steps batch_size length lr warmup clip accumulate activation_checkpointing freeze diagnostics tokens "
-    "flops seconds tokens_per_parameter",
-    "eval.": "every lengths harness harness_path harness_limit harness_shots harness_length",
-}
-"""Never add to this. Any other run key enters a fingerprint only where it is not at its default, so that a new key
-leaves the folders of stored sweeps their names."""
 
 
 def dotted(tree: Mapping[Any, Any], prefix: str = "") -> Tree:
@@ -64,34 +57,35 @@ def significant_overrides(overrides: Iterable[str]) -> list[str]:
     return [text for text in overrides if key_of(text) not in incidental and root_of(text) != "hydra"]
 
 
-def fingerprint(
-    settings: Tree,
-    choices: Sequence[tuple[str, Choice]],
-    registry: Registry,
-    *,
-    start: object,
-    tokens: str,
-    harness: object,
-) -> str:
+def fingerprint(model: Tree, run: Tree, data_hash: str, identity: Identity, registry: Registry, *rest: object) -> str:
     """A hash of all that decides a run's result but its seed. It names the run's folder, so no result goes stale.
 
-    To the arm's `settings` it adds the code of the chosen parts and the files that their options name. `start`,
-    `tokens` and `harness` stand for the weights that it starts from, its tokenizer and the rows of `eval.harness`.
+    A run key, or an option of a bundled part, counts only where it is not at its default. So adding one leaves the
+    folders of stored sweeps their names. To change a default is to change results, and so `RESULTS_VERSION`.
     """
-    entries = [registry[kind].find(choice.name) for kind, choice in choices]
-    if any("backends" in entry.needs for entry in entries):
-        entries += registry["backend"].values()
-    code = sorted({code_digest(entry.origin) for entry in entries})
-    # Options may name files, such as word vectors. The data has a hash of its own.
-    texts = [value for kind, choice in choices if kind != "data" for _, value in choice.pairs if isinstance(value, str)]
-    stamps = [stamp for text in texts if (stamp := file_stamp(text))]
-    return digest(_without_unused_keys(settings), code, start, tokens, stamps, harness)
+    model, run, defaults = (_without_default_options(tree, registry) for tree in (model, run, RunSpec().to_data()))
+    usual = dotted(json.loads(json.dumps(defaults)))
+    settings = {k: v for k, v in arm_settings(model, run, data_hash).items() if k not in usual or v != usual[k]}
+    order = [key for key in dotted(model | run) if key in settings and not LISTS.keys().isdisjoint(key.split("."))]
+    return digest(RESULTS_VERSION, settings, order, identity.code, identity.inputs, rest)
 
 
-def _without_unused_keys(settings: Tree) -> Tree:
-    always = {prefix + name for prefix, names in ALWAYS_FINGERPRINTED.items() for name in names.split()}
-    defaults = {key: value for key, value in dotted(RunSpec().to_data()).items() if key not in always}
-    return {key: value for key, value in settings.items() if key not in defaults or value != defaults[key]}
+def _without_default_options(tree: Tree, registry: Registry) -> Tree:
+    def changed(kind: str, name: str, options: Tree) -> Tree:
+        entry = registry[kind].get(name)
+        known = entry.options if entry is not None and entry.origin.bundled else {}
+        return {k: v for k, v in options.items() if k not in known or digest(v) != digest(known[k].default)}
+
+    def shortened(key: str, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if key in LISTS:
+            return {name: its and changed(LISTS[key], name, its) for name, its in value.items()}
+        if "name" in value:
+            return changed(kind_of(key), value["name"], value)
+        return _without_default_options(value, registry)
+
+    return {key: shortened(key, value) for key, value in tree.items()}
 
 
 def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> str | None:
@@ -99,6 +93,10 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
 
     If it `extends` that run, their lengths may differ. Until that run is `scored`, so may how it is to be scored.
     """
+    if (version := stored.get("results_version")) not in (None, now["results_version"]):
+        return (
+            f"it was begun by plugformer {stored['versions']['plugformer']}, whose results (version {version}) differ"
+        )
     if stored.get("data_hash") != now["data_hash"]:
         return "the data has changed"
     free = {"data", *keys_affecting(Affects.NOTHING, Affects.SPEED, Affects.PROCEDURE)}  # the data's files may move
@@ -117,8 +115,10 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
         return "the model has changed"
     if not changes and scored and _harness_rows(stored) != _harness_rows(now):
         return "the tasks of eval.harness have changed"
-    code = stored["plugin_code"]
+    code, inputs = stored["plugin_code"], stored.get("inputs", {})
     changes += [f"the code of {n} has changed" for n, new in now["plugin_code"].items() if code.get(n, new) != new]
+    # Only what both runs read is compared. A callback may be left out, and a plugin's other parts may read more.
+    changes += [f"{name} has changed" for name, new in now["inputs"].items() if inputs.get(name, new) != new]
     return "; ".join(changes[:3]) or None
 
 

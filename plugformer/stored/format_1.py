@@ -12,6 +12,7 @@ from plugformer.composition.overrides import merged
 from plugformer.composition.spec import Tree
 from plugformer.identity.runs import problem_of
 from plugformer.registry.warning_notes import cache_with_warnings
+from plugformer.stored.format_1_code import with_current_hashes
 from plugformer.utils.storage import read_json
 
 FILE_READERS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tokens", "conll", "images", "pairs")
@@ -30,7 +31,8 @@ def upgrade_run(record: Tree) -> Tree:
     if "data" in pinned:  # so that `eval` scores the split that the run held out
         record["run"]["data"] = merged([record["run"]["data"], pinned["data"]])
     added: Tree = {"runs_at_once": 1, "crowded": False, "plugin_code": {}, "harness_metrics": {}, "earlier_runs": 0}
-    return added | {"metric_identities": None, "pinned_settings": pinned} | record
+    added |= {"results_version": None, "inputs": {}}  # its pins make up for the first, and the second is not known
+    return with_current_hashes(added | {"metric_identities": None, "pinned_settings": pinned} | record)
 
 
 def _pinned_settings(record: Tree, early: bool) -> Tree:
@@ -139,7 +141,8 @@ def implied_identities(settings: Tree, tokenizer: str, metrics: list[str]) -> di
 def upgrade_checkpoint(description: Tree, folder: Path, eos_of: Callable[[Tree], int | None]) -> Tree:
     """`plugformer.json`. `eos_of` gives the EOS of the tokenizer in a description."""
     added: Tree = {"plugin_code": {}, "origin": None, "trained_opening": None, "trained_length": None}
-    upgraded = added | {"plain_turns": False, "earlier_runs": 1, "longest_trained": 0} | description
+    added |= {"plain_turns": False, "earlier_runs": 1, "longest_trained": 0}
+    upgraded = with_current_hashes(added | description)
     if "longest_trained" not in description and (record := _run_around(folder)) and record["run"]["train"]["steps"]:
         upgraded["longest_trained"] = record["run"]["train"]["length"]
     if "trained_opening" not in description and description["tokenizer"]:

@@ -3,19 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 
 from plugformer.blueprint import Blueprint, plan_model
-from plugformer.checkpoints.format import checked
 from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive, stream
 from plugformer.composition.config import Config
 from plugformer.composition.run import RunSpec, Train
 from plugformer.composition.spec import Choice, Tree
-from plugformer.identity.code import code_digest
-from plugformer.identity.hashing import tokens_digest, weights_digest
+from plugformer.identity.hashing import tokens_digest
+from plugformer.identity.inputs import forget_files
 from plugformer.identity.metrics import metric_identities, metrics_of
+from plugformer.identity.parts import Identity, parts_of_run
 from plugformer.identity.runs import arm_settings, fingerprint
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -31,12 +32,11 @@ from plugformer.training.setup.budgets import length_notes, with_budget
 from plugformer.training.setup.harness import Harness
 from plugformer.training.setup.inherited import dropped_options, earlier_run, harness_alone, inherited
 from plugformer.training.setup.length import sized_task
+from plugformer.training.setup.pretrained import forget_weights, pretrained_inputs
 from plugformer.training.setup.task import Base, create_task, tokenizer_for
 from plugformer.zero_shot.suite import load_suite
 
 FINE_TUNING_SLOWDOWN = 30
-_weights_digests: dict[str, str] = {}
-"""By the source of each pretrained model that this command has read."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,7 @@ class Job:
             raise ConfigError(f"task={run.task.name} has no metrics of its own. Add eval.harness=[NAME].")
         job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint, earlier_runs, harness)
         job._check_fits(outline)
+        job._identity_of_parts()  # so that a file which changes after the task has read it is noticed
         return job
 
     @property
@@ -116,17 +117,26 @@ class Job:
         """What it shares with the other seeds of its arm, by dotted key."""
         return arm_settings(self.blueprint.spec.to_data(), self.run.to_data(), self.data_hash)
 
+    @cached_property
+    def identity(self) -> Identity:
+        """The code that it runs and the inputs that it reads, by which sweeps and resuming know it."""
+        parts = self._identity_of_parts()
+        inputs = parts.inputs | pretrained_inputs(self.blueprint)
+        if self.pinned_settings is None:  # with pins, it goes on with the tokenizer that it saved
+            inputs["the tokenizer"] = tokens_digest(self.task.tokenizer)
+        return Identity(parts.code, inputs)
+
+    def _identity_of_parts(self) -> Identity:
+        parts = parts_of_run(self.blueprint.spec, self.run, self.task.tokenizer, self.config.registry)
+        return Identity.of(parts, Path(self.run.out or "runs").expanduser().resolve())
+
     @property
     def fingerprint(self) -> str:
         """A hash of all that decides its result but its seed."""
-        return fingerprint(
-            self.settings,
-            self.choices,
-            self.config.registry,
-            start=(_pretrained_digest(self.blueprint), self.earlier_runs, self.task.document_opening),
-            tokens=tokens_digest(self.task.tokenizer),
-            harness=self.harness and (self.harness.suite.targets, self.harness.length),
-        )
+        model, run, registry = self.blueprint.spec.to_data(), self.run.to_data(), self.config.registry
+        harness = self.harness and (self.harness.suite.targets, self.harness.length)
+        start = self.earlier_runs, self.task.document_opening
+        return fingerprint(model, run, self.data_hash, self.identity, registry, start, harness)
 
     @property
     def metrics(self) -> dict[str, bool]:
@@ -208,19 +218,11 @@ class Job:
 
 
 def forget_inputs() -> None:
-    """Plugins' source, pretrained weights and data are read once, and remembered until this is called."""
-    code_digest.cache_clear()
+    """Pretrained weights and data are read once, and remembered until this is called."""
+    forget_files()
+    forget_weights()
     create_task.cache_clear()
     load_suite.cache_clear()
-    _weights_digests.clear()
-
-
-def _pretrained_digest(blueprint: Blueprint) -> str | None:
-    if (checkpoint := blueprint.checkpoint) is None:
-        return None
-    if checkpoint.source not in _weights_digests:
-        _weights_digests[checkpoint.source] = weights_digest(checked(checkpoint, blueprint.original))
-    return _weights_digests[checkpoint.source]
 
 
 def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:

@@ -9,6 +9,11 @@ from pathlib import Path
 from typing import Any
 
 
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plugformer")
+    return Path(os.environ.get("PLUGFORMER_CACHE") or default).expanduser()
+
+
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
     """Add `path` to an OSError that names no file, as the error for a full disk does not."""

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,8 @@ from rich.console import Console
 from plugformer.components.seeds import stream
 from plugformer.composition.config import Config
 from plugformer.composition.workspace import Workspace
+from plugformer.identity.code import holding_code
+from plugformer.registry.discovery import installed, reload_edited
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.designing.grid import Grid
 from plugformer.training.job import forget_inputs
@@ -22,6 +24,8 @@ PIPED_WIDTH = 160
 
 _workflow_lock = threading.RLock()
 """PyTorch's generator belongs to the whole process, so runs in two threads would draw each other's dropout."""
+_depth = 0
+"""How many workflows are under way, one inside another."""
 
 
 def _reset_lock() -> None:
@@ -76,13 +80,29 @@ def isolated() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         surviving_closed_output(),
+        _fresh_inputs(),
     ):
-        forget_inputs()  # files and classes may have changed since the last call
         threads = torch.get_num_threads()
         try:
             yield
         finally:
             torch.set_num_threads(threads)
+
+
+@contextmanager
+def _fresh_inputs() -> Iterator[None]:
+    """Files and classes may have changed since the last call. A workflow that a run starts keeps that run's code."""
+    global _depth
+    forget_inputs()
+    with ExitStack() as stack:
+        if not _depth:
+            reload_edited()
+            stack.enter_context(holding_code(installed()))
+        _depth += 1
+        try:
+            yield
+        finally:
+            _depth -= 1
 
 
 def configs(overrides: Sequence[str], workspace: Workspace, multirun: bool) -> list[tuple[str, Config]]:

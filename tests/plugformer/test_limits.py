@@ -12,7 +12,7 @@ import pytest
 
 import plugformer
 from plugformer.identity import code
-from plugformer.registry import limits
+from plugformer.registry import limits, sources
 from plugformer.registry.entries import Origin
 from support.runs import TINY, write
 
@@ -129,7 +129,7 @@ def test_only_a_plugins_own_files_are_hashed(tmp_path, monkeypatch, how):
         (tmp_path / "deps").mkdir()
         (tmp_path / "deps/biglib").symlink_to(library.parent)
     else:
-        monkeypatch.setattr(code, "LIBRARY_SIZE", 3)
+        monkeypatch.setattr(sources, "LIBRARY_SIZE", 3)
         for index in range(3):
             write(library.with_name(f"part{index}.py"), "")
     helper = write(tmp_path / "deps/own_helper.py", "")
@@ -137,8 +137,8 @@ def test_only_a_plugins_own_files_are_hashed(tmp_path, monkeypatch, how):
     monkeypatch.syspath_prepend(tmp_path / "deps")
 
     def digest_after_editing(path):
-        write(path, "# edited")
-        return code.code_digest.__wrapped__(Origin("plugin", file=str(plugin)))
+        write(path, "EDITED = True")
+        return code.code_digest(Origin("plugin", code=sources.Code.of([plugin])))
 
     first = digest_after_editing(tmp_path / "other.py")
     assert digest_after_editing(library) == first != digest_after_editing(helper)

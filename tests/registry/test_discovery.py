@@ -11,7 +11,6 @@ import plugformer
 from plugformer.blueprint import create_model
 from plugformer.checkpoints.format import save
 from plugformer.composition.config import configure
-from plugformer.identity.code import code_digest
 from plugformer.registry.discovery import discover
 from support import SMALL, tokens
 
@@ -122,7 +121,7 @@ def test_a_checkpoint_reloads_with_the_same_plugin_or_says_what_to_install(insta
     assert torch.equal(build(found()[0], pretrained=folder)(x).logits, model(x).logits)
     with pytest.raises(plugformer.CheckpointError, match=r"needs norm=scale from one\. .* pip install one==1\.2"):
         build(found(without=["one"])[0], pretrained=folder)
-    install("one", HOOK.format(name="scale"), version="2.0")
+    install("one", HOOK.format(name="scale"), version="2.0", sign=-1)
     with pytest.warns(plugformer.PluginWarning, match=r"saved with one 1\.2, and 2\.0 is installed"):
         build(found()[0], pretrained=folder)
 
@@ -132,10 +131,9 @@ def test_a_checkpoint_warns_once_its_plugin_is_edited(install, tmp_path):
     install("edited", HOOK.format(name="scale"))
     registry, folder = found()[0], str(tmp_path / "saved")
     save(build(registry, *SMALL, "norm=scale"), folder, registry)
-    code_digest.cache_clear()  # as in a new process
+    install("edited", HOOK.format(name="scale") + "# a comment\n__version__ = '2.0'\n", version="2.0")
     build(found()[0], pretrained=folder)
     install("edited", HOOK.format(name="scale"), sign=-1)
-    code_digest.cache_clear()
     with pytest.warns(plugformer.PluginWarning, match="code of norm=scale was edited"):
         build(found()[0], pretrained=folder)
     install("rival", HOOK.format(name="scale"))

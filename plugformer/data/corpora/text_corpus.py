@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, chain
@@ -21,7 +20,7 @@ from plugformer.identity.data import token_cache_key
 from plugformer.registry.contracts.data import Passage, TextData, passages
 from plugformer.registry.contracts.tokenizer import Tokenizer, with_opening
 from plugformer.registry.errors import InputError
-from plugformer.utils.storage import replacing, write_json
+from plugformer.utils.storage import cache_root, replacing, write_json
 
 FORMAT = 2
 """The layout of a cache entry. It is part of the entry's key, so entries of another layout are never read."""
@@ -72,8 +71,7 @@ def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool) -> Corpus:
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "plugformer")
-    return Path(os.environ.get("PLUGFORMER_CACHE") or default).expanduser() / "tokens"
+    return cache_root() / "tokens"
 
 
 def _from_cache(entry: Path, data: TextData, tokenizer: Tokenizer) -> Corpus | None:

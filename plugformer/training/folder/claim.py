@@ -74,7 +74,7 @@ def why_not_resumable(folder: Path, description: Tree, extends: bool = False) ->
         return f"it has no {RUN}" if foreign else None
     scored = not extends and finished_result(folder) is not None
     obstacle = why_another_run(stored, description, extends=extends, scored=scored)
-    if obstacle is None and stored["versions"] != description["versions"]:
+    if obstacle is None and not scored and stored["versions"].get("torch") != description["versions"]["torch"]:
         message = f"{folder} was started with other versions: {stored['versions']}."
         warnings.warn(message, PluginWarning, stacklevel=2)
     return obstacle

@@ -9,7 +9,8 @@ import torch
 
 from plugformer.analysis.costs import costs, count_parameters, training_flops
 from plugformer.composition.spec import Tree
-from plugformer.identity.plugins import plugin_code, plugins_used
+from plugformer.identity.code import RESULTS_VERSION
+from plugformer.identity.plugins import plugins_used
 from plugformer.stored.formats import FORMAT
 from plugformer.training.diagnostics import QUANTITIES
 from plugformer.training.folder.state import History
@@ -21,7 +22,6 @@ from plugformer.utils.host import usable_cores
 def describe(job: Job) -> Tree:
     """What a run records about itself before it starts, as JSON would give it back."""
     run = job.run
-    plugins = plugins_used(job.choices, job.config.registry)
     description = {
         "format": FORMAT,
         "overrides": list(job.config.overrides),
@@ -34,8 +34,10 @@ def describe(job: Job) -> Tree:
         "crowded": _crowded(job),
         "ranks": job.ranks.size,
         "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
-        "plugins": plugins,
-        "plugin_code": plugin_code(plugins, job.config.registry),
+        "plugins": plugins_used(job.choices, job.config.registry),
+        "results_version": RESULTS_VERSION,
+        "plugin_code": job.identity.code,
+        "inputs": job.identity.inputs,
         "lr": job.lr,
         "headline": job.headline,
         "metric_names": dict(job.task.metric_names),

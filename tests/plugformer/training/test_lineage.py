@@ -7,7 +7,6 @@ import pytest
 import plugformer
 from plugformer.composition.config import configure
 from plugformer.registry.contracts.data import TextData
-from plugformer.registry.discovery import load_file
 from plugformer.training.eval_job import scoring_job
 from support.runs import TINY, json_lines, result, reviews, table, write
 
@@ -48,7 +47,6 @@ def test_resume_refuses_an_edited_plugin(train, registry):
     train(*keys)
     train(*keys)
     write("edited_norm.py", NORM.format(formula="x.tanh() * 2"))
-    load_file.cache_clear()
     assert "the code of norm=mine has changed" in train(*keys, status=2).err
 
 

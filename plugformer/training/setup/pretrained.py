@@ -1,0 +1,25 @@
+"""What a run reads of the model that it starts from, as hashes for its identity."""
+
+from pathlib import Path
+
+from plugformer.blueprint import Blueprint
+from plugformer.checkpoints.format import checked
+from plugformer.identity.hashing import digest, tokens_digest, weights_digest
+from plugformer.registry.contents import stamp
+
+_weights_digests: dict[str, str] = {}
+"""For each pretrained model that this command has read, by its source and the stamps of its files."""
+
+
+def pretrained_inputs(blueprint: Blueprint) -> dict[str, str]:
+    if (checkpoint := blueprint.checkpoint) is None:
+        return {}
+    source = Path(checkpoint.source).expanduser()
+    key = digest(checkpoint.source, [stamp(path) for path in (source, *sorted(source.glob("*")))])
+    if key not in _weights_digests:
+        _weights_digests[key] = weights_digest(checked(checkpoint, blueprint.original))
+    return {"the pretrained model": digest(_weights_digests[key], tokens_digest(checkpoint.tokenizer))}
+
+
+def forget_weights() -> None:
+    _weights_digests.clear()
