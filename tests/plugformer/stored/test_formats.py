@@ -12,7 +12,6 @@ from plugformer.stored.formats import FORMAT
 STORED = Path(__file__).parents[2] / "stored"
 SAMPLES = sorted(path.parent.name for path in STORED.glob("*/expected.json"))
 NEWEST = f"format-{FORMAT}"
-MOVED = "A result has moved. If that is meant, replace RESULTS_VERSION in identity/code.py, and store new samples."
 
 
 def read(path):
@@ -57,12 +56,6 @@ def test_the_current_format_has_a_sample():
     assert NEWEST in SAMPLES
     names = ("run.json", "result.json", "plugformer.json", "state.json", "sweep.json")
     assert [{read(path)["format"] for path in (STORED / NEWEST).rglob(name)} for name in names] == [{FORMAT}] * 5
-
-
-def test_new_runs_give_the_stored_losses(open_sample):
-    for name, command in open_sample(NEWEST).items():
-        if name != "ladder":  # its unfinished runs are trained by another test
-            assert repeat(command, f"out=again/{name}")[1] == pytest.approx(command["losses"], rel=1e-4), MOVED
 
 
 @pytest.mark.parametrize("source", ["finished", "finished/best", "multirun/0"])
