@@ -1,0 +1,66 @@
+"""A split without some spans of it. Nothing is copied: the rest is read from the source when it is needed."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from plugformer.data.readers.splits import Passages
+from plugformer.registry.contracts.data import Passage, Text, passages
+
+
+def text_without(text: Text, spans: Any) -> Text:
+    """`spans` are [spans, 2] ranges of characters, in order and apart. A string stays a string."""
+    rest = Passages(partial(_passages_without, passages(text), spans))
+    return "".join(passage.text for passage in rest) if isinstance(text, str) else rest
+
+
+def _passages_without(text: Iterable[Passage], spans: Any) -> Iterator[Passage]:
+    waiting, none_left = (span.tolist() for span in spans), (sys.maxsize, sys.maxsize)
+    start, stop = next(waiting, none_left)
+    end, opens = 0, False
+    for passage in text:
+        first, end = end, end + len(passage.text)
+        opens = opens or passage.opens  # a document that loses its first passage starts with a later one
+        kept = passage.text
+        if start < end:
+            parts, position = [], first
+            while start < end and position < end:
+                parts.append(kept[position - first : max(0, start - first)])
+                position = min(stop, end)
+                if stop <= end:
+                    start, stop = next(waiting, none_left)
+            kept = "".join(parts) + kept[position - first :]
+            if not kept.strip():
+                continue
+        yield Passage(kept, opens)
+        opens = False
+
+
+class TokensWithout:
+    """Indexed like the array of `ids` that lacks the `spans`, which are [spans, 2] ranges, in order and apart."""
+
+    def __init__(self, ids: Any, spans: Any) -> None:
+        self.ids = ids
+        self.skipped = np.append(0, np.diff(spans).cumsum())
+        """How many ids are left out before each of the stretches that remain."""
+        self.starts = np.append(0, spans[:, 1]) - self.skipped
+        """Where each of those stretches starts, among the ids that remain."""
+
+    def __len__(self) -> int:
+        return len(self.ids) - int(self.skipped[-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            index = np.asarray(index)
+            index = np.where(index < 0, index + len(self), index)
+            return self.ids[index + self.skipped[self.starts.searchsorted(index, "right") - 1]]
+        start, stop, step = index.indices(len(self))
+        if step != 1 or start >= stop:
+            return self[np.arange(start, stop, step)]
+        first, last = self.starts.searchsorted([start, stop - 1], "right")
+        cuts = [start, *self.starts[first:last].tolist(), stop]
+        stretches = zip(cuts, cuts[1:], self.skipped[first - 1 : last].tolist(), strict=False)
+        return np.concatenate([self.ids[begin + skipped : end + skipped] for begin, end, skipped in stretches])
