@@ -56,7 +56,7 @@ class Blueprint:
     def lineage(self) -> Lineage:
         if (start := self.checkpoint) is None:
             return Lineage()
-        return Lineage(start.origin, start.earlier_runs, start.longest_trained, self.transfer)
+        return Lineage(start.origin, start.earlier_runs, start.longest_trained, self.transfer, start.trained_on)
 
     @cached_property
     def idle_init(self) -> tuple[str, ...]:

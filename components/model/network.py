@@ -48,6 +48,8 @@ class Lineage:
     longest_trained: int = 0
     """The greatest `train.length` of those runs, if it is known."""
     transfer: Any = None
+    trained_on: tuple[Any, ...] = ()
+    """Sketches of the data that those runs trained on, so that it is never validated on that data."""
 
 
 class Network(Architecture):

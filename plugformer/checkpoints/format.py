@@ -19,6 +19,7 @@ from plugformer.components.torch_internals import uncompiled
 from plugformer.components.weights import tensors_of
 from plugformer.composition.spec import Choice, Tree
 from plugformer.identity.plugins import plugin_code, plugins_used, with_same_plugins
+from plugformer.identity.sketch import Sketch
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -68,6 +69,7 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
         "plain_turns": tokenizer is not None and tokenizer.plain_turns,
         "earlier_runs": model.lineage.earlier_runs,
         "longest_trained": model.lineage.longest_trained,
+        "trained_on": [sketch.to_data() for sketch in model.lineage.trained_on],
     }
     try:
         json.dumps(description)
@@ -133,6 +135,7 @@ class Checkpoint(Pretrained):
             checkpoint = cls(folder, *restore(description), description["origin"])
             checkpoint.earlier_runs = int(description["earlier_runs"])
             checkpoint.longest_trained = int(description["longest_trained"])
+            checkpoint.trained_on = tuple(map(Sketch.from_data, description.get("trained_on", ())))
             return checkpoint
         except PlugformerError:
             raise

@@ -153,6 +153,10 @@ class RunSpec(Spec):
     allow_overlap: bool = run_key(False, Affects.RESULT)
     """Let the model train on its validation data, or have done so, as when overfitting on purpose. The run notes it."""
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.train.steps or self.train.budget)
+
     def choices(self) -> list[tuple[str, Choice]]:
         """Each chosen component, with its kind."""
         return [*self.single_choices(), *self.listed_choices()]

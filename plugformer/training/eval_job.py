@@ -11,7 +11,6 @@ from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.run import BUDGETS, Eval, hardware_keys
 from plugformer.composition.spec import Tree
 from plugformer.data.readers.files import reader_of
-from plugformer.data.readers.splits import HELD_OUT
 from plugformer.registry.contracts.data import Mixture, TokenData
 from plugformer.registry.errors import ConfigError
 from plugformer.training.job import Job
@@ -27,8 +26,6 @@ from plugformer.training.setup.inherited import (
 KEYS = ("pretrained", "task", "data", "train", "eval", "allow_overlap", *hardware_keys())
 """The run keys that eval takes. Under `train` and `eval`, it takes only those in `SECTIONS`."""
 SECTIONS = {"train": ("length", "batch_size"), "eval": tuple(key for key in vars(Eval()) if key != "every")}
-FILES = ("path", "source")
-"""The options of a data source that name its training files."""
 DECODING = ("decoding", "processors", "max_new_tokens", "eos")
 UNTRAINED: Tree = {"train": {"steps": 0, **dict.fromkeys(BUDGETS), "accumulate": 1, "freeze": [], "extendable": False}}
 LONGEST, TOKENS_PER_PASS = 1024, 4096
@@ -79,11 +76,8 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     notes = [*job.notes, *dropped_options(job.config)]
     if "length" in task.needs:
         notes.append(f"Scored with train.length={job.run.train.length}.")
-    if record is not None and not config.given("data"):
-        if record["data_hash"] != job.data_hash:
-            notes.append("The data has changed since this model was trained.")
-    elif past.get("data") and job.run.data is not None and _scores_training_data(job.run.data.to_data(), past["data"]):
-        notes.append("This scores data that the model was trained on. Name no data to score its validation split.")
+    if record is not None and not config.given("data") and record["data_hash"] != job.data_hash:
+        notes.append("The data has changed since this model was trained.")
     return job, notes
 
 
@@ -94,15 +88,6 @@ def _refuse_idle_keys(config: Config) -> None:
     for section, keys in SECTIONS.items():
         if isinstance(given := config.typed.get(section), dict) and (idle := given.keys() - set(keys)):
             raise ConfigError(f"{section}.{min(idle)} would do nothing in eval. Leave it out.")
-
-
-def _scores_training_data(now: Tree, before: Tree) -> bool:
-    """Whether the same data is scored with a larger share than the run held out from training."""
-    files = [{Path(str(side[key])).expanduser().resolve() for key in FILES if side.get(key)} for side in (now, before)]
-    same = bool(files[0] & files[1]) if any(files) else now["name"] == before["name"]
-    has_validation_files = any(value for key, value in before.items() if key.startswith("validation_"))
-    scored, held_out = now.get("validation"), 0 if has_validation_files else before.get("validation") or HELD_OUT
-    return same and isinstance(scored, int | float) and isinstance(held_out, int | float) and scored > held_out
 
 
 def _data_defaults(config: Config, usual: str, trained_on: Tree) -> Tree:

@@ -29,6 +29,7 @@ from plugformer.training.devices.parallel import Ranks
 from plugformer.training.optimisation.parameters import freeze
 from plugformer.training.optimisation.schedules import steps_before_decay
 from plugformer.training.setup.budgets import length_notes, with_budget
+from plugformer.training.setup.exposure import Exposure, check_exposure
 from plugformer.training.setup.harness import Harness
 from plugformer.training.setup.inherited import dropped_options, earlier_run, harness_alone, inherited
 from plugformer.training.setup.length import sized_task
@@ -51,6 +52,7 @@ class Job:
     data_hash: str
     """Of the data's content and split, whatever the file's name or the tokenizer."""
     blueprint: Blueprint
+    exposure: Exposure
     earlier_runs: int = 0
     """How many runs have already trained the model that it starts from."""
     harness: Harness | None = None
@@ -69,7 +71,8 @@ class Job:
         _check_keys(config, run, ranks)
         checkpoint = open_pretrained(config)
         own, base = tokenizer_for(config, run, checkpoint), None if checkpoint is None else Base(checkpoint.base)
-        create = partial(create_task, config.registry, run.task, run.data, tokenizer or own, base)
+        guard = {"trains": run.trains, "allow_overlap": run.allow_overlap}
+        create = partial(create_task, config.registry, run.task, run.data, tokenizer or own, base, **guard)
         if isinstance(own, Choice) and own != run.tokenizer:  # it took `vocab_size`, to which the task may add a mask
             run, model_config = replace(run, tokenizer=own), config.without("vocab_size")
         else:
@@ -88,7 +91,8 @@ class Job:
         harness = Harness.of(run, blueprint, outline, task.tokenizer)
         if not task.metric_names and harness is None:
             raise ConfigError(f"task={run.task.name} has no metrics of its own. Add eval.harness=[NAME].")
-        job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint, earlier_runs, harness)
+        exposure = check_exposure(run, checkpoint, sized.task.guarded_splits, data_hash, config.registry)
+        job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint, exposure, earlier_runs, harness)
         job._check_fits(outline)
         job._identity_of_parts()  # so that a file which changes after the task has read it is noticed
         return job
@@ -97,6 +101,7 @@ class Job:
     def notes(self) -> list[str]:
         """What the user should know about the data, such as how much of it was truncated."""
         notes, checkpoint = [*self.task.notes, *(self.harness.notes if self.harness else ())], self.blueprint.checkpoint
+        notes += self.exposure.notes
         added = 0 if checkpoint is None else self.blueprint.spec.vocab_size - self.blueprint.original.spec.vocab_size
         if added > 0 and not self.run.train.steps:
             notes.append(

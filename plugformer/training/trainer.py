@@ -248,7 +248,9 @@ class Trainer:
 def _note_training(model: Model, job: Job) -> None:
     """Note on the model what its checkpoints must know in order to use it as it was trained."""
     task, longest = job.task, max(model.lineage.longest_trained, job.run.train.length)
-    model.lineage = replace(model.lineage, earlier_runs=job.earlier_runs + 1, longest_trained=longest)
+    model.lineage = replace(
+        model.lineage, earlier_runs=job.earlier_runs + 1, longest_trained=longest, trained_on=job.exposure.trained_on
+    )
     stops = [] if model.eos is None else [model.eos] if isinstance(model.eos, int) else list(model.eos)
     if task.document_closing is not None and task.document_closing not in stops:
         model.eos = (*stops, task.document_closing) if stops else task.document_closing

@@ -60,6 +60,10 @@ class TextData(Data, ABC):
             digest.update(b"\xff")
         return digest.hexdigest()
 
+    def omission_hash(self) -> str:
+        """For the framework: a hash of which parts of the training text a run leaves out, for the token cache."""
+        return ""
+
 
 class TokenData(Data, ABC):
     """Running text that has been tokenised already."""

@@ -73,6 +73,8 @@ class Task(ABC):
     """The fitted tokenizer, which is saved with the model."""
     content_hash: str | None = None
     """A hash of what it has read, for a source that gives no fingerprint. With None, a run hashes some batches."""
+    guarded_splits: Any = None
+    """For the framework: what kept its validation data out of its training data, and has sketches of both."""
     notes: Sequence[str] = ()
     """Lines for the run's log, such as how many examples were truncated."""
     comparable_options: ClassVar[tuple[str, ...]] = ()

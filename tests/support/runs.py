@@ -1,6 +1,7 @@
 """Small training runs for the tests."""
 
 import json
+import random
 from pathlib import Path
 
 import torch
@@ -67,3 +68,8 @@ def log_of(folder):
 
 def json_lines(path, records):
     return write(path, "".join(json.dumps(record) + "\n" for record in records))
+
+
+def prose(words, seed=0, vocabulary="the a cat dog sat ran on under mats logs and saw it far then slept"):
+    """Random words, in which no long passage comes twice. A run refuses text that only repeats itself."""
+    return " ".join(random.Random(seed).choices(vocabulary.split(" "), k=words))

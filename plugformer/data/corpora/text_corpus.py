@@ -43,7 +43,7 @@ def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True) -> Corpus:
 
 
 def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool) -> Corpus:
-    entry = cache_folder() / token_cache_key(FORMAT, data, tokenizer, bos)
+    entry = cache_folder() / (token_cache_key(FORMAT, data, tokenizer, bos) + data.omission_hash())
     if (cached := _from_cache(entry, data, tokenizer)) is not None:
         return cached
     texts = [passages(text) for text in data.texts()]

@@ -30,7 +30,7 @@ def pretokenised_corpus(data: TokenData, tokenizer: Tokenizer) -> Corpus:
         training,
         held_out,
         held_out_bytes=None,
-        held_out_hash=token_ids_digest(_chunks(held_out.ids)),
+        held_out_hash=token_ids_digest(chunks_of(held_out.ids)),
         lossless=False,
         opening=() if boundary is None else (boundary,),
         boundary=boundary,
@@ -46,14 +46,14 @@ def require_fixed_vocabulary(tokenizer: Tokenizer) -> None:
         )
 
 
-def _chunks(ids: Any) -> Iterator[Any]:
+def chunks_of(ids: Any) -> Iterator[Any]:
     return (np.asarray(ids[first : first + CHUNK]) for first in range(0, len(ids), CHUNK))
 
 
 def _check(ids: Any, vocab_size: int, boundary: int | None) -> bool:
     """Refuse an id beyond the vocabulary. Returns whether the boundary is among them."""
     has_boundary = False
-    for chunk in _chunks(ids):
+    for chunk in chunks_of(ids):
         if (lowest := int(chunk.min())) < 0 or chunk.max() >= vocab_size:
             raise InputError(
                 f"The data holds the id {lowest if lowest < 0 else int(chunk.max())}, and the vocabulary has the ids 0 "

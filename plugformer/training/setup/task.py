@@ -18,6 +18,7 @@ from plugformer.registry.errors import ConfigError
 from plugformer.registry.warning_notes import cache_with_warnings
 from plugformer.training.setup.measuring import measured
 from plugformer.training.setup.mixture import Mixed
+from plugformer.training.setup.splits import Splits
 
 
 def tokenizer_for(config: Config, run: RunSpec, checkpoint: Pretrained | None) -> Choice | Tokenizer:
@@ -67,6 +68,9 @@ def create_task(
     base: Tree | None,
     length: int,
     measure: bool,
+    *,
+    trains: bool,
+    allow_overlap: bool,
 ) -> tuple[Task, str]:
     """A task and its data's hash. Remembered, so that a sweep reads its data once; each command starts afresh.
 
@@ -90,8 +94,11 @@ def create_task(
     if isinstance(source, Mixture) and not entry.cls.takes_mixtures:
         able = ", ".join(name for name, other in registry["task"].items() if other.cls.takes_mixtures)
         raise ConfigError(f"task={task.name} cannot draw from a mixture. These can: {able}.")
-    made = Mixed(source, tokenizer, entry.cls, create) if isinstance(source, Mixture) else create(source, tokenizer)
-    made.notes = list(dict.fromkeys([*(() if source is None else source.notes), *made.notes]))
+    splits = None if source is None else Splits(source, tokenizer, trains=trains, allow_overlap=allow_overlap)
+    given = None if splits is None else splits.data
+    made = Mixed(given, tokenizer, entry.cls, create) if isinstance(given, Mixture) else create(given, tokenizer)
+    data_notes = [] if splits is None else [*splits.data.notes, *splits.notes()]
+    made.notes, made.guarded_splits = list(dict.fromkeys([*data_notes, *made.notes])), splits
     return made, (None if source is None else source.fingerprint()) or made.content_hash or _hash_batches(made)
 
 
