@@ -94,7 +94,10 @@ def test_jsonl_gzip_and_parquet_give_the_same_loss_and_are_compared():
     for other in others:
         for key in ("metrics", "curve", "metric_identities"):
             assert other.result[key] == first.result[key]
-    scores = [plugformer.evaluate(f"pretrained={first.folder}", input=name)["val_loss"] for name in names]
+    scores = [
+        plugformer.evaluate(f"pretrained={first.folder}", "allow_overlap=true", input=name)["val_loss"]
+        for name in names
+    ]
     assert len(set(scores)) == 1
 
 
@@ -175,5 +178,5 @@ def test_eval_reads_a_table_as_the_run_did_and_says_what_it_does_not_take_over()
     notes = " ".join(plugformer.evaluate(f"pretrained={run.folder}", input="a.csv")["notes"])
     assert "text from column text" in notes
     assert 'trained with data.columns=["body"], which is not taken over' in notes
-    adjusted = trained(f"pretrained={run.folder}", "data.validation=0.5").result["run"]["data"]
-    assert adjusted == run.result["run"]["data"] | {"validation": 0.5}
+    adjusted = trained(f"pretrained={run.folder}", "data.validation=0.05").result["run"]["data"]
+    assert adjusted == run.result["run"]["data"] | {"validation": 0.05}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import plugformer
-from support.runs import job, reviews, table, write
+from support.runs import job, prose, reviews, table, write
 
 CONLLU = """# sent_id = 1
 # text = Vámonos al mar
@@ -69,7 +69,7 @@ def test_a_nul_far_into_a_file_is_found():
 
 
 def test_records_are_read_as_prose_only_on_request_and_a_lopsided_split_is_warned_of():
-    write("folder/a.txt", "plain prose here" * 50)
+    write("folder/a.txt", prose(300)[:800])
     write("folder/b.jsonl", '{"text": "row"}\n' * 50)
     with pytest.raises(plugformer.InputError, match=r"b\.jsonl as prose.*data=jsonl"):
         job("data=text", "data.path=folder")

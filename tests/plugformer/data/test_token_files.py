@@ -74,7 +74,8 @@ def test_the_loss_is_that_of_the_ids_and_the_model_can_be_used(cli):
 def test_a_boundary_makes_documents_that_are_scored_alone():
     documents = [[0, *part] for part in np.split(IDS[:60], [7, 20, 31, 45])]
     np.save("a.npy", np.concatenate([*documents, [0]]))
-    run = trained(*TOKENS, "data.path=a.npy", "data.validation_path=a.npy", "data.boundary=0", "train.length=30")
+    np.save("train.npy", IDS[60:])
+    run = trained(*TOKENS, "data.path=train.npy", "data.validation_path=a.npy", "data.boundary=0", "train.length=30")
     rows = [torch.tensor([*document, 0]) for document in documents]
     total = sum(F.cross_entropy(run.model(row[None, :-1]).logits[0], row[1:], reduction="sum") for row in rows)
     assert run.metrics["val_loss"] == pytest.approx(total.item() / 65)

@@ -15,6 +15,7 @@ from support.runs import job, json_lines, trained
 
 pytestmark = pytest.mark.usefixtures("workplace")
 CHAT = ("task=chat", "data=jsonl", "data.path=a.jsonl")
+BOTH_SPLITS = ("data.validation_path=a.jsonl", "allow_overlap=true")
 MARKED = (
     "{% for m in messages %}<s>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}{{ m.content }}END"
     "{% endgeneration %}{% else %}{{ m.content }}END{% endif %}{{ '\n' }}{% endfor %}"
@@ -64,7 +65,7 @@ def test_the_loss_is_transformers_on_the_replies_in_validation_and_in_training()
     expected = their_loss(theirs, [marked(tokenizer, messages) for messages in TALKS])
     scored = plugformer.evaluate("pretrained=llama", "task=chat", "device=cpu", input="a.jsonl")
     assert scored["val_loss"] == pytest.approx(expected, rel=1e-5)
-    keys = "data.validation_path=a.jsonl", "train.length=400", "train.batch_size=7", "train.steps=1"
+    keys = *BOTH_SPLITS, "train.length=400", "train.batch_size=7", "train.steps=1"
     assert trained("pretrained=llama", *CHAT, *keys).result["curve"] == [[1, pytest.approx(expected, rel=1e-5)]]
 
 
@@ -152,7 +153,7 @@ def test_a_model_with_no_template_answers_as_it_was_taught_also_after_export(cli
     names = ("instruction", "output") if command == "chat" else ("prompt", "completion")
     json_lines("a.jsonl", [dict(zip(names, pair, strict=True)) for pair in PAIRS] * 4)
     keys = "dim=32", "train.steps=120", "train.batch_size=8", "train.lr=1e-2", "train.length=32", "tokenizer=byte"
-    run = trained(*CHAT, *keys, "data.validation_path=a.jsonl")
+    run = trained(*CHAT, *keys, *BOTH_SPLITS)
     assert answers(cli, command, run.folder) == [reply for _, reply in PAIRS]
     if command == "chat":
         plugformer.export(run.model, "exported")
@@ -186,7 +187,7 @@ def test_a_model_of_characters_can_be_talked_to(cli):
 
 def test_what_is_cut_is_counted():
     json_lines("a.jsonl", [{"prompt": "p" * n, "completion": "c" * 4} for n in (2, 6, 12)])
-    notes = " ".join(job(*CHAT, "data.validation_path=a.jsonl", "train.length=8").notes)
+    notes = " ".join(job(*CHAT, *BOTH_SPLITS, "train.length=8").notes)
     assert "truncated 2 of 3 training conversations to train.length=8, and left out the 1" in notes
     assert "train.length=16 would hold them all" in notes
 

@@ -12,7 +12,7 @@ import transformers
 import plugformer
 from plugformer.data.corpora import text_corpus
 from support.peers import byte_tokenizer, tiny
-from support.runs import job, result, write
+from support.runs import job, prose, result, write
 
 BOS, EOS = 0, 2
 T = ("dim=32", "depth=1", "heads=2", "train.lr=1e-2", "device=cpu")
@@ -82,7 +82,7 @@ def test_bos_is_fed_and_is_never_a_target(cli):
     assert (count, found["val_loss"]) == (len(sentence), pytest.approx(total / count, rel=1e-5))
     assert found["bits_per_byte"] == pytest.approx(total / math.log(2) / len(sentence), rel=1e-5)
 
-    keys = ("tokenizer=huggingface", "tokenizer.source=llama", "train.length=16")
+    keys = ("tokenizer=huggingface", "tokenizer.source=llama", "train.length=16", "allow_overlap=true")
     batch = job(*keys, "data=jsonl", f"data.path={rows(['ab', 'cde'] * 20)}").task.batch(0, 0, 50)
     assert BOS not in batch["targets"] and EOS in batch["targets"]
     assert torch.equal(batch["documents"], (batch["inputs"] == BOS).cumsum(1))
@@ -102,7 +102,7 @@ def test_a_model_tuned_on_conversations_answers_them_here_and_in_transformers(cl
     llama()
     rows([f"<s>u:{a}</s><s>a:{a.upper()}</s>" for a, _ in PAIRS] * 20)
     keys = ("tokenizer=huggingface", "tokenizer.source=llama", "data=jsonl", "data.path=rows.jsonl")
-    cli("train", *T, *keys, "train.length=36", "train.steps=250", "out=run")
+    cli("train", *T, *keys, "train.length=36", "train.steps=250", "allow_overlap=true", "out=run")
     assert [answers(cli, "run", [a], "chat")[0] for a, _ in PAIRS] == list("ABCDEFGH")
     cli("export", "pretrained=run", "out=exported")
     ours, theirs = plugformer.load("run").tokenizer, transformers.AutoTokenizer.from_pretrained("exported")
@@ -114,7 +114,7 @@ def test_a_model_tuned_on_conversations_answers_them_here_and_in_transformers(cl
 
 def test_a_prompt_opens_as_the_documents_did(cli):
     rows([f"{a} gives {b}." for a, b in PAIRS] * 75)
-    cli("train", *T, "data=jsonl", "data.path=rows.jsonl", "train.steps=200", "out=run")
+    cli("train", *T, "data=jsonl", "data.path=rows.jsonl", "train.steps=200", "allow_overlap=true", "out=run")
     assert answers(cli, "run", "abcdefgh") == [f" gives {b}." for _, b in PAIRS]
     cli("export", "pretrained=run", "out=exported")
     theirs = transformers.AutoTokenizer.from_pretrained("exported")
@@ -122,7 +122,7 @@ def test_a_prompt_opens_as_the_documents_did(cli):
 
 
 def test_documents_after_a_stream_give_the_model_its_opening_and_its_end(cli):
-    write("book.txt", "ab cd\n" * 200)
+    write("book.txt", "".join(f"ab {n}\n" for n in range(200)))
     cli("train", *T, "data=text", "data.path=book.txt", "train.steps=2", "out=first")
     again = ("pretrained=first", "data.path=book.txt", "data.documents=line", "device=cpu")
     cli("train", *again, "train.steps=2", "out=second")
@@ -137,7 +137,7 @@ def test_a_prompt_is_not_closed(cli, source):
     llama("$A </s>")
     write("book.txt", "one two three four five six seven eight " * 100)
     keys = ("tokenizer=huggingface", f"tokenizer.source={source}", "data=text", "data.path=book.txt")
-    cli("train", *T, *keys, "train.length=48", "train.batch_size=8", "train.steps=150", "out=run")
+    cli("train", *T, *keys, "train.length=48", "train.batch_size=8", "train.steps=150", "allow_overlap=true", "out=run")
     (text,) = answers(cli, "run", ["one two three four"], "generate", "max_new_tokens=21")
     assert text.startswith(" five six seven eight")
 
@@ -180,7 +180,14 @@ def test_training_further_draws_new_batches_and_prints_its_settings(cli):
 def test_a_second_eos_and_an_untrained_one_are_warned_of(cli):
     llama()
     assert "2 document(s) end in EOS already" in " ".join(scored(cli, "llama", "--input", rows(["a</s>"] * 2))["notes"])
-    cli("train", *T, "data=text", f"data.path={write('book.txt', 'ab ' * 200)}", "train.steps=1", "out=run")
+    cli(
+        "train",
+        *T,
+        "data=text",
+        f"data.path={write('book.txt', prose(200, vocabulary='ab ba a b'))}",
+        "train.steps=1",
+        "out=run",
+    )
     assert "1 token(s) that the model was never" in " ".join(scored(cli, "run", "--input", rows(["ab"]))["notes"])
     assert "Warning" not in " ".join(scored(cli, "run")["notes"])
 

@@ -78,7 +78,7 @@ def test_masked_validation_does_not_depend_on_the_batch_size():
 def test_a_masked_model_beats_the_unigram_entropy_and_fills_masks(cli):
     write("book.txt", "one two three four five six " * 100)
     keys = ("task=mlm", "data=text", "data.path=book.txt", "tokenizer=word", "train.length=12", "optimizer=muon")
-    printed = cli("train", *keys, "dim=32", "depth=1", "train.steps=150", "out=run")
+    printed = cli("train", *keys, "dim=32", "depth=1", "train.steps=150", "allow_overlap=true", "out=run")
     entropy = float(printed.err.partition("unigram entropy is ")[2].split()[0])
     assert entropy == pytest.approx(math.log(6), abs=0.1)
     assert json.loads(cli("eval", "pretrained=run", "--json").out)["val_loss"] < entropy / 2

@@ -61,7 +61,7 @@ def test_a_tokenizer_that_loses_text_has_no_bits_per_byte(cli):
 def test_a_text_that_is_largely_unknown_to_a_model_is_not_scored(cli):
     """Its loss would be that of guessing one token, the unknown one."""
     keys = ("dim=16", "depth=1", "heads=2", "train.steps=1", "data=text", "tokenizer=word", "out=run")
-    cli("train", *keys, f"data.path={write('book.txt', 'one two three four ' * 99)}")
+    cli("train", *keys, f"data.path={write('book.txt', 'one two three four ' * 99)}", "allow_overlap=true")
     refused = cli("eval", "pretrained=run", "--input", write("other.txt", "un deux trois four " * 9), status=2)
     assert "75.0% of the validation tokens are the tokenizer's unknown" in refused.err
     scored = cli("eval", "pretrained=run", "--input", write("near.txt", "one two three five " * 9))
@@ -72,6 +72,6 @@ def test_a_text_that_is_largely_unknown_to_a_model_is_not_scored(cli):
 def test_a_script_that_a_published_tokenizer_lacks():
     keys = ("tokenizer=huggingface", "tokenizer.source=google/flan-t5-small")
     with pytest.raises(plugformer.InputError, match=r"(49|50)\.\d% of the validation tokens are"):
-        job(*keys, "data=text", f"data.path={write('hindi.txt', f'{HINDI} ' * 200)}")
+        job(*keys, "data=text", f"data.path={write('hindi.txt', f'{HINDI} ' * 200)}", "allow_overlap=true")
     rows = table("hindi.tsv", [["text", "label"], *([HINDI, n % 2] for n in range(10))])
     assert "unknown token" in " ".join(job(*keys, "task=classify", "data=tsv", f"data.path={rows}").notes)

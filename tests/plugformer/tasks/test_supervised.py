@@ -67,9 +67,9 @@ def test_classification(cli, architecture):
     cli("train", *SMALL, *keys, "train.steps=30")
     assert result("run")["metrics"]["accuracy"] == 1
     flipped = [(text, "pos" if n < 6 else label) for n, (text, label) in enumerate(reviews(12))]
-    assert scored(cli, "--input", table("flipped.csv", flipped, ","))["accuracy"] == 9 / 12
+    assert scored(cli, "--input", table("flipped.csv", flipped, ","), "allow_overlap=true")["accuracy"] == 9 / 12
     assert cli("predict", "pretrained=run", "--prompt", "the film was bad").out.count("neg")
-    other = table("other.tsv", [(text, {"pos": "yes", "neg": "no"}[label]) for text, label in reviews(8)])
+    other = table("other.tsv", [(text, {"pos": "yes", "neg": "no"}[label]) for text, label in reviews(60)[48:]])
     assert "was trained for ['neg', 'pos']" in cli("eval", "pretrained=run", "--input", other, status=2).err
 
 
@@ -126,7 +126,7 @@ def test_doubtful_labels_are_refused(rows, message):
 @pytest.mark.parametrize("length", [3, 64])
 def test_each_word_is_tagged_once_at_its_first_token(tokenizer, length):
     keys = ("task=tag", "data=conll", f"data.path={tagged()}", f"data.validation_path={tagged('again.conll')}")
-    task = job(*keys, f"tokenizer={tokenizer}", f"train.length={length}").task
+    task = job(*keys, f"tokenizer={tokenizer}", f"train.length={length}", "allow_overlap=true").task
     found = []
     for index in range(task.training_size, len(task.lengths)):
         batch = task.collate(torch.tensor([index]))
@@ -140,7 +140,7 @@ def test_each_word_is_tagged_once_at_its_first_token(tokenizer, length):
 def test_an_entity_counts_only_if_its_whole_span_is_right():
     """Tagging every capitalised word as a beginning finds the 20 one-word names, in 60 guesses."""
     keys = ("task=tag", "data=conll", f"data.path={tagged()}", f"data.validation_path={tagged('again.conll')}")
-    task = job(*keys, "train.length=8").task
+    task = job(*keys, "train.length=8", "allow_overlap=true").task
     capital = torch.tensor([character.isupper() for character in task.tokenizer.state()])
 
     def model(inputs, mask):

@@ -8,7 +8,7 @@ import plugformer
 from plugformer.composition.config import configure
 from plugformer.registry.contracts.data import TextData
 from plugformer.training.eval_job import scoring_job
-from support.runs import TINY, json_lines, result, reviews, table, write
+from support.runs import TINY, json_lines, prose, result, reviews, table, write
 
 BOOK = ("data=text", "data.path=book.txt", "train.length=8")
 NORM = """
@@ -37,7 +37,12 @@ def test_fine_tuning_keeps_the_task_and_data_and_slows_down(train, optimizer, ra
     first, second = result("run"), result("tuned")
     assert (second["run"]["task"], second["data_hash"]) == (first["run"]["task"], first["data_hash"])
     assert (first["lr"], second["lr"]) == pytest.approx((rate, rate / 30))
-    train("pretrained=run", f"data.path={write('other.txt', 'the film ' * 50)}", "train.lr=0.5", "out=moved")
+    train(
+        "pretrained=run",
+        f"data.path={write('other.txt', prose(50, vocabulary='the film was bad'))}",
+        "train.lr=0.5",
+        "out=moved",
+    )
     assert (result("moved")["run"]["data"]["path"], result("moved")["lr"]) == ("other.txt", 0.5)
 
 
@@ -72,39 +77,36 @@ class Repeated(TextData):
 
 
 @pytest.mark.parametrize(
-    ("trained_with", "given", "changes", "warns"),
+    ("trained_with", "given", "changes"),
     [
-        ("", "data.validation=0.2", {"validation": 0.2}, True),
-        ("", "data.validation=0.05", {"validation": 0.05}, False),
-        ("data=repeated data.word=xy", "data.times=9", {"times": 9}, False),
-        ("data=text data.path=book.txt", "data.documents=line", {"documents": "line"}, False),
-        ("data=jsonl data.path=a.jsonl", "data.validation=0.5", {"validation": 0.5}, True),
-        ("data=jsonl data.path=a.jsonl", "data.validation_path=b.jsonl", {"validation_path": "b.jsonl"}, False),
-        ("task=classify data=tsv data.path=a.tsv", "data.header=false", {"header": False}, False),
+        ("", "data.validation=0.2", {"validation": 0.2}),
+        ("", "data.validation=0.05", {"validation": 0.05}),
+        ("data=repeated data.word=xy", "data.times=9", {"times": 9}),
+        ("data=text data.path=book.txt", "data.documents=line", {"documents": "line"}),
+        ("data=jsonl data.path=a.jsonl", "data.validation=0.5", {"validation": 0.5}),
+        ("data=jsonl data.path=a.jsonl", "data.validation_path=b.jsonl", {"validation_path": "b.jsonl"}),
+        ("task=classify data=tsv data.path=a.tsv", "data.header=false", {"header": False}),
         (
             "task=seq2seq data=pairs data.source=book.txt data.target=book.txt max_new_tokens=1",
             "data.source=a.tsv data.target=a.tsv",
             {"source": "a.tsv", "target": "a.tsv", "validation": 1.0},
-            False,
         ),
         (
             "task=seq2seq data=pairs data.source=a.tsv data.target=a.tsv max_new_tokens=1 "
             "data.validation_source=book.txt data.validation_target=book.txt",
             "data.validation=0.2",
             {"validation": 0.2, "validation_source": None, "validation_target": None},
-            True,
         ),
     ],
 )
-def test_eval_applies_data_options_to_the_runs_own_source(train, registry, trained_with, given, changes, warns):
+def test_eval_applies_data_options_to_the_runs_own_source(train, registry, trained_with, given, changes):
     plugformer.register("data", "repeated", Repeated)
     table("a.tsv", reviews())
     for name in ("a.jsonl", "b.jsonl"):
         json_lines(name, [{"text": text} for text, _ in reviews()])
     train(*TINY, *trained_with.split(), "tokenizer=byte", "train.steps=0", "out=run")
-    job, notes = scoring_job(configure(["pretrained=run", *given.split()]))
+    job, _ = scoring_job(configure(["pretrained=run", *given.split()]))
     assert job.run.data.to_data() == result("run")["run"]["data"] | changes
-    assert any("data that the model was trained on" in note for note in notes) == warns
 
 
 def test_refusals_say_what_to_do(cli, train):
