@@ -116,7 +116,8 @@ def _telling_keys(
 def _are_few(keys: list[bytes], examples: Sequence[Example], fields: tuple[str, ...]) -> bool:
     """Whether too few inputs recur for some to be held out. A class needs one on each side."""
     labels = {str(example.values[fields.index("label")]) for example in examples} if "label" in fields else ()
-    return len(set(keys)) < max(FEW_INPUTS, 2 * len(labels)) and _repeat_often(keys)
+    inputs = len(set(keys))
+    return inputs < max(FEW_INPUTS, 2 * len(labels)) and (inputs == 1 < len(keys) or _repeat_often(keys))
 
 
 def _repeat_often(keys: list[bytes]) -> bool:

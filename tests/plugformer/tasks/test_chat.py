@@ -1,7 +1,6 @@
 """Fine-tuning on conversations. Expected labels and losses come from transformers."""
 
 import json
-from pathlib import Path
 
 import pandas
 import pytest
@@ -165,13 +164,13 @@ def test_a_model_with_no_template_answers_as_it_was_taught_also_after_export(cli
 def test_columns_weights_and_a_late_optional_key():
     rows = [{"instruction": "a", "output": "b"}, {"instruction": "a", "input": "c", "output": "b", "system": "s"}]
     json_lines("a.jsonl", rows)
-    read = plugformer.component("data", "jsonl", path="a.jsonl").read(Path("a.jsonl"), ("messages",))
+    _, read = plugformer.component("data", "jsonl", path="a.jsonl", validation=1.0).examples(("messages",))
     assert [turn["content"] for turn in read[1].values[0]] == ["s", "a\n\nc", "b"]
-    json_lines("a.jsonl", [{"x": {"q": "a"}, "y": "b"}] * 2)
+    json_lines("a.jsonl", [{"x": {"q": "a"}, "y": "b"}] * 3)
     task = job(*CHAT, "data.columns=[x.q,y]").task
     assert task.tokenizer.text(task.batch(0, 0, 1)["inputs"][0].tolist()) == "ab"
     json_lines(
-        "a.jsonl", [{"messages": [*talk("a", "b")[:1], {**talk("a", "b")[1], "weight": 0}, *talk("c", "d")]}] * 2
+        "a.jsonl", [{"messages": [*talk("a", "b")[:1], {**talk("a", "b")[1], "weight": 0}, *talk("c", "d")]}] * 3
     )
     task = job(*CHAT).task
     (targets,) = task.batch(0, 0, 1)["targets"]

@@ -152,8 +152,9 @@ def test_an_entity_counts_only_if_its_whole_span_is_right():
 
 
 def test_tagging(cli):
-    cli("train", *SMALL, "task=tag", "data=conll", f"data.path={tagged()}", "tokenizer=bpe", "train.steps=40")
-    assert scored(cli, "--input", "people.conll")["f1"] == 1
+    both_splits = f"data.path={tagged()}", "data.validation_path=people.conll", "allow_overlap=true"
+    cli("train", *SMALL, "task=tag", "data=conll", *both_splits, "tokenizer=bpe", "train.steps=40")
+    assert scored(cli, "--input", "people.conll", "allow_overlap=true")["f1"] == 1
     assert "Emmy Noether" in cli("predict", "pretrained=run", "--prompt", "we met Emmy Noether at noon").out
     write("titled.conll", "My\tcorpus\n\n" + Path("people.conll").read_text())
     assert "titled.conll, line 1" in cli("eval", "pretrained=run", "--input", "titled.conll", status=2).err
@@ -246,7 +247,7 @@ def test_a_masked_model_is_fine_tuned_for_another_task(cli):
     ],
 )
 def test_eval_refusals(cli, arguments, message):
-    cli("train", *SMALL, "data=text", "data.path=reviews.tsv", "train.steps=0")
+    cli("train", *SMALL, "data=tsv", "data.path=reviews.tsv", "data.columns=[0]", "train.steps=0")
     plugformer.save(plugformer.load("run"), "bare")
     plugformer.save(plugformer.build("dim=16", "depth=1"), "mute")
     assert message in cli("eval", *arguments.split(), status=2).err
