@@ -4,10 +4,13 @@ import csv
 import io
 import json
 import re
+import tracemalloc
+from pathlib import Path
 
 import pytest
 
 import plugformer
+from plugformer.data.readers import files, tables
 from support.runs import write
 
 ROWS = [
@@ -229,3 +232,17 @@ def test_image_folders():
     write("splits/train/cat/1.png", "")
     with pytest.raises(plugformer.InputError, match="holds splits, not classes"):
         plugformer.component("data", "images", path="splits").examples(("image", "label"))
+
+
+def test_a_table_streams_however_large_it_is(monkeypatch):
+    for module in (files, tables):
+        monkeypatch.setattr(module, "LARGEST_FILE", 2**14)
+    monkeypatch.setattr(tables, "HEAD", 2**14)
+    write("a.csv", "id,text\n" + "".join(f'{n},"row {n},{" and so on" * 200}"\n' for n in range(1000)))
+    data = plugformer.component("data", "csv", path="a.csv")
+    tracemalloc.start()
+    counts = [sum(passage.opens for passage in text) for text in data.texts()]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert counts == [900, 100]
+    assert peak < Path("a.csv").stat().st_size / 4
