@@ -5,12 +5,14 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 from unicodedata import normalize
 
-from plugformer.data.readers.columns import Column
+from plugformer.data.readers.columns import Column, name_key, value_at
 from plugformer.data.readers.conversations import MESSAGES, as_messages, named_by_position
 from plugformer.data.readers.copies import example_key
+from plugformer.data.readers.split_names import SPLIT_COLUMN, SPLIT_OF
 from plugformer.data.readers.splits import FileExamples, Passages, Side, split_documents
 from plugformer.identity.hashing import digest
 from plugformer.registry.contracts.data import Example, Passage, Text, TextData
@@ -34,10 +36,17 @@ class Records(FileExamples, TextData):
         """Each row's file and line, and all its values. Conversations need them all, as their columns vary."""
         return ((row.where, dict(zip(MESSAGES, row.values, strict=True))) for row in self.rows(side, MESSAGES))
 
+    def marked_splits(self, side: Side, fields: tuple[str, ...]) -> Iterator[object]:
+        """The values in the column named `split`, if there is one."""
+        rows = self.whole_rows(side)
+        if (first := next(rows, None)) and value_at(first[1], (SPLIT_COLUMN,)) is not None:
+            yield from (value_at(row, (SPLIT_COLUMN,)) for _, row in chain([first], rows))
+
     def read(self, side: Side, fields: tuple[str, ...]) -> list[Example]:
         return list(self._complete_rows(side, fields))
 
     def examples(self, fields: tuple[str, ...]) -> tuple[Sequence[Example], Sequence[Example]]:
+        self._refuse_mixed_splits(fields)
         training, held_out = super().examples(fields)
         if "image" in fields and not self.as_is:  # the table holds only their paths
             self._findings["images"] = digest([example_key(row, fields).hex() for row in (*training, *held_out)])
@@ -47,8 +56,18 @@ class Records(FileExamples, TextData):
         def documents(side: Side) -> Iterator[Passage]:
             return (Passage(as_text(row, 0), True) for row in self._complete_rows(side, ("text",)))
 
+        self._refuse_mixed_splits(("text",))
         parts = [Passages(partial(documents, side)) for side in self.sides]
         return split_documents(parts[0], self.validation) if len(parts) == 1 else (parts[0], parts[1])
+
+    def _refuse_mixed_splits(self, fields: tuple[str, ...]) -> None:
+        for side in () if self.as_is else self.sides:
+            splits = {SPLIT_OF.get(name_key(str(value))) for value in self.marked_splits(side, fields)}
+            if "train" in splits and (held_out := sorted(filter(None, splits - {"train"}))):
+                raise InputError(
+                    f"{side} mixes training and {held_out[0]} rows, by its column {SPLIT_COLUMN!r}. Save each split in "
+                    "a file of its own, or add data.as_is=true if the column means nothing of the kind."
+                )
 
     def _conversations(self, side: Side) -> Iterator[Example]:
         if self.columns is None:

@@ -21,6 +21,7 @@ SPLITS = {
 FILLERS = {"data", "dataset", "set", "split", "part", "shard", "chunk", "file", "text", "corpus"}
 """Words that tell no data set from another: train_data.txt and trainset.txt are named as plainly as train.txt."""
 SPLIT_OF = {word + end: split for split, words in SPLITS.items() for word in words.split() for end in ("", *FILLERS)}
+SPLIT_COLUMN = "split"
 TITLE_WORDS = {"the", "a", "an", "of", "and", "on", "in", "to", "for"}
 SHARD = re.compile(r"\d+[-_]of[-_]\d+(-[0-9a-f]{8,})?")
 SOURCE_CODE = (".py", ".js", ".ts", ".c", ".cc", ".cpp", ".h", ".go", ".rs", ".java", ".rb", ".sh", ".ipynb")

@@ -18,6 +18,7 @@ from plugformer.data.readers.columns import choose_columns, name_key, unread_col
 from plugformer.data.readers.conversations import NAMES as CHAT_NAMES
 from plugformer.data.readers.files import advice, files_for, open_text, reader_for
 from plugformer.data.readers.records import Records, as_number
+from plugformer.data.readers.split_names import SPLIT_COLUMN
 from plugformer.data.readers.splits import Side
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
@@ -80,13 +81,18 @@ class Csv(Records):
                     row = cells if table.header is None else dict(zip(table.header.cells, cells, strict=True))
                     yield f"{path}, line {line}", row
 
+    def marked_splits(self, side: Side, fields: tuple[str, ...]) -> Iterator[object]:
+        for path in side.files:
+            rows = read_rows(path, self.delimiter, len(fields))
+            header = next((row.cells for row in islice(rows(), SAMPLE) if sum(map(bool, row.cells)) > 1), [])
+            for column in (index for index, name in enumerate(header) if name_key(name) == SPLIT_COLUMN):
+                yield from (cells[column] for _, cells in rows() if column < len(cells))
+
     def _table(self, path: Path, wanted: int, fields: tuple[str, ...]) -> Table | None:
         """The header, if there is one, and the other rows, all padded to the commonest width. None if it is empty.
 
         Leading rows with one filled cell count as titles if a header follows them, and as incomplete rows if not.
         """
-        if reader_for(path) == "jsonl":
-            raise InputError(f"{path} would be cut up at its commas. {advice(path)}")
         rows = read_rows(path, self.delimiter, wanted)
         widths, last_seen = Counter[int](), {}
         for line, cells in rows():
@@ -226,6 +232,8 @@ def _padded(row: Row, width: int, path: Path) -> Row:
 
 def read_rows(path: Path, delimiter: str | None, wanted: int) -> Rows:
     """The rows that are not empty. With no `delimiter`, the one that best gives `wanted` cells or more is used."""
+    if reader_for(path) == "jsonl":
+        raise InputError(f"{path} would be cut up at its commas. {advice(path)}")
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_FILE))
     with open_text(path) as file:
         head = file.read(HEAD)

@@ -10,7 +10,7 @@ from PIL import Image
 
 import plugformer
 from plugformer.registry.contracts.data import passages
-from support.runs import job, write
+from support.runs import job, json_lines, table, write
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
@@ -139,6 +139,26 @@ def test_every_reader_of_examples_goes_by_the_names(reader):
     [training], [validation] = plugformer.component("data", reader, path="d").examples(fields)
     assert "train" in str(training.values[0]) and "validation" in str(validation.values[0])
     assert training.values[1][0] == validation.values[1][0] == "x"
+
+
+@pytest.mark.parametrize("reader", ["csv", "jsonl", "parquet"])
+def test_a_table_whose_rows_are_marked_as_several_splits_is_refused(reader):
+    def source(*splits, **options):
+        rows = [{"text": f"row {n}", "Split": split, "label": "ab"[n % 2]} for n, split in enumerate(splits * 5)]
+        if reader == "parquet":
+            arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+            parquet.write_table(arrow.Table.from_pylist(rows), "a")
+        elif reader == "csv":
+            table("a", [["My reviews"], rows[0], *(row.values() for row in rows)], ",")
+        else:
+            json_lines("a", rows)
+        return plugformer.component("data", reader, path="a", **options)
+
+    for read in (lambda data: data.examples(("text", "label")), lambda data: data.texts()):
+        with pytest.raises(plugformer.InputError, match="mixes training and test rows"):
+            read(source("train", "TEST"))
+        for other, as_is in (("train", False), ("bus", False), ("test", True)):
+            assert [len(list(side)) for side in read(source("train", other, as_is=as_is))] == [9, 1]
 
 
 def test_token_files_validate_on_the_test_split_if_there_is_no_other():
