@@ -28,13 +28,13 @@ def doubts_about_flops(blueprint: Blueprint, length: int) -> Iterator[str]:
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), FlopCounterMode(display=False) as counter:
             tokens = trial_pass(model, inputs).hidden.shape[1]
     except Exception as error:
-        raise ConfigError(f"its FLOPs, on which this sweep rests, could not be measured: {error}") from error
+        raise ConfigError(f"its FLOPs could not be measured, and the result rests on them: {error}") from error
     measured, declared = counter.get_total_flops() / tokens, dense_flops(model, tokens)
     may_exceed = any(isinstance(module, ExtraFlops | OwnFlops) for module in model.modules())  # by work besides matmuls
     if (measured - declared if may_exceed else abs(measured - declared)) > tolerances.FLOPS * declared:
         raise ConfigError(
             f"torch.utils.flop_counter measures {measured:,.0f} FLOPs per token at a length of {tokens}, where the "
-            f"parts' own counts give {declared:,.0f}, and this sweep rests on them. {ADVICE}"
+            f"parts' own counts give {declared:,.0f}, and the result rests on them. {ADVICE}"
         )
 
 
