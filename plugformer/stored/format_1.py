@@ -106,7 +106,7 @@ def reported_arms(path: Path) -> list[Tree]:
     """Format 1 kept no record of looks, but its `report.json` shows the last. Empty if that holds no verdict."""
     try:
         report = read_json(path)
-        arms = report["arms"]
+        arms = [arm | {"runs": [run for run in arm["runs"] if not run.get("tuning")]} for arm in report["arms"]]
         if all(arm["verdict"] in (None, "baseline") for arm in arms):
             return []
         return [

@@ -108,9 +108,12 @@ def _settings_of(arms: Sequence[ArmSummary]) -> list[str]:
 
 
 def _results_of(arm: ArmSummary) -> tuple[str, str | None]:
-    scores = {run.folder: outcome.metrics.get(arm.group.metric) for run, outcome in arm.runs}
-    seconds = {run.folder: outcome.spent["seconds"] for run, outcome in arm.runs} if arm.arm.size else None
-    key, results = _hashes(arm.group.metric, [run.folder for run in arm.baseline.runs], scores, seconds)
+    """Tuning runs are left out: they follow from the scored ones, and adding them to a stored design is no new look."""
+    scored = {run.folder: outcome for run, outcome in arm.runs if not run.tuning}
+    scores = {folder: outcome.metrics.get(arm.group.metric) for folder, outcome in scored.items()}
+    seconds = {folder: outcome.spent["seconds"] for folder, outcome in scored.items()} if arm.arm.size else None
+    baseline = [run.folder for run in arm.baseline.runs if not run.tuning]
+    key, results = _hashes(arm.group.metric, baseline, scores, seconds)
     return key, None if arm.missing else results
 
 
