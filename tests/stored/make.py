@@ -71,7 +71,7 @@ def run(folder, function, overrides, interrupt_after=None):
 
 def losses(outcome):
     if isinstance(outcome, plugformer.Ablation):
-        return [row["val_loss"] for row in outcome.runs]
+        return [row["val_loss"] for row in outcome.runs if not row.get("tuning")]
     return [each.metrics["val_loss"] for each in (outcome if isinstance(outcome, list) else [outcome])]
 
 

@@ -43,7 +43,7 @@ def repeat(command, *more):
     """What a stored command returns, with the losses of its runs."""
     outcome = getattr(plugformer, command["function"])(*command["overrides"], *more, quiet=True)
     if command["function"] == "ablate":
-        return outcome, [row["val_loss"] for row in outcome.runs]
+        return outcome, [row["val_loss"] for row in outcome.runs if not row["tuning"]]
     return outcome, [run.metrics["val_loss"] for run in (outcome if isinstance(outcome, list) else [outcome])]
 
 
@@ -92,7 +92,7 @@ def test_a_sweep_keeps_its_finished_runs_and_completes_the_others(expected, name
     assert losses == pytest.approx(expected[name]["losses"], rel=1e-4)
     after = finished_results(name)
     assert before.items() <= after.items()
-    assert len(after) == (16 if name == "ladder" else len(losses))  # with 4 at the learning rate that lost
+    assert len(after) == len(losses) + 4 * (name == "ladder")  # its tuning runs
     assert set(Path(name).glob("runs/*")) == folders
     for now, then in zip(getattr(outcome, "scaling", []), expected[name].get("scaling", []), strict=True):
         assert now["compute_multiplier"] == pytest.approx(then["compute_multiplier"], rel=1e-2)
