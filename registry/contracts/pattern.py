@@ -22,7 +22,8 @@ class Reach:
 class Pattern(ABC):
     """Which keys a query may attend to, like FlexAttention's `mask_mod`. It must not change once it is made.
 
-    The framework adds causality, padding and the isolation of documents.
+    The framework adds causality, padding and the isolation of documents. A causal stack cuts a symmetric pattern to
+    its earlier keys, and refuses one that singles out later keys, as a prefix LM's or a lookahead's does.
 
     ```python
     class Neighbours(plugformer.Pattern):
