@@ -1,6 +1,7 @@
 """The recurrent baselines that attention replaced, as drop-in token mixers."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,11 @@ from plugformer.registry.contracts.attention import Attention, Context, Shapes
 from plugformer.registry.options import Count
 
 State = tuple[Tensor, ...]
+Step = Callable[[Tensor, State], State]
 
 
 class Direction(nn.Module):
-    """The weights of one direction: gates = input(x_t) + recurrent(h_{t-1})."""
+    """Runs a cell in one direction, with gates = input(x_t) + recurrent(h_{t-1})."""
 
     graph_safe = True
 
@@ -21,6 +23,20 @@ class Direction(nn.Module):
         super().__init__()
         self.input = Linear(dim, gates * hidden, bias=True)
         self.recurrent = Linear(hidden, gates * hidden)
+
+    def forward(
+        self, x: Tensor, state: State, step: Step, mask: Tensor | None, resets: Tensor | None
+    ) -> tuple[Tensor, State]:
+        outputs = []
+        for t, inputs in enumerate(self.input(x).unbind(1)):
+            if resets is not None:
+                state = tuple(old.masked_fill(resets[:, t, None], 0) for old in state)
+            update = step(inputs + self.recurrent(state[0]), state)
+            if mask is not None:
+                update = tuple(torch.where(mask[:, t, None], new, old) for new, old in zip(update, state, strict=True))
+            state = update
+            outputs.append(state[0])
+        return torch.stack(outputs, 1), state
 
 
 class Recurrent(Attention):
@@ -47,29 +63,15 @@ class Recurrent(Attention):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         start = tuple(context.load().values())
-        mixed, state = self.scan(self.forwards, x, start, context.mask, context.starts)
+        mixed, state = self.forwards(x, start, self.step, context.mask, context.starts)
         context.store(**dict(zip(self.carried, state, strict=True)))
         if self.backwards is not None:
             # Going backwards, the state resets on the column before each document's first token.
             mask = None if context.mask is None else context.mask.flip(1)
             ends = None if context.starts is None else context.starts.roll(-1, 1).flip(1)
-            mixed = torch.cat([mixed, self.scan(self.backwards, x.flip(1), start, mask, ends)[0].flip(1)], -1)
+            mixed = torch.cat([mixed, self.backwards(x.flip(1), start, self.step, mask, ends)[0].flip(1)], -1)
         out: Tensor = self.out(mixed)
         return out
-
-    def scan(
-        self, weights: Direction, x: Tensor, state: State, mask: Tensor | None, resets: Tensor | None
-    ) -> tuple[Tensor, State]:
-        outputs = []
-        for t, inputs in enumerate(weights.input(x).unbind(1)):
-            if resets is not None:
-                state = tuple(old.masked_fill(resets[:, t, None], 0) for old in state)
-            update = self.step(inputs + weights.recurrent(state[0]), state)
-            if mask is not None:
-                update = tuple(torch.where(mask[:, t, None], new, old) for new, old in zip(update, state, strict=True))
-            state = update
-            outputs.append(state[0])
-        return torch.stack(outputs, 1), state
 
 
 class RNN(Recurrent):

@@ -351,3 +351,20 @@ def test_a_stack_that_has_lost_a_layer_says_so():
     del model.decoder.layers[1]
     with pytest.raises(plugformer.ConfigError, match="another depth="):
         model(tokens(1, 3))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["attention=lstm", "positional=none", "architecture=encoder_decoder"],
+        ["positional=t5", "feedforward=moe", "modifiers.sinks=true", "modifiers.soft_cap=true"],
+        ["attention=mla", "positional=sinusoidal", "modifiers.output_gate=true"],
+    ],
+)
+def test_a_hook_on_any_module_but_a_container_fires(overrides):
+    model, fired = small(*overrides), set()
+    modules = {module for module in model.modules() if not isinstance(module, nn.ModuleDict | nn.ModuleList)}
+    for module in modules:
+        module.register_forward_hook(lambda module, *_: fired.add(module))
+    model(tokens(1, 5), **({"source": tokens(1, 4)} if model.reads_source else {}))
+    assert fired == modules
