@@ -2,9 +2,11 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
+from typing import NoReturn
 
 from rich.table import Table
 
@@ -37,11 +39,12 @@ def run(args: Namespace) -> int:
         raise ConfigError("--prompt would do nothing without --draw FILE.png.")
     if args.draw is not None and args.multirun:
         raise ConfigError("--draw writes one picture, so it cannot go with -m.")
-    models = [(label, config, _blueprint(config)) for label, config in configs(args)]
-    refuse_idle_init(*(blueprint for *_, blueprint in models))
-    for label, config, blueprint in models:
+    models = [(label, config, *_planned(config)) for label, config in configs(args)]
+    refuse_idle_init(*(blueprint for _, _, blueprint, _ in models))
+    for label, config, blueprint, given in models:
         trained_at = config.run.train.length if any("length" in t.get("train", {}) for t in config.layers) else None
-        facts = _facts(blueprint, Hardware.choose(config.run), args.length or trained_at or blueprint.spec.max_length)
+        length = args.length or trained_at or blueprint.spec.max_length
+        facts = _facts(blueprint, Hardware.choose(config.run), length, given)
         if args.draw is not None:
             from plugformer.analysis import drawings  # matplotlib is slow to import
 
@@ -56,21 +59,37 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _blueprint(config: Config) -> Blueprint:
-    """With a task, data or tokenizer named, the model that `train` would make; else the model as it is given."""
+def _planned(config: Config) -> tuple[Blueprint, set[str]]:
+    """With a task, data or tokenizer named, the model that `train` would make; else the model as it is given.
+
+    The second result names the arguments that the task gives the model, since padding and packing bear on the kernels.
+    """
     if any(map(config.given, ("task", "data", "tokenizer"))):
-        return Job.prepare(config).blueprint
-    return plan_model(config, open_pretrained(config))
+        job = Job.prepare(config)
+        return job.blueprint, _arguments_in_training(job)
+    return plan_model(config, open_pretrained(config)), set()
 
 
-def _facts(blueprint: Blueprint, hardware: Hardware, length: int) -> Tree:
+def _arguments_in_training(job: Job) -> set[str]:
+    given: set[str] = set()
+
+    def model(inputs: object, mask: object = None, **named: object) -> NoReturn:
+        given.update(name for name, value in {"mask": mask, **named}.items() if value is not None)
+        raise NotImplementedError  # there are no weights to go on with
+
+    with suppress(Exception):
+        job.task.loss(model, job.task.batch(job.data_seed, 0, job.pass_size))
+    return given
+
+
+def _facts(blueprint: Blueprint, hardware: Hardware, length: int, given: set[str]) -> Tree:
     model = blueprint.outline()
     return {
         **asdict(costs(model, length, hardware.dtype)),
         "length": length,
         "device": hardware.device.type,
         "precision": hardware.precision,
-        "kernels": explain_kernels(model, blueprint.registry, hardware.device, hardware.dtype, length),
+        "kernels": explain_kernels(model, blueprint.registry, hardware.device, hardware.dtype, length, given),
         "model": blueprint.spec.to_data(),
         **({} if blueprint.transfer is None else {"weights": blueprint.transfer.to_data()}),
     }

@@ -152,15 +152,19 @@ def test_describe_gives_each_layers_level(cli):
     assert "layer 1: soft_cap" in cli("describe", *overrides.split()).out
 
 
-def test_describe_goes_on_past_a_layer_that_needs_real_values(cli):
+@pytest.mark.parametrize(
+    ("dim", "level", "kernel"),
+    [(32, "attend with return_lse", "flash: tiles, for return_lse"), (8192, *["unknown without real values"] * 2)],
+)
+def test_describe_never_guesses_the_kernel_of_a_layer_that_needs_real_values(cli, dim, level, kernel):
     class Reader(plugformer.SoftmaxAttention):
         def keys_and_values(self, x, context):
             return super().keys_and_values(x * float(x.detach().numpy().max()), context)
 
     plugformer.register("attention", "reader", Reader)
-    printed = cli("describe", "depth=2", "layers.0.attention=reader", "modifiers.sinks=true", "--json").out
-    levels = [kernel["level"] for kernel in json.loads(printed)["kernels"].values()]
-    assert levels == ["unknown without real values", "attend with return_lse"]
+    printed = cli("describe", "depth=2", f"dim={dim}", "layers.0.attention=reader", "modifiers.sinks=true", "--json")
+    first, second = json.loads(printed.out)["kernels"].values()
+    assert (first["level"], first["kernel"], second["level"]) == (level, kernel, "attend with return_lse")
 
 
 def test_a_sweep_gives_an_option_only_to_the_arm_that_has_the_modifier_on(cli):
