@@ -20,7 +20,9 @@ from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import DRAWS_NOISE, ROWS, padded_and_packed
 from plugformer.conformance.subject import Subject
+from plugformer.identity.plugins import plugins_used
 from plugformer.registry.contracts.parts import IGNORED
+from plugformer.training.rehearsal import lost_state
 from plugformer.verify.round_trip import check_round_trip
 
 
@@ -115,7 +117,7 @@ def determinism(subject: Subject, length: int) -> None:
 
 @law(
     "saving",
-    "Save and load give the same outputs, with tied weights still tied.",
+    "Save and load give the same outputs, also after training, with tied weights still tied.",
     "A random or learnt tensor is not in the state_dict. Make it a parameter or a persistent buffer.",
     number=6,
 )
@@ -132,6 +134,10 @@ def saving(subject: Subject, length: int) -> None:
     check_round_trip(subject.model, subject.registry)
     if _ties(loaded) != _ties(subject.model):
         raise Violation(f"{_ties(subject.model)} were tied, and after loading {_ties(loaded)} are")
+    subject.input_in_use = "a few steps of training"
+    has_plugins = plugins_used(subject.model.spec.choices(), subject.registry)
+    if has_plugins and (lost := lost_state(subject.create(), subject.registry)):  # as before a run
+        raise Violation(lost)
 
 
 def _ties(model: Model) -> list[list[str]]:

@@ -1,7 +1,6 @@
 """Laws that are tried by a short run, as `plugformer train` would make it."""
 
 import tempfile
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,6 @@ from plugformer.conformance.subject import SIZES, Subject
 from plugformer.registry.contracts.callback import Callback, RunContext
 from plugformer.registry.errors import ConfigError
 from plugformer.training import checks
-from plugformer.training.folder.checkpoint import LOADS_AS_ANOTHER
 from plugformer.training.job import Job
 from plugformer.training.loop import train
 
@@ -147,11 +145,5 @@ def training(subject: Subject, length: int) -> None:
         checks.probe(job)
     except ConfigError as error:
         raise Violation(str(error).partition(" `plugformer check")[0]) from None
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", f".*{LOADS_AS_ANOTHER}")
-        result = _result(job)
-    if result["status"] != "completed":
-        subject.skips.append(f"the run has {result['status']}, so its checkpoint was not tried.")
-    for note in result["notes"]:
-        if note.endswith(LOADS_AS_ANOTHER):
-            raise Violation(note.removeprefix("Warning: "))
+    if (status := _result(job)["status"]) != "completed":
+        subject.skips.append(f"the run has {status}, so its checkpoint was not tried.")

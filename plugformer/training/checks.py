@@ -1,6 +1,7 @@
 """What is checked before a run starts, and what the user is told if a check fails.
 
 - Causality. A model that leaks the future reaches a low loss, which would look like a win.
+- With a plugin's part, that the KV cache equals the full pass, and that a checkpoint will hold all that is learnt.
 - On a GPU, the attention kernels, against `reference` on the first batch.
 """
 
@@ -18,11 +19,15 @@ from plugformer.registry.contracts.training import Batch, Task
 from plugformer.registry.errors import BackendError, ConfigError, PlugformerError
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.job import Job
+from plugformer.training.rehearsal import lost_state
+from plugformer.verify.caching import cache_error
 from plugformer.verify.in_model import KernelMismatch, comparing_kernels
 from plugformer.verify.leaks import Leak, find_leak, perturb_weights
 
 PROBE_ROWS, PROBE_LENGTH, PROBE_VOCABULARY = 2, 512, 1024
-"""The largest sizes at which a model is probed for leaks."""
+"""The largest sizes at which a model is probed."""
+KEEP_STATE = "Keep whatever is learnt, counted or drawn in an nn.Parameter or a persistent buffer (register_buffer)."
+CHECK_FURTHER = "`plugformer check KIND=NAME` tests a component further."
 
 
 def uses_plugin_parts(job: Job) -> bool:
@@ -62,24 +67,38 @@ def probe(job: Job) -> None:
 
 
 def probe_model(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool) -> None:
-    """Refuse a model whose predictions move with later tokens or with other rows, in evaluation or in training."""
+    """Try spare models, and refuse one that leaks, whose cache is wrong, or whose checkpoint would lack something."""
     outline = blueprint.outline()
-    if not (outline.causal and outline.head.predicts_tokens):
-        return
-    spec, device = _spec_to_probe(blueprint), hardware.device
-    limits = [stack.limit for stack in outline.stacks if stack.limit is not None]
+    if outline.causal and outline.head.predicts_tokens:
+        _probe_predictions(blueprint, hardware, length, trains)
+    # This stays on the CPU, where two passes agree exactly.
+    if trains and has_plugin_parts(blueprint) and (lost := lost_state(_spare_model(blueprint), blueprint.registry)):
+        raise ConfigError(f"it keeps state that saving would lose. {lost}. {KEEP_STATE} {CHECK_FURTHER}")
+
+
+def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool) -> None:
+    """They must not move with later tokens or with other rows, in evaluation or in training, nor with the cache."""
+    model = _spare_model(blueprint).to(hardware.device)
+    limits, vocab_size = [stack.limit for stack in model.stacks if stack.limit is not None], model.spec.vocab_size
     shape = PROBE_ROWS, min(PROBE_LENGTH, *limits, length)
-    with stream("causality"), torch.no_grad():
-        model = Blueprint(spec, blueprint.registry).create()
-        perturb_weights(model)
-        tokens = torch.randint(spec.vocab_size, shape).to(device)
-        other_tokens = (tokens + torch.randint(1, max(2, spec.vocab_size), shape).to(device)) % spec.vocab_size
-    model.to(device)
+    with stream("probe tokens"):
+        tokens = torch.randint(vocab_size, shape).to(hardware.device)
+        other_tokens = (tokens + torch.randint(1, max(2, vocab_size), shape).to(hardware.device)) % vocab_size
     # Float32 shows the smallest leaks, but some GPU kernels run only in half precision.
     dtype = hardware.dtype if hardware.cuda else torch.float32
     for training in (False, True) if trains else (False,):
         if leak := find_leak(model, tokens, other_tokens, dtype, training):
             raise ConfigError(_leak_message(leak))
+    if has_plugin_parts(blueprint) and (error := cache_error(model, tokens)):
+        raise ConfigError(_cache_message(error))
+
+
+def _spare_model(blueprint: Blueprint) -> Model:
+    """Loading builds with seed 0. With another here, what a constructor draws and does not save comes out different."""
+    with stream("causality"):
+        model = Blueprint(_spec_to_probe(blueprint), blueprint.registry, seed=1).create()
+        perturb_weights(model)
+    return model
 
 
 def _spec_to_probe(blueprint: Blueprint) -> ModelSpec:
@@ -108,7 +127,15 @@ def _leak_message(leak: Leak) -> str:
     message = f"it {fault}. Changing {change} by {leak.movement:.2g}, so its loss would mean nothing."
     if leak.may_be_rounding:
         message += " So little may be rounding: see whether the part works in less than float32."
-    return f"{message} `plugformer check KIND=NAME` tests a component further."
+    return f"{message} {CHECK_FURTHER}"
+
+
+def _cache_message(error: float) -> str:
+    return (
+        f"its KV cache is wrong. Cached logits differ from the full pass's by {error:.2g}, so it would generate as "
+        "another model. A part that reads earlier tokens must keep them through context.recall or context.store, which "
+        f"a second model inside a layer does not. Take positions from context.order. {CHECK_FURTHER}"
+    )
 
 
 def compare_with_reference(model: Model, task: Task, batch: Batch, hardware: Hardware) -> None:

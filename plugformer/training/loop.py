@@ -21,7 +21,7 @@ from plugformer.stored.runs import BEST, CHECKPOINT, RESULT, RUN, STATE, finishe
 from plugformer.training.callbacks import Callbacks, create_callbacks
 from plugformer.training.divergence import Diverged, Divergence, trace
 from plugformer.training.evaluation import evaluate, final_metrics
-from plugformer.training.folder.checkpoint import prove_checkpoint, save_model
+from plugformer.training.folder.checkpoint import save_model
 from plugformer.training.folder.claim import claimed
 from plugformer.training.folder.extension import keep_before_decay
 from plugformer.training.folder.log import MetricsLog, finite_or_null
@@ -127,7 +127,6 @@ class TrainingLoop:
             self.trainer.optimisation.switch(evaluating=True)
             metrics = self.validate(final=True)
             save_model(self.trainer, self.folder / CHECKPOINT)
-            self.notes += prove_checkpoint(self.trainer)
         except Diverged as error:
             found = error.found or self.trace_divergence()
             ending = {"status": "diverged", "error": str(found), "divergence": asdict(found)}

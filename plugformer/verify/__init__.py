@@ -6,6 +6,7 @@ These are the mechanisms. Training, saving and the conformance kit decide when t
 - `observing`: forward hooks on a model's modules.
 - `backends`: one call of a kernel beside the reference. `in_model` does that for each kernel in a model's pass.
 - `leaks`: whether a token's output depends on tokens that it should not see.
+- `caching`: whether cached decoding equals the full pass.
 - `round_trip`: whether a checkpoint would load as the same model.
 - `multipliers`: whether a parametrization's multipliers take effect.
 - `differences` and `tolerances`: how two results are compared, and how far apart they may be.

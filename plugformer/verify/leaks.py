@@ -95,11 +95,11 @@ def find_leak(model: Model, tokens: Tensor, other_tokens: Tensor, dtype: torch.d
 
 
 @torch.no_grad()
-def perturb_weights(model: Model) -> None:
+def perturb_weights(model: Model, strength: float = 1.0) -> None:
     """Add noise to the weights. A gate that starts at zero would otherwise hide a leak until training opened it."""
     for parameter in model.parameters():
         std = parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.3
-        parameter.add_(torch.randn_like(parameter), alpha=std)
+        parameter.add_(torch.randn_like(parameter), alpha=strength * std)
 
 
 def _changes(tokens: Tensor) -> Iterator[tuple[int | None, Tensor]]:

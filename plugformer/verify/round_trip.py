@@ -16,7 +16,7 @@ from plugformer.composition.builder import assemble, outline
 from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Registry
-from plugformer.registry.contracts.optional import claim
+from plugformer.registry.contracts.optional import TrainingOnly, claim
 from plugformer.registry.errors import CheckpointError, PluginWarning
 from plugformer.verify import tolerances
 from plugformer.verify.differences import is_close
@@ -92,8 +92,9 @@ def _structural_faults(model: Model, rebuilt: Model) -> Iterator[str]:
     for path, module in theirs.items():
         # Other parts may keep state in their attributes, such as a count of steps.
         if path and claim(module, "graph_safe", False):
+            harmless = module.training_only if isinstance(module, TrainingOnly) else ()
             for key, value in _settings(module).items():
-                if (now := getattr(ours[path], key, None)) != value:
+                if key not in harmless and (now := getattr(ours[path], key, None)) != value:
                     yield f"{path}.{key} is {now}, where the spec gives {value}"
 
 

@@ -58,6 +58,15 @@ def leak(dtype: torch.dtype) -> float:
     return max(1e-4, 2 * torch.finfo(dtype).eps)
 
 
+# The KV cache, before a run.
+
+CACHE = 1e-4
+"""Of the largest logit, in float32. A larger difference is judged against the model's own rounding, from `JITTER`."""
+
+JITTER = 1e-5
+"""The relative noise on the embeddings that stands for rounding. It is a hundred ulps, so that it flips more routers'
+choices and quantised values than another order of summation does."""
+
 # Saving and exporting.
 
 

@@ -18,7 +18,7 @@ from plugformer.composition.config import configure
 from plugformer.conformance import CheckSkipped, LawBroken, checks
 from plugformer.training.checks import probe
 from plugformer.training.job import Job
-from support.runs import TINY, result
+from support.runs import TINY
 
 BRIEF = ("architecture=decoder_only", "backend=flash")
 
@@ -208,7 +208,7 @@ def run(kind, cls, law, *options):
         ("activation", HandWritten, [], "derivatives", "slope"),
         ("activation", HandWritten, ["activation.factor=1.05"], "derivatives", "slope"),
         ("attention", RunningMean, [], "precision", "attention is"),
-        ("norm", WarmsUp, [], "training", "loads as another model"),
+        ("norm", WarmsUp, [], "training", "would load as another model"),
         ("norm", InAList, [], "gradients", "not among the model's"),
         ("feedforward", CountsPadding, [], "padding", "aux_loss differs"),
         ("norm", BatchMean, ["norm.noise=3"], "causality", "in training mode"),
@@ -296,9 +296,3 @@ def test_noise_from_any_global_generator_is_not_taken_for_a_leak(cli, registry, 
         before = generator_states()
         probe(job)
         assert generator_states() == before
-
-
-def test_a_run_warns_if_its_checkpoint_leaves_out_what_was_learnt(cli, registry):
-    plugformer.register("norm", "part", WarmsUp)
-    assert "checkpoint loads as another model" in cli("train", *TINY, "norm=part", "train.steps=2", "out=run").err
-    assert "loads as another model" in result("run")["notes"][-1]

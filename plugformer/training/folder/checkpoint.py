@@ -1,19 +1,17 @@
 """Writing the model that is being trained as a checkpoint."""
 
-import warnings
 from pathlib import Path
 
 from plugformer.checkpoints.format import write_checkpoint
-from plugformer.registry.errors import PluginWarning
-from plugformer.training.checks import uses_plugin_parts
+from plugformer.registry.errors import PluginError
+from plugformer.training.checks import KEEP_STATE, uses_plugin_parts
 from plugformer.training.devices.parallel import whole
 from plugformer.training.trainer import Trainer
 from plugformer.verify.round_trip import rebuild, saving_fault
 
-LOADS_AS_ANOTHER = "so the checkpoint loads as another model than the one that was scored."
-
 
 def save_model(trainer: Trainer, folder: Path) -> None:
+    """Raises, once the weights are written, if a plugin's part has learnt something that is not among them."""
     model, job, ranks = trainer.model, trainer.job, trainer.job.ranks
     if ranks.sharded:
         gathered = ((key, whole(tensor)) for key, tensor in model.state_dict().items())
@@ -24,13 +22,7 @@ def save_model(trainer: Trainer, folder: Path) -> None:
             model.copy_settings_from(trainer.model)
     if ranks.leads:
         write_checkpoint(model, folder, job.config.registry)
-
-
-def prove_checkpoint(trainer: Trainer) -> list[str]:
-    """Notes, if a plugin has learnt something that is not in the state_dict. The run's figures stand all the same."""
-    job, model = trainer.job, trainer.model
-    doubtful = job.ranks.leads and not job.ranks.sharded and uses_plugin_parts(job)
-    if not (doubtful and (fault := saving_fault(model, rebuild(model, job.config.registry)))):
-        return []
-    warnings.warn(f"{fault}, {LOADS_AS_ANOTHER}", PluginWarning, stacklevel=2)
-    return [f"Warning: {fault}, {LOADS_AS_ANOTHER}"]
+    # The check before training cannot see state that begins to matter only after many steps.
+    doubtful = ranks.leads and not ranks.sharded and uses_plugin_parts(job)
+    if doubtful and (fault := saving_fault(model, rebuild(model, job.config.registry))):
+        raise PluginError(f"{fault}, so {folder} loads as another model than the one that was trained. {KEEP_STATE}")

@@ -1,0 +1,105 @@
+"""Taking a spare model through the motions of training, to find what it would learn and a checkpoint would lose."""
+
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from plugformer.components.architectures import Model
+from plugformer.components.model.output import Output
+from plugformer.registry.catalog import Registry
+from plugformer.registry.errors import ConfigError
+from plugformer.training.counts import Counters
+from plugformer.training.devices.parallel import Ranks
+from plugformer.verify import tolerances
+from plugformer.verify.differences import is_close
+from plugformer.verify.leaks import perturb_weights
+from plugformer.verify.round_trip import rebuild, saving_fault
+from plugformer.verify.trial import seeded, trial_inputs
+
+STEPS = 3
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+def lost_state(model: Model, registry: Registry) -> str | None:
+    """What a checkpoint of the trained model would lack, in words, or None. This spoils the model."""
+    try:
+        _rehearse(model)
+    except ConfigError:
+        raise
+    except Exception:  # it needs other arguments or another precision, or has a fault that its first step will show
+        return None
+    if (name := next(_stray_weights(model), None)) is not None:
+        return f"{name} gets a gradient and is not among the model's parameters, so it is neither trained nor saved"
+    rebuilt = rebuild(model, registry)
+    if fault := saving_fault(model, rebuilt):
+        return f"{fault}, so its checkpoint would load as another model"
+    if not _trains_alike(model, rebuilt):
+        return "In training, the outputs depend on something that is not saved, so a resumed run would go another way"
+    return None
+
+
+def _rehearse(model: Model) -> None:
+    """Forward and backward passes, and `after_update`. Noise stands in for the optimizer."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # so that the gradients take no memory
+            parameter.register_post_accumulate_grad_hook(_drop_gradient)  # type: ignore[no-untyped-call]
+    counters = Counters(model, model.device)
+    for step in range(STEPS):
+        out = _training_pass(model, step)
+        with torch.enable_grad():
+            loss = _result(out).mean() + (0 if out.aux_loss is None else out.aux_loss)
+            loss.backward()  # type: ignore[no-untyped-call]
+        counters.add(out.counts)
+        with seeded(model.device, "rehearsed update", step):
+            perturb_weights(model, 0.1)
+            counters.deliver(Ranks())
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+def _training_pass(model: Model, step: int) -> Output:
+    inputs = trial_inputs(model)
+    if model.head.predicts_tokens and model.takes_targets and not inputs["inputs"].is_floating_point():
+        inputs["targets"] = inputs["inputs"].roll(1, 1)
+    with seeded(model.device, "rehearsed pass", step), torch.enable_grad():
+        out: Output = model.train()(**inputs)
+    return out
+
+
+def _result(out: Output) -> Tensor:
+    return out.logits if out.loss is None else out.loss
+
+
+def _stray_weights(model: Model) -> Iterator[str]:
+    """The attributes that hold a tensor which has got a gradient, by itself or in a list or a dictionary."""
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            if any(isinstance(each, Tensor) and each.is_leaf and each.grad is not None for each in held):
+                yield f"{path}.{name}"
+
+
+def _trains_alike(model: Model, rebuilt: Model) -> bool:
+    """A part with a random generator of its own passes, since it loses only its place in a stream of noise."""
+    if any(map(_holds_generator, model.modules())):
+        return True
+    # The two share their tensors, which a training pass may change.
+    saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    actual = _training_results(model)
+    rebuilt.load_state_dict(saved)
+    pairs = zip(actual, _training_results(rebuilt), strict=False)
+    return all(is_close(ours, theirs, tolerances.round_trip(torch.float32), equal_nan=True) for ours, theirs in pairs)
+
+
+def _training_results(model: Model) -> list[Tensor]:
+    out = _training_pass(model, STEPS)
+    return [tensor.detach() for tensor in (out.hidden, _result(out), out.aux_loss) if tensor is not None]
+
+
+def _holds_generator(module: nn.Module) -> bool:
+    return any(isinstance(value, GENERATORS) for value in vars(module).values())
