@@ -19,11 +19,10 @@ FIRST_TOKENS, MARKED_TOKENS, LARGEST_POWER = 130, 5, 17
 
 def wanted_later_key(pattern: Pattern) -> tuple[int, int] | None:
     """A query and a later key that the pattern means it to see, or None. Call this on the CPU."""
-    rules = [pattern.allows, partial(_with_first_tokens_marked, pattern)] if pattern.reads_marks else [pattern.allows]
-    for rule in rules:
-        if (found := _tried_on_sample(rule)) is not None:
-            return found
-    return None
+    found = _tried_on_sample(pattern.allows)
+    if found is None and pattern.reads_marks:
+        return _tried_on_sample(partial(_with_first_tokens_marked, pattern))
+    return found
 
 
 def _with_first_tokens_marked(pattern: Pattern, query: Tensor, key: Tensor) -> Tensor:

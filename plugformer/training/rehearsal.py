@@ -45,13 +45,13 @@ def _rehearse(model: Model) -> None:
     """Forward and backward passes, and `after_update`. Noise stands in for the optimizer."""
     for parameter in model.parameters():
         if parameter.requires_grad:  # so that the gradients take no memory
-            parameter.register_post_accumulate_grad_hook(_drop_gradient)  # type: ignore[no-untyped-call]
+            parameter.register_post_accumulate_grad_hook(_drop_gradient)
     counters = Counters(model, model.device)
     for step in range(STEPS):
         out = _training_pass(model, step)
         with torch.enable_grad():
             loss = _result(out).mean() + (0 if out.aux_loss is None else out.aux_loss)
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
         counters.add(out.counts)
         with seeded(model.device, "rehearsed update", step):
             perturb_weights(model, 0.1)
