@@ -106,7 +106,7 @@ class Blueprint:
         # New weights take the stored dtype. Buffers say nothing about it, since some are kept at a higher precision.
         weights = (weight for name, weight in model.named_parameters() if name in kept)
         stored_types = {weight.dtype for weight in weights if weight.is_floating_point()}
-        if transfer.changes and len(stored_types) == 1:
+        if transfer.changes_weights and len(stored_types) == 1:
             model.to(stored_types.pop())
 
 

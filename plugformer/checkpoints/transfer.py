@@ -45,7 +45,11 @@ class Transfer:
 
     @property
     def changes(self) -> bool:
-        return bool(self.converted or self.new or self.dropped or self.function_changes)
+        return self.changes_weights or bool(self.function_changes)
+
+    @property
+    def changes_weights(self) -> bool:
+        return bool(self.converted or self.new or self.dropped)
 
     def to_data(self) -> Tree:
         converted = {name: conversion.how for name, conversion in self.converted.items()}
