@@ -124,6 +124,15 @@ def test_an_arm_that_leaks_the_future_is_refused(refusal, fault, device):
     assert ("in training mode" in message) == (fault == "training")
 
 
+def test_an_arm_whose_probe_crashed_does_not_train_unprobed(ablate, monkeypatch):
+    def crash_in_planning(job, passed):
+        return MemoryError("for now")
+
+    monkeypatch.setattr("plugformer.training.checks.probe_once", crash_in_planning)
+    _, leaking = ablate("--plugin", "gain.py", "norm=rms,gain", "norm.fault=mean", "seeds=1", status=1)
+    assert "it leaks the future" in leaking["runs"][0]["error"]
+
+
 def test_a_leak_in_one_deep_layer_of_an_encoder_decoder_is_found(command):
     arm = ["depth=6", "decoder.layers.4.norm=rms,gain", "decoder.layers.4.norm.fault=gated", "task=reverse"]
     assert "leaks the future" in command("ablate", "--plugin", "gain.py", "dim=16", *arm, status=2).err

@@ -68,9 +68,19 @@ def test_a_ladder(command, monkeypatch):
         *re.findall(">([^<]+)<", Path("out/report-figures/ladder-multipliers.svg").read_text())
     }
 
+    monkeypatch.setattr(page, "MOST_PLOTTED_GROUPS", 0)
+    plant(lambda flops: 1e-3 if flops == arms[1]["flops"] else 1.5)
+    assert "the other sizes point the opposite way" in " ".join(command("report", "out").out.split())
+
+    for status, reason in (("failed", "are in (1 failed)"), ("diverged", "would flatter it")):
+        Path("out", arms[-1]["runs"][0]["folder"], "result.json").write_text(
+            json.dumps({"status": status, "metrics": {}})
+        )
+        command("report", "out")
+        assert reason in report()["scaling"][1]["declined"]
+
     for run in arms[-1]["runs"]:
         Path("out", run["folder"], "result.json").write_text(json.dumps({"status": "diverged", "metrics": {}}))
-    monkeypatch.setattr(page, "MOST_PLOTTED_GROUPS", 0)
     assert "No multiplier for activation=relu: a curve needs 3 sizes" in command("report", "out").out
     assert [report()["scaling"][1][key] for key in ("compute_multiplier", "ci_low", "ci_high", "trend")] == [None] * 4
 
@@ -81,6 +91,16 @@ def test_a_rate_is_carried_up_from_the_smallest_size(command):
     large, small = report()["arms"]
     assert [run["lr"] for run in large["runs"]] == [3e-2] == [small["lr"]] and len(results()) == 3 + 3 + 1
     assert "0 to run" in command("ablate", *given, "lr_grid=[1e-5,3e-2,1e-4]").out
+
+
+def test_no_rate_is_carried_up_until_the_smallest_size_is_whole(command):
+    given = *BASE, "ladder.dim=[16,8]", "train.steps=2", "seeds=1", "carry_lr=true", "lr_grid=[1e-5,3e-2]"
+    broken = "--plugin", "gain.py", "norm=gain", "norm.fault=raise", "hydra/launcher=basic"
+    assert "wait for their learning rate" in command("ablate", *given, *broken, status=1).out
+    assert [[run["status"] for run in arm["runs"]] for arm in report()["arms"]] == [["unfinished"], ["failed"] * 4]
+    Path("mended").touch()
+    command("ablate", *given, *broken)
+    assert [(arm["n"], arm["lr"]) for arm in report()["arms"]] == [(1, 3e-2)] * 2
 
 
 def test_sizes_that_are_scored_on_other_targets_get_no_multiplier(command):

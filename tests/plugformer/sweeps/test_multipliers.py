@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from plugformer.sweeps.analysis.compute_multipliers import Points, Unsupported, multipliers
-from plugformer.sweeps.analysis.statistics import BETTER, UNDETECTED, WORSE, t_tests
+from plugformer.sweeps.analysis.looks import level_after
+from plugformer.sweeps.analysis.statistics import BETTER, UNDETECTED, WORSE, Look, t_tests
 
 LADDERS = 1000
 SAMPLING_ERROR = 3 * math.sqrt(0.05 * 0.95 / LADDERS)
@@ -28,7 +29,7 @@ def simulated(random, multiplier, seeds=3, noise=0.005, compute=COMPUTE, cost=1)
 
 def judged(ladder):
     found = multipliers(*ladder)
-    return t_tests([found.overall, found.trend])
+    return t_tests([found.overall, found.trend], look=Look(level=level_after([], seeds=3)))
 
 
 @pytest.mark.parametrize(("multiplier", "seeds", "noise"), [(1.5, 3, 0.005), (0.7, 5, 0.01), (2.0, 3, 0.001)])
