@@ -9,14 +9,17 @@ from plugformer.composition.spec import Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Importer, Pretrained
 from plugformer.registry.errors import CheckpointError, ConfigError
+from plugformer.stored.runs import BEST, CHECKPOINT, why_unfinished
 
 
-def open_pretrained(config: Config) -> Pretrained | None:
+def open_pretrained(config: Config, *, uses_weights: bool = True) -> Pretrained | None:
     """A checkpoint of our own, or else what the first importer that accepts `pretrained=` makes of it."""
     if (source := config.run.pretrained) is None:
         return None
     if config.preset is not None:
         raise ConfigError(f"model=... and pretrained={source} are both a base for the model. Give one of them.")
+    if uses_weights and config.resumed is None:
+        _refuse_unfinished(source)
     if Checkpoint.find(source) is not None:
         return Checkpoint.open(source, config.registry)
     reasons = []
@@ -29,6 +32,16 @@ def open_pretrained(config: Config) -> Pretrained | None:
         reasons.append(f"\n  {name}: {reason}")
     lack = "no plugformer.json there" if Path(source).expanduser().exists() else "no such file or folder"
     raise CheckpointError(f"pretrained={source}: there is {lack}, and no importer can read it.{''.join(reasons)}")
+
+
+def _refuse_unfinished(source: str) -> None:
+    """A run's folder stands for its final model. What a run saved along the way must be asked for by name."""
+    folder = Path(source).expanduser()
+    if Checkpoint.find(folder) == folder or (fate := why_unfinished(folder)) is None:
+        return
+    saved = [str(Path(source, name)) for name in (CHECKPOINT, BEST) if Checkpoint.find(folder / name)]
+    advice = f"To use weights that it saved along the way, name {' or '.join(saved)}." if saved else "It saved none."
+    raise CheckpointError(f"pretrained={source}: that run {fate}, so it has no final model. {advice}")
 
 
 def _adopted(imported: Pretrained, registry: Registry) -> Pretrained:

@@ -67,7 +67,7 @@ def _planned(config: Config) -> tuple[Blueprint, set[str]]:
     if any(map(config.given, ("task", "data", "tokenizer"))):
         job = Job.prepare(config)
         return job.blueprint, _arguments_in_training(job)
-    return plan_model(config, open_pretrained(config)), set()
+    return plan_model(config, open_pretrained(config, uses_weights=False)), set()
 
 
 def _arguments_in_training(job: Job) -> set[str]:

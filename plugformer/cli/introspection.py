@@ -53,7 +53,7 @@ def run(parser: ArgumentParser, args: Namespace) -> int:
     else:
         # Of several values, show the first, as Hydra would the first job.
         config = args.workspace.configure([first_value(text, files.names) for text in args.overrides])
-        plan_model(config, open_pretrained(config))
+        plan_model(config, open_pretrained(config, uses_weights=False))
         base = {} if config.preset is None else {"model": config.preset}
         overlay = merged(config.layers)
         overlay |= {key: {"name": name} for key, name in overlay.items() if key in SLOTS and isinstance(name, str)}

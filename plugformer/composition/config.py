@@ -46,6 +46,10 @@ class Config:
     typed: Tree
     """The values on the command line."""
     hydra: Tree = field(default_factory=dict)
+    resumed: Tree | None = None
+    """The record of the run that it resumes, if that began under other defaults and must go on as it began."""
+    taken_over: tuple[str, ...] = ()
+    """What `experiment` has gained from the run that trained the `pretrained` model, as overrides."""
 
     @property
     def registry(self) -> Registry:

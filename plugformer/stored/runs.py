@@ -50,6 +50,18 @@ def finished_result(folder: Path) -> Tree | None:
     return result if result is not None and result.get("status") in ("completed", "diverged") else None
 
 
+def why_unfinished(folder: Path) -> str | None:
+    """What became of the run in a folder, unless it was completed or the folder holds no run."""
+    if not (folder / RUN).is_file():
+        return None
+    result = read_record(folder / RESULT) or {}
+    if (status := result.get("status")) == "completed":
+        return None
+    if status in ("diverged", "interrupted"):
+        return f"{'diverged' if status == 'diverged' else 'was interrupted'} after {result.get('steps', 0):,} steps"
+    return "failed" if status else "has crashed or is still training"
+
+
 def read_record(path: Path) -> Tree | None:
     """`parse_record`, with None for a missing file and a message for the user about a damaged one."""
     try:
@@ -82,8 +94,8 @@ def run_beside(source: object) -> Tree | None:
     if not isinstance(source, str):
         return None
     path = Path(source).expanduser()
-    folder = path.parent if path.name in (CHECKPOINT, BEST) else path
-    return read_record(folder / RUN) if folder.is_dir() else None
+    around = [named.parent for named in (path, path.resolve()) if named.name in (CHECKPOINT, BEST)]
+    return next((read_record(folder / RUN) for folder in (path, *around) if (folder / RUN).is_file()), None)
 
 
 def _fits(value: Any, shape: Any) -> bool:

@@ -21,7 +21,7 @@ def job_in_folder(config: Config, folder: Path | None) -> Job:
     try:
         saved = Checkpoint.find(folder / CHECKPOINT)
         tokenizer = None if saved is None else Checkpoint.open(saved, config.registry).tokenizer
-        job = Job.prepare(replace(config, experiment=merged([pinned, config.experiment])), tokenizer)
+        job = Job.prepare(replace(config, experiment=merged([pinned, config.experiment]), resumed=record), tokenizer)
     except PlugformerError:  # it is another run, which `claimed` will refuse or replace
         return Job.prepare(config)
     job = replace(job, earlier_runs=record["earlier_runs"], pinned_settings=pinned)
