@@ -10,18 +10,21 @@ from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.run import BUDGETS, Eval, hardware_keys
 from plugformer.composition.spec import Tree
-from plugformer.data.readers.files import reader_of
+from plugformer.data.readers.files import reader_of, suffix_of
 from plugformer.registry.contracts.data import Mixture, TokenData
 from plugformer.registry.errors import ConfigError
 from plugformer.training.job import Job
 from plugformer.training.setup.inherited import (
-    dropped_options,
     earlier_run,
     given_name,
     given_options,
     harness_alone,
+    has_same_task,
     inherited_task,
+    naming_what_is_taken_over,
+    taken_over_notes,
 )
+from plugformer.training.setup.inherited_data import as_stored, reader_by_name
 
 KEYS = ("pretrained", "task", "data", "train", "eval", "allow_overlap", *hardware_keys())
 """The run keys that eval takes. Under `train` and `eval`, it takes only those in `SECTIONS`."""
@@ -43,13 +46,14 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     original = plan_model(_only(config), checkpoint).outline()
     record = earlier_run(config)
     past = {} if record is None else record["run"]
-    if record is not None and (file is not None or config.given("data")):  # or else the run's own figures must repeat
-        past = past | {"task": inherited_task(record)}
-    defaults: Tree = {"task": past.get("task") or {"name": given_name(config, "task") or _task_for(original)}}
+    repeats = record is not None and has_same_task(config, record) and file is None and not config.given("data")
+    defaults: Tree = {"task": {"name": given_name(config, "task") or _task_for(original)}, "seed": past.get("seed", 0)}
+    if record is not None and has_same_task(config, record):
+        defaults["task"] = past["task"] if repeats else inherited_task(record)  # the run's own figures must repeat
     task = config.registry["task"].find(defaults["task"]["name"])
     if not task.cls.decodes and (idle := config.typed.keys() & set(DECODING)):
         raise ConfigError(f"{min(idle)} would do nothing: task={task.name} decodes nothing. Leave it out.")
-    if "length" in task.needs and past and file is None and not config.given("data"):
+    if "length" in task.needs and repeats:
         defaults["train"] = {"length": past["train"]["length"]}
     if file is not None:
         if "data" not in task.needs or "path" in given_options(config, "data"):
@@ -58,7 +62,7 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     if config.given("data"):
         defaults["data"] = _data_defaults(config, task.cls.file_data, past.get("data") or {})
     elif "data" in task.needs:
-        if not past:
+        if not past.get("data"):
             raise ConfigError("eval needs data to score. Add --input FILE, or data=NAME with its options.")
         defaults["data"] = past["data"]
     source = config.registry["data"].get((defaults.get("data") or {}).get("name", ""))
@@ -68,17 +72,34 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     experiment = merged([defaults, config.experiment, UNTRAINED])
     trained = checkpoint.tokenizer and checkpoint.tokenizer.trained_length
     usual_length = min(trained or LONGEST, LONGEST, original.spec.max_length)
-    job = Job.prepare(replace(config, experiment=experiment), usual_length=usual_length)
+    with naming_what_is_taken_over(prepared := replace(config, experiment=experiment)):
+        job = Job.prepare(prepared, usual_length=usual_length)
     if "length" in task.needs and "batch_size" not in merged(config.layers).get("train", {}):
         train = replace(job.run.train, batch_size=max(1, TOKENS_PER_PASS // job.run.train.length))
         job = replace(job, run=replace(job.run, train=train))
     _check_trained(job, original)
-    notes = [*job.notes, *dropped_options(job.config)]
+    notes = [*job.notes, *taken_over_notes(job.config)]
     if "length" in task.needs:
         notes.append(f"Scored with train.length={job.run.train.length}.")
-    if record is not None and not config.given("data") and record["data_hash"] != job.data_hash:
-        notes.append("The data has changed since this model was trained.")
+    if record is not None and repeats:
+        _check_same_data(job, record)
     return job, notes
+
+
+def _check_same_data(job: Job, record: Tree) -> None:
+    """With no data named, the figure is taken for that of the run's own validation split."""
+    before, run = record["run"], job.run
+    if (
+        run.data is None
+        or as_stored(run.task.to_data()) != before["task"]
+        or run.train.length != before["train"]["length"]
+    ):
+        return  # the hash may be of batches, which depend on these
+    if job.data_hash != record["data_hash"]:
+        raise ConfigError(
+            f"The data has changed since {run.pretrained} was trained, so this is not its validation split. Restore "
+            f"it, or go to the folder that the run started in. To score the data as it is, add data={run.data.name}."
+        )
 
 
 def _refuse_idle_keys(config: Config) -> None:
@@ -97,16 +118,16 @@ def _data_defaults(config: Config, usual: str, trained_on: Tree) -> Tree:
     whose files and split `Job.prepare` fills in.
     """
     given = given_options(config, "data")
-    name = given_name(config, "data") or _reader(given, usual, trained_on.get("name"))
+    name = given_name(config, "data") or _reader(given, usual, trained_on)
     source = config.registry["data"].find(name)
     if issubclass(source.cls, Mixture) and isinstance(parts := given.get("sources"), dict):
         unsplit = [
             part for part, its in parts.items() if isinstance(its, dict) and "path" in its and not _is_split(its)
         ]
         return {"name": name, "sources": {part: {"validation": 1.0} for part in unsplit}}
-    names_data = any(key in given for key in ("name", "path", *source.required))
+    names_data = any(key in given for key in ("path", *source.required))
     if not names_data and not source.required:  # a source with no files, whose options nothing else fills in
-        return {"name": name, **trained_on}
+        return trained_on if trained_on.get("name") == name else {"name": name}
     whole = names_data and source.required and "validation" in source.options and not _is_split(given)
     return {"name": name, "validation": 1.0} if whole else {"name": name}
 
@@ -115,18 +136,22 @@ def _is_split(options: Tree) -> bool:
     return any(key.startswith("validation") for key in options)
 
 
-def _reader(given: Tree, usual: str, trained_on: str | None) -> str:
-    """The `data=` for a command that gives none: by the suffix of `data.path`, or with no path the run's own.
+def _reader(given: Tree, usual: str, trained_on: Tree) -> str:
+    """The `data=` for a command that gives none: the run's own for files like its own, or else by their suffix.
 
     A table is scored as prose only by a model that learnt from prose.
     """
+    own: str | None = trained_on.get("name")
     if "sources" in given:
         return "mixture"
     if "path" not in given:
-        return trained_on or usual
-    named = reader_of(Path(str(given["path"])).expanduser())
-    if named == "csv" and (usual != "text" or trained_on in ("csv", "tsv")):
-        return trained_on if trained_on in ("csv", "tsv") else named
+        return own or usual
+    named = reader_of(path := Path(str(given["path"])).expanduser())
+    same_suffix = suffix_of(path) == suffix_of(Path(str(trained_on.get("path"))))
+    if own and "path" in trained_on and named == reader_by_name(trained_on) and (named or same_suffix):
+        return own
+    if named == "csv" and (usual != "text" or own not in (None, "text", "pydoc", "tokens")):
+        return named
     return named if named in ("jsonl", "parquet", "tokens") else usual
 
 

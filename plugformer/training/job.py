@@ -31,7 +31,7 @@ from plugformer.training.optimisation.schedules import steps_before_decay
 from plugformer.training.setup.budgets import length_notes, with_budget
 from plugformer.training.setup.exposure import Exposure, check_exposure
 from plugformer.training.setup.harness import Harness
-from plugformer.training.setup.inherited import dropped_options, earlier_run, harness_alone, inherited
+from plugformer.training.setup.inherited import earlier_run, harness_alone, inherited, taken_over_notes
 from plugformer.training.setup.length import sized_task
 from plugformer.training.setup.pretrained import forget_weights, pretrained_inputs
 from plugformer.training.setup.task import Base, create_task, tokenizer_for
@@ -182,7 +182,7 @@ class Job:
             for key, value in now.items()
         ]
         return "\n".join(
-            [f"Training {self.run.pretrained} further, with {', '.join(shown)}.", *dropped_options(self.config)]
+            [f"Training {self.run.pretrained} further, with {', '.join(shown)}.", *taken_over_notes(self.config)]
         )
 
     @property

@@ -11,13 +11,15 @@ from plugformer.stored.runs import CHECKPOINT, RUN, read_record
 from plugformer.training.folder.claim import why_not_resumable
 from plugformer.training.folder.record import describe
 from plugformer.training.job import Job
+from plugformer.training.setup.inherited import naming_what_is_taken_over
 
 
 def job_in_folder(config: Config, folder: Path | None) -> Job:
     """`Job.prepare`. If it resumes a run with pinned settings, it gets those and that run's own tokenizer."""
     record = read_record(folder / RUN) if folder is not None and merged(config.layers).get("resume") else None
     if folder is None or record is None or (pinned := record["pinned_settings"]) is None:
-        return Job.prepare(config)
+        with naming_what_is_taken_over(config):
+            return Job.prepare(config)
     try:
         saved = Checkpoint.find(folder / CHECKPOINT)
         tokenizer = None if saved is None else Checkpoint.open(saved, config.registry).tokenizer

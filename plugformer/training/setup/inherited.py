@@ -1,33 +1,64 @@
 """What a fine-tuning or evaluation takes over from the run that trained its `pretrained=` model."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import merged
 from plugformer.composition.run import Train
 from plugformer.composition.spec import Tree
+from plugformer.identity.runs import dotted
+from plugformer.registry.contracts.data import ExampleData, Mixture, TextData, TokenData
 from plugformer.registry.contracts.importer import Pretrained
+from plugformer.registry.contracts.training import Task
 from plugformer.registry.entries import Entry
+from plugformer.registry.errors import ConfigError, InputError
 from plugformer.stored.runs import run_beside
+from plugformer.training.setup.inherited_data import as_stored, data_defaults
 
 
 def earlier_run(config: Config) -> Tree | None:
-    """The record of the run that trained the `pretrained=` model, unless the command names another task."""
-    if (record := run_beside(merged(config.layers).get("pretrained"))) is None or record.get("metric_names") == {}:
-        return None  # a run that only the harness scored has no task to hand on
-    return record if given_name(config, "task") in (None, record["run"]["task"]["name"]) else None
+    """The record of the run that trained the `pretrained=` model.
+
+    A run that only the harness scored has no task to hand on, so the run before it counts.
+    """
+    source, visited = merged(config.layers).get("pretrained"), []
+    while source not in visited and (record := run_beside(source)) is not None:
+        if record.get("metric_names") != {}:
+            return record
+        visited.append(source)
+        source = record["run"]["pretrained"]
+    return None
+
+
+def has_same_task(config: Config, record: Tree) -> bool:
+    return given_name(config, "task") in (None, record["run"]["task"]["name"])
 
 
 def inherited(config: Config) -> Config:
-    """The earlier run's task and data fill in for those that the command leaves out."""
+    """The earlier run's task and data fill in for what the command leaves out.
+
+    A run that resumes with pinned settings took over by the rules of its day, so its own record fills in.
+    """
     if (record := earlier_run(config)) is None:
         return config
-    defaults, data = {"task": inherited_task(record)}, record["run"]["data"]
-    if data is not None:
-        defaults["data"] = _data_defaults(config, data) if config.given("data") else data
-    return replace(config, experiment=merged([defaults, config.experiment]))
+    record = config.resumed or record
+    tasks, name = config.registry["task"], record["run"]["task"]["name"]
+    task, before = tasks.get(given_name(config, "task") or name), tasks.get(name)
+    defaults = {"task": inherited_task(record) if has_same_task(config, record) else _options_for(task, before, record)}
+    data = record["run"]["data"]
+    if (
+        task is not None
+        and "data" in task.needs
+        and data is not None
+        and (task is before or _suits(config, task, data))
+    ):
+        pinned, same_fields = (record["pinned_settings"] or {}).get("data", {}), _reads_alike(task, before)
+        given = given_options(config, "data")
+        defaults["data"] = data_defaults(data, pinned, given, config.registry["data"], same_fields)
+    return replace(config, experiment=merged([defaults, config.experiment]), taken_over=_as_overrides(config, defaults))
 
 
 def inherited_task(record: Tree) -> Tree:
@@ -36,10 +67,60 @@ def inherited_task(record: Tree) -> Tree:
     return {key: value for key, value in record["run"]["task"].items() if key not in pinned}
 
 
+def _options_for(task: Entry | None, before: Entry | None, record: Tree) -> Tree:
+    """A task that extends the earlier one, or that it extends, gets the options that the run chose and both have."""
+    if task is None or before is None or not (issubclass(task.cls, before.cls) or issubclass(before.cls, task.cls)):
+        return {}
+    usual = {key: as_stored(its.default) for key, its in before.options.items() if key in task.options}
+    chosen = {key: value for key, value in inherited_task(record).items() if usual.get(key, value) != value}
+    return {"name": task.name, **chosen}
+
+
+def _suits(config: Config, task: Entry, data: Tree) -> bool:
+    """A task keeps its own default data where the run's is of another sort, such as text in place of examples."""
+    own, theirs = (config.registry["data"].get(name or "") for name in (task.cls.default_data, data["name"]))
+    if own is None or theirs is None or issubclass(theirs.cls, Mixture) or given_name(config, "data"):
+        return True
+    sorts = [sort for sort in ((TextData, TokenData), (ExampleData,)) if issubclass(own.cls, sort)]
+    return any(issubclass(theirs.cls, sort) for sort in sorts)
+
+
+def _reads_alike(task: Entry, before: Entry | None) -> bool:
+    """Whether the earlier task's columns may mean something to this one. A text's column does not to a classifier."""
+    return before is None or task.cls.file_data in (before.cls.file_data, Task.file_data)
+
+
+def _as_overrides(config: Config, defaults: Tree) -> tuple[str, ...]:
+    """Those of the `defaults` that the command does not set, and that differ from a part's own."""
+    given = dotted(merged(config.layers))
+    usual: Tree = {}
+    for slot, options in defaults.items():
+        entry = config.registry[slot].get(str(given_name(config, slot) or options.get("name")))
+        usual |= {f"{slot}.{key}": as_stored(its.default) for key, its in (entry.options if entry else {}).items()}
+    taken = {key: value for key, value in dotted(defaults).items() if key not in given and value != usual.get(key)}
+    return tuple(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in taken.items())
+
+
+def taken_over_notes(config: Config) -> list[str]:
+    return [f"Taken over from {config.run.pretrained}: {' '.join(config.taken_over)}."] if config.taken_over else []
+
+
+@contextmanager
+def naming_what_is_taken_over(config: Config) -> Iterator[None]:
+    """An error may be about a setting that the user did not type, so say where that came from."""
+    try:
+        yield
+    except (ConfigError, InputError) as error:
+        config = inherited(config)
+        options = [key for key in (text.partition("=")[0] for text in config.taken_over) if key != "task"]
+        if not any(isinstance(error, InputError) or key in str(error) for key in options):
+            raise
+        raise type(error)(f"{error}\n{taken_over_notes(config)[0]} An override replaces any of these.") from None
+
+
 def earlier_length(config: Config, checkpoint: Pretrained | None) -> int | None:
     """The `train.length` that the `pretrained=` model was last trained at, if plugformer trained it."""
-    record = run_beside(merged(config.layers).get("pretrained"))
-    if record is not None and record.get("metric_names") != {}:
+    if (record := earlier_run(config)) is not None:
         return int(record["run"]["train"]["length"])
     return None if checkpoint is None else checkpoint.longest_trained or None
 
@@ -49,51 +130,10 @@ def length_for_same_examples(config: Config, data_hash: str) -> int | None:
 
     The usual length in a run with pinned settings was no such choice, but the default of its day.
     """
-    if (record := earlier_run(config)) is None or record["data_hash"] != data_hash:
+    if (record := earlier_run(config)) is None or not has_same_task(config, record) or record["data_hash"] != data_hash:
         return None
     length = int(record["run"]["train"]["length"])
     return None if record["pinned_settings"] and length == Train.length else length
-
-
-def _data_defaults(config: Config, data: Tree) -> Tree:
-    """Other files take over the reader and their format. Keys that name no files only adjust the run's own data."""
-    reader, given = config.registry["data"].get(data["name"]), given_options(config, "data")
-    if reader is None or given.get("name", data["name"]) != data["name"]:
-        return {"name": data["name"]}
-    if reader.required and not _names_files(given, reader.required):
-        return {key: value for key, value in data.items() if key not in _replaced(reader, given)}
-    return {"name": data["name"]} | {key: data[key] for key in reader.cls.format_options if key in data}
-
-
-def _names_files(given: Tree, required: Sequence[str]) -> bool:
-    """In a mixture, that is said by its sources."""
-    nested = [each for key in required if isinstance(given.get(key), dict) for each in given[key].values()]
-    if nested:
-        return any(isinstance(each, str) or {"name", "path"} & set(each or ()) for each in nested)
-    return any(key in given for key in required)
-
-
-def _replaced(reader: Entry, given: Tree) -> Sequence[str]:
-    """The run's options that the given ones rule out. Another split replaces every option of the old one."""
-    if not given.keys() & set(alternatives := reader.declares.alternatives):
-        return ()
-    return [
-        *alternatives,
-        *(key for key in reader.options if "validation" in alternatives and key.startswith("validation_")),
-    ]
-
-
-def dropped_options(config: Config) -> list[str]:
-    """Notes on how the earlier run read its files, where the same reader now reads others without being told so."""
-    record, now = earlier_run(config), config.run.data
-    if record is None or now is None or (before := record["run"]["data"] or {}).get("name") != now.name:
-        return []
-    options, given = config.registry["data"][now.name].options, given_options(config, "data")
-    return [
-        f"Warning: the model was trained with data.{key}={json.dumps(before[key])}, which is not taken over."
-        for key, value in now.to_data().items()
-        if key in options and key not in given and not key.startswith("validation") and before.get(key, value) != value
-    ]
 
 
 def harness_alone(config: Config) -> Config:

@@ -172,11 +172,11 @@ def test_a_partitioned_dataset_has_the_columns_in_its_folders_names():
     assert read("a", "text", "label") == [("b", "bad"), ("a", "very good")]
 
 
-def test_eval_reads_a_table_as_the_run_did_and_says_what_it_does_not_take_over():
+def test_eval_reads_a_table_as_the_run_did_and_says_so():
     pandas.DataFrame({"text": TEXTS, "body": TEXTS[::-1]}).to_csv("a.csv", index=False)
     run = trained("data=csv", "data.path=a.csv", "data.columns=[body]")
     notes = " ".join(plugformer.evaluate(f"pretrained={run.folder}", input="a.csv")["notes"])
-    assert "text from column text" in notes
-    assert 'trained with data.columns=["body"], which is not taken over' in notes
+    assert "text from column body" in notes
+    assert 'data.columns=["body"]' in notes
     adjusted = trained(f"pretrained={run.folder}", "data.validation=0.05").result["run"]["data"]
     assert adjusted == run.result["run"]["data"] | {"validation": 0.05}

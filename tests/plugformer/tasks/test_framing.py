@@ -167,8 +167,8 @@ def test_training_further_draws_new_batches_and_prints_its_settings(cli):
     cli("train", *T, "train.length=16", "train.steps=2", "out=0")
     for index in (1, 2):
         printed = cli("train", f"pretrained={index - 1}", "train.steps=2", "device=cpu", f"out={index}").err
-        assert ("train.length=64 (it had 16), train.lr=0.0001 (it had 0.01)" in printed) == (index == 1)
-        assert "train.length=64" in printed and "train.lr=0.0001" in printed
+        assert ("train.length=16, train.lr=0.0001 (it had 0.01)" in printed) == (index == 1)
+        assert "train.length=16" in printed and "train.lr=0.0001" in printed
     assert [result(index)["earlier_runs"] for index in "012"] == [0, 1, 2]
     # With a rate too small to matter, the same batches would give the same losses.
     cli("train", *T, "train.steps=2", "train.lr=1e-12", "out=a")
