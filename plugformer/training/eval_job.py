@@ -89,13 +89,9 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
 def _check_same_data(job: Job, record: Tree) -> None:
     """With no data named, the figure is taken for that of the run's own validation split."""
     before, run = record["run"], job.run
-    if (
-        run.data is None
-        or as_stored(run.task.to_data()) != before["task"]
-        or run.train.length != before["train"]["length"]
-    ):
-        return  # the hash may be of batches, which depend on these
-    if job.data_hash != record["data_hash"]:
+    # A source with no fingerprint is known by its batches, which also depend on the task's options and the length.
+    same_batches = (as_stored(run.task.to_data()), run.train.length) == (before["task"], before["train"]["length"])
+    if run.data is not None and same_batches and job.data_hash != record["data_hash"]:
         raise ConfigError(
             f"The data has changed since {run.pretrained} was trained, so this is not its validation split. Restore "
             f"it, or go to the folder that the run started in. To score the data as it is, add data={run.data.name}."
@@ -137,10 +133,7 @@ def _is_split(options: Tree) -> bool:
 
 
 def _reader(given: Tree, usual: str, trained_on: Tree) -> str:
-    """The `data=` for a command that gives none: the run's own for files like its own, or else by their suffix.
-
-    A table is scored as prose only by a model that learnt from prose.
-    """
+    """The `data=` for a command that gives none: the run's own for files like its own, or else by their suffix."""
     own: str | None = trained_on.get("name")
     if "sources" in given:
         return "mixture"
@@ -150,9 +143,7 @@ def _reader(given: Tree, usual: str, trained_on: Tree) -> str:
     same_suffix = suffix_of(path) == suffix_of(Path(str(trained_on.get("path"))))
     if own and "path" in trained_on and named == reader_by_name(trained_on) and (named or same_suffix):
         return own
-    if named == "csv" and (usual != "text" or own not in (None, "text", "pydoc", "tokens")):
-        return named
-    return named if named in ("jsonl", "parquet", "tokens") else usual
+    return named if named in ("csv", "jsonl", "parquet", "tokens") else usual
 
 
 def _only(config: Config, *keys: str) -> Config:

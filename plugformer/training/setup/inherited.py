@@ -55,9 +55,8 @@ def inherited(config: Config) -> Config:
         and data is not None
         and (task is before or _suits(config, task, data))
     ):
-        pinned, same_fields = (record["pinned_settings"] or {}).get("data", {}), _reads_alike(task, before)
-        given = given_options(config, "data")
-        defaults["data"] = data_defaults(data, pinned, given, config.registry["data"], same_fields)
+        given, same_fields = given_options(config, "data"), _reads_alike(task, before)
+        defaults["data"] = data_defaults(data, given, config.registry["data"], same_fields)
     return replace(config, experiment=merged([defaults, config.experiment]), taken_over=_as_overrides(config, defaults))
 
 

@@ -15,6 +15,9 @@ from plugformer.registry.contracts.data import Mixture
 from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError, InputError
 
+SPLITTING = ("validation", "as_is")
+"""The prefixes of the options that say what is held out, as opposed to how it is read."""
+
 
 @dataclass(frozen=True)
 class Source:
@@ -42,10 +45,10 @@ class Source:
         return theirs is not None and theirs.annotation == self.reader.options[option].annotation
 
 
-def data_defaults(before: Tree, pinned: Tree, given: Tree, readers: Shelf[Entry], same_fields: bool) -> Tree:
+def data_defaults(before: Tree, given: Tree, readers: Shelf[Entry], same_fields: bool) -> Tree:
     """What goes under the `given` keys. Keys that name no other files only adjust the data that the run had `before`.
 
-    Other files are read with its options, if the task wants the `same_fields` of them. `pinned` options stay behind.
+    Other files are read with its options, if the task wants the `same_fields` of them.
     """
     name = given.get("name", before["name"])
     if (reader := readers.get(str(name))) is None:
@@ -53,7 +56,7 @@ def data_defaults(before: Tree, pinned: Tree, given: Tree, readers: Shelf[Entry]
     if name == before["name"] and not _names_files(given, reader):
         return {key: value for key, value in before.items() if key not in _replaced(reader, given)}
     defaults: Tree = {"name": name}
-    earlier = list(_sources(_without(before, pinned), readers)) if same_fields else []
+    earlier = list(_sources(before, readers)) if same_fields else []
     for source in _sources(given | defaults, readers):
         options = _for_other_files(source, earlier)
         for key in reversed(source.key.split(".")[1:]):
@@ -123,8 +126,9 @@ def _for_other_files(source: Source, earlier: list[Source]) -> Tree:
             continue
         value, same_files = chosen[0].value(option), chosen[0].files == source.files
         agreed = all(other.value(option) == value for other in holders)
-        if option.startswith("validation"):  # a share suits any files, and validation files only their own
-            if agreed and value != 1 and (option == "validation" or same_files) and source.files:
+        if option.startswith(SPLITTING):
+            is_share = option == "validation"  # which suits any files, unless it leaves none for training
+            if agreed and source.files and (value != 1 if is_share else same_files):
                 taken[option] = value
         elif agreed and (same_files or _describes_format(source.reader, option, value)):
             taken[option] = value
@@ -145,11 +149,3 @@ def _describes_format(reader: Entry, option: str, value: Any) -> bool:
 
 def _is_file(value: Any) -> bool:
     return isinstance(value, str) and os.path.isfile(Path(value).expanduser())  # noqa: PTH113  (never raises)
-
-
-def _without(options: Tree, pinned: Tree) -> Tree:
-    return {
-        key: _without(value, pinned[key]) if key in pinned else value
-        for key, value in options.items()
-        if key not in pinned or isinstance(value, dict)
-    }

@@ -109,9 +109,10 @@ def test_other_files_keep_the_share_but_not_the_validation_files():
     options = scoring(file="b.txt").data.options
     assert (options["documents"], options["validation"]) == ("line", 1.0)
     assert training("data.path=b.txt", "data.validation_path=held.txt").data.options["validation"] is None
-    trained(*TEXT, "data.validation_path=held.txt", "out=run", "overwrite=true")
-    assert training("data.path=b.txt").data.options["validation_path"] is None
-    assert training("data.path=./a.txt").data.options["validation_path"] == "held.txt"
+    trained(*TEXT, "data.validation_path=held.txt", "data.as_is=true", "out=run", "overwrite=true")
+    other, same = (training(f"data.path={path}").data.options for path in ("b.txt", "./a.txt"))
+    assert (other["validation_path"], other["as_is"]) == (None, False)
+    assert (same["validation_path"], same["as_is"]) == ("held.txt", True)
 
 
 def test_a_mixtures_sources_hand_on_their_options_and_a_doubt_is_refused():
