@@ -86,7 +86,7 @@ def token_cache_key(cache_format: int, data: Data, tokenizer: Tokenizer, bos: bo
     reader, its_entry = entry_of("data", type(data), installed()), entry_of("tokenizer", type(tokenizer), installed())
     identity = Identity.of([(reader, {}), (its_entry, options)])
     parts = (cache_format, RESULTS_VERSION, identity, data.fingerprint(), tokenizer.choice, state, bos)
-    return _sha256(repr((*parts, tokenizer.trained_opening)))[:32]
+    return _sha256(repr((*parts, tokenizer.trained_opening, tokenizer.closes_documents)))[:32]
 
 
 def benchmark_digests(tasks: dict[str, Any], groups: dict[str, Any]) -> dict[str, str]:

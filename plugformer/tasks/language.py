@@ -58,7 +58,7 @@ class TextTask(Task):
         self.notes: list[str] = list(self.corpus.notes)
         if self.corpus.held_out.targets < 1:
             raise InputError(f"The data gives {len(self.corpus.held_out)} validation tokens. Use more text.")
-        if not isolate and self.corpus.boundary is None:
+        if not isolate and not self.corpus.has_documents:
             key = "documents" if isinstance(data, TextData) else "boundary"
             raise ConfigError(f"task.isolate=false would do nothing: the data is one stream. Set data.{key}.")
 
@@ -130,7 +130,7 @@ class TextTask(Task):
 
     def _documents(self, opens: Tensor) -> Batch:
         """Each token's document number, for document masking. `opens` is True where a document starts."""
-        return {"documents": opens.cumsum(1)} if self.isolate and self.corpus.boundary is not None else {}
+        return {"documents": opens.cumsum(1)} if self.isolate and self.corpus.has_documents else {}
 
 
 class LanguageModelling(TextTask):
@@ -185,7 +185,7 @@ class LanguageModelling(TextTask):
 
     def validation(self, size: int) -> Iterator[Batch]:
         stream = self.corpus.held_out
-        if not (self.whole_documents and self.isolate and self.corpus.boundary is not None):
+        if not (self.whole_documents and self.isolate and self.corpus.has_documents):
             yield from (self._next_token_batch(stream, *window) for window in self._consecutive_starts(size))
             return
         windows = self._document_aligned_windows(stream)
@@ -201,15 +201,17 @@ class LanguageModelling(TextTask):
         per_token = {"perplexity": perplexity(val_loss)}
         if not corpus.lossless or corpus.held_out_bytes is None:
             return per_token
-        unscored = "" if corpus.opening else self.tokenizer.text(corpus.held_out.ids[:1].tolist())
+        firsts = [] if corpus.opening else corpus.held_out.ids[sorted({0, *corpus.held_out.starts})].tolist()
+        unscored = sum(len(self.tokenizer.text([token]).encode()) for token in firsts)
         bits = val_loss * corpus.held_out.targets / math.log(2)
-        return {"bits_per_byte": bits / max(1, corpus.held_out_bytes - len(unscored.encode())), **per_token}
+        return {"bits_per_byte": bits / max(1, corpus.held_out_bytes - unscored), **per_token}
 
     def metric_identity(self, metric: str) -> MetricIdentity | None:
         if metric not in LanguageModelling.metric_names:
             return None
         unit = "byte" if metric == "bits_per_byte" else f"token of {tokens_digest(self.tokenizer)}"
-        return MetricIdentity("cross-entropy", self.corpus.held_out_hash, unit)
+        targets, without_eos = self.corpus.held_out_hash, self.corpus.has_documents and self.corpus.boundary is None
+        return MetricIdentity("cross-entropy", f"{targets} without EOS" if without_eos else targets, unit)
 
     def _document_aligned_windows(self, stream: TokenStream) -> Iterator[tuple[int, int]]:
         """Each window's start and number of inputs. Where it can, a window ends at the start of a document."""

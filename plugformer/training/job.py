@@ -8,6 +8,7 @@ from pathlib import Path
 
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.checkpoints.opening import open_pretrained
+from plugformer.checkpoints.untrained import refuse_untrained_tokens
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import derive, stream
 from plugformer.composition.config import Config
@@ -82,6 +83,8 @@ class Job:
         )
         task, data_hash, run = sized.task, sized.data_hash, replace(run, train=replace(run.train, length=sized.length))
         blueprint, outline = _plan(sized.with_room(model_config), checkpoint, task)
+        if checkpoint is not None and not run.train.steps and config.resumed is None:
+            refuse_untrained_tokens(blueprint.original, outline, run.task.name, run.pretrained)
         task = task.suited_to(outline)
         run = with_budget(run, task, outline)
         if run.train.extendable:
@@ -100,14 +103,7 @@ class Job:
     @property
     def notes(self) -> list[str]:
         """What the user should know about the data, such as how much of it was truncated."""
-        notes, checkpoint = [*self.task.notes, *(self.harness.notes if self.harness else ())], self.blueprint.checkpoint
-        notes += self.exposure.notes
-        added = 0 if checkpoint is None else self.blueprint.spec.vocab_size - self.blueprint.original.spec.vocab_size
-        if added > 0 and not self.run.train.steps:
-            notes.append(
-                f"Warning: this scores {added:,} token(s) that the model was never trained on, such as the EOS between "
-                "documents, so the figures are too poor. A model of a single stream is scored on one, with data=text."
-            )
+        notes = [*self.task.notes, *(self.harness.notes if self.harness else ()), *self.exposure.notes]
         if self.run.train.seconds is None:
             notes += length_notes(self.task, self.run, self.run.train.steps)
         return notes

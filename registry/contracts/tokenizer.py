@@ -80,6 +80,8 @@ class Tokenizer(ABC):
     """For the framework: the tokens that opened each text when plugformer trained its model. They are saved too."""
     trained_length: int | None = None
     """For the framework: the most tokens that its model was trained to read, if that is known. It is saved too."""
+    closes_documents = True
+    """For the framework: false while it serves to score a model that never learnt EOS. Documents then get none."""
     plain_turns = False
     """For the framework: true if its model learnt conversations in the fallback chat template. It is saved too."""
 

@@ -2,6 +2,7 @@
 
 A document's "opening" is what its tokenizer puts before a prompt (a BOS), or else EOS. Every document closes with EOS.
 Where EOS does both jobs, one token closes a document and opens the next. Text without documents gets the BOS alone.
+So do the documents on which a model is scored that never learnt EOS.
 """
 
 from array import array
@@ -89,8 +90,12 @@ class Corpus:
     opening: tuple[int, ...]
     """The tokens that start each document, or the whole stream."""
     boundary: int | None
-    """The token that closes each document; None in a single stream."""
+    """The token that closes each document; None in a single stream, and where documents get no EOS."""
     notes: list[str]
+
+    @property
+    def has_documents(self) -> bool:
+        return self.boundary is not None or max(len(self.training.starts), len(self.held_out.starts)) > 1
 
 
 def pack_split(
@@ -127,7 +132,10 @@ def pack_split(
     for passage in text:
         tokens = tokenizer.encode(passage.text)
         is_first = stats["size"] == 0
-        if passage.opens:
+        if passage.opens and not tokenizer.closes_documents:
+            opening = bos
+            stats["documents"] += 1
+        elif passage.opens:
             eos = [tokenizer.reserve("eos")]
             opening = bos or eos
             if not is_first and opening != eos:  # otherwise this opening also closes the previous document
@@ -137,7 +145,7 @@ def pack_split(
                 stats["closed"] += 1
         else:
             opening = bos if is_first else []
-        write(with_opening(opening, tokens), opens=bool(opening))
+        write(with_opening(opening, tokens), opens=bool(opening or (passage.opens and tokens)))
 
         text_hash.add(passage)
         stats["bytes"] += len(passage.text.encode())
@@ -145,7 +153,7 @@ def pack_split(
             stats["lossless"] = keeps_text(tokenizer, tokens, passage.text)
         if tokenizer.unknown_id is not None:
             stats["unknown"] += tokens.count(tokenizer.unknown_id)
-    if stats["documents"]:
+    if stats["documents"] and tokenizer.closes_documents:
         eos = [tokenizer.reserve("eos")]
         write(eos, opens=not bos or bos == eos)
     return stats | {"text_hash": text_hash.value()}

@@ -29,6 +29,7 @@ CACHED_ABOVE = 4_000_000
 MAX_FITTED_CHARACTERS = 32_000_000
 """A vocabulary is learnt from about this many characters at most, which bounds the memory that learning takes."""
 FILES = ("training", "training-starts", "held_out", "held_out-starts")
+NO_EOS = "The model never learnt EOS, so the documents are scored without it."
 
 
 def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True) -> Corpus:
@@ -102,9 +103,11 @@ def _corpus(metadata: Tree, arrays: list[Any], data: TextData, tokenizer: Tokeni
     training, held_out = metadata["splits"]
     if not (tokenizer.learns_vocabulary and training["size"]):  # a run may choose a small vocabulary for its own text
         check_readable(held_out["unknown"], held_out["size"])
-    boundary = tokenizer.reserve("eos") if training["documents"] or held_out["documents"] else None
+    documents = training["documents"] or held_out["documents"]
+    boundary = tokenizer.reserve("eos") if documents and tokenizer.closes_documents else None
     opening = tuple(metadata["bos"] or ([] if boundary is None else [boundary]))
-    unscored = 0 if opening == (boundary,) else len(opening)
+    unscored = 0 if opening == (boundary,) else max(1, len(opening))  # with no opening, nothing predicts the first
+    left_out = [NO_EOS] if documents and boundary is None else []
     return Corpus(
         training=TokenStream(arrays[0], arrays[1], unscored),
         held_out=TokenStream(arrays[2], arrays[3], unscored),
@@ -113,7 +116,7 @@ def _corpus(metadata: Tree, arrays: list[Any], data: TextData, tokenizer: Tokeni
         lossless=held_out["lossless"] and not held_out["unknown"],
         opening=opening,
         boundary=boundary,
-        notes=[*_notes(training, held_out, data), *metadata["notes"]],
+        notes=[*_notes(training, held_out, data), *left_out, *metadata["notes"]],
     )
 
 

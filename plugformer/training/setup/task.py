@@ -3,6 +3,7 @@
 from itertools import chain
 from typing import Any
 
+from plugformer.checkpoints.untrained import learnt_eos
 from plugformer.components.seeds import stream
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import merged
@@ -25,6 +26,8 @@ def tokenizer_for(config: Config, run: RunSpec, checkpoint: Pretrained | None) -
     if checkpoint is not None and checkpoint.tokenizer is not None:
         if config.given("tokenizer") and run.tokenizer != checkpoint.tokenizer.choice:
             raise ConfigError(f"tokenizer={run.tokenizer.name}: a pretrained model keeps its own. Leave it out.")
+        if not run.train.steps and config.resumed is None:
+            checkpoint.tokenizer.closes_documents = learnt_eos(checkpoint, checkpoint.tokenizer)
         return checkpoint.tokenizer
     if not config.given("tokenizer") and _is_tokenised(run.data, config.registry):
         return _bare_ids(config, checkpoint)

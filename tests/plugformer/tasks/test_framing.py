@@ -12,7 +12,7 @@ import transformers
 import plugformer
 from plugformer.data.corpora import text_corpus
 from support.peers import byte_tokenizer, tiny
-from support.runs import job, prose, result, write
+from support.runs import job, result, write
 
 BOS, EOS = 0, 2
 T = ("dim=32", "depth=1", "heads=2", "train.lr=1e-2", "device=cpu")
@@ -177,19 +177,9 @@ def test_training_further_draws_new_batches_and_prints_its_settings(cli):
     assert len({round(result(name)["curve"][0][1], 4) for name in "abc"}) == 3
 
 
-def test_a_second_eos_and_an_untrained_one_are_warned_of(cli):
+def test_a_second_eos_is_warned_of(cli):
     llama()
     assert "2 document(s) end in EOS already" in " ".join(scored(cli, "llama", "--input", rows(["a</s>"] * 2))["notes"])
-    cli(
-        "train",
-        *T,
-        "data=text",
-        f"data.path={write('book.txt', prose(200, vocabulary='ab ba a b'))}",
-        "train.steps=1",
-        "out=run",
-    )
-    assert "1 token(s) that the model was never" in " ".join(scored(cli, "run", "--input", rows(["ab"]))["notes"])
-    assert "Warning" not in " ".join(scored(cli, "run")["notes"])
 
 
 def test_an_older_checkpoint_of_a_hub_model_goes_by_its_run_or_admits_a_guess(cli, caplog):
