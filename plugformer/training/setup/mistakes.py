@@ -1,9 +1,11 @@
 """Refusing a run whose weights would not be updated as its settings say."""
 
+from plugformer.analysis.flop_check import doubts_about_flops
 from plugformer.blueprint import Blueprint
 from plugformer.composition.parametrize import refuse_unset_base
 from plugformer.identity.plugins import plugins_used
 from plugformer.registry.errors import ConfigError
+from plugformer.training.checks import uses_plugin_parts
 from plugformer.training.job import Job
 from plugformer.training.optimisation.optimisation import create_optimizers
 from plugformer.training.optimisation.parameters import check_coverage, freeze
@@ -11,7 +13,7 @@ from plugformer.verify.bare_matrices import lopsided_matrices, refuse_transposed
 
 
 def refuse_wrong_recipe(job: Job) -> None:
-    """Settings that would silently do nothing: muP without a base, and a budget that is spent within the warm-up."""
+    """Refuse muP without a base, a budget that is spent within the warm-up, and one of FLOPs that are miscounted."""
     train, blueprint = job.run.train, job.blueprint
     if not job.checks_updates:
         return
@@ -22,6 +24,11 @@ def refuse_wrong_recipe(job: Job) -> None:
             f"train.{train.budget[0]}={train.budget[1]:g} gives {train.steps:,} steps, all within train.warmup="
             f"{train.warmup}, so the learning rate would never reach its peak. Lower train.warmup, or leave it out."
         )
+    if train.flops is not None and uses_plugin_parts(job):
+        try:
+            list(doubts_about_flops(blueprint, train.length))
+        except ConfigError as error:
+            raise ConfigError(f"train.flops cannot be used with this model: {error}") from None
 
 
 def refuse_wrong_updates(job: Job) -> None:

@@ -195,3 +195,20 @@ def test_a_budget_that_ends_within_the_warm_up_is_refused(workplace):
         plugformer.train(
             *TINY, "task=copy", "train.length=8", "train.batch_size=2", "train.tokens=32", "train.warmup=2"
         )
+
+
+def test_a_budget_of_flops_that_a_part_miscounts_is_refused(registry, workplace):
+    class Twice(plugformer.FeedForward):
+        def __init__(self, dim: int):
+            super().__init__()
+            self.layer = plugformer.Linear(dim, dim)
+
+        def forward(self, x, context):
+            return self.layer(self.layer(x))
+
+    plugformer.register("feedforward", "twice", Twice)
+    run = *TINY, "task=copy", "task.examples=2", "train.length=8", "feedforward=twice", "train.flops=1e6", "out=a"
+    with pytest.raises(plugformer.ConfigError, match="flop_counter measures"):
+        plugformer.train(*run)
+    Twice.extra_flops = 2 * 16 * 16
+    assert plugformer.train(*run, quiet=True).result["status"] == "completed"
