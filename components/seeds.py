@@ -42,9 +42,9 @@ class HostStates(NamedTuple):
 
     @classmethod
     def now(cls) -> "HostStates":
-        of_numpy = np.random.get_state(legacy=False)
+        of_numpy: Any = np.random.get_state(legacy=False)
         if of_numpy["bit_generator"] == "MT19937":  # NumPy takes a list back twenty times as fast as an array
-            of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()  # type: ignore[typeddict-item]
+            of_numpy["state"]["key"] = of_numpy["state"]["key"].tolist()
         return cls(torch.get_rng_state(), random.getstate(), of_numpy)
 
     def restore(self) -> None:

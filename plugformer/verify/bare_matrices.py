@@ -52,7 +52,7 @@ class _Matmuls(DispatchMode):
     """Follows matrices by their storage, through views and elementwise operators, into matmuls."""
 
     def __init__(self, matrices: dict[str, nn.Parameter]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.matrices = matrices
         self.names = {_address(matrix): name for name, matrix in matrices.items()}
         self.derived: list[Tensor] = []
