@@ -33,7 +33,7 @@ from plugformer.training.setup.splits import Splits
 
 if sys.argv[1] == "unchecked":  # allow_overlap=true would still search the data, for the checkpoint's sketch
     Splits._guarded = lambda self, name, data: data
-print(*Job.prepare(configure(sys.argv[2:])).notes, sep="\\n", file=sys.stderr)
+Job.prepare(configure(sys.argv[2:]))
 """
 
 

@@ -6,6 +6,7 @@ import struct
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate, chain, product
 from pathlib import Path
@@ -28,6 +29,7 @@ from plugformer.data.corpora.shingles import (
 )
 from plugformer.data.corpora.text_corpus import CACHED_ABOVE, cache_folder
 from plugformer.data.corpora.token_corpus import chunks_of
+from plugformer.data.readers.splits import Passages
 from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.identity.sketch import EVERY_HASH, Sketch, union
 from plugformer.registry.contracts.data import Data, Passage, TextData, TokenData, passages
@@ -39,6 +41,8 @@ FORMAT = 1
 """Part of a cache entry's key. Raise it with any change to what counts as a repeat."""
 LEAST_LEFT = 0.05
 """A source that keeps less than this share of its training split is refused."""
+SPARSE_ABOVE = 16_000_000
+"""Up to this size, one shingle in eight of a large source is compared. Beyond it, only those that are `SAMPLED` are."""
 TRAINING, HELD_OUT = 0, 1
 SPOOLED = struct.Struct("q?")
 """What comes before each passage in a temporary file: its size, and whether it opens a document."""
@@ -58,13 +62,12 @@ class Source:
     def fingerprint(self) -> str | None:
         return self.data.fingerprint()
 
-    @property
-    def is_large(self) -> bool:
-        """This reads only the start of a large text."""
+    def is_larger_than(self, most: int) -> bool:
+        """In characters or tokens. This reads only the start of a large text."""
         if not self.is_text:
-            return sum(map(len, self.splits)) > CACHED_ABOVE
+            return sum(map(len, self.splits)) > most
         sizes_so_far = accumulate(len(passage.text) for passage in chain(*map(passages, self.splits)))
-        return any(size > CACHED_ABOVE for size in sizes_so_far)
+        return any(size > most for size in sizes_so_far)
 
     @property
     def unit(self) -> str:
@@ -134,7 +137,7 @@ class TextGuard:
 
     @property
     def is_large(self) -> bool:
-        return self.was_read and any(source.is_large for source in self.sources.values())
+        return self.was_read and any(source.is_larger_than(CACHED_ABOVE) for source in self.sources.values())
 
     def held_out(self, like: Iterable[Sketch]) -> Iterator[tuple[str, Sketch]]:
         """Sketches of each source's validation split, in the units of `like`."""
@@ -166,10 +169,13 @@ class TextGuard:
 
     def _splits(self, name: str) -> tuple[Any, Any]:
         spans, source = self._left_out(name), self.sources[name]
-        if spans is None:
-            return source.splits
-        without = text_without if source.is_text else TokensWithout
-        return without(source.splits[TRAINING], spans), source.splits[HELD_OUT]
+        training, held_out = source.splits
+        if spans is not None:
+            training = (text_without if source.is_text else TokensWithout)(training, spans)
+        if self.trains and isinstance(training, Passages):  # the search counted them, which saves the tokenizer a pass
+            found = self._repeats[name]
+            training = replace(training, characters=found.size - (0 if spans is None else found.count))
+        return training, held_out
 
     def _omission_hash(self, name: str) -> str:
         return "" if (spans := self._left_out(name)) is None else hashlib.sha256(spans.tobytes()).hexdigest()[:16]
@@ -201,14 +207,16 @@ class TextGuard:
             return cached
         if not self.is_large:
             return self._search(EVERY_HASH)
+        is_huge = any(source.is_larger_than(SPARSE_ABOVE) for source in self.sources.values())
+        limit = SAMPLED if is_huge else EVERY_HASH // 8
         if entry is None:
-            return self._search(SAMPLED)
+            return self._search(limit)
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_name(".lock")):  # the other ranks and jobs wait, and then find it done
             if (found := _from_cache(entry)) is None:
                 for source in self.sources.values():
                     source.spool_held_out(entry.parent)
-                _to_cache(entry, found := self._search(SAMPLED))
+                _to_cache(entry, found := self._search(limit))
         return found
 
     def _search(self, limit: int) -> dict[str, Repeats]:

@@ -20,6 +20,7 @@ LONG_PASSAGE, LONG_DOCUMENT = 128, 24
 MOST_SHINGLES = 1 << 24
 """Bounds the memory. With more in the validation data, fewer are sampled, and only longer repeats are sure to show."""
 FEWEST_SHINGLES = 16
+FILTER_BITS = 27
 DOCUMENTS = " documents"
 """What is added to a unit, for a sketch of short documents in place of shingles."""
 
@@ -56,21 +57,23 @@ class HashSet:
 
     def find(self, hashes: Any) -> tuple[Any, Any]:
         """The indices of those that it holds, and where it holds them. Add no more after this."""
-        likely = np.flatnonzero(self._filter.take(_low_bits(hashes, len(self._filter))))
+        likely = np.flatnonzero(self._filter.take(_bits(hashes, 0, len(self._filter))))
+        likely = likely[self._filter.take(_bits(hashes[likely], 1, len(self._filter)))]
         places = np.minimum(self.hashes.searchsorted(hashes[likely]), self._size - 1)
         held = self.hashes[places] == hashes[likely]
         return likely[held], places[held]
 
     @cached_property
     def _filter(self) -> Any:
-        """Which low bits its hashes have. This spares most lookups the binary search, which is ten times slower."""
-        table = np.zeros(1 << min(27, 4 + len(self.hashes).bit_length()), bool)
-        table[_low_bits(self.hashes, len(table))] = True
+        """A Bloom filter. It spares most lookups the binary search, which is ten times slower."""
+        table = np.zeros(1 << min(FILTER_BITS, 4 + len(self.hashes).bit_length()), bool)
+        for group in (0, 1):
+            table[_bits(self.hashes, group, len(table))] = True
         return table
 
 
-def _low_bits(hashes: Any, values: int) -> Any:
-    return (hashes & (values - 1)).view(np.int64)
+def _bits(hashes: Any, group: int, values: int) -> Any:
+    return (hashes >> group * FILTER_BITS & (values - 1)).view(np.int64)
 
 
 def _samples(unit: str, limit: int) -> list[HashSet]:
@@ -146,8 +149,10 @@ class ValidationIndex:
         spans = [np.empty((0, 2), np.int64)]
         for block in blocks:
             for kind, (where, hashes) in enumerate([block.shingles(limit), block.short_documents()]):
+                if not len(hashes):
+                    continue
                 found, places = self.sets[kind].find(hashes)
-                rest[kind].add(np.delete(hashes, found))
+                rest[kind].add(np.delete(hashes, found) if len(found) else hashes)
                 if not len(found):
                     continue
                 around = where[found] if kind else _passages_around(block, where, found)

@@ -6,10 +6,12 @@ not change.
 """
 
 import hashlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,12 +24,14 @@ SHINGLE = 48
 """The bytes in a shingle: about ten words, or 24 subword tokens."""
 SHORT_DOCUMENT = 512
 """A document of up to so many bytes is also hashed whole, since a sample of shingles could miss it."""
-RANK_BITS = 5
+RANK_BITS = 6
 SAMPLED = 2 ** (64 - RANK_BITS) - 1
-"""A limit that keeps one shingle in 32. A hash starts with a rank that its first eight bytes decide, so these shingles
+"""A limit that keeps one shingle in 64. A hash starts with a rank that its first eight bytes decide, so these shingles
 are found without hashing the others, and at the same places in every copy of a text."""
-BLOCK, MARGIN = 1 << 17, 1 << 11
+BLOCK, MARGIN = 1 << 18, 1 << 11
 """A split is hashed a block at a time. Each runs `MARGIN` into the next, so that nothing is lost at the cut."""
+PIECE = 1 << 15
+WHITE_SPACE = bytes(range(ord(" ") + 1))
 MULTIPLIERS = np.frombuffer(hashlib.shake_128(b"shingles").digest(SHINGLE + 8), "<u8") | 1
 
 
@@ -46,17 +50,19 @@ class Block:
         step = self.symbols.itemsize
         if (count := len(self.symbols) - SHINGLE // step + 1) < 1:
             return np.empty(0, np.int64), np.empty(0, np.uint64)
-        ranks = np.ndarray(count, "<u8", self.symbols, strides=(step,)) * MULTIPLIERS[0]
-        at = np.flatnonzero(ranks <= (limit | SAMPLED))
+        ranks, below_rank = _ranks(self.symbols)[:count], 64 - 8 * step
+        at = np.flatnonzero(ranks <= (limit | SAMPLED) >> below_rank)
         words = np.ndarray(count, f"V{SHINGLE}", self.symbols, strides=(step,))[at].view("<u8")
         words ^= words >> 32  # a product carries bits upwards only, so the high bytes would count for too little
-        hashes = (ranks[at] >> (64 - RANK_BITS) << (64 - RANK_BITS)) | (
-            words.reshape(-1, SHINGLE // 8) @ MULTIPLIERS[1:] >> RANK_BITS
-        )
+        hashes = np.einsum("ij,j", words.reshape(-1, SHINGLE // 8), MULTIPLIERS[1:]) >> RANK_BITS
+        if limit > SAMPLED:  # otherwise every rank is 0
+            hashes |= ranks[at].astype(np.uint64) << below_rank & ~np.uint64(SAMPLED)
         return (at, hashes) if limit & SAMPLED == SAMPLED else (at[hashes <= limit], hashes[hashes <= limit])
 
     def short_documents(self) -> tuple[Any, Any]:
         """The [documents, 2] spans of the symbols of those that lie in the block, and their hashes."""
+        if len(self.starts) < 2:
+            return np.empty((0, 2), np.int64), np.empty(0, np.uint64)
         spans = np.stack([self.starts[:-1], self.starts[1:]], 1)
         sizes = (spans[:, 1] - spans[:, 0] - self.separator) * self.symbols.itemsize
         spans = spans[(sizes > 0) & (sizes <= SHORT_DOCUMENT)]
@@ -65,58 +71,96 @@ class Block:
         return spans, np.frombuffer(b"".join(digests), "<u8")
 
 
+def _ranks(symbols: Any) -> Any:
+    """A hash of the eight bytes from each place on. It is no wider than a symbol, which makes it fast."""
+    span = 1
+    while span * symbols.itemsize < 8:
+        mixed = symbols[:-span] * symbols.dtype.type(int(MULTIPLIERS[span]) % 256**symbols.itemsize)
+        mixed += symbols[span:]
+        symbols, span = mixed, 2 * span
+    return symbols
+
+
+class _Piece(NamedTuple):
+    """A stretch of a text, with how many symbols and how many characters come before it."""
+
+    symbols_before: int
+    position: int
+    text: str
+
+
 def text_blocks(text: Iterable[Passage]) -> Iterator[Block]:
-    waiting, first, has_documents = bytearray(), 0, False
+    symbols, first, position, has_documents = bytearray(), 0, 0, False
+    pieces: list[_Piece] = []
     starts: list[int] = []
+
+    def block() -> Block:
+        positions = partial(_text_positions, [*pieces, _Piece(first + len(symbols), position, "")], first)
+        return Block(np.frombuffer(symbols, np.uint8), np.array(starts, np.int64) - first, positions)
+
     for passage in text:
         if passage.opens:
-            starts.append(len(waiting))
+            starts.append(first + len(symbols))
             has_documents = True
-        for piece in range(0, len(passage.text), BLOCK):
-            waiting += passage.text[piece : piece + BLOCK].encode(errors="surrogatepass")
-            while len(waiting) >= BLOCK + MARGIN:
-                utf8 = np.frombuffer(waiting[: BLOCK + MARGIN], np.uint8)
-                yield _text_block(utf8, starts, first)
-                first += BLOCK - int(np.count_nonzero(_continues(utf8[:BLOCK])))
-                del waiting[:BLOCK]
-                starts = [start - BLOCK for start in starts if start >= BLOCK]
-    yield _text_block(np.frombuffer(waiting, np.uint8), [*starts, len(waiting)] if has_documents else [], first)
+        for cut in range(0, len(passage.text), PIECE):
+            piece = passage.text[cut : cut + PIECE]
+            if visible := _without_white_space(piece.encode(errors="surrogatepass")):
+                pieces.append(_Piece(first + len(symbols), position, piece))
+                symbols += visible
+            position += len(piece)
+            if len(symbols) >= BLOCK + MARGIN:
+                yield block()
+                first, symbols = first + len(symbols) - MARGIN, symbols[-MARGIN:]
+                del pieces[: bisect_right(pieces, first, key=itemgetter(0)) - 1], starts[: bisect_left(starts, first)]
+    if has_documents:
+        starts.append(first + len(symbols))
+    yield block()
 
 
-def _text_block(utf8: Any, starts: list[int], first: int) -> Block:
-    visible = np.flatnonzero(utf8 > ord(" "))
-
-    def positions(indices: Any) -> Any:
-        offsets = np.full(indices.shape, len(utf8))
-        offsets[indices < len(visible)] = visible[indices[indices < len(visible)]]
-        return first + offsets - np.flatnonzero(_continues(utf8)).searchsorted(offsets)
-
-    return Block(utf8.take(visible), visible.searchsorted(starts), positions)
+def _without_white_space(utf8: bytes) -> bytes | memoryview:
+    if len(utf8) < 2048:  # NumPy is twice as fast, but slow to start
+        return utf8.translate(None, WHITE_SPACE)
+    array = np.frombuffer(utf8, np.uint8)
+    return array.compress(array > ord(" ")).data
 
 
-def _continues(utf8: Any) -> Any:
-    """Which bytes are not the first of a character: 0x80 to 0xbf."""
-    return utf8.view(np.int8) < -64
+def _text_positions(pieces: list[_Piece], first: int, indices: Any) -> Any:
+    """Few pieces hold a repeat, so only those are looked at again. White space goes with the symbol before it."""
+    found, offsets = [], {}
+    for index in (indices.ravel() + first).tolist():
+        symbols_before, position, text = pieces[bisect_right(pieces, index, key=itemgetter(0)) - 1]
+        if index > symbols_before:
+            if position not in offsets:
+                offsets[position] = _character_offsets(text)
+            position += offsets[position][index - symbols_before]
+        found.append(position)
+    return np.array(found, np.int64).reshape(indices.shape)
+
+
+def _character_offsets(text: str) -> Any:
+    """For each symbol of a text, how many characters start before it."""
+    utf8 = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8)
+    visible, continuing = np.flatnonzero(utf8 > ord(" ")), utf8 & 0xC0 == 0x80
+    return visible - np.flatnonzero(continuing).searchsorted(visible)
 
 
 def token_blocks(chunks: Iterable[Any], boundary: int | None, unit: str) -> Iterator[Block]:
     """`chunks` are arrays of ids, of any sizes."""
-    waiting, size, first = [np.empty(0, np.int64)], 0, 0
+    waiting, size, first = [np.empty(0, np.uint8)], 0, 0
     for chunk in chunks:
         waiting.append(chunk)
         size += len(chunk)
-        while size >= BLOCK + MARGIN:
-            ids = np.concatenate(waiting, dtype=np.int64, casting="unsafe")
-            yield _token_block(ids[: BLOCK + MARGIN], boundary, unit, first, is_last=False)
-            waiting, size, first = [ids[BLOCK:]], size - BLOCK, first + BLOCK
-    yield _token_block(np.concatenate(waiting, dtype=np.int64, casting="unsafe"), boundary, unit, first, is_last=True)
+        if size >= BLOCK + MARGIN:
+            yield _token_block(ids := np.concatenate(waiting), boundary, unit, first, is_last=False)
+            waiting, size, first = [ids[-MARGIN:]], MARGIN, first + size - MARGIN
+    yield _token_block(np.concatenate(waiting), boundary, unit, first, is_last=True)
 
 
 def _token_block(ids: Any, boundary: int | None, unit: str, first: int, is_last: bool) -> Block:
     starts = np.empty(0, np.int64)
     if boundary is not None:
         starts = np.flatnonzero(np.concatenate([[first == 0], ids == boundary, [is_last]]))
-    return Block(ids.astype(unit), starts, partial(_token_positions, first, len(ids)), separator=1)
+    return Block(ids.astype(unit, copy=False), starts, partial(_token_positions, first, len(ids)), separator=1)
 
 
 def _token_positions(first: int, size: int, indices: Any) -> Any:
@@ -126,7 +170,7 @@ def _token_positions(first: int, size: int, indices: Any) -> Any:
 def encoded_blocks(text: Iterable[Passage], tokenizer: Tokenizer, unit: str) -> Iterator[Block]:
     """Text as a token file would hold it."""
     boundary = -1 if (eos := tokenizer.special("eos")) is None else eos
-    chunks = (np.array([boundary] * passage.opens + tokenizer.encode(passage.text)) for passage in text)
+    chunks = (np.array([boundary] * passage.opens + tokenizer.encode(passage.text), np.int64) for passage in text)
     return token_blocks(chunks, boundary, unit)
 
 

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from plugformer.composition.spec import Tree
 from plugformer.data.corpora.packing import POSITION, Corpus, TokenStream, pack_split
-from plugformer.data.readers.splits import FileData
+from plugformer.data.readers.splits import FileData, Passages
 from plugformer.data.tokenizers import check_readable
 from plugformer.identity.data import token_cache_key
 from plugformer.registry.contracts.data import Passage, TextData, passages
@@ -132,7 +132,7 @@ def _notes(training: Tree, held_out: Tree, data: TextData) -> Iterator[str]:
             f"Warning: {closed:,} document(s) end in EOS already. Each is closed with another, which is scored too. "
             "Take it out of the text, unless it ends a turn there."
         )
-    if isinstance(data, FileData) and len(data.sides) == 1:
+    if isinstance(data, FileData) and len(data.sides) == 1 and not data.omission_hash():
         share = held_out["bytes"] / max(1, training["bytes"] + held_out["bytes"])
         if not data.validation / 2 <= share <= 2 * data.validation:
             yield (
@@ -159,7 +159,8 @@ def fit_to_sample(tokenizer: Tokenizer, training: Iterable[Passage], held_out: I
 
     The other passages are passed with the held-out ones, so that a character tokenizer still meets every character.
     """
-    stride = max(1, math.ceil(sum(len(passage.text) for passage in training) / MAX_FITTED_CHARACTERS))
+    counted = training.characters if isinstance(training, Passages) else None
+    stride = max(1, math.ceil((counted or sum(len(passage.text) for passage in training)) / MAX_FITTED_CHARACTERS))
 
     def sample(chosen: bool) -> Iterator[str]:
         return (passage.text for index, passage in enumerate(training) if (index % stride == 0) == chosen)

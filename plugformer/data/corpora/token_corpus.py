@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from plugformer.data.corpora.packing import Corpus, PretokenisedStream, TokenStream
+from plugformer.data.readers.token_files import Shards
 from plugformer.identity.data import token_ids_digest
 from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -47,6 +48,8 @@ def require_fixed_vocabulary(tokenizer: Tokenizer) -> None:
 
 
 def chunks_of(ids: Any) -> Iterator[Any]:
+    if isinstance(ids, Shards):
+        return ids.chunks(CHUNK)
     return (np.asarray(ids[first : first + CHUNK]) for first in range(0, len(ids), CHUNK))
 
 

@@ -173,6 +173,8 @@ class Passages:
     """An iterable that reads its passages again on each pass, so that a corpus need not fit in memory."""
 
     read: Callable[[], Iterator[Passage]]
+    characters: int | None = None
+    """How many it holds, if they have been counted."""
 
     def __iter__(self) -> Iterator[Passage]:
         return self.read()

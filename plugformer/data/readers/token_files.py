@@ -1,7 +1,7 @@
 """Pre-tokenised data: the token files of nanoGPT and llm.c, and NumPy arrays."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -69,6 +69,11 @@ class Shards:
         last = int(self.starts.searchsorted(stop))
         pairs = zip(self.shards[first:last], self.starts[first:last].tolist(), strict=False)
         return Shards([shard.part(start - begins, stop - begins) for shard, begins in pairs])
+
+    def chunks(self, size: int) -> Iterator[Any]:
+        """All the ids in order, in the types that the files have, which is faster than slicing."""
+        for shard in self.shards:
+            yield from (shard.part(first, first + size).read() for first in range(0, shard.size, size))
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

@@ -21,13 +21,16 @@ IDS = np.random.default_rng(0).integers(1, 1000, 20_000).astype("u2")
 TOKENS = ("data=tokens", "vocab_size=1000")
 
 
-@pytest.fixture(params=["small", "large"])
+@pytest.fixture(params=["small", "large", "huge"])
 def any_size(request, monkeypatch):
     """A large corpus is sampled, cached and read in many blocks. Here the limits are scaled down to make one."""
-    if request.param == "large":
+    if request.param == "huge":
+        monkeypatch.setattr(overlap, "SPARSE_ABOVE", 1000)
+    if request.param != "small":
         for module in (overlap, text_corpus):
             monkeypatch.setattr(module, "CACHED_ABOVE", 1000)
         monkeypatch.setattr(shingles, "BLOCK", 3000)
+        monkeypatch.setattr(shingles, "PIECE", 700)
     return request.param
 
 
@@ -162,7 +165,7 @@ def test_held_out_tokens_are_cut_out_of_a_token_file(any_size):
     np.concatenate([IDS[:5000], IDS[18_500:19_500], IDS[5000:18_000]]).tofile("a.bin"), IDS[18_000:].tofile("b.bin")
     task = job(*TOKENS, "data.path=a.bin", "data.validation_path=b.bin").task
     ids = task.corpus.training.ids[:]
-    spare = 0 if any_size == "small" else 200
+    spare = 0 if any_size == "small" else 400
     assert 18_000 - 2 * spare <= len(ids) <= 18_000
     assert (ids[: 5000 - spare] == IDS[: 5000 - spare]).all() and (
         ids[spare - 13_000 :] == IDS[5000 + spare : 18_000]
