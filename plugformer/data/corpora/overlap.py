@@ -30,10 +30,13 @@ from plugformer.data.corpora.shingles import (
 from plugformer.data.corpora.text_corpus import CACHED_ABOVE, cache_folder
 from plugformer.data.corpora.token_corpus import chunks_of
 from plugformer.data.readers.splits import Passages
+from plugformer.identity.code import RESULTS_VERSION
 from plugformer.identity.hashing import digest, tokens_digest
+from plugformer.identity.parts import Identity, entry_of
 from plugformer.identity.sketch import EVERY_HASH, Sketch, union
 from plugformer.registry.contracts.data import Data, Passage, TextData, TokenData, passages
 from plugformer.registry.contracts.tokenizer import Tokenizer
+from plugformer.registry.discovery import installed
 from plugformer.registry.errors import InputError
 from plugformer.utils.storage import naming, replacing
 
@@ -242,7 +245,9 @@ class TextGuard:
         fingerprints = {name: source.fingerprint for name, source in self.sources.items()}
         if None in fingerprints.values():
             return None
-        return cache_folder() / digest(FORMAT, fingerprints, tokens_digest(self._fixed_tokenizer())) / "overlap.npz"
+        readers = Identity.of((entry_of("data", type(s.data), installed()), {}) for s in self.sources.values())
+        key = digest(FORMAT, RESULTS_VERSION, fingerprints, readers, tokens_digest(self._fixed_tokenizer()))
+        return cache_folder() / key / "overlap.npz"
 
 
 def _to_cache(entry: Path, found: Mapping[str, Repeats]) -> None:
