@@ -22,8 +22,8 @@ from plugformer.training import checks, loop
 from plugformer.training.folder.claim import output_folder
 from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
+from plugformer.training.mistakes import refuse_wrong_recipe
 from plugformer.training.setup.budgets import length_notes
-from plugformer.training.setup.mistakes import refuse_wrong_recipe
 from plugformer.workflows.session import Terminal, isolated, refuse_hydra_keys, refuse_multirun
 
 

@@ -19,7 +19,7 @@ from plugformer.sweeps.running.resources import Demand
 from plugformer.training import checks
 from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
-from plugformer.training.setup.mistakes import refuse_wrong_recipe, refuse_wrong_updates
+from plugformer.training.mistakes import refuse_wrong_recipe, refuse_wrong_updates
 from plugformer.utils.storage import write_json
 
 LOCK_FILE = ".turn"
