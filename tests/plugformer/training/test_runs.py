@@ -55,7 +55,8 @@ def test_a_run_records_what_it_was(cli):
 
 
 def test_the_best_checkpoint_has_the_best_headline_metric(cli):
-    keys = ("task=lm", "data=text", "data.path=reviews.tsv", "train.length=8", "train.steps=8", "train.lr=0.03")
+    keys = ("task=lm", "data=text", "data.path=reviews.tsv", "data.as_is=true", "train.length=8", "train.steps=8")
+    keys += ("train.lr=0.03",)
     keys += (f"data.validation_path={write('unlike.txt', 'wxyz' * 20)}",)  # training makes this ever less likely
     cli("train", *TINY, *keys, "schedule=constant", "eval.every=1", "out=run")
     found = result("run")
@@ -251,7 +252,7 @@ def test_a_loss_that_is_not_finite_ends_the_run(cli):
 
 def test_no_steps_evaluates_alone_at_each_length():
     def metrics(folder, *overrides):
-        keys = ("data=text", "data.path=reviews.tsv", "train.steps=0")
+        keys = ("data=text", "data.path=reviews.tsv", "data.as_is=true", "train.steps=0")
         return train(job(*keys, *overrides), Path(folder))["metrics"]
 
     both = metrics("both", "train.length=8", "eval.lengths=[8,32]")
