@@ -20,9 +20,8 @@ from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import DRAWS_NOISE, ROWS, padded_and_packed
 from plugformer.conformance.subject import Subject
-from plugformer.identity.plugins import plugins_used
 from plugformer.registry.contracts.parts import IGNORED
-from plugformer.training.rehearsal import lost_state
+from plugformer.training.checks import lost_in_training
 from plugformer.verify.round_trip import check_round_trip
 
 
@@ -135,8 +134,7 @@ def saving(subject: Subject, length: int) -> None:
     if _ties(loaded) != _ties(subject.model):
         raise Violation(f"{_ties(subject.model)} were tied, and after loading {_ties(loaded)} are")
     subject.input_in_use = "a few steps of training"
-    has_plugins = plugins_used(subject.model.spec.choices(), subject.registry)
-    if has_plugins and (lost := lost_state(subject.create(), subject.registry)):  # as before a run
+    if lost := lost_in_training(subject.blueprint()):
         raise Violation(lost)
 
 

@@ -71,9 +71,13 @@ def probe_model(blueprint: Blueprint, hardware: Hardware, length: int, trains: b
     outline = blueprint.outline()
     if outline.causal and outline.head.predicts_tokens:
         _probe_predictions(blueprint, hardware, length, trains)
-    # This stays on the CPU, where two passes agree exactly.
-    if trains and has_plugin_parts(blueprint) and (lost := lost_state(_spare_model(blueprint), blueprint.registry)):
+    if trains and (lost := lost_in_training(blueprint)):
         raise ConfigError(f"it keeps state that saving would lose. {lost}. {KEEP_STATE} {CHECK_FURTHER}")
+
+
+def lost_in_training(blueprint: Blueprint) -> str | None:
+    """What a plugin's part would learn and not save. It is tried on the CPU, where two passes agree exactly."""
+    return lost_state(_spare_model(blueprint), blueprint.registry) if has_plugin_parts(blueprint) else None
 
 
 def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool) -> None:

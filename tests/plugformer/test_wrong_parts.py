@@ -181,6 +181,15 @@ def test_sound_parts_of_those_sorts_are_accepted(cli, registry, kind, cls, more)
     assert "val_loss" in cli("train", *RUN, f"{kind}=part", *more).out
 
 
+def test_a_parts_own_dropout_is_not_taken_for_lost_state(registry):
+    class Drops(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Tanh(), nn.Dropout(0.5))
+
+    plugformer.register("activation", "part", Drops)
+    assert next(check for check in checks("activation=part") if check.law.name == "saving").run() is None
+
+
 def test_state_that_acts_only_after_many_steps_fails_the_run_when_it_is_saved(cli, registry):
     plugformer.register("norm", "part", Counts)
     printed = cli("train", *RUN, "norm=part", "norm.start=5", "train.steps=6", "out=run", status=2).err
