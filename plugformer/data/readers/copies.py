@@ -9,6 +9,7 @@ from statistics import median
 from typing import Any
 from unicodedata import normalize
 
+from plugformer.registry.contents import file_digest
 from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import InputError
 
@@ -137,10 +138,7 @@ def _with_continuations(keys: list[bytes], conversations: list[Any]) -> list[byt
 
 def _input(field: str, value: Any) -> Any:
     if field == "image" and isinstance(value, str | Path):
-        try:
-            return hashlib.sha256(Path(value).read_bytes()).digest()
-        except (OSError, ValueError):  # the task says what is wrong with it
-            return value
+        return file_digest(Path(value)) or value  # the task says what is wrong with one that cannot be read
     if field == "messages" and isinstance(value, list):
         asked = [turn for turn in value if isinstance(turn, Mapping) and turn.get("role") != "assistant"]
         return [(turn.get("role"), turn.get("content")) for turn in asked] or value
