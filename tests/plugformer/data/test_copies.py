@@ -8,7 +8,7 @@ import torch
 import plugformer
 from plugformer.data.readers.copies import example_key, without_held_out
 from plugformer.registry.contracts.data import Example
-from support.runs import json_lines, write
+from support.runs import job, json_lines, table, write
 
 pytestmark = pytest.mark.usefixtures("workplace")
 LABELLED, MESSAGES = ("text", "label"), ("messages",)
@@ -137,3 +137,34 @@ def test_a_file_full_of_copies_does_not_pass_for_a_small_set(words, times):
     rows = [(f"review{n} " * words, n % 2) for n in range(40)]
     with pytest.raises(plugformer.InputError, match="Every training example is in the validation data"):
         without_held_out(examples(rows * 5), examples(rows[::-1] * times), LABELLED)
+
+
+ROWS = [(f"review {n}", "ab"[n % 2]) for n in range(50)]
+
+
+class Given(plugformer.ExampleData):
+    def __init__(self, *, start: int):
+        self.start = start
+
+    def examples(self, fields):
+        return examples(ROWS[:40]), examples(ROWS[self.start :])
+
+
+@pytest.mark.parametrize("source", ["csv", "folder", "plugin"])
+def test_a_run_keeps_a_given_validation_split_out_of_training(source):
+    plugformer.register("data", "given", Given)
+
+    def training_size(start, *more):
+        """The first 40 rows train, and those from `start` on validate."""
+        table("d/train.csv", ROWS[:40], ",")
+        table("d/Dev.csv", ROWS[start:], ",")
+        keys = {
+            "csv": ("data=csv", "data.path=d/train.csv", "data.validation_path=d/Dev.csv"),
+            "folder": ("data=csv", "data.path=d"),
+            "plugin": ("data=given", f"data.start={start}"),
+        }
+        return job("task=classify", *keys[source], *more).task.training_size
+
+    assert [training_size(40), training_size(37), training_size(0, "allow_overlap=true")] == [40, 37, 40]
+    with pytest.raises(plugformer.InputError, match="Every training example is in the validation data"):
+        training_size(0)
