@@ -132,3 +132,26 @@ def test_the_log_names_what_is_not_read():
     write("a.jsonl", "".join(f'{{"premise": "a", "hypothesis": "b", "label": {n}}}\n' for n in (-1, 0, 1) * 9))
     notes = " ".join(job("task=classify", "data=jsonl", "data.path=a.jsonl").notes)
     assert "Not read: hypothesis." in notes and "The label -1" in notes
+
+
+def test_empty_lines_that_may_put_aligned_files_out_of_step_are_refused():
+    def pairs(source, target, **options):
+        files = {"source": write("a.de", source), "target": write("a.en", target)}
+        _, held_out = plugformer.component("data", "pairs", **files, validation=1.0, **options).examples(("a", "b"))
+        return ["".join(example.values) for example in held_out]
+
+    gaps = "a\n\n\nb\nc\n", "A\nB\n\nC\n"
+    with pytest.raises(plugformer.InputError, match=r"a\.de, line 2, and a\.en, line 3, are empty"):
+        pairs(*gaps)
+    assert pairs(*gaps, as_is=True) == pairs("a\n\nb\n\nc\n", "A\nB\nC\n") == ["aA", "bB", "cC"]
+
+
+def test_ids_that_are_wider_than_the_given_dtype_are_refused_even_after_padding():
+    np.concatenate([np.zeros(5000), np.arange(50_000) % 999]).astype("<u4").tofile("a.bin")
+
+    def count(**options):
+        return sum(map(len, plugformer.component("data", "tokens", path="a.bin", **options).tokens()))
+
+    with pytest.raises(plugformer.InputError, match="wider numbers than uint16"):
+        count(dtype="uint16")
+    assert (count(dtype="uint32"), count(dtype="uint16", as_is=True)) == (55_000, 110_000)
