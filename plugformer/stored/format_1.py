@@ -44,7 +44,7 @@ def _pinned_settings(record: Tree, early: bool) -> Tree:
     run = record["run"]
     # The run resumes with its saved tokenizer, from which a task takes no special tokens for the model.
     pinned = {key: value for key in ("start_token", "eos") if (value := record["model"].get(key)) is not None}
-    pinned["train"] = {"length": run["train"]["length"]}
+    pinned["train"] = {"length": 64}  # the default, so that a command which drops its own is still refused
     pinned["allow_overlap"] = True
     task = None if _is_plugin(record, "task") else run["task"]["name"].rpartition(":")[2]
     if task in ("lm", "mlm") or (task == "chat" and "sources" in (run["data"] or {})):

@@ -6,12 +6,19 @@ from pathlib import Path
 from plugformer.checkpoints.format import Checkpoint
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import merged
+from plugformer.composition.spec import Tree
 from plugformer.registry.errors import PlugformerError
 from plugformer.stored.runs import CHECKPOINT, RUN, read_record
 from plugformer.training.folder.claim import why_not_resumable
 from plugformer.training.folder.record import describe
 from plugformer.training.job import Job
-from plugformer.training.setup.inherited import naming_what_is_taken_over
+from plugformer.training.setup.inherited import given_name, naming_what_is_taken_over
+
+
+def _with_pins(config: Config, pinned: Tree, record: Tree) -> Config:
+    """The pins go under the command, with the name of its task. Choosing a task drops the options that lie below."""
+    named = {} if (task := given_name(config, "task")) is None else {"task": {"name": task}}
+    return replace(config, experiment=merged([pinned, named, config.experiment]), resumed=record)
 
 
 def job_in_folder(config: Config, folder: Path | None) -> Job:
@@ -23,7 +30,7 @@ def job_in_folder(config: Config, folder: Path | None) -> Job:
     try:
         saved = Checkpoint.find(folder / CHECKPOINT)
         tokenizer = None if saved is None else Checkpoint.open(saved, config.registry).tokenizer
-        job = Job.prepare(replace(config, experiment=merged([pinned, config.experiment]), resumed=record), tokenizer)
+        job = Job.prepare(_with_pins(config, pinned, record), tokenizer)
     except PlugformerError:  # it is another run, which `claimed` will refuse or replace
         return Job.prepare(config)
     job = replace(job, earlier_runs=record["earlier_runs"], pinned_settings=pinned)

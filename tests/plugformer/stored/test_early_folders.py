@@ -8,6 +8,7 @@ import pytest
 
 import plugformer
 from plugformer.stored.runs import read_record
+from support.runs import prose, write
 
 STORED = Path(__file__).parents[2] / "stored"
 
@@ -114,3 +115,16 @@ def test_a_new_run_does_not_inherit_what_was_pinned_for_an_older_one(documents):
     run = plugformer.train("pretrained=letters", "train.steps=1", "train.length=24", "device=cpu", quiet=True)
     assert run.result["run"]["task"]["whole_documents"] is True
     assert run.result["pinned_settings"] is None
+
+
+def test_what_is_pinned_holds_under_a_task_that_the_command_names(documents):
+    keys = ("task=mlm", "data=text", "data.path=book.txt", "dim=16", "depth=1", "train.steps=2", "train.length=16")
+    write("book.txt", prose(300))
+    stored = plugformer.train(*keys, "task.replacement=true", "allow_overlap=true", "out=old", quiet=True).result
+    for name in ("run.json", "result.json"):
+        record = read(path := Path("old", name))
+        del record["run"]["task"]["replacement"], record["pinned_settings"]
+        path.write_text(json.dumps(record | {"format": 1}))
+    assert plugformer.train(*keys, "out=old", "resume=true", quiet=True).metrics == stored["metrics"]
+    with pytest.raises(plugformer.ConfigError, match=r"train\.length was 16"):
+        plugformer.train(*keys[:-1], "out=old", "resume=true", quiet=True)
