@@ -32,7 +32,7 @@ from plugformer.training.optimisation.schedules import steps_before_decay
 from plugformer.training.setup.budgets import length_notes, with_budget
 from plugformer.training.setup.exposure import Exposure, check_exposure
 from plugformer.training.setup.harness import Harness
-from plugformer.training.setup.inherited import earlier_run, harness_alone, inherited, taken_over_notes
+from plugformer.training.setup.inherited import earlier_run, harness_alone, inherited, recipe_notes, taken_over_notes
 from plugformer.training.setup.length import sized_task
 from plugformer.training.setup.pretrained import forget_weights, pretrained_inputs
 from plugformer.training.setup.task import Base, create_task, tokenizer_for
@@ -177,9 +177,8 @@ class Job:
             + (f" (it had {before[key]:.9g})" if before.get(key) not in (None, value) else "")
             for key, value in now.items()
         ]
-        return "\n".join(
-            [f"Training {self.run.pretrained} further, with {', '.join(shown)}.", *taken_over_notes(self.config)]
-        )
+        first = f"Training {self.run.pretrained} further, with {', '.join(shown)}."
+        return "\n".join([first, *taken_over_notes(self.config), *recipe_notes(self.config)])
 
     @property
     def lr(self) -> float:

@@ -18,6 +18,8 @@ from plugformer.registry.errors import ConfigError, InputError
 from plugformer.stored.runs import run_beside
 from plugformer.training.setup.inherited_data import as_stored, data_defaults
 
+RECIPE = ("optimizer", "schedule", "train.warmup", "train.clip", "train.freeze")
+
 
 def earlier_run(config: Config) -> Tree | None:
     """The record of the run that trained the `pretrained=` model.
@@ -97,11 +99,29 @@ def _as_overrides(config: Config, defaults: Tree) -> tuple[str, ...]:
         entry = config.registry[slot].get(str(given_name(config, slot) or options.get("name")))
         usual |= {f"{slot}.{key}": as_stored(its.default) for key, its in (entry.options if entry else {}).items()}
     taken = {key: value for key, value in dotted(defaults).items() if key not in given and value != usual.get(key)}
-    return tuple(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in taken.items())
+    return tuple(_override(key, value) for key, value in taken.items())
+
+
+def _override(key: str, value: object) -> str:
+    return f"{key}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def taken_over_notes(config: Config) -> list[str]:
     return [f"Taken over from {config.run.pretrained}: {' '.join(config.taken_over)}."] if config.taken_over else []
+
+
+def recipe_notes(config: Config) -> list[str]:
+    """How the earlier run trained, where this one goes by a default that differs. Each run has a recipe of its own."""
+    if (record := earlier_run(config)) is None:
+        return []
+    before, now = dotted(record["run"]), dotted(as_stored(config.run.to_data()))
+    given = dotted(merged(config.layers))
+    left = [
+        _override(key, before[key])
+        for key, value in now.items()
+        if key.startswith(RECIPE) and key not in given and before.get(key, value) != value
+    ]
+    return [f"Not taken over: {' '.join(left)}."] if left else []
 
 
 @contextmanager

@@ -33,6 +33,10 @@ class Source:
         named = (self.options.get(key) for key in self.reader.required)
         return [Path(name).expanduser().resolve() for name in named if isinstance(name, str)]
 
+    @property
+    def is_part(self) -> bool:
+        return self.key != "data"
+
     def value(self, option: str) -> Any:
         return self.options.get(option, self.default(option))
 
@@ -57,8 +61,9 @@ def data_defaults(before: Tree, given: Tree, readers: Shelf[Entry], same_fields:
         return {key: value for key, value in before.items() if key not in _replaced(reader, given)}
     defaults: Tree = {"name": name}
     earlier = list(_sources(before, readers)) if same_fields else []
+    weights = {its.key: {"weight": its.options["weight"]} for its in earlier if its.is_part and "weight" in its.options}
     for source in _sources(given | defaults, readers):
-        options = _for_other_files(source, earlier)
+        options = _for_other_files(source, earlier) | weights.get(source.key, {})
         for key in reversed(source.key.split(".")[1:]):
             options = options and {key: options}
         defaults = merged([defaults, options])

@@ -117,10 +117,11 @@ def test_other_files_keep_the_share_but_not_the_validation_files():
 
 def test_a_mixtures_sources_hand_on_their_options_and_a_doubt_is_refused():
     sources = [f"data.sources.{name}.path={sheet(f'{name}.jsonl')}" for name in "ab"]
-    trained("data=mixture", *sources, "data.sources.a.columns=[clean]", "tokenizer=byte", "out=run")
+    options = ("data.sources.a.columns=[clean]", "data.sources.b.weight=3")
+    trained("data=mixture", *sources, *options, "tokenizer=byte", "out=run")
     sheet("c.jsonl"), sheet("d.jsonl")
     renamed = scoring("data.sources.a.path=c.jsonl", "data.sources.b.path=d.jsonl").data.options["sources"]
-    assert (renamed["a"]["columns"], renamed["b"].get("columns")) == (["clean"], None)
+    assert (renamed["a"]["columns"], renamed["b"].get("columns"), renamed["b"]["weight"]) == (["clean"], None, 3)
     assert training("data=jsonl", "data.path=a.jsonl").data.options["columns"] == ("clean",)
     with pytest.raises(plugformer.ConfigError, match=r'data.sources.a.columns=\["clean"\].*Set data.columns'):
         scoring(file="c.jsonl")
@@ -147,6 +148,13 @@ def test_a_plugins_reader_and_its_options_carry_over_but_for_those_that_name_fil
     trained(*keys, f"data.held_out={sheet('held.csv')}", "out=run", "overwrite=true")
     with pytest.raises(plugformer.ConfigError, match=r"Set data\.held_out; its default is null"):
         scoring(file="b.csv")
+
+
+def test_the_recipe_is_not_taken_over_and_the_run_says_so(cli):
+    trained("optimizer=muon", "train.freeze=[embedding]", "out=run")
+    printed = cli("train", "pretrained=run", "train.steps=1", "train.freeze=[head]").err
+    assert "Taken over from run: task=lm data=text data.path=text.txt." in printed
+    assert "Not taken over: optimizer=muon." in printed
 
 
 def test_the_run_is_found_under_any_name():
