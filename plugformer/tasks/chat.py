@@ -77,7 +77,9 @@ class Chat(TextExampleTask):
             RaggedRows([row.labels[1:] for row in rows]),
         )
         self.lengths = self.inputs.lengths
-        self.scored_hash = digest([[label for label in row.labels if label != IGNORED] for row in held_out])
+        scored = [[label for label in row.labels if label != IGNORED] for row in held_out]
+        self.refuse_unreadable(scored)
+        self.scored_hash = digest(scored)
         self.document_closing = tokenizer.reserve("eos") if all(joined) else masker.ending.closing[-1]
         self.note_unknown([row.ids for row in rows], "conversations")
         if all(joined):

@@ -10,19 +10,28 @@ from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity
 from plugformer.tasks.examples import RaggedRows, TextExampleTask, texts_of
-from plugformer.tasks.labels import class_labels
+from plugformer.tasks.labels import class_labels, refuse_unlabelled
 from plugformer.tasks.loss import for_head, token_loss
 
 
 class Classification(TextExampleTask):
-    """Text classification: predict one label for each text."""
+    """Text classification: predict one label for each text.
 
+    Data sets such as SNLI mark unlabelled rows with -1. Where the labels look like that, the data is refused, unless
+    `minus_one` says that -1 is a class.
+    """
+
+    comparable_options = ("minus_one",)
     metric_names = {"accuracy": "higher", "val_loss": "lower"}
     fields: ClassVar[tuple[str, ...]] = ("text",)
 
-    def __init__(self, data: Data, tokenizer: Tokenizer, length: int, base: Tree | None) -> None:
+    def __init__(
+        self, data: Data, tokenizer: Tokenizer, length: int, base: Tree | None, *, minus_one: bool = False
+    ) -> None:
         examples = self.read(data, *self.fields, "label")
         self.labels, ids = class_labels([(e.values[-1], e.where) for e in examples], self.training_size, base)
+        if not minus_one:
+            refuse_unlabelled(self.labels.names, ids, examples, self.training_size)
         self.notes += self.labels.notes
         texts = texts_of(examples, len(self.fields))
         self.fit(tokenizer, length, texts)

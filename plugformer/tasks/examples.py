@@ -15,6 +15,7 @@ from torch import Tensor
 from plugformer.components.seeds import derive
 from plugformer.data.corpora.text_corpus import unknown_tokens_note
 from plugformer.data.readers.records import as_text
+from plugformer.data.tokenizers import check_readable
 from plugformer.identity.data import examples_digest, validation_examples_digest
 from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
@@ -139,6 +140,12 @@ class TextExampleTask(ExampleTask):
     def note_unknown(self, rows: Sequence[list[int]], what: str) -> None:
         if (token := self.tokenizer.unknown_id) is not None and (unknown := sum(row.count(token) for row in rows)):
             self.notes.append(unknown_tokens_note(unknown, sum(map(len, rows)), f"tokens in the {what}"))
+
+    def refuse_unreadable(self, targets: Sequence[list[int]]) -> None:
+        """The unknown token is easy to predict. A run may still choose a small vocabulary for its own text."""
+        if (token := self.tokenizer.unknown_id) is None or (self.tokenizer.learns_vocabulary and self.training_size):
+            return
+        check_readable(sum(row.count(token) for row in targets), sum(map(len, targets)))
 
     def prepare(self, example: Example, text: str, pair: str | None = None, *, offsets: bool = False) -> Encoding:
         try:

@@ -8,6 +8,7 @@ from unicodedata import normalize
 
 from plugformer.composition.spec import Tree
 from plugformer.data.readers.records import as_number
+from plugformer.registry.contracts.data import Example
 from plugformer.registry.errors import ConfigError, InputError
 
 
@@ -88,3 +89,14 @@ def class_labels(
     if len(labels.names) < 2:
         raise InputError(f"Every example has the label {labels.names[0]!r}, so there is nothing to tell apart.")
     return labels, [labels.ids[name] for name, _ in named]
+
+
+def refuse_unlabelled(names: Sequence[str], ids: list[int], examples: Sequence[Example], training_size: int) -> None:
+    """Refuse a -1 that is in validation alone, or that stands beside 0, 1 and 2 with no -2 to make a scale of them."""
+    if not {"-1", "0"} <= set(names) or (index := names.index("-1")) not in ids or not training_size:
+        return
+    if (first := ids.index(index)) >= training_size or ("2" in names and "-2" not in names):
+        raise InputError(
+            f"{examples[first].where}: the label -1 seems to mean unlabelled, and would be scored as a class. Remove "
+            f"the {ids.count(index):,} such row(s), or add task.minus_one=true if it is one."
+        )

@@ -25,6 +25,7 @@ from plugformer.utils.scripts import HAN, KANA, UNSPACED, marks
 
 ROUGES = ("rouge1", "rouge2", "rougeL")
 SHORTEST_OUTPUT_LIMIT = 64
+BLEU_ORDER = 4
 BleuTokenizer = Literal["auto", "13a", "intl", "zh", "char", "none"]
 
 
@@ -44,6 +45,7 @@ class SequenceToSequence(TextExampleTask):
     decodes = True
     comparable_options = ("prefix", "smoothing", "bleu_tokenizer")
     start = 0
+    bleu_variant = ""
 
     def __init__(
         self,
@@ -63,11 +65,10 @@ class SequenceToSequence(TextExampleTask):
         self.sources = self.encode_column(examples, texts, 0, "sources")
         targets = self.encode(examples, [[target] for _, target in texts], "targets", whole_targets)
         self.targets, self.whole_targets = RaggedRows([target.ids for target in targets]), whole_targets
+        self.refuse_unreadable([target.ids for target in targets[self.training_size :]])
         self.references = [target for _, target in texts[self.training_size :]]
         self.bleu_tokenizer = bleu_tokenizer_for(self.references) if bleu_tokenizer == "auto" else bleu_tokenizer
         self.notes.append(f"BLEU uses sacreBLEU's tokenizer {self.bleu_tokenizer} (task.bleu_tokenizer).")
-        if self.bleu_tokenizer == "13a" and all(len(text.split()) < 4 for text in self.references):
-            self.notes.append("No reference has four words, so BLEU may be 0 even for exact outputs. Go by rouge1.")
         # A sort key for batching: by the target's length first, since padding costs more there, then by the source's.
         self.lengths = self.targets.lengths * (length + 1) + self.sources.lengths
 
@@ -88,16 +89,18 @@ class SequenceToSequence(TextExampleTask):
 
     def suited_to(self, model: Any) -> Task:
         suited = copy.copy(self)
-        suited.start = model.start_token
+        suited.start, suited.notes = model.start_token, list(self.notes)
+        if (order := bleu_order(self.references, self.bleu_tokenizer)) < BLEU_ORDER:
+            suited.notes.append(f"No reference has over {order} token(s), so BLEU counts n-grams of up to {order}.")
+            suited.bleu_variant = f", order {order}"
         limit = model.stacks[-1].limit or max(self.length, LONGEST_DEFAULT_LENGTH)
         if long := int((self.targets.lengths > limit).sum()):
             suited.targets = copy.copy(self.targets)
             suited.targets.lengths = self.targets.lengths.clamp(max=limit)
-            suited.notes = [
-                *self.notes,
+            suited.notes.append(
                 f"Warning: {long:,} validation target(s) are beyond the {limit:,} tokens that the decoder reads. "
-                "val_loss leaves out their ends, and BLEU and ROUGE count those as missed.",
-            ]
+                "val_loss leaves out their ends, and BLEU and ROUGE count those as missed."
+            )
         return suited
 
     def collate(self, indices: Tensor) -> Batch:
@@ -124,7 +127,8 @@ class SequenceToSequence(TextExampleTask):
 
     def metric_identity(self, metric: str) -> MetricIdentity:
         if metric != "val_loss":
-            return MetricIdentity(metric, self.held_out_hash, self.bleu_tokenizer if metric == "bleu" else "")
+            unit = self.bleu_tokenizer + self.bleu_variant if metric == "bleu" else ""
+            return MetricIdentity(metric, self.held_out_hash, unit)
         kept = self.targets.lengths[self.training_size :].tolist()  # truncation changes which tokens are scored
         return MetricIdentity(metric, digest(self.held_out_hash, kept), tokens_digest(self.tokenizer))
 
@@ -138,10 +142,17 @@ def bleu_tokenizer_for(references: list[str]) -> BleuTokenizer:
     return "zh" if han * 2 > unspaced and kana * 20 < han else "char"
 
 
+def bleu_order(references: list[str], tokenizer: BleuTokenizer) -> int:
+    """The longest n-grams that count. Beyond the longest reference none can match, so exact outputs would score 0."""
+    split = require("sacrebleu", "metrics", "task=seq2seq").BLEU(tokenize=tokenizer).tokenizer
+    return min(BLEU_ORDER, max([1, *(len(split(text).split()) for text in references)]))
+
+
 def bleu_and_rouge(hypotheses: list[str], references: list[str], tokenizer: BleuTokenizer = "auto") -> dict[str, float]:
     tokenizer = bleu_tokenizer_for(references) if tokenizer == "auto" else tokenizer
     sacrebleu = require("sacrebleu", "metrics", "task=seq2seq")
-    bleu = sacrebleu.corpus_bleu(hypotheses, [references], force=True, tokenize=tokenizer).score
+    metric = sacrebleu.BLEU(force=True, tokenize=tokenizer, max_ngram_order=bleu_order(references, tokenizer))
+    bleu = metric.corpus_score(hypotheses, [references]).score
     rouge = require("rouge_score.rouge_scorer", "metrics", "task=seq2seq")
     scorer = rouge.RougeScorer(ROUGES, tokenizer=SimpleNamespace(tokenize=rouge_words))
     scores = [scorer.score(reference, hypothesis) for reference, hypothesis in zip(references, hypotheses, strict=True)]

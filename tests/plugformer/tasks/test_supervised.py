@@ -175,6 +175,34 @@ def test_similarity(cli):
     assert expected > 0.6
 
 
+@pytest.mark.parametrize(
+    ("training", "held_out", "refused"),
+    [("0 1 2 -1", "0 1", True), ("0 1", "0 1 -1", True), ("-1 0 1", "0 -1", False), ("-2 -1 0 1 2", "0 2", False)],
+)
+def test_unlabelled_rows_are_not_scored_as_a_class(training, held_out, refused):
+    for name, labels in (("a.tsv", training), ("b.tsv", held_out)):
+        table(name, [(f"{name} row {number}", label) for number, label in enumerate(labels.split())])
+    keys = ("task=classify", "data=tsv", "data.path=a.tsv", "data.validation_path=b.tsv", "data.header=false")
+    if refused:
+        with pytest.raises(plugformer.InputError, match=r"line [34]: the label -1 seems to mean unlabelled"):
+            job(*keys)
+    assert "-1" in job(*keys, f"task.minus_one={refused}").task.labels.names
+
+
+def test_bleu_of_short_references_counts_the_n_grams_that_they_have():
+    """Three of four words match, and one of two bigrams."""
+    assert bleu_and_rouge(["a b", "c"], ["a b", "c"])["bleu"] == pytest.approx(100)
+    assert bleu_and_rouge(["a b", "c x"], ["a b", "c d"])["bleu"] == pytest.approx(100 * (3 / 4 * 1 / 2) ** 0.5)
+
+
+@pytest.mark.parametrize("task", ["seq2seq", "chat"])
+def test_targets_that_the_tokenizer_cannot_read_are_refused(cli, task):
+    keys = (f"task={task}", "tokenizer=word", "data=tsv", "data.header=false", "data.columns=[0,1]")
+    cli("train", *SMALL, *keys, f"data.path={table('a.tsv', reviews())}", "train.steps=1", "max_new_tokens=1")
+    other = table("b.tsv", [("it was good", "sehr gut und schön")])
+    assert "unknown token" in cli("eval", "pretrained=run", "--input", other, status=2).err
+
+
 def test_bleu_and_rouge():
     """Five of six words match, and so do 3 of 5 bigrams, 2 of 4 trigrams and 1 of 3 four-grams."""
     for words in ("a b c d e f x", "кот пёс ёж уж рак лев як"):
