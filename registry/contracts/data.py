@@ -33,7 +33,8 @@ class Data:
     notes: Sequence[str] = ()
     """Lines for the run's log about what has been read, such as how many rows were skipped."""
     format_options: tuple[str, ...] = ()
-    """The options that describe its files' format. They carry over when the trained model is given other files."""
+    """The options that describe its files' format. They carry over when the trained model is given other files, and
+    the user must state any other that the run had set. If none is listed, all carry over but those that name files."""
 
     def fingerprint(self) -> str | None:
         """A hash of the content and its split, with any files that the content names, such as images.
