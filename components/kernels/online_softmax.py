@@ -6,6 +6,7 @@ is several times faster than exp on a CPU and has no slow path for -inf.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.kernels import dense_attention
+from plugformer.components.kernels.recomputing import AsInForwardPass
 from plugformer.components.kernels.tile_scores import TileScoreMod, altered_bias, tile_bias
 from plugformer.components.kernels.tiling import (
     Strip,
@@ -25,7 +27,6 @@ from plugformer.components.kernels.tiling import (
     strips_from_shape,
 )
 from plugformer.components.precision import without_autocast
-from plugformer.components.snapshot import Snapshot
 from plugformer.components.torch_internals import transformed
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.errors import BackendError
@@ -148,7 +149,7 @@ class OnlineSoftmax(torch.autograd.Function):
                 log2_sum[:, :, strip.queries] = scores.by_head(total.log2_().add_(row_max))
         ctx.request, ctx.strips, ctx.seed = request, strips, seed
         ctx.bias = list(learned[: len(request.bias_parameters)])
-        ctx.snapshot = Snapshot(*((request.sight.positional, request.owner) if request.gradients else ()))
+        ctx.snapshot = AsInForwardPass(request) if request.gradients else nullcontext()
         # What is learned is read from the request. It is saved too, so that autograd notices a change in place.
         ctx.save_for_backward(query, key, value, out, log2_sum, *learned)
         return out.to(query.dtype), torch.where(log2_sum > floor, log2_sum / LOG2_E, -math.inf).squeeze(-1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from plugformer.components.snapshot import Snapshot
+from plugformer.components.kernels.recomputing import AsInForwardPass
 from plugformer.components.torch_internals import transformed
 from plugformer.registry.contracts.backend import Kernel, Request
 
@@ -148,7 +148,7 @@ def by_strips(
     compiling = torch.compiler.is_compiling()
     recomputes = request.gradients and (compiling or not transformed())
     if recomputes and not compiling:
-        snapshot = Snapshot(request.sight.positional, request.owner)
+        snapshot = AsInForwardPass(request, replays_noise=True)
         options["context_fn"] = lambda: (nullcontext(), snapshot)
     for first, last, start, stop in strips:
         attend = partial(_attend, plan, request.part(slice(first, last), slice(start, stop)))

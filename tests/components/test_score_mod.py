@@ -191,3 +191,35 @@ def test_a_backend_that_has_not_opted_in_declines_and_auto_passes_it_over(base, 
     with pytest.raises(plugformer.BackendError, match=f"backend=older.*{min(options)}"):
         model_with(mix, "backend=older")(tokens(1, 5))
     assert "flash" in model_with(mix)(tokens(1, 5)).kernels["decoder.layers.0.attention"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "learned"), [("buffer", False), ("buffer", True), ("noise", False), (None, False), (None, True)]
+)
+def test_a_rule_that_has_changed_by_the_backward_pass_is_refused(registry, fault, learned):
+    class Cools(plugformer.Modifier):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()), requires_grad=learned)
+            self.register_buffer("factor", torch.ones(()))
+
+        def modify_scores(self, x, context):
+            def rule(score, query, key):
+                noise = torch.rand_like(score) if fault == "noise" else 0
+                return (score + noise + self.factor).tanh() * self.weight
+
+            return plugformer.ScoreMod(rule)
+
+    def gradients(backend):
+        model = small("depth=1", "modifiers.cools=true", f"backend={backend}")
+        total = model(tokens(1, 300)).logits.square().mean()
+        cools = model.decoder.layers[0].attention.modifiers.cools
+        cools.factor = cools.factor.mul_(2) if fault == "buffer" else 2 * cools.factor
+        return torch.autograd.grad(total, model.embedding.tokens.weight)[0]
+
+    plugformer.register("modifier", "cools", Cools)
+    if fault is None:
+        assert_close(gradients("flash"), gradients("reference"))
+    else:
+        with pytest.raises(plugformer.PluginError, match="other scores in the backward pass"):
+            gradients("flash")
