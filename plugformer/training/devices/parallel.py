@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
-from plugformer.components.model.output import Output
 from plugformer.components.weights import is_plain
 from plugformer.composition.run import RunSpec
 from plugformer.registry.errors import ConfigError
@@ -97,7 +95,6 @@ class Ranks:
             from torch.distributed.device_mesh import init_device_mesh
             from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-            _open_outputs()
             mesh = init_device_mesh(hardware.device.type, (self.size,))
             layers = {layer: _matrices(layer) for stack in model.stacks for layer in stack.layers}
             fully_shard(model, mesh=mesh, reshard_after_forward=True, ignored_params=set().union(*layers.values()))
@@ -144,12 +141,6 @@ def _outlive_weights(layer: nn.Module, inputs: tuple[Any, ...], out: Tensor) -> 
         if isinstance(value, Tensor) and value.untyped_storage().data_ptr() in weights:
             entries[key] = value.clone()
     return out.clone() if entries else None
-
-
-@cache
-def _open_outputs() -> None:
-    """FSDP hooks the backward pass onto the tensors that a model returns. In torch 2.11 it skips a plain dataclass."""
-    torch.export.register_dataclass(Output)
 
 
 def whole(tensor: Tensor) -> Tensor:
