@@ -9,8 +9,7 @@ import torch
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.registry import model_registry
 
-from plugformer.blueprint import Blueprint, create_model
-from plugformer.checkpoints.untrained import refuse_untrained_ends
+from plugformer.blueprint import Blueprint
 from plugformer.components.architectures import Model
 from plugformer.composition.overrides import quoted
 from plugformer.composition.workspace import Workspace
@@ -19,6 +18,7 @@ from plugformer.registry.warning_notes import recording_warnings
 from plugformer.training.checks import has_plugin_parts, probe_model
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.setup.harness import check_scorable, reading_length
+from plugformer.training.trained_model import trained_model
 from plugformer.zero_shot.adapter import TOKENS_PER_PASS, Adapter
 
 
@@ -52,8 +52,7 @@ class HarnessModel(Adapter):
                 config = config.for_model("the harness", "precision", "threads").using(pretrained=str(pretrained))
                 # The harness's command asks for cuda:0 by default, also where there is none.
                 place = torch.device((device or "cuda") if torch.cuda.is_available() else "cpu")
-                model = create_model(config).float()
-                refuse_untrained_ends(model.transfer, pretrained)
+                model = trained_model(config).float()
         keys: dict[str, Any] = {"device": place.type, "train": {"steps": 0}, "eval": {"harness_length": max_length}}
         if dtype != "auto":
             keys["precision"] = dtype

@@ -28,6 +28,7 @@ from plugformer.registry.errors import CheckpointError, PlugformerError
 from plugformer.stored.formats import FORMAT, read_checkpoint
 from plugformer.utils.storage import flush, replacing, write_json
 from plugformer.verify.round_trip import check_round_trip, with_generation_as_set
+from plugformer.verify.sample_outputs import sample_outputs
 
 DESCRIPTION, WEIGHTS = "plugformer.json", "model.safetensors"
 
@@ -71,6 +72,8 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
         "longest_trained": model.lineage.longest_trained,
         "trained_on": [sketch.to_data() for sketch in model.lineage.trained_on],
     }
+    if plugins:
+        description["sample_outputs"] = sample_outputs(model)
     try:
         json.dumps(description)
         with replacing(folder / WEIGHTS) as temporary:  # the old files stay until both new ones are on the disk
@@ -107,6 +110,9 @@ class Checkpoint(Pretrained):
 
     def __init__(self, folder: Path, base: Tree, tokenizer: Tokenizer | None, origin: Any = None) -> None:
         self.folder, self.source, self.base, self.tokenizer, self.origin = folder, str(folder), base, tokenizer, origin
+        self.plugin_code: dict[str, str] = {}
+        self.sample_outputs: Tree | None = None
+        """What a model with a plugin's part computed when it was saved."""
 
     @staticmethod
     def find(source: str | PathLike[str]) -> Path | None:
@@ -136,6 +142,8 @@ class Checkpoint(Pretrained):
             checkpoint.earlier_runs = int(description["earlier_runs"])
             checkpoint.longest_trained = int(description["longest_trained"])
             checkpoint.trained_on = tuple(map(Sketch.from_data, description.get("trained_on", ())))
+            checkpoint.plugin_code = dict(description["plugin_code"])
+            checkpoint.sample_outputs = description.get("sample_outputs")
             return checkpoint
         except PlugformerError:
             raise

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
+from plugformer.blueprint import create_model
 from plugformer.checkpoints.export import export
 from plugformer.cli import inference
 from plugformer.cli.shared import add_overrides
@@ -18,7 +19,8 @@ def run(args: Namespace) -> int:
     config = args.workspace.configure(args.overrides)
     if (folder := config.run.out) is None:
         raise ConfigError("export needs a folder to write. Add out=FOLDER.")
-    form = export(inference.load_trained(config, "export", "out"), folder, args.format)
+    inference.require_pretrained(config, "export", "out")
+    form = export(create_model(config), folder, args.format)
     if args.json:
         inference.print_json({"out": folder, "format": args.format, "architecture": form})
     else:

@@ -5,8 +5,6 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from plugformer.blueprint import create_model
-from plugformer.checkpoints.untrained import refuse_untrained_ends
 from plugformer.cli.shared import configs
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
@@ -15,6 +13,7 @@ from plugformer.data.readers.files import read_text
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.setup.inherited import earlier_run
+from plugformer.training.trained_model import trained_model
 
 
 def positive_int(text: str) -> int:
@@ -65,18 +64,17 @@ def require_inputs(args: Namespace) -> None:
         raise InputError("--whole would do nothing without --input FILE.")
 
 
-def load_trained(config: Config, command: str, *keys: str) -> Model:
+def require_pretrained(config: Config, command: str, *keys: str) -> None:
     if config.for_model(command, "pretrained", "seed", *keys).run.pretrained is None:
         raise ConfigError(f"{command} needs a trained model. Add pretrained=FOLDER, or pretrained=HUB_ID.")
-    return create_model(config)
 
 
 @contextmanager
 def running_model(config: Config, command: str) -> Iterator[Model]:
     """The model on its device, with its precision in force."""
     hardware = Hardware.choose(config.run)
-    model = load_trained(config, command, "device", "precision", "threads", "deterministic").to(hardware.device)
-    refuse_untrained_ends(model.transfer, config.run.pretrained)
+    require_pretrained(config, command, "device", "precision", "threads", "deterministic")
+    model = trained_model(config).to(hardware.device)
     with hardware.computing():
         yield model
 

@@ -2,6 +2,7 @@
 
 - Causality. A model that leaks the future reaches a low loss, which would look like a win.
 - With a plugin's part, that the KV cache equals the full pass, and that a checkpoint will hold all that is learnt.
+- That no plugin of a pretrained model has been edited to compute something else.
 - On a GPU, the attention kernels, against `reference` on the first batch.
 """
 
@@ -20,6 +21,7 @@ from plugformer.registry.errors import BackendError, ConfigError, PlugformerErro
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.job import Job
 from plugformer.training.rehearsal import lost_state
+from plugformer.training.trained_model import refuse_edited_plugins
 from plugformer.verify.caching import cache_error
 from plugformer.verify.in_model import KernelMismatch, comparing_kernels
 from plugformer.verify.leaks import Leak, find_leak, perturb_weights
@@ -41,6 +43,7 @@ def has_plugin_parts(blueprint: Blueprint) -> bool:
 
 def refuse_leaks(job: Job, action: str) -> None:
     """Probe a model that has a plugin's part, before it is trained or scored. `action` says which."""
+    refuse_edited_plugins(job.blueprint)
     try:
         if uses_plugin_parts(job):
             probe(job)
@@ -50,6 +53,7 @@ def refuse_leaks(job: Job, action: str) -> None:
 
 def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
     """Probe a model unless an equal one is in `passed`. A crash is returned, and its run will then report it."""
+    refuse_edited_plugins(job.blueprint)
     if (spec := _spec_to_probe(job.blueprint)) not in passed:
         try:
             probe(job)

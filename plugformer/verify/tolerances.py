@@ -75,6 +75,11 @@ def round_trip(dtype: torch.dtype) -> float:
     return max(1e-5, 2 * torch.finfo(dtype).eps)
 
 
+def another_machine(dtype: torch.dtype) -> float:
+    """Of the largest logit. Another processor adds in another order, and so rounds differently in every layer."""
+    return max(1e-4, 8 * torch.finfo(dtype).eps)
+
+
 def folding(dtype: torch.dtype) -> float:
     """Of the largest logit. Each weight that takes in a multiplier is rounded again, in every layer."""
     return max(1e-4, 8 * torch.finfo(dtype).eps)
