@@ -5,6 +5,7 @@ from pathlib import Path
 
 from plugformer.blueprint import plan_model
 from plugformer.checkpoints.opening import open_pretrained
+from plugformer.checkpoints.untrained import refuse_untrained_ends
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import key_of, merged
@@ -169,8 +170,4 @@ def _check_trained(job: Job, original: Model) -> None:
             f"The data has the labels {list(labels)[:12]}, and {job.run.pretrained} was trained for "
             f"{list(original.head.labels)[:12] or 'none'}. Relabel the data, or fine-tune with plugformer train."
         )
-    if transfer is not None and (fresh := [name for name in transfer.new if name.startswith(("head.", "embedding."))]):
-        raise ConfigError(
-            f"{job.run.pretrained} has no trained {fresh[0]}, which task={job.run.task.name} needs here. "
-            "Choose the task that it was trained for, or fine-tune with plugformer train."
-        )
+    refuse_untrained_ends(transfer, job.run.pretrained)
