@@ -75,7 +75,7 @@ def token_ids_digest(chunks: Iterable[Any]) -> str:
     return running.hexdigest()[:16]
 
 
-def token_cache_key(cache_format: int, data: Data, tokenizer: Tokenizer, bos: bool) -> str:
+def token_cache_key(cache_format: int, data: Data, tokenizer: Tokenizer, framing: tuple[bool, ...]) -> str:
     """The name of the folder in which a tokenised corpus is cached.
 
     It covers the `Identity` of the tokenizer and the reader, so that an edit to either is never served stale tokens.
@@ -85,7 +85,7 @@ def token_cache_key(cache_format: int, data: Data, tokenizer: Tokenizer, bos: bo
     options = {} if tokenizer.restored or tokenizer.choice is None else tokenizer.choice.options
     reader, its_entry = entry_of("data", type(data), installed()), entry_of("tokenizer", type(tokenizer), installed())
     identity = Identity.of([(reader, {}), (its_entry, options)])
-    parts = (cache_format, RESULTS_VERSION, identity, data.fingerprint(), tokenizer.choice, state, bos)
+    parts = (cache_format, RESULTS_VERSION, identity, data.fingerprint(), tokenizer.choice, state, framing)
     return _sha256(repr((*parts, tokenizer.trained_opening, tokenizer.closes_documents)))[:32]
 
 

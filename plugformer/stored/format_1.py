@@ -53,6 +53,8 @@ def _pinned_settings(record: Tree, early: bool) -> Tree:
         pinned["task"] = pinned.get("task", {}) | {"whole_targets": False}
     if task in ("classify", "classify_pair") and "-1" in record["model"]["head"].get("labels", ()):
         pinned["task"] = {"minus_one": True}
+    if task in ("lm", "mlm") and any("end in EOS already" in note for note in record.get("notes", ())):
+        pinned["task"]["second_eos"] = True
     if task == "lm" and early:
         pinned["task"]["whole_documents"] = run["task"].get("whole_documents", not _packed_documents(record))
     if task == "image" and _is_plugin(record, "data"):

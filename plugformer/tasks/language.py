@@ -32,7 +32,8 @@ class TextTask(Task):
     """Running text in windows. Training reads each once in an epoch, in a random order, and validation in sequence.
 
     Documents are packed end to end (sequence packing). With `isolate`, document masking keeps each from attending to
-    the others. With `replacement`, training draws each window at a random offset, as nanoGPT does.
+    the others. With `replacement`, training draws each window at a random offset, as nanoGPT does. With
+    `second_eos`, a document whose own text ends in EOS is closed with another.
     """
 
     default_data = "pydoc"
@@ -45,12 +46,19 @@ class TextTask(Task):
     tokenizer: Tokenizer
 
     def __init__(
-        self, data: Data, tokenizer: Tokenizer, length: int, *, isolate: bool = True, replacement: bool = False
+        self,
+        data: Data,
+        tokenizer: Tokenizer,
+        length: int,
+        *,
+        isolate: bool = True,
+        replacement: bool = False,
+        second_eos: bool = False,
     ) -> None:
         if not isinstance(data, TextData | TokenData):
             raise ConfigError("This task reads running text. Use data=text data.path=FILE, or data=jsonl or csv.")
         if isinstance(data, TextData):
-            self.corpus = tokenise(data, tokenizer, self.adds_bos)
+            self.corpus = tokenise(data, tokenizer, self.adds_bos, second_eos)
         else:
             self.corpus = pretokenised_corpus(data, tokenizer)
         self.tokenizer, self.length, self.isolate = tokenizer, length, isolate

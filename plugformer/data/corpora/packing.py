@@ -105,10 +105,12 @@ def pack_split(
     dtype: str,
     files: Sequence[IO[bytes]],
     check_lossless: bool,
+    second_eos: bool = False,
 ) -> Tree:
     """Write a split's packed tokens to one file and its documents' positions to another, and return its statistics.
 
-    With `check_lossless`, each passage is decoded again, to see whether its tokens keep all of its text.
+    With `check_lossless`, each passage is decoded again, to see whether its tokens keep all of its text. A document
+    whose own text ends in EOS gets no other, unless `second_eos`.
     """
     ids_file, starts_file = files
     text_hash = TextDigest()
@@ -118,7 +120,6 @@ def pack_split(
         "documents": 0,
         "bytes": 0,
         "unknown": 0,
-        "closed": 0,  # documents whose own text ends in EOS
         "lossless": check_lossless,
     }
 
@@ -129,6 +130,7 @@ def pack_split(
         ids_file.write(array(dtype, tokens))
         stats["size"] += len(tokens)
 
+    own_eos: list[int] = []  # held back from the end of a passage, until the next shows that its document goes on
     for passage in text:
         tokens = tokenizer.encode(passage.text)
         is_first = stats["size"] == 0
@@ -141,11 +143,13 @@ def pack_split(
             if not is_first and opening != eos:  # otherwise this opening also closes the previous document
                 write(eos)
             stats["documents"] += 1
-            if tokens[-1:] == eos:
-                stats["closed"] += 1
         else:
+            write(own_eos)
             opening = bos if is_first else []
-        write(with_opening(opening, tokens), opens=bool(opening or (passage.opens and tokens)))
+        gets_eos = stats["documents"] and tokenizer.closes_documents
+        own_eos = tokens[-1:] if gets_eos and not second_eos and tokens[-1:] == [tokenizer.special("eos")] else []
+        kept = tokens[:-1] if own_eos else tokens
+        write(with_opening(opening, kept), opens=bool(opening or (passage.opens and tokens)))
 
         text_hash.add(passage)
         stats["bytes"] += len(passage.text.encode())

@@ -32,10 +32,10 @@ FILES = ("training", "training-starts", "held_out", "held_out-starts")
 NO_EOS = "The model never learnt EOS, so the documents are scored without it."
 
 
-def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True) -> Corpus:
+def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True, second_eos: bool = False) -> Corpus:
     """Fit the tokenizer, unless it came with a checkpoint, and encode both splits. Without `bos`, none is added."""
     try:
-        return _tokenise(data, tokenizer, bos)
+        return _tokenise(data, tokenizer, bos, second_eos)
     except InputError as error:
         names = [str(path) for path in data.paths] if isinstance(data, FileData) else []
         if not names or any(name in str(error) for name in names):
@@ -43,15 +43,15 @@ def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True) -> Corpus:
         raise InputError(f"{' or '.join(names)}: {error}") from None
 
 
-def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool) -> Corpus:
-    entry = cache_folder() / (token_cache_key(FORMAT, data, tokenizer, bos) + data.omission_hash())
+def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool, second_eos: bool) -> Corpus:
+    entry = cache_folder() / (token_cache_key(FORMAT, data, tokenizer, (bos, second_eos)) + data.omission_hash())
     if (cached := _from_cache(entry, data, tokenizer)) is not None:
         return cached
     texts = [passages(text) for text in data.texts()]
     sizes_so_far = accumulate(len(passage.text) for passage in chain(*texts))
     if not any(size > CACHED_ABOVE for size in sizes_so_far):  # this reads only the start of a large corpus
         buffers = [io.BytesIO() for _ in FILES]
-        metadata = _encode(texts, tokenizer, bos, buffers)
+        metadata = _encode(texts, tokenizer, bos, second_eos, buffers)
         arrays = [np.frombuffer(b.getvalue(), dtype) for b, (dtype, _) in zip(buffers, _layout(metadata), strict=True)]
         return _corpus(metadata, arrays, data, tokenizer)
     entry.mkdir(parents=True, exist_ok=True)
@@ -61,7 +61,8 @@ def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool) -> Corpus:
                 leftover.unlink()
             with ExitStack() as stack:
                 paths = [stack.enter_context(replacing(entry / name)) for name in FILES]
-                metadata = _encode(texts, tokenizer, bos, [stack.enter_context(path.open("wb")) for path in paths])
+                files = [stack.enter_context(path.open("wb")) for path in paths]
+                metadata = _encode(texts, tokenizer, bos, second_eos, files)
             metadata["notes"] += dict.fromkeys(data.notes)  # stored, since a cache hit does not read the source again
             write_json(
                 entry / "corpus.json", metadata | {"tokenizer": None if tokenizer.restored else tokenizer.state()}
@@ -127,11 +128,6 @@ def _notes(training: Tree, held_out: Tree, data: TextData) -> Iterator[str]:
     for name, split in (("training", training), ("validation", held_out)):
         if split["unknown"]:
             yield unknown_tokens_note(split["unknown"], split["size"], f"{name} tokens")
-    if closed := training["closed"] + held_out["closed"]:
-        yield (
-            f"Warning: {closed:,} document(s) end in EOS already. Each is closed with another, which is scored too. "
-            "Take it out of the text, unless it ends a turn there."
-        )
     if isinstance(data, FileData) and len(data.sides) == 1 and not data.omission_hash():
         share = held_out["bytes"] / max(1, training["bytes"] + held_out["bytes"])
         if not data.validation / 2 <= share <= 2 * data.validation:
@@ -145,12 +141,14 @@ def unknown_tokens_note(unknown: int, total: int, what: str) -> str:
     return f"{unknown / total:.1%} of the {what} ({unknown:,}) are the tokenizer's unknown token."
 
 
-def _encode(texts: list[Iterable[Passage]], tokenizer: Tokenizer, bos: bool, files: Sequence[IO[bytes]]) -> Tree:
+def _encode(
+    texts: list[Iterable[Passage]], tokenizer: Tokenizer, bos: bool, second_eos: bool, files: Sequence[IO[bytes]]
+) -> Tree:
     notes = [] if tokenizer.restored else fit_to_sample(tokenizer, *texts)
     dtype = "H" if tokenizer.total_size < 2**16 else "I"  # 16 or 32 bits, to both NumPy and `array`
     opening = with_opening(tokenizer.trained_opening, tokenizer.prompt("")) if bos else []
-    training = pack_split(texts[0], tokenizer, opening, dtype, files[:2], check_lossless=False)
-    held_out = pack_split(texts[1], tokenizer, opening, dtype, files[2:], check_lossless=True)
+    training = pack_split(texts[0], tokenizer, opening, dtype, files[:2], check_lossless=False, second_eos=second_eos)
+    held_out = pack_split(texts[1], tokenizer, opening, dtype, files[2:], check_lossless=True, second_eos=second_eos)
     return {"format": FORMAT, "dtype": dtype, "bos": opening, "splits": [training, held_out], "notes": notes}
 
 

@@ -1,5 +1,6 @@
 """A document has the same tokens in training, scoring and prompting. Expected losses come from transformers."""
 
+import io
 import json
 import math
 from pathlib import Path
@@ -11,6 +12,8 @@ import transformers
 
 import plugformer
 from plugformer.data.corpora import text_corpus
+from plugformer.data.corpora.packing import pack_split
+from plugformer.registry.contracts.data import Passage
 from support.peers import byte_tokenizer, tiny
 from support.runs import job, result, write
 
@@ -57,10 +60,10 @@ def answers(cli, source, prompts, *keys):
 @pytest.mark.parametrize("length", [64, 100, 2000])
 @pytest.mark.parametrize(("layout", "opening"), [(None, [EOS]), ("<s> $A", []), ("$A </s>", [EOS])])
 def test_rows_that_hold_eos_are_scored_whole(cli, monkeypatch, layout, opening, length, cached):
-    """The rows start with a BOS of their own, which is not doubled."""
+    """The rows start with a BOS and end with an EOS of their own, and neither is doubled."""
     monkeypatch.setattr(text_corpus, "CACHED_ABOVE", 10 if cached else 10**6)
     theirs, tokenizer = llama(layout)
-    total, count = surprise(theirs, [[*opening, *tokenizer.encode(t, add_special_tokens=False), EOS] for t in CHATS])
+    total, count = surprise(theirs, [[*opening, *tokenizer.encode(t, add_special_tokens=False)] for t in CHATS])
     found = scored(cli, "llama", "--input", rows(CHATS), f"train.length={length}", "train.batch_size=3")
     assert found["val_loss"] == pytest.approx(total / count, rel=1e-5)
     assert found["bits_per_byte"] == pytest.approx(total / math.log(2) / len("".join(CHATS)), rel=1e-5)
@@ -177,9 +180,32 @@ def test_training_further_draws_new_batches_and_prints_its_settings(cli):
     assert len({round(result(name)["curve"][0][1], 4) for name in "abc"}) == 3
 
 
-def test_a_second_eos_is_warned_of(cli):
+def test_only_the_eos_that_ends_a_document_stands_for_its_closing_one():
     llama()
-    assert "2 document(s) end in EOS already" in " ".join(scored(cli, "llama", "--input", rows(["a</s>"] * 2))["notes"])
+    tokenizer = plugformer.load("llama").tokenizer
+    a, b = tokenizer.encode("ab")
+
+    def packed(*passages):
+        files = io.BytesIO(), io.BytesIO()
+        pack_split([Passage(*each) for each in passages], tokenizer, [], "H", files, check_lossless=False)
+        return list(memoryview(files[0].getvalue()).cast("H"))
+
+    assert packed(("a</s>", True), ("b</s>", False), ("b", True)) == [EOS, a, EOS, b, EOS, b, EOS]
+    assert packed(("a</s>", False), ("b</s>", False)) == [a, EOS, b, EOS]  # a stream has no closing token
+
+
+def test_a_stored_run_that_doubled_eos_goes_on_so(cli):
+    theirs, tokenizer = llama("<s> $A")
+    data = "data=jsonl", f"data.path={rows(CHATS[:20])}", f"data.validation_path={rows(CHATS[20:], 'held.jsonl')}"
+    keys = "pretrained=llama", *data, "train.steps=0", "train.length=100", "device=cpu", "out=old"
+    cli("train", *keys, "task.second_eos=true", "task.replacement=true", "data.as_is=true", "allow_overlap=true")
+    for name in ("run.json", "result.json"):
+        record = json.loads((path := Path("old", name)).read_text())
+        del record["run"]["task"]["second_eos"], record["pinned_settings"]
+        path.write_text(json.dumps(record | {"format": 1, "notes": ["Warning: 30 document(s) end in EOS already."]}))
+    total, count = surprise(theirs, [[*tokenizer.encode(t, add_special_tokens=False), EOS] for t in CHATS[20:]])
+    assert scored(cli, "old")["val_loss"] == pytest.approx(total / count, rel=1e-5)
+    cli("train", *keys, "resume=true")
 
 
 def test_an_older_checkpoint_of_a_hub_model_goes_by_its_run_or_admits_a_guess(cli, caplog):
