@@ -25,6 +25,11 @@ class LinearAttention(plugformer.Attention):
     def state(self) -> dict[str, tuple[int, ...]]:
         return {"sums": (self.count, self.width, self.width + 1)}
 
+    def forward_flops(self, usual: float, length: int) -> float:
+        """Its matmuls without weights: the pairs within a chunk, and reading and adding to the sums."""
+        scan = 2 * min(length, CHUNK) * (2 * self.width + 1) + 4 * self.width * (self.width + 1)
+        return usual + self.count * scan * (1 if self.causal else 2)
+
     def forward(self, x: Tensor, context: plugformer.Context) -> Tensor:
         query, key, value = (plugformer.split_heads(f(x), self.count) for f in (self.query, self.key, self.value))
         query, key, value = F.elu(query) + 1, F.elu(key) + 1, F.pad(value, (0, 1), value=1.0)
