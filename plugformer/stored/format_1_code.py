@@ -27,12 +27,12 @@ def with_current_hashes(record: Tree) -> Tree:
             continue
         key, bare = f"{used['kind']}={used['name']}", used["name"].rpartition(":")[2]
         entry = shelf.get(f"{used['package']}:{bare}") or shelf.get(bare)
-        if key in hashes and entry is not None and hashes[key] == _old_digest(entry.origin, used["version"]):
+        if key in hashes and entry is not None and hashes[key] == old_digest(entry.origin, used["version"]):
             hashes[key] = code_digest(entry.origin)
     return record | {"plugin_code": hashes}
 
 
-def _old_digest(origin: Origin, version: str) -> str | None:
+def old_digest(origin: Origin, version: str) -> str | None:
     if origin.code is None:
         return None
     files, seen = [path for path in origin.code.roots if path.is_file()], {"plugformer"}

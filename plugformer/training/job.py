@@ -131,7 +131,7 @@ class Job:
         parts = parts_of_run(self.blueprint.spec, self.run, self.task.tokenizer, self.config.registry)
         return Identity.of(parts, Path(self.run.out or "runs").expanduser().resolve())
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides its result but its seed."""
         model, run, registry = self.blueprint.spec.to_data(), self.run.to_data(), self.config.registry

@@ -96,7 +96,7 @@ def _run(plan: Plan, terminal: Terminal) -> None:
     if plan.overwrite:
         for folder in unfinished:
             (folder / RESULT).unlink(missing_ok=True)
-    keys = {"resume": not plan.overwrite, "overwrite": plan.overwrite}
+    keys = {"resume": not plan.overwrite, "overwrite": plan.overwrite, "out": str(plan.folder)}
     # Counting the finished cells too gives a resumed run the threads that it would have had the first time.
     resources = resources_for(plan.cells, plan.settings)
     try:

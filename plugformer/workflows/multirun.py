@@ -1,11 +1,16 @@
 """`plugformer train -m`: one training run for each combination of values."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from plugformer.blueprint import refuse_idle_init
+from plugformer.composition.overrides import key_of
+from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
+from plugformer.identity.runs import significant_overrides
 from plugformer.registry.errors import ConfigError
+from plugformer.stored.runs import RUN, read_record
 from plugformer.sweeps.designing.grid import Grid, refuse_varying_out, with_sweeper_params
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.cells import CheckedJob, Preparer, errors_prefixed, failed_result
@@ -18,6 +23,7 @@ from plugformer.sweeps.running.numbering import (
     numbered_runs,
 )
 from plugformer.sweeps.running.settings import LaunchSettings, has_sweeper_plugin
+from plugformer.training.folder.resuming import nearest_record, pinned_note
 from plugformer.workflows.search import run_search
 from plugformer.workflows.session import Terminal, isolated
 from plugformer.workflows.training import Run
@@ -48,13 +54,15 @@ def _run_grid(overrides: Sequence[str], workspace: Workspace, terminal: Terminal
     settings = LaunchSettings.of(with_sweeper_params(overrides, workspace), workspace, first)
     folder = multirun_folder(first.run, settings)
     refuse_varying_out(workspace, jobs)
-    checked = _check_jobs(grid, assign_folders(jobs, folder), workspace, terminal)
+    folders = assign_folders(jobs, folder)
+    likes = _records_to_follow(jobs, folders, terminal) if first.run.resume else [None] * len(jobs)
+    checked = _check_jobs(grid, folders, likes, workspace, terminal)
 
     with multirun_lock(folder, first.run, settings, terminal.note):
         clear_if_overwriting(folder, [job.run for job in checked])
         cells = [
-            job.cell(" ".join([f"#{path.name}", *varying]), [*grid.fixed, *varying], path)
-            for job, varying, path in zip(checked, grid.arms, assign_folders(jobs, folder), strict=True)
+            replace(job.cell(" ".join([f"#{path.name}", *varying]), [*grid.fixed, *varying], path), like=like)
+            for job, varying, path, like in zip(checked, grid.arms, assign_folders(jobs, folder), likes, strict=True)
         ]
         begun = len({cell.folder for cell in cells} & set(numbered_runs(folder)))
         resumed = f", {begun:,} of them begun earlier" if begun else ""
@@ -64,13 +72,31 @@ def _run_grid(overrides: Sequence[str], workspace: Workspace, terminal: Terminal
         return [_ended_run(cell.folder, error) for cell, error in zip(cells, errors, strict=True)]
 
 
-def _check_jobs(grid: Grid, folders: Sequence[Path], workspace: Workspace, terminal: Terminal) -> list[CheckedJob]:
+def _records_to_follow(jobs: Sequence[Sequence[str]], folders: Sequence[Path], terminal: Terminal) -> list[Tree | None]:
+    """If an earlier release began the sweep, a job that has not begun takes the pinned settings of one that has.
+
+    Their results could not be compared otherwise.
+    """
+    records = [read_record(folder / RUN) for folder in folders]
+    begun = [record for record in records if record is not None]
+    if not begun or any(record["pinned_settings"] is None for record in begun):
+        return [None] * len(jobs)
+    terminal.note(pinned_note(begun))
+    return [None if record else nearest_record(begun, job) for job, record in zip(jobs, records, strict=True)]
+
+
+def _check_jobs(
+    grid: Grid, folders: Sequence[Path], likes: Sequence[Tree | None], workspace: Workspace, terminal: Terminal
+) -> list[CheckedJob]:
     preparer = Preparer(workspace)
     checked, with_init, notes = [], [], []
     for index, varying in enumerate(grid.arms):
         name = " ".join([f"the job #{index}", *varying])
         with errors_prefixed(f"In {name}: "):
-            job = preparer.job([*grid.fixed, *varying], folders[index])
+            overrides, like = [*grid.fixed, *varying], likes[index]
+            if like is not None and _arm_of(overrides) != _arm_of(like["overrides"]):
+                preparer.check(preparer.job(overrides), name)  # pinned settings must not let a new mistake pass
+            job = preparer.job(overrides, folders[index], like)
             checked.append(preparer.check(job, name))
         notes += [checked[-1].warning, *job.notes, job.starting_note]
         if job.blueprint.typed_init:
@@ -78,6 +104,10 @@ def _check_jobs(grid: Grid, folders: Sequence[Path], workspace: Workspace, termi
     refuse_idle_init(*with_init)
     terminal.notes(notes)
     return checked
+
+
+def _arm_of(overrides: Sequence[str]) -> set[str]:
+    return {text for text in significant_overrides(overrides) if key_of(text) != "seed"}
 
 
 def _ended_run(folder: Path, error: str = "") -> Run:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
@@ -20,9 +20,10 @@ from plugformer.composition.sweep import SweepSpec, resolve_sweep
 from plugformer.composition.workspace import Workspace
 from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.sight import Sight, Span
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.registry.limits import MOST_JOBS
 from plugformer.registry.warning_notes import recording_warnings
+from plugformer.sweeps.designing.earlier import EarlierSweep
 from plugformer.sweeps.designing.grid import refuse_varying_out, sweep_axes, with_sweeper_params
 from plugformer.sweeps.designing.ladders import smallest_rungs, with_base, with_carried_lr
 from plugformer.sweeps.designing.matching import costs_of, matched_overrides
@@ -90,8 +91,9 @@ class _Draft:
 
 
 class Planner:
-    def __init__(self, overrides: Sequence[str], workspace: Workspace) -> None:
-        self.overrides, self.workspace = list(overrides), workspace
+    def __init__(self, overrides: Sequence[str], workspace: Workspace, earlier: EarlierSweep | None = None) -> None:
+        """With `earlier`, the runs are planned under that sweep's pinned settings."""
+        self.overrides, self.workspace, self.earlier = list(overrides), workspace, earlier
         if has_sweeper_plugin(workspace.hydra_settings(overrides)):
             raise ConfigError("ablate lists its runs itself, so it takes no hydra/sweeper. Search with `train -m`.")
         self.axes = sweep_axes(overrides, workspace)
@@ -104,13 +106,21 @@ class Planner:
         self.learning_rates: Sequence[float | None] = self.spec.lr_grid or [None]
         self.tuning_seeds = tuning_seeds(self.seeds) if len(self.learning_rates) > 1 else []
         self.folder = self.settings.folder or Path(self.first.run.out or self._default_folder()).expanduser()
-        self.preparer = Preparer(workspace, probe_all=True)
-        self.notes: list[str] = []
+        self.preparer = Preparer(workspace, probe_all=True, keys={"out": str(self.folder)})
+        self.notes = [] if earlier is None else [earlier.note]
         self.cells_by_seed: dict[int, dict[Path, Cell]] = {seed: {} for seed in (*self.tuning_seeds, *self.seeds)}
         self.flops: dict[Path, float | None] = {}
         self._check_sweep_keys()
 
     def plan(self) -> Plan:
+        with suppress(PlugformerError):  # it is then another sweep, whose own mistakes are found below
+            if not self.first.run.overwrite and (earlier := EarlierSweep.find(self.folder)) is not None:
+                continued = Planner(self.overrides, self.workspace, earlier)._plan()
+                if earlier.is_continued_by(continued.sweep.arms):
+                    return continued
+        return self._plan()
+
+    def _plan(self) -> Plan:
         with recording_warnings(self.notes):
             drafts = [self._first_draft(variant) for variant in self.variants]
             self._refuse_varying_out()
@@ -173,9 +183,10 @@ class Planner:
             runs = ([*variant.overrides, *out, f"seed={seed}"] for variant in self.variants for seed in seeds)
             refuse_varying_out(self.workspace, runs)
 
-    def _job(self, overrides: Sequence[str]) -> Job:
-        """The job of the first seed."""
-        return self.preparer.job([*overrides, f"seed={self.seeds[0]}"])
+    def _job(self, overrides: Sequence[str], seed: int | None = None) -> Job:
+        """By default, the job of the first seed."""
+        seeded = [*overrides, f"seed={self.seeds[0] if seed is None else seed}"]
+        return self.preparer.job(seeded, like=self.earlier and self.earlier.nearest(seeded))
 
     def _first_draft(self, variant: Variant) -> _Draft:
         with _errors_in(variant):
@@ -247,26 +258,30 @@ class Planner:
         for lr in self.learning_rates:
             lr_override = [] if lr is None else [f"train.lr={lr!r}"]
             overrides = [*draft.overrides, *lr_override]
-            fingerprints = self._fingerprints(overrides, job if lr is None else self._job(overrides))
-            for seed, fingerprint in fingerprints.items():
-                path = f"{RUNS}/{digest(fingerprint, job.hardware.device.type, job.hardware.precision)}/seed-{seed}"
+            for seed, its_job in self._jobs_by_seed(overrides, job if lr is None else self._job(overrides)):
+                path = f"{RUNS}/{self._folder_name(its_job)}/seed-{seed}"
                 label = " ".join([*task, name, *lr_override, f"seed={seed}"])
-                cell = checked.cell(label, [*overrides, f"seed={seed}"], self.folder / path, fingerprint)
-                self.cells_by_seed[seed].setdefault(cell.folder, cell)
+                cell = checked.cell(label, [*overrides, f"seed={seed}"], self.folder / path, its_job.fingerprint)
+                self.cells_by_seed[seed].setdefault(cell.folder, replace(cell, like=its_job.config.resumed))
                 self.flops[cell.folder] = flops
                 runs.append(Run(seed, path, lr, tuning=seed in self.tuning_seeds))
         draft.arm = replace(draft.arm, runs=runs)
 
-    def _fingerprints(self, overrides: Sequence[str], first: Job) -> dict[int, str]:
-        """By seed. They are equal unless `${seed}` sets other keys, as in pretrained=runs/base/${seed}.
+    def _folder_name(self, job: Job) -> str:
+        kept = None if self.earlier is None else self.earlier.folder_name(job)
+        return kept or digest(job.fingerprint, job.hardware.device.type, job.hardware.precision)
+
+    def _jobs_by_seed(self, overrides: Sequence[str], first: Job) -> Iterator[tuple[int, Job]]:
+        """One job stands for all, unless `${seed}` sets other keys, as in pretrained=runs/base/${seed}.
 
         Such a key may have nothing to name under a tuning seed, so the arm then goes without those.
         """
         seeds = [*self.seeds, *self.tuning_seeds]
         last = self.workspace.configure([*overrides, f"seed={seeds[-1]}"]).using(seed=seeds[0])
-        if (last.preset, last.layers) == (first.config.preset, first.config.layers):
-            return dict.fromkeys(seeds, first.fingerprint)
-        return {seed: self.preparer.job([*overrides, f"seed={seed}"]).fingerprint for seed in self.seeds}
+        own = self.workspace.configure([*overrides, f"seed={seeds[0]}"])
+        if (last.preset, last.layers) == (own.preset, own.layers):
+            return ((seed, first) for seed in seeds)
+        return ((seed, self._job(overrides, seed)) for seed in self.seeds)
 
     def _caveats(self, job: Job, name: str) -> Iterator[str]:
         rests_on_flops = self.spec.match == "flops" or self.spec.ladder or job.run.train.flops is not None

@@ -17,7 +17,7 @@ from plugformer.stored.runs import RESULT
 from plugformer.sweeps.outcomes import FAILED, Outcome
 from plugformer.sweeps.running.resources import Demand
 from plugformer.training import checks
-from plugformer.training.folder.resuming import job_in_folder
+from plugformer.training.folder.resuming import job_in_folder, job_like
 from plugformer.training.job import Job
 from plugformer.training.mistakes import refuse_wrong_recipe, refuse_wrong_updates
 from plugformer.utils.storage import write_json
@@ -41,6 +41,8 @@ class Cell:
     demand: Demand = field(default_factory=Demand)
     unprobed: bool = False
     """Whether the causality probe crashed. A model with a plugin's part must then pass it before it trains."""
+    like: Tree | None = None
+    """If an earlier release began its sweep: the record of the run whose pinned settings it takes."""
 
     def folder_lock(self) -> FileLock:
         """Held while it runs, so that a restarted sweep waits for any worker that outlived the last one."""
@@ -80,15 +82,19 @@ class Preparer:
     The steps are apart so that a caller can look at a job, and change its overrides, before the slower check.
     """
 
-    def __init__(self, workspace: Workspace, *, probe_all: bool = False) -> None:
-        """Models with a plugin's parts are always probed for causality. `probe_all` adds those without any."""
-        self.workspace, self.probe_all = workspace, probe_all
+    def __init__(self, workspace: Workspace, *, probe_all: bool = False, keys: Tree | None = None) -> None:
+        """Models with a plugin's parts are always probed for causality. `probe_all` adds those without any.
+
+        `keys` are run keys that override every job's own.
+        """
+        self.workspace, self.probe_all, self.keys = workspace, probe_all, keys or {}
         self._probed: set[ModelSpec] = set()
         self._checked: set[ModelSpec] = set()
 
-    def job(self, overrides: Sequence[str], folder: Path | None = None) -> Job:
-        """`folder` is where it may resume."""
-        return job_in_folder(self.workspace.configure(overrides).for_model("train", *RUN_ROOTS), folder)
+    def job(self, overrides: Sequence[str], folder: Path | None = None, like: Tree | None = None) -> Job:
+        """`folder` is where it may resume, and `like` is as in `Cell`."""
+        config = self.workspace.configure(overrides).for_model("train", *RUN_ROOTS).using(**self.keys)
+        return job_in_folder(config, folder) if like is None else job_like(config, like)
 
     def check(self, job: Job, name: str) -> CheckedJob:
         """Refuse a model that leaks the future or would be updated wrongly, and estimate what its run needs."""

@@ -17,7 +17,7 @@ from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import Resources
 from plugformer.training.checks import refuse_leaks
 from plugformer.training.folder.record import describe
-from plugformer.training.folder.resuming import job_in_folder
+from plugformer.training.folder.resuming import job_in_folder, job_like
 from plugformer.training.job import Job
 from plugformer.training.loop import train
 from plugformer.utils.storage import write_text
@@ -58,7 +58,8 @@ class Worker:
         config = self.workspace.configure(cell.overrides).using(**self.keys)
         if cell.started_by(self.launch_id):
             config = config.using(resume=True, overwrite=False)
-        return replace(job_in_folder(config, cell.folder), runs_at_once=self.resources.at_once)
+        job = job_in_folder(config, cell.folder) if cell.like is None else job_like(config, cell.like)
+        return replace(job, runs_at_once=self.resources.at_once)
 
     def _train(self, index: int, cell: Cell, job: Job, warned: list[str]) -> None:
         in_ablation = cell.fingerprint is not None

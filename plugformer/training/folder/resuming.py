@@ -1,12 +1,15 @@
 """Resuming a run that began under other defaults. `stored/` pins the settings that it must keep."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from plugformer.checkpoints.format import Checkpoint
 from plugformer.composition.config import Config
 from plugformer.composition.overrides import merged
+from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import Tree
+from plugformer.identity.runs import dotted
 from plugformer.registry.errors import PlugformerError
 from plugformer.stored.runs import CHECKPOINT, RUN, read_record
 from plugformer.training.folder.claim import why_not_resumable
@@ -36,3 +39,23 @@ def job_in_folder(config: Config, folder: Path | None) -> Job:
     job = replace(job, earlier_runs=record["earlier_runs"], pinned_settings=pinned)
     starts_again = job.run.overwrite and why_not_resumable(folder, describe(job))
     return Job.prepare(config) if starts_again else job
+
+
+def job_like(config: Config, record: Tree) -> Job:
+    """A job of the same sweep as the run in `record`, under that run's pinned settings. It makes its own tokenizer."""
+    pinned = record["pinned_settings"]
+    of_run = {key: value for key, value in pinned.items() if key in RUN_ROOTS}
+    job = Job.prepare(_with_pins(config, of_run, record))
+    model = job.blueprint.spec.to_data()  # the pins of the model are special tokens, which follow from the tokenizer
+    return replace(job, pinned_settings={key: model.get(key) for key in pinned} | of_run)
+
+
+def nearest_record(records: Iterable[Tree], overrides: Iterable[str]) -> Tree:
+    """That of the run whose command is most like these overrides."""
+    wanted = set(overrides)
+    return min(records, key=lambda record: len(wanted.symmetric_difference(record["overrides"])))
+
+
+def pinned_note(records: Iterable[Tree]) -> str:
+    pins = {f"{key}={str(value).lower()}" for its in records for key, value in dotted(its["pinned_settings"]).items()}
+    return f"An earlier release began this sweep, so it keeps that release's rules, with {' '.join(sorted(pins))}."

@@ -14,11 +14,18 @@ _weights_digests: dict[str, str] = {}
 def pretrained_inputs(blueprint: Blueprint) -> dict[str, str]:
     if (checkpoint := blueprint.checkpoint) is None:
         return {}
+    return {"the pretrained model": digest(pretrained_digest(blueprint), tokens_digest(checkpoint.tokenizer))}
+
+
+def pretrained_digest(blueprint: Blueprint) -> str | None:
+    """Of its weights alone."""
+    if (checkpoint := blueprint.checkpoint) is None:
+        return None
     source = Path(checkpoint.source).expanduser()
     key = digest(checkpoint.source, [stamp(path) for path in (source, *sorted(source.glob("*")))])
     if key not in _weights_digests:
         _weights_digests[key] = weights_digest(checked(checkpoint, blueprint.original))
-    return {"the pretrained model": digest(_weights_digests[key], tokens_digest(checkpoint.tokenizer))}
+    return _weights_digests[key]
 
 
 def forget_weights() -> None:
