@@ -17,8 +17,9 @@ from plugformer.registry.contracts.optional import Declarations
 from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.errors import PluginError, suggest
 from plugformer.registry.kinds import Kind
+from plugformer.registry.mentions import paths_in
 from plugformer.registry.options import REQUIRED, Option, check_options, options_of, parameters_of
-from plugformer.registry.sources import Code, paths_in
+from plugformer.registry.sources import Code
 from plugformer.registry.watching import given_paths, include_safetensors, watched
 
 

@@ -8,7 +8,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 from plugformer.registry.contents import parsed
-from plugformer.registry.sources import Code, imported_names, neighbour_spec, places_of
+from plugformer.registry.mentions import imported_names
+from plugformer.registry.sources import Code, neighbour_spec, places_of
 
 _added: set[str] = set()
 """The folders that were put on `sys.path` for a plugin's sake."""

@@ -14,11 +14,10 @@ from pathlib import Path
 
 from plugformer.registry import watching
 from plugformer.registry.contents import file_digest, parsed, source_digest, stamp
+from plugformer.registry.mentions import files_read_by_name, imported_names
 from plugformer.registry.watching import Access
 
 SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
-NATIVE_SUFFIXES = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".hdf5", ".model", "tokenizer.json")
-"""Compiled libraries open such files themselves, where Python's audit hook cannot see it."""
 VERSION_FILES = ("_version.py", "pyproject.toml", "METADATA", "PKG-INFO", "VERSION")
 """They say which version a package has, which is no part of what it does."""
 LIBRARY_SIZE = 2000
@@ -68,7 +67,7 @@ class Code:
                 continue
             files += _relatives(tree, file)
             if file != script:  # a script names its results too
-                files += _spelt_out(tree, file, seen_loading=bool(ran and ran.source))
+                files += files_read_by_name(tree, file.parent)
             for name, late in imported_names(tree):
                 if name not in helpers:
                     helpers[name] = module_files(name, only_local=True, neighbours=neighbours)
@@ -97,25 +96,6 @@ class Code:
         """The files that now hold something else than this process has loaded. A deleted one has not been edited."""
         changed = [path for path, digest in self.contents.items() if file_digest(path) not in (digest, None)]
         return changed + [path for path, seen in self.constructors.inputs().items() if stamp(path) not in (seen, None)]
-
-
-def imported_names(tree: ast.Module) -> list[tuple[str, bool]]:
-    """The top-level name of each module that a source imports, and whether it does so inside a function."""
-    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda))
-    inside = {node for function in functions for node in ast.walk(function)}
-    found = []
-    for node in ast.walk(tree):
-        match node:
-            case ast.Import(aliases):
-                found += [(alias.name, node in inside) for alias in aliases]
-            case ast.ImportFrom(str(name), level=0):
-                found.append((name, node in inside))
-            case ast.Call(
-                ast.Attribute(attr="import_module") | ast.Name("import_module" | "__import__"),
-                [ast.Constant(str(name)), *_],
-            ):
-                found.append((name, node in inside))
-    return [(name.partition(".")[0], late) for name, late in found if name[:1].isidentifier()]
 
 
 def module_files(name: str, only_local: bool = False, neighbours: Path | None = None) -> list[Path]:
@@ -161,18 +141,6 @@ def modules_from(files: Iterable[Path]) -> list[str]:
         if isinstance(file, str) and file.endswith(tuple(names)) and Path(file).resolve() in wanted:
             found.append(name)
     return found
-
-
-def paths_in(value: object) -> list[Path]:
-    """The paths that an option's value might be, however deep in lists and mappings. They need not exist."""
-    if isinstance(value, dict | list | tuple):
-        return [path for item in (value.values() if isinstance(value, dict) else value) for path in paths_in(item)]
-    if not isinstance(value, str | Path) or not re.search(r"\w", str(value)):  # "/" and "." are separators too
-        return []
-    try:
-        return [Path(value).expanduser().resolve()]
-    except (OSError, ValueError, RuntimeError):
-        return []
 
 
 def _spec(name: str) -> ModuleSpec | None:
@@ -221,22 +189,3 @@ def _relatives(tree: ast.Module, file: Path) -> Iterator[Path]:
             for name in [node.module] if node.module else [alias.name for alias in node.names]:
                 place = file.parents[node.level - 1] / name.partition(".")[0]
                 yield from _sources_in(place if place.is_dir() else place.with_suffix(".py"), LIBRARY_SIZE)
-
-
-def _spelt_out(tree: ast.Module, file: Path, seen_loading: bool) -> Iterator[Path]:
-    """The files that it names in full, where the hook cannot have seen them read.
-
-    Those are files in a compiled library's format and, unless it was `seen_loading`, those named at its top level.
-    """
-    names = [text for text in _texts([tree]) if text.endswith(NATIVE_SUFFIXES)]
-    top = [node for node in tree.body if isinstance(node, ast.Assign | ast.AnnAssign | ast.With)]
-    calls = [ast.unparse(node.func) for each in top for node in ast.walk(each) if isinstance(node, ast.Call)]
-    if not seen_loading and any(re.search("open|load|read", call) for call in calls):
-        names += _texts(top)
-    for name in names:
-        yield from (path for path in paths_in([name, file.parent / name]) if stamp(path) and path.is_file())
-
-
-def _texts(trees: Iterable[ast.AST]) -> list[str]:
-    constants = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    return [value for value in constants if isinstance(value, str)]

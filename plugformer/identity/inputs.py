@@ -11,7 +11,8 @@ from plugformer.registry import watching
 from plugformer.registry.contents import file_digest
 from plugformer.registry.entries import Entry
 from plugformer.registry.errors import ConfigError
-from plugformer.registry.sources import Code, paths_in
+from plugformer.registry.mentions import paths_in
+from plugformer.registry.sources import Code
 from plugformer.utils.storage import cache_root, write_text
 
 RUN_LOGS = ("run.json", "result.json", "metrics.jsonl", "tensorboard", "state")

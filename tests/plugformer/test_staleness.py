@@ -104,6 +104,7 @@ def test_only_what_source_does_counts():
         ("helper.py", "GAIN = 2", {"top": "GAIN = __import__('hel' + 'per').GAIN", "gain": "GAIN"}),
         ("gain.json", "2", {"top": "GAIN = json.loads((HERE / 'gain.json').read_text())", "gain": "GAIN"}),
         ("gain.txt", "2", {"init": "self.gain = " + GAIN.format("HERE / 'gain.txt'"), "gain": "self.gain"}),
+        ("gain.txt", "2", {"top": "TABLE = HERE / 'gain.txt'", "gain": GAIN.format("TABLE")}),
     ],
 )
 def test_an_edit_between_two_calls_takes_effect(edited, text, uses):
@@ -287,6 +288,20 @@ def test_what_a_part_writes_where_its_option_points_does_not_count(path, log):
     first, written = sweep(f"norm.path={path}", "seeds=2"), results()
     assert [row["status"] for row in first] == ["completed"] * 2
     assert (sweep(f"norm.path={path}", "seeds=2"), results()) == (first, written)
+
+
+def test_a_file_that_a_plugin_keeps_for_itself_does_not_count():
+    plugin(top="LOG = HERE / 'log.txt'", forward="LOG.write_text(LOG.read_text() + 'called')")
+    write("ideas/log.txt", "")
+    assert resume().result == resume().result
+
+
+def test_a_sweeps_own_folder_does_not_count_where_an_option_names_the_one_around_it():
+    plugin()
+    write("project/table.txt", "2")
+    keys = (*COPY, "norm=mine", "norm.path=project", "seeds=2", "out=project/out", "hydra/launcher=basic")
+    first, again = (plugformer.ablate(*keys, plugins=["ideas/mine.py"], quiet=True) for _ in range(2))
+    assert first.whole and first.runs == again.runs
 
 
 def test_a_file_that_changes_during_a_multirun_is_not_recorded_as_read():
