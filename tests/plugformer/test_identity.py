@@ -1,6 +1,7 @@
 """What a run key declares that it affects decides what resuming, arms and fingerprints make of it."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 
@@ -67,6 +68,6 @@ def test_a_new_run_key_changes_a_fingerprint_only_where_it_is_used(monkeypatch):
 
     monkeypatch.setattr(RunSpec, "to_data", with_new_key(0))
     assert prepared.settings["new"] == 0
-    assert prepared.fingerprint == before
+    assert replace(prepared).fingerprint == before
     monkeypatch.setattr(RunSpec, "to_data", with_new_key(1))
-    assert prepared.fingerprint != before
+    assert replace(prepared).fingerprint != before
