@@ -57,10 +57,8 @@ def files_read_by_name(tree: ast.Module, folder: Path) -> list[Path]:
     for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         verb = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
         if re.search("open|load|read|from_?file|write|save|dump", verb):
-            used = [
-                constants[node.id] for node in ast.walk(call) if isinstance(node, ast.Name) and node.id in constants
-            ]
-            texts = _texts(call).union(*map(_texts, used))
+            names = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
+            texts = _texts(call).union(*(_texts(constants[name]) for name in names & constants.keys()))
             if re.search("write|save|dump", verb) or any(re.fullmatch(r"[wax][bt+]*|r[bt]?\+b?", t) for t in texts):
                 written |= texts
             else:
