@@ -34,11 +34,16 @@ class Shelf(Mapping[str, Item], Generic[Item]):
         claims = self._claims.setdefault(item.name, {})
         contested = bool(claims) and item.origin.package not in claims
         claims[item.origin.package] = item
-        if contested and self.displaced(item.name) is None:
-            owner = self._owner(item.name)
-            meaning = "is refused" if owner is None else f"means the one from {owner.origin.package}"
-            message = f"{self._dispute(item.name)} The bare name {meaning}."
+        if contested and (message := self.clash(item.name)):
             warnings.warn(message, PluginWarning, stacklevel=2)
+
+    def clash(self, name: str) -> str | None:
+        """The warning about a bare name that a plugin claims and does not get."""
+        if len(self._claims.get(name, ())) < 2 or self.displaced(name) is not None:
+            return None
+        owner = self._owner(name)
+        meaning = "is refused" if owner is None else f"means the one from {owner.origin.package}"
+        return f"{self._dispute(name)} The bare name {meaning}."
 
     def remove(self, origin: Origin) -> None:
         kept = {name: {p: i for p, i in its.items() if i.origin != origin} for name, its in self._claims.items()}
@@ -138,6 +143,12 @@ class Registry:
 
     def items(self) -> list[Entry | ConfigFile]:
         return [item for shelf in self._shelves() for item in shelf.values()]
+
+    def notes(self) -> list[str]:
+        """The warnings that a process shows once, as it loads its plugins. Every run's record repeats them."""
+        left_out = [f"The plugin {package} was left out: {reason}" for package, reason in self.failures.items()]
+        clashes = (shelf.clash(name) for shelf in self._shelves() for name in shelf._claims)
+        return [f"Warning: {message}" for message in (*left_out, *clashes) if message]
 
     def remove(self, origin: Origin) -> None:
         """Take out all that a plugin registered."""

@@ -50,11 +50,12 @@ class _Cached(Generic[Result]):
 
     def __call__(self, *arguments: Any, **named: Any) -> Result:
         result, notes = self._with_notes(*arguments, **named)
-        _record(notes)
+        add_notes(notes)
         return result
 
 
-def _record(found: Iterable[str]) -> None:
+def add_notes(found: Iterable[str]) -> None:
+    """Add these notes to the recordings in progress, without showing them."""
     for note in found:
         for notes in _recordings:
             if note not in notes:
@@ -78,7 +79,7 @@ def _hearing_raised() -> Iterator[None]:
                 note = f"Warning: {message}"
                 heard[filename, lineno] += not all(note in notes for notes in _recordings)
                 if heard[filename, lineno] <= MOST_FROM_ONE_LINE:
-                    _record([note])
+                    add_notes([note])
             if next((action for action, kind in blanket if issubclass(category, kind)), None) != "ignore":
                 show(message, category, filename, lineno, *rest)
 
@@ -94,7 +95,7 @@ def _hearing_logged() -> Iterator[None]:
 
     def hear(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
-            _record([record.getMessage()])
+            add_notes([record.getMessage()])
         return record.levelno >= shown_from
 
     log.addFilter(hear)

@@ -70,6 +70,7 @@ def registry():
         for shelf in shelves.values():
             shelf._claims = {key: dict(claims) for key, claims in shelf._claims.items()}
         setattr(shared, name, shelves)
+    shared.failures = dict(shared.failures)
     yield shared
     vars(shared).update(before)
     load_file.cache_clear()

@@ -13,6 +13,7 @@ from plugformer.checkpoints.format import save
 from plugformer.composition.config import configure
 from plugformer.registry.discovery import discover
 from support import SMALL, tokens
+from support.runs import trained
 
 HEADER = """
 import plugformer, torch
@@ -91,6 +92,15 @@ def test_a_broken_plugin_gives_one_warning_and_leaves_nothing_behind(install, bo
     assert reason in message
     assert "half" not in registry["norm"]
     assert build(registry, *SMALL, "norm=scale", "norm.by=2").decoder.final_norm.by == 2
+
+
+def test_every_runs_record_repeats_what_was_said_as_the_plugins_loaded(install, registry, workplace):
+    for package, body in (("a-broken", "1 / 0"), ("one", HOOK), ("two", HOOK)):
+        install(package, body.format(name="scale"))
+    with pytest.warns(plugformer.PluginWarning):
+        discover(entry_points(group="plugformer", name="mine"), registry)
+    notes = "\n".join(trained().result["notes"])
+    assert "a-broken was left out: ZeroDivisionError" in notes and "one and two each register" in notes
 
 
 def test_a_name_that_two_plugins_claim_must_be_qualified(install):
