@@ -12,9 +12,11 @@ from typing import Any
 from plugformer.identity.code import RESULTS_VERSION
 from plugformer.identity.hashing import digest
 from plugformer.identity.parts import Identity, entry_of
+from plugformer.registry.contents import source_digest
 from plugformer.registry.contracts.data import Data, Example, Mixture, Passage
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.discovery import installed
+from plugformer.registry.watching import is_library
 
 DOCUMENT_START = b"\xfe"
 """UTF-8 never holds this byte, so no text can be mistaken for the start of a document."""
@@ -101,6 +103,19 @@ def benchmark_digests(tasks: dict[str, Any], groups: dict[str, Any]) -> dict[str
     for name, group in groups.items():
         hashes[name] = digest([hashes[task.task_name] for task in group.get_all_tasks()])
     return hashes
+
+
+def scoring_digest(tasks: dict[str, Any]) -> str:
+    """A hash of how those tasks turn answers into scores. A user's function counts by the code of its whole file."""
+
+    def described(thing: object) -> str:
+        file = getattr(getattr(thing, "__code__", None), "co_filename", "")
+        source = source_digest(Path(file).read_bytes()) if Path(file).is_file() and not is_library(file) else ""
+        return f"{getattr(thing, '__qualname__', type(thing).__name__)} {source}"
+
+    keys = ("process_results", "metric_list", "filter_list")
+    configs = {name: [task.get_config(key) for key in keys] for name, task in tasks.items()}
+    return digest(json.dumps(configs, sort_keys=True, default=described))
 
 
 def _values(examples: Sequence[Example]) -> list[tuple[Any, ...]]:

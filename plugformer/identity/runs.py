@@ -113,7 +113,8 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
     changes += _parts_turned_on_or_off(stored["run"], now["run"], free)
     if not changes and stored["model"] != now["model"]:
         return "the model has changed"
-    if not changes and scored and _harness_rows(stored) != _harness_rows(now):
+    scored_otherwise = stored.get("harness_scoring") not in (None, now["harness_scoring"])
+    if not changes and scored and (scored_otherwise or _harness_rows(stored) != _harness_rows(now)):
         return "the tasks of eval.harness have changed"
     code, inputs = stored["plugin_code"], stored.get("inputs", {})
     changes += [f"the code of {n} has changed" for n, new in now["plugin_code"].items() if code.get(n, new) != new]

@@ -23,6 +23,7 @@ from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Task
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.warning_notes import add_notes
 from plugformer.training.callbacks import create_callbacks
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.memory import ample_memory, check_memory
@@ -66,6 +67,7 @@ class Job:
     @stream("workflow")
     def prepare(cls, config: Config, tokenizer: Tokenizer | None = None, usual_length: int = Train.length) -> "Job":
         """Find every mistake that can be found without allocating a weight. `tokenizer` replaces the run's own."""
+        add_notes(config.registry.notes())
         config = inherited(harness_alone(config))
         run = config.run
         hardware, ranks = Hardware.choose(run), Ranks.find(run)
@@ -135,7 +137,7 @@ class Job:
     def fingerprint(self) -> str:
         """A hash of all that decides its result but its seed."""
         model, run, registry = self.blueprint.spec.to_data(), self.run.to_data(), self.config.registry
-        harness = self.harness and (self.harness.suite.targets, self.harness.length)
+        harness = self.harness and (self.harness.suite.targets, self.harness.suite.scoring, self.harness.length)
         start = self.earlier_runs, self.task.document_opening
         return fingerprint(model, run, self.data_hash, self.identity, registry, start, harness)
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import stream
 from plugformer.composition.run import Eval
-from plugformer.identity.data import benchmark_digests
+from plugformer.identity.data import benchmark_digests, scoring_digest
 from plugformer.identity.hashing import tokens_digest
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError, PlugformerError, suggest
@@ -51,6 +51,7 @@ class Suite:
             dry_run = DryRunModel()
             results = self._run(dry_run)
             hashes = benchmark_digests(tasks, self.loaded["groups"])
+            self.scoring = scoring_digest(tasks)
         self.requests = dry_run.asked
         self.most_generated = max((request.generated for request in self.requests), default=0)
         self.shots: dict[str, int] = {name: task.get_config("num_fewshot") for name, task in tasks.items()}

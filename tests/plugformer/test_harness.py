@@ -9,6 +9,7 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
+import yaml
 from lm_eval import evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
@@ -17,7 +18,7 @@ from lm_eval.tasks import TaskManager
 import plugformer
 from plugformer.harness import HarnessModel
 from support.peers import byte_tokenizer, tiny
-from support.runs import json_lines, trained, write
+from support.runs import job, json_lines, trained, write
 from support.sweeps import TINY
 
 ROWS = [
@@ -121,6 +122,21 @@ def test_they_are_metrics_of_runs_sweeps_and_verdicts(theirs, cli):
     json_lines("rows.jsonl", ROWS[1:])
     with pytest.raises(plugformer.ConfigError, match=r"tasks of eval\.harness have changed"):
         trained(*HARNESS, "tokenizer=byte", "out=a", "resume=true")
+
+
+def test_an_edit_to_how_a_task_is_scored_makes_another_run():
+    task = json.loads(Path("tasks/pick.yaml").read_text()) | {"metric_list": [{"metric": "acc"}]}
+    write("tasks/pick.yaml", yaml.safe_dump(task) + "process_results: !function scoring.score\n")
+    keys, fingerprints = (*HARNESS, "tokenizer=byte"), []
+    for value in ("0.25", "0.25  # a comment", "0.5"):
+        write("tasks/scoring.py", f"ACC = {value}\ndef score(row, answers): return {{'acc': ACC}}")
+        if value == "0.5":
+            with pytest.raises(plugformer.ConfigError, match=r"tasks of eval\.harness have changed"):
+                trained(*keys, "out=a", "resume=true")
+        else:
+            assert trained(*keys, "out=a", "resume=true").metrics["pick/acc"] == 0.25
+        fingerprints.append(job(*keys, "data=text", "data.path=text.txt").fingerprint)
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
 
 
 def test_groups_and_filters_have_metrics_too(theirs, monkeypatch):

@@ -45,6 +45,7 @@ def describe(job: Job) -> Tree:
         "metric_identities": job.metric_identities,
         "notes": job.notes,
         "earlier_runs": job.earlier_runs,
+        "harness_scoring": None if job.harness is None else job.harness.suite.scoring,
         "pinned_settings": job.pinned_settings,
         "costs": asdict(costs(job.blueprint.outline(), run.train.length, job.hardware.dtype)),
         "transfer": None if job.blueprint.transfer is None else job.blueprint.transfer.to_data(),
