@@ -93,10 +93,8 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
 
     If it `extends` that run, their lengths may differ. Until that run is `scored`, so may how it is to be scored.
     """
-    if (version := stored.get("results_version")) not in (None, now["results_version"]):
-        return (
-            f"it was begun by plugformer {stored['versions']['plugformer']}, whose results (version {version}) differ"
-        )
+    if have_other_versions(stored, now):
+        return f"it was begun by a release of plugformer with other results ({stored['versions']['plugformer']})"
     if stored.get("data_hash") != now["data_hash"]:
         return "the data has changed"
     free = {"data", *keys_affecting(Affects.NOTHING, Affects.SPEED, Affects.PROCEDURE)}  # the data's files may move
@@ -116,11 +114,21 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
     scored_otherwise = stored.get("harness_scoring") not in (None, now["harness_scoring"])
     if not changes and scored and (scored_otherwise or _harness_rows(stored) != _harness_rows(now)):
         return "the tasks of eval.harness have changed"
-    code, inputs = stored["plugin_code"], stored.get("inputs", {})
+    code = stored["plugin_code"]
     changes += [f"the code of {n} has changed" for n, new in now["plugin_code"].items() if code.get(n, new) != new]
-    # Only what both runs read is compared. A callback may be left out, and a plugin's other parts may read more.
-    changes += [f"{name} has changed" for name, new in now["inputs"].items() if inputs.get(name, new) != new]
+    changes += [f"{name} has changed" for name in changed_inputs(stored, now)]
     return "; ".join(changes[:3]) or None
+
+
+def changed_inputs(one: Tree, other: Tree) -> list[str]:
+    """Only what both records name is compared: a callback may be left out, and a plugin's other parts may read more."""
+    before = one.get("inputs", {})
+    return [name for name, now in other.get("inputs", {}).items() if before.get(name, now) != now]
+
+
+def have_other_versions(one: Tree, other: Tree) -> bool:
+    """Whether two records name different versions of plugformer's results. One that names none has pins instead."""
+    return len({record.get("results_version") for record in (one, other)} - {None}) > 1
 
 
 def _parts_turned_on_or_off(before: Tree, after: Tree, free: set[str]) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from plugformer.composition.overrides import key_of
 from plugformer.composition.spec import Tree
 from plugformer.identity.metrics import metrics_of
-from plugformer.identity.runs import arm_settings, significant_overrides
+from plugformer.identity.runs import arm_settings, changed_inputs, have_other_versions, significant_overrides
 from plugformer.registry.errors import CheckpointError, InputError
 from plugformer.stored.format_1 import implied_identities
 from plugformer.stored.formats import NewerFormat
@@ -27,7 +27,8 @@ def sweep_in(folder: Path) -> Sweep:
 def _from_runs(folder: Path) -> Sweep:
     """Runs that differ only in seed are one arm. The first, counting 2 before 10, is the baseline."""
     paths = {file.parent.relative_to(folder).as_posix() for name in (RESULT, RUN) for file in folder.rglob(name)}
-    arms: dict[str, Arm] = {}
+    arms: dict[tuple[str, int], Arm] = {}
+    firsts: dict[str, list[Tree]] = {}  # by their settings and code, the first record of each arm
     notes = []
     for path in sorted(paths, key=_natural_order):
         if (record := _record(folder / path)) is None:
@@ -35,7 +36,11 @@ def _from_runs(folder: Path) -> Sweep:
             continue
         found = _arm(record)
         identity = [found.settings, record.get("plugins"), record["plugin_code"]]
-        arm = arms.setdefault(json.dumps(identity, sort_keys=True), found)
+        alike = firsts.setdefault(key := json.dumps(identity, sort_keys=True), [])
+        variant = next((i for i, first in enumerate(alike) if _ran_alike(first, record)), len(alike))
+        if variant == len(alike):
+            alike.append(record)
+        arm = arms.setdefault((key, variant), found)
         run = Run(record["seed"], path)
         if (earlier := next((each for each in arm.runs if each.seed == run.seed), None)) is None:
             arm.runs.append(run)
@@ -46,6 +51,10 @@ def _from_runs(folder: Path) -> Sweep:
     if not arms:
         raise InputError(f"{folder} holds no runs. Name the out= folder of `plugformer ablate` or `train -m`.")
     return Sweep(arms=_named(_with_identities(list(arms.values()))), notes=notes)
+
+
+def _ran_alike(one: Tree, other: Tree) -> bool:
+    return not (changed_inputs(one, other) or have_other_versions(one, other))
 
 
 def _natural_order(name: str) -> list[int | str]:

@@ -1,6 +1,7 @@
 """A run is known by the code that ran and by what it read. Nothing else that changes may cost it."""
 
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -304,6 +305,15 @@ def test_a_sweeps_own_folder_does_not_count_where_an_option_names_the_one_around
     assert first.whole and first.runs == again.runs
 
 
+def test_a_report_keeps_apart_runs_that_read_different_things(cli):
+    plugin()
+    for seed, text in enumerate("223"):
+        write("t.txt", text)
+        train("norm.path=t.txt", f"seed={seed}", f"out=all/{seed}")
+    cli("report", "all")
+    assert [arm["n"] for arm in json.loads(Path("all/report.json").read_text())["arms"]] == [2, 1]
+
+
 def test_a_file_that_changes_during_a_multirun_is_not_recorded_as_read():
     class Editor(plugformer.Callback):
         def on_end(self, run, result):
@@ -368,7 +378,7 @@ def test_an_upgrade_keeps_runs_unless_it_changes_results(monkeypatch):
     for module in (record, runs):
         monkeypatch.setattr(module, "RESULTS_VERSION", "later")
     assert job("task=copy").fingerprint != fingerprint
-    with pytest.raises(plugformer.ConfigError, match=r"whose results .* differ"):
+    with pytest.raises(plugformer.ConfigError, match="a release of plugformer with other results"):
         resume()
 
 
