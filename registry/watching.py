@@ -105,8 +105,9 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _hook(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("exec", "open", "os.rename", "os.mkdir") or getattr(_inside_hook, "now", False):
+def _hook(event: str, arguments: tuple[Any, ...], exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    """`exiting` is bound here, since this module's names may be gone while others still open files."""
+    if event not in ("exec", "open", "os.rename", "os.mkdir") or exiting() or getattr(_inside_hook, "now", False):
         return
     _inside_hook.now = True
     try:

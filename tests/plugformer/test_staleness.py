@@ -407,3 +407,24 @@ def test_a_launchers_worker_and_a_new_process_know_a_plugin_as_the_planner_does(
     assert done.returncode == 0, done.stdout + done.stderr
     written = results()
     assert len(sweep("norm.path=a,b")) == len(written) == 2 and results() == written
+
+
+@pytest.mark.slow
+def test_the_audit_hook_disturbs_neither_compiled_code_nor_pythons_exit():
+    script = """
+        import plugformer, sys, torch
+
+        class Late:
+            def __del__(self, open=open):
+                with open("late.txt", "w") as file:
+                    file.write("written")
+
+        def function(x):
+            open("text.txt").close()
+            return x.sin() + len({x: 0})
+
+        assert torch.compile(function, backend="eager")(torch.zeros(1)) == 1
+        sys.late = sys.modules["plugformer.registry.watching"].late = Late()
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True)
+    assert (done.returncode, Path("late.txt").read_text()) == (0, "written"), done.stderr
