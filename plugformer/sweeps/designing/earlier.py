@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from plugformer.composition.spec import Tree
 from plugformer.identity.hashing import tokens_digest
 from plugformer.identity.runs import arm_settings, why_another_run
+from plugformer.registry.errors import ConfigError
 from plugformer.stored.format_1_sweeps import read_the_same
 from plugformer.stored.runs import RUN, read_record
 from plugformer.sweeps.manifest import MANIFEST, Arm, Sweep
@@ -41,7 +42,9 @@ class EarlierSweep:
 
     def nearest(self, overrides: Sequence[str]) -> Tree:
         """The record of the run whose command is most like this one. It may be of another arm, if this has none."""
-        return nearest_record((record for _, record in self.records.values()), overrides)
+        if (nearest := nearest_record((record for _, record in self.records.values()), overrides)) is None:
+            raise ConfigError("No run of the earlier sweep is like this one.")
+        return nearest
 
     def folder_name(self, job: Job) -> str | None:
         """The folder in `runs/` whose runs differ from this job only in their seeds."""

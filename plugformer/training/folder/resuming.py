@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 
 from plugformer.checkpoints.format import Checkpoint
 from plugformer.composition.config import Config
-from plugformer.composition.overrides import merged
+from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import Tree
 from plugformer.identity.runs import dotted
@@ -16,6 +17,8 @@ from plugformer.training.folder.claim import why_not_resumable
 from plugformer.training.folder.record import describe
 from plugformer.training.job import Job
 from plugformer.training.setup.inherited import given_name, naming_what_is_taken_over
+
+PINS_DEPEND_ON = {"task", "data", "pretrained", "experiment"}
 
 
 def _with_pins(config: Config, pinned: Tree, record: Tree) -> Config:
@@ -50,10 +53,12 @@ def job_like(config: Config, record: Tree) -> Job:
     return replace(job, pinned_settings={key: model.get(key) for key in pinned} | of_run)
 
 
-def nearest_record(records: Iterable[Tree], overrides: Iterable[str]) -> Tree:
-    """That of the run whose command is most like these overrides."""
+def nearest_record(records: Iterable[Tree], overrides: Iterable[str]) -> Tree | None:
+    """That of the run whose command is most like these overrides. Pins suit only the same task, reader and start."""
     wanted = set(overrides)
-    return min(records, key=lambda record: len(wanted.symmetric_difference(record["overrides"])))
+    differences = ((wanted.symmetric_difference(record["overrides"]), record) for record in records)
+    suited = [(len(its), record) for its, record in differences if PINS_DEPEND_ON.isdisjoint(map(key_of, its))]
+    return min(suited, key=itemgetter(0))[1] if suited else None
 
 
 def pinned_note(records: Iterable[Tree]) -> str:
