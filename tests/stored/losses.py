@@ -121,8 +121,8 @@ def defaults():
 
 def moved(stored, now):
     """The values that both have, where they differ by more than one processor's rounding does from another's."""
-    both = stored.keys() & now.keys()
-    return {key: (stored[key], now[key]) for key in sorted(both) if now[key] != approx(stored[key], rel=1e-4, abs=1e-6)}
+    near = {key: its if isinstance(its, str) else approx(its, rel=1e-4, abs=1e-6) for key, its in stored.items()}
+    return {key: (stored[key], now[key]) for key in stored if key in now and now[key] != near[key]}
 
 
 def store(results, table=TABLE):
