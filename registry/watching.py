@@ -147,12 +147,12 @@ def _running(code: object) -> None:
 
 
 def _reading(path: Path) -> None:
-    if (access := _opener()) is not None and os.path.isfile(path):  # noqa: PTH113
+    if (access := _opener(path)) is not None and os.path.isfile(path):  # noqa: PTH113
         access.read.setdefault(path, stamp(path))
 
 
 def _writing(path: Path) -> None:
-    if (access := _opener()) is not None:
+    if (access := _opener(path)) is not None:
         access.written.add(path)
     for part in {part for place in (path, *path.parents) for part in given_paths.get(place, ())}:
         if any(type(frame.f_locals.get("self")) is part for frame in _frames()):
@@ -160,10 +160,11 @@ def _writing(path: Path) -> None:
                 listener(part, path)
 
 
-def _opener() -> Access | None:
+def _opener(path: Path) -> Access | None:
     """The record of the module that is loading, or of the `watched` call, whichever is nearer on the stack.
 
-    What plugformer opens on its behalf, such as a task's data, is accounted for elsewhere. `plugformer.load` is not.
+    What plugformer opens on its behalf, such as a task's data, is accounted for elsewhere. The checkpoint that
+    `plugformer.load` reads is not. The records beside it hold times, and are no part of the model.
     """
     through = None
     for frame in _frames():
@@ -177,7 +178,8 @@ def _opener() -> Access | None:
             if module == "linecache" or (module.startswith("plugformer.") and module not in _CALLERS):
                 through = module
             continue
-        return access if through in (None, "plugformer.api") else None
+        of_a_model = through == "plugformer.api" and path.name not in ("run.json", "result.json")
+        return access if through is None or of_a_model else None
     return None
 
 

@@ -57,7 +57,7 @@ def _named_digest(entry: Entry, path: Path, read: Mapping[Path, object], out: Pa
     # A callback's folder is for its own output, in formats whose writing the hook may not see.
     listed = [] if entry.kind.name == "callback" and path.is_dir() else _files_in(path, entry.cls, out)
     hashes = {file: _as_input(file, entry.cls) for file in listed}
-    hashes |= {file: file_digest(file) for file in read if file.is_relative_to(path) and file.name not in RUN_LOGS}
+    hashes |= {file: file_digest(file) for file in read if file.is_relative_to(path)}
     named = sorted((file.relative_to(path).as_posix(), its) for file, its in hashes.items() if its)
     return digest(named) if named else None
 
