@@ -1,6 +1,6 @@
 """Format 1 did not record what a run had read, but in a sweep the name of the run's folder is a hash of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +22,7 @@ LAST_RELEASE = "1ebbdcf98e31dc6d"
 
 
 def read_the_same(
-    path: Path, parts: list[Part], model: nn.Module, registry: Registry, start: object, tokens: str, harness: object
+    path: Path, parts: Sequence[Part], model: nn.Module, registry: Registry, start: object, tokens: str, harness: object
 ) -> bool:
     """Whether nothing has changed that the `run.json` at `path` fails to record. `parts` are the chosen ones.
 

@@ -186,7 +186,7 @@ class Planner:
     def _job(self, overrides: Sequence[str], seed: int | None = None) -> Job:
         """By default, the job of the first seed."""
         seeded = [*overrides, f"seed={self.seeds[0] if seed is None else seed}"]
-        return self.preparer.job(seeded, like=self.earlier and self.earlier.nearest(seeded))
+        return self.preparer.job(seeded, like=None if self.earlier is None else self.earlier.nearest(seeded))
 
     def _first_draft(self, variant: Variant) -> _Draft:
         with _errors_in(variant):
