@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from importlib import invalidate_caches
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -18,6 +18,7 @@ from plugformer.registry.entries import Origin
 from plugformer.registry.errors import PlugformerError, PluginError, PluginWarning
 from plugformer.registry.neighbours import importing_neighbours
 from plugformer.registry.sources import Code, module_files, modules_from, places_of
+from plugformer.registry.warning_notes import cache_with_warnings
 
 _files: dict[Path, Code] = {}
 """The code of each file that `load_file` remembers."""
@@ -25,7 +26,7 @@ _broken_by_edit: set[str] = set()
 """The packages that could not be loaded again. Each command tries them once more."""
 
 
-@cache
+@cache_with_warnings()
 def installed() -> Registry:
     """This process's registry: every installed plugin, and whatever has been added to it since."""
     return discover(entry_points(group=hooks.ENTRY_POINT_GROUP))
@@ -72,7 +73,7 @@ def collect(plugin: object, origin: Origin) -> Registrar:
     return registrar
 
 
-@cache
+@cache_with_warnings()
 def load_file(path: Path) -> Registrar:
     """Add a loose plugin file to this process's registry. It was asked for by name, so a fault is an error."""
     name, folder = f"plugformer_file_{path.stem}", path.resolve().parent

@@ -107,3 +107,16 @@ def test_each_run_of_a_sweep_notes_the_warnings_of_the_task_that_they_share(each
     plugformer.register("task", "doubtful", Doubtful)
     runs = plugformer.multirun(*RUN, "task=doubtful", "norm=noisy", "seed=0,1,2", "out=a", quiet=True)
     assert [sorted(run.result["notes"]) for run in runs] == [sorted([*OWN, "Warning: read"])] * 3
+
+
+def test_a_warning_as_a_plugin_loads_reaches_each_run_of_a_sweep_and_every_report():
+    hook = (
+        "@plugformer.hookimpl\ndef plugformer_register(registry):\n    registry.add('activation', 'sign', Softsign)\n"
+    )
+    Path("sign.py").write_text(
+        f"import plugformer, warnings\nfrom torch.nn import Softsign\nwarnings.warn('Loud')\n{hook}"
+    )
+    keys = "activation=sign", "seeds=2", "hydra/launcher=basic", "out=sweep"
+    plugformer.ablate(*RUN, *keys, plugins=["sign.py"], quiet=True)
+    records = [*Path("sweep").glob("runs/*/*/r*.json"), *Path("sweep").glob("report.*"), Path("sweep/runs.csv")]
+    assert len(records) == 9 and all("Warning: Loud" in path.read_text() for path in records)
