@@ -8,6 +8,7 @@ from plugformer.analysis.scaling_law import ScalingLaw
 from plugformer.blueprint import create_model
 from plugformer.checkpoints.export import export
 from plugformer.checkpoints.format import save
+from plugformer.checkpoints.opening import save_if_interrupted
 from plugformer.components.architectures import Model
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
 from plugformer.components.attention.softmax import SoftmaxAttention
@@ -122,7 +123,8 @@ def build(*overrides: str) -> Model:
 
 def load(source: str | PathLike[str], *overrides: str) -> Model:
     """A checkpoint or hub model in evaluation mode, with overrides laid over its stored spec."""
-    return create_model(configure(overrides).for_model("load", "seed").using(pretrained=str(source)))
+    config = configure(overrides).for_model("load", "seed")
+    return create_model(config.using(pretrained=save_if_interrupted(str(source))))
 
 
 def component(kind: str, name: str, /, **arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """Finding what `pretrained=` names: a checkpoint of our own, or another library's through an importer."""
 
+import logging
 from pathlib import Path
 
 from plugformer.checkpoints.format import Checkpoint, choice_of
@@ -9,7 +10,7 @@ from plugformer.composition.spec import Tree
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Importer, Pretrained
 from plugformer.registry.errors import CheckpointError, ConfigError
-from plugformer.stored.runs import BEST, CHECKPOINT, why_unfinished
+from plugformer.stored.runs import BEST, CHECKPOINT, RESULT, read_record, why_unfinished
 
 
 def open_pretrained(config: Config, *, uses_weights: bool = True) -> Pretrained | None:
@@ -42,6 +43,16 @@ def _refuse_unfinished(source: str) -> None:
     saved = [str(Path(source, name)) for name in (CHECKPOINT, BEST) if Checkpoint.find(folder / name)]
     advice = f"To use weights that it saved along the way, name {' or '.join(saved)}." if saved else "It saved none."
     raise CheckpointError(f"pretrained={source}: that run {fate}, so it has no final model. {advice}")
+
+
+def save_if_interrupted(source: str) -> str:
+    """The checkpoint of a run that was stopped on purpose and saved as it stood. Any other source is left as it is."""
+    if not (path := Path(source, RESULT).expanduser()).is_file():
+        return source
+    if (read_record(path) or {}).get("status") != "interrupted" or Checkpoint.find(source) is None:
+        return source
+    logging.getLogger("plugformer").warning("%s %s.", source, why_unfinished(path.parent))
+    return str(Path(source, CHECKPOINT))
 
 
 def _adopted(imported: Pretrained, registry: Registry) -> Pretrained:

@@ -46,7 +46,7 @@ def end_by(how, *keys):
 @pytest.mark.parametrize(
     ("how", "fate"), [(crash, "has crashed"), (interrupt, "was interrupted after 3 steps"), (diverge, "diverged")]
 )
-def test_an_unfinished_run_is_refused_unless_its_checkpoint_is_named(cli, how, fate):
+def test_an_unfinished_run_is_refused_unless_its_checkpoint_is_named(cli, caplog, how, fate):
     end_by(how, "train.save_every=2", "eval.every=2")
     for command in (
         "eval",
@@ -59,8 +59,12 @@ def test_an_unfinished_run_is_refused_unless_its_checkpoint_is_named(cli, how, f
         name, *keys = command.split()
         message = cli(name, "pretrained=run", *keys, status=2).err
         assert fate in message and "name run/checkpoint or run/best" in message
-    with pytest.raises(plugformer.CheckpointError, match=fate):
+    if how is interrupt:
         plugformer.load("run")
+        assert fate in caplog.text
+    else:
+        with pytest.raises(plugformer.CheckpointError, match=fate):
+            plugformer.load("run")
     cli("describe", "pretrained=run")
     for source in ("run/checkpoint", "run/best"):
         assert math.isfinite(plugformer.evaluate(f"pretrained={source}", quiet=True)["val_loss"])
