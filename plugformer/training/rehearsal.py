@@ -1,4 +1,7 @@
-"""Taking a spare model through the motions of training, to find what it would learn and a checkpoint would lose."""
+"""Taking a spare model through the motions of training, to find what it would learn and a checkpoint would lose.
+
+There are no gradients, so a backward pass that crashes stays the fault of its own run, and cannot take a sweep down.
+"""
 
 import random
 from collections.abc import Iterator
@@ -23,16 +26,17 @@ STEPS = 3
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
+@torch.no_grad()
 def lost_state(model: Model, registry: Registry) -> str | None:
     """What a checkpoint of the trained model would lack, in words, or None. This spoils the model."""
+    if (name := next(_stray_weights(model), None)) is not None:
+        return f"{name} asks for a gradient and is not among the model's parameters, so it is neither trained nor saved"
     try:
         _rehearse(model)
     except ConfigError:
         raise
-    except Exception:  # it needs other arguments or another precision, or has a fault that its first step will show
+    except Exception:  # it needs other arguments or another device, or has a fault that its first step will show
         return None
-    if (name := next(_stray_weights(model), None)) is not None:
-        return f"{name} gets a gradient and is not among the model's parameters, so it is neither trained nor saved"
     rebuilt = rebuild(model, registry)
     if fault := saving_fault(model, rebuilt):
         return f"{fault}, so its checkpoint would load as another model"
@@ -42,46 +46,36 @@ def lost_state(model: Model, registry: Registry) -> str | None:
 
 
 def _rehearse(model: Model) -> None:
-    """Forward and backward passes, and `after_update`. Noise stands in for the optimizer."""
-    for parameter in model.parameters():
-        if parameter.requires_grad:  # so that the gradients take no memory
-            parameter.register_post_accumulate_grad_hook(_drop_gradient)
+    """Passes in training mode, each followed by `after_update`. Noise stands in for the optimizer."""
     counters = Counters(model, model.device)
     for step in range(STEPS):
-        out = _training_pass(model, step)
-        with torch.enable_grad():
-            loss = _result(out).mean() + (0 if out.aux_loss is None else out.aux_loss)
-            loss.backward()
-        counters.add(out.counts)
+        counters.add(_training_pass(model, step).counts)
         with seeded(model.device, "rehearsed update", step):
             perturb_weights(model, 0.1)
             counters.deliver(Ranks())
-
-
-def _drop_gradient(parameter: Tensor) -> None:
-    parameter.grad = None
 
 
 def _training_pass(model: Model, step: int) -> Output:
     inputs = trial_inputs(model)
     if model.head.predicts_tokens and model.takes_targets and not inputs["inputs"].is_floating_point():
         inputs["targets"] = inputs["inputs"].roll(1, 1)
-    with seeded(model.device, "rehearsed pass", step), torch.enable_grad():
+    with seeded(model.device, "rehearsed pass", step):
         out: Output = model.train()(**inputs)
     return out
 
 
-def _result(out: Output) -> Tensor:
-    return out.logits if out.loss is None else out.loss
-
-
 def _stray_weights(model: Model) -> Iterator[str]:
-    """The attributes that hold a tensor which has got a gradient, by itself or in a list or a dictionary."""
+    """The attributes that hold an unsaved tensor which asks for a gradient, alone or in a list or a dictionary."""
+    saved = {tensor.untyped_storage().data_ptr() for tensor in model.state_dict().values()}  # a view counts too
     for path, module in model.named_modules():
         for name, value in vars(module).items():
             held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            if any(isinstance(each, Tensor) and each.is_leaf and each.grad is not None for each in held):
+            if any(_is_weight(each) and each.untyped_storage().data_ptr() not in saved for each in held):
                 yield f"{path}.{name}"
+
+
+def _is_weight(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_leaf and value.requires_grad
 
 
 def _trains_alike(model: Model, rebuilt: Model) -> bool:
@@ -98,7 +92,7 @@ def _trains_alike(model: Model, rebuilt: Model) -> bool:
 
 def _training_results(model: Model) -> list[Tensor]:
     out = _training_pass(model, STEPS)
-    return [tensor.detach() for tensor in (out.hidden, _result(out), out.aux_loss) if tensor is not None]
+    return [tensor for tensor in (out.hidden, out.logits, out.loss, out.aux_loss) if tensor is not None]
 
 
 def _holds_generator(module: nn.Module) -> bool:

@@ -129,7 +129,7 @@ def pattern(rule):
         ("norm", RunningScale, ["norm.held=unsaved"], "load as another model", "saving"),
         ("norm", Counts, [], "load as another model", "saving"),
         ("norm", Counts, ["norm.always=false"], "a resumed run would go another way", "saving"),
-        ("norm", NoParameter, [], "gain gets a gradient", "saving"),
+        ("norm", NoParameter, [], "gain asks for a gradient", "saving"),
         ("norm", Drawn, [], "load as another model", "saving"),
         ("block", SecondModel, [], "KV cache is wrong", "cache"),
         ("block", SecondModel, ["block.share=0.01"], "KV cache is wrong", "cache"),
@@ -188,6 +188,21 @@ def test_a_parts_own_dropout_is_not_taken_for_lost_state(registry):
 
     plugformer.register("activation", "part", Drops)
     assert next(check for check in checks("activation=part") if check.law.name == "saving").run() is None
+
+
+def test_state_that_a_backward_pass_changes_fails_the_run_and_check(cli, registry):
+    class Follows(nn.Module):
+        gain = 1.0
+
+        def forward(self, x):
+            if x.requires_grad:
+                x.register_hook(lambda gradient: setattr(self, "gain", 1.1 * self.gain))
+            return x.tanh() * self.gain
+
+    plugformer.register("norm", "part", Follows)
+    assert "loads as another model" in cli("train", *RUN, "norm=part", status=2).err
+    with pytest.raises(LawBroken, match="loads as another model"):
+        next(check for check in checks("norm=part") if check.law.name == "training").run()
 
 
 def test_state_that_acts_only_after_many_steps_fails_the_run_when_it_is_saved(cli, registry):
