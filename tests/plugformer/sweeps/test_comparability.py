@@ -77,7 +77,10 @@ def test_the_lossless_tokenizers_still_meet_and_so_in_an_older_folder(ablate, co
 def test_targets_that_are_cut_are_not_the_same_targets(command):
     table("pairs.tsv", [["source", "target"], *((text, text[::-1]) for text, _ in reviews(20))])
     keys = (*MODEL, "task=seq2seq", "data=tsv", "data.path=pairs.tsv", "train.steps=1", "max_new_tokens=3", "seeds=1")
-    command("ablate", *keys, "train.length=200,4,100", "metric=val_loss", "out=out")
+    keys += ("train.length=200,4,100", "metric=val_loss", "out=out")
+    command("ablate", *keys)
+    assert groups() == [("val_loss", [0, 1, 2])]  # by default, validation cuts none
+    command("ablate", *keys, "task.whole_targets=false")
     assert groups() == [("val_loss", [0, 2]), ("val_loss", [1])]
     assert_in_every_report("is not scored on the same targets", "Truncated 20 of 20 targets")
     command("report", "out", "metric=bleu")
