@@ -83,8 +83,11 @@ def shared(held_out: Sketch, trained_on: Iterable[Sketch]) -> Shared:
     if not (alike := [sketch for sketch in trained_on if sketch.unit == held_out.unit]):
         return Shared()
     samples = [(held_out.hashes[held_out.hashes <= other.limit], other) for other in (*alike, union(alike))]
-    found = [Shared(int(np.isin(sample, other.hashes).sum()), len(sample)) for sample, other in samples]
-    return max(found, key=lambda one: (one.found > 0, one.least_share))
+    return strongest(Shared(int(np.isin(sample, other.hashes).sum()), len(sample)) for sample, other in samples)
+
+
+def strongest(samples: Iterable[Shared]) -> Shared:
+    return max(samples, key=lambda one: (one.found > 0, one.least_share))
 
 
 def bounded(sketches: Iterable[Sketch]) -> tuple[Sketch, ...]:

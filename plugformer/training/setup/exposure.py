@@ -5,7 +5,7 @@ from pathlib import Path
 
 from plugformer.composition.run import RunSpec
 from plugformer.composition.spec import Tree
-from plugformer.identity.sketch import Shared, Sketch, bounded, shared
+from plugformer.identity.sketch import Shared, Sketch, bounded, shared, strongest
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.errors import ConfigError
@@ -42,20 +42,22 @@ def check_exposure(
         earlier = EarlierData(start, run.data, splits, registry)
         sketches, is_known = (sketches, True) if sketches else earlier.sketches()
         is_allowed = run.allow_overlap or _scores_on_purpose(run, data_hash)
+        by_source: dict[str, list[Shared]] = {}
         for name, held_out in splits.held_out(like=sketches):
-            found = shared(held_out, sketches)
+            by_source.setdefault(name, []).append(found := shared(held_out, sketches))
             if _is_too_coarse(found, held_out, sketches) and not is_allowed:
                 probe = Sketch.of(held_out.unit, held_out.hashes, held_out.limit, PROBED)
                 hits, is_complete = earlier.search(probe, data_hash)
-                found = max(found, shared(probe, hits), key=lambda its: its.least_share)
+                by_source[name].append(shared(probe, hits))
                 is_known = is_known and is_complete
-            notes += _verdict(found, f"{run.pretrained}", name, is_allowed)
+        for name, samples in by_source.items():
+            notes += _verdict(strongest(samples), f"{run.pretrained}", name, is_allowed)
         if not is_known:
             notes.append(
                 f"Some data that {run.pretrained} was trained on is no longer where its run read it, so the "
                 "validation data could not be fully compared with it."
             )
-    return Exposure(bounded([*sketches, *splits.trained_on()]), tuple(dict.fromkeys(notes)))
+    return Exposure(bounded([*sketches, *splits.trained_on()]), tuple(notes))
 
 
 def _is_too_coarse(found: Shared, held_out: Sketch, sketches: tuple[Sketch, ...]) -> bool:
