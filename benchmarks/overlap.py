@@ -1,6 +1,6 @@
 """What the check for overlap adds to the first start of `plugformer train`, on a generated corpus. Not for Windows.
 
-    python benchmarks/overlap.py FOLDER_OF_TEXT [--megabytes 500] [--rounds 3] [--forms text jsonl] [OVERRIDE ...]
+    python benchmarks/overlap.py FOLDER_OF_TEXT [--megabytes 500] [--rounds 3] [--form text|jsonl|tokens] [OVERRIDE ...]
 
 The corpus is of words drawn from the folder's, and one document in fifty is a copy of an earlier one. A start is all
 that the command does before its first step, from an empty cache. Its CPU time is taken with and without the check.
@@ -89,8 +89,7 @@ if __name__ == "__main__":
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--megabytes", type=int, default=500)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--forms", nargs="+", choices=FORMS, default=["text"])
+    parser.add_argument("--form", choices=FORMS, default="text")
     options = parser.parse_intermixed_args()
     print("| Form | Start, unchecked | Checked | Added | Memory, unchecked | Checked |\n|---" + "|---:" * 5 + "|")
-    for form in options.forms:
-        print(compare(form, options), flush=True)
+    print(compare(options.form, options))
