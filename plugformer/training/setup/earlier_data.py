@@ -30,7 +30,7 @@ class EarlierData:
 
     def sketches(self) -> tuple[tuple[Sketch, ...], bool]:
         """For a checkpoint that has none. The second value is whether all the data was found."""
-        found = [self._reopened(record) for record in self._records() if record["run"]["data"]]
+        found = [self._reopened(record) for record in self.records() if record["run"]["data"]]
         sketches = bounded(sketch for splits in found if splits is not None for sketch in splits.trained_on())
         return sketches, None not in found and self._has_every_record()
 
@@ -39,7 +39,7 @@ class EarlierData:
 
         The probe is of the validation data of `data_hash`, which a run on the same data has kept out of training.
         """
-        runs = (record for record in self._records() if record["run"]["data"])
+        runs = (record for record in self.records() if record["run"]["data"])
         found = [self._hits(r, probe) for r in runs if r["data_hash"] != data_hash or r["run"]["allow_overlap"]]
         return [hits for hits in found if hits is not None], None not in found and self._has_every_record()
 
@@ -60,9 +60,9 @@ class EarlierData:
         return hits
 
     def _has_every_record(self) -> bool:
-        return len(list(self._records())) == self.start.earlier_runs
+        return len(list(self.records())) == self.start.earlier_runs
 
-    def _records(self) -> Iterator[Tree]:
+    def records(self) -> Iterator[Tree]:
         """Those of the runs that trained the model, the latest first, as far as they are still there."""
         source: str | None = self.start.source
         runs, visited = self.start.earlier_runs, set()

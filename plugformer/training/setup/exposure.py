@@ -41,7 +41,7 @@ def check_exposure(
     if start is not None and start.earlier_runs:
         earlier = EarlierData(start, run.data, splits, registry)
         sketches, is_known = (sketches, True) if sketches else earlier.sketches()
-        is_allowed = run.allow_overlap or _scores_on_purpose(run, data_hash)
+        is_allowed = run.allow_overlap or _scores_on_purpose(run, data_hash, earlier)
         by_source: dict[str, list[Shared]] = {}
         for name, held_out in splits.held_out(like=sketches):
             by_source.setdefault(name, []).append(found := shared(held_out, sketches))
@@ -79,15 +79,15 @@ def _verdict(found: Shared, model: str, source: str, is_allowed: bool) -> list[s
     )
 
 
-def _scores_on_purpose(run: RunSpec, data_hash: str) -> bool:
-    """Whether it only repeats the scores of a run that allowed overlap, or scores that run's training files whole."""
+def _scores_on_purpose(run: RunSpec, data_hash: str, earlier: EarlierData) -> bool:
+    """Whether it only repeats the scores of a run that allowed overlap, or scores a run's training files whole."""
     if run.trains or run.data is None or (record := run_beside(run.pretrained)) is None:
         return False
     if record["data_hash"] == data_hash:
         return bool(record["run"]["allow_overlap"])
-    now, before = (_sources(data) for data in (run.data.to_data(), record["run"]["data"] or {}))
+    before = (source for its in earlier.records() for source in _sources(its["run"]["data"] or {}))
     own_files = set().union(*map(_files, before))
-    return all(source.get("validation") == 1 and _files(source) & own_files for source in now)
+    return all(source.get("validation") == 1 and _files(source) & own_files for source in _sources(run.data.to_data()))
 
 
 def _sources(data: Tree) -> list[Tree]:
