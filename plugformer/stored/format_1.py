@@ -30,7 +30,7 @@ def upgrade_run(record: Tree) -> Tree:
     record["run"] = record["run"] | {"task": pinned.get("task", {}) | record["run"]["task"]}
     if "data" in pinned:  # so that `eval` scores the split that the run held out
         record["run"]["data"] = merged([record["run"]["data"], pinned["data"]])
-    record["run"]["allow_overlap"] = True
+    record["run"]["allow_overlap"] = pinned.get("allow_overlap", False)
     added: Tree = {"runs_at_once": 1, "crowded": False, "plugin_code": {}, "harness_metrics": {}, "earlier_runs": 0}
     added |= {"results_version": None, "inputs": {}}  # its pins make up for the first, and the second is not known
     return with_current_hashes(added | {"metric_identities": None, "pinned_settings": pinned} | record)
@@ -45,7 +45,8 @@ def _pinned_settings(record: Tree, early: bool) -> Tree:
     # The run resumes with its saved tokenizer, from which a task takes no special tokens for the model.
     pinned = {key: value for key in ("start_token", "eos") if (value := record["model"].get(key)) is not None}
     pinned["train"] = {"length": 64}  # the default, so that a command which drops its own is still refused
-    pinned["allow_overlap"] = True
+    if run["data"]:
+        pinned["allow_overlap"] = True
     task = None if _is_plugin(record, "task") else run["task"]["name"].rpartition(":")[2]
     if task in ("lm", "mlm") or (task == "chat" and "sources" in (run["data"] or {})):
         pinned["task"] = {"replacement": True}
