@@ -14,7 +14,7 @@ import plugformer
 from plugformer.identity import code
 from plugformer.registry import limits, sources
 from plugformer.registry.entries import Origin
-from support.runs import TINY, write
+from support.runs import TINY, prose, write
 
 T = (*TINY, "train.steps=1")
 LETTERS = "abcdefghi"
@@ -89,7 +89,7 @@ def test_the_docs_state_every_limit():
 
 @pytest.mark.parametrize("name", ["2024_01_15", "007", "1e3", "1.10", "true"])
 def test_a_path_is_taken_as_typed(cli, name):
-    write(f"in/{name}", "some text " * 100)
+    write(f"in/{name}", prose(200))
     os.chdir("in")
     cli("train", *T, "data=text", f"data.path={name}", "out=../first")
     os.chdir("..")
@@ -100,7 +100,7 @@ def test_a_path_is_taken_as_typed(cli, name):
 
 def test_so_is_each_path_of_a_sweep(cli):
     for name in ("01", "1_0"):
-        write(name, f"text {name} " * 100)
+        write(name, f"{name} {prose(200)}")
     cli("train", "-m", *T, "data=text", "data.path=01,1_0", "out=2024_01")
     assert [json.loads(Path(f"2024_01/{n}/run.json").read_text())["run"]["data"]["path"] for n in "01"] == ["01", "1_0"]
 

@@ -105,14 +105,18 @@ def test_an_older_run_goes_on_with_its_own_tokens_and_batches(cli, documents, na
 def test_old_and_new_runs_in_one_folder_are_compared(cli, documents):
     shutil.copytree("stream", "mixed/0")
     keys = [text for text in read("stream/run.json")["overrides"] if not text.startswith("out=")]
-    cli("train", *keys, "activation=relu", "task.replacement=true", "out=mixed/1")
+    as_it_was = ("task.replacement=true", "data.as_is=true", "allow_overlap=true")
+    cli("train", *keys, "activation=relu", *as_it_was, "out=mixed/1")
     cli("report", "mixed")
     assert [group["arms"] for group in read("mixed/report.json")["groups"]] == [[0, 1]]
 
 
 def test_a_new_run_does_not_inherit_what_was_pinned_for_an_older_one(documents):
     assert read_record(Path("letters/run.json"))["run"]["task"]["whole_documents"] is False
-    run = plugformer.train("pretrained=letters", "train.steps=1", "train.length=24", "device=cpu", quiet=True)
+    keys = ("pretrained=letters", "train.steps=1", "train.length=24", "device=cpu")
+    with pytest.raises(plugformer.InputError, match="repeat the validation data"):
+        plugformer.train(*keys, quiet=True)
+    run = plugformer.train(*keys, "allow_overlap=true", quiet=True)
     assert run.result["run"]["task"]["whole_documents"] is True
     assert run.result["pinned_settings"] is None
 

@@ -112,7 +112,8 @@ def test_a_generated_task_has_other_targets_at_another_length(command):
 
 def test_training_sets_are_compared_on_one_validation_set(ablate):
     write("short.txt", TEXT[:600])
-    arms = ablate("data.path=text.txt,short.txt", "data.validation_path=text.txt", "norm=rms,layer", "seeds=1")
+    write("held.txt", TEXT[::-1])
+    arms = ablate("data.path=text.txt,short.txt", "data.validation_path=held.txt", "norm=rms,layer", "seeds=1")
     assert groups() == [("val_loss", [0, 1, 2, 3])]
     assert arms[3]["name"] == "data.path=short.txt norm=layer"
 

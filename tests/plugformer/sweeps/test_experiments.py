@@ -23,7 +23,7 @@ def test_a_users_experiment_keeps_a_name_that_is_now_bundled(command):
 
 def test_the_shakespeare_experiment_trains_on_any_text(command):
     Path("play.txt").write_text("To be, or not to be, that is the question.\n" * 200)
-    command("train", "experiment=shakespeare", "data.path=play.txt", "train.steps=20", "out=out")
+    command("train", "experiment=shakespeare", "data.path=play.txt", "train.steps=20", "allow_overlap=true", "out=out")
     result = json.loads(Path("out/result.json").read_text())
     assert result["metrics"]["val_loss"] < 1, "guessing among its 17 characters gives 2.83"
 
