@@ -166,7 +166,7 @@ def test_a_model_is_read_at_the_length_that_it_learnt_wherever_its_checkpoint_go
     for source in ("copied", "scored"):
         scores = plugformer.evaluate(f"pretrained={source}", *HARNESS)
         assert scores["last/perplexity"] == pytest.approx(run.metrics["last/perplexity"])
-    assert plugformer.evaluate("pretrained=scored", input="text.txt")["task"] == "lm"
+    assert plugformer.evaluate("pretrained=scored", "allow_overlap=true", input="text.txt")["task"] == "lm"
 
 
 @pytest.mark.parametrize(
