@@ -73,6 +73,8 @@ class Train(Spec):
     """In place of `steps`: train until so many tokens have been read."""
     flops: Positive | None = run_key(None, Affects.LENGTH)
     """In place of `steps`: training FLOPs, counted as three times the forward FLOPs of each token."""
+    flops_at_full_length: bool = run_key(False, Affects.RESULT)
+    """Count attention's FLOPs as if every example filled `length`, and not at the lengths that the examples have."""
     seconds: Positive | None = run_key(None, Affects.LENGTH)
     """In place of `steps`: seconds of updates, without validation. The schedule then follows the clock."""
     tokens_per_parameter: Positive | None = run_key(None, Affects.LENGTH)

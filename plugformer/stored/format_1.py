@@ -31,6 +31,7 @@ def upgrade_run(record: Tree) -> Tree:
     if "data" in pinned:  # so that `eval` scores the split that the run held out
         record["run"]["data"] = merged([record["run"]["data"], pinned["data"]])
     record["run"]["allow_overlap"] = pinned.get("allow_overlap", False)
+    record["run"]["train"] = pinned["train"] | record["run"]["train"]
     added: Tree = {"runs_at_once": 1, "crowded": False, "plugin_code": {}, "harness_metrics": {}, "earlier_runs": 0}
     added |= {"results_version": None, "inputs": {}}  # its pins make up for the first, and the second is not known
     return with_current_hashes(added | {"metric_identities": None, "pinned_settings": pinned} | record)
@@ -45,6 +46,8 @@ def _pinned_settings(record: Tree, early: bool) -> Tree:
     # The run resumes with its saved tokenizer, from which a task takes no special tokens for the model.
     pinned = {key: value for key in ("start_token", "eos") if (value := record["model"].get(key)) is not None}
     pinned["train"] = {"length": 64}  # the default, so that a command which drops its own is still refused
+    if run["train"].get("flops"):
+        pinned["train"]["flops_at_full_length"] = True
     if run["data"]:
         pinned["allow_overlap"] = True
     task = None if _is_plugin(record, "task") else run["task"]["name"].rpartition(":")[2]

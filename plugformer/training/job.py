@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from plugformer.analysis.costs import Costs, costs
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.checkpoints.opening import open_pretrained
 from plugformer.checkpoints.untrained import refuse_untrained_tokens
@@ -30,7 +31,7 @@ from plugformer.training.devices.memory import ample_memory, check_memory
 from plugformer.training.devices.parallel import Ranks
 from plugformer.training.optimisation.parameters import freeze
 from plugformer.training.optimisation.schedules import steps_before_decay
-from plugformer.training.setup.budgets import length_notes, with_budget
+from plugformer.training.setup.budgets import flops_length, length_notes, with_budget
 from plugformer.training.setup.exposure import Exposure, check_exposure
 from plugformer.training.setup.harness import Harness
 from plugformer.training.setup.inherited import earlier_run, harness_alone, inherited, recipe_notes, taken_over_notes
@@ -192,6 +193,19 @@ class Job:
     def checks_updates(self) -> bool:
         """Whether a wrong way to update the weights is refused. A run with pinned settings goes on as it began."""
         return self.run.train.steps > 0 and self.pinned_settings is None
+
+    @cached_property
+    def costs(self) -> Costs:
+        """The model's, with the cache at `train.length` and the FLOPs at the lengths of the task's rows."""
+        outline = self.blueprint.outline()
+        full = costs(outline, self.run.train.length, self.hardware.dtype)
+        if self.flops_length == self.run.train.length:
+            return full
+        return replace(full, flops_per_token=costs(outline, self.flops_length).flops_per_token)
+
+    @cached_property
+    def flops_length(self) -> int:
+        return flops_length(self.task, self.run)
 
     @property
     def pass_size(self) -> int:

@@ -81,7 +81,7 @@ class Trainer:
             check_coverage(self.model, run.optimizer, self.optimisation.optimizers)
         if run.train.seconds is not None:
             self.optimisation.set_total_steps(steps_at_pace(run.train.seconds, 0, 0))
-        self.token_budget = None if run.train.budget is None else budget_in_tokens(run, job.blueprint.outline())
+        self.token_budget = run.train.budget and budget_in_tokens(run, job.task, job.blueprint.outline())
         self.follows_budget = True
         """Whether its steps are revised by the tokens that it has read. A stored run may have begun without that."""
         self.checks_each_step = not job.hardware.cuda

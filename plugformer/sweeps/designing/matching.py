@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache
 
-from plugformer.analysis.costs import costs
 from plugformer.composition.overrides import key_of
 from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.designing.variants import Variant
@@ -20,7 +19,7 @@ FIRST_GUESS = 1025
 
 
 def costs_of(job: Job) -> dict[str, int]:
-    return asdict(costs(job.blueprint.outline(), job.run.train.length, job.hardware.dtype))
+    return asdict(job.costs)
 
 
 def matched_overrides(

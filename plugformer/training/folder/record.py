@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import torch
 
-from plugformer.analysis.costs import costs, count_parameters, training_flops
+from plugformer.analysis.costs import count_parameters, training_flops
 from plugformer.composition.spec import Tree
 from plugformer.identity.code import RESULTS_VERSION
 from plugformer.identity.plugins import plugins_used
@@ -47,7 +47,7 @@ def describe(job: Job) -> Tree:
         "earlier_runs": job.earlier_runs,
         "harness_scoring": None if job.harness is None else job.harness.suite.scoring,
         "pinned_settings": job.pinned_settings,
-        "costs": asdict(costs(job.blueprint.outline(), run.train.length, job.hardware.dtype)),
+        "costs": asdict(job.costs),
         "transfer": None if job.blueprint.transfer is None else job.blueprint.transfer.to_data(),
         "run": run.to_data(),
         "model": job.blueprint.spec.to_data(),
@@ -69,7 +69,7 @@ def measurements(trainer: Trainer, history: History) -> Tree:
         "eval_seconds": history.eval_seconds,
         "steps": history.step,
         "tokens": trainer.tokens,
-        "flops": trainer.tokens * training_flops(trainer.job.blueprint.outline(), trainer.job.run.train.length),
+        "flops": trainer.tokens * training_flops(trainer.job.blueprint.outline(), trainer.job.flops_length),
         "tokens_per_second": trainer.tokens / history.seconds if history.seconds else None,
         "peak_memory_bytes": peak or None,
         "kernels": trainer.kernels,

@@ -12,7 +12,8 @@ from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import LARGEST_COUNT, refuse_above
 from plugformer.training.optimisation.schedules import with_steps
 
-SAMPLED_BATCHES = 64
+FIRST_BATCHES, SAMPLED_BATCHES = 4, 64
+"""The batches that are measured: the first few, and the larger number if those differ."""
 NOMINAL_STEPS = 100
 """A timed run's `train.steps`. Its progress is told as a share of these."""
 FIRST_GUESS = 2000
@@ -32,17 +33,49 @@ def tokens_per_step(task: Task, run: RunSpec) -> float:
     def tokens_at(step: int) -> int:
         return task.tokens(draw_batch(task, 0, step, run.train.batch_size))
 
-    counts = [tokens_at(step) for step in range(4)]
+    counts = [tokens_at(step) for step in range(FIRST_BATCHES)]
     if len(set(counts)) > 1:
         counts += [tokens_at(step) for step in range(len(counts), SAMPLED_BATCHES)]
     return fmean(counts)
 
 
-def budget_in_tokens(run: RunSpec, outline: Model) -> float | None:
+@stream("budget")
+def flops_length(task: Task, run: RunSpec) -> int:
+    """The length at which FLOPs are counted: that of the row which holds the average token of the first batches.
+
+    Attention's cost for a token is linear in the length of its row, so this gives the total over rows of any lengths.
+    """
+    if run.train.flops_at_full_length or not run.train.steps:
+        return run.train.length
+
+    def lengths_at(step: int) -> list[int]:
+        return _row_lengths(task, draw_batch(task, 0, step, run.train.batch_size))
+
+    lengths = [length for step in range(FIRST_BATCHES) for length in lengths_at(step)]
+    if len(set(lengths)) > 1:
+        lengths += [length for step in range(FIRST_BATCHES, SAMPLED_BATCHES) for length in lengths_at(step)]
+    return round(sum(length**2 for length in lengths) / sum(lengths)) if any(lengths) else run.train.length
+
+
+def _row_lengths(task: Task, batch: Batch) -> list[int]:
+    """Without padding. A source is a row of its own, and an image is a row of patches."""
+    lengths: list[int] = []
+    for ids, mask in (("inputs", "mask"), ("source", "source_mask")):
+        if ids in batch:
+            side = {key: batch[key] for key in (ids, mask) if batch.get(key) is not None}
+            rows = len(side[ids])
+            if mask in side:
+                lengths += side[mask].reshape(rows, -1).sum(1).tolist()
+            elif rows:
+                lengths += [side[ids].shape[1] if side[ids].ndim == 2 else task.tokens(batch) // rows] * rows
+    return lengths
+
+
+def budget_in_tokens(run: RunSpec, task: Task, outline: Model) -> float | None:
     """The tokens that the run is to read; None if steps or seconds set its length."""
     key, amount = run.train.budget or (None, 0.0)
     if key == "flops":
-        return amount / training_flops(outline, run.train.length)
+        return amount / training_flops(outline, flops_length(task, run))
     if key == "tokens_per_parameter":
         return amount * count_parameters(outline)
     return amount if key == "tokens" else None
@@ -52,7 +85,7 @@ def with_budget(run: RunSpec, task: Task, outline: Model) -> RunSpec:
     """The run with the `train.steps` that should spend its budget. Where batches differ, the trainer revises them."""
     if run.train.budget is None:
         return run
-    if (tokens := budget_in_tokens(run, outline)) is None:
+    if (tokens := budget_in_tokens(run, task, outline)) is None:
         return with_steps(run, NOMINAL_STEPS)
     key, amount = run.train.budget
     if not (per_step := tokens_per_step(task, run)):
@@ -66,7 +99,8 @@ def planned_flops(task: Task, run: RunSpec, outline: Model) -> float | None:
     """The FLOPs that a run will spend on training; None for a timed run."""
     if run.train.seconds is not None:
         return None
-    return run.train.steps and run.train.steps * tokens_per_step(task, run) * training_flops(outline, run.train.length)
+    tokens = run.train.steps and run.train.steps * tokens_per_step(task, run)
+    return tokens * training_flops(outline, flops_length(task, run))
 
 
 def steps_at_pace(budget: float, steps: int, spent: float) -> int:

@@ -36,6 +36,19 @@ def test_flops_are_three_forward_passes_with_the_head(workplace):
     assert 1e7 <= result["flops"] < 1e7 + per_step
 
 
+def test_attention_is_charged_at_the_lengths_that_examples_have(workplace):
+    sizes = [10] * 30 + [200] * 2  # so each batch of 16 is half an epoch
+    rows = [(f"{index:02d}".ljust(size, "a"), "ab"[index % 2]) for index, size in enumerate(sizes)]
+    held_out = table("held.tsv", [("b" * 5, "a"), ("a" * 5, "b")])
+    data = "task=classify", "data=tsv", f"data.path={table('rows.tsv', rows)}", f"data.validation_path={held_out}"
+    run = *TINY, *data, "train.steps=2"
+    result = plugformer.train(*run, "out=a", quiet=True).result
+    full = plugformer.train(*run, "train.flops_at_full_length=true", "out=b", quiet=True).result
+    lengths = [size + (result["tokens"] - sum(sizes)) // 32 for size in sizes]  # with any special tokens
+    pairs_not_computed = sum(length * (max(lengths) - length) for length in lengths)
+    assert full["flops"] - result["flops"] == pytest.approx(3 * 4 * 16 * pairs_not_computed, rel=0.01)
+
+
 def test_tokens_per_parameter(workplace):
     result = train("train.tokens_per_parameter=0.25", "out=a").result
     assert 0 <= result["tokens"] - result["parameters"] / 4 < 64
