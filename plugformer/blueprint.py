@@ -16,6 +16,7 @@ from plugformer.components.weights import tensors_of
 from plugformer.composition.builder import assemble, outline
 from plugformer.composition.config import Config
 from plugformer.composition.initialisation import initialise
+from plugformer.composition.later_keys import refuse_later_keys
 from plugformer.composition.overrides import root_of
 from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import STANDARD, ModelSpec, Tree
@@ -146,9 +147,11 @@ def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | N
     if checkpoint is not None and (style := checkpoint.heads.get(spec.head.name)) is not None:
         restyled = {**base, "head": {"name": spec.head.name, **style}}
         spec = resolve(restyled, config.model_overlays, config.registry, required)
-    if checkpoint is not None and spec.dim != (dim := resolve(base, [], config.registry).dim):
+    stored = None if checkpoint is None else resolve(base, [], config.registry)
+    refuse_later_keys(spec, config.registry, stored)
+    if checkpoint is not None and stored is not None and spec.dim != stored.dim:
         raise ConfigError(
-            f"dim={spec.dim} would keep none of what pretrained={checkpoint.source} has learnt at dim={dim}. "
+            f"dim={spec.dim} would keep none of what pretrained={checkpoint.source} has learnt at dim={stored.dim}. "
             "Leave dim out, or start from a preset with model=."
         )
     typed_init = tuple(text for text in config.overrides if root_of(text) == "init")

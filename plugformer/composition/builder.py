@@ -16,7 +16,6 @@ from plugformer.components.model.stack import Stack
 from plugformer.components.model.wiring import Attached, Wiring, claim_plain_attend, stateful_modules
 from plugformer.components.seeds import stream
 from plugformer.components.weights import skip_init
-from plugformer.composition.later_keys import wanted_later_key
 from plugformer.composition.parametrize import parametrize
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec
 from plugformer.registry.catalog import Registry
@@ -54,7 +53,6 @@ class Builder:
     def __init__(self, spec: ModelSpec, registry: Registry, seed: int) -> None:
         self.spec, self.registry, self.seed = spec, registry, seed
         self.patterns: dict[Choice, Pattern] = {}
-        self.fit_for_causal: set[Choice] = set()
         self.backends: dict[Choice, Backend] = {}
         self.modifiers_built: set[str] = set()
         self.scans = plain_scans(registry)
@@ -129,24 +127,10 @@ class Builder:
             "gated": gated,
         }
 
-    def pattern(self, choice: Choice, causal: bool) -> Pattern | None:
+    def pattern(self, choice: Choice) -> Pattern | None:
         if choice not in self.patterns:
             self.patterns[choice] = self.create("pattern", choice, "pattern")
-        if self.patterns[choice].unrestricted:
-            return None
-        if causal and choice not in self.fit_for_causal:
-            self.refuse_later_keys(choice)
-            self.fit_for_causal.add(choice)
-        return self.patterns[choice]
-
-    def refuse_later_keys(self, choice: Choice) -> None:
-        with torch.device("cpu"):  # an outline's own pattern may hold tensors on the meta device
-            pair = wanted_later_key(self.create("pattern", choice, "pattern"))
-        if pair is not None:
-            raise PluginError(
-                f"pattern={choice.name} lets query {pair[0]} see the later key {pair[1]}, which a causal stack would "
-                "hide. Use it in an encoder or, if the causal mask is meant to cut it, add `& (key <= query)` to it."
-            )
+        return None if self.patterns[choice].unrestricted else self.patterns[choice]
 
     def backend(self, choice: Choice) -> Backend:
         if choice not in self.backends:
@@ -213,7 +197,7 @@ class StackBuilder:
         positional = self.positional(spec.positional, heads, width, attention.uses) if spec.positional else None
         used = frozenset() if positional is None else positional.provides() & attention.uses
         rotation, bias = (positional if use in used else None for use in ("rotation", "bias"))
-        pattern = builder.pattern(spec.pattern, self.role.causal) if spec.pattern else None
+        pattern = builder.pattern(spec.pattern) if spec.pattern else None
         group = self.groups.setdefault((id(pattern), id(rotation), id(bias), spec.backend), len(self.groups))
         return block, Wiring(
             path=path,

@@ -12,13 +12,36 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from plugformer.composition.builder import Builder
+from plugformer.composition.spec import Choice, ModelSpec
+from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.pattern import Pattern
+from plugformer.registry.errors import PluginError
 
 FIRST_TOKENS, MARKED_TOKENS, LARGEST_POWER = 130, 5, 17
 
 
-def wanted_later_key(pattern: Pattern) -> tuple[int, int] | None:
-    """A query and a later key that the pattern means it to see, or None. Call this on the CPU."""
+def refuse_later_keys(spec: ModelSpec, registry: Registry, stored: ModelSpec | None) -> None:
+    """A pattern that the `stored` model had in a causal stack may stay, as its weights were trained under the cut."""
+    builder = Builder(spec, registry, seed=0)
+    for choice in dict.fromkeys(layer.pattern for stack in spec.stacks for layer in stack.layers if layer.pattern):
+        with torch.device("cpu"):
+            pattern = builder.create("pattern", choice, "pattern")
+            pair = None if pattern.unrestricted else _wanted_later_key(pattern)
+        if pair and _is_causal(choice, spec, registry) and not (stored and _is_causal(choice, stored, registry)):
+            raise PluginError(
+                f"pattern={choice.name} lets query {pair[0]} see the later key {pair[1]}, which a causal stack would "
+                "hide. Use it in an encoder or, if the causal mask is meant to cut it, add `& (key <= query)` to it."
+            )
+
+
+def _is_causal(pattern: Choice, spec: ModelSpec, registry: Registry) -> bool:
+    stacks = zip(registry["architecture"].find(spec.architecture.name).cls.roles, spec.stacks, strict=True)
+    return any(role.causal and layer.pattern == pattern for role, stack in stacks for layer in stack.layers)
+
+
+def _wanted_later_key(pattern: Pattern) -> tuple[int, int] | None:
+    """A query and a later key that the pattern means it to see, or None."""
     found = _tried_on_sample(pattern.allows)
     if found is None and pattern.reads_marks:
         return _tried_on_sample(partial(_with_first_tokens_marked, pattern))

@@ -244,8 +244,8 @@ def _laws_for_part(entry: Entry, subject: Subject) -> list[Law]:
 
 def _general_laws(subject: Subject) -> list[Law]:
     """Those of the seven that apply."""
-    subject.blueprint()
     try:
+        subject.blueprint()
         return [law for law in SEVEN_LAWS if law.applies(subject)]
     except ConfigError:
         raise

@@ -246,6 +246,13 @@ def test_a_pattern_that_singles_out_later_keys_needs_an_encoder(registry, name):
         small("layers.1.pattern=part")
 
 
+def test_a_checkpoint_that_was_trained_under_the_cut_still_opens(registry, tmp_path):
+    plugformer.register("pattern", "part", part := pattern(lambda q, k: k <= q))
+    plugformer.save(model := small("pattern=part").eval(), tmp_path / "model")
+    part.allows = lambda self, query, key: (key <= query) | (key < 4)
+    assert torch.equal(plugformer.load(tmp_path / "model")(tokens(1, 12)).logits, model(tokens(1, 12)).logits)
+
+
 def test_a_prefix_that_global_mask_marks_is_refused_too(registry):
     class Marked(pattern(lambda q, k: k <= q)):
         def allows_marked(self, query, key, query_marked, key_marked):
