@@ -334,7 +334,7 @@ def test_a_fine_tune_is_not_resumed_from_a_retrained_base(finished):
     if not finished:
         Path("tuned/result.json").unlink()
     trained("out=base", "overwrite=true", "seed=1")
-    with pytest.raises(plugformer.ConfigError, match="the pretrained model has changed"):
+    with pytest.raises(plugformer.ConfigError, match=r"the pretrained model has changed.*overwrite=true"):
         trained("pretrained=base", "out=tuned", "resume=true")
     trained("out=base", "overwrite=true")
     assert trained("pretrained=base", "out=tuned", "resume=true").metrics == first

@@ -52,8 +52,9 @@ def claimed(folder: Path, job: Job) -> Iterator[None]:
             if obstacle.startswith("train.steps"):
                 command += "\nA run takes more steps only if it had train.extendable=true, and has reached its decay."
             raise ConfigError(
-                f"resume=true cannot continue {folder}: {obstacle}. Repeat the run's command, choose another "
-                f"folder, or start a new run from its weights with pretrained={folder}.{command}"
+                f"resume=true cannot continue {folder}: {obstacle}. Undo that change, or choose another folder, "
+                f"where pretrained={folder} starts from this run's weights. overwrite=true deletes the run and starts "
+                f"again.{command}"
             )
         if obstacle or not run.resume:
             _clear(folder, run)
