@@ -40,7 +40,7 @@ def tokenise(data: TextData, tokenizer: Tokenizer, bos: bool = True, second_eos:
         names = [str(path) for path in data.paths] if isinstance(data, FileData) else []
         if not names or any(name in str(error) for name in names):
             raise
-        raise InputError(f"{' or '.join(names)}: {error}") from None
+        raise InputError(f"{' or '.join(dict.fromkeys(names))}: {error}") from None
 
 
 def _tokenise(data: TextData, tokenizer: Tokenizer, bos: bool, second_eos: bool) -> Corpus:
