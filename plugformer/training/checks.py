@@ -81,7 +81,8 @@ def probe_model(blueprint: Blueprint, hardware: Hardware, length: int, trains: b
 
 def lost_in_training(blueprint: Blueprint) -> str | None:
     """What a plugin's part would learn and not save. It is tried on the CPU, where two passes agree exactly."""
-    return lost_state(_spare_model(blueprint), blueprint.registry) if has_plugin_parts(blueprint) else None
+    with torch.enable_grad():  # as a run builds it, so that a tensor made from a stray parameter shows its origin
+        return lost_state(_spare_model(blueprint), blueprint.registry) if has_plugin_parts(blueprint) else None
 
 
 def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool) -> None:

@@ -1,7 +1,7 @@
 """What parts count during an update, such as the tokens of each expert, summed over micro-batches and ranks."""
 
 from collections.abc import Container, Mapping
-from inspect import getattr_static
+from inspect import getattr_static, signature
 from typing import cast
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 
 from plugformer.components.model.forward_pass import Counts
 from plugformer.registry.contracts.optional import Counting, Tensors
-from plugformer.registry.errors import PluginError
+from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.devices.parallel import Ranks
 
 
@@ -19,6 +19,12 @@ class Counters:
         self.device, self.frozen = device, frozen
         owners = (cast(Counting, m) for m in model.modules() if getattr_static(m, "after_update", None) is not None)
         self.sums: dict[Counting, Tensors] = {owner: self._zeros(owner) for owner in owners}
+        for owner in self.sums:
+            if not signature(owner.after_update).parameters:
+                raise ConfigError(
+                    f"{type(owner).__name__}.after_update() takes no argument. Define it as after_update(self, "
+                    "counts), where `counts` is empty unless the part has counters()."
+                )
         self.paths: dict[object, str] = {module: path for path, module in model.named_modules()}
         self.reported: Tensors = {}
         """What the parts returned after the latest update, as PATH/NAME. It stays on the device until it is logged."""

@@ -30,7 +30,7 @@ from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.memory import ample_memory, check_memory
 from plugformer.training.devices.parallel import Ranks
 from plugformer.training.optimisation.parameters import freeze
-from plugformer.training.optimisation.schedules import steps_before_decay
+from plugformer.training.optimisation.schedules import refuse_negative_rates, steps_before_decay
 from plugformer.training.setup.budgets import flops_length, length_notes, with_budget
 from plugformer.training.setup.exposure import Exposure, check_exposure
 from plugformer.training.setup.harness import Harness
@@ -90,6 +90,7 @@ class Job:
             refuse_untrained_tokens(blueprint.original, outline, run.task.name, run.pretrained)
         task = task.suited_to(outline)
         run = with_budget(run, task, outline)
+        refuse_negative_rates(run, config.registry)
         if run.train.extendable:
             steps_before_decay(run, config.registry)
         at_lengths = {length: _at_length(task, length, outline, run) for length in run.eval.lengths}

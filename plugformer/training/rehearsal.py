@@ -70,12 +70,23 @@ def _stray_weights(model: Model) -> Iterator[str]:
     for path, module in model.named_modules():
         for name, value in vars(module).items():
             held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            if any(_is_weight(each) and each.untyped_storage().data_ptr() not in saved for each in held):
+            if any(weight.untyped_storage().data_ptr() not in saved for each in held for weight in _weights_of(each)):
                 yield f"{path}.{name}"
 
 
-def _is_weight(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+def _weights_of(value: object) -> Iterator[Tensor]:
+    """The leaves that its gradient goes to. `0.1 * nn.Parameter(...)` is a plain tensor with such a leaf behind it."""
+    if not (isinstance(value, Tensor) and value.requires_grad):
+        return
+    if value.is_leaf:
+        yield value
+    waiting, seen = [value.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable
 
 
 def _trains_alike(model: Model, rebuilt: Model) -> bool:

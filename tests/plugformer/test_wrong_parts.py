@@ -58,6 +58,33 @@ class NoParameter(nn.Module):
         return x.tanh() * self.gain
 
 
+class ScaledParameter(NoParameter):
+    def __init__(self, dim):
+        super().__init__(dim)
+        self.gain = 1 + nn.Parameter(torch.zeros(dim))
+
+
+class WeightNormed(nn.Module):
+    """Its `weight` is a plain tensor too, but is made anew from real parameters in each pass."""
+
+    def __init__(self, dim):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(dim))
+        self.weight = self.gain / self.gain.norm()
+
+    def forward(self, x):
+        self.weight = self.gain / self.gain.norm()
+        return x.tanh() * self.weight
+
+
+class UpdatesWithoutCounts(nn.Tanh):
+    def __init__(self):
+        super().__init__()
+
+    def after_update(self):
+        pass
+
+
 class Drawn(nn.Module):
     def __init__(self, dim):
         super().__init__()
@@ -130,6 +157,8 @@ def pattern(rule):
         ("norm", Counts, [], "load as another model", "saving"),
         ("norm", Counts, ["norm.always=false"], "a resumed run would go another way", "saving"),
         ("norm", NoParameter, [], "gain asks for a gradient", "saving"),
+        ("norm", ScaledParameter, [], "gain asks for a gradient", "saving"),
+        ("norm", UpdatesWithoutCounts, [], "after_update(self, counts)", "saving"),
         ("norm", Drawn, [], "load as another model", "saving"),
         ("block", SecondModel, [], "KV cache is wrong", "cache"),
         ("block", SecondModel, ["block.share=0.01"], "KV cache is wrong", "cache"),
@@ -172,6 +201,7 @@ def test_an_encoder_is_tried_too(registry, kind, cls, more, said):
         ("norm", KeepsNotes, []),
         ("norm", KeepsNotes, ["feedforward=moe", "positional=t5"]),
         ("norm", OwnNoise, []),
+        ("norm", WeightNormed, []),
         ("attention", Halves, []),
         ("attention", Quantised, ["depth=4"]),
     ],
@@ -179,6 +209,32 @@ def test_an_encoder_is_tried_too(registry, kind, cls, more, said):
 def test_sound_parts_of_those_sorts_are_accepted(cli, registry, kind, cls, more):
     plugformer.register(kind, "part", cls)
     assert "val_loss" in cli("train", *RUN, f"{kind}=part", *more).out
+
+
+def test_a_schedule_that_falls_below_zero_is_refused_before_training(cli, registry):
+    class Falls(plugformer.Schedule):
+        def factor(self, step, steps, warmup):
+            return 0.3 - 0.1 * step  # -6e-17 at step 3
+
+    plugformer.register("schedule", "part", Falls)
+    assert "at step 4 of 5" in cli("train", *RUN, "schedule=part", "train.steps=5", "out=run", status=2).err
+    assert not Path("run", "run.json").exists()
+    assert "val_loss" in cli("train", *RUN, "schedule=part", "train.steps=4").out
+
+
+@pytest.mark.parametrize(
+    ("make", "said"), [(torch.optim.AdamW, "must return a list"), (lambda p: [torch.optim.LBFGS(p)], "needs a closure")]
+)
+def test_an_optimizer_that_a_run_cannot_step_is_refused(cli, registry, make, said):
+    class Part(plugformer.Optimizer):
+        default_lr = 1e-3
+
+        def create(self, parameters, lr):
+            return make([*parameters.hidden, *parameters.outer, *parameters.vectors])
+
+    plugformer.register("optimizer", "part", Part)
+    assert said in cli("train", *RUN, "optimizer=part", "out=run", status=2).err
+    assert not Path("run", "run.json").exists()
 
 
 def test_a_parts_own_dropout_is_not_taken_for_lost_state(registry):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from plugformer.components.architectures import Model
 from plugformer.composition.run import RunSpec
 from plugformer.registry.catalog import Registry
+from plugformer.registry.errors import PluginError
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import whole
 from plugformer.training.optimisation.parameters import scale_groups, sort_parameters
@@ -26,8 +28,21 @@ def create_optimizers(
         parameters = replace(parameters, stacked=[])
     maker = registry["optimizer"].find(choice.name).create(choice.options)
     optimizers: list[torch.optim.Optimizer] = maker.create(parameters, lr)
+    _refuse_unusable(choice.name, optimizers)
     scale_groups(model, choice, maker, optimizers, registry)
     return optimizers
+
+
+def _refuse_unusable(name: str, optimizers: Any) -> None:
+    if optimizers is None or isinstance(optimizers, torch.optim.Optimizer):
+        raise PluginError(f"optimizer={name}: create() must return a list of optimizers, even if it makes only one.")
+    for optimizer in optimizers:
+        closure = signature(optimizer.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise PluginError(
+                f"optimizer={name}: {type(optimizer).__name__}.step() needs a closure, and a run computes each "
+                "batch's loss only once. Train it in a loop of your own."
+            )
 
 
 class Optimisation:

@@ -13,6 +13,8 @@ from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Bounds, Share
 
 Floor = Annotated[float, Bounds(at_least=0, at_most=1)]
+ROUNDING = 1e-6
+"""How far below zero a schedule that ends at zero may come out."""
 
 
 def lr_factor(schedule: Schedule, step: int, steps: int, warmup: int) -> float:
@@ -27,6 +29,18 @@ def lr_factors(run: RunSpec, registry: Registry) -> Callable[[int], float]:
     """From a step to its multiple of the peak learning rate."""
     schedule = registry["schedule"].find(run.schedule.name).create(run.schedule.options)
     return partial(lr_factor, schedule, steps=run.train.steps, warmup=warmup_of(run))
+
+
+def refuse_negative_rates(run: RunSpec, registry: Registry) -> None:
+    """PyTorch checks a rate only as an optimizer is made. With a negative one later on, the run climbs its loss."""
+    if registry["schedule"].find(run.schedule.name).origin.bundled:
+        return
+    factor = lr_factors(run, registry)
+    if (step := next((step for step in range(run.train.steps) if factor(step) < -ROUNDING), None)) is not None:
+        raise ConfigError(
+            f"schedule={run.schedule.name} gives a negative learning rate at step {step:,} of {run.train.steps:,}, "
+            "which would raise the loss. Keep its factor() at 0 or above."
+        )
 
 
 class Trapezoid(Schedule):
