@@ -1,22 +1,24 @@
 """Decontamination: finding the stretches of a training split that repeat validation data.
 
 Long passages and whole documents always count. Short repeats, such as headings and stock phrases, are part of the
-language, and count only where they add up to more than a few percent of a validation split.
+language, and count only where they add up to more than a few percent of a validation split. Boilerplate,
+such as a prompt's template or a licence, is part of the language too, and the model must be left to learn it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 
-from plugformer.data.corpora.shingles import SHINGLE, Block
+from plugformer.data.corpora.shingles import MARGIN, SHINGLE, SHORT_DOCUMENT, Block
 from plugformer.identity.sketch import EVERY_HASH, SIZE, Shared, Sketch, distinct
 
 LONG_PASSAGE, LONG_DOCUMENT = 128, 24
 """The bytes of symbols from which a repeat always counts: about 27 words of a passage, or 5 of a whole document."""
+BOILERPLATE_REPEATS, LONGEST_BOILERPLATE = 3, MARGIN
+"""A passage of up to so many bytes is boilerplate if it comes so many times within one block of validation data."""
 MOST_SHINGLES = 1 << 24
 """Bounds the memory. With more in the validation data, fewer are sampled, and only longer repeats are sure to show."""
 FEWEST_SHINGLES = 16
@@ -82,7 +84,7 @@ def _samples(unit: str, limit: int) -> list[HashSet]:
 
 
 def sketch_held_out(blocks: Iterable[Block], unit: str, limit: int, sets: Sequence[HashSet] = ()) -> list[Sketch]:
-    """The sketches of a validation split. Its hashes are also added to the two `sets`, if there are any.
+    """The sketches of a validation split. If there are `sets`, they get its shingles, documents and boilerplate.
 
     Short documents stand for the split only if they are a good part of it. Otherwise they may be just its headings.
     """
@@ -90,11 +92,17 @@ def sketch_held_out(blocks: Iterable[Block], unit: str, limit: int, sets: Sequen
     for block in blocks:
         spans, documents = block.short_documents()
         _, shingles = block.shingles((sets or samples)[0].limit)
-        for hash_set, hashes in zip([*samples, *sets], cycle([shingles, documents])):
+        found = [shingles, documents, shingles, documents, _frequent(shingles) if sets else None]
+        for hash_set, hashes in zip([*samples, *sets], found, strict=False):
             hash_set.add(hashes)
         size += len(block.symbols)
         in_short_documents += int(np.diff(spans).sum())
     return [samples[0].sketch(), samples[1].sketch() if 4 * in_short_documents >= size else Sketch(unit + DOCUMENTS)]
+
+
+def _frequent(hashes: Any) -> Any:
+    ascending, apart = np.sort(hashes), BOILERPLATE_REPEATS - 1
+    return ascending[apart:][ascending[apart:] == ascending[:-apart]]
 
 
 @dataclass(frozen=True)
@@ -120,7 +128,12 @@ class ValidationIndex:
 
     def __init__(self, splits: Iterable[Callable[[], Iterable[Block]]], unit: str, limit: int) -> None:
         self.unit, self.sets = unit, (HashSet(unit, limit, MOST_SHINGLES), HashSet(unit + DOCUMENTS))
-        self.sketches = [sketch_held_out(blocks(), unit, limit, self.sets) for blocks in splits]
+        frequent = HashSet(unit, limit, MOST_SHINGLES)
+        self.sketches = [sketch_held_out(blocks(), unit, limit, [*self.sets, frequent]) for blocks in splits]
+        self.is_boilerplate = np.zeros(len(self.sets[0].hashes), bool)
+        """For each of the shingles. If most of them are frequent, the data is copies, with no text of its own."""
+        if len(frequent.hashes) and 2 * len(places := self.sets[0].find(frequent.hashes)[1]) < len(self.is_boilerplate):
+            self.is_boilerplate[places] = True
 
     @property
     def is_too_sparse(self) -> bool:
@@ -153,6 +166,9 @@ class ValidationIndex:
                     continue
                 found, places = self.sets[kind].find(hashes)
                 rest[kind].add(np.delete(hashes, found) if len(found) else hashes)
+                if not kind and (frequent := self.is_boilerplate[places]).any():
+                    others = ~_in_boilerplate(block, where, found, frequent)
+                    found, places = found[others], places[others]
                 if not len(found):
                     continue
                 around = where[found] if kind else _passages_around(block, where, found)
@@ -164,6 +180,21 @@ class ValidationIndex:
         size = int(block.positions(np.array([len(block.symbols)]))[0])
         sketches = ([sample.sketch() for sample in samples] for samples in (rest, repeated))
         return Repeats(_merged(np.concatenate(spans)), size, *sketches), passed_over
+
+
+def _in_boilerplate(block: Block, at: Any, found: Any, frequent: Any) -> Any:
+    """For each shingle that was found, whether its repeat is boilerplate, with at most a short repeat beside it.
+
+    Each document is judged apart. One that repeats whole is a copy, though a short one is left to its own hash.
+    """
+    edges = np.concatenate([[-1], block.starts, [len(block.symbols) + 1]])
+    document = block.starts.searchsorted(at[found], "right")
+    start, stop = _passages_around(block, at, found).T.clip(edges[document], edges[document + 1])
+    size = (stop - start) * block.symbols.itemsize
+    is_copy = (start == edges[document]) & (stop == edges[document + 1]) & (size > SHORT_DOCUMENT)
+    repeat = np.append(0, (np.diff(found) > 1) | (np.diff(document) > 0)).cumsum()
+    share = (np.bincount(repeat, frequent) / np.bincount(repeat))[repeat]
+    return (share > 0) & ((1 - share) * size < LONG_PASSAGE) & (size <= LONGEST_BOILERPLATE) & ~is_copy
 
 
 def _passages_around(block: Block, at: Any, found: Any) -> Any:

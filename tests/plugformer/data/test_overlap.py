@@ -67,6 +67,18 @@ def test_copies_of_a_validation_document_are_not_trained_on(order, any_size):
     assert any("repeat the validation data, and are left out" in note for note in prepared.notes)
 
 
+@pytest.mark.parametrize("form", ["jsonl", "text"])
+def test_a_template_that_every_document_has_is_trained_on_and_hides_no_copy(form, any_size):
+    template = prose(60, seed=-1, vocabulary="below is an instruction that describes task write response")
+    rows = [f"{template} {prose(110, seed)}" for seed in range(100, 160)]
+    training, held_out = [*rows[:20], rows[50], *rows[20:40]], rows[40:]
+    for name, texts in (("a", training), ("b", held_out)):
+        jsonl(f"{name}.jsonl", texts) if form == "jsonl" else write(f"{name}.text", "\n".join(texts))
+    kept = texts_of(job(f"data={form}", f"data.path=a.{form}", f"data.validation_path=b.{form}").task)[0]
+    assert sum(row in " ".join(kept) for row in rows[:40]) >= (40 if form == "jsonl" else 38)  # but for its neighbours
+    assert longest_run_in(rows[50].removeprefix(template), " ".join(kept)) < 12
+
+
 def test_documents_that_come_twice_score_as_the_clean_split_does():
     jsonl("twice.jsonl", DOCUMENTS * 2), jsonl("a.jsonl", DOCUMENTS[:40] * 2), jsonl("b.jsonl", DOCUMENTS[40:])
     clean = trained("data=jsonl", "data.path=a.jsonl", "data.validation_path=b.jsonl").metrics
