@@ -36,6 +36,16 @@ class _Survivor:
         with self._dropping():
             self._file.flush()
 
+    def __eq__(self, other: object) -> bool:
+        """A log handler, such as absl's, closes its stream at the end unless that equals `sys.stderr`."""
+        return other is self or self._file == other
+
+    def __hash__(self) -> int:
+        return hash(self._file)
+
+    def close(self) -> None:
+        """The stream is not ours to close."""
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
 

@@ -11,6 +11,7 @@ import pytest
 
 import plugformer
 from plugformer.training.loop import train
+from plugformer.utils.output import surviving_closed_output
 from support.runs import TINY, job, result, write
 
 pty = pytest.importorskip("pty")
@@ -81,3 +82,11 @@ def test_closing_the_terminal_saves_every_run(command, workplace):
     for folder in (path.parent for path in Path("a").glob("**/began")):
         assert result(folder)["status"] == "interrupted"
         assert (folder / "state" / f"step-{result(folder)['steps']}").is_dir()
+
+
+def test_a_log_handler_takes_the_wrapped_stream_for_the_standard_one():
+    before = sys.stderr
+    with surviving_closed_output():
+        assert before in (sys.stdout, sys.stderr)
+        sys.stderr.close()
+    assert not before.closed
