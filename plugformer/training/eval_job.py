@@ -74,7 +74,7 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     trained = checkpoint.tokenizer and checkpoint.tokenizer.trained_length
     usual_length = min(trained or LONGEST, LONGEST, original.spec.max_length)
     with naming_what_is_taken_over(prepared := replace(config, experiment=experiment)):
-        job = Job.prepare(prepared, usual_length=usual_length)
+        job = Job.prepare(prepared, usual_length=usual_length, input_file=file)
     if "length" in task.needs and "batch_size" not in merged(config.layers).get("train", {}):
         train = replace(job.run.train, batch_size=max(1, TOKENS_PER_PASS // job.run.train.length))
         job = replace(job, run=replace(job.run, train=train))

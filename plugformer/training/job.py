@@ -66,8 +66,17 @@ class Job:
 
     @classmethod
     @stream("workflow")
-    def prepare(cls, config: Config, tokenizer: Tokenizer | None = None, usual_length: int = Train.length) -> "Job":
-        """Find every mistake that can be found without allocating a weight. `tokenizer` replaces the run's own."""
+    def prepare(
+        cls,
+        config: Config,
+        tokenizer: Tokenizer | None = None,
+        usual_length: int = Train.length,
+        input_file: str | None = None,
+    ) -> "Job":
+        """Find every mistake that can be found without allocating a weight.
+
+        `tokenizer` replaces the run's own, and `input_file` is that of `eval --input`.
+        """
         add_notes(config.registry.notes())
         config = inherited(harness_alone(config))
         run = config.run
@@ -98,7 +107,7 @@ class Job:
         harness = Harness.of(run, blueprint, outline, task.tokenizer)
         if not task.metric_names and harness is None:
             raise ConfigError(f"task={run.task.name} has no metrics of its own. Add eval.harness=[NAME].")
-        exposure = check_exposure(run, checkpoint, sized.task.guarded_splits, data_hash, config.registry)
+        exposure = check_exposure(run, checkpoint, sized.task.guarded_splits, data_hash, config.registry, input_file)
         job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint, exposure, earlier_runs, harness)
         job._check_fits(outline)
         job._identity_of_parts()  # so that a file which changes after the task has read it is noticed

@@ -28,11 +28,12 @@ class Exposure:
 
 
 def check_exposure(
-    run: RunSpec, start: Pretrained | None, splits: Splits | None, data_hash: str, registry: Registry
+    run: RunSpec, start: Pretrained | None, splits: Splits | None, data_hash: str, registry: Registry, file: str | None
 ) -> Exposure:
     """Refuse a run that validates on more than a few percent of what its `start` was trained on.
 
     A run may train on what an earlier one held out. Its own model can then no longer be validated on that.
+    `file` is that of `eval --input`, which asks for the loss on a file and makes no claim that it was held out.
     """
     sketches = () if start is None else start.trained_on
     if splits is None:
@@ -41,7 +42,7 @@ def check_exposure(
     if start is not None and start.earlier_runs:
         earlier = EarlierData(start, run.data, splits, registry)
         sketches, is_known = (sketches, True) if sketches else earlier.sketches()
-        is_allowed = run.allow_overlap or _scores_on_purpose(run, data_hash, earlier)
+        is_allowed = run.allow_overlap or _scores_on_purpose(run, data_hash, earlier, file)
         by_source: dict[str, list[Shared]] = {}
         for name, held_out in splits.held_out(like=sketches):
             by_source.setdefault(name, []).append(found := shared(held_out, sketches))
@@ -79,15 +80,14 @@ def _verdict(found: Shared, model: str, source: str, is_allowed: bool) -> list[s
     )
 
 
-def _scores_on_purpose(run: RunSpec, data_hash: str, earlier: EarlierData) -> bool:
-    """Whether it only repeats the scores of a run that allowed overlap, or scores a run's training files whole."""
+def _scores_on_purpose(run: RunSpec, data_hash: str, earlier: EarlierData, file: str | None) -> bool:
+    """Whether it only repeats the scores of a run that allowed overlap, or `file` is a run's own training file."""
     if run.trains or run.data is None or (record := run_beside(run.pretrained)) is None:
         return False
-    if record["data_hash"] == data_hash:
-        return bool(record["run"]["allow_overlap"])
+    if file is None:
+        return record["data_hash"] == data_hash and bool(record["run"]["allow_overlap"])
     before = (source for its in earlier.records() for source in _sources(its["run"]["data"] or {}))
-    own_files = set().union(*map(_files, before))
-    return all(source.get("validation") == 1 and _files(source) & own_files for source in _sources(run.data.to_data()))
+    return any(Path(file).expanduser().resolve() in _files(source) for source in before)
 
 
 def _sources(data: Tree) -> list[Tree]:

@@ -40,8 +40,8 @@ def files(workplace):
     np.save("ids.npy", np.random.default_rng(0).integers(500, size=3000))
 
 
-def scoring_notes(*overrides):
-    return "\n".join(scoring_job(configure([*overrides, "device=cpu"]))[1])
+def scoring_notes(*overrides, file=None):
+    return "\n".join(scoring_job(configure([*overrides, "device=cpu"]), file)[1])
 
 
 def refusal(share=r"\d+"):
@@ -112,7 +112,9 @@ def test_text_is_known_again_as_tokens():
 
 def test_eval_scores_the_training_file_when_it_is_named_but_no_other_that_holds_its_text():
     trained(*BOOK, "out=run")
-    assert "Warning: run was trained on about 90%" in scoring_notes("pretrained=run", "data.path=./book.txt")
+    assert "Warning: run was trained on about 90%" in scoring_notes("pretrained=run", file="./book.txt")
+    with pytest.raises(ConfigError, match="trained on about 90%"):  # this might be taken for the validation split
+        scoring_notes("pretrained=run", "data.path=./book.txt")
     with refusal(r"[23]\d"):
         scoring_notes("pretrained=run", f"data.path={write('test.txt', prose(300) + prose(900, 2))}")
     quoting = write("quoting.txt", prose(30) + prose(2000, 2))
