@@ -42,7 +42,7 @@ COMMANDS = {  # folder: (function, overrides, optimizer steps before the interru
         "ablate",
         f"{COPY.replace(' train.lr=0.02', '')} activation=relu,swiglu ladder.dim=[8,12,16] parametrization=mup "
         "train.tokens_per_parameter=0.3 lr_grid=[0.01,0.03] carry_lr=true metric=val_loss seeds=2",
-        180,
+        226,
     ),
 }
 NOT_READ_AGAIN = ".lock .turn multirun.yaml report-figures report.html report.md report.tex runs.csv"

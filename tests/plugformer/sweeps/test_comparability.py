@@ -21,7 +21,7 @@ class Decay(plugformer.Attention):
         self.out = plugformer.Linear(dim, dim)
 
     def forward(self, x, context):
-        return self.out(x.cumsum(1))
+        return self.out(x * x.sigmoid())
 
 class Declared(Decay):
     extra_flops = 16

@@ -6,7 +6,7 @@ import pytest
 from support.sweeps import report
 
 RUNS = {"demo": 9, "warmup": 12, "gated": 16, "recall": 9}
-RUNS |= {"mup": 56, "muon": 40, "parity": 10, "convolution": 20, "qk_norm": 30}
+RUNS |= {"mup": 7 * 4 * (2 + 1), "muon": 5 * 2 * (4 + 1), "parity": 10, "convolution": 20, "qk_norm": 30}
 
 
 @pytest.mark.parametrize(("name", "runs"), [*RUNS.items(), pytest.param("sinks", 3, marks=pytest.mark.hub)])

@@ -1,0 +1,1 @@
+a90252c7b9b74ef5ba181ee82ca7fbdf

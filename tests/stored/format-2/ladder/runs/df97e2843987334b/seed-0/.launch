@@ -1,0 +1,1 @@
+80c92c41595f40bfa91b272fa09eadea

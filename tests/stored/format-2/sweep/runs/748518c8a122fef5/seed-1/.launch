@@ -1,0 +1,1 @@
+fa65b746ba54478faa81de3556f4acdd
