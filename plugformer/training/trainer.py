@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
-from plugformer.components.seeds import derive
+from plugformer.components.seeds import derive, stream
 from plugformer.components.weights import tensors_of
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
@@ -100,6 +100,7 @@ class Trainer:
         if job.hardware.cuda and run.train.steps:
             self.preflight()
 
+    @stream("preflight")
     def preflight(self) -> None:
         """Compare the attention kernels with `reference`, on what this rank's first pass will read."""
         compare_with_reference(self.model, self.job.task, self._first_micro_batch(self._batch(0)), self.job.hardware)

@@ -86,5 +86,5 @@ def test_completep_keeps_the_residual_streams_change_level_in_depth(workplace):
             model(inputs)
         return (sizes[1] - sizes[0]).abs().mean().item()
 
-    completep = "parametrization=completep", "parametrization.base_depth=2"
+    completep = "parametrization=completep", "parametrization.base_dim=32", "parametrization.base_depth=2"
     assert 0.6 < change(16, *completep) / change(2, *completep) < 1.6 < 3 < change(16) / change(2)

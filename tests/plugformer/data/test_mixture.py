@@ -47,7 +47,7 @@ def test_a_trained_models_mixture_can_be_weighted_anew_and_named_sources_are_sco
     source = f"pretrained={trained(*MIX).folder}"
     assert "sums gives 80.0% of the training rows." in trained(source, "data.sources.sums.weight=4").result["notes"]
     whole = plugformer.evaluate(source, input="sums.jsonl")["val_loss"]
-    assert plugformer.evaluate(source, *MIX)["sums/val_loss"] == pytest.approx(whole)
+    assert plugformer.evaluate(source, *MIX, "allow_overlap=true")["sums/val_loss"] == pytest.approx(whole)
 
 
 def test_weights_are_compared_on_a_source_and_not_on_their_own_means():

@@ -223,7 +223,8 @@ def test_resume_follows_the_datas_content_and_not_its_name():
 
 
 def test_resuming_under_other_versions_warns(monkeypatch):
-    run("run")
+    with pytest.raises(RuntimeError):
+        run("run", "train.save_every=2", watch=at_step(3, crash))
     monkeypatch.setattr(torch, "__version__", "99.0")
     with pytest.warns(plugformer.PluginWarning, match="other versions"):
         run("run", "resume=true")
