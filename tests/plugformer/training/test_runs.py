@@ -225,7 +225,7 @@ def test_resume_follows_the_datas_content_and_not_its_name():
 def test_resuming_under_other_versions_warns(monkeypatch):
     with pytest.raises(RuntimeError):
         run("run", "train.save_every=2", watch=at_step(3, crash))
-    monkeypatch.setattr(torch, "__version__", "99.0")
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
     with pytest.warns(plugformer.PluginWarning, match="other versions"):
         run("run", "resume=true")
 
