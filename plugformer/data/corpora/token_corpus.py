@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from plugformer.data.corpora.omission import TokensWithout
 from plugformer.data.corpora.packing import Corpus, PretokenisedStream, TokenStream
 from plugformer.data.readers.token_files import Shards
 from plugformer.identity.data import token_ids_digest
@@ -21,7 +22,8 @@ def pretokenised_corpus(data: TokenData, tokenizer: Tokenizer) -> Corpus:
         require_fixed_vocabulary(tokenizer)
         tokenizer.fit([], [])
     splits, boundary = data.tokens(), data.boundary
-    has_boundary = [_check(ids, tokenizer.total_size, boundary) for ids in splits]
+    whole = (ids.ids if isinstance(ids, TokensWithout) else ids for ids in splits)  # which is faster to read
+    has_boundary = [_check(ids, tokenizer.total_size, boundary) for ids in whole]
     if boundary is not None and not any(has_boundary):
         raise InputError(f"data.boundary={boundary}, but the data holds no such token. Leave it out.")
     training, held_out = (
