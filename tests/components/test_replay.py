@@ -52,7 +52,7 @@ def test_a_model_with_experts_is_not_replayed_since_each_token_may_take_others(r
     assert not replays
 
 
-@pytest.mark.parametrize("rule", {matmul.RULE, matmul.RULE and matmul.for_amd})
+@pytest.mark.parametrize("rule", list(dict.fromkeys([matmul.RULE, matmul.RULE and matmul.for_amd])))
 @pytest.mark.parametrize("overrides", [(), ("model=t5",), ("model=gpt2",)])
 def test_the_fast_kernels_replay_while_a_search_drops_rows(overrides, rule, replays, monkeypatch):
     for module, name, value in ((matmul, "RULE", rule), (matmul, "LARGE_WEIGHT", 1)):
