@@ -54,6 +54,11 @@ class Blueprint:
         return Transfer.between(self.original, self.original if self.original.spec == self.spec else self.outline())
 
     @property
+    def uses_plugin_parts(self) -> bool:
+        """Such a model is probed before it is used. The test suite already does that for the bundled parts."""
+        return bool(plugins_used(self.spec.choices(), self.registry))
+
+    @property
     def lineage(self) -> Lineage:
         if (start := self.checkpoint) is None:
             return Lineage()
@@ -69,7 +74,7 @@ class Blueprint:
     def create(self, tokenizer: Tokenizer | None = None) -> Model:
         """`tokenizer` is for an embedding that looks its initial weights up by word."""
         model = self._with_weights(tokenizer)
-        if model.construction.multipliers and plugins_used(self.spec.choices(), self.registry):
+        if model.construction.multipliers and self.uses_plugin_parts:
             refuse_lost_multipliers(model, self.registry)  # the test suite already checks this for bundled parts
         return model
 

@@ -15,7 +15,7 @@ from plugformer.composition.overrides import quoted
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.registry.warning_notes import recording_warnings
-from plugformer.training.checks import has_plugin_parts, probe_model
+from plugformer.training.checks import probe_model
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.setup.harness import check_scorable, reading_length
 from plugformer.training.trained_model import trained_model
@@ -62,7 +62,8 @@ class HarnessModel(Adapter):
         assert model.tokenizer is not None
 
         length = reading_length(run, model, start=model.lineage)
-        if has_plugin_parts(blueprint := Blueprint(model.spec, config.registry)):
+        blueprint = Blueprint(model.spec, config.registry)
+        if blueprint.uses_plugin_parts:
             try:
                 probe_model(blueprint, hardware, length, trains=False)
             except ConfigError as error:

@@ -15,7 +15,6 @@ from plugformer.components.architectures import Model
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.seeds import stream
 from plugformer.composition.spec import ModelSpec
-from plugformer.identity.plugins import plugins_used
 from plugformer.registry.contracts.training import Batch, Task
 from plugformer.registry.errors import BackendError, ConfigError, PlugformerError
 from plugformer.training.devices.hardware import Hardware
@@ -32,20 +31,11 @@ KEEP_STATE = "Keep whatever is learnt, counted or drawn in an nn.Parameter or a 
 CHECK_FURTHER = "`plugformer check KIND=NAME` tests a component further."
 
 
-def uses_plugin_parts(job: Job) -> bool:
-    """Whether the model holds a plugin's part. The test suite already shows that the bundled parts are causal."""
-    return has_plugin_parts(job.blueprint)
-
-
-def has_plugin_parts(blueprint: Blueprint) -> bool:
-    return bool(plugins_used(blueprint.spec.choices(), blueprint.registry))
-
-
 def refuse_leaks(job: Job, action: str) -> None:
     """Probe a model that has a plugin's part, before it is trained or scored. `action` says which."""
     refuse_edited_plugins(job.blueprint)
     try:
-        if uses_plugin_parts(job):
+        if job.blueprint.uses_plugin_parts:
             probe(job)
     except ConfigError as error:
         raise ConfigError(f"This model cannot be {action}: {error}") from None
@@ -82,7 +72,7 @@ def probe_model(blueprint: Blueprint, hardware: Hardware, length: int, trains: b
 def lost_in_training(blueprint: Blueprint) -> str | None:
     """What a plugin's part would learn and not save. It is tried on the CPU, where two passes agree exactly."""
     with torch.enable_grad():  # as a run builds it, so that a tensor made from a stray parameter shows its origin
-        return lost_state(_spare_model(blueprint), blueprint.registry) if has_plugin_parts(blueprint) else None
+        return lost_state(_spare_model(blueprint), blueprint.registry) if blueprint.uses_plugin_parts else None
 
 
 def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool) -> None:
@@ -98,7 +88,7 @@ def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, tr
     for training in (False, True) if trains else (False,):
         if leak := find_leak(model, tokens, other_tokens, dtype, training):
             raise ConfigError(_leak_message(leak))
-    if has_plugin_parts(blueprint) and (error := cache_error(model, tokens)):
+    if blueprint.uses_plugin_parts and (error := cache_error(model, tokens)):
         raise ConfigError(_cache_message(error))
 
 
@@ -116,7 +106,7 @@ def _spec_to_probe(blueprint: Blueprint) -> ModelSpec:
     A plugin's layers are all kept: they may differ by their place in the stack, or read what earlier ones left.
     """
     spec = blueprint.spec
-    if has_plugin_parts(blueprint):
+    if blueprint.uses_plugin_parts:
         return spec
     if spec.vocab_size > PROBE_VOCABULARY:  # the settings for generation name tokens that it would lack
         start_token = None if spec.start_token is None else 0

@@ -5,7 +5,6 @@ from plugformer.blueprint import Blueprint
 from plugformer.composition.parametrize import refuse_unset_base
 from plugformer.identity.plugins import plugins_used
 from plugformer.registry.errors import ConfigError
-from plugformer.training.checks import uses_plugin_parts
 from plugformer.training.job import Job
 from plugformer.training.optimisation.optimisation import create_optimizers
 from plugformer.training.optimisation.parameters import check_coverage, freeze
@@ -24,7 +23,7 @@ def refuse_wrong_recipe(job: Job) -> None:
             f"train.{train.budget[0]}={train.budget[1]:g} gives {train.steps:,} steps, all within train.warmup="
             f"{train.warmup}, so the learning rate would never reach its peak. Lower train.warmup, or leave it out."
         )
-    if train.flops is not None and uses_plugin_parts(job):
+    if train.flops is not None and job.blueprint.uses_plugin_parts:
         try:
             list(doubts_about_flops(blueprint, train.length))
         except ConfigError as error:

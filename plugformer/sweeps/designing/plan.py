@@ -32,7 +32,6 @@ from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep
 from plugformer.sweeps.running.cells import Cell, Preparer, errors_prefixed
 from plugformer.sweeps.running.settings import LaunchSettings, has_sweeper_plugin
-from plugformer.training import checks
 from plugformer.training.job import Job
 from plugformer.training.setup.budgets import planned_flops
 
@@ -285,7 +284,7 @@ class Planner:
 
     def _caveats(self, job: Job, name: str) -> Iterator[str]:
         rests_on_flops = self.spec.match == "flops" or self.spec.ladder or job.run.train.flops is not None
-        if rests_on_flops and checks.uses_plugin_parts(job):
+        if rests_on_flops and job.blueprint.uses_plugin_parts:
             yield from (f"In {name}, {doubt}" for doubt in doubts_about_flops(job.blueprint, job.run.train.length))
         length = max((job.run.train.length, *job.run.eval.lengths))
         if _patterns_hide_nothing(job, length):

@@ -104,7 +104,7 @@ class Preparer:
             refuse_unscaled_sizes(job.blueprint.spec, self._checked)
             self._checked.add(job.blueprint.spec)
         warning = None
-        if (self.probe_all or checks.uses_plugin_parts(job)) and (crash := checks.probe_once(job, self._probed)):
+        if (self.probe_all or job.blueprint.uses_plugin_parts) and (crash := checks.probe_once(job, self._probed)):
             warning = f"The causality of {name} could not be probed: {reason_for(crash)}"
         return CheckedJob(job.run, Demand.of(job), warning)
 

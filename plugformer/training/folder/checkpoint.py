@@ -4,7 +4,7 @@ from pathlib import Path
 
 from plugformer.checkpoints.format import write_checkpoint
 from plugformer.registry.errors import PluginError
-from plugformer.training.checks import KEEP_STATE, uses_plugin_parts
+from plugformer.training.checks import KEEP_STATE
 from plugformer.training.devices.parallel import whole
 from plugformer.training.trainer import Trainer
 from plugformer.verify.round_trip import rebuild, saving_fault
@@ -23,6 +23,6 @@ def save_model(trainer: Trainer, folder: Path) -> None:
     if ranks.leads:
         write_checkpoint(model, folder, job.config.registry)
     # The check before training cannot see state that begins to matter only after many steps.
-    doubtful = ranks.leads and not ranks.sharded and uses_plugin_parts(job)
+    doubtful = ranks.leads and not ranks.sharded and job.blueprint.uses_plugin_parts
     if doubtful and (fault := saving_fault(model, rebuild(model, job.config.registry))):
         raise PluginError(f"{fault}, so {folder} loads as another model than the one that was trained. {KEEP_STATE}")
