@@ -134,14 +134,18 @@ class RunSpec(Spec):
     """`auto` takes CUDA if there is a GPU."""
     precision: Precision = run_key("auto", Affects.PROCEDURE, hardware=True)
     """What matmuls run in; weights stay float32. `auto` takes bfloat16 on a GPU that has it, and else float32."""
-    compile: bool = run_key(False, Affects.SPEED)
-    """Train through `torch.compile`."""
+    compile: bool | Literal["auto"] = run_key("auto", Affects.SPEED)
+    """Train through `torch.compile`, and on a GPU replay each step as a CUDA graph. `auto` does so where it pays."""
     threads: Annotated[int, Bounds(at_least=1, at_most=MOST_THREADS)] | None = run_key(
         None, Affects.NOTHING, hardware=True
     )
     """PyTorch's CPU threads; null leaves them to PyTorch, or to the sweep."""
-    parallel: Literal["ddp", "fsdp"] | None = run_key(None, Affects.SPEED)
-    """How a run is spread over the ranks of torchrun; null is `ddp` there."""
+    devices: Count = run_key(1, Affects.SPEED)
+    """How many GPUs of each node one run spans. On a CPU they are processes."""
+    nodes: Count = run_key(1, Affects.SPEED)
+    """How many machines one run spans."""
+    parallel: Literal["ddp", "fsdp", "hsdp"] | None = run_key(None, Affects.SPEED)
+    """How a run is spread over several devices; null is `ddp`. `hsdp` is `fsdp` within each node and `ddp` across."""
     out: str | None = run_key(None, Affects.NOTHING)
     """The folder for the results; null takes one under `runs/`."""
     overwrite: bool = run_key(False, Affects.NOTHING)

@@ -14,7 +14,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.seeds import stream
 from plugformer.registry.contracts.training import Batch
-from plugformer.training.devices.parallel import whole
+from plugformer.training.devices.sharding import whole
 from plugformer.training.job import Job
 from plugformer.verify.observing import forward_hooks, layers_of
 

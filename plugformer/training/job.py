@@ -202,6 +202,11 @@ class Job:
         return self.run.train.lr or (usual if self.run.pretrained is None else usual / FINE_TUNING_SLOWDOWN)
 
     @property
+    def compiles(self) -> bool:
+        """Whether it trains through `torch.compile`."""
+        return self.run.compile is True
+
+    @property
     def checks_updates(self) -> bool:
         """Whether a wrong way to update the weights is refused. A run with pinned settings goes on as it began."""
         return self.run.train.steps > 0 and self.pinned_settings is None

@@ -46,7 +46,7 @@ def check_kernels(model: Model, job: Job, batch: Batch | None, takes_targets: bo
     off_already = fast_paths.turned_off()
     while True:  # until nothing is turned off, since that may give an earlier call or another rank a new kernel
         before = fast_paths.turned_off()
-        check = _Check(model, job.hardware, job.run.compile)
+        check = _Check(model, job.hardware, job.compiles)
         with check.in_force():
             _check_run(check, job, batch, takes_targets)
         fast_paths.turn_off(off := job.ranks.merge(fast_paths.turned_off()))

@@ -1,36 +1,31 @@
 """One training step: the forward and backward passes, with gradient accumulation, and the update."""
 
-import copy
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
 from plugformer.components.seeds import derive, stream
 from plugformer.components.torch_internals import multiply_each
-from plugformer.components.weights import tensors_of
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.training.building import build, restore_first_weights
+from plugformer.training.compiling import compiled
 from plugformer.training.counts import Counters
-from plugformer.training.devices.activation_checkpointing import recompute_layers
-from plugformer.training.devices.compiling import compiled
 from plugformer.training.devices.memory import Footprint
-from plugformer.training.devices.parallel import shard_like, whole
+from plugformer.training.devices.sharding import accumulating, replicate, whole
 from plugformer.training.diagnostics import Diagnostics
 from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.job import Job
 from plugformer.training.kernel_check import check_kernels
 from plugformer.training.optimisation.optimisation import Optimisation
-from plugformer.training.optimisation.parameters import check_coverage, freeze
+from plugformer.training.optimisation.parameters import check_coverage
 from plugformer.training.optimisation.schedules import lr_factors, with_steps
 from plugformer.training.setup.budgets import budget_in_tokens, draw_batch, steps_at_pace
-from plugformer.verify.bare_matrices import refuse_transposed_matrices
 
 CURVE_POINTS, LONGEST_STRETCH = 100, 50
 """A run's log gets about so many lines, and at least one for so many steps."""
@@ -62,19 +57,8 @@ class Trainer:
 
     def __init__(self, job: Job) -> None:
         self.job, run, ranks = job, job.run, job.ranks
-        self.model = job.blueprint.create(job.task.tokenizer).float().train()
-        self.model.tokenizer = job.task.tokenizer or self.model.tokenizer
-        if run.train.steps:
-            _note_training(self.model, job)
-        frozen = freeze(self.model, run.train.freeze)
-        if job.checks_updates:
-            refuse_transposed_matrices(self.model)
-        if run.train.activation_checkpointing:
-            recompute_layers(self.model)
-        takes_targets = self.model.takes_targets  # asked before FSDP adds hooks of its own
-        ranks.shard(self.model, job.hardware)
-        forward = compiled(self.model, ranks, run.train.activation_checkpointing) if run.compile else self.model
-        self.forward = ranks.replicate(forward)
+        self.model, frozen, takes_targets = build(job)
+        self.forward = replicate(compiled(self.model, job), ranks)
         self.counters = Counters(self.model, job.hardware.device, frozen)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
         self.optimisation = Optimisation(self.model, run, job.lr, job.hardware, job.config.registry)
@@ -111,9 +95,7 @@ class Trainer:
 
     def restart(self) -> None:
         """Go back to before the first step, without a second model on the device."""
-        fresh = tensors_of(self.job.blueprint.create(self.job.task.tokenizer).float())
-        for name, tensor in tensors_of(self.model).items():
-            tensor.detach().copy_(shard_like(tensor, fresh[name].detach().to(tensor.device)))
+        restore_first_weights(self.model, self.job)
         self.optimisation.reset(self.optimisation.stacked_matrices)
         self.tokens = 0
 
@@ -177,8 +159,7 @@ class Trainer:
         sums = torch.zeros(2, dtype=torch.float64, device=self.job.hardware.device)
         first = ranks.rank * accumulate
         for index in range(first, first + accumulate):
-            skips_sync = ranks.parallel == "ddp" and index < first + accumulate - 1
-            with self.forward.no_sync() if skips_sync else nullcontext():
+            with accumulating(self.forward, ranks, last=index == first + accumulate - 1):
                 micro_batch = _micro_batch(batch, index, ranks.size * accumulate)
                 seed = derive(self.job.data_seed, "dropout", step, index)
                 loss = self._loss(micro_batch, seed, footprint if index == first else None)
@@ -248,23 +229,6 @@ class Trainer:
         rest.add(parameter.grad for parameter in self.trainable)
         rest.add(value for _, _, state in self.optimisation.states() for value in state.values())
         self.tensor_bytes = activations.nbytes + rest.nbytes
-
-
-def _note_training(model: Model, job: Job) -> None:
-    """Note on the model what its checkpoints must know in order to use it as it was trained."""
-    task, longest = job.task, max(model.lineage.longest_trained, job.run.train.length)
-    model.lineage = replace(
-        model.lineage, earlier_runs=job.earlier_runs + 1, longest_trained=longest, trained_on=job.exposure.trained_on
-    )
-    stops = [] if model.eos is None else [model.eos] if isinstance(model.eos, int) else list(model.eos)
-    if task.document_closing is not None and task.document_closing not in stops:
-        model.eos = (*stops, task.document_closing) if stops else task.document_closing
-    if model.tokenizer is not None:
-        model.tokenizer = tokenizer = copy.copy(model.tokenizer)  # a sweep's runs share the task's
-        if task.document_opening is not None:
-            tokenizer.trained_opening = task.document_opening
-        if tokenizer.trained_length is not None:
-            tokenizer.trained_length = max(tokenizer.trained_length, job.run.train.length)
 
 
 def _at_least_one(count: int | Tensor) -> int | Tensor:

@@ -15,8 +15,8 @@ from plugformer.components.kernels.tiling import bounds_from_shape
 from plugformer.components.modes import moved
 from plugformer.components.patterns import Local
 from plugformer.plugins.flash import varlen
+from plugformer.training.compiling import compiled
 from plugformer.training.devices.activation_checkpointing import recompute_layers
-from plugformer.training.devices.compiling import compiled
 from plugformer.training.devices.parallel import ALONE
 from plugformer.training.trainer import Trainer
 from support import assert_close, gradients_of, small, tokens

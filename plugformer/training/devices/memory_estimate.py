@@ -124,7 +124,7 @@ class MemoryEstimate:
             return 0
         if not _is_bundled(layer):
             return size * dim
-        if self.run.compile:
+        if self.run.compile is True:
             return size * _width(layer)
         norms = sum(not isinstance(norm, nn.Identity) for norm in getattr(layer, "norms", {}).values())
         gated = sum(m.down.in_features for m in layer.modules() if isinstance(m, MLP) and m.gate is not None)
@@ -173,7 +173,7 @@ class MemoryEstimate:
         usual = type(head).logit_loss in (Head.logit_loss, LanguageHead.logit_loss)
         if not usual or type(head).loss_for_targets is not Head.loss_for_targets:
             return 0
-        return (size if self.run.compile else PLAIN_LOSS) * rows * self._vocab_size
+        return (size if self.run.compile is True else PLAIN_LOSS) * rows * self._vocab_size
 
     def _ample_logits(self) -> int:
         head, passes = self.model.head, self.passes

@@ -5,7 +5,7 @@ from pathlib import Path
 from plugformer.checkpoints.format import write_checkpoint
 from plugformer.registry.errors import PluginError
 from plugformer.training.checks import KEEP_STATE
-from plugformer.training.devices.parallel import whole
+from plugformer.training.devices.sharding import whole
 from plugformer.training.trainer import Trainer
 from plugformer.verify.round_trip import rebuild, saving_fault
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from plugformer.components.torch_internals import lerp_each, multiply_each
-from plugformer.training.devices.parallel import shard_like, whole
+from plugformer.training.devices.sharding import shard_like, whole
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5

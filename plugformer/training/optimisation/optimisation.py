@@ -15,7 +15,7 @@ from plugformer.composition.run import RunSpec
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import PluginError
 from plugformer.training.devices.hardware import Hardware
-from plugformer.training.devices.parallel import whole
+from plugformer.training.devices.sharding import whole
 from plugformer.training.optimisation.muon import BatchedMuon
 from plugformer.training.optimisation.parameters import scale_groups, sort_parameters
 from plugformer.training.optimisation.schedules import lr_factors, with_steps

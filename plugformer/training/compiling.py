@@ -10,15 +10,18 @@ from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
 from plugformer.components.packing import with_sequences_noted
 from plugformer.components.torch_internals import recompile_limit
-from plugformer.training.devices.parallel import Ranks
+from plugformer.training.job import Job
 
 GRAPHS = 32
 """How many graphs a function may need. Tiles take one for each doubling of the length, on each side of an
 encoder-decoder, and at PyTorch's usual limit of 8 the run would stop."""
 
 
-def compiled(model: Model, ranks: Ranks, checkpointed: bool) -> Callable[..., Output]:
+def compiled(model: Model, job: Job) -> Callable[..., Output]:
     """One graph where that is possible. Under FSDP, each layer is a graph, whose published tensors are outputs."""
+    if not job.compiles:
+        return model
+    ranks, checkpointed = job.ranks, job.run.train.activation_checkpointing
     forward = NotingSequences(torch.compile(model, fullgraph=ranks.parallel is None and not checkpointed))
     if ranks.parallel == "ddp":  # which must be given a module. Past the limit it goes on uncompiled.
         return forward

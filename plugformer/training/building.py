@@ -1,0 +1,62 @@
+"""A job's model with its first weights, on this rank's device and ready to train."""
+
+import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
+
+from plugformer.components.architectures import Model
+from plugformer.components.weights import tensors_of
+from plugformer.training.devices.activation_checkpointing import recompute_layers
+from plugformer.training.devices.sharding import shard, shard_like
+from plugformer.training.job import Job
+from plugformer.training.optimisation.parameters import freeze
+from plugformer.verify.bare_matrices import refuse_transposed_matrices
+
+
+class Built(NamedTuple):
+    model: Model
+    frozen: set[nn.Module]
+    takes_targets: bool
+    """What the model said before FSDP added hooks of its own."""
+
+
+def build(job: Job) -> Built:
+    train = job.run.train
+    model = job.blueprint.create(job.task.tokenizer).float().train()
+    model.tokenizer = job.task.tokenizer or model.tokenizer
+    if train.steps:
+        _note_training(model, job)
+    frozen = freeze(model, train.freeze)
+    if job.checks_updates:
+        refuse_transposed_matrices(model)
+    if train.activation_checkpointing:
+        recompute_layers(model)
+    built = Built(model, frozen, model.takes_targets)
+    shard(model, job.ranks, job.hardware)
+    return built
+
+
+def restore_first_weights(model: Model, job: Job) -> None:
+    """Without a second model on the device."""
+    fresh = tensors_of(job.blueprint.create(job.task.tokenizer).float())
+    for name, tensor in tensors_of(model).items():
+        tensor.detach().copy_(shard_like(tensor, fresh[name].detach().to(tensor.device)))
+
+
+def _note_training(model: Model, job: Job) -> None:
+    """Note on the model what its checkpoints must know in order to use it as it was trained."""
+    task, longest = job.task, max(model.lineage.longest_trained, job.run.train.length)
+    model.lineage = replace(
+        model.lineage, earlier_runs=job.earlier_runs + 1, longest_trained=longest, trained_on=job.exposure.trained_on
+    )
+    stops = [] if model.eos is None else [model.eos] if isinstance(model.eos, int) else list(model.eos)
+    if task.document_closing is not None and task.document_closing not in stops:
+        model.eos = (*stops, task.document_closing) if stops else task.document_closing
+    if model.tokenizer is not None:
+        model.tokenizer = tokenizer = copy.copy(model.tokenizer)  # a sweep's runs share the task's
+        if task.document_opening is not None:
+            tokenizer.trained_opening = task.document_opening
+        if tokenizer.trained_length is not None:
+            tokenizer.trained_length = max(tokenizer.trained_length, job.run.train.length)
