@@ -61,6 +61,14 @@ def multiply_each(tensors: list[Tensor], factor: Tensor | float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def subtract_each(tensors: list[Tensor], others: list[Tensor], factor: Tensor | float) -> None:
+    """`sub_(factor * other)` on each, in a few kernel launches for all. The host does not read a tensor `factor`."""
+    if isinstance(factor, Tensor):
+        torch._foreach_sub_(tensors, torch._foreach_mul(others, factor))
+    else:
+        torch._foreach_sub_(tensors, others, alpha=factor)
+
+
 def lerp_each(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     """`lerp_` on each, in a few kernel launches for all."""
     torch._foreach_lerp_(tensors, ends, weight)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plugformer.components.torch_internals import lerp_each, multiply_each
+from plugformer.components.torch_internals import lerp_each, multiply_each, subtract_each
 from plugformer.training.devices.sharding import shard_like, whole
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -31,7 +31,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 class BatchedMuon(torch.optim.Optimizer):
     """A parameter with more than two axes is a stack of matrices, and each is updated as it would be alone.
 
-    A step overwrites the gradients.
+    A step overwrites the gradients. A group's `lr` may be a tensor on the device, which is then never read by the host.
     """
 
     found_inf: Tensor | None = None
@@ -46,21 +46,21 @@ class BatchedMuon(torch.optim.Optimizer):
         for group in self.param_groups:
             if not (matrices := [matrix for matrix in group["params"] if matrix.grad is not None]):
                 continue
-            by_shape: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
-            for matrix, nesterov in zip(matrices, self._nesterov(matrices, group["momentum"], skipped), strict=True):
-                wide = whole(nesterov).mT if _tall(matrix) else whole(nesterov)
-                by_shape[tuple(wide.shape[-2:])].append((matrix, wide))
+            directions = self._nesterov(matrices, group["momentum"], skipped)
             decay = 1 - group["lr"] * group["weight_decay"]
             multiply_each(matrices, decay if skipped is None else torch.where(skipped, 1.0, decay))
-            for shape, pairs in by_shape.items():
-                stacks = [direction.reshape(-1, *shape) for _, direction in pairs]
-                updates = orthogonalise(torch.cat(stacks))
-                if skipped is not None:
-                    updates.masked_fill_(skipped, 0)
-                for (matrix, direction), update in zip(pairs, updates.split(list(map(len, stacks))), strict=True):
-                    lr = group["lr"] * max(1, matrix.shape[-2] / matrix.shape[-1]) ** 0.5
-                    update = update.view(direction.shape)
-                    matrix.sub_(shard_like(matrix, update.mT if _tall(matrix) else update), alpha=lr)
+            by_shape: dict[tuple[int, ...], list[int]] = defaultdict(list)
+            for index, matrix in enumerate(matrices):
+                by_shape[tuple(sorted(matrix.shape[-2:]))].append(index)
+            by_aspect: dict[float, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+            for indices in by_shape.values():
+                updates = _orthogonalise_together([whole(directions[index]) for index in indices], skipped)
+                for index, update in zip(indices, updates, strict=True):
+                    matrix = matrices[index]
+                    by_aspect[max(1, matrix.shape[-2] / matrix.shape[-1])].append((matrix, shard_like(matrix, update)))
+                while by_aspect:
+                    aspect, pairs = by_aspect.popitem()
+                    subtract_each([pair[0] for pair in pairs], [pair[1] for pair in pairs], group["lr"] * aspect**0.5)
 
     def _nesterov(self, matrices: list[Any], momentum: float, skipped: Tensor | None) -> list[Tensor]:
         """Add the gradients to their moving averages, and return the Nesterov momentum of each matrix."""
@@ -74,6 +74,19 @@ class BatchedMuon(torch.optim.Optimizer):
         lerp_each(averages, gradients, 1 - momentum)
         lerp_each(gradients, averages, momentum)
         return gradients
+
+
+def _orthogonalise_together(stacks: list[Tensor], skipped: Tensor | None) -> list[Tensor]:
+    """`orthogonalise` in one batch, for matrices and stacks of them that have one shape or its transpose."""
+    wide = [stack.mT if _tall(stack) else stack for stack in stacks]
+    flat = [stack.reshape(-1, *stack.shape[-2:]) for stack in wide]
+    batch = orthogonalise(torch.cat(flat)).to(stacks[0].dtype)
+    if skipped is not None:
+        batch.masked_fill_(skipped, 0)
+    updates = (
+        update.view(stack.shape) for update, stack in zip(batch.split([len(each) for each in flat]), wide, strict=True)
+    )
+    return [update.mT if _tall(stack) else update for update, stack in zip(updates, stacks, strict=True)]
 
 
 def _tall(matrix: Tensor) -> bool:

@@ -26,6 +26,21 @@ def test_muon_follows_pytorchs():
         assert (one - other).norm() < 0.03 * (other - start).norm()
 
 
+def test_muon_takes_its_rate_from_a_tensor_that_the_host_never_reads():
+    starts = [torch.randn(shape) for shape in [(16, 48), (48, 16), (3, 48, 16), (8, 8)]]
+    gradients = [torch.randn_like(start) for start in starts]
+
+    def stepped(lr, device="cpu"):
+        matrices = [nn.Parameter(start.to(device, copy=True)) for start in starts]
+        for matrix, gradient in zip(matrices, gradients, strict=True):
+            matrix.grad = gradient.to(device, copy=True)
+        BatchedMuon(matrices, lr, 0.95, 0.1).step()
+        return matrices
+
+    torch.testing.assert_close(stepped(torch.tensor(0.02)), stepped(0.02))
+    stepped(torch.tensor(0.02, device="meta"), "meta")  # which has no value to read
+
+
 def test_orthogonalisation_is_the_quintic_on_the_singular_values():
     matrix = torch.randn(1, 8, 20, dtype=torch.float64)
     left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
