@@ -27,10 +27,28 @@ class Demand:
     threads: int | None = None
     timed: bool = False
     """Whether `train.seconds` sets its length, so that sharing the machine would change its result."""
+    devices: int = 1
+    """How many GPUs of one machine it spans, or on a CPU how many processes."""
 
     @classmethod
     def of(cls, job: Job) -> "Demand":
-        return cls(job.ample_host_memory(), job.hardware.cuda, job.run.threads, job.run.train.seconds is not None)
+        run = job.run
+        return cls(job.ample_host_memory(), job.hardware.cuda, run.threads, run.train.seconds is not None, run.devices)
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one run is given of the machine."""
+
+    gpus: tuple[int, ...] = ()
+    """The GPU of each of its ranks, as this process numbers them. Empty on a CPU."""
+    threads: int = 1
+    """Each rank's, unless the run sets `threads`."""
+    runs_at_once: int = 1
+
+
+class CrowdedOut(Exception):
+    """A run found no room on a GPU that it shared. It has not failed, and is to be tried again alone."""
 
 
 @dataclass(frozen=True)
@@ -60,23 +78,24 @@ class Resources:
         return cls(max(1, cores // at_once), at_once, cuda)
 
     @contextmanager
-    def claimed(self, folder: Path) -> Iterator[None]:
-        """Take this run's threads and a GPU. Each run locks the first free slot, a numbered file, and so gets its GPU.
+    def claimed(self, folder: Path, demand: Demand = Demand()) -> Iterator[Share]:
+        """Take this run's threads and GPUs. Each run locks the first free slot, a numbered file, and so gets its GPU.
 
         The lock of a process that dies is released.
         """
         before = torch.get_num_threads()
-        torch.set_num_threads(self.threads or before)
+        threads = self.threads or max(1, before // demand.devices)
+        torch.set_num_threads(threads)
         try:
-            if self.at_once > 1 and self.gpus and (gpus := torch.cuda.device_count()) > 1:
+            if self.at_once > 1 and self.gpus and demand.devices == 1 and (gpus := torch.cuda.device_count()) > 1:
                 with _free_slot(folder) as slot:
                     torch.cuda.set_device(slot % gpus)
                     try:
-                        yield
+                        yield Share((slot % gpus,), threads, self.at_once)
                     finally:
                         torch.cuda.empty_cache()  # this process's next run may get another GPU
             else:
-                yield
+                yield Share(tuple(range(demand.devices * demand.cuda)), threads, self.at_once)
         finally:
             torch.set_num_threads(before)
 
