@@ -19,6 +19,7 @@ from plugformer.registry.errors import CheckpointError, ConfigError
 from plugformer.registry.warning_notes import recording_warnings
 from plugformer.stored.runs import RESULT, RUN, read_record
 from plugformer.training import checks, loop
+from plugformer.training.devices.parallel import Ranks, refuse_idle_parallel
 from plugformer.training.folder.claim import output_folder
 from plugformer.training.folder.resuming import job_in_folder
 from plugformer.training.job import Job
@@ -75,10 +76,13 @@ def train(
         config = _with_run_dir(workspace.configure(overrides)).for_model("train", *RUN_ROOTS)
         out = merged(config.layers).get("out")
         job = job_in_folder(config, None if out is None else Path(str(out)).expanduser())
+        if job.run.out is None and Ranks.of_process().parallel is not None:
+            raise ConfigError("Under torchrun or srun, add out=FOLDER, which every rank must be able to reach.")
         folder = output_folder(job.run, "train")
         # A run that began in a sweep may have an `init` that only other runs used. It resumes with the same overrides.
         if not (job.run.resume and (folder / RUN).exists()):
             refuse_idle_init(job.blueprint)
+            refuse_idle_parallel([job.run])
         refuse_wrong_recipe(job)
         checks.refuse_leaks(job, "trained")
         keeper = _ModelKeeper()

@@ -3,6 +3,7 @@
 import shutil
 import time
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from uuid import uuid4
 
@@ -14,8 +15,9 @@ from plugformer.stored.runs import CHECKPOINT, RESULT
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.cells import LAUNCH_FILE, Cell, reason_for
 from plugformer.sweeps.running.progress_files import ProgressFiles
-from plugformer.sweeps.running.resources import Resources
+from plugformer.sweeps.running.resources import CrowdedOut, Resources
 from plugformer.training.checks import refuse_leaks
+from plugformer.training.devices.parallel import Ranks, is_lost_peer
 from plugformer.training.folder.record import describe
 from plugformer.training.folder.resuming import job_in_folder, job_like
 from plugformer.training.job import Job
@@ -38,34 +40,49 @@ class Worker:
     """A cell that is retried or requeued finds this id in its folder, and resumes even under `overwrite=true`."""
 
     def run(self, index: int, cell: Cell) -> None:
-        """An error is recorded as the cell's result, and not raised. Ctrl-C and other signals do propagate."""
+        """An error is recorded as the cell's result, and not raised. Ctrl-C and other signals do propagate.
+
+        Under a cluster's scheduler, each of the cell's ranks calls this. One that has lost another raises, and leaves
+        the cell unfinished. One with an error of its own records it, and then raises so that the others end too.
+        """
         description: Tree = {}
-        reason = ""
-        with cell.folder_lock():
-            self.progress_files.post(index, 0.0)
+        ranks = Ranks.of_process()
+        if ranks.size > 1 and index in self.progress_files.finished():  # its ranks were restarted after an error
+            return
+        demand = cell.demand if ranks.size == 1 else replace(cell.demand, devices=1)
+        with cell.folder_lock() if ranks.leads else nullcontext():
+            if ranks.leads:
+                self.progress_files.post(index, 0.0)
             try:
-                with self.resources.claimed(self.progress_files.folder):
+                with self.resources.claimed(self.progress_files.folder, demand) as share:
                     with recording_warnings() as warned:
-                        job = self._job(cell)
+                        job = replace(self._job(cell), runs_at_once=share.runs_at_once)
                     description = describe(job)
                     self._train(index, cell, job, warned)
+            except CrowdedOut:
+                return
             except Exception as error:
-                reason = reason_for(error)
-                cell.record_failure(reason, description | {"traceback": traceback.format_exc()})
-            self.progress_files.finish(index, reason)
+                if ranks.size > 1 and is_lost_peer(error):
+                    raise
+                cell.record_failure(reason_for(error), description | {"traceback": traceback.format_exc()})
+                self.progress_files.finish(index, reason_for(error))
+                if ranks.size > 1:
+                    raise
+            else:
+                if ranks.leads:
+                    self.progress_files.finish(index)
 
     def _job(self, cell: Cell) -> Job:
         config = self.workspace.configure(cell.overrides).using(**self.keys)
         if cell.started_by(self.launch_id):
             config = config.using(resume=True, overwrite=False)
-        job = job_in_folder(config, cell.folder) if cell.like is None else job_like(config, cell.like)
-        return replace(job, runs_at_once=self.resources.at_once)
+        return job_in_folder(config, cell.folder) if cell.like is None else job_like(config, cell.like)
 
     def _train(self, index: int, cell: Cell, job: Job, warned: list[str]) -> None:
         in_ablation = cell.fingerprint is not None
         if in_ablation and cell.fingerprint != job.fingerprint:
             raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
-        if not Outcome.read(cell.folder).finished:
+        if job.ranks.leads and not Outcome.read(cell.folder).finished:
             (cell.folder / RESULT).unlink(missing_ok=True)
         if cell.unprobed:
             refuse_leaks(job, "trained")
@@ -73,7 +90,7 @@ class Worker:
 
         def post_progress(done: int, loss: float) -> None:
             nonlocal posted_at
-            if time.monotonic() - posted_at > SECONDS_BETWEEN_POSTS:
+            if job.ranks.leads and time.monotonic() - posted_at > SECONDS_BETWEEN_POSTS:
                 self.progress_files.post(index, done / job.run.train.steps)
                 posted_at = time.monotonic()
 
@@ -84,5 +101,6 @@ class Worker:
             on_claim=lambda: write_text(cell.folder / LAUNCH_FILE, self.launch_id),
             warned=warned,
         )
-        if in_ablation and not cell.steps:  # without training, every arm would save a copy of the same weights
+        # Without training, every arm would save a copy of the same weights.
+        if in_ablation and not cell.steps and job.ranks.leads:
             shutil.rmtree(cell.folder / CHECKPOINT, ignore_errors=True)

@@ -1,9 +1,10 @@
 """Data parallelism: the ranks of a run, and what they say to each other. One process is a single rank."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -11,7 +12,10 @@ from torch import Tensor
 
 from plugformer.composition.run import RunSpec
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.limits import MOST_DEVICES, MOST_NODES, refuse_above
 from plugformer.training.devices.hardware import Hardware
+
+GLOO_FAULT = re.compile(r"gloo[/\\]transport")
 
 _last_group: list[object] = []
 """Kept so that DDP's wrapper is not the group's last owner. That would wait for Gloo's threads while it holds Python's
@@ -23,22 +27,39 @@ class Ranks:
     rank: int = 0
     size: int = 1
     parallel: str | None = None
-    """None outside torchrun."""
+    """None in a run of one process."""
     nodes: int = 1
     """Each holds `size / nodes` ranks with consecutive numbers."""
+    planned: bool = False
+    """Whether the ranks have yet to be started. This process is then none of them, and cannot talk to them."""
 
     @classmethod
-    def find(cls, run: RunSpec) -> "Ranks":
+    def of_process(cls) -> "Ranks":
+        """This process's place, by the environment variables that torchrun and its like set."""
         if not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
-            if run.parallel is not None:
-                raise ConfigError(
-                    f"parallel={run.parallel} would do nothing in one process. Start the command with "
-                    "`torchrun --nproc-per-node N -m plugformer train ...`."
-                )
             return cls()
         size = int(os.environ["WORLD_SIZE"])
-        nodes = size // int(os.environ.get("LOCAL_WORLD_SIZE", size))
-        return cls(int(os.environ["RANK"]), size, run.parallel or "ddp", nodes)
+        return cls(int(os.environ["RANK"]), size, "ddp", size // int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+
+    @classmethod
+    def find(cls, run: RunSpec, typed: Container[str] = ()) -> "Ranks":
+        """The ranks that this process is one of, or else those that the run asks for. `typed` is the command's keys."""
+        if (found := cls.of_process()).parallel is None:
+            size = run.devices * run.nodes
+            refuse_above(MOST_DEVICES, run.devices, f"devices={run.devices}")
+            refuse_above(MOST_NODES, run.nodes, f"nodes={run.nodes}")
+            return cls(0, size, run.parallel or "ddp", run.nodes, planned=True) if size > 1 else found
+        for key, asked, started in (("nodes", run.nodes, found.nodes), ("devices", run.devices, found.per_node)):
+            if asked != started and (asked > 1 or key in typed):
+                raise ConfigError(
+                    f"{key}={asked}, but this command was started as {found.per_node} rank(s) on each of "
+                    f"{found.nodes} node(s). Leave the key out, or start it to match."
+                )
+        return replace(found, parallel=run.parallel or "ddp")
+
+    @property
+    def per_node(self) -> int:
+        return self.size // self.nodes
 
     @property
     def leads(self) -> bool:
@@ -57,8 +78,23 @@ class Ranks:
             raise ConfigError("parallel=fsdp on GPUs needs NCCL, which this PyTorch lacks. Use parallel=ddp.")
         return "gloo"
 
+    def refuse_beyond_this_machine(self, hardware: Hardware) -> None:
+        """For ranks that are to be started here, and not by a cluster's scheduler."""
+        if not self.planned:
+            return
+        if self.nodes > 1:
+            raise ConfigError(
+                f"nodes={self.nodes} needs something to start the run on the other machines. Add "
+                "hydra/launcher=submitit_slurm, or start the command with srun or torchrun."
+            )
+        if hardware.cuda and self.size > (gpus := torch.cuda.device_count()):
+            raise ConfigError(f"devices={self.size}, but PyTorch finds {gpus} GPU(s) here. Lower it.")
+        self.backend(hardware)
+
     @contextmanager
     def joined(self, hardware: Hardware) -> Iterator[None]:
+        if self.planned:
+            raise ConfigError(f"This run spans {self.size} devices, and its ranks have not been started.")
         if self.parallel is None or dist.is_initialized():
             yield
             return
@@ -94,3 +130,17 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def refuse_idle_parallel(runs: Iterable[RunSpec]) -> None:
+    """`parallel` must apply to one of a command's runs at least. The others, such as a ladder's smallest, ignore it."""
+    given = [run for run in runs if run.parallel is not None]
+    if given and all(Ranks.find(run).parallel is None for run in given):
+        raise ConfigError(f"parallel={given[0].parallel} would do nothing in one process. Add devices=N.")
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether the error says only that another rank has gone. Gloo's has no class of its own."""
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(GLOO_FAULT.search(str(error)))
+    )
