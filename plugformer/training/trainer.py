@@ -61,7 +61,7 @@ class Trainer:
         self.forward = replicate(compiled(self.model, job), ranks)
         self.counters = Counters(self.model, job.hardware.device, frozen)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
-        self.optimisation = Optimisation(self.model, run, job.lr, job.hardware, job.config.registry)
+        self.optimisation = Optimisation(self.model, run, job.lr, job.hardware, job.config.registry, ranks)
         if job.checks_updates:
             check_coverage(self.model, run.optimizer, self.optimisation.optimizers)
         if run.train.seconds is not None:

@@ -15,6 +15,7 @@ from plugformer.composition.run import RunSpec
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import PluginError
 from plugformer.training.devices.hardware import Hardware
+from plugformer.training.devices.parallel import Ranks
 from plugformer.training.devices.sharding import whole
 from plugformer.training.optimisation.muon import BatchedMuon
 from plugformer.training.optimisation.parameters import scale_groups, sort_parameters
@@ -57,8 +58,11 @@ def _skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
 
 
 class Optimisation:
-    def __init__(self, model: Model, run: RunSpec, lr: float, hardware: Hardware, registry: Registry) -> None:
+    def __init__(
+        self, model: Model, run: RunSpec, lr: float, hardware: Hardware, registry: Registry, ranks: Ranks
+    ) -> None:
         self.model, self.run, self.lr, self.hardware, self.registry = model, run, lr, hardware, registry
+        self.ranks = ranks
         self.reset(stacked_matrices=True)
         self.total_steps, self.lr_factor = run.train.steps, lr_factors(run, registry)
 
@@ -69,6 +73,10 @@ class Optimisation:
         self.optimizers = (
             create_optimizers(self.model, self.run, self.lr, self.registry, stacked_matrices) if trains else []
         )
+        if self.ranks.parallel == "ddp" and self.ranks.size > 1:
+            for optimizer in self.optimizers:
+                if isinstance(optimizer, BatchedMuon):
+                    optimizer.replicas = torch.distributed.group.WORLD
         self.switchable: list[Any] = [
             each for each in self.optimizers if hasattr(each, "train") and hasattr(each, "eval")
         ]
