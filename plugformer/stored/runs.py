@@ -20,7 +20,7 @@ Number = int | float
 SHAPES: dict[str, Any] = {
     **dict.fromkeys(("status", "data_hash", "device", "precision"), str),
     **dict.fromkeys(("seed", "steps", "tokens", "flops", "parameters", "seconds"), Number),
-    **dict.fromkeys(("tokens_per_second", "mfu", "peak_memory_bytes"), Number | None),
+    **dict.fromkeys(("tokens_per_second", "mfu", "peak_memory_bytes", "peak_reserved_bytes"), Number | None),
     **dict.fromkeys(("metrics", "metric_names", "harness_metrics", "costs", "versions", "plugin_code"), dict),
     **dict.fromkeys(("metric_identities", "pinned_settings"), dict | None),
     "overrides": [str],

@@ -29,11 +29,22 @@ class Demand:
     """Whether `train.seconds` sets its length, so that sharing the machine would change its result."""
     devices: int = 1
     """How many GPUs of one machine it spans, or on a CPU how many processes."""
+    nodes: int = 1
+    cpu_only: bool = False
+    """Whether it asks for a CPU. `cuda` does not say, since a cluster's login node may have no GPU."""
 
     @classmethod
     def of(cls, job: Job) -> "Demand":
         run = job.run
-        return cls(job.ample_host_memory(), job.hardware.cuda, run.threads, run.train.seconds is not None, run.devices)
+        return cls(
+            memory=job.ample_host_memory(),
+            cuda=job.hardware.cuda,
+            threads=run.threads,
+            timed=run.train.seconds is not None,
+            devices=run.devices,
+            nodes=run.nodes,
+            cpu_only=run.device == "cpu",
+        )
 
 
 @dataclass(frozen=True)

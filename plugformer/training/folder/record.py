@@ -74,6 +74,7 @@ def measurements(trainer: Trainer, history: History) -> Tree:
         "tokens_per_second": trainer.tokens / history.seconds if history.seconds else None,
         "mfu": mean_mfu(history.records),
         "peak_memory_bytes": peak or None,
+        **({"peak_reserved_bytes": torch.cuda.max_memory_reserved()} if trainer.job.hardware.cuda else {}),
         "kernels": trainer.kernels,
         **({"fast_paths": trainer.fast_paths} if trainer.fast_paths else {}),
     }
