@@ -32,6 +32,8 @@ KEYS = ("pretrained", "task", "data", "train", "eval", "allow_overlap", *hardwar
 SECTIONS = {"train": ("length", "batch_size"), "eval": tuple(key for key in vars(Eval()) if key != "every")}
 DECODING = ("decoding", "processors", "max_new_tokens", "eos")
 UNTRAINED: Tree = {"train": {"steps": 0, **dict.fromkeys(BUDGETS), "accumulate": 1, "freeze": [], "extendable": False}}
+UNLAUNCHED: Tree = {"devices": 1, "nodes": 1}
+"""It starts no ranks, whatever an experiment file says of its training."""
 LONGEST, TOKENS_PER_PASS = 1024, 4096
 """The cap on the length of running text where no run gives one, and the tokens in a default batch."""
 
@@ -70,7 +72,7 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     reads_text = "tokenizer" in task.needs and not (source and issubclass(source.cls, TokenData))
     if reads_text and checkpoint.tokenizer is None:
         raise ConfigError(f"{checkpoint.source} has no tokenizer, so it cannot be scored on text.")
-    experiment = merged([defaults, config.experiment, UNTRAINED])
+    experiment = merged([defaults, config.experiment, UNTRAINED, UNLAUNCHED])
     trained = checkpoint.tokenizer and checkpoint.tokenizer.trained_length
     usual_length = min(trained or LONGEST, LONGEST, original.spec.max_length)
     with naming_what_is_taken_over(prepared := replace(config, experiment=experiment)):

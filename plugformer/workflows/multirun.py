@@ -23,6 +23,7 @@ from plugformer.sweeps.running.numbering import (
     numbered_runs,
 )
 from plugformer.sweeps.running.settings import LaunchSettings, has_sweeper_plugin
+from plugformer.training.devices.parallel import refuse_idle_parallel
 from plugformer.training.folder.resuming import nearest_record, pinned_note
 from plugformer.workflows.search import run_search
 from plugformer.workflows.session import Terminal, isolated
@@ -56,7 +57,7 @@ def _run_grid(overrides: Sequence[str], workspace: Workspace, terminal: Terminal
     refuse_varying_out(workspace, jobs)
     folders = assign_folders(jobs, folder)
     likes = _records_to_follow(jobs, folders, terminal) if first.run.resume else [None] * len(jobs)
-    checked = _check_jobs(grid, folders, likes, workspace, terminal)
+    checked = _check_jobs(grid, folders, likes, settings, terminal)
 
     with multirun_lock(folder, first.run, settings, terminal.note):
         clear_if_overwriting(folder, [job.run for job in checked])
@@ -86,9 +87,9 @@ def _records_to_follow(jobs: Sequence[Sequence[str]], folders: Sequence[Path], t
 
 
 def _check_jobs(
-    grid: Grid, folders: Sequence[Path], likes: Sequence[Tree | None], workspace: Workspace, terminal: Terminal
+    grid: Grid, folders: Sequence[Path], likes: Sequence[Tree | None], settings: LaunchSettings, terminal: Terminal
 ) -> list[CheckedJob]:
-    preparer = Preparer(workspace)
+    preparer = Preparer(settings.workspace, runs_here=settings.workers is not None)
     checked, with_init, notes = [], [], []
     for index, varying in enumerate(grid.arms):
         name = " ".join([f"the job #{index}", *varying])
@@ -102,6 +103,7 @@ def _check_jobs(
         if job.blueprint.typed_init:
             with_init.append(job.blueprint)
     refuse_idle_init(*with_init)
+    refuse_idle_parallel(job.run for job in checked)
     terminal.notes(notes)
     return checked
 

@@ -26,6 +26,7 @@ from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import Resources
 from plugformer.sweeps.running.settings import LaunchSettings, task_overrides
 from plugformer.sweeps.running.worker import Worker
+from plugformer.training.devices.parallel import refuse_idle_parallel
 from plugformer.workflows.session import Terminal
 
 DIRECTIONS = {
@@ -84,6 +85,10 @@ def run_search(overrides: Sequence[str], workspace: Workspace, terminal: Termina
     fixed = [text for text in fixed if root_of(text) != "metric"]  # it is the search's key, and no run's
     job = Preparer(workspace).job([*fixed, *first_values])
     settings = LaunchSettings.of(texts, workspace, first)
+    if {"devices", "nodes"}.isdisjoint(map(key_of, swept)):
+        refuse_idle_parallel([job.run])
+    if settings.workers is not None:
+        job.ranks.refuse_beyond_this_machine(job.hardware)
     folder = multirun_folder(first.run, settings)
     metric = resolve_sweep(*first.layers).metric or job.headline
     if metric not in job.metrics:

@@ -1,10 +1,14 @@
 """`plugformer train`: one training run, and what the terminal shows of it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
+import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from plugformer.blueprint import create_model, refuse_idle_init
@@ -19,9 +23,10 @@ from plugformer.registry.errors import CheckpointError, ConfigError
 from plugformer.registry.warning_notes import recording_warnings
 from plugformer.stored.runs import RESULT, RUN, read_record
 from plugformer.training import checks, loop
+from plugformer.training.devices.launcher import Launcher, refuse_another_job
 from plugformer.training.devices.parallel import Ranks, refuse_idle_parallel
 from plugformer.training.folder.claim import output_folder
-from plugformer.training.folder.resuming import job_in_folder
+from plugformer.training.folder.resuming import job_in_folder, mark_launch, resuming_launch
 from plugformer.training.job import Job
 from plugformer.training.mistakes import refuse_wrong_recipe
 from plugformer.training.setup.budgets import length_notes
@@ -84,18 +89,63 @@ def train(
             refuse_idle_init(job.blueprint)
             refuse_idle_parallel([job.run])
         refuse_wrong_recipe(job)
-        checks.refuse_leaks(job, "trained")
         keeper = _ModelKeeper()
-        if not job.ranks.sharded:  # a shard is not a usable model
-            callbacks.append(keeper)
+        if job.ranks.planned:
+            _refuse_unstartable(job, callbacks)
+            training = partial(_launch, workspace, job, folder, warned)
+        else:
+            checks.refuse_leaks(job, "trained")
+            if not job.ranks.sharded:  # a shard is not a usable model
+                callbacks.append(keeper)
+            training = partial(loop.train, job, folder, callbacks=callbacks, warned=warned)
         if not job.ranks.leads:
-            result = loop.train(job, folder, callbacks=callbacks)
+            result = training(None)
             return Run(folder, read_record(folder / RESULT) or result, keeper.model)
         terminal.notes([*job.notes, job.starting_note])
-        result = _train_with_progress_bar(job, folder, terminal, callbacks, warned)
+        with _progress_bar(job, terminal) as update_bar:
+            result = training(update_bar)
         _print_result(job, result, terminal)
         terminal.say(f"Results are in {folder}")
     return Run(folder, result, keeper.model)
+
+
+def _refuse_unstartable(job: Job, callbacks: Sequence[Callback]) -> None:
+    job.ranks.refuse_beyond_this_machine(job.hardware)
+    if callbacks:
+        raise ConfigError(
+            f"devices={job.run.devices} trains in new processes, which cannot reach the objects in callbacks=. Give "
+            "the class to plugformer.register, and turn it on with callbacks.NAME=true."
+        )
+
+
+def _launch(workspace: Workspace, job: Job, folder: Path, warned: Sequence[str], watch: loop.Watcher | None) -> Tree:
+    threads = job.run.threads or max(1, torch.get_num_threads() // job.ranks.size)
+    rank = _RankOfRun(workspace, job.config.overrides, job.run.out, folder, job.fingerprint)
+    Launcher(job, folder, threads, watch=watch, warned=warned).run(rank.train)
+    result = read_record(folder / RESULT)
+    assert result is not None
+    return result
+
+
+@dataclass(frozen=True)
+class _RankOfRun:
+    """What a new process needs in order to train as one of the run's ranks."""
+
+    workspace: Workspace
+    overrides: Sequence[str]
+    out: str | None
+    """As the launcher resolved it, since it may name the time."""
+    folder: Path
+    fingerprint: str
+    launch_id: str = field(default_factory=lambda: uuid4().hex)
+
+    def train(self, watch: loop.Watcher) -> None:
+        with recording_warnings() as warned:
+            config = self.workspace.configure(self.overrides).using(out=self.out)
+            job = job_in_folder(resuming_launch(config, self.folder, self.launch_id), self.folder)
+            refuse_another_job(job, self.fingerprint)
+            checks.refuse_leaks(job, "trained")
+        loop.train(job, self.folder, watch, partial(mark_launch, self.folder, self.launch_id), warned=warned)
 
 
 class _ModelKeeper(Callback):
@@ -117,9 +167,8 @@ def _with_run_dir(config: Config) -> Config:
     return config if (folder := config.hydra_folder("run")) is None else config.using(out=folder)
 
 
-def _train_with_progress_bar(
-    job: Job, folder: Path, terminal: Terminal, callbacks: Sequence[Callback], warned: Sequence[str]
-) -> Tree:
+@contextmanager
+def _progress_bar(job: Job, terminal: Terminal) -> Iterator[loop.Watcher]:
     title, latest_loss = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[loss]}")
     columns = title, BarColumn(), MofNCompleteColumn(), latest_loss, TimeRemainingColumn()
     console = terminal.console(stderr=True)
@@ -130,7 +179,7 @@ def _train_with_progress_bar(
         def update_bar(done: int, loss: float) -> None:
             bar.update(task, completed=done, loss=f"loss {loss:.3f}")
 
-        return loop.train(job, folder, update_bar, callbacks=callbacks, warned=warned)
+        yield update_bar
 
 
 def _print_result(job: Job, result: Tree, terminal: Terminal) -> None:

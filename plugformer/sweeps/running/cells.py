@@ -23,8 +23,6 @@ from plugformer.training.mistakes import refuse_wrong_recipe, refuse_wrong_updat
 from plugformer.utils.storage import write_json
 
 LOCK_FILE = ".turn"
-LAUNCH_FILE = ".launch"
-"""Holds the id of the launch that last trained in the run's folder."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +46,6 @@ class Cell:
         """Held while it runs, so that a restarted sweep waits for any worker that outlived the last one."""
         self.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / LOCK_FILE)
-
-    def started_by(self, launch_id: str) -> bool:
-        path = self.folder / LAUNCH_FILE
-        return path.exists() and path.read_text("utf-8") == launch_id
 
     def record_failure(self, reason: str, details: Tree | None = None) -> None:
         """Write a failed result, unless the folder already holds a finished one."""
@@ -82,12 +76,15 @@ class Preparer:
     The steps are apart so that a caller can look at a job, and change its overrides, before the slower check.
     """
 
-    def __init__(self, workspace: Workspace, *, probe_all: bool = False, keys: Tree | None = None) -> None:
+    def __init__(
+        self, workspace: Workspace, *, probe_all: bool = False, runs_here: bool = True, keys: Tree | None = None
+    ) -> None:
         """Models with a plugin's parts are always probed for causality. `probe_all` adds those without any.
 
-        `keys` are run keys that override every job's own.
+        `keys` are run keys that override every job's own. Without `runs_here`, the jobs go to a cluster.
         """
         self.workspace, self.probe_all, self.keys = workspace, probe_all, keys or {}
+        self.runs_here = runs_here
         self._probed: set[ModelSpec] = set()
         self._checked: set[ModelSpec] = set()
 
@@ -98,6 +95,8 @@ class Preparer:
 
     def check(self, job: Job, name: str) -> CheckedJob:
         """Refuse a model that leaks the future or would be updated wrongly, and estimate what its run needs."""
+        if self.runs_here:
+            job.ranks.refuse_beyond_this_machine(job.hardware)
         refuse_wrong_recipe(job)
         refuse_wrong_updates(job)
         if job.checks_updates and job.run.pretrained is None:

@@ -11,10 +11,11 @@ from plugformer.identity.runs import significant_overrides
 from plugformer.registry.errors import ConfigError
 from plugformer.stored.runs import OWNED, RESULT, RUN, read_record
 from plugformer.sweeps.manifest import MANIFEST
-from plugformer.sweeps.running.cells import LAUNCH_FILE, LOCK_FILE
+from plugformer.sweeps.running.cells import LOCK_FILE
 from plugformer.sweeps.running.settings import LaunchSettings
 from plugformer.sweeps.running.turns import sweep_lock
 from plugformer.training.folder.claim import RUN_LOCK, output_folder
+from plugformer.training.folder.resuming import LAUNCH_FILE
 from plugformer.utils.storage import remove
 
 

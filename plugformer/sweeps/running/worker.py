@@ -5,7 +5,10 @@ import time
 import traceback
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from uuid import uuid4
+
+from filelock import FileLock
 
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Workspace
@@ -13,16 +16,17 @@ from plugformer.registry.errors import ConfigError
 from plugformer.registry.warning_notes import recording_warnings
 from plugformer.stored.runs import CHECKPOINT, RESULT
 from plugformer.sweeps.outcomes import Outcome
-from plugformer.sweeps.running.cells import LAUNCH_FILE, Cell, reason_for
+from plugformer.sweeps.running.cells import Cell, reason_for
 from plugformer.sweeps.running.progress_files import ProgressFiles
-from plugformer.sweeps.running.resources import CrowdedOut, Resources
+from plugformer.sweeps.running.resources import CrowdedOut, Resources, Share
 from plugformer.training.checks import refuse_leaks
+from plugformer.training.devices.launcher import Launcher, refuse_another_job
 from plugformer.training.devices.parallel import Ranks, is_lost_peer
+from plugformer.training.folder.claim import RUN_LOCK
 from plugformer.training.folder.record import describe
-from plugformer.training.folder.resuming import job_in_folder, job_like
+from plugformer.training.folder.resuming import job_in_folder, job_like, mark_launch, resuming_launch
 from plugformer.training.job import Job
-from plugformer.training.loop import train
-from plugformer.utils.storage import write_text
+from plugformer.training.loop import Watcher, train
 
 SECONDS_BETWEEN_POSTS = 1.0
 
@@ -55,10 +59,12 @@ class Worker:
                 self.progress_files.post(index, 0.0)
             try:
                 with self.resources.claimed(self.progress_files.folder, demand) as share:
-                    with recording_warnings() as warned:
-                        job = replace(self._job(cell), runs_at_once=share.runs_at_once)
-                    description = describe(job)
-                    self._train(index, cell, job, warned)
+                    job, warned = self._job(cell, share)
+                    description, watch = describe(job), self._posting(index, job)
+                    if job.ranks.planned:
+                        self._launch(cell, job, share, watch, warned)
+                    else:
+                        self._train(cell, job, watch, warned)
             except CrowdedOut:
                 return
             except Exception as error:
@@ -72,20 +78,15 @@ class Worker:
                 if ranks.leads:
                     self.progress_files.finish(index)
 
-    def _job(self, cell: Cell) -> Job:
-        config = self.workspace.configure(cell.overrides).using(**self.keys)
-        if cell.started_by(self.launch_id):
-            config = config.using(resume=True, overwrite=False)
-        return job_in_folder(config, cell.folder) if cell.like is None else job_like(config, cell.like)
+    def _job(self, cell: Cell, share: Share) -> tuple[Job, list[str]]:
+        """The cell's job, and the warnings that preparing it gave."""
+        with recording_warnings() as warned:
+            config = self.workspace.configure(cell.overrides).using(**self.keys)
+            config = resuming_launch(config, cell.folder, self.launch_id)
+            job = job_in_folder(config, cell.folder) if cell.like is None else job_like(config, cell.like)
+        return replace(job, runs_at_once=share.runs_at_once), warned
 
-    def _train(self, index: int, cell: Cell, job: Job, warned: list[str]) -> None:
-        in_ablation = cell.fingerprint is not None
-        if in_ablation and cell.fingerprint != job.fingerprint:
-            raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
-        if job.ranks.leads and not Outcome.read(cell.folder).finished:
-            (cell.folder / RESULT).unlink(missing_ok=True)
-        if cell.unprobed:
-            refuse_leaks(job, "trained")
+    def _posting(self, index: int, job: Job) -> Watcher:
         posted_at = time.monotonic()
 
         def post_progress(done: int, loss: float) -> None:
@@ -94,13 +95,28 @@ class Worker:
                 self.progress_files.post(index, done / job.run.train.steps)
                 posted_at = time.monotonic()
 
-        train(
-            job,
-            cell.folder,
-            post_progress,
-            on_claim=lambda: write_text(cell.folder / LAUNCH_FILE, self.launch_id),
-            warned=warned,
-        )
+        return post_progress
+
+    def _launch(self, cell: Cell, job: Job, share: Share, watch: Watcher, warned: list[str]) -> None:
+        with FileLock(cell.folder / RUN_LOCK):  # waits for ranks that outlived the last sweep, and are still saving
+            pass
+        launcher = Launcher(job, cell.folder, share.threads, share.gpus, watch, warned)
+        launcher.run(partial(self._train_as_rank, cell, share, job.fingerprint))
+
+    def _train_as_rank(self, cell: Cell, share: Share, fingerprint: str, watch: Watcher) -> None:
+        job, warned = self._job(cell, share)
+        refuse_another_job(job, fingerprint)
+        self._train(cell, job, watch, warned)
+
+    def _train(self, cell: Cell, job: Job, watch: Watcher, warned: list[str]) -> None:
+        in_ablation = cell.fingerprint is not None
+        if in_ablation and cell.fingerprint != job.fingerprint:
+            raise ConfigError("Its config, data or code has changed since the sweep began. Run the command again.")
+        if job.ranks.leads and not Outcome.read(cell.folder).finished:
+            (cell.folder / RESULT).unlink(missing_ok=True)
+        if cell.unprobed:
+            refuse_leaks(job, "trained")
+        train(job, cell.folder, watch, on_claim=partial(mark_launch, cell.folder, self.launch_id), warned=warned)
         # Without training, every arm would save a copy of the same weights.
         if in_ablation and not cell.steps and job.ranks.leads:
             shutil.rmtree(cell.folder / CHECKPOINT, ignore_errors=True)

@@ -92,13 +92,14 @@ class Ranks:
         self.backend(hardware)
 
     @contextmanager
-    def joined(self, hardware: Hardware) -> Iterator[None]:
+    def joined(self, hardware: Hardware, store: dist.Store | None = None) -> Iterator[None]:
+        """Without a `store`, the ranks meet at the environment's MASTER_ADDR and MASTER_PORT."""
         if self.planned:
             raise ConfigError(f"This run spans {self.size} devices, and its ranks have not been started.")
         if self.parallel is None or dist.is_initialized():
             yield
             return
-        dist.init_process_group(self.backend(hardware))
+        dist.init_process_group(self.backend(hardware), store=store, rank=self.rank, world_size=self.size)
         self.wait()
         try:
             yield
@@ -140,7 +141,5 @@ def refuse_idle_parallel(runs: Iterable[RunSpec]) -> None:
 
 
 def is_lost_peer(error: BaseException) -> bool:
-    """Whether the error says only that another rank has gone. Gloo's has no class of its own."""
-    return isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and bool(GLOO_FAULT.search(str(error)))
-    )
+    """Whether the error says only that another rank has gone. Gloo's has no class of its own, and may be wrapped."""
+    return isinstance(error, dist.DistError) or GLOO_FAULT.search(str(error)) is not None

@@ -1,4 +1,4 @@
-"""Resuming a run that began under other defaults. `stored/` pins the settings that it must keep."""
+"""Resuming a run whose process was lost, or which began under other defaults. `stored/` pins those it must keep."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,8 +17,23 @@ from plugformer.training.folder.claim import why_not_resumable
 from plugformer.training.folder.record import describe
 from plugformer.training.job import Job
 from plugformer.training.setup.inherited import given_name, naming_what_is_taken_over
+from plugformer.utils.storage import write_text
 
 PINS_DEPEND_ON = {"task", "data", "pretrained", "experiment"}
+LAUNCH_FILE = ".launch"
+"""Holds the id of the launch that last trained in the run's folder."""
+
+
+def mark_launch(folder: Path, launch_id: str) -> None:
+    """Call it once the folder holds nothing but this launch's own work."""
+    write_text(folder / LAUNCH_FILE, launch_id)
+
+
+def resuming_launch(config: Config, folder: Path, launch_id: str) -> Config:
+    """A launch that finds its own mark has been restarted or requeued. It resumes, even under `overwrite=true`."""
+    path = folder / LAUNCH_FILE
+    restarted = path.exists() and path.read_text("utf-8") == launch_id
+    return config.using(resume=True, overwrite=False) if restarted else config
 
 
 def _with_pins(config: Config, pinned: Tree, record: Tree) -> Config:
