@@ -82,7 +82,7 @@ class Job:
         add_notes(config.registry.notes())
         config = inherited(harness_alone(config))
         run = config.run
-        hardware, ranks = Hardware.choose(run), Ranks.find(run)
+        hardware, ranks = Hardware.choose(run), Ranks.find(run, config.typed)
         _check_keys(config, run, ranks)
         checkpoint = open_pretrained(config)
         own, base = tokenizer_for(config, run, checkpoint), None if checkpoint is None else Base(checkpoint.base)
@@ -275,8 +275,6 @@ def _check_keys(config: Config, run: RunSpec, ranks: Ranks) -> None:
     create_callbacks(run, config.registry)  # one may lack its library
     if train.extendable and train.seconds is not None:
         raise ConfigError("train.extendable=true needs to know a run's steps, which train.seconds leaves open.")
-    if run.out is None and ranks.parallel is not None:
-        raise ConfigError("Under torchrun, add out=FOLDER, which every rank must be able to reach.")
 
 
 def _plan(config: Config, checkpoint: Pretrained | None, task: Task, check: bool = True) -> tuple[Blueprint, Model]:

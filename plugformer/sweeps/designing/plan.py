@@ -32,6 +32,7 @@ from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep
 from plugformer.sweeps.running.cells import Cell, Preparer, errors_prefixed
 from plugformer.sweeps.running.settings import LaunchSettings, has_sweeper_plugin
+from plugformer.training.devices.parallel import refuse_idle_parallel
 from plugformer.training.job import Job
 from plugformer.training.setup.budgets import planned_flops
 
@@ -105,7 +106,8 @@ class Planner:
         self.learning_rates: Sequence[float | None] = self.spec.lr_grid or [None]
         self.tuning_seeds = tuning_seeds(self.seeds) if len(self.learning_rates) > 1 else []
         self.folder = self.settings.folder or Path(self.first.run.out or self._default_folder()).expanduser()
-        self.preparer = Preparer(workspace, probe_all=True, keys={"out": str(self.folder)})
+        runs_here = self.settings.workers is not None
+        self.preparer = Preparer(workspace, probe_all=True, runs_here=runs_here, keys={"out": str(self.folder)})
         self.notes = [] if earlier is None else [earlier.note]
         self.cells_by_seed: dict[int, dict[Path, Cell]] = {seed: {} for seed in (*self.tuning_seeds, *self.seeds)}
         self.flops: dict[Path, float | None] = {}
@@ -129,9 +131,11 @@ class Planner:
             for group in groups:
                 self._name_and_match([drafts[i] for i in group.members])
             refuse_idle_init(*(draft.job.blueprint for draft in drafts))
+            refuse_idle_parallel(draft.job.run for draft in drafts)
             for draft in (drafts[i] for group in groups for i in group.members):
                 with _errors_in(draft.variant):
                     self._drop_idle_init(draft)
+                    self._drop_idle_parallel(draft)
                     self._add_cells(draft)
         arms = [draft.arm for draft in drafts]
         command = ["plugformer", "ablate", *self.workspace.flags, *self.overrides]
@@ -243,6 +247,14 @@ class Planner:
         """`init` is for the arms that get new weights. `plugformer train` would refuse it in another arm's command."""
         if idle := draft.job.blueprint.idle_init:
             self._revise(draft, [text for text in draft.overrides if text not in idle], draft.arm.matched)
+
+    def _drop_idle_parallel(self, draft: _Draft) -> None:
+        """Likewise, `parallel` is for the arms that span several devices."""
+        job = draft.job
+        if job.run.parallel is not None and job.ranks.parallel is None:
+            kept = [text for text in draft.overrides if key_of(text) != "parallel"]
+            unset = ["parallel=null"] if "parallel" in job.config.experiment else []
+            self._revise(draft, [*kept, *unset], draft.arm.matched)
 
     def _add_cells(self, draft: _Draft) -> None:
         """Check the arm, and give it a cell for each learning rate and seed."""

@@ -149,14 +149,18 @@ class Launcher:
             "LOCAL_WORLD_SIZE": str(size),
             "OMP_NUM_THREADS": str(self.threads),
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+            **loopback_environment(),
         }
-        for _, interface in socket.if_nameindex():
-            if interface in ("lo", "lo0"):
-                shared |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
         if self.gpus:
             visible = os.environ[VISIBLE_GPUS].split(",") if VISIBLE_GPUS in os.environ else None
             shared[VISIBLE_GPUS] = ",".join(str(gpu) if visible is None else visible[gpu] for gpu in self.gpus)
         return {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)}
+
+
+def loopback_environment() -> dict[str, str]:
+    """The variables that keep Gloo and NCCL from listening to other machines."""
+    names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
+    return {f"{library}_SOCKET_IFNAME": name for library in ("GLOO", "NCCL") for name in names}
 
 
 def refuse_another_job(job: Job, fingerprint: str) -> None:
