@@ -17,6 +17,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import configure_log
+from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
@@ -48,18 +49,30 @@ class HydraExecutor:
         return {}
 
     def _launch(self, cells: list[tuple[int, Cell]], worker: Worker) -> None:
-        def task(config: DictConfig) -> None:
-            worker.run(*cells[HydraConfig.get().job.num])
-
         jobs = [task_overrides(cell.overrides) for _, cell in cells]
-        batch_size = self.config.hydra.sweeper.get("max_batch_size") or -1
-        if batch_size < 0:  # Hydra's way to say that there is no limit
-            batch_size = len(jobs)
-        with hydra_multirun(self.config, worker.workspace) as context:
-            launcher = Plugins.instance().instantiate_launcher(context, task, self.config)
-            for start in range(0, len(jobs), batch_size):
-                for job in launcher.launch(jobs[start : start + batch_size], initial_job_idx=start):
+        with launcher_of(self.config, cells, worker) as launcher:
+            for batch in batches(self.config, len(jobs)):
+                for job in launcher.launch([jobs[number] for number in batch], initial_job_idx=batch.start):
                     _ = job.return_value  # reading it raises what the job raised
+
+
+@contextmanager
+def launcher_of(config: DictConfig, cells: Sequence[tuple[int, Cell]], worker: Worker) -> Iterator[Launcher]:
+    """The config's launcher. Its job number n trains `cells[n]`, which is a cell with its index in the sweep."""
+
+    def task(config: DictConfig) -> None:
+        worker.run(*cells[HydraConfig.get().job.num])
+
+    with hydra_multirun(config, worker.workspace) as context:
+        yield Plugins.instance().instantiate_launcher(context, task, config)
+
+
+def batches(config: DictConfig, jobs: int) -> list[range]:
+    """The numbers of the jobs that are launched together."""
+    size = config.hydra.sweeper.get("max_batch_size") or -1
+    if size < 0:  # Hydra's way to say that there is no limit
+        size = jobs
+    return [range(start, min(start + size, jobs)) for start in range(0, jobs, size)]
 
 
 def _died(cells: Mapping[int, Cell], progress_files: ProgressFiles) -> list[int]:

@@ -1,7 +1,7 @@
 """Hydra's part of a sweep's command line: which launcher runs it, and how many runs at once."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from plugformer.composition.overrides import key_of, parse, quoted
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Workspace
 from plugformer.registry.errors import ConfigError
-from plugformer.sweeps.running.resources import default_workers
+from plugformer.sweeps.running.resources import Demand, default_workers
+from plugformer.sweeps.running.slurm_request import SlurmRequest, refuse_own_shape
 from plugformer.training.devices.parallel import Ranks
 
 JOB_NAME = "plugformer"
@@ -54,8 +55,8 @@ class LaunchSettings:
     @classmethod
     def of(cls, overrides: Iterable[str], workspace: Workspace, first: Config) -> "LaunchSettings":
         """`first` is the config of the sweep's first run."""
-        if Ranks.find(first.run).parallel is not None:
-            raise ConfigError("A sweep starts its own processes. Leave torchrun out, and add hydra/launcher=joblib.")
+        if Ranks.of_process().parallel is not None:
+            raise ConfigError("A sweep starts its own processes. Leave torchrun out, and add devices=N.")
         given = {key_of(text): text for text in overrides}
         for key, text in given.items():
             if key in REFUSED:
@@ -66,7 +67,21 @@ class LaunchSettings:
             raise ConfigError(f"{SWEEP_DIR} and out both name the sweep's folder. Give one of them.")
         folder = first.hydra_folder("sweep") if SWEEP_DIR in given or not first.given("out") else None
         texts = list(given.values())
-        return cls(workspace, texts, workspace.hydra_settings(texts), None if folder is None else Path(folder))
+        settings = cls(workspace, texts, workspace.hydra_settings(texts), None if folder is None else Path(folder))
+        if settings._launcher in ("LocalLauncher", "SlurmLauncher"):
+            refuse_own_shape(settings._launcher_options)
+        if settings.uses_slurm and has_sweeper_plugin(settings.hydra):
+            swept = [key for key, text in given.items() if parse(text).is_sweep_override()]
+            if first.run.devices * first.run.nodes > 1 or "devices" in swept or "nodes" in swept:
+                raise ConfigError("A sweeper plugin submits each trial as one Slurm task. Leave devices and nodes out.")
+        return settings
+
+    def refuse_unfit(self, demands: Sequence[Demand]) -> None:
+        """Refuse runs to which the launcher's settings would give other GPUs than they use."""
+        if self.uses_slurm:
+            request = SlurmRequest.of(self.compose(Path()).hydra.launcher)
+            for demand in demands:
+                request.gpus_named(demand)
 
     def compose(self, folder: Path) -> DictConfig:
         """The config that Hydra's sweeper, launcher and callbacks get for the sweep as a whole."""
@@ -92,6 +107,10 @@ class LaunchSettings:
         sets_logging = any(key_of(text).replace("/", ".").startswith(LOGGING_KEYS) for text in self.overrides)
         interpolates = any("${" in value for value in self.environment.values())  # such as ${hydra.job.num}
         return self._launcher != "BasicLauncher" or bool(self.hydra.get("callbacks")) or sets_logging or interpolates
+
+    @property
+    def uses_slurm(self) -> bool:
+        return self._launcher == "SlurmLauncher"
 
     @property
     def may_use_pool(self) -> bool:

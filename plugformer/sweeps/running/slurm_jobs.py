@@ -1,0 +1,152 @@
+"""Running cells as Slurm jobs, through submitit. Each task of a job is one rank of its run.
+
+Hydra's own `SlurmLauncher.launch` gives all jobs one shape, stops at the first that fails, and waits for ever for a
+cancelled one where Slurm keeps no accounts. So the jobs are submitted and awaited here, and that launcher runs them.
+"""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.singleton import Singleton
+from hydra.core.utils import env_override
+from omegaconf import DictConfig
+
+from plugformer.composition.spec import Tree
+from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.running.cells import Cell, reason_for
+from plugformer.sweeps.running.hydra_launcher import batches, launcher_of
+from plugformer.sweeps.running.progress_files import ProgressFiles
+from plugformer.sweeps.running.settings import SWEEP_DIR, task_overrides
+from plugformer.sweeps.running.slurm_request import SlurmRequest
+from plugformer.sweeps.running.worker import Worker
+from plugformer.training.devices.slurm_tasks import rank_variables
+
+RESTARTS = 3
+ENDED = (
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+)
+"""The states that a job never leaves. One that Slurm requeues is PENDING."""
+MOST_SECONDS_BETWEEN_POLLS = 30
+RENAMED = {"name": "job_name", "timeout_min": "time", "tasks_per_node": "ntasks_per_node"}
+"""Submitit's names for the launcher's settings, where they differ."""
+
+
+@dataclass(frozen=True)
+class SlurmExecutor:
+    config: DictConfig
+    """From `LaunchSettings.compose`."""
+
+    def run(self, cells: Mapping[int, Cell], worker: Worker) -> dict[int, str]:
+        """No cell is returned as dead, since none is to be submitted again: a job restarts its lost ranks itself."""
+        listed = list(cells.items())
+        request = SlurmRequest.of(self.config.hydra.launcher)
+        with launcher_of(self.config, listed, worker) as launcher:
+            state = Singleton.get_state()
+            tasks = [SlurmTask(launcher, state, number, *pair) for number, pair in enumerate(listed)]
+            for batch in batches(self.config, len(tasks)):
+                queued = _submit([tasks[number] for number in batch], request)
+                _wait(queued, request, worker.progress_files)
+        return {}
+
+
+@dataclass(frozen=True)
+class SlurmTask:
+    """What each task of a cell's job calls. If it raises or dies, all of them are started again."""
+
+    launcher: Any
+    hydra_state: Any
+    number: int
+    """Hydra's number for the job."""
+    index: int
+    cell: Cell
+
+    def __call__(self) -> None:
+        variables = rank_variables(self.cell.demand.devices, self.cell.demand.nodes)
+        leads = variables.get("RANK", "0") == "0"
+        if not leads:
+            self.launcher.hydra_context.callbacks = Callbacks()  # they are told of each job once
+        overrides = task_overrides(self.cell.overrides)
+        try:
+            with env_override(variables):
+                job = self.launcher(overrides, SWEEP_DIR, self.number, "", self.hydra_state)
+            _ = job.return_value  # reading it raises what the job raised
+        except SystemExit:
+            # A signal has stopped the run. If this task failed, Slurm would kill rank 0 before that requeues the job.
+            if leads:
+                raise
+
+    def checkpoint(self) -> Any:
+        """What submitit requeues when the job is preempted or out of time."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def submitit_parameters(settings: Tree) -> Tree:
+    """`settings` are the launcher's, with a run's shape."""
+    own = ("_target_", "submitit_folder", "max_num_timeout", "mem_gb")
+    parameters = {RENAMED.get(key, key): value for key, value in settings.items() if key not in own}
+    if settings["mem_gb"] is not None:
+        parameters["mem"] = f"{settings['mem_gb']}GB"
+    # Slurm ends all tasks when one fails, and the job's script starts them again on the nodes that it still holds.
+    # Submitit writes its `srun` between `setup` and `teardown`. Cancelling the job ends the script too.
+    parameters["srun_args"] = ["--kill-on-bad-exit=1", "--wait=0"]
+    parameters["setup"] = [*(settings["setup"] or ()), "start_ranks() {"]
+    parameters["teardown"] = ["}", " || ".join(["start_ranks"] * (1 + RESTARTS))]
+    return {key: value for key, value in parameters.items() if value is not None}
+
+
+def _submit(tasks: list[SlurmTask], request: SlurmRequest) -> list[tuple[SlurmTask, Any]]:
+    """Queue a job array for each shape, or else nothing at all. Returns each task with submitit's job."""
+    import submitit
+
+    settings = request.launcher
+    arrays: dict[tuple[tuple[str, Any], ...], list[SlurmTask]] = {}
+    # The widest go first: they wait longest, and Slurm is the likeliest to refuse them.
+    for task in sorted(tasks, key=lambda task: -task.cell.demand.devices * task.cell.demand.nodes):
+        arrays.setdefault(tuple(request.shape(task.cell.demand).items()), []).append(task)
+    queued: list[tuple[SlurmTask, Any]] = []
+    try:
+        for shape, array in arrays.items():
+            executor = submitit.SlurmExecutor(settings["submitit_folder"], settings["max_num_timeout"])
+            executor.update_parameters(**submitit_parameters(settings | dict(shape)))
+            queued += zip(array, executor.submit_array(array), strict=True)
+    except Exception as error:
+        for _, job in queued:
+            job.cancel(check=False)
+        raise ConfigError(f"The jobs could not be submitted. {reason_for(error).strip()}") from error
+    return queued
+
+
+def _wait(queued: list[tuple[SlurmTask, Any]], request: SlurmRequest, progress_files: ProgressFiles) -> None:
+    """Until every job has ended. One that leaves its run unfinished is recorded as that run's failure."""
+    started = time.monotonic()
+    waiting = {job.job_id: (task, job) for task, job in queued}
+    while waiting:
+        time.sleep(min(1 + (time.monotonic() - started) / 20, MOST_SECONDS_BETWEEN_POLLS))
+        try:
+            rows = request.ask("squeue", f"--user={os.getuid()}", "--array", "--states=all", "--format=%i %T")
+        except ConfigError:  # jobs go on while Slurm's controller is busy or restarts
+            continue
+        states = {job_id: state for job_id, _, state in (row.partition(" ") for row in rows)}
+        os.utime(progress_files.folder)  # or NFS may list it as it was a minute ago
+        finished = progress_files.finished()
+        for job_id in [job_id for job_id in waiting if job_id not in states or states[job_id] in ENDED]:
+            task, job = waiting.pop(job_id)
+            if task.index not in finished:
+                state = states.get(job_id, "no longer listed")
+                reason = f"Its Slurm job {job_id} ended early ({state}). Any logs are in {job.paths.folder}."
+                task.cell.record_failure(reason)
+                progress_files.finish(task.index, reason)
