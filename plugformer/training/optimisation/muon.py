@@ -5,22 +5,26 @@ times slower on a processor without bfloat16 instructions.
 """
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from plugformer.components.torch_internals import lerp_each, multiply_each, subtract_each
-from plugformer.training.devices.sharding import shard_like, whole
+from plugformer.training.optimisation.division import Holders
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of each [rows <= columns] matrix towards 1, by Newton-Schulz iteration."""
+    """Push the singular values of each of a batch of matrices towards 1, by Newton-Schulz iteration."""
+    if _tall(matrices):  # the Gram matrix of the shorter side is the smaller
+        return orthogonalise(matrices.mT).mT
     a, b, c = QUINTIC
-    x = matrices.bfloat16() if matrices.is_cuda else matrices
+    x = _in_working_precision(matrices)
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).contiguous()
     for _ in range(ITERATIONS):
         gram = x @ x.mT
@@ -28,14 +32,26 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
+class Updates(NamedTuple):
+    """Orthogonalised directions, each for the weights beside it."""
+
+    weights: list[Tensor]
+    directions: list[Tensor]
+    aspect: float
+    """Of their whole matrices: the rows divided by the columns."""
+
+
 class BatchedMuon(torch.optim.Optimizer):
     """A parameter with more than two axes is a stack of matrices, and each is updated as it would be alone.
 
     A step overwrites the gradients. A group's `lr` may be a tensor on the device, which is then never read by the host.
+    Where several ranks hold a matrix, one of them orthogonalises it for all.
     """
 
     found_inf: Tensor | None = None
     """As in PyTorch's fused optimizers: where this is not 0, a step changes nothing."""
+    replicas: dist.ProcessGroup | None = None
+    """Under DDP, the ranks that take each step with the same gradients. A sharded matrix knows its own ranks."""
 
     def __init__(self, matrices: list[nn.Parameter], lr: float, momentum: float, weight_decay: float) -> None:
         super().__init__(matrices, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
@@ -48,27 +64,21 @@ class BatchedMuon(torch.optim.Optimizer):
                 continue
             directions = self._nesterov(matrices, group["momentum"], skipped)
             decay = 1 - group["lr"] * group["weight_decay"]
-            multiply_each(matrices, decay if skipped is None else torch.where(skipped, 1.0, decay))
-            by_shape: dict[tuple[int, ...], list[int]] = defaultdict(list)
-            for index, matrix in enumerate(matrices):
-                by_shape[tuple(sorted(matrix.shape[-2:]))].append(index)
-            by_aspect: dict[float, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-            for indices in by_shape.values():
-                updates = _orthogonalise_together([whole(directions[index]) for index in indices], skipped)
-                for index, update in zip(indices, updates, strict=True):
-                    matrix = matrices[index]
-                    by_aspect[max(1, matrix.shape[-2] / matrix.shape[-1])].append((matrix, shard_like(matrix, update)))
-                while by_aspect:
-                    aspect, pairs = by_aspect.popitem()
-                    subtract_each([pair[0] for pair in pairs], [pair[1] for pair in pairs], group["lr"] * aspect**0.5)
+            multiply_each(list(map(_local, matrices)), decay if skipped is None else torch.where(skipped, 1.0, decay))
+            if self.replicas is not None or any(hasattr(matrix, "placements") for matrix in matrices):
+                batches = _updates_among_ranks(matrices, directions, self.replicas, skipped)
+            else:
+                batches = _updates(matrices, directions, skipped)
+            for batch in batches:
+                subtract_each(batch.weights, batch.directions, group["lr"] * max(1, batch.aspect) ** 0.5)
 
     def _nesterov(self, matrices: list[Any], momentum: float, skipped: Tensor | None) -> list[Tensor]:
-        """Add the gradients to their moving averages, and return the Nesterov momentum of each matrix."""
+        """Add the gradients to their moving averages, and return this rank's part of each Nesterov momentum."""
         for matrix in matrices:
             if not self.state[matrix]:
                 self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
-        averages = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
-        gradients = [matrix.grad for matrix in matrices]
+        averages = [_local(self.state[matrix]["momentum_buffer"]) for matrix in matrices]
+        gradients = [_local(matrix.grad) for matrix in matrices]
         if skipped is not None:  # an average that moves towards itself stays exactly as it is
             gradients = [torch.where(skipped, *pair) for pair in zip(averages, gradients, strict=True)]
         lerp_each(averages, gradients, 1 - momentum)
@@ -76,17 +86,55 @@ class BatchedMuon(torch.optim.Optimizer):
         return gradients
 
 
-def _orthogonalise_together(stacks: list[Tensor], skipped: Tensor | None) -> list[Tensor]:
-    """`orthogonalise` in one batch, for matrices and stacks of them that have one shape or its transpose."""
-    wide = [stack.mT if _tall(stack) else stack for stack in stacks]
-    flat = [stack.reshape(-1, *stack.shape[-2:]) for stack in wide]
-    batch = orthogonalise(torch.cat(flat)).to(stacks[0].dtype)
-    if skipped is not None:
-        batch.masked_fill_(skipped, 0)
-    updates = (
-        update.view(stack.shape) for update, stack in zip(batch.split([len(each) for each in flat]), wide, strict=True)
-    )
-    return [update.mT if _tall(stack) else update for update, stack in zip(updates, stacks, strict=True)]
+def _updates(matrices: list[Tensor], directions: list[Tensor], skipped: Tensor | None) -> Iterator[Updates]:
+    """In one process. The matrices of one shape and of its transpose are orthogonalised in one batch."""
+    by_shape: dict[tuple[int, ...], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for matrix, direction in zip(matrices, directions, strict=True):
+        wide = direction.mT if _tall(matrix) else direction
+        by_shape[tuple(wide.shape[-2:])].append((matrix, wide))
+    for (short, long), pairs in by_shape.items():
+        stacks = [direction.reshape(-1, short, long) for _, direction in pairs]
+        batch = _unless(skipped, orthogonalise(torch.cat(stacks)).to(stacks[0].dtype))
+        of_wide, of_tall = Updates([], [], short / long), Updates([], [], long / short)
+        for (matrix, direction), result in zip(pairs, batch.split([len(stack) for stack in stacks]), strict=True):
+            updates, result = of_tall if _tall(matrix) else of_wide, result.view(direction.shape)
+            updates.weights.append(matrix)
+            updates.directions.append(result.mT if _tall(matrix) else result)
+        yield from (updates for updates in (of_wide, of_tall) if updates.weights)
+
+
+def _updates_among_ranks(
+    matrices: list[Tensor], directions: list[Tensor], replicas: dist.ProcessGroup | None, skipped: Tensor | None
+) -> Iterator[Updates]:
+    """For this rank's rows, a few matrices of one shape at a time."""
+    alike: dict[tuple[Holders, int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for matrix, direction in zip(matrices, directions, strict=True):
+        holders = Holders.of_sharded(matrix) if hasattr(matrix, "placements") else Holders(replicas)
+        singles = zip(_unstacked(_local(matrix)), _unstacked(direction), strict=True)
+        alike[holders, matrix.shape[-2], matrix.shape[-1]] += singles
+    for (holders, rows, columns), pairs in alike.items():
+        count = holders.at_once(rows, columns)
+        for first in range(0, len(pairs), count):
+            weights, local = map(list, zip(*pairs[first : first + count], strict=True))
+            batch = holders.map(orthogonalise, _in_working_precision(torch.stack(local)), rows)
+            yield Updates(weights, list(_unless(skipped, batch.to(local[0].dtype)).unbind()), rows / columns)
+
+
+def _in_working_precision(matrices: Tensor) -> Tensor:
+    return matrices.bfloat16() if matrices.is_cuda else matrices
+
+
+def _unless(skipped: Tensor | None, updates: Tensor) -> Tensor:
+    return updates if skipped is None else updates.masked_fill_(skipped, 0)
+
+
+def _unstacked(stack: Tensor) -> list[Tensor]:
+    """Views of its matrices."""
+    return [stack] if stack.ndim == 2 else [matrix for part in stack.unbind() for matrix in _unstacked(part)]
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _tall(matrix: Tensor) -> bool:
