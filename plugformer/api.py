@@ -76,6 +76,7 @@ from plugformer.registry.errors import (
 from plugformer.registry.hooks import CONTRACT_VERSION, hookimpl
 from plugformer.registry.options import Bounds, Count, Index, NonNegative, Positive, Rate, Share
 from plugformer.tasks.loss import for_head
+from plugformer.utils.batches import map_batches
 from plugformer.workflows.evaluating import evaluate
 from plugformer.workflows.fitting import fit_scaling_law
 from plugformer.workflows.training import Run, train
@@ -107,7 +108,7 @@ __all__ = [  # noqa: RUF022
     "MetricIdentity", "is_plain", "GroupedLinear", "MixtureOfExperts", "Recurrence", "Scan",
     "train", "evaluate", "ablate", "multirun", "Run", "Ablation", "Callback", "RunContext", "TokenData", "Mixture",
     "Parametrization", "Growth", "UpdateScale", "fit_scaling_law", "ScalingLaw",
-    "Blocks", "LossContext", "IGNORED", "for_head", "linear_cross_entropy",
+    "Blocks", "LossContext", "IGNORED", "for_head", "linear_cross_entropy", "map_batches",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
     "PlugformerError", "BackendError", "CheckpointError", "ConfigError", "InputError", "PluginError", "PluginWarning",
 ]

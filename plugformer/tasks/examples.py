@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -22,6 +22,7 @@ from plugformer.registry.contracts.tokenizer import Encoding, Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Task
 from plugformer.registry.errors import ConfigError, InputError
 from plugformer.tasks.checks import check_one_stack, check_token_input
+from plugformer.utils.batches import map_batches
 
 BUCKET_BATCHES = 64
 """Length bucketing: this many batches' examples are sorted together, which saves padding and keeps most randomness."""
@@ -90,10 +91,14 @@ class ExampleTask(Task):
         order = self.lengths[self.training_size :].argsort(descending=True, stable=True)
         return torch.split(self.training_size + order, size)
 
-    def validation_on_device(self, model: Any) -> Iterator[tuple[Tensor, Batch]]:
-        """Validation batches on the model's device, with their examples' indices."""
-        for indices in self.validation_indices(METRIC_BATCH):
-            yield indices, {name: tensor.to(model.device) for name, tensor in self.collate(indices).items()}
+    def map_validation(self, function: Callable[[Tensor], Sequence[Any]]) -> dict[int, Any]:
+        """By its index, a result for each validation example. `function` gives them for the indices of a batch."""
+        batches = [indices.tolist() for indices in self.validation_indices(METRIC_BATCH)]
+        results = map_batches(lambda indices: function(torch.tensor(indices)), batches)
+        return dict(zip(chain.from_iterable(batches), chain.from_iterable(results), strict=True))
+
+    def collate_on(self, device: torch.device, indices: Tensor) -> Batch:
+        return {name: tensor.to(device) for name, tensor in self.collate(indices).items()}
 
 
 class TextExampleTask(ExampleTask):

@@ -15,6 +15,7 @@ from plugformer.registry.limits import MOST_DRAWN_TOKENS, refuse_above
 from plugformer.registry.options import Count
 from plugformer.tasks.checks import check_encoder_decoder, check_token_model
 from plugformer.tasks.loss import for_head, token_loss
+from plugformer.utils.batches import map_batches
 
 START, EOS, FIRST_SYMBOL = 0, 1, 2
 
@@ -27,6 +28,7 @@ class Reversal(Task):
     there is almost no contamination of the validation set.
     """
 
+    graph_safe = prefetch_safe = True
     metric_names = {"exact_match": "higher", "val_loss": "lower"}
 
     def __init__(
@@ -63,12 +65,13 @@ class Reversal(Task):
         return token_loss(model(batch["inputs"], **source, **for_head(model, batch["targets"], score="loss")), batch)
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        right = 0
-        for rows in self.held_out.split(256):
-            sources = [[token for token in row if token != START] for row in rows.tolist()]
+        def count_right(rows: list[list[int]]) -> int:
+            sources = [[token for token in row if token != START] for row in rows]
             results = model.generate(sources, self.longest + 1, seed=0)
-            right += sum(r.tokens == [*source[::-1], EOS] for r, source in zip(results, sources, strict=True))
-        return {"exact_match": right / len(self.held_out)}
+            return sum(r.tokens == [*source[::-1], EOS] for r, source in zip(results, sources, strict=True))
+
+        right = map_batches(count_right, (rows.tolist() for rows in self.held_out.split(256)))
+        return {"exact_match": sum(right) / len(self.held_out)}
 
     def _draw(self, seed: int, size: int) -> Tensor:
         """Sources, padded on the right with START."""

@@ -19,7 +19,7 @@ from plugformer.registry.extras import require
 from plugformer.registry.limits import LONGEST_DEFAULT_LENGTH
 from plugformer.registry.options import Rate
 from plugformer.tasks.checks import check_encoder_decoder, check_token_model
-from plugformer.tasks.examples import METRIC_BATCH, RaggedRows, TextExampleTask, texts_of
+from plugformer.tasks.examples import RaggedRows, TextExampleTask, texts_of
 from plugformer.tasks.loss import for_head, token_loss
 from plugformer.utils.scripts import HAN, KANA, UNSPACED, marks
 
@@ -41,6 +41,7 @@ class SequenceToSequence(TextExampleTask):
     of them. Without it, both end at `train.length`.
     """
 
+    graph_safe = prefetch_safe = True
     metric_names = {"bleu": "higher", "rouge1": "higher", "rouge2": "higher", "rougeL": "higher", "val_loss": "lower"}
     decodes = True
     comparable_options = ("prefix", "smoothing", "bleu_tokenizer")
@@ -119,11 +120,13 @@ class SequenceToSequence(TextExampleTask):
         longest = int(self.targets.lengths[self.training_size :].max())
         room = max(SHORTEST_OUTPUT_LIMIT, 2 * longest) if self.whole_targets else self.length
         max_new_tokens = model.max_new_tokens or min(room, model.stacks[-1].limit or room)
-        hypotheses = [""] * len(self.references)
-        for indices in self.validation_indices(METRIC_BATCH):
+
+        def generate(indices: Tensor) -> list[str]:
             sources = [row[real].tolist() for row, real in zip(*self.sources.padded(indices), strict=True)]
-            for index, result in zip(indices.tolist(), model.generate(sources, max_new_tokens, seed=0), strict=True):
-                hypotheses[index - self.training_size] = self.tokenizer.text(result.tokens).strip()
+            results = model.generate(sources, max_new_tokens, seed=0)
+            return [self.tokenizer.text(result.tokens).strip() for result in results]
+
+        hypotheses = [text for _, text in sorted(self.map_validation(generate).items())]
         return bleu_and_rouge(hypotheses, self.references, self.bleu_tokenizer)
 
     def metric_identity(self, metric: str) -> MetricIdentity:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,6 +23,7 @@ class Similarity(TextExampleTask):
     Scores are divided by `scale`, by default the largest score. `val_loss` is the mean squared error.
     """
 
+    graph_safe = prefetch_safe = True
     metric_names = {"spearman": "higher", "pearson": "higher", "val_loss": "lower"}
     comparable_options = ("scale",)
 
@@ -76,10 +78,8 @@ class Similarity(TextExampleTask):
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
         from scipy import stats
 
-        pairs = [
-            torch.stack([_cosines(model, batch)[0], batch["targets"]]) for _, batch in self.validation_on_device(model)
-        ]
-        cosines, scores = torch.cat(pairs, 1).double().cpu().numpy()
+        found = self.map_validation(lambda indices: _cosines(model, self.collate_on(model.device, indices))[0].tolist())
+        cosines, scores = np.array(list(found.values())), self.targets[list(found)].double().numpy()
         if cosines.min() == cosines.max() or scores.min() == scores.max():
             return {"spearman": math.nan, "pearson": math.nan}
         return {

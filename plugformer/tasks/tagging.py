@@ -43,6 +43,7 @@ class Tagging(TextExampleTask):
     """
 
     file_data = "conll"
+    graph_safe = prefetch_safe = True
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, base: Tree | None) -> None:
         examples = self.read(data, "words", "tags")
@@ -104,14 +105,17 @@ class Tagging(TextExampleTask):
         if not self.entities:
             return {}
         spelling = dict(enumerate(self.labels.names)) | {index: name for name, index in self.labels.ids.items()}
+
+        def predict(indices: Tensor) -> list[list[int]]:
+            batch = self.collate_on(model.device, indices)
+            best, scored = self.forward(model, batch).logits.argmax(-1).cpu(), batch["targets"].cpu() != IGNORED
+            return [ids[first_tokens].tolist() for ids, first_tokens in zip(best, scored, strict=True)]
+
         predicted = [["O"] * len(tags) for tags in self.truth]
-        for indices, batch in self.validation_on_device(model):
-            best = self.forward(model, batch).logits.argmax(-1).cpu()
-            scored = batch["targets"].cpu() != IGNORED
-            for index, ids, first_tokens in zip(indices.tolist(), best, scored, strict=True):
-                sentence, words = self.origins[index]
-                for word, tag in zip(words, ids[first_tokens].tolist(), strict=True):
-                    predicted[sentence][word] = spelling[tag]
+        for index, tags in self.map_validation(predict).items():
+            sentence, words = self.origins[index]
+            for word, tag in zip(words, tags, strict=True):
+                predicted[sentence][word] = spelling[tag]
         score = require("seqeval.metrics.sequence_labeling", "metrics", "task=tag").precision_recall_fscore_support
         precision, recall, f1, _ = score(self.truth, predicted, average="micro", zero_division=0)
         return {"f1": float(f1), "precision": float(precision), "recall": float(recall)}

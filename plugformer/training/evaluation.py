@@ -11,6 +11,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.seeds import stream
 from plugformer.registry.contracts.parts import perplexity
 from plugformer.registry.contracts.training import Task
+from plugformer.training.devices.dividing import dividing_batches
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import ALONE, Ranks
 from plugformer.training.job import Job
@@ -24,8 +25,8 @@ def evaluate(
 ) -> dict[str, float]:
     """`val_loss`, per target over the whole validation split, and the task's own metrics.
 
-    The ranks share out the loss. Each works out the task's own metrics in full, so that sharded weights are
-    gathered in step. Any noise in the model follows `seed`, and the batches are the same under every seed.
+    The ranks divide the batches of the loss, and those that the task's own metrics give to `map_batches`. Any noise
+    in the model follows `seed`, and the batches are the same under every seed.
     """
     if isinstance(task, Mixed):
         found = {name: evaluate(model, its, hardware, batch_size, ranks, seed) for name, (its, _) in task.parts.items()}
@@ -48,7 +49,7 @@ def evaluate(
             count = totals.pop("count")
             metrics = {name: total / count for name, total in totals.items()}
             if math.isfinite(metrics["val_loss"]):
-                with seeded(hardware.device, seed, "metrics"):
+                with seeded(hardware.device, seed, "metrics"), dividing_batches(model, ranks):
                     metrics |= task.metrics(model, metrics["val_loss"])
             return metrics
     finally:
@@ -68,7 +69,7 @@ def final_metrics(model: Model, job: Job) -> dict[str, float]:
         )
         metrics |= {f"{name}@{length}": value for name, value in found.items()}
     if job.harness is not None and job.task.tokenizer is not None and math.isfinite(metrics.get("val_loss", 0)):
-        with job.hardware.computing():
+        with job.hardware.computing(), dividing_batches(model, job.ranks):
             metrics |= job.harness.suite.score(model, job.task.tokenizer, job.harness.length)
     return metrics
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
+import torch
 from lm_eval.api.model import LM, TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from torch import Tensor
@@ -15,6 +17,7 @@ from plugformer.identity.hashing import tokens_digest
 from plugformer.registry.contracts.decoding import Decoding, Processor, Session
 from plugformer.registry.contracts.tokenizer import Message, Tokenizer
 from plugformer.registry.errors import ConfigError
+from plugformer.utils.batches import map_batches
 from plugformer.zero_shot.likelihood import Request, check_room, check_target, log_likelihoods
 
 TOKENS_PER_PASS, NEW_TOKENS = 2048, 256
@@ -25,6 +28,12 @@ class GenerationSettings(NamedTuple):
     stops: list[str]
     max_new_tokens: int
     decoding: Decoding
+
+
+class _Prompts(NamedTuple):
+    rows: list[list[int]]
+    seed: int | None
+    """Drawn beforehand, so that they get the same samples on whichever rank they run."""
 
 
 def generation_settings(generation_kwargs: dict[str, Any]) -> GenerationSettings:
@@ -124,12 +133,23 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         self.cut_prompts += sum(len(prompt) > room for prompt in whole)
         prompts = [prompt[-room:] or [self.prefix_token_id] for prompt in whole]
         rows = max(1, 4 * self.tokens_per_pass // (max_new_tokens + max(map(len, prompts))))
-        for first in range(0, len(prompts), rows):
-            batch, stopping = prompts[first : first + rows], [_StopSequences(stops, self.vocabulary)]
+
+        def generate(batch: _Prompts) -> list[str]:
+            stopping = [_StopSequences(stops, self.vocabulary)]
             with self._running():
-                results = self.model.generate(batch, max_new_tokens, decoding=decoding, processors=stopping)
-            for text in (self.vocabulary.text(result.tokens) for result in results):
-                yield text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+                results = self.model.generate(
+                    batch.rows, max_new_tokens, decoding=decoding, processors=stopping, seed=batch.seed
+                )
+            return [self.vocabulary.text(result.tokens) for result in results]
+
+        batches = [
+            _Prompts(
+                prompts[first : first + rows], int(torch.randint(1 << 62, ())) if isinstance(decoding, Sample) else None
+            )
+            for first in range(0, len(prompts), rows)
+        ]
+        for text in chain.from_iterable(map_batches(generate, batches)):
+            yield text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
     @contextmanager
     def _running(self) -> Iterator[None]:

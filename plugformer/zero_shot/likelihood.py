@@ -10,6 +10,7 @@ from plugformer.components.architectures import Model
 from plugformer.data.tokenizers import keeps_text
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError
+from plugformer.utils.batches import map_batches
 
 Ids = tuple[int, ...]
 
@@ -44,16 +45,23 @@ def log_likelihoods(
         for start in range(len(context), len(ids), length):
             stop = min(start + length, len(ids))
             rows.setdefault(ids[max(0, stop - 1 - length) : stop - 1], []).append(Window(index, ids[start:stop]))
-    totals, greedy = [0.0] * len(requests), [True] * len(requests)
-    for batch in _batches(sorted(rows, key=len, reverse=True), tokens_per_pass):
-        windows = [(row, len(inputs), window) for row, inputs in enumerate(batch) for window in rows[inputs]]
+
+    def score(batch: dict[Ids, list[Window]]) -> list[tuple[int, float, bool]]:
+        """Each window's request, and its part of that request's answer."""
+        windows = [(row, len(inputs), window) for row, inputs in enumerate(batch) for window in batch[inputs]]
         # The row, position and token of each target.
         places = [(row, end - len(w.targets) + i, t) for row, end, w in windows for i, t in enumerate(w.targets)]
-        scores, best = _score(model, batch, *torch.tensor(places, device=model.device).unbind(1))
+        scores, best = _score(model, list(batch), *torch.tensor(places, device=model.device).unbind(1))
         sizes = [len(window.targets) for *_, window in windows]
-        for (*_, window), score, agrees in zip(windows, scores.split(sizes), best.split(sizes), strict=True):
-            totals[window.request] += float(score.sum())
-            greedy[window.request] &= bool(agrees.all())
+        parts = zip(windows, scores.split(sizes), best.split(sizes), strict=True)
+        return [(window.request, float(each.sum()), bool(agrees.all())) for (*_, window), each, agrees in parts]
+
+    batches = _batches(sorted(rows, key=len, reverse=True), tokens_per_pass)
+    totals, greedy = [0.0] * len(requests), [True] * len(requests)
+    for parts in map_batches(score, ({inputs: rows[inputs] for inputs in batch} for batch in batches)):
+        for request, total, agrees in parts:
+            totals[request] += total
+            greedy[request] &= agrees
     return list(zip(totals, greedy, strict=True))
 
 

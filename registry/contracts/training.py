@@ -103,6 +103,12 @@ class Task(ABC):
     `inputs` and `targets`, perhaps with `mask` and `documents`, whose rows can be padded and concatenated."""
     reads_in_epochs: bool = False
     """Whether it defines `rows_in_order`. A mixture then reads each of its rows once before any comes again."""
+    graph_safe: bool = False
+    """A promise that `loss` reads no tensor's value on the host and keeps no state in Python. On a GPU, a training
+    step is replayed as a CUDA graph only if the task and every part promise this."""
+    prefetch_safe: bool = False
+    """A promise that `batch` draws from no global random generator and changes nothing. On a GPU, the next batches
+    are then drawn on another thread. A subclass that defines a method must make both promises again."""
 
     @property
     def headline(self) -> str:
@@ -144,7 +150,10 @@ class Task(ABC):
         """
 
     def metrics(self, model: Any, val_loss: float) -> dict[str, float]:
-        """The metrics to report beside `val_loss`."""
+        """The metrics to report beside `val_loss`.
+
+        Every rank calls this. To divide the model's work among them, loop with `plugformer.map_batches`.
+        """
         return {}
 
     def metric_identity(self, metric: str) -> MetricIdentity | None:
