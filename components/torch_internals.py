@@ -6,6 +6,8 @@ Each is guarded. Where a name has gone, the answer is the one that turns the fas
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 HAS_ONEDNN_LINEAR = hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 _functorch_active = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+_optimizers = import_module("torch.optim.optimizer")
 _patching = threading.RLock()
 _tracing = getattr(torch._C, "_is_tracing", lambda: True)
 
@@ -77,7 +80,13 @@ def lerp_each(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it has a hook before or after its `step`, or another function in its place."""
     hooks = (getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
-    return "step" in vars(optimizer) or any(hooks)
+    everywhere = (getattr(_optimizers, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
+    return "step" in vars(optimizer) or any(hooks) or any(everywhere)
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """Whether the backward pass calls a hook with its gradient."""
+    return bool(getattr(parameter, "_backward_hooks", True) or getattr(parameter, "_post_accumulate_grad_hooks", True))
 
 
 def step_unless(optimizer: torch.optim.Optimizer, skipped: Tensor) -> None:
@@ -202,6 +211,19 @@ def backward_compiled_at_once() -> Iterator[None]:
                 yield
         finally:
             setattr(graph_compile, donor, usual)
+
+
+def eager_on_compiler_errors() -> AbstractContextManager[Any]:
+    """A function that cannot be compiled then runs as it is, and nothing is raised."""
+    patched: AbstractContextManager[Any] = torch._dynamo.config.patch(suppress_errors=True)
+    return patched
+
+
+def compiler_cache() -> Path:
+    """The folder in which Inductor keeps what it has compiled on this machine."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir())
 
 
 def compiler_errors() -> tuple[type[Exception], ...]:
