@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import median
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from plugformer.sweeps.analysis.statistics import (
     t_tests,
 )
 from plugformer.sweeps.analysis.summary import GroupSummary, Summary
+from plugformer.sweeps.outcomes import Outcome
 
 COSTS = ("flops", "seconds")
 GROWS, HOLDS, FADES, NO_TREND = "grows", "holds", "fades", "none detectable"
@@ -98,6 +100,24 @@ class Ladder:
     @property
     def name(self) -> str:
         return f"Scaling on {self.groups[0].group.problem}"
+
+    @property
+    def spans_devices(self) -> bool:
+        """Whether any of its runs had several devices, so that its device-seconds are not its seconds."""
+        return any(_ranks(run) > 1 for arm in self.arms for rung in arm.rungs.values() for run in rung.completed)
+
+
+def compute_of(outcome: Outcome, cost: str) -> float:
+    """Time counts once for each device. A larger size on more devices could otherwise seem to cost less."""
+    return (outcome.spent[cost] or 0) * (_ranks(outcome) if cost == "seconds" else 1)
+
+
+def median_compute(rung: ArmSummary, cost: str) -> float:
+    return median([compute_of(outcome, cost) for outcome in rung.completed] or [0])
+
+
+def _ranks(outcome: Outcome) -> int:
+    return int(outcome.result.get("ranks", 1))
 
 
 def ladders_of(summary: Summary) -> list[Ladder]:
@@ -181,7 +201,7 @@ def _multipliers(pairs: Sequence[Pair], cost: str) -> Multipliers:
         difference = Contrast.of([(1, arm.scores), (-1, baseline.scores)], arm.group.higher_is_better)
         if at_size is None and difference.leads != found.overall.leads:
             raise Unsupported(f"at {arm.arm.size}, {OUT_OF_REACH}, and the other sizes point the opposite way")
-    sizes = np.log([arm.spent[cost] for _, arm in pairs])
+    sizes = np.log([median_compute(arm, cost) for _, arm in pairs])
     overall = guarded(lambda each: each.overall, [True] * len(pairs))
     trend = guarded(lambda each: each.trend, (sizes > sizes.mean()).tolist())
     return replace(found, overall=overall or UNTESTED, trend=trend)
@@ -190,7 +210,7 @@ def _multipliers(pairs: Sequence[Pair], cost: str) -> Multipliers:
 def _points(rungs: Sequence[ArmSummary], cost: str, retuned: Sequence[ArmSummary]) -> Points:
     """The scores get the sign that makes lower better."""
     seeds, sign = sorted(rungs[0].scores), -1 if rungs[0].group.higher_is_better else 1
-    compute = [{run.seed: outcome.spent[cost] for run, outcome in rung.counted} for rung in rungs]
+    compute = [{run.seed: compute_of(outcome, cost) for run, outcome in rung.counted} for rung in rungs]
     scores = [rung.hindsight_results if rung in retuned else rung.results for rung in rungs]
     return Points(
         np.array([[row[seed] for seed in seeds] for row in compute]),

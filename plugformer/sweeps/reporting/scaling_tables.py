@@ -16,6 +16,7 @@ METHOD = (
     "1 and that no change with size was detected."
 )
 EXTRAPOLATED = f"{MARK} marks a figure that follows the baseline's curve beyond the compute that it was run at."
+DEVICE_SECONDS = "By time, a run's compute is its seconds multiplied by its number of devices."
 DIFFERS = "* marks one that is shown to differ from 1."
 BY = {"flops": "by FLOPs", "seconds": "by time"}
 
@@ -53,6 +54,8 @@ def _multipliers(ladder: Ladder) -> Table:
     best = {(max(known, key=known.__getitem__), 1)} if len(known) > 1 else set()
     if any(MARK in cell for row in rows for cell in row[1:]):
         notes.append(EXTRAPOLATED)
+    if ladder.spans_devices:
+        notes.append(DEVICE_SECONDS)
     notes.append(METHOD)
     columns = ("arm", BY["flops"], "verdict", "trend", "change per 10\N{MULTIPLICATION SIGN} FLOPs", BY["seconds"])
     title = f"Compute multipliers for {ladder.groups[0].group.metric}"

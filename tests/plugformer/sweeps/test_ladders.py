@@ -25,7 +25,7 @@ def plant(worth):
         for run, result in zip(arm["runs"], stored(arm), strict=True):
             flops = result["flops"] * (worth(result["flops"]) if index % 2 else 1)
             result["metrics"]["val_loss"] = 1 + 20 * flops**-0.2 + 1e-4 * (run["seed"] * (index + 1) % 3)
-            result["seconds"] = result["flops"] / 1e6 * (1 + index % 2)
+            result["seconds"] = result["flops"] / 1e6 * (1 + index % 2) / result["ranks"]
             Path("out", run["folder"], "result.json").write_text(json.dumps(result))
 
 
@@ -58,6 +58,13 @@ def test_a_ladder(command, monkeypatch):
     assert 1.49 < arm["ci_low"] <= arm["compute_multiplier"] <= arm["ci_high"] < 1.51
     assert arm["by_time"]["compute_multiplier"] == pytest.approx(0.75, rel=0.01)
     assert [size["extrapolated"] for size in arm["sizes"]] == [False, False, True]
+
+    for largest in arms[-2:]:  # the same work on eight devices, in an eighth of the time
+        for run, result in zip(largest["runs"], stored(largest), strict=True):
+            spread = {"ranks": 8, "seconds": result["seconds"] / 8}
+            Path("out", run["folder"], "result.json").write_text(json.dumps(result | spread))
+    assert "number of devices" in " ".join(command("report", "out").out.split())
+    assert report()["scaling"][1]["by_time"]["compute_multiplier"] == pytest.approx(0.75, rel=0.01)
 
     plant(lambda flops: 3 * (flops / 1e6) ** -0.2)
     monkeypatch.setattr(page, "MOST_PLOTTED_GROUPS", 1)

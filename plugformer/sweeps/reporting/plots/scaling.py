@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.axes import Axes
 
-from plugformer.sweeps.analysis.scaling import COSTS, Ladder, LadderArm, ratios
+from plugformer.sweeps.analysis.scaling import COSTS, Ladder, LadderArm, median_compute, ratios
 from plugformer.sweeps.reporting.plots.comparison import PALETTE, SPENT, Plots
 from plugformer.sweeps.reporting.plots.figures import Plot, log_scale, new_axes, styled
 
@@ -22,16 +22,17 @@ class ScalingPlots(Plots):
             return [*(plot for cost in COSTS for plot in self._against(cost)), *self._multipliers()], []
 
     def _against(self, cost: str) -> Iterator[Plot]:
-        axes = new_axes(SPENT[cost], self.metric)
+        spent = "device-seconds" if cost == "seconds" and self.ladder.spans_devices else SPENT[cost]
+        axes = new_axes(spent, self.metric)
         for arm in self.arms:
             rungs = [rung for rung in arm.rungs.values() if rung.scores and rung.spent.get(cost)]
-            if points := sorted((r.spent[cost], r.quality.mean or 0, r.quality.margin or 0) for r in rungs):
+            if points := sorted((median_compute(r, cost), r.quality.mean or 0, r.quality.margin or 0) for r in rungs):
                 x, y, margins = zip(*points, strict=True)
                 axes.errorbar(x, y, margins, fmt="o-", capsize=2, linewidth=1, color=self.colour(arm.first))
         if axes.lines:
             extended = self._extend_baseline(axes, cost)
             log_scale(axes, "x")
-            caption = f"{self.metric} against {SPENT[cost]}."
+            caption = f"{self.metric} against {spent}."
             if extended:
                 caption += " The dashes are extrapolated."
             yield self.plot(f"scaling-{cost}", caption, axes)
@@ -41,8 +42,10 @@ class ScalingPlots(Plots):
         fits = [(arm, arm.fits[cost]) for arm in self.arms[1:] if arm.fits[cost].extrapolated]
         if not fits or (found := fits[0][1].found) is None:
             return False
-        ran = np.log([self.ladder.arms[0].rungs[size].spent[cost] for size in fits[0][1].sizes])
-        logs = ((arm.rungs[size].spent[cost], fit.at(size)[0].mean) for arm, fit in fits for size in fit.sizes)
+        ran = np.log([median_compute(self.ladder.arms[0].rungs[size], cost) for size in fits[0][1].sizes])
+        logs = (
+            (median_compute(arm.rungs[size], cost), fit.at(size)[0].mean) for arm, fit in fits for size in fit.sizes
+        )
         reached = [np.log(compute) + log for compute, log in logs if log is not None]
         axes.plot([], [], "--", color=PALETTE[0], linewidth=1, label="extrapolated")
         sign = -1 if self.group_summary.group.higher_is_better else 1
