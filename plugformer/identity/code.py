@@ -59,7 +59,7 @@ def holding_code(registry: Registry) -> Iterator[None]:
     origins = [entry.origin for entry in registry.items()]
     classes = [(origin.component, origin.code) for origin in origins if origin.component and origin.code]
     for component, code in classes:
-        if (now := _in_memory(component)) != code.left_as:
+        if (now := in_memory(component)) != code.left_as:
             code.in_memory = now
         code.outdated = next((path for path in code.edited() if _is_outdated(path, code)), None)
     watching.promised.clear()
@@ -68,7 +68,7 @@ def holding_code(registry: Registry) -> Iterator[None]:
     finally:
         watching.promised.clear()
         for component, code in classes:
-            code.left_as = _in_memory(component)
+            code.left_as = in_memory(component)
 
 
 def _is_outdated(path: Path, code: Code) -> bool:
@@ -84,11 +84,12 @@ def origin_in_session(component: type) -> Origin:
         return Origin("session")
     file = _file_of(component.__module__)
     code = Code.of([Path(file)] if file else [])
-    code.in_memory = code.left_as = _in_memory(component)
+    code.in_memory = code.left_as = in_memory(component)
     return Origin("session", file=file, component=component, code=code)
 
 
-def _in_memory(component: type) -> str:
+def in_memory(component: type) -> str:
+    """A hash of a class and all that it uses of the user's code, as Python holds them now."""
     return digest(behaviour_of(component, lambda module: is_own(module, component)))
 
 

@@ -1,42 +1,44 @@
 """Running cells side by side on one machine, in worker processes that each take one cell after another."""
 
-import multiprocessing
-import os
-import signal
-import sys
-import threading
 from collections import deque
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
-import torch
 from hydra.core.utils import env_override
 
-from plugformer.registry.errors import ConfigError
+from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.cells import Cell
+from plugformer.sweeps.running.processes import start_method, start_process
+from plugformer.sweeps.running.resources import Share
 from plugformer.sweeps.running.worker import Worker
+from plugformer.training.devices.parcel import pack, unpack
 from plugformer.training.setup.task import create_task
 from plugformer.training.signals import Signals
 
 SECONDS_BETWEEN_CHECKS = 0.1
 
 
-def start_method() -> str | None:
-    """How to start workers that compute what this process would: "fork", "spawn", or None if neither will do.
+@dataclass(eq=False)
+class _Child:
+    """A worker process."""
 
-    A fork has all that the caller imported, registered or patched, but is safe only on Linux and without CUDA. A
-    spawned process has none of that, so it serves only the command line.
-    """
-    if multiprocessing.current_process().daemon:  # a daemon may not have children
-        return None
-    if sys.platform == "linux" and not torch.cuda.device_count():
-        return "fork"
-    module = getattr(sys.modules["__main__"].__spec__, "name", None)
-    return "spawn" if module == "plugformer.__main__" or Path(sys.argv[0]).stem == "plugformer" else None
+    process: BaseProcess
+    pipe: Connection
+    share: Share
+    """That of its latest cell. It keeps a CUDA context on those GPUs, so it serves no others."""
+    index: int | None = None
+    """The cell that it is running."""
+
+    def end(self) -> None:
+        if self.index is not None:
+            self.process.terminate()  # its run saves itself first
+        else:
+            with suppress(OSError):
+                self.pipe.send(None)
 
 
 class PoolExecutor:
@@ -46,97 +48,98 @@ class PoolExecutor:
         """`print_lock` is held while a worker starts, so that no other thread is forked in the middle of a line."""
         self.environment = environment | {"TOKENIZERS_PARALLELISM": "false"}
         self.print_lock = print_lock
-        self.context: Any = multiprocessing.get_context(start_method())
-        self.processes: dict[Connection, BaseProcess] = {}
-        self.busy: dict[Connection, int] = {}
-        """The index of the cell that each busy worker is running."""
+        self.children: list[_Child] = []
 
     def run(self, cells: Mapping[int, Cell], worker: Worker) -> dict[int, str]:
-        """A signal stops the workers, and takes effect in this process once they have saved their runs."""
-        waiting, died = deque(cells), {}
+        """A signal stops the workers, and takes effect in this process once they have saved their runs.
+
+        No cell overtakes one that is waiting for room, so none starves. Those with the most devices go first, since
+        the machine would have to drain for each of them later.
+        """
+        waiting, died = deque(sorted(cells, key=lambda index: -cells[index].demand.devices)), {}
         with Signals() as signals:
             try:
-                while (waiting or self.busy) and not signals.received:
-                    while waiting and len(self.busy) < worker.resources.at_once:
-                        index = waiting.popleft()
-                        self._submit(index, cells[index], worker)
-                    died.update(self._collect())
+                while (waiting or self._busy()) and not signals.received:
+                    self._submit(self._place(waiting, cells, worker), cells, worker)
+                    died.update(self._collect(cells, worker))
             finally:
-                self._stop_workers()
+                self._dismiss(self.children)
         return died
 
-    def _submit(self, index: int, cell: Cell, worker: Worker) -> None:
-        idle = [pipe for pipe in self.processes if pipe not in self.busy]
-        pipe = idle[0] if idle else self._start_worker(worker)
-        self.busy[pipe] = index
-        with suppress(OSError):  # `_collect` notices a worker that has died
-            pipe.send((index, cell))
+    def _busy(self) -> list[_Child]:
+        return [child for child in self.children if child.index is not None]
 
-    def _collect(self) -> dict[int, str]:
+    def _place(self, waiting: deque[int], cells: Mapping[int, Cell], worker: Worker) -> dict[int, Share]:
+        """Take the cells that have room off the head of the queue."""
+        running, placed = [child.share for child in self._busy()], dict[int, Share]()
+        while waiting and (share := worker.resources.place(cells[waiting[0]].demand, [*running, *placed.values()])):
+            placed[waiting.popleft()] = share
+        return placed
+
+    def _submit(self, placed: dict[int, Share], cells: Mapping[int, Cell], worker: Worker) -> None:
+        """An idle worker that gets none of these cells ends first, since its memory is counted as free."""
+        idle = [child for child in self.children if child.index is None]
+        unserved = dict(placed)
+        for child in idle:
+            child.index = next((index for index, share in unserved.items() if share.gpus == child.share.gpus), None)
+            if child.index is not None:
+                child.share = unserved.pop(child.index)
+        self._dismiss([child for child in idle if child.index is None])
+        self._start(unserved, worker)
+        for child in self.children:
+            if child.index in placed:
+                with suppress(OSError):  # `_collect` notices a worker that has died
+                    child.pipe.send((child.index, cells[child.index], child.share))
+
+    def _start(self, placed: dict[int, Share], worker: Worker) -> None:
+        """All are started before any is sent its parcel, so that they import PyTorch side by side."""
+        forks, started = start_method() == "fork", len(self.children)
+        for index, share in placed.items():
+            with self.print_lock, env_override(self.environment):
+                self.children.append(_Child(*start_process(_serve, worker if forks else None), share, index))
+        if placed and not forks:
+            parcel = pack(worker)
+            for child in self.children[started:]:
+                with suppress(OSError):
+                    child.pipe.send_bytes(parcel)
+
+    def _collect(self, cells: Mapping[int, Cell], worker: Worker) -> dict[int, str]:
         """Wait briefly for cells to end. Returns those whose worker died, each with the reason."""
         died = {}
-        ready = wait(list(self.busy), SECONDS_BETWEEN_CHECKS)
-        for pipe in [pipe for pipe in self.busy if pipe in ready]:
-            index = self.busy.pop(pipe)
+        ready = wait([child.pipe for child in self._busy()], SECONDS_BETWEEN_CHECKS)
+        for child in [child for child in self.children if child.pipe in ready]:
+            index, child.index = child.index, None
+            assert index is not None
             try:
-                pipe.recv()
+                child.pipe.recv()
             except (EOFError, OSError):
-                process = self.processes.pop(pipe)
-                process.join()
-                pipe.close()
-                code = process.exitcode or 0
+                self._dismiss([child])
+                code = child.process.exitcode or 0
                 how = f"on signal {-code}" if code < 0 else f"with status {code}"
                 died[index] = f"Its process ended early, {how}."
+                continue
+            if child.share.gpus:
+                worker.resources.learn(cells[index].demand, outcome := Outcome.read(cells[index].folder))
+                if index in worker.progress_files.running():
+                    worker.resources.distrust(cells[index].demand)
+                if not outcome.finished:  # after some errors, every later call of CUDA's fails too
+                    self._dismiss([child])
         return died
 
-    def _start_worker(self, worker: Worker) -> Connection:
-        pipe, workers_end = multiprocessing.Pipe()
-        process = self.context.Process(target=_serve, args=(worker, workers_end))
-
-        def start() -> None:
-            # Ctrl-C would otherwise print a traceback from a worker that is still importing.
-            if hasattr(signal, "pthread_sigmask"):
-                signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-            process.start()
-
-        # A fork of a thread that has used OpenMP would wait for ever for OpenMP's threads, so a new thread forks.
-        starter = threading.Thread(target=start)
-        with self.print_lock, env_override(self.environment):
-            starter.start()
-            starter.join()
-        workers_end.close()
-        if process.pid is None:
-            raise ConfigError("A worker could not be started. Add hydra/launcher=basic to run one at a time.")
-        self.processes[pipe] = process
-        return pipe
-
-    def _stop_workers(self) -> None:
-        for pipe, process in self.processes.items():
-            if pipe in self.busy:
-                process.terminate()  # its run saves itself first
-            else:
-                with suppress(OSError):
-                    pipe.send(None)
-        for pipe, process in self.processes.items():
-            process.join()
-            pipe.close()
-        self.processes, self.busy = {}, {}
+    def _dismiss(self, children: list[_Child]) -> None:
+        for child in children:
+            child.end()
+        for child in children:
+            child.process.join()
+            child.pipe.close()
+        self.children = [child for child in self.children if child not in children]
 
 
-def _serve(worker: Worker, pipe: Connection) -> None:
+def _serve(pipe: Connection, forked: Worker | None) -> None:
     """A worker process's main loop: run each cell that arrives, until None does."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and then sends SIGTERM
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    worker: Worker = forked or unpack(pipe.recv_bytes())
     create_task.cache_clear()  # a task may hold open files, whose read position forks would share
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-        while (task := pipe.recv()) is not None:
-            worker.run(*task)
-            pipe.send(None)
-
-
-def _exit_with_parent() -> None:
-    """If the sweep is killed, its workers save their runs and end too."""
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+    while (task := pipe.recv()) is not None:
+        index, cell, share = task
+        replace(worker, resources=replace(worker.resources, given=share)).run(index, cell)
+        pipe.send(None)

@@ -7,7 +7,6 @@ import yaml
 
 from plugformer.composition.workspace import Workspace
 from plugformer.sweeps.running import worker
-from plugformer.sweeps.running.resources import Resources
 from plugformer.sweeps.running.settings import LaunchSettings
 from support.runs import assert_same_weights, result
 from support.sweeps import HYDRA_EXTENSIONS, RECORDING, TINY, figures, report, seen_by_callback
@@ -98,22 +97,6 @@ def test_local_launchers_run_one_job_for_each_gpu(monkeypatch, overrides, worker
     applied = settings.compose(Path("out")).hydra.overrides.hydra
     limits = [text for text in applied if text.startswith(("hydra.launcher.", "hydra.sweeper."))]
     assert limit in limits if limit else not limits
-
-
-def test_parallel_runs_share_out_threads_and_gpus(monkeypatch, tmp_path):
-    threads, gpus = [], []
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
-    monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "set_device", gpus.append)
-    resources = Resources.among(3)
-    with resources.claimed(tmp_path):
-        with resources.claimed(tmp_path):
-            pass
-        with resources.claimed(tmp_path), resources.claimed(tmp_path):
-            assert threads[-1] == 5
-    assert gpus == [0, 1, 1, 0]
-    assert threads[-1] == 16
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,13 +14,13 @@ import torch
 
 import plugformer
 from plugformer.components.norms import RMSNorm
+from plugformer.registry.entries import Entry, Origin
+from plugformer.registry.kinds import KINDS
 from plugformer.sweeps.running import executor
-from plugformer.sweeps.running.resources import Demand, Resources
 from plugformer.utils import host
 from support.sweeps import MODEL, TINY, figures, made_up, report
 
 pytestmark = pytest.mark.slow
-GB = 10**9
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it forks, and signals a process group")
 two_cores = pytest.mark.skipif(host.usable_cores() < 2, reason="one core")
 forks = pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="no forks here")
@@ -42,27 +43,6 @@ def runs(folder="out"):
 
 def shares(folder="out"):
     return {(run["runs_at_once"], run["threads"]) for run in runs(folder)}
-
-
-@pytest.mark.parametrize(
-    ("demands", "at_once", "threads"),
-    [
-        ([Demand()] * 20, 8, 1),
-        ([Demand()] * 3, 3, 2),
-        ([Demand()], 1, None),
-        ([Demand(threads=4)] * 9, 2, 4),
-        ([Demand(threads=8)] * 9, 1, None),
-        ([Demand(), Demand(memory=7 * GB)] * 5, 2, 4),
-        ([Demand(memory=9 * GB)] * 9, 1, None),
-        ([Demand(), Demand(timed=True)] * 5, 1, None),
-        ([Demand(cuda=True)] * 9, 4, 2),
-    ],
-)
-def test_runs_fill_eight_cores_or_four_gpus_within_half_of_the_memory(monkeypatch, demands, at_once, threads):
-    monkeypatch.setattr("plugformer.sweeps.running.resources.host_memory", lambda: 32 * GB)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    resources = Resources.filled_by(demands, 8)
-    assert (resources.at_once, resources.threads) == (at_once, threads)
 
 
 @forks
@@ -146,16 +126,68 @@ def test_a_registered_callback_keeps_the_runs_in_its_process(registry, cores):
     assert ended == [0, 1]
 
 
-def test_new_processes_serve_where_a_fork_would_not(command, cores, monkeypatch):
+@pytest.fixture
+def spawning(monkeypatch):
     """As on a GPU machine, or under macOS."""
-    sweep = "train", "-m", "--plugin", "gain.py", *TINY, "norm=gain", "seed=0,1"
-    monkeypatch.setattr("plugformer.sweeps.running.pool.start_method", lambda: "spawn")
-    monkeypatch.setattr(executor, "start_method", lambda: "spawn")
+    for module in ("executor", "pool", "processes"):
+        monkeypatch.setattr(f"plugformer.sweeps.running.{module}.start_method", lambda: "spawn")
+
+
+def test_new_processes_serve_where_a_fork_would_not(registry, cores, spawning):
+    """They get a plugin's file, a class that exists only in memory, and PyTorch's switches."""
+    scale = 3.0
+
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return x.relu() * (1.0 if torch.backends.cudnn.benchmark else scale)
+
+    plugformer.register("activation", "scaled", Scaled)
+    sweep = *TINY, "norm=gain", "activation=scaled", "seed=0,1"
     cores(2)
-    command(*sweep, "out=out")
-    command(*sweep, "threads=1", "hydra/launcher=basic", "out=alone")
+    with torch.backends.cudnn.flags(benchmark=True):
+        plugformer.multirun(*sweep, "out=out", plugins="gain.py")
+        plugformer.multirun(*sweep, "threads=1", "hydra/launcher=basic", "out=alone", plugins="gain.py")
     assert shares() == {(2, 1)}
     assert [run["metrics"] for run in runs()] == [run["metrics"] for run in runs("alone")]
+
+
+def test_runs_stay_in_a_caller_whose_patch_new_processes_would_lack(cores, spawning, monkeypatch, capsys):
+    monkeypatch.setattr(RMSNorm, "forward", lambda self, x: (x * self.weight).tanh())
+    cores(2)
+    assert plugformer.ablate(*TINY, "seeds=2", "out=out").whole
+    assert shares() == {(1, 2)}
+    assert "has changed plugformer.components.norms.RMSNorm.forward" in capsys.readouterr().out
+
+
+def test_runs_stay_in_a_caller_whose_part_cannot_be_sent(registry, cores, spawning, capsys):
+    lock = threading.Lock()
+
+    class Locking(torch.nn.Module):
+        def forward(self, x):
+            with lock:
+                return x.relu()
+
+    plugformer.register("activation", "locking", Locking)
+    cores(2)
+    assert plugformer.ablate(*TINY, "activation=locking", "seeds=2", "out=out").whole
+    assert "one at a time, since a registered part cannot be sent" in capsys.readouterr().out
+
+
+@forks
+def test_only_a_run_that_lacks_memory_even_alone_has_failed(registry, cores):
+    class Hungry(plugformer.Callback):
+        def on_start(self, run):
+            record = json.loads((run.folder / "run.json").read_text())
+            with Path("tries").open("a") as tries:
+                print(record["seed"], record["runs_at_once"], file=tries)
+            if record["seed"] == 2 or (record["seed"] == 1 and record["runs_at_once"] > 1):
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    registry["callback"].put(Entry.of(KINDS["callback"], "hungry", Hungry, Origin("tests")))
+    cores(2)
+    ended = plugformer.multirun(*TINY, "callbacks.hungry=true", "seed=0,1,2", "out=out", quiet=True)
+    assert [run.result["status"] for run in ended] == ["completed", "completed", "failed"]
+    assert sorted(Path("tries").read_text().splitlines()) == ["0 2", "1 1", "1 2", "2 1", "2 2"]
 
 
 @on_linux
