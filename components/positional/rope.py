@@ -76,6 +76,9 @@ class Rotary(Positional):
         sin = angles.sin()
         if self.stretch is not None:
             cos, sin = cos * self.stretch.magnitude, sin * self.stretch.magnitude
+        if positions.is_cpu and torch.compiler.is_compiling():
+            # Inductor stores the result of a stack. It would otherwise take each cosine anew for every head and row.
+            return partial(self._rotate_by_halves, table=torch.stack([cos, sin]))
         axis = -2 if self.layout == "half" else -1
         cos, sin = torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
         return partial(self._rotate_pairs, cos=cos, sin=sin)
@@ -93,3 +96,11 @@ class Rotary(Positional):
         else:  # on a GPU, `roll` would first copy x to make it contiguous
             partners = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
         return torch.addcmul(x * cos, partners, sin).to(x.dtype)
+
+    def _rotate_by_halves(self, x: Tensor, table: Tensor) -> Tensor:
+        """The same, in a form that Inductor vectorises on a CPU, as it does not a `roll` or a `flip`."""
+        if self.width < x.shape[-1]:
+            return torch.cat([self._rotate_by_halves(x[..., : self.width], table), x[..., self.width :]], -1)
+        axis, pairs = (-2, (2, -1)) if self.layout == "half" else (-1, (-1, 2))
+        (a, b), (cos, sin) = x.unflatten(-1, pairs).unbind(axis), table
+        return torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(x.dtype)

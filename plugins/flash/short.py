@@ -22,7 +22,7 @@ STRIP = 64
 def serves(request: Request) -> bool:
     if request.device.type != "cpu" or request.dtype not in (torch.float32, torch.float64) or not request.gradients:
         return False
-    if request.dropout or request.extras or torch.compiler.is_compiling() or transformed():
+    if request.dropout or request.extras or (not torch.compiler.is_compiling() and transformed()):
         return False
     longest = min(LONGEST, KEYS_PER_CHANNEL * request.heads.key_width)
     return all(SHORTEST <= span.length <= longest for span in (request.sight.queries, request.sight.keys))
