@@ -2,7 +2,7 @@
 
 from transformers.utils import logging
 
-from workloads import cpu_paths, decoding, embedding, shakespeare, step, sweep
+from workloads import compiling, cpu_paths, decoding, embedding, shakespeare, step, sweep
 
 logging.set_verbosity_error()
 logging.disable_progress_bar()
@@ -15,8 +15,10 @@ WORKLOADS = {
     "minilm": embedding.minilm,
     "step": step.eager,
     "step-compiled": step.compiled,
+    "compile": compiling.step,
+    "ladder": compiling.ladder,
     "step-bfloat16": step.bfloat16,
     "shakespeare": shakespeare.shakespeare,
     "cpu-paths": cpu_paths.cpu_paths,
 }
-CPU_ONLY = ("sweep", "own-loop", "cpu-paths")
+CPU_ONLY = ("sweep", "own-loop", "cpu-paths", "compile", "ladder")

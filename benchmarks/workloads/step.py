@@ -144,7 +144,9 @@ def _ours(shape, folder, device, dtype, compiled) -> Entry:
     plugformer.register("task", "drawn", Drawn)
     run = f"task=drawn train.batch_size={shape.batch} train.lr={LR} train.warmup=0 train.clip=null schedule=constant"
     how = f"optimizer.weight_decay=0 device={device.type} precision={str(dtype)[6:]} compile={compiled}"
-    return _entry(shape, Trainer(Job.prepare(configure([f"pretrained={folder}", *run.split(), *how.split()]))).step)
+    return steps_entry(
+        shape.steps, Trainer(Job.prepare(configure([f"pretrained={folder}", *run.split(), *how.split()]))).step
+    )
 
 
 def _loop(make, shape, folder, device, dtype, compiled) -> Entry:
@@ -165,14 +167,12 @@ def _loop(make, shape, folder, device, dtype, compiled) -> Entry:
         optimizer.zero_grad()
         return loss.detach()
 
-    return _entry(shape, step)
+    return steps_entry(shape.steps, step)
 
 
-def _entry(shape, step) -> Entry:
+def steps_entry(steps, step) -> Entry:
     losses, indices = [], count()
-    return Entry(
-        lambda: losses.extend(step(next(indices)) for _ in range(shape.steps)), lambda: torch.stack(losses).tolist()
-    )
+    return Entry(lambda: losses.extend(step(next(indices)) for _ in range(steps)), lambda: torch.stack(losses).tolist())
 
 
 def _cross_entropy(logits, targets):

@@ -42,7 +42,7 @@ def sweep(setting: Setting) -> list[Contest]:
     return contests
 
 
-def _command(arguments: list, out: Path, answer) -> Entry:
+def command_entry(arguments: list, out: Path, answer) -> Entry:
     def turn():
         shutil.rmtree(out, ignore_errors=True)
         subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True, capture_output=True)
@@ -55,7 +55,7 @@ def _ablate(overrides: list[str], out: Path) -> Entry:
         results = [json.loads(path.read_text("utf-8")) for path in out.rglob("result.json")]
         return {" ".join(result["overrides"][-2:]): result["metrics"] for result in results}
 
-    return _command(["-m", "plugformer", "ablate", *overrides, f"out='{out}'"], out, scores)
+    return command_entry(["-m", "plugformer", "ablate", *overrides, f"out='{out}'"], out, scores)
 
 
 def _loop(overrides: list[str], folder: Path) -> Entry:
@@ -65,7 +65,7 @@ def _loop(overrides: list[str], folder: Path) -> Entry:
         own = [f"positional={positional}", f"seed={seed}"]
         torch.save(_prepared(Job.prepare(configure([*overrides, *own])), positional), prepared / f"{' '.join(own)}.pt")
     script = ROOT / "benchmarks/transformers_sweep.py"
-    return _command([script, prepared, out], out, lambda: json.loads((out / "scores.json").read_text()))
+    return command_entry([script, prepared, out], out, lambda: json.loads((out / "scores.json").read_text()))
 
 
 def _prepared(job: Job, positional: str) -> dict:

@@ -5,14 +5,15 @@ pre-packed: a packed copy would double the memory, and go stale unseen when the 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.components.modes import plain_cpu
-from plugformer.components.torch_internals import HAS_ONEDNN_LINEAR, onednn
+from plugformer.components.torch_internals import HAS_ONEDNN_LINEAR, onednn, transformed
 
 Matmul = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """[rows, inputs], [outputs, inputs] and [outputs] to [rows, outputs]."""
@@ -95,18 +96,54 @@ def linear_into(out: Tensor, x: Tensor, weight: Tensor) -> None:
 
 def _choose_kernel(x: Tensor, weight: Tensor, tracked: tuple[Tensor | None, ...]) -> Matmul | None:
     """None for `F.linear`. `tracked` has the tensors whose gradients may be wanted."""
-    if RULE is None or not plain_cpu(x, weight) or not x.numel():
+    compiling = torch.compiler.is_compiling()
+    if RULE is None or not (_traced_cpu(x, weight) if compiling else plain_cpu(x, weight)) or not x.numel():
         return None
     gradients = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tracked)
+    if compiling and not gradients:  # Inductor's own choice serves inference
+        return None
     kernel = RULE(x.numel() // x.shape[-1], weight.numel(), gradients)
-    return None if kernel is None or torch.is_autocast_enabled("cpu") or not torch.backends.mkldnn.enabled else kernel
+    if kernel is None or torch.is_autocast_enabled("cpu") or not _onednn_enabled():
+        return None
+    return _linear_op if compiling else kernel
 
 
-def weight_gradient(grad_out: Tensor, x: Tensor) -> Tensor:
+def _traced_cpu(*tensors: Tensor) -> bool:
+    """`plain_cpu` under torch.compile. An exported model keeps to ATen's operators."""
+    ordinary = all(t.is_cpu and t.dtype == torch.float32 and type(t) in (Tensor, nn.Parameter) for t in tensors)
+    return ordinary and not _exporting_or_transformed()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _exporting_or_transformed() -> bool:
+    return torch.compiler.is_exporting() or transformed()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _onednn_enabled() -> bool:
+    return bool(torch.backends.mkldnn.enabled)
+
+
+def weight_gradient(grad_out: Tensor, x: Tensor, matmul: Matmul = linear) -> Tensor:
     """grad_out^T x, for [rows, outputs] and [rows, inputs]. oneDNN copies its left side, so that is the narrower."""
     if RULE is for_amd and grad_out.shape[1] > x.shape[1]:
-        return linear(x.T, grad_out.T).T
-    return linear(grad_out.T, x.T)
+        return matmul(x.T, grad_out.T, None).T
+    return matmul(grad_out.T, x.T, None)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: object = None) -> None:
+    (x, weight, _), (needs_x, needs_weight) = inputs, ctx.needs_input_grad[:2]
+    ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+
+
+def _gradients(matmul: Matmul, ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    rows = grad_out.reshape(-1, grad_out.shape[-1])
+    return (
+        None if weight is None else matmul(grad_out, weight.T, None),
+        None if x is None else weight_gradient(rows, x.reshape(-1, x.shape[-1]), matmul),
+        rows.sum(0) if ctx.needs_input_grad[2] else None,
+    )
 
 
 class OneDNNLinear(torch.autograd.Function):
@@ -114,16 +151,19 @@ class OneDNNLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        needs_x, needs_weight, _ = ctx.needs_input_grad
-        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        _save(ctx, (x, weight, bias))
         return onednn(x, weight, bias).detach()  # not a view, so that the caller may change it in place
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        rows = grad_out.reshape(-1, grad_out.shape[-1])
-        return (
-            None if weight is None else linear(grad_out, weight.T),
-            None if x is None else weight_gradient(rows, x.reshape(len(rows), -1)),
-            rows.sum(0) if ctx.needs_input_grad[2] else None,
-        )
+        return _gradients(linear, ctx, grad_out)
+
+
+@torch.library.custom_op("plugformer::onednn_linear", mutates_args=())
+def _linear_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The same as an operator, which torch.compile calls as it is. It would otherwise go back to MKL."""
+    return onednn(x, weight, bias)
+
+
+_linear_op.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
+_linear_op.register_autograd(partial(_gradients, _linear_op), setup_context=_save)

@@ -46,6 +46,7 @@ def _pinned_settings(record: Tree, early: bool) -> Tree:
     # The run resumes with its saved tokenizer, from which a task takes no special tokens for the model.
     pinned = {key: value for key in ("start_token", "eos") if (value := record["model"].get(key)) is not None}
     pinned["train"] = {"length": 64}  # the default, so that a command which drops its own is still refused
+    pinned["compile"] = False
     if run["train"].get("flops"):
         pinned["train"]["flops_at_full_length"] = True
     if run["data"]:

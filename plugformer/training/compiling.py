@@ -1,6 +1,9 @@
-"""`compile=true`: the model under `torch.compile`."""
+"""A run's model under `torch.compile`: compiled before the first step, and once for all the runs of an arm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -9,7 +12,14 @@ from torch import nn
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
 from plugformer.components.packing import with_sequences_noted
-from plugformer.components.torch_internals import recompile_limit
+from plugformer.components.torch_internals import (
+    HOOKS,
+    backward_compiled_at_once,
+    eager_on_compiler_errors,
+    recompile_limit,
+    registries,
+)
+from plugformer.identity.hashing import digest
 from plugformer.training.job import Job
 
 GRAPHS = 32
@@ -17,36 +27,98 @@ GRAPHS = 32
 encoder-decoder, and at PyTorch's usual limit of 8 the run would stop."""
 
 
-def compiled(model: Model, job: Job) -> Callable[..., Output]:
+def compiled(model: Model, job: Job) -> "Model | CompiledModel":
     """One graph where that is possible. Under FSDP, each layer is a graph, whose published tensors are outputs."""
     if not job.compiles:
         return model
-    ranks, checkpointed = job.ranks, job.run.train.activation_checkpointing
-    forward = NotingSequences(torch.compile(model, fullgraph=ranks.parallel is None and not checkpointed))
-    if ranks.parallel == "ddp":  # which must be given a module. Past the limit it goes on uncompiled.
-        return forward
-    # Layers share their code, and so their limit.
-    graphs = GRAPHS * (sum(len(stack.visits) for stack in model.stacks) if ranks.sharded else 1)
-
-    def with_more_graphs(*inputs: Any, **named: Any) -> Output:
-        with recompile_limit(graphs):
-            out: Output = forward(*inputs, **named)
-        return out
-
-    return with_more_graphs
+    whole = job.ranks.parallel is None and not job.run.train.activation_checkpointing
+    return CompiledModel(model, graph_key(job), fullgraph=whole, once=job.run.compile == "auto")
 
 
-class NotingSequences(nn.Module):
-    """Finds a batch's sequences outside the compiled graph, where the host's copy of the batch can still be read."""
+def graph_key(job: Job) -> str:
+    """Runs with the same key can share a compilation, as those that differ in seed, learning rate or optimizer do."""
+    run, train = job.run, job.run.train
+    shapes = run.task, job.pass_size, train.length, job.data_hash
+    how = job.hardware, job.ranks.parallel, train.activation_checkpointing, train.freeze, run.compile
+    return digest(job.blueprint.spec.to_data(), job.identity.code, repr(shapes), repr(how))
 
-    def __init__(self, compiled_model: Callable[..., Output]) -> None:
+
+class CompiledModel(nn.Module):
+    """Called like the model. A call runs eagerly while the model has other hooks than it had at first."""
+
+    def __init__(
+        self, model: Model, key: str, *, fullgraph: bool = True, once: bool = False, builds: bool = True
+    ) -> None:
+        """With `once`, only a call within `warming_up` compiles. Any other that fits no graph runs eagerly.
+
+        Without `builds`, the model is only traced, and no kernel is generated.
+        """
         super().__init__()
-        self.compiled_model = compiled_model
+        self.model, self.key, self.fullgraph, self.once = model, key, fullgraph, once
+        self.enabled, self.may_compile = True, not once
+        self.ran_eagerly = False
+        """Whether any call since `warming_up` has done so."""
+        # With `fallback_random`, dropout draws what it would draw eagerly.
+        how: dict[str, Any] = {"options": {"fallback_random": True}} if builds else {"backend": "eager"}
+        self.traced = torch.compile(_entry_point(key), fullgraph=fullgraph, dynamic=False if once else None, **how)
+        self.watched = list(model.modules())
+        self.hook_tables = [vars(module)[name] for module in self.watched for name in HOOKS] + registries(None)
+        self.hooks = self._hooks()
 
     def forward(self, *given: Any, **named: Any) -> Output:
-        arguments: dict[Any, Any] = {**dict(enumerate(given)), **named}
-        mask = 1 if len(given) > 1 else "mask"
-        for keys in ((mask, "documents"), ("source_mask", "source_documents")):
-            arguments |= zip(keys, with_sequences_noted(*map(arguments.get, keys)), strict=True)
-        by_position = [arguments[index] for index in range(len(given))]
-        return self.compiled_model(*by_position, **{name: arguments[name] for name in named})
+        out: Output
+        if self.enabled and self._hooks() == self.hooks:
+            given, named = _with_sequences_noted(given, named)
+            with self._compiling() if self.may_compile else torch.compiler.set_stance("eager_on_recompile"):
+                out, was_compiled = self.traced(self.model, given, named)
+        else:
+            out, was_compiled = self.model(*given, **named), False
+        self.ran_eagerly |= not was_compiled
+        return out
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        self.may_compile, self.ran_eagerly = True, False
+        with ExitStack() as stack:
+            if self.once and not self.fullgraph:  # an error in the middle of a pass would leave DDP or FSDP unusable
+                stack.enter_context(eager_on_compiler_errors())
+                stack.enter_context(backward_compiled_at_once())
+            stack.callback(setattr, self, "may_compile", not self.once)
+            yield
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Layers that are graphs of their own share their code, and so their limit.
+
+        The tag keeps PyTorch's cache on disk from serving a custom operator's backward pass after it was edited.
+        """
+        layers = 1 if self.fullgraph else sum(len(stack.visits) for stack in self.model.stacks)
+        with recompile_limit(GRAPHS * max(1, layers)), torch.compiler.config.patch(cache_key_tag=self.key):
+            yield
+
+    def _hooks(self) -> list[object]:
+        """A graph has the hooks that it was traced with, and PyTorch does not notice others."""
+        wrappers = [vars(module).get("forward") for module in self.watched]
+        return [*wrappers, *map(len, self.hook_tables)]
+
+
+def _call(model: Model, given: tuple[Any, ...], named: dict[str, Any]) -> tuple[Output, bool]:
+    return model(*given, **named), torch.compiler.is_compiling()
+
+
+@lru_cache(maxsize=256)
+def _entry_point(key: str) -> Callable[..., tuple[Output, bool]]:
+    """A copy of `_call`. PyTorch keeps graphs by a function's code, and makes dynamic what varies between its calls.
+
+    With one function for all arms, an arm's graph would depend on which arms the process had trained before it.
+    """
+    return FunctionType(_call.__code__.replace(co_name=f"model_{key}"), _call.__globals__)
+
+
+def _with_sequences_noted(given: tuple[Any, ...], named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Finds a batch's sequences outside the compiled graph, where the host's copy of the batch can still be read."""
+    arguments: dict[Any, Any] = {**dict(enumerate(given)), **named}
+    mask = 1 if len(given) > 1 else "mask"
+    for keys in ((mask, "documents"), ("source_mask", "source_documents")):
+        arguments |= zip(keys, with_sequences_noted(*map(arguments.get, keys)), strict=True)
+    return tuple(arguments[index] for index in range(len(given))), {name: arguments[name] for name in named}

@@ -65,6 +65,8 @@ class Job:
     """Set where it resumes a stored run that began under other defaults: the settings that it must keep."""
     runs_at_once: int = 1
     """How many runs its sweep puts on the machine at a time."""
+    auto_compiles: bool = False
+    """What `compile_rule` has decided that `compile=auto` means, for it or for its whole sweep."""
 
     @classmethod
     @stream("workflow")
@@ -204,7 +206,7 @@ class Job:
     @property
     def compiles(self) -> bool:
         """Whether it trains through `torch.compile`."""
-        return self.run.compile is True
+        return self.auto_compiles if self.run.compile == "auto" else self.run.compile
 
     @property
     def checks_updates(self) -> bool:

@@ -14,6 +14,7 @@ from plugformer.components.torch_internals import multiply_each
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.building import build, restore_first_weights
+from plugformer.training.compile_check import warm_up
 from plugformer.training.compiling import compiled
 from plugformer.training.counts import Counters
 from plugformer.training.devices.memory import Footprint
@@ -58,7 +59,8 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, run, ranks = job, job.run, job.ranks
         self.model, frozen, takes_targets = build(job)
-        self.forward = replicate(compiled(self.model, job), ranks)
+        self.compiled = compiled(self.model, job)
+        self.forward = replicate(self.compiled, ranks)
         self.counters = Counters(self.model, job.hardware.device, frozen)
         self.call = TrainingForward(self.forward, takes_targets, self.counters)
         self.optimisation = Optimisation(self.model, run, job.lr, job.hardware, job.config.registry, ranks)
@@ -86,6 +88,9 @@ class Trainer:
         """What became of each fast path that was checked."""
         if job.hardware.cuda:
             self.preflight()
+        if job.compiles and run.train.steps:
+            trial = TrainingForward(self.forward, takes_targets, Counters(self.model, job.hardware.device, frozen))
+            self.fast_paths |= warm_up(self.compiled, trial, job, self._first_micro_batch(self._batch(0)))
 
     @stream("preflight")
     def preflight(self) -> None:

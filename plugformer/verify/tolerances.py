@@ -23,6 +23,9 @@ FIRST_BATCH = {"float32": 1e-3, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 """Before a run, of one query's output or of a whole gradient. A false alarm would slow or stop the run, so these are
 wider than `KERNEL`: several times each precision's rounding, and still far less than the error from a wrong mask."""
 
+COMPILED = {name: max(LAW[name], tolerance) for name, tolerance in FIRST_BATCH.items()}
+"""Before a run, of a compiled model's loss, and of all its gradients taken as one vector."""
+
 SUM_STRICTNESS = 5
 """Rounding cancels in a sum such as a loss, so that gets `FIRST_BATCH` divided by this."""
 

@@ -62,6 +62,7 @@ def ablate(
     workspace, terminal = Workspace.of(config_dirs, plugins, config_name), Terminal(quiet)
     with isolated():
         plan = Planner(overrides, workspace).plan()
+        plan.settings.refuse_unfit([cell.demand for cell in plan.cells])
         with nullcontext() if dry_run else sweep_lock(plan.folder, terminal.note):
             _refuse_folder_of_train(plan.folder)
             expected = plan.pruned_by_carried_lr()
@@ -162,6 +163,8 @@ def _plan_notes(plan: Plan) -> list[str]:
     if any(flops):
         timed = ", apart from the runs under train.seconds" if None in flops else ""
         lines.append(f"Training takes {sum(filter(None, flops)):.3g} FLOPs in all{timed}.")
+    if plan.compile_note is not None:
+        lines.append(plan.compile_note)
     to_run = len(_unfinished(plan))
     lines.append(f"{to_run:,} to run and {len(plan.cells) - to_run:,} already finished, in {plan.folder}")
     return lines

@@ -23,6 +23,7 @@ from plugformer.sweeps.running.numbering import (
     numbered_runs,
 )
 from plugformer.sweeps.running.settings import LaunchSettings, has_sweeper_plugin
+from plugformer.training.compile_rule import Runs, decide
 from plugformer.training.devices.parallel import refuse_idle_parallel
 from plugformer.training.folder.resuming import nearest_record, pinned_note
 from plugformer.workflows.search import run_search
@@ -57,12 +58,16 @@ def _run_grid(overrides: Sequence[str], workspace: Workspace, terminal: Terminal
     refuse_varying_out(workspace, jobs)
     folders = assign_folders(jobs, folder)
     likes = _records_to_follow(jobs, folders, terminal) if first.run.resume else [None] * len(jobs)
-    checked = _check_jobs(grid, folders, likes, settings, terminal)
+    checked, compiles = _check_jobs(grid, folders, likes, settings, terminal)
 
     with multirun_lock(folder, first.run, settings, terminal.note):
         clear_if_overwriting(folder, [job.run for job in checked])
         cells = [
-            replace(job.cell(" ".join([f"#{path.name}", *varying]), [*grid.fixed, *varying], path), like=like)
+            replace(
+                job.cell(" ".join([f"#{path.name}", *varying]), [*grid.fixed, *varying], path),
+                like=like,
+                auto_compiles=compiles,
+            )
             for job, varying, path, like in zip(checked, grid.arms, assign_folders(jobs, folder), likes, strict=True)
         ]
         begun = len({cell.folder for cell in cells} & set(numbered_runs(folder)))
@@ -88,9 +93,10 @@ def _records_to_follow(jobs: Sequence[Sequence[str]], folders: Sequence[Path], t
 
 def _check_jobs(
     grid: Grid, folders: Sequence[Path], likes: Sequence[Tree | None], settings: LaunchSettings, terminal: Terminal
-) -> list[CheckedJob]:
+) -> tuple[list[CheckedJob], bool]:
+    """Also returns what `compile=auto` means for them."""
     preparer = Preparer(settings.workspace, runs_here=settings.workers is not None)
-    checked, with_init, notes = [], [], []
+    checked, planned, with_init, notes = [], [], [], []
     for index, varying in enumerate(grid.arms):
         name = " ".join([f"the job #{index}", *varying])
         with errors_prefixed(f"In {name}: "):
@@ -99,13 +105,15 @@ def _check_jobs(
                 preparer.check(preparer.job(overrides), name)  # pinned settings must not let a new mistake pass
             job = preparer.job(overrides, folders[index], like)
             checked.append(preparer.check(job, name))
+        planned.append(Runs(job, [folders[index]]))
         notes += [checked[-1].warning, *job.notes, job.starting_note]
         if job.blueprint.typed_init:
             with_init.append(job.blueprint)
     refuse_idle_init(*with_init)
     refuse_idle_parallel(job.run for job in checked)
-    terminal.notes(notes)
-    return checked
+    compiling = decide(planned, one_machine=settings.workers is not None)
+    terminal.notes([*notes, compiling.note])
+    return checked, compiling.compiles
 
 
 def _arm_of(overrides: Sequence[str]) -> set[str]:

@@ -6,7 +6,7 @@ launcher itself.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -26,6 +26,7 @@ from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import Resources
 from plugformer.sweeps.running.settings import LaunchSettings, task_overrides
 from plugformer.sweeps.running.worker import Worker
+from plugformer.training.compile_rule import Runs, decide
 from plugformer.training.devices.parallel import refuse_idle_parallel
 from plugformer.workflows.session import Terminal
 
@@ -67,12 +68,13 @@ class Objective:
     def _train(self, number: int, label: str, overrides: list[str], folder: Path) -> None:
         preparer = Preparer(self.worker.workspace)
         try:
-            checked = preparer.check(preparer.job(overrides), f"the trial {label}")
+            checked = preparer.check(job := preparer.job(overrides), f"the trial {label}")
+            compiling = decide([Runs(job, [folder])])  # the other trials are not known
         except Exception as error:
             Cell(label, overrides, folder).record_failure(reason_for(error))
         else:
-            self.terminal.notes([checked.warning])
-            self.worker.run(number, checked.cell(label, overrides, folder))
+            self.terminal.notes([checked.warning, compiling.note])
+            self.worker.run(number, replace(checked.cell(label, overrides, folder), auto_compiles=compiling.compiles))
 
 
 def run_search(overrides: Sequence[str], workspace: Workspace, terminal: Terminal) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from plugformer.registry.errors import CheckpointError, ConfigError
 from plugformer.registry.warning_notes import recording_warnings
 from plugformer.stored.runs import RESULT, RUN, read_record
 from plugformer.training import checks, loop
+from plugformer.training.compile_rule import Runs, decide
 from plugformer.training.devices.launcher import Launcher, refuse_another_job
 from plugformer.training.devices.parallel import Ranks, refuse_idle_parallel
 from plugformer.training.folder.claim import output_folder
@@ -89,7 +90,8 @@ def train(
             refuse_idle_init(job.blueprint)
             refuse_idle_parallel([job.run])
         refuse_wrong_recipe(job)
-        keeper = _ModelKeeper()
+        compiling = decide([Runs(job, [folder])])
+        job, keeper = replace(job, auto_compiles=compiling.compiles), _ModelKeeper()
         if job.ranks.planned:
             _refuse_unstartable(job, callbacks)
             training = partial(_launch, workspace, job, folder, warned)
@@ -101,7 +103,7 @@ def train(
         if not job.ranks.leads:
             result = training(None)
             return Run(folder, read_record(folder / RESULT) or result, keeper.model)
-        terminal.notes([*job.notes, job.starting_note])
+        terminal.notes([*job.notes, job.starting_note, compiling.note])
         with _progress_bar(job, terminal) as update_bar:
             result = training(update_bar)
         _print_result(job, result, terminal)
@@ -120,7 +122,7 @@ def _refuse_unstartable(job: Job, callbacks: Sequence[Callback]) -> None:
 
 def _launch(workspace: Workspace, job: Job, folder: Path, warned: Sequence[str], watch: loop.Watcher | None) -> Tree:
     threads = job.run.threads or max(1, torch.get_num_threads() // job.ranks.size)
-    rank = _RankOfRun(workspace, job.config.overrides, job.run.out, folder, job.fingerprint)
+    rank = _RankOfRun(workspace, job.config.overrides, job.run.out, folder, job.fingerprint, job.auto_compiles)
     Launcher(job, folder, threads, watch=watch, warned=warned).run(rank.train)
     result = read_record(folder / RESULT)
     assert result is not None
@@ -137,12 +139,14 @@ class _RankOfRun:
     """As the launcher resolved it, since it may name the time."""
     folder: Path
     fingerprint: str
+    auto_compiles: bool
     launch_id: str = field(default_factory=lambda: uuid4().hex)
 
     def train(self, watch: loop.Watcher) -> None:
         with recording_warnings() as warned:
             config = self.workspace.configure(self.overrides).using(out=self.out)
             job = job_in_folder(resuming_launch(config, self.folder, self.launch_id), self.folder)
+            job = replace(job, auto_compiles=self.auto_compiles)
             refuse_another_job(job, self.fingerprint)
             checks.refuse_leaks(job, "trained")
         loop.train(job, self.folder, watch, partial(mark_launch, self.folder, self.launch_id), warned=warned)

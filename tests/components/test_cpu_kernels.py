@@ -63,6 +63,23 @@ def test_the_gradients_of_a_matmul(each_processor, outputs, order):
 
 
 @needs_onednn
+@pytest.mark.slow
+@pytest.mark.parametrize("outputs", [7, 53])
+def test_a_compiled_matmul_keeps_onednn_in_both_passes(monkeypatch, outputs):
+    torch.compiler.reset()
+    monkeypatch.setattr(matmul, "RULE", matmul.for_amd)
+    monkeypatch.setattr(matmul, "LARGE_WEIGHT", 1)
+    calls, onednn = [], matmul.onednn
+    monkeypatch.setattr(matmul, "onednn", lambda *tensors: calls.append(tensors) or onednn(*tensors))
+    ours = torch.compile(lambda *t: matmul.linear(*t).tanh_(), fullgraph=True, backend="aot_eager")
+    inputs = torch.randn(3, 5, 24), torch.randn(outputs, 24), torch.randn(outputs)
+    assert_same_function(ours, lambda *t: F.linear(*t).tanh(), *inputs)
+    assert len(calls) == 3
+    exported = torch.export.export(plugformer.Linear(24, outputs), inputs[:1])
+    assert "onednn" not in str(exported.graph)
+
+
+@needs_onednn
 @torch.no_grad()
 def test_a_matmul_sees_a_weight_that_changed_behind_its_back(each_processor):
     layer, x = plugformer.Linear(24, 32), torch.randn(50, 24)

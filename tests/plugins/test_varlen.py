@@ -15,9 +15,8 @@ from plugformer.components.kernels.tiling import bounds_from_shape
 from plugformer.components.modes import moved
 from plugformer.components.patterns import Local
 from plugformer.plugins.flash import varlen
-from plugformer.training.compiling import compiled
+from plugformer.training.compiling import CompiledModel
 from plugformer.training.devices.activation_checkpointing import recompute_layers
-from plugformer.training.devices.parallel import ALONE
 from plugformer.training.trainer import Trainer
 from support import assert_close, gradients_of, small, tokens
 from support.attention import attend, backend, request
@@ -290,7 +289,7 @@ def test_one_compiled_graph_serves_any_number_of_documents(padded, checkpointed,
     model, plain = (small(*overrides, f"backend={name}").to(CUDA) for name in ("auto", "reference"))
     if checkpointed:
         recompute_layers(model)
-    forward = compiled(model, ALONE, checkpointed)
+    forward = CompiledModel(model, "documents", fullgraph=not checkpointed)
     given = [tokens(2, 12).to(CUDA), *([moved(MASK.bool(), CUDA)] if padded else [])]
     for step, size in enumerate((5, 3, 12, 1, 2)):
         documents = moved((torch.arange(12) // size).repeat(2, 1), CUDA)
@@ -306,7 +305,7 @@ def test_one_compiled_graph_serves_any_number_of_documents(padded, checkpointed,
 def test_a_second_graph_serves_padded_batches_of_any_length(traced_only):
     overrides = "architecture=encoder_only", "layers.1.pattern=local", "layers.1.pattern.window=8"
     model, plain = (small(*overrides, f"backend={name}").to(CUDA) for name in ("auto", "reference"))
-    forward = compiled(model, ALONE, False)
+    forward = CompiledModel(model, "lengths")
     for step, length in enumerate((12, 11, 5, 20)):
         mask = torch.arange(length) < torch.tensor([[length], [3]])
         given = tokens(2, length).to(CUDA), moved(mask, CUDA)

@@ -32,6 +32,7 @@ from plugformer.sweeps.groups import Group, group_arms
 from plugformer.sweeps.manifest import Arm, Run, Sweep
 from plugformer.sweeps.running.cells import Cell, Preparer, errors_prefixed
 from plugformer.sweeps.running.settings import LaunchSettings, has_sweeper_plugin
+from plugformer.training.compile_rule import Decision, Runs, decide
 from plugformer.training.devices.parallel import refuse_idle_parallel
 from plugformer.training.job import Job
 from plugformer.training.setup.budgets import planned_flops
@@ -56,6 +57,7 @@ class Plan:
     flops: dict[Path, float | None]
     """What each cell will spend on training, by its folder; None under `train.seconds`."""
     carries_lr: bool
+    compile_note: str | None
     waiting: frozenset[Path] = frozenset()
     """The folders of the cells that cannot run yet, for want of a learning rate to carry."""
 
@@ -137,19 +139,30 @@ class Planner:
                     self._drop_idle_init(draft)
                     self._drop_idle_parallel(draft)
                     self._add_cells(draft)
-        arms = [draft.arm for draft in drafts]
+        arms, compiling = [draft.arm for draft in drafts], self._decide_compiling(drafts)
+        cells = [cell for cells in self.cells_by_seed.values() for cell in cells.values()]
         command = ["plugformer", "ablate", *self.workspace.flags, *self.overrides]
         return Plan(
             sweep=Sweep(arms=arms, command=command, metric=self.spec.metric, notes=self.notes),
             groups=groups,
-            cells=[cell for cells in self.cells_by_seed.values() for cell in cells.values()],
+            cells=[replace(cell, auto_compiles=compiling.compiles) for cell in cells],
             folder=self.folder,
             settings=self.settings,
             overwrite=self.first.run.overwrite,
             arm_notes=list(dict.fromkeys(note for arm in arms for note in arm.notes)),
             flops=self.flops,
             carries_lr=self.spec.carry_lr,
+            compile_note=compiling.note,
         )
+
+    def _decide_compiling(self, drafts: list[_Draft]) -> Decision:
+        """Under `carry_lr`, a larger size runs each seed at one rate only."""
+        smallest = smallest_rungs([draft.arm for draft in drafts]) if self.spec.carry_lr else range(len(drafts))
+        planned = []
+        for index, draft in enumerate(drafts):
+            folders = [self.folder / run.folder for run in draft.arm.runs]
+            planned.append(Runs(draft.job, folders, len(folders if index == smallest[index] else self.seeds)))
+        return decide(planned, one_machine=self.settings.workers is not None)
 
     def _seeds(self) -> list[int]:
         run = self.first.run

@@ -41,6 +41,8 @@ class Cell:
     """Whether the causality probe crashed. A model with a plugin's part must then pass it before it trains."""
     like: Tree | None = None
     """If an earlier release began its sweep: the record of the run whose pinned settings it takes."""
+    auto_compiles: bool = False
+    """What `compile=auto` means for its sweep."""
 
     def folder_lock(self) -> FileLock:
         """Held while it runs, so that a restarted sweep waits for any worker that outlived the last one."""

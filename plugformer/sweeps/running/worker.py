@@ -84,7 +84,7 @@ class Worker:
             config = self.workspace.configure(cell.overrides).using(**self.keys)
             config = resuming_launch(config, cell.folder, self.launch_id)
             job = job_in_folder(config, cell.folder) if cell.like is None else job_like(config, cell.like)
-        return replace(job, runs_at_once=share.runs_at_once), warned
+        return replace(job, runs_at_once=share.runs_at_once, auto_compiles=cell.auto_compiles), warned
 
     def _posting(self, index: int, job: Job) -> Watcher:
         posted_at = time.monotonic()

@@ -12,6 +12,7 @@ from plugformer.composition.spec import Tree
 from plugformer.identity.code import RESULTS_VERSION
 from plugformer.identity.plugins import plugins_used
 from plugformer.stored.formats import FORMAT
+from plugformer.training.compiling import CompiledModel
 from plugformer.training.diagnostics import QUANTITIES
 from plugformer.training.folder.state import History
 from plugformer.training.job import Job
@@ -34,6 +35,7 @@ def describe(job: Job) -> Tree:
         "runs_at_once": job.runs_at_once,
         "crowded": _crowded(job),
         "ranks": job.ranks.size,
+        "compiles": job.compiles,
         "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
         "plugins": plugins_used(job.choices, job.config.registry),
         "results_version": RESULTS_VERSION,
@@ -76,6 +78,7 @@ def measurements(trainer: Trainer, history: History) -> Tree:
         "peak_memory_bytes": peak or None,
         **({"peak_reserved_bytes": torch.cuda.max_memory_reserved()} if trainer.job.hardware.cuda else {}),
         "kernels": trainer.kernels,
+        "compiled": isinstance(trainer.compiled, CompiledModel) and not trainer.compiled.ran_eagerly,
         **({"fast_paths": trainer.fast_paths} if trainer.fast_paths else {}),
     }
 
