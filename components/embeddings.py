@@ -1,13 +1,14 @@
 """Input embeddings: from token ids or pixels to [batch, length, dim] vectors."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from plugformer.components.modes import on_host, readable
+from plugformer.components.staging import check_on_host
 from plugformer.components.weights import Linear, Table, embedding_matrix
 from plugformer.registry.contracts.parts import Embedding, ImageFormat
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -126,15 +127,19 @@ def _look_up(embedding: Table, ids: Tensor, what: str, key: str) -> Tensor:
             f"not {list(ids.shape)} of {ids.dtype}."
         )
     # Where the ids cannot be read here, as under torch.compile, PyTorch's own bounds check is the only one.
-    if readable(known := on_host(ids)) and (rows := _num_embeddings(embedding)) is not None:
-        lowest, highest = torch.stack(known.aminmax()).tolist()
-        if lowest < 0 or highest >= rows:
-            raise InputError(
-                f"{what} id {lowest if lowest < 0 else highest} is out of range for {key}={rows}. "
-                f"Use ids from 0 to {rows - 1}, or raise {key}."
-            )
+    if not torch.compiler.is_compiling() and (rows := _num_embeddings(embedding)) is not None:
+        check_on_host((key, rows), ids, partial(_check_range, rows, what, key))
     vectors: Tensor = embedding(ids)
     return vectors
+
+
+def _check_range(rows: int, what: str, key: str, ids: Tensor) -> None:
+    lowest, highest = torch.stack(ids.aminmax()).tolist()
+    if lowest < 0 or highest >= rows:
+        raise InputError(
+            f"{what} id {lowest if lowest < 0 else highest} is out of range for {key}={rows}. "
+            f"Use ids from 0 to {rows - 1}, or raise {key}."
+        )
 
 
 def _num_embeddings(embedding: nn.Module) -> int | None:

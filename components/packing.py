@@ -7,14 +7,25 @@ would wait for it, so they are known only where the host has the mask and the do
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plugformer.components.modes import known_to_host, on_host, sent
+from plugformer.components.staging import Staging, staging_of
 from plugformer.components.torch_internals import dynamic_int, with_dynamic_length
 from plugformer.registry.contracts.sight import Sequences
 
 NOTE = "plugformer_sequences"
 """The attribute by which a tensor carries its batch's sequences into a compiled graph."""
+SHORTEST_MEAN, FEW_SEQUENCES = 16, 512
+"""FlashAttention's backward pass takes float32 room for 128 more queries with each sequence. So unless sequences are
+few, they must have this many tokens on average, which keeps that room within 9 times the queries."""
+SPARE_SEQUENCES = 16
+"""A CUDA graph has room for twice the sequences of its first batch, and so many more."""
+
+
+def most_sequences(tokens: int) -> int:
+    return max(FEW_SEQUENCES, tokens // SHORTEST_MEAN)
 
 
 def sequences_of(mask: Tensor | None, documents: Tensor | None, x: Tensor) -> Sequences | None:
@@ -22,6 +33,8 @@ def sequences_of(mask: Tensor | None, documents: Tensor | None, x: Tensor) -> Se
     given = [tensor for tensor in (mask, documents) if tensor is not None]
     if not x.is_cuda or not given or not all(isinstance(tensor, Tensor) for tensor in given):
         return None
+    if (staging := staging_of(*given)) is not None:
+        return _staged(staging, mask, documents, x.shape[:2], x.device)
     if all(known_to_host(tensor) for tensor in given):
         return find_sequences(mask, documents, x.shape[:2], x.device)
     return _noted(given, x)
@@ -46,13 +59,52 @@ def find_sequences(
     return Sequences(sent(edges, device), int(edges.diff().max())) if len(edges) > 1 else None
 
 
+class FixedSequences:
+    """Sequences at one address and of one number and bound, as a CUDA graph needs. The first batch sets the room."""
+
+    def __init__(self, shape: Sequence[int], device: torch.device) -> None:
+        self.shape, self.device = shape, device
+        self.begun = False
+        self.sequences: Sequences | None = None
+
+    def __call__(self, mask: Tensor | None, documents: Tensor | None) -> bool:
+        """Whether a batch, which is on the host, fits. If so, `sequences` now holds its edges."""
+        found = find_sequences(mask, documents, self.shape, torch.device("cpu"))
+        if not self.begun:
+            self.begun, self.sequences = True, None if found is None else self._room_for(found)
+        if self.sequences is None:  # the step works from the mask and the ids alone
+            return True
+        edges = self.sequences.edges
+        if found is None or len(found.edges) > len(edges) or found.longest > self.sequences.longest:
+            return False
+        padded = F.pad(found.edges, (0, len(edges) - len(found.edges)), value=int(found.edges[-1]))
+        edges.copy_(padded.pin_memory(), non_blocking=True)
+        return True
+
+    def _room_for(self, first: Sequences) -> Sequences:
+        (rows, length), count = self.shape, len(first.edges) - 1
+        room = max(count, min(2 * count + SPARE_SEQUENCES, most_sequences(rows * length)))
+        return Sequences(torch.empty(room + 1, dtype=torch.int32, device=self.device), min(length, 2 * first.longest))
+
+
+def _staged(
+    staging: Staging, mask: Tensor | None, documents: Tensor | None, shape: Sequence[int], device: torch.device
+) -> Sequences | None:
+    return staging.for_each_batch(("sequences", shape), (mask, documents), FixedSequences(shape, device)).sequences
+
+
 def with_sequences_noted(mask: Tensor | None, documents: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     """The same tensors for a compiled model, which cannot read them. One graph serves any number of documents."""
     given = [tensor for tensor in (mask, documents) if tensor is not None]
-    usable = all(isinstance(t, Tensor) and t.is_cuda and t.ndim == 2 and known_to_host(t) for t in given)
+    usable = all(isinstance(t, Tensor) and t.is_cuda and t.ndim == 2 for t in given)
     if not usable or len({tensor.shape for tensor in given}) != 1:
         return mask, documents
-    if (found := find_sequences(mask, documents, given[0].shape, given[0].device)) is None:
+    found, shape, device = None, given[0].shape, given[0].device
+    if (staging := staging_of(*given)) is not None:
+        found = _staged(staging, mask, documents, shape, device)
+    elif all(map(known_to_host, given)):
+        found = find_sequences(mask, documents, shape, device)
+    if found is None:
         return mask, documents
     # The compiler would make a graph apart for a length of 1.
     sequences = Sequences(with_dynamic_length(found.edges), dynamic_int(max(2, found.longest)))

@@ -1,5 +1,6 @@
 """What some modules held at one moment, for work that is done again later: a replayed step, or a recomputed tile."""
 
+from collections.abc import Collection, Sequence
 from itertools import chain
 from operator import is_not
 from typing import Any
@@ -9,21 +10,28 @@ from torch import Tensor, nn
 from plugformer.components.torch_internals import registries
 
 
-class Snapshot:
+class Contents:
+    """What some containers hold, by identity. A dictionary is given as its `values()`."""
+
+    def __init__(self, holders: Sequence[Collection[Any]]) -> None:
+        self.holders, self.sizes = holders, list(map(len, holders))
+        self.views = [held for held in holders if held]
+        self.values = list(chain.from_iterable(self.views))
+
+    def changed(self) -> bool:
+        """It runs before each replayed step, so its loops are all in C."""
+        resized = list(map(len, self.holders)) != self.sizes
+        return resized or any(map(is_not, chain.from_iterable(self.views), self.values))
+
+
+class Snapshot(Contents):
     """It refers to their tensors, children, hooks and attributes, and copies no numbers."""
 
     def __init__(self, *roots: nn.Module | None) -> None:
         modules = [module for root in roots if root is not None for module in root.modules()]
         self.live = [held for module in modules for held in (vars(module), *registries(module))]
         self.kept = [dict(held) for held in self.live]
-        self.sizes = list(map(len, self.live))
-        self.views = [held.values() for held in self.live if held]
-        self.values = list(chain.from_iterable(self.views))
-
-    def changed(self) -> bool:
-        """It runs before each replayed step, so its loops are all in C."""
-        resized = list(map(len, self.live)) != self.sizes
-        return resized or any(map(is_not, chain.from_iterable(self.views), self.values))
+        super().__init__([held.values() for held in self.live])
 
     def __enter__(self) -> None:
         """The modules as they were. `functional_call` has taken its tensors away again before the backward pass."""

@@ -55,6 +55,7 @@ class Linear(nn.Linear):
 class GroupedLinear(nn.Module):
     """One `Linear` for each of `groups` experts, held as one [groups, outputs, inputs] weight."""
 
+    graph_safe_in_training = True
     init_gain = 1.0
     std: float | None = None
 

@@ -85,6 +85,8 @@ def _normalized(x: Tensor) -> Tensor:
 class Experts(nn.Module):
     """One MLP for each expert. They share the activation, and so any weights that it has."""
 
+    graph_safe_in_training = True
+
     def __init__(
         self, count: int, dim: int, hidden: int, activation: Factory, gated: bool, bias: bool, dropout: float
     ) -> None:
@@ -116,6 +118,7 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
     a bias that changes which experts are chosen but not their weights (DeepSeek-V3).
     """
 
+    graph_safe_in_training = True
     alternatives = ("ratio", "hidden")
     carries = ("ratio",)
     width_options = ("hidden", "shared_hidden")

@@ -22,10 +22,16 @@ STABLE_STEPS = 6
 
 
 def replayable(model: Network) -> bool:
+    return replay_obstacle(model, training=False) is None
+
+
+def replay_obstacle(model: Network, training: bool) -> str | None:
     """A replay skips all Python, hooks included, so every part but PyTorch's own must claim `graph_safe = True`."""
-    parts = [*model.modules(), *(wiring.backend for stack in model.stacks for wiring in stack.wirings)]
-    safe = all(claim(part, "graph_safe", False) or _is_safe_torch_module(part) for part in parts)
-    return safe and not any(map(hooked_by_user, model.modules()))
+    for part in [*model.modules(), *(wiring.backend for stack in model.stacks for wiring in stack.wirings)]:
+        safe = claim(part, "graph_safe", False) or _is_safe_torch_module(part)
+        if not (claim(part, "graph_safe_in_training", safe) if training else safe):
+            return f"{type(part).__name__} does not set graph_safe = True"
+    return next((f"{path or 'the model'} has a hook" for path, m in model.named_modules() if hooked_by_user(m)), None)
 
 
 def _is_safe_torch_module(part: object) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,7 +14,7 @@ from plugformer.components.torch_internals import clear_cublas_workspaces
 from plugformer.registry.errors import BackendError
 
 Step = Callable[[Tensor], Tensor]
-_lock = threading.Lock()
+_lock = threading.RLock()
 """A process can capture one graph at a time."""
 
 
@@ -45,6 +46,19 @@ class CudaGraph:
         with torch.cuda.device(self.inputs.device):
             self.graph.replay()
         return self.result.clone()
+
+
+@contextmanager
+def waits_refused() -> Iterator[None]:
+    """PyTorch then raises before it would wait for the device. In a capture, the wait itself would spoil the stream."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
-"""Dispatch modes that check a step can be replayed: `TraceGuard` for a CPU tape, `OperatorLog` for a CUDA graph."""
+"""Dispatch modes that check a step can be replayed: `TraceGuard` for a CPU tape, and logs for a CUDA graph."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from plugformer.components.torch_internals import DispatchMode
 
@@ -59,14 +60,19 @@ class OperatorLog(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
-        self.capturable &= not (reads_values(func, args) or self._needs_host(func, args, out))
-        self.entries.append((func, self._described(args), self._described([*(kwargs or {}).items()])))
+        self._note(func, args, kwargs or {}, out)
         for result in out if isinstance(out, tuple | list) else [out]:
             if isinstance(result, Tensor) and result.device == self.device:
                 self.made.setdefault(id(result), (len(self.made), result))
         return out
 
+    def _note(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> None:
+        self.capturable &= not self._needs_host(func, args, out)
+        self.entries.append((func, self._described(args), self._described([*kwargs.items()])))
+
     def _needs_host(self, func: Any, args: Sequence[Any], out: Any) -> bool:
+        if reads_values(func, args):
+            return True
         if func.overloadpacket in COPIES:
             return len({each.device for each in (*args, out) if isinstance(each, Tensor)}) > 1
         if func.overloadpacket in (aten.index_put, aten.index_put_):
@@ -84,4 +90,50 @@ class OperatorLog(DispatchMode):
         if value.device != self.device:  # a number on the host is fixed in the graph, and more cannot be copied there
             self.capturable &= value.numel() <= 1
             return value.tolist() if value.numel() <= 1 else None
-        return value.data_ptr(), value.shape, value.stride(), value.dtype
+        return self._on_device(value)
+
+    def _on_device(self, tensor: Tensor) -> object:
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class TrainingLog(OperatorLog):
+    """The same for forward and backward passes, whose activations are too large to hold on to.
+
+    A tensor on the device is known only by its shape and type. Of compiled code it sees what is not fused.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.first_on_host: str | None = None
+        """The operator that made it not `capturable`."""
+        self.read = WeakIdKeyDictionary()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or a compiled model would run uncompiled under it
+
+    def outside_tensors(self) -> list[Tensor]:
+        """Once the passes are over and their gradients freed: those that they read, and that outlive them."""
+        return list(self.read.keys())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if hasattr(func, "overloadpacket"):  # which a higher-order operator lacks
+            # Outside a capture, fused attention keeps its seed on the host, where it differs from call to call.
+            if func is aten.detach.default or "attention" in func.name():
+                args = [arg for arg in args if not (isinstance(arg, Tensor) and arg.is_cpu)]
+            self._note(func, args, kwargs or {}, out)
+            if not self.capturable:
+                self.first_on_host = self.first_on_host or func.name()
+        return out
+
+    def _needs_host(self, func: Any, args: Sequence[Any], out: Any) -> bool:
+        """A number that the host has may be read, since its value is logged."""
+        reads_host = func is aten._local_scalar_dense.default and args[0].is_cpu
+        return not reads_host and super()._needs_host(func, args, out)
+
+    def _on_device(self, tensor: Tensor) -> object:
+        self.read[tensor] = None
+        return tensor.shape, tensor.dtype

@@ -37,6 +37,7 @@ class Chat(TextExampleTask):
     """
 
     metric_names = {"val_loss": "lower", "perplexity": "lower"}
+    graph_safe = prefetch_safe = True
     file_data = "jsonl"
     takes_mixtures = True
     comparable_options = ("replacement",)

@@ -21,6 +21,7 @@ class Classification(TextExampleTask):
     `minus_one` says that -1 is a class.
     """
 
+    graph_safe = prefetch_safe = True
     comparable_options = ("minus_one",)
     metric_names = {"accuracy": "higher", "val_loss": "lower"}
     fields: ClassVar[tuple[str, ...]] = ("text",)

@@ -37,6 +37,7 @@ class ImageClassification(ExampleTask):
     With `hash_images`, the images' bytes stand in for the fingerprint of a data source that has none.
     """
 
+    graph_safe = prefetch_safe = True
     file_data = "images"
     comparable_options = ("shift", "flip", "hash_images")
     metric_names = {"accuracy": "higher", "val_loss": "lower"}

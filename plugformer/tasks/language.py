@@ -151,6 +151,7 @@ class LanguageModelling(TextTask):
     """
 
     metric_names = {"val_loss": "lower", "bits_per_byte": "lower", "perplexity": "lower"}
+    graph_safe = prefetch_safe = True
     overlap = 1  # the last target of a window is the first input of the next
 
     def __init__(
@@ -246,6 +247,7 @@ class MaskedModelling(TextTask):
     """
 
     metric_names = {"val_loss": "lower", "accuracy": "higher"}
+    graph_safe = prefetch_safe = True
     adds_bos = False  # each window gets the tokenizer's special tokens instead
 
     def __init__(self, data: Data, tokenizer: Tokenizer, length: int, *, rate: Share = 0.15, **text: Any) -> None:

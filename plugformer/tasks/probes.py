@@ -72,6 +72,7 @@ class Probe(Task):
 class Copy(Probe):
     """Synthetic copying: repeat a random string of `symbols`, which fills half the row, after a blank."""
 
+    graph_safe = prefetch_safe = True
     name = "copy"
 
     def __init__(self, length: int, *, symbols: Count = 20, examples: Count = 500) -> None:
@@ -92,6 +93,7 @@ class Recall(Probe):
     place among blanks, and the model must answer with its value. Keys and values each come from `symbols` tokens.
     """
 
+    graph_safe = prefetch_safe = True
     name = "recall"
 
     def __init__(self, length: int, *, pairs: Count = 8, symbols: Count = 32, examples: Count = 500) -> None:
@@ -119,6 +121,7 @@ class Parity(Probe):
     Chance accuracy is 0.5.
     """
 
+    graph_safe = prefetch_safe = True
     name = "parity"
 
     def __init__(self, length: int, *, examples: Count = 500) -> None:

@@ -47,18 +47,25 @@ class Counters:
         Shapes are declared, so the ranks agree even where one has counted nothing.
         """
         if self.sums and skipped:
-            self.sums = {owner: self._zeros(owner) for owner in self.sums}
+            for total in self.totals():
+                total.zero_()
             return
-        totals = [total for sums in self.sums.values() for total in sums.values()]
+        totals = self.totals()
         if totals and ranks.size > 1:
             joined = ranks.sum(torch.cat([total.flatten() for total in totals]))
             for total, summed in zip(totals, joined.split([total.numel() for total in totals]), strict=True):
                 total.copy_(summed.view_as(total))
         for owner, sums in self.sums.items():
-            reported = None if owner in self.frozen else owner.after_update(sums)
+            copies = {name: total.clone() for name, total in sums.items()}
+            reported = None if owner in self.frozen else owner.after_update(copies)
             if isinstance(reported, Mapping):
                 self.reported |= {f"{self.paths[owner]}/{name}": value for name, value in reported.items()}
-            self.sums[owner] = self._zeros(owner)
+        for total in totals:
+            total.zero_()
+
+    def totals(self) -> list[Tensor]:
+        """They stay where they are, since a CUDA graph may add to them."""
+        return [total for sums in self.sums.values() for total in sums.values()]
 
     def logged_values(self) -> dict[str, float]:
         return {name: float(value) for name, value in self.reported.items()}

@@ -6,7 +6,7 @@ The check leaves no trace in the model or in any random generator.
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -21,6 +21,7 @@ from plugformer.components.generation.steps import Steps
 from plugformer.components.inputs import token_ids
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.output import Output
+from plugformer.components.staging import Staging
 from plugformer.registry.contracts.training import Batch
 from plugformer.registry.errors import BackendError, PluginWarning
 from plugformer.training.devices.hardware import Hardware
@@ -38,9 +39,12 @@ SHORT = 128
 REPORT = "`plugformer check device=cuda` prints a report to paste into a bug."
 
 
-def check_kernels(model: Model, job: Job, batch: Batch | None, takes_targets: bool) -> dict[str, str]:
+def check_kernels(
+    model: Model, job: Job, batch: Batch | None, takes_targets: bool, staged: bool = False
+) -> dict[str, str]:
     """Returns `PASSED`, or why it stepped aside, for each fast path. `batch` is the first of training, if any.
 
+    With `staged`, that batch is read as a CUDA graph reads it, where attention kernels also meet empty sequences.
     The switches stay as they are left here, on every rank alike, until `Hardware.in_force` ends.
     """
     off_already = fast_paths.turned_off()
@@ -48,7 +52,7 @@ def check_kernels(model: Model, job: Job, batch: Batch | None, takes_targets: bo
         before = fast_paths.turned_off()
         check = _Check(model, job.hardware, job.compiles)
         with check.in_force():
-            _check_run(check, job, batch, takes_targets)
+            _check_run(check, job, batch, takes_targets, staged)
         fast_paths.turn_off(off := job.ranks.merge(fast_paths.turned_off()))
         if off.keys() == before.keys():
             break
@@ -57,7 +61,11 @@ def check_kernels(model: Model, job: Job, batch: Batch | None, takes_targets: bo
         reasons = " ".join(f"[{path}] {reason}" for path, reason in off.items())
         message = f"This run does without {' and '.join(off)}, after a check against the plain formula. {reasons}"
         warnings.warn(f"{message} Its results are not affected, but it may be slower. {REPORT}", PluginWarning, 2)
-    return dict.fromkeys(sorted(check.passed), PASSED) | {path: f"stepped aside. {why}" for path, why in off.items()}
+    return dict.fromkeys(sorted(check.passed), PASSED) | {path: stepped_aside(why) for path, why in off.items()}
+
+
+def stepped_aside(why: str) -> str:
+    return f"stepped aside. {why}"
 
 
 def check_spare_model(model: Model, tokens: Tensor, hardware: Hardware) -> None:
@@ -129,12 +137,14 @@ class _Forward:
         raise _Called
 
 
-def _check_run(check: _Check, job: Job, batch: Batch | None, takes_targets: bool) -> None:
+def _check_run(check: _Check, job: Job, batch: Batch | None, takes_targets: bool, staged: bool) -> None:
     trains, model, entry = batch is not None, check.model, job.config.registry["task"].find(job.run.task.name)
     for each in _batches(job, batch):
         forward = _Forward(partial(check.run, trains), takes_targets, model.scores_targets)
-        with suppress(_Called), torch.set_grad_enabled(trains):  # the task then calls the model as it does in training
-            copy.copy(job.task).loss(forward, job.hardware.move(each))  # a task may count its calls
+        on_device = _staged(each, job.hardware) if staged and each is batch else nullcontext(job.hardware.move(each))
+        # With gradients, the task calls the model as it does in training.
+        with suppress(_Called), torch.set_grad_enabled(trains), on_device as moved:
+            copy.copy(job.task).loss(forward, moved)  # a task may count its calls
         arguments = forward.arguments
         if "inputs" not in arguments or token_ids(arguments["inputs"]) is None:
             continue
@@ -151,6 +161,12 @@ def _check_run(check: _Check, job: Job, batch: Batch | None, takes_targets: bool
     decodes = job.harness is not None or entry.cls.decodes
     if decodes and model.causal and model.head.predicts_tokens and not job.ranks.sharded:
         _if_it_can(check.decode)
+
+
+def _staged(batch: Batch, hardware: Hardware) -> AbstractContextManager[Batch]:
+    staging = Staging(batch, hardware.device)
+    staging.load(batch)
+    return staging.in_use()
 
 
 def _batches(job: Job, first: Batch | None) -> Iterator[Batch]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,12 +22,15 @@ from plugformer.training.devices.memory import Footprint
 from plugformer.training.devices.sharding import accumulating, replicate, whole
 from plugformer.training.diagnostics import Diagnostics
 from plugformer.training.divergence import Diverged, Divergence, finite, trace
+from plugformer.training.graphs.recording import Passes
+from plugformer.training.graphs.step_graphs import StepGraphs
 from plugformer.training.job import Job
 from plugformer.training.kernel_check import check_kernels
 from plugformer.training.optimisation.optimisation import Optimisation
 from plugformer.training.optimisation.parameters import check_coverage
 from plugformer.training.optimisation.schedules import lr_factors, with_steps
-from plugformer.training.setup.budgets import budget_in_tokens, draw_batch, steps_at_pace
+from plugformer.training.prefetching import Batches
+from plugformer.training.setup.budgets import budget_in_tokens, steps_at_pace
 
 CURVE_POINTS, LONGEST_STRETCH = 100, 50
 """A run's log gets about so many lines, and at least one for so many steps."""
@@ -77,7 +81,9 @@ class Trainer:
         """The gradient norm of the latest step, before clipping."""
         self.diagnosis: dict[str, float] = {}
         """What `train.diagnostics` found at the latest step that is logged."""
-        self.trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.trainable = self.optimisation.trainable
+        self.batches = Batches(job)
+        self.graphs = StepGraphs(job, self.model, self.optimisation, self.counters)
         self.kernels: list[str] = []
         """The attention kernels that the first step ran."""
         self.tokens = 0
@@ -96,10 +102,12 @@ class Trainer:
     def preflight(self) -> None:
         """Compare the fast paths with the plain ones, on what this rank's first pass will read."""
         batch = self._first_micro_batch(self._batch(0)) if self.job.run.train.steps else None
-        self.fast_paths = check_kernels(self.model, self.job, batch, self.call.takes_targets)
+        staged = batch is not None and self.graphs.will_stage(batch)
+        self.fast_paths = check_kernels(self.model, self.job, batch, self.call.takes_targets, staged)
 
     def restart(self) -> None:
         """Go back to before the first step, without a second model on the device."""
+        self.graphs.release()
         restore_first_weights(self.model, self.job)
         self.optimisation.reset(self.optimisation.stacked_matrices)
         self.tokens = 0
@@ -115,19 +123,27 @@ class Trainer:
         diagnose = run.train.diagnostics and is_logged(step + 1, optimisation.total_steps)
         try:
             diagnostics = Diagnostics(self.model, self.job, self._first_micro_batch(batch)) if diagnose else None
-            mean = self.backward(batch, step, footprint)
+            if self.checks_each_step:
+                self.graphs.release()
+                mean = self.backward(batch, step, footprint)
+            else:
+                mean = self.graphs.backward(self._passes(batch, step, footprint))
         except torch.OutOfMemoryError:
             raise ConfigError(
                 f"The device ran out of memory at step {step + 1}. Raise train.accumulate, which keeps the batch, "
                 "or set train.activation_checkpointing=true, and add resume=true."
             ) from None
-        self.grad_norm = optimisation.unscale_and_clip(self.trainable)
-        if self.checks_each_step and not self._step_is_finite(mean):
-            raise Diverged(self._trace(batch, step))
+        if self.graphs.updates:
+            self.grad_norm = self.graphs.update(optimisation.lr_factor(step))
+        else:
+            self.grad_norm = optimisation.unscale_and_clip()
+            if self.checks_each_step and not self._step_is_finite(mean):
+                raise Diverged(self._trace(batch, step))
+            if self.job.ranks.size > 1:  # an optimizer's noise must be the same in every copy of the weights
+                self.job.hardware.seed(derive(self.job.data_seed, "update", step))
+            optimisation.update()
         self.tokens = tokens
-        if self.job.ranks.size > 1:  # an optimizer's noise must be the same in every copy of the weights
-            self.job.hardware.seed(derive(self.job.data_seed, "update", step))
-        optimisation.update()
+        self.fast_paths |= self.graphs.outcomes
         self.counters.deliver(self.job.ranks, optimisation.skipped)
         if footprint is not None:
             self._measure(footprint)
@@ -152,38 +168,62 @@ class Trainer:
 
         It leaves the gradients of the mean over all the batch's targets, however the batch is cut up.
         """
-        ranks, accumulate = self.job.ranks, self.job.run.train.accumulate
-        scaler = self.optimisation.scaler
-        if ranks.size * accumulate == 1:
-            loss = self._loss(batch, derive(self.job.data_seed, "dropout", step), footprint)
-            mean = loss.total / _at_least_one(loss.count)
-            scaler.scale(mean if loss.auxiliary is None else mean + loss.auxiliary).backward()
-            return mean.detach()
-        # Targets are counted only as the micro-batches run. So divide by the tokens first, and correct that later.
-        stand_in = max(1, self.job.task.tokens(batch))
-        sums = torch.zeros(2, dtype=torch.float64, device=self.job.hardware.device)
-        first = ranks.rank * accumulate
-        for index in range(first, first + accumulate):
-            with accumulating(self.forward, ranks, last=index == first + accumulate - 1):
-                micro_batch = _micro_batch(batch, index, ranks.size * accumulate)
-                seed = derive(self.job.data_seed, "dropout", step, index)
-                loss = self._loss(micro_batch, seed, footprint if index == first else None)
-                total = loss.total if loss.auxiliary is None else loss.total + loss.count * loss.auxiliary
-                scaler.scale(total / stand_in).backward()
-            sums[0] += loss.total.detach()
-            sums[1] += loss.count
-        total, count = ranks.sum(sums)
-        correction = (stand_in * ranks.size / count.clamp(min=1)).float()  # the ranks' gradients were averaged
-        if gradients := [parameter.grad for parameter in self.trainable if parameter.grad is not None]:
-            multiply_each([each.to_local() if hasattr(each, "to_local") else each for each in gradients], correction)
-        return torch.div(total, count.clamp(min=1)).float()
+        return self._passes(batch, step, footprint).eagerly(self.job.hardware)
+
+    def close(self) -> None:
+        """Free the CUDA graphs' memory, and end the thread that draws batches."""
+        self.graphs.release()
+        self.batches.close()
 
     def weights_are_finite(self) -> bool:
         """One bad gradient spoils them a step before the loss shows it."""
         return bool(whole(torch.nn.utils.get_total_norm([p.detach() for p in self.trainable])).isfinite())
 
     def _batch(self, step: int) -> Batch:
-        return draw_batch(self.job.task, self.job.data_seed, step, self.job.run.train.batch_size)
+        return self.batches(step)
+
+    def _passes(self, batch: Batch, step: int, footprint: Footprint | None) -> Passes:
+        ranks, accumulate, seed = self.job.ranks, self.job.run.train.accumulate, self.job.data_seed
+        if ranks.size * accumulate == 1:
+            return Passes(partial(self._whole_pass, footprint), [batch], [derive(seed, "dropout", step)], 1)
+        indices = range(ranks.rank * accumulate, (ranks.rank + 1) * accumulate)
+        return Passes(
+            partial(self._accumulating_pass, footprint),
+            [_micro_batch(batch, index, ranks.size * accumulate) for index in indices],
+            [derive(seed, "dropout", step, index) for index in indices],
+            max(1, self.job.task.tokens(batch)),
+        )
+
+    def _whole_pass(
+        self, footprint: Footprint | None, index: int, batch: Batch, tokens: int | Tensor, sums: Tensor | None
+    ) -> Tensor:
+        loss = self._loss(batch, footprint)
+        mean = loss.total / _at_least_one(loss.count)
+        self.optimisation.scaler.scale(mean if loss.auxiliary is None else mean + loss.auxiliary).backward()
+        return mean.detach()
+
+    def _accumulating_pass(
+        self, footprint: Footprint | None, index: int, batch: Batch, tokens: int | Tensor, sums: Tensor | None
+    ) -> Tensor:
+        """Returns the sums of the loss and of the targets so far or, after the last micro-batch, the mean loss.
+
+        Targets are counted only as the micro-batches run. So it divides by the `tokens` first, and corrects that later.
+        """
+        ranks, last = self.job.ranks, index == self.job.run.train.accumulate - 1
+        with accumulating(self.forward, ranks, last=last):
+            loss = self._loss(batch, None if index else footprint)
+            total = loss.total if loss.auxiliary is None else loss.total + loss.count * loss.auxiliary
+            self.optimisation.scaler.scale(total / tokens).backward()
+        sums = torch.zeros(2, dtype=torch.float64, device=self.job.hardware.device) if sums is None else sums.clone()
+        sums[0] += loss.total.detach()
+        sums[1] += loss.count
+        if not last:
+            return sums
+        total, count = ranks.sum(sums)
+        correction = (tokens * ranks.size / count.clamp(min=1)).float()  # the ranks' gradients were averaged
+        if gradients := [parameter.grad for parameter in self.trainable if parameter.grad is not None]:
+            multiply_each([each.to_local() if hasattr(each, "to_local") else each for each in gradients], correction)
+        return torch.div(total, count.clamp(min=1)).float()
 
     def _first_micro_batch(self, batch: Batch) -> Batch:
         """What this rank's first forward pass reads of a batch."""
@@ -212,11 +252,10 @@ class Trainer:
         finally:
             self.call = usual
 
-    def _loss(self, batch: Batch, seed: int, footprint: Footprint | None) -> Loss:
-        hardware = self.job.hardware
-        hardware.seed(seed)
-        with hardware.autocast(), nullcontext() if footprint is None else footprint.saved_for_backward():
-            loss = self.job.task.loss(self.call, hardware.move(batch))
+    def _loss(self, batch: Batch, footprint: Footprint | None) -> Loss:
+        """Of a batch on the device."""
+        with self.job.hardware.autocast(), nullcontext() if footprint is None else footprint.saved_for_backward():
+            loss = self.job.task.loss(self.call, batch)
         self.kernels = self.kernels or self.call.kernels
         if self.model.head.has_own_loss() and not self.call.head_gave_loss:
             spec = self.model.spec

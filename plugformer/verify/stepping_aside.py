@@ -69,14 +69,14 @@ class Referee:
         if failure is None:
             self.passed.update(suspects)
             return True
-        reason = f"In {where} in {self.precision}, {_described(failure)}."
+        reason = f"In {where} in {self.precision}, {described(failure)}."
         if suspects := [path for path in suspects if path not in fast_paths.turned_off()]:
             fast_paths.turn_off({suspects[-1]: reason})
             return False
         raise KernelMismatch(reason, kernel) if isinstance(failure, KernelMismatch) else failure
 
 
-def _described(error: Exception) -> str:
+def described(error: BaseException) -> str:
     if isinstance(error, KernelMismatch):
         return error.found
     return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:LONGEST_CAUSE].rstrip('.')}"

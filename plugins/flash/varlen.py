@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 
 from plugformer.components.fast_paths import allowed
+from plugformer.components.packing import most_sequences
 from plugformer.components.torch_internals import transformed
 from plugformer.plugins.flash.cuda_kernels import MAX_BATCH, fitted, flash_width
 from plugformer.registry.contracts.backend import Kernel, Request
 from plugformer.registry.contracts.sight import Sequences, Sight
 
 NAME = "variable-length FlashAttention"
-SHORTEST_MEAN, FEW_SEQUENCES = 16, 512
-"""The backward pass takes float32 room for 128 more queries with each sequence. So unless sequences are few, they must
-have this many tokens on average, which keeps that room within 9 times the queries."""
 
 
 def serves(request: Request) -> bool:
@@ -30,7 +28,7 @@ def serves(request: Request) -> bool:
         return False
     keys = request.sight.keys
     count = request.batch if keys.sequences is None else keys.sequences.edges.shape[0] - 1
-    most = min(MAX_BATCH, max(FEW_SEQUENCES, request.batch * keys.length // SHORTEST_MEAN))
+    most = min(MAX_BATCH, most_sequences(request.batch * keys.length))
     return request.batch > 0 and count <= most and flash_width(request) is not None and allowed(NAME)
 
 

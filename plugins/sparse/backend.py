@@ -18,6 +18,7 @@ from plugformer.components.kernels.tiling import (
     in_sequences,
     strip_height,
 )
+from plugformer.components.staging import keep_for_replays
 from plugformer.components.torch_internals import transformed
 from plugformer.plugins.sparse import flex, flex_support, narrow
 from plugformer.plugins.sparse.arrangement import arrange
@@ -147,6 +148,7 @@ def cached_mask(request: Request, what: str, make: Callable[[], T]) -> T:
     key = (what, id(sight.pattern), sight.causal, *shape)
     _masks[key] = _masks.pop(key) if key in _masks else (sight.pattern, make())
     value: T = _masks[key][1]
+    keep_for_replays(value)
     if len(_masks) > MAX_CACHED_MASKS:
         del _masks[next(iter(_masks))]
     return value

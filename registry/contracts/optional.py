@@ -45,8 +45,9 @@ class Declarations:
     gated: bool = False
     """True for a gated activation, which is called as `forward(gate, value)`."""
     graph_safe: bool = False
-    """A promise that its one-token step reads no tensor's value on the host and keeps no state in Python. Generation
-    replays its steps, as with a CUDA graph, only if every part promises this, and otherwise takes the slower way."""
+    """A promise that it reads no tensor's value on the host, draws no random number there, and keeps no state in
+    Python. Steps of generation, and of training on a GPU, are replayed, as with a CUDA graph, only if every part
+    promises this, and otherwise take the slower way. Set `graph_safe_in_training` too if that differs in training."""
 
     @classmethod
     def of(cls, component: type) -> "Declarations":

@@ -15,7 +15,8 @@ from plugformer.registry.errors import PluginError
 class Sequences:
     """A batch's rows, laid end to end and cut into sequences, as variable-length kernels take them (`cu_seqlens`).
 
-    Each sequence is one whole document, or else a run of padding. Every token is in one, and none is empty.
+    Each sequence is one whole document, or else a run of padding. Every token is in one. Under a CUDA graph
+    their number is fixed, so the last ones are empty.
     """
 
     edges: Tensor

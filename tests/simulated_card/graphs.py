@@ -14,6 +14,35 @@ from simulated_card.runtime import library, set_callback
 _graphs = {}
 """The computations of each graph, by its handle."""
 _recording = None
+_draws = []
+"""Those of the capture under way."""
+_advances = {}
+"""How far each kind of random call has been seen to advance its generator."""
+
+
+class Draw:
+    """A random operator's place in its generator's stream, which is the same in a replay as in an eager run.
+
+    A replay advances the generator for the whole graph at once. How far each operator goes cannot be read during a
+    capture, so that is taken from the same call in an earlier eager run.
+    """
+
+    def __init__(self, generator, call):
+        self.generator, self.call = generator, call
+        self.captured = _recording is not None and torch.cuda.is_current_stream_capturing()
+        self.start = None if self.captured else generator.get_offset()
+        self.still_to_go = 0
+
+    def end(self):
+        if not self.captured:
+            _advances[self.call] = self.generator.get_offset() - self.start
+            return
+        for earlier in _draws:
+            earlier.still_to_go += _advances.get(self.call, 4)
+        _draws.append(self)
+
+    def state(self):
+        return self.generator.initial_seed(), self.generator.get_offset() - self.still_to_go
 
 
 def run_or_record(computation):
@@ -44,6 +73,7 @@ def install():
 def _begin():
     global _recording
     _recording = []
+    _draws.clear()
 
 
 def _end(graph):

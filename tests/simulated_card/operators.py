@@ -76,9 +76,17 @@ class Operator:
         with torch._C.DisableTorchFunction():
             if self._host_needs_values(args, kwargs):
                 return self._on_cpu_after_waiting(args, kwargs)
+            draw = self._draw(args, kwargs) if self.random else None
             results = self._run_host_code(keys, as_tensors, kwargs)
-            self._compute(args if self.takes_numbers else as_tensors, kwargs, results)  # a number is more precise
+            if draw is not None:
+                draw.end()
+            self._compute(args if self.takes_numbers else as_tensors, kwargs, results, draw)  # a number is more precise
         return results
+
+    def _draw(self, args, kwargs):
+        generator = kwargs.get("generator") or next((arg for arg in args if isinstance(arg, torch.Generator)), None)
+        call = self.op, *(tensor.shape for tensor in _tensors(args)), *(arg for arg in args if isinstance(arg, float))
+        return graphs.Draw(generator or torch.cuda.default_generators[torch.cuda.current_device()], call)
 
     def _run_host_code(self, keys, args, kwargs):
         missed = library.simulated_enter_operator()
@@ -91,7 +99,7 @@ class Operator:
             _thread.in_operator = False
             library.simulated_leave_operator()
 
-    def _compute(self, args, kwargs, results):
+    def _compute(self, args, kwargs, results, draw):
         named = dict(zip(self.names, args, strict=False), **kwargs)
         if self.skip_large_floats and not self._worth_computing(named, results):
             return
@@ -103,9 +111,8 @@ class Operator:
             computation = partial(self.on_cpu, *on_host(args), **_on_host_by_name(kwargs))
             if not self.written:
                 computation = partial(_store, on_host(_tensors(results)), computation)
-        if self.random:
-            generator = named.get("generator") or torch.cuda.default_generators[torch.cuda.current_device()]
-            computation = partial(_seeded_by, generator, graphs.recorded(), computation)
+        if draw is not None:
+            computation = partial(_seeded_by, draw, computation)
         graphs.run_or_record(computation)
 
     def _worth_computing(self, named, results):
@@ -169,11 +176,10 @@ def _store(results, computation):
             result.copy_(value if value.shape == result.shape else value.reshape(result.shape))
 
 
-def _seeded_by(generator, place_in_graph, computation):
+def _seeded_by(draw, computation):
     """Draw on the CPU as a function of the CUDA generator's state, and leave the CPU's generator as it was."""
     with torch.random.fork_rng(devices=[]):
-        state = generator.initial_seed(), generator.get_offset(), place_in_graph or 0
-        torch.default_generator.manual_seed(hash(state) % 2**63)
+        torch.default_generator.manual_seed(hash(draw.state()) % 2**63)
         computation()
 
 

@@ -48,8 +48,8 @@ def _refuse_unusable(name: str, optimizers: Any) -> None:
             )
 
 
-def _skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it can leave out a step without the host's knowing. A subclass or a hook may do more in one."""
+def _steps_on_device(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether its step needs nothing of the host, not even to be left out. A subclass or a hook may do more in one."""
     if has_step_hooks(optimizer):
         return False
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW):
@@ -63,6 +63,7 @@ class Optimisation:
     ) -> None:
         self.model, self.run, self.lr, self.hardware, self.registry = model, run, lr, hardware, registry
         self.ranks = ranks
+        self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.reset(stacked_matrices=True)
         self.total_steps, self.lr_factor = run.train.steps, lr_factors(run, registry)
 
@@ -87,6 +88,8 @@ class Optimisation:
             optimizer.train()
         self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
         """Each parameter group, with its peak learning rate."""
+        self.stays_on_device = all(map(_steps_on_device, self.optimizers))
+        """Whether `update_on_device` can make the updates."""
         self.scaler = torch.amp.GradScaler(self.hardware.device.type, enabled=self.hardware.dtype == torch.float16)
         self.skipped: Tensor | None = None
         """Under float16, whether a gradient of the latest step overflowed on any rank. Reading it waits for a GPU."""
@@ -101,16 +104,16 @@ class Optimisation:
         for group, peak in self.peaks:
             group["lr"] = peak * factor
 
-    def unscale_and_clip(self, parameters: list[torch.nn.Parameter]) -> Tensor:
+    def unscale_and_clip(self) -> Tensor:
         """Returns the gradient norm from before the clipping."""
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        gradients = [parameter.grad for parameter in self.trainable if parameter.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         over_all_ranks = whole(norm)
         self.skipped = ~over_all_ranks.isfinite() if self.scaler.is_enabled() else None
         if self.run.train.clip is not None:
-            torch.nn.utils.clip_grads_with_norm_(parameters, self.run.train.clip, norm, foreach=True)
+            torch.nn.utils.clip_grads_with_norm_(self.trainable, self.run.train.clip, norm, foreach=True)
         return over_all_ranks
 
     def update(self) -> None:
@@ -119,11 +122,33 @@ class Optimisation:
         `GradScaler.step` would judge each by its own gradients, though clipping has spread the overflow to all.
         """
         for optimizer in self.optimizers:
-            if self.skipped is not None and _skips_on_device(optimizer):
+            if self.skipped is not None and _steps_on_device(optimizer):
                 step_unless(optimizer, self.skipped)
             elif not self.skipped:
                 optimizer.step()
         self.scaler.update()
+
+    def update_on_device(self, lr_factor: Tensor) -> Tensor:
+        """Clip and update in a way that a CUDA graph can capture, and return the gradient norm.
+
+        The groups hold their learning rates as tensors only meanwhile, so they are saved as they always are.
+        """
+        usual = [dict(group) for group, _ in self.peaks]
+        for group, peak in self.peaks:
+            group["lr"] = (lr_factor * peak).float()
+            if "capturable" in group:  # PyTorch refuses a capture without this, and warns of it outside one
+                group["capturable"] = torch.cuda.is_current_stream_capturing()
+        try:
+            norm = self.unscale_and_clip()
+            self.update()
+        finally:
+            for (group, _), settings in zip(self.peaks, usual, strict=True):
+                group.update(settings)
+        return norm
+
+    def abandon_update(self) -> None:
+        """After a capture that failed, the scaler may take the gradients to be unscaled already."""
+        self.scaler.update(self.scaler.get_scale())
 
     @contextmanager
     def switched(self, *, evaluating: bool) -> Iterator[None]:

@@ -22,8 +22,12 @@ FIRST_GUESS = 2000
 
 def draw_batch(task: Task, seed: int, step: int, size: int) -> Batch:
     """A training batch, which follows from the arguments even if the task draws from a global generator."""
-    seed_generators(derive(seed, "batch", step))
+    seed_for_batch(seed, step)
     return task.batch(seed, step, size)
+
+
+def seed_for_batch(seed: int, step: int) -> None:
+    seed_generators(derive(seed, "batch", step))
 
 
 @stream("budget")

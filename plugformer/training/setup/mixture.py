@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from plugformer.components.seeds import derive
 from plugformer.identity.hashing import digest
 from plugformer.registry.contracts.data import Data, Mixture, TextData
+from plugformer.registry.contracts.optional import claim
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.contracts.training import Batch, Forward, Loss, MetricIdentity, Task
@@ -45,6 +46,8 @@ class Mixed(Task):
         self.notes, tasks = notes, [task for task, _ in self.parts.values()]
         self.tokenizer = next((t.tokenizer for t in tasks if t.tokenizer and t.tokenizer.plain_turns), tokenizer)
         self.comparable_options = kind.comparable_options  # type: ignore[misc]
+        self.graph_safe = all(claim(task, "graph_safe", False) for task in tasks)
+        self.prefetch_safe = all(claim(task, "prefetch_safe", False) for task in tasks)
         self.document_opening = max((task.document_opening for task in tasks), key=bool)  # a stream may have none
         self.document_closing = next((t.document_closing for t in tasks if t.document_closing is not None), None)
         common = {n: way for n, way in tasks[0].metric_names.items() if all(n in task.metric_names for task in tasks)}
