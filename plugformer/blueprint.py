@@ -15,6 +15,7 @@ from plugformer.components.model.network import Lineage
 from plugformer.components.weights import tensors_of
 from plugformer.composition.builder import assemble, outline
 from plugformer.composition.config import Config
+from plugformer.composition.holding import WHOLE, Holder, TiedLayers
 from plugformer.composition.initialisation import initialise
 from plugformer.composition.later_keys import refuse_later_keys
 from plugformer.composition.overrides import root_of
@@ -71,22 +72,29 @@ class Blueprint:
             return ()
         return self.typed_init
 
-    def create(self, tokenizer: Tokenizer | None = None) -> Model:
+    def create(self, tokenizer: Tokenizer | None = None, holder: Holder = WHOLE) -> Model:
         """`tokenizer` is for an embedding that looks its initial weights up by word."""
-        model = self._with_weights(tokenizer)
-        if model.construction.multipliers and self.uses_plugin_parts:
-            refuse_lost_multipliers(model, self.registry)  # the test suite already checks this for bundled parts
+        model = self._with_weights(tokenizer, holder)
+        if model.construction.multipliers and self.uses_plugin_parts:  # the test suite checks the bundled parts
+            refuse_lost_multipliers(model if holder.can_run else self.stand_in(), self.registry)
         return model
 
-    def _with_weights(self, tokenizer: Tokenizer | None) -> Model:
+    def stand_in(self) -> Model:
+        """The model with its layers tied and any weights, for a trial pass where the real one cannot be called."""
+        with torch.device("cpu"):
+            model = assemble(self.spec, self.registry, self.seed, TiedLayers())
+        return initialise(model, self.registry, self.seed)
+
+    def _with_weights(self, tokenizer: Tokenizer | None, holder: Holder) -> Model:
         transfer = self.transfer
         with torch.device("cpu"):
-            model = assemble(self.spec, self.registry, self.seed)
-        _check_room(model, bytes_per_weight=4 if self.checkpoint is None else 2)
+            model = assemble(self.spec, self.registry, self.seed, holder)
+        if holder.keeps_all:
+            _check_room(model, bytes_per_weight=4 if self.checkpoint is None else 2)
         if self.checkpoint is None or transfer is None:
-            return _primed(initialise(model, self.registry, self.seed), tokenizer)
-        initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted})
-        self._fill(model, self.checkpoint, transfer)
+            return _primed(initialise(model, self.registry, self.seed, holder=holder), tokenizer)
+        initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted}, holder=holder)
+        self._fill(model, self.checkpoint, transfer, holder)
         model.tokenizer, model.lineage = self.checkpoint.tokenizer, self.lineage
         if transfer.changes:
             log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
@@ -100,20 +108,22 @@ class Blueprint:
         assert self.checkpoint is not None
         return outline(resolve(self.checkpoint.base, [], self.registry), self.registry)
 
-    def _fill(self, model: Model, checkpoint: Pretrained, transfer: Transfer) -> None:
+    def _fill(self, model: Model, checkpoint: Pretrained, transfer: Transfer, holder: Holder) -> None:
         """Load the weights one at a time, each replacing an uninitialised one, so memory never holds two models."""
         targets, kept = tensors_of(model), set(transfer.kept)
         for name, tensor in checked(checkpoint, self.original):
             if name in kept:
-                targets[name].data = tensor
+                with holder.writing(targets[name]):
+                    targets[name].data = tensor
             for target, conversion in transfer.converted.items():
                 if conversion.source == name:
-                    _put_rows(target, targets[target].data, conversion.apply(tensor))
+                    with holder.writing(targets[target]):
+                        _put_rows(target, targets[target].data, conversion.apply(tensor))
         # New weights take the stored dtype. Buffers say nothing about it, since some are kept at a higher precision.
         weights = (weight for name, weight in model.named_parameters() if name in kept)
         stored_types = {weight.dtype for weight in weights if weight.is_floating_point()}
         if transfer.changes_weights and len(stored_types) == 1:
-            model.to(stored_types.pop())
+            holder.cast(model, stored_types.pop())
 
 
 def _check_room(model: Model, bytes_per_weight: int) -> None:

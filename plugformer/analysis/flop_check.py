@@ -21,7 +21,7 @@ ADVICE = "A part declares its own count with `extra_flops` or `forward_flops`."
 
 def doubts_about_flops(blueprint: Blueprint, length: int) -> Iterator[str]:
     """Refuses a count that PyTorch's contradicts. Yields a note for a mixer that may do more than matmuls."""
-    model = Blueprint(_on_reference(blueprint.spec), blueprint.registry).create()
+    model = Blueprint(_on_reference(blueprint.spec), blueprint.registry).stand_in()
     yield from dict.fromkeys(_undeclared(model))
     inputs = trial_inputs(model, 1, min(length, LONGEST))
     try:

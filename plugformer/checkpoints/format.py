@@ -2,18 +2,17 @@
 
 import json
 import operator
-import shutil
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Size, Tensor, nn
 
+from plugformer.checkpoints.tensor_files import write_tensors
 from plugformer.components.architectures import Model
 from plugformer.components.torch_internals import uncompiled
 from plugformer.components.weights import tensors_of
@@ -48,8 +47,12 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
 
 def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
     """`save` without its check that the model still matches its spec. For one that must, such as the trainer's."""
-    if (folder / "config.json").exists() and not (folder / DESCRIPTION).exists() and (folder / WEIGHTS).exists():
-        raise CheckpointError(f"{folder} holds another library's {WEIGHTS}, which would be lost. Choose a new folder.")
+    tensors = tensors_of(model)
+    write_described(folder, describe_checkpoint(model, registry), tensors, tensors.values())
+
+
+def describe_checkpoint(model: Model, registry: Registry, stand_in: Callable[[], Model] | None = None) -> Tree:
+    """All that is stored beside the weights. With a plugin, that takes a pass of the model or of its `stand_in`."""
     spec = replace(model.spec, start_token=model.start_token, eos=model.eos, max_new_tokens=model.max_new_tokens)
     choices = list(spec.choices())
     tokenizer = model.tokenizer
@@ -73,23 +76,22 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
         "trained_on": [sketch.to_data() for sketch in model.lineage.trained_on],
     }
     if plugins:
-        description["sample_outputs"] = sample_outputs(model)
+        description["sample_outputs"] = sample_outputs(model if stand_in is None else stand_in())
+    return description
+
+
+def write_described(folder: Path, description: Tree, layout: Mapping[str, Tensor], blocks: Iterable[Tensor]) -> None:
+    """The weights are given as `write_tensors` takes them, so they need not all be in memory."""
+    if (folder / "config.json").exists() and not (folder / DESCRIPTION).exists() and (folder / WEIGHTS).exists():
+        raise CheckpointError(f"{folder} holds another library's {WEIGHTS}, which would be lost. Choose a new folder.")
     try:
         json.dumps(description)
         with replacing(folder / WEIGHTS) as temporary:  # the old files stay until both new ones are on the disk
-            save_file(_unshared(tensors_of(model)), temporary)
+            write_tensors(temporary, layout, blocks)
             flush(temporary)
             write_json(folder / DESCRIPTION, description)
-        shutil.copymode(folder / DESCRIPTION, folder / WEIGHTS)  # safetensors ignores the umask
     except (OSError, SafetensorError, TypeError) as error:
         raise CheckpointError(f"Cannot write a checkpoint to {folder}: {error}") from error
-
-
-def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """On the CPU, each in memory of its own, as safetensors requires."""
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
-    return {name: t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t for name, t in tensors.items()}
 
 
 def choice_of(tokenizer: Tokenizer, registry: Registry) -> Choice:
@@ -151,12 +153,17 @@ class Checkpoint(Pretrained):
             raise CheckpointError(f"{folder / DESCRIPTION} is damaged: {error!r}") from error
 
     def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
-        """Copies in their stored dtype, largest first. Keeping the file memory-mapped would double the memory used."""
+        """In their stored dtype, largest first."""
+        with self.reading() as file:
+            for name in sorted(file.keys(), key=lambda name: -wanted.get(name, Size()).numel()):
+                yield name, file.get_tensor(name)
+
+    @contextmanager
+    def reading(self) -> Iterator[Any]:
+        """The open file of weights. Mapping it would double the memory used, and fail if it exceeds the host's."""
         try:
-            with safe_open(self.folder / WEIGHTS, "pt") as file:
-                names = file.keys()
-            for name in sorted(names, key=lambda name: -wanted.get(name, Size()).numel()):
-                yield name, _copy(self.folder / WEIGHTS, name)
+            with safe_open(self.folder / WEIGHTS, "pt", backend="pread") as file:
+                yield file
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{self.folder / WEIGHTS} is missing or damaged: {error}") from error
 
@@ -177,12 +184,6 @@ def checked(pretrained: Pretrained, model: Model) -> Iterator[tuple[str, Tensor]
         raise CheckpointError(
             f"The weights in {pretrained.source} do not fit its composition: {'; '.join(faults[:3])}{more}."
         )
-
-
-def _copy(path: Path, name: str) -> Tensor:
-    with safe_open(path, "pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-        return tensor.clone()
 
 
 def _tokenizer(choice: Tree, description: Tree, registry: Registry) -> Tokenizer:

@@ -16,6 +16,7 @@ from plugformer.components.model.stack import Stack
 from plugformer.components.model.wiring import Attached, Wiring, claim_plain_attend, stateful_modules
 from plugformer.components.seeds import stream
 from plugformer.components.weights import skip_init
+from plugformer.composition.holding import WHOLE, Holder, layer_matrices, matrices_of
 from plugformer.composition.parametrize import parametrize
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec
 from plugformer.registry.catalog import Registry
@@ -30,7 +31,7 @@ from plugformer.registry.errors import ConfigError, PlugformerError, PluginError
 from plugformer.registry.kinds import KINDS
 
 
-def assemble(spec: ModelSpec, registry: Registry, seed: int = 0) -> Model:
+def assemble(spec: ModelSpec, registry: Registry, seed: int = 0, holder: Holder = WHOLE) -> Model:
     """The model with its `Linear` and `Table` weights undrawn: follow with `initialise`, or load weights."""
 
     def bare_outline(other: ModelSpec) -> Model:
@@ -38,7 +39,7 @@ def assemble(spec: ModelSpec, registry: Registry, seed: int = 0) -> Model:
             return Builder(other, registry, seed).model()
 
     with skip_init():
-        return parametrize(Builder(spec, registry, seed).model(), bare_outline, registry)
+        return parametrize(Builder(spec, registry, seed).model(holder), bare_outline, registry)
 
 
 def outline(spec: ModelSpec, registry: Registry) -> Model:
@@ -57,11 +58,13 @@ class Builder:
         self.modifiers_built: set[str] = set()
         self.scans = plain_scans(registry)
 
-    def model(self) -> Model:
+    def model(self, holder: Holder = WHOLE) -> Model:
         spec = self.spec
-        roles = self.registry["architecture"].find(spec.architecture.name).cls.roles
+        architecture = self.registry["architecture"].find(spec.architecture.name).cls
+        # An architecture's own constructor may read or change the layers' weights, so the holder must wait for it.
+        roles, at_once = architecture.roles, holder if architecture.__init__ is Model.__init__ else WHOLE
         embedding = self.create("embedding", spec.embedding, "embedding")
-        stacks = {role.name: StackBuilder(self, role, s).stack() for role, s in zip(roles, spec.stacks, strict=True)}
+        stacks = {r.name: StackBuilder(self, r, s, at_once).stack() for r, s in zip(roles, spec.stacks, strict=True)}
         asked = {choice.name for stack in spec.stacks for layer in stack.layers for choice in layer.modifiers}
         if idle := asked - self.modifiers_built:
             raise ConfigError(
@@ -73,6 +76,9 @@ class Builder:
         model = self.create("architecture", spec.architecture, "", embedding=embedding, stacks=stacks, head=head)
         if not isinstance(model, Model):
             raise PluginError(f"architecture={spec.architecture.name} must be a subclass of plugformer.Model.")
+        if at_once is not holder:
+            for layer, matrices in layer_matrices(model).items():
+                holder.take(layer, matrices)
         model.spec, model.eos, model.max_new_tokens = spec, spec.eos, spec.max_new_tokens
         model.vocab_size = spec.vocab_size
         model.construction = Construction({path: type(module) for path, module in model.named_modules()})
@@ -155,8 +161,8 @@ def plain_scans(registry: Registry) -> dict[str, Scan]:
 class StackBuilder:
     """Constructs a stack: its layers, and the wiring that joins each attention to its other parts."""
 
-    def __init__(self, builder: Builder, role: StackRole, spec: StackSpec) -> None:
-        self.builder, self.role, self.spec = builder, role, spec
+    def __init__(self, builder: Builder, role: StackRole, spec: StackSpec, holder: Holder = WHOLE) -> None:
+        self.builder, self.role, self.spec, self.holder = builder, role, spec, holder
         self.positionals: dict[str, Positional] = {}
         self.positional_names: dict[tuple[object, ...], str] = {}
         self.groups: dict[tuple[object, ...], int] = {}
@@ -190,6 +196,7 @@ class StackBuilder:
         feedforward = part("feedforward", "feedforward", spec.feedforward)
         sublayers = {"attention": attention, "cross_attention": cross, "feedforward": feedforward}
         block = part("block", "block", spec.block, dropout=spec.dropout, **sublayers)
+        self.holder.take(block, matrices_of(block))
 
         heads, width = spec.heads, builder.spec.dim // spec.heads
         if attention.heads is not None:

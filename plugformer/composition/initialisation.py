@@ -10,6 +10,7 @@ from torch import nn
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import stream
 from plugformer.components.weights import GroupedLinear, InitialisedLayer, Table
+from plugformer.composition.holding import WHOLE, Holder
 from plugformer.composition.parametrize import parametrization_of, power_of_dim
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.catalog import Registry
@@ -20,7 +21,9 @@ SAMPLES = 2**16
 """Weights that are drawn to measure an init's standard deviation, which is then known to about 0.3%."""
 
 
-def initialise(model: Model, registry: Registry, seed: int, only: set[str] | None = None) -> Model:
+def initialise(
+    model: Model, registry: Registry, seed: int, only: set[str] | None = None, holder: Holder = WHOLE
+) -> Model:
     """Draw each weight (or those named in `only`) from the seed and its own path, whatever else the model holds."""
     spec: ModelSpec = model.spec
     depths = {stack.name: len(stack.layers) for stack in spec.stacks}
@@ -39,7 +42,7 @@ def initialise(model: Model, registry: Registry, seed: int, only: set[str] | Non
             if (growth := model.construction.weight_growth.get(f"{path}.weight")) is not None:
                 gain *= rules.initial_std(growth) * growth.width ** -power_of_dim(module)
                 gain *= _std_ratio_to_base(module, growth, spec.dim, depth, std_at)
-            with stream(seed, "weights", path), torch.no_grad():
+            with stream(seed, "weights", path), torch.no_grad(), holder.writing(module.weight):
                 if module.std is not None:
                     module.weight.normal_(std=module.std)
                 elif isinstance(module, GroupedLinear):

@@ -1,15 +1,18 @@
 """A job's model with its first weights, on this rank's device and ready to train."""
 
 import copy
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.weights import tensors_of
+from plugformer.composition.holding import WHOLE, release
 from plugformer.training.devices.activation_checkpointing import recompute_layers
-from plugformer.training.devices.sharding import shard, shard_like
+from plugformer.training.devices.sharding import Shards, shard, shard_like
 from plugformer.training.job import Job
 from plugformer.training.optimisation.parameters import freeze
 from plugformer.verify.bare_matrices import refuse_transposed_matrices
@@ -24,25 +27,38 @@ class Built(NamedTuple):
 
 def build(job: Job) -> Built:
     train = job.run.train
-    model = job.blueprint.create(job.task.tokenizer).float().train()
+    shards = Shards(job.ranks, job.hardware.device) if job.ranks.sharded else None
+    model = _first_model(job, shards).train()
     model.tokenizer = job.task.tokenizer or model.tokenizer
     if train.steps:
         _note_training(model, job)
     frozen = freeze(model, train.freeze)
     if job.checks_updates:
-        refuse_transposed_matrices(model)
+        refuse_transposed_matrices(model, None if shards is None else job.blueprint.stand_in)
     if train.activation_checkpointing:
         recompute_layers(model)
     built = Built(model, frozen, model.takes_targets)
-    shard(model, job.ranks, job.hardware)
+    if shards is not None:
+        shard(model, shards, job.hardware)
+    model.to(job.hardware.device)
     return built
 
 
 def restore_first_weights(model: Model, job: Job) -> None:
     """Without a second model on the device."""
-    fresh = tensors_of(job.blueprint.create(job.task.tokenizer).float())
+    shards = Shards(job.ranks, torch.device("cpu")) if job.ranks.sharded else None
+    fresh = tensors_of(_first_model(job, shards))
     for name, tensor in tensors_of(model).items():
+        if shards is not None:
+            shards.give_back(fresh[name])
         tensor.detach().copy_(shard_like(tensor, fresh[name].detach().to(tensor.device)))
+        release(fresh[name])
+
+
+def _first_model(job: Job, shards: Shards | None) -> Model:
+    model = job.blueprint.create(job.task.tokenizer, shards or WHOLE)
+    with nullcontext() if shards is None else shards.as_rows():
+        return model.float()
 
 
 def _note_training(model: Model, job: Job) -> None:

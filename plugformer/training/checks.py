@@ -15,6 +15,7 @@ from plugformer.blueprint import Blueprint
 from plugformer.components import fast_paths
 from plugformer.components.architectures import Model
 from plugformer.components.seeds import stream
+from plugformer.composition.holding import spare_holder
 from plugformer.composition.spec import ModelSpec
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.training.devices.hardware import Hardware
@@ -57,28 +58,30 @@ def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
 
 def probe(job: Job) -> None:
     length = max((job.run.train.length, *job.run.eval.lengths))
-    probe_model(job.blueprint, job.hardware, length, trains=bool(job.run.train.steps))
+    probe_model(job.blueprint, job.hardware, length, trains=bool(job.run.train.steps), sharded=job.ranks.sharded)
 
 
-def probe_model(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool) -> None:
+def probe_model(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool, sharded: bool = False) -> None:
     """Try spare models, and refuse one that leaks, whose cache is wrong, or whose checkpoint would lack something."""
     outline = blueprint.outline()
     if outline.causal and outline.head.predicts_tokens:
         with fast_paths.restoring():
-            _probe_predictions(blueprint, hardware, length, trains)
-    if trains and (lost := lost_in_training(blueprint)):
+            _probe_predictions(blueprint, hardware, length, trains, sharded)
+    if trains and (lost := lost_in_training(blueprint, sharded)):
         raise ConfigError(f"it keeps state that saving would lose. {lost}. {KEEP_STATE} {CHECK_FURTHER}")
 
 
-def lost_in_training(blueprint: Blueprint) -> str | None:
+def lost_in_training(blueprint: Blueprint, sharded: bool = False) -> str | None:
     """What a plugin's part would learn and not save. It is tried on the CPU, where two passes agree exactly."""
+    if not blueprint.uses_plugin_parts:
+        return None
     with torch.enable_grad():  # as a run builds it, so that a tensor made from a stray parameter shows its origin
-        return lost_state(_spare_model(blueprint), blueprint.registry) if blueprint.uses_plugin_parts else None
+        return lost_state(_spare_model(blueprint, sharded), blueprint.registry, spare_holder(sharded))
 
 
-def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool) -> None:
+def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool, sharded: bool) -> None:
     """They must not move with later tokens or with other rows, in evaluation or in training, nor with the cache."""
-    model = _spare_model(blueprint).to(hardware.device)
+    model = _spare_model(blueprint, sharded).to(hardware.device)
     limits, vocab_size = [stack.limit for stack in model.stacks if stack.limit is not None], model.spec.vocab_size
     shape = PROBE_ROWS, min(PROBE_LENGTH, *limits, length)
     with stream("probe tokens"):
@@ -95,10 +98,10 @@ def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, tr
         raise ConfigError(_cache_message(error))
 
 
-def _spare_model(blueprint: Blueprint) -> Model:
+def _spare_model(blueprint: Blueprint, sharded: bool) -> Model:
     """Loading builds with seed 0. With another here, what a constructor draws and does not save comes out different."""
     with stream("causality"):
-        model = Blueprint(_spec_to_probe(blueprint), blueprint.registry, seed=1).create()
+        model = Blueprint(_spec_to_probe(blueprint), blueprint.registry, seed=1).create(holder=spare_holder(sharded))
         perturb_weights(model)
     return model
 

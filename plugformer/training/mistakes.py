@@ -31,10 +31,13 @@ def refuse_wrong_recipe(job: Job) -> None:
 
 
 def refuse_wrong_updates(job: Job) -> None:
-    """Raise what `Trainer` would of an optimizer or a bare matrix, so that a sweep finds it before any run starts."""
+    """Raise what `Trainer` would of an optimizer or a bare matrix, so that a sweep finds it before any run starts.
+
+    That takes the whole model, so a sharded run is left to find it.
+    """
     run, registry = job.run, job.config.registry
     doubtful = plugins_used([("optimizer", run.optimizer)], registry) or lopsided_matrices(job.blueprint.outline())
-    if doubtful and job.checks_updates:
+    if doubtful and job.checks_updates and not job.ranks.sharded:
         model = Blueprint(job.blueprint.spec, registry).create(job.task.tokenizer).float()
         freeze(model, run.train.freeze)
         refuse_transposed_matrices(model)

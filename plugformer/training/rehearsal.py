@@ -3,6 +3,7 @@
 There are no gradients, so a backward pass that crashes stays the fault of its own run, and cannot take a sweep down.
 """
 
+import copy
 import random
 from collections.abc import Iterator
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
+from plugformer.composition.holding import Holder
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError
 from plugformer.training.counts import Counters
@@ -27,8 +29,11 @@ GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.Ran
 
 
 @torch.no_grad()
-def lost_state(model: Model, registry: Registry) -> str | None:
-    """What a checkpoint of the trained model would lack, in words, or None. This spoils the model."""
+def lost_state(model: Model, registry: Registry, holder: Holder) -> str | None:
+    """What a checkpoint of the trained model would lack, in words, or None. This spoils the model.
+
+    `holder` is a new one of the kind that the model was built with.
+    """
     if (name := next(_stray_weights(model), None)) is not None:
         return f"{name} asks for a gradient and is not among the model's parameters, so it is neither trained nor saved"
     try:
@@ -37,7 +42,7 @@ def lost_state(model: Model, registry: Registry) -> str | None:
         raise
     except Exception:  # it needs other arguments or another device, or has a fault that its first step will show
         return None
-    rebuilt = rebuild(model, registry)
+    rebuilt = rebuild(model, registry, holder)
     if fault := saving_fault(model, rebuilt):
         return f"{fault}, so its checkpoint would load as another model"
     if not _trains_alike(model, rebuilt):
@@ -94,7 +99,7 @@ def _trains_alike(model: Model, rebuilt: Model) -> bool:
     if any(map(_holds_generator, model.modules())):
         return True
     # The two share their tensors, which a training pass may change.
-    saved = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    saved = copy.deepcopy(model.state_dict())  # which copies a tied tensor once
     actual = _training_results(model)
     rebuilt.load_state_dict(saved)
     pairs = zip(actual, _training_results(rebuilt), strict=False)

@@ -1,8 +1,9 @@
 """Making sure that a pretrained model is the one that was trained, before its outputs are reported or built upon."""
 
 from plugformer.blueprint import Blueprint, plan_model, refuse_idle_init
-from plugformer.checkpoints.format import DESCRIPTION, Checkpoint
+from plugformer.checkpoints.format import DESCRIPTION, Checkpoint, checked
 from plugformer.checkpoints.opening import open_pretrained
+from plugformer.checkpoints.streaming import streamed
 from plugformer.checkpoints.untrained import refuse_untrained_ends
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config
@@ -32,7 +33,15 @@ def refuse_edited_plugins(blueprint: Blueprint) -> None:
         choices.append(("tokenizer", checkpoint.tokenizer.choice))
     now = plugin_code(plugins_used(choices, registry), registry)
     edited = [part for part, code in now.items() if code not in checkpoint.plugin_code.values()]
-    if edited and not gives_the_same(Blueprint(saved, registry, 0, checkpoint).create(), checkpoint.sample_outputs):
+    if not edited:
+        return
+    for _ in checked(checkpoint, blueprint.original):  # an edit that changed the weights' shapes has its own message
+        pass
+    with checkpoint.reading() as file:
+        model = streamed(saved, registry, file.get_tensor)
+        model.tokenizer = checkpoint.tokenizer
+        same = gives_the_same(model, checkpoint.sample_outputs)
+    if not same:
         raise CheckpointError(
             f"The code of {', '.join(edited)} was edited after {checkpoint.source} was saved, and the model now gives "
             "other outputs. Restore that code, or train again. To use these weights with the new code on purpose, "

@@ -1,7 +1,7 @@
 """Finding how a model multiplies by a bare matrix, one that is in no `Linear`, whose axes muP must tell apart."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,14 +29,19 @@ def lopsided_matrices(model: Model) -> list[str]:
     ]
 
 
-def refuse_transposed_matrices(model: Model) -> None:
-    """Their learning rates are scaled for [outputs, inputs], so a trial pass must show that they are used that way."""
+def refuse_transposed_matrices(model: Model, stand_in: Callable[[], Model] | None = None) -> None:
+    """Their learning rates are scaled for [outputs, inputs], so a trial pass must show that they are used that way.
+
+    `stand_in` makes a model for that pass, if this one cannot be called. Its layers may be tied.
+    """
     if not (names := lopsided_matrices(model)):
         return
-    inputs, watch = trial_inputs(model), _Matmuls({name: model.get_parameter(name) for name in names})
+    tried = model if stand_in is None else stand_in()
+    matrices = {name: matrix for matrix, name in {tried.get_parameter(name): name for name in names}.items()}
+    inputs, watch = trial_inputs(tried), _Matmuls(matrices)
     with watch:
-        trial_pass(model, inputs)
-    for name in names:
+        trial_pass(tried, inputs)
+    for name in matrices:
         if watch.sums_last_axis[name] != {True}:
             found = (
                 "multiplies by it as [inputs, outputs]" if watch.sums_last_axis[name] else "is not seen to use it so"

@@ -13,6 +13,7 @@ from plugformer.components.architectures import Model
 from plugformer.components.multipliers import hooked_by_user
 from plugformer.components.weights import tensors_of
 from plugformer.composition.builder import assemble, outline
+from plugformer.composition.holding import WHOLE, Holder
 from plugformer.composition.resolve import resolve
 from plugformer.composition.spec import Choice
 from plugformer.registry.catalog import Registry
@@ -67,10 +68,10 @@ def _choice_of(part: object, kind: str, registry: Registry) -> Choice:
     raise CheckpointError(f"The {kind} {type(part).__name__} cannot be read back into settings. {GENERATION_ADVICE}")
 
 
-def rebuild(model: Model, registry: Registry) -> Model:
+def rebuild(model: Model, registry: Registry, holder: Holder = WHOLE) -> Model:
     """The model as its spec gives it, with no weight drawn."""
     with torch.device("cpu"):
-        return assemble(model.spec, registry)
+        return assemble(model.spec, registry, holder=holder)
 
 
 def saving_fault(model: Model, rebuilt: Model) -> str | None:

@@ -17,27 +17,30 @@ GB = 1e9
 def check_memory(estimate: MemoryEstimate) -> None:
     """Compare the lower bound with the device's capacity."""
     count, least, hardware = count_parameters(estimate.model), estimate.least(), estimate.hardware
-    if (capacity := hardware.memory) is not None and least.total > capacity:
+    ranks = estimate.ranks
+    if (capacity := estimate.capacity()) is not None and least.total > capacity:
         uses = {
             "weights, gradients and optimizer state": least.weights,
             "activations": least.activations,
             "logits": least.logits,
         }
         if least.weights > least.activations + least.logits:
-            fix = "Shrink it with dim= and depth=, or shard it over more devices with torchrun and parallel=fsdp."
+            fix = "Shrink it with dim= and depth=, or shard it over more devices with devices=N parallel=fsdp."
         elif least.logits > least.activations or estimate.run.train.activation_checkpointing:
             fix = "Raise train.accumulate, or lower train.batch_size."
         else:
             fix = "Raise train.accumulate, set train.activation_checkpointing=true, or lower train.batch_size."
+        shared = "" if hardware.cuda or ranks.per_node == 1 else f" for each of its {ranks.per_node} ranks"
         raise ConfigError(
             f"This model of {count:,} parameters needs at least {least.total / GB:,.1f} GB of memory "
             f"({', '.join(f'{size / GB:,.1f} for {use}' for use, size in uses.items() if size >= GB / 20)}), and the "
-            f"{hardware.device.type} device has {capacity / GB:,.1f} GB. {fix}"
+            f"{hardware.device.type} device has {capacity / GB:,.1f} GB{shared}. {fix}"
         )
-    if (host := host_memory()) is not None and FLOAT * count > host:
+    built = 0 if ranks.sharded else FLOAT * count * ranks.per_node
+    if (host := host_memory()) is not None and built > host:
         raise ConfigError(
-            f"Each rank builds the whole model in the host's memory first, which needs {FLOAT * count / GB:,.1f} GB "
-            f"of its {host / GB:,.1f} GB. Shrink it with dim= and depth=."
+            f"Building this model takes {built / GB:,.1f} GB of the host's memory, which has {host / GB:,.1f} GB. "
+            "Shrink it with dim= and depth=, or use devices=N parallel=fsdp, under which a rank builds only its shard."
         )
 
 

@@ -7,7 +7,7 @@ one adds up all that may be held. The tests compare both with the peak of PyTorc
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from plugformer.analysis.costs import count_parameters
 from plugformer.components.architectures import Model
@@ -17,16 +17,20 @@ from plugformer.components.kernels.loss_chunks import chunk_rows
 from plugformer.components.kernels.tiling import MAX_WORKSPACE, POINTWISE_BYTES
 from plugformer.components.model.stack import Stack
 from plugformer.components.model.wiring import Wiring
+from plugformer.composition.holding import layer_matrices
 from plugformer.composition.run import RunSpec
 from plugformer.registry.contracts.optional import IdleParameters
 from plugformer.registry.contracts.parts import Head
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import Ranks
+from plugformer.training.devices.sharding import shard_count
 
 FLOAT = 4
 CUBLAS_WORKSPACES = 100_000_000
 PLAIN_LOSS = 3 * FLOAT
 """Bytes for each logit: the log-softmax, its gradient and that of the logits."""
+GATHERED_COPIES = 6
+"""Of what FSDP gathers: the weights and their gradients, and for each the buffer that travels and the next one's."""
 SCORES_KEPT = 256
 """The fast backends keep no more scores than this for a query, as they do for short rows on a CPU."""
 
@@ -74,25 +78,51 @@ class MemoryEstimate:
 
     def least(self) -> Least:
         """The fullest of three moments: the update, the loss, and the backward pass of the last layer."""
-        train, shards = self.run.train, self.ranks.size if self.ranks.sharded else 1
+        train, shards = self.run.train, shard_count(self.ranks)
         weights, copy = FLOAT * count_parameters(self.model) // shards, FLOAT * self._trained() // shards
+        gathered = FLOAT * self._gathered()[0]
         if not train.steps:
-            return Least(weights)
+            return Least(weights + gathered)
         update = Least(weights + (1 + self.state_copies) * copy)
-        weights += copy * (self.state_copies * (train.steps > 1) + (train.accumulate > 1))
+        weights += gathered + copy * (self.state_copies * (train.steps > 1) + (train.accumulate > 1))
         kept, recomputed = self._least_activations()
         moments = update, Least(weights, kept, self._least_logits()), Least(weights, kept + recomputed)
         return max(moments, key=lambda moment: moment.total)
 
     def ample(self) -> int:
+        return self._ample_reducing_each() + self.reduces_once() * FLOAT * self._trained()
+
+    def ample_on_host(self) -> int:
+        """One rank's. The host of a run on a GPU only builds the model, and saves it with the optimizer's state."""
+        if not self.hardware.cuda:
+            return self.ample()
+        own = (3 + self.state_copies) * count_parameters(self.model) // shard_count(self.ranks)
+        return FLOAT * (own + 3 * sum(self._gathered()))
+
+    def capacity(self) -> int | None:
+        """The bytes that one rank has. On a CPU, those of a node share its memory."""
+        memory = self.hardware.memory
+        return memory if memory is None or self.hardware.cuda else memory // self.ranks.per_node
+
+    def reduces_once(self) -> bool:
+        """Whether a rank with shards has room to add up whole gradients, and reduce them after the last micro-batch."""
+        if not self.ranks.sharded or self.run.train.accumulate == 1 or (capacity := self.capacity()) is None:
+            return False
+        return self._ample_reducing_each() + FLOAT * self._trained() <= capacity
+
+    def _ample_reducing_each(self) -> int:
         """Besides casts and gradients, the weights get at least Adam's state, and two copies to work in."""
         copies = 1 + max(2, self.state_copies) + 2 + (self.ranks.parallel == "ddp") + self.run.train.diagnostics
         weights = (FLOAT + 2) * count_parameters(self.model) + FLOAT * copies * self._trained()
+        weights = weights // shard_count(self.ranks) + FLOAT * GATHERED_COPIES * sum(self._gathered())
         return weights + self._ample_activations() + self._ample_logits() + CUBLAS_WORKSPACES * self.hardware.cuda
 
-    def ample_on_host(self) -> int:
-        """The host of a run on a GPU only builds the model, and saves it with the optimizer's state."""
-        return FLOAT * (3 + self.state_copies) * count_parameters(self.model) if self.hardware.cuda else self.ample()
+    def _gathered(self) -> tuple[int, int]:
+        """The weights that FSDP holds whole: those outside the layers throughout a pass, and the largest layer's."""
+        if not self.ranks.sharded:
+            return 0, 0
+        layers = [sum(map(Tensor.numel, matrices)) for matrices in layer_matrices(self.model).values()]
+        return count_parameters(self.model) - sum(layers), max(layers)
 
     @property
     def _dim(self) -> int:

@@ -1,6 +1,8 @@
 """A model's weights on the ranks: a copy on each under DDP, or a slice on each under FSDP."""
 
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,30 +10,100 @@ from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.weights import is_plain
+from plugformer.composition.holding import Holder, layer_matrices, release
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import Ranks
 
 
-def shard(model: Model, ranks: Ranks, hardware: Hardware) -> None:
-    """Move the weights to the device. Under FSDP each rank keeps a slice, and gathers one layer at a time.
+def shard_count(ranks: Ranks) -> int:
+    """Among how many ranks one copy of the weights is divided."""
+    return {"fsdp": ranks.size, "hsdp": ranks.per_node}.get(ranks.parallel or "", 1)
+
+
+class Shards(Holder):
+    """Keeps, on `device`, the rows of each layer's matrices that FSDP will give this rank.
+
+    A matrix is whole only while it is drawn or read, so these are the very rows that one process would have.
+    """
+
+    keeps_all = can_run = False
+
+    def __init__(self, ranks: Ranks, device: torch.device) -> None:
+        self.ranks, self.device, self.count = ranks, device, shard_count(ranks)
+        self.rows: dict[Tensor, Tensor] = {}
+
+    def take(self, layer: nn.Module, matrices: set[nn.Parameter]) -> None:
+        for matrix in matrices:
+            if matrix not in self.rows:  # a part may share it among layers
+                self._keep_rows(matrix)
+
+    def give_back(self, tensor: Tensor) -> None:
+        """Let go of its rows, if they are kept, and put them in their place in it. Its other rows are undefined."""
+        if (rows := self.rows.pop(tensor, None)) is not None:
+            tensor.data = torch.empty(tensor.shape, dtype=rows.dtype, device="cpu")
+            self._own_rows(tensor).copy_(rows)
+
+    @contextmanager
+    def writing(self, tensor: Tensor) -> Iterator[None]:
+        kept = tensor in self.rows
+        self.give_back(tensor)
+        yield
+        if kept:
+            self._keep_rows(tensor)
+
+    def cast(self, model: Model, dtype: torch.dtype) -> None:
+        with self.as_rows():
+            model.to(dtype)
+
+    @contextmanager
+    def as_rows(self) -> Iterator[None]:
+        """Let each matrix be just its kept rows for a while, so that a cast of the model reaches them."""
+        shapes = {matrix: matrix.shape for matrix in self.rows}
+        for matrix in shapes:
+            matrix.data = self.rows.pop(matrix)
+        yield
+        for matrix, shape in shapes.items():
+            self.rows[matrix] = matrix.data
+            release(matrix, shape)
+
+    def _keep_rows(self, matrix: Tensor) -> None:
+        self.rows[matrix] = self._own_rows(matrix).to(self.device, copy=True)
+        release(matrix)
+
+    def _own_rows(self, matrix: Tensor) -> Tensor:
+        """As `torch.chunk` cuts them, so the last ranks may have fewer or none."""
+        each, index = math.ceil(len(matrix) / self.count), self.ranks.rank % self.count
+        return matrix.detach()[index * each : (index + 1) * each]
+
+
+def shard(model: Model, shards: Shards, hardware: Hardware) -> None:
+    """Hand a model that was built with `shards` over to FSDP, which gathers one layer at a time.
 
     A layer's matrices are gathered in the type that autocast would cast them to. FSDP has one type for all that
     it gathers together, so the layers' vectors (norm weights, biases, decay rates) go in float32 with the
     embeddings and the head. Inputs keep their types, and gradients are reduced in float32.
     """
-    if ranks.sharded:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        mesh = init_device_mesh(hardware.device.type, (ranks.size,))
-        layers = {layer: _matrices(layer) for stack in model.stacks for layer in stack.layers}
-        fully_shard(model, mesh=mesh, reshard_after_forward=True, ignored_params=set().union(*layers.values()))
-        for layer, matrices in layers.items():
-            dtype = hardware.dtype if matrices <= _autocast_weights(layer) else torch.float32
-            policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-            layer.register_forward_hook(torch.compiler.disable(_outlive_weights))  # before FSDP's own hook
-            fully_shard(layer, mesh=mesh, mp_policy=policy, ignored_params=set(layer.parameters()) - matrices)
-    model.to(hardware.device)
+    if (copies := shards.ranks.size // shards.count) == 1:
+        mesh = init_device_mesh(hardware.device.type, (shards.count,))
+    else:
+        mesh = init_device_mesh(hardware.device.type, (copies, shards.count), mesh_dim_names=("nodes", "shards"))
+    layers = layer_matrices(model)
+    in_layers = set().union(*layers.values())
+    for parameter in set(model.parameters()) - in_layers:
+        shards.give_back(parameter)
+    fully_shard(model, mesh=mesh, reshard_after_forward=True, ignored_params=in_layers)
+    for layer, matrices in layers.items():
+        dtype = hardware.dtype if matrices <= _autocast_weights(layer) else torch.float32
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        layer.register_forward_hook(torch.compiler.disable(_outlive_weights))  # before FSDP's own hook
+        for matrix in matrices:
+            shards.give_back(matrix)
+        fully_shard(layer, mesh=mesh, mp_policy=policy, ignored_params=set(layer.parameters()) - matrices)
+        for matrix in matrices:  # FSDP has copied this rank's rows into parameters of its own
+            release(matrix)
 
 
 def replicate(forward: Any, ranks: Ranks) -> Any:
@@ -44,10 +116,6 @@ def replicate(forward: Any, ranks: Ranks) -> Any:
 def accumulating(forward: Any, ranks: Ranks, *, last: bool) -> AbstractContextManager[Any]:
     """Around one micro-batch's passes, so that the ranks' gradients are reduced after the `last` alone."""
     return forward.no_sync() if ranks.parallel == "ddp" and not last else nullcontext()
-
-
-def _matrices(layer: nn.Module) -> set[nn.Parameter]:
-    return {parameter for parameter in layer.parameters() if sum(size > 1 for size in parameter.shape) > 1}
 
 
 def _autocast_weights(layer: nn.Module) -> set[Tensor]:

@@ -161,11 +161,11 @@ def test_a_signal_or_failure_in_the_last_validation_loses_no_step(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "writer", ["plugformer.training.folder.state.save_file", "plugformer.checkpoints.format.save_file"]
+    "writer", ["plugformer.training.folder.state.save_file", "plugformer.checkpoints.format.write_tensors"]
 )
 def test_a_failed_write_leaves_the_last_checkpoint_whole(writer, monkeypatch):
-    def full_disk(tensors, path):
-        Path(path).write_bytes(b"half of a file")
+    def full_disk(*arguments):
+        next(each for each in arguments if isinstance(each, Path)).write_bytes(b"half of a file")
         raise OSError(28, "No space left on device")
 
     def fill_the_disk():
