@@ -88,9 +88,9 @@ def origin_in_session(component: type) -> Origin:
     return Origin("session", file=file, component=component, code=code)
 
 
-def in_memory(component: type) -> str:
+def in_memory(component: type, mutable: bool = True) -> str:
     """A hash of a class and all that it uses of the user's code, as Python holds them now."""
-    return digest(behaviour_of(component, lambda module: is_own(module, component)))
+    return digest(behaviour_of(component, lambda module: is_own(module, component), mutable))
 
 
 def is_own(module: str, component: type) -> bool:

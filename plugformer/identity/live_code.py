@@ -19,12 +19,13 @@ MOST_VISITS = 100_000
 """The most objects that are looked at for one class, since it may refer to a whole data set."""
 
 
-def behaviour_of(component: type, is_own: Callable[[str], bool]) -> list[Any]:
+def behaviour_of(component: type, is_own: Callable[[str], bool], mutable: bool = True) -> list[Any]:
     """Its methods' bytecode, the constants, lists and tensors that they use, and the code of `is_own` modules.
 
-    Line numbers and docstrings are left out, so that running a cell again changes nothing.
+    Line numbers and docstrings are left out, so that running a cell again changes nothing. Without `mutable`, so are
+    lists, tensors and other objects.
     """
-    return list(Walk(is_own).visit(component))
+    return list(Walk(is_own, mutable).visit(component))
 
 
 class Walk:

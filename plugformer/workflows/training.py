@@ -24,7 +24,7 @@ from plugformer.registry.warning_notes import recording_warnings
 from plugformer.stored.runs import RESULT, RUN, read_record
 from plugformer.training import checks, loop
 from plugformer.training.compile_rule import Runs, decide
-from plugformer.training.devices.launcher import Launcher, refuse_another_job
+from plugformer.training.devices.launcher import ExpectedJob, Launcher
 from plugformer.training.devices.parallel import Ranks, refuse_idle_parallel
 from plugformer.training.folder.claim import output_folder
 from plugformer.training.folder.resuming import job_in_folder, mark_launch, resuming_launch
@@ -122,7 +122,7 @@ def _refuse_unstartable(job: Job, callbacks: Sequence[Callback]) -> None:
 
 def _launch(workspace: Workspace, job: Job, folder: Path, warned: Sequence[str], watch: loop.Watcher | None) -> Tree:
     threads = job.run.threads or max(1, torch.get_num_threads() // job.ranks.size)
-    rank = _RankOfRun(workspace, job.config.overrides, job.run.out, folder, job.fingerprint, job.auto_compiles)
+    rank = _RankOfRun(workspace, job.config.overrides, job.run.out, folder, ExpectedJob.of(job), job.auto_compiles)
     Launcher(job, folder, threads, watch=watch, warned=warned).run(rank.train)
     result = read_record(folder / RESULT)
     assert result is not None
@@ -138,7 +138,7 @@ class _RankOfRun:
     out: str | None
     """As the launcher resolved it, since it may name the time."""
     folder: Path
-    fingerprint: str
+    expected: ExpectedJob
     auto_compiles: bool
     launch_id: str = field(default_factory=lambda: uuid4().hex)
 
@@ -147,7 +147,7 @@ class _RankOfRun:
             config = self.workspace.configure(self.overrides).using(out=self.out)
             job = job_in_folder(resuming_launch(config, self.folder, self.launch_id), self.folder)
             job = replace(job, auto_compiles=self.auto_compiles)
-            refuse_another_job(job, self.fingerprint)
+            self.expected.refuse_another(job)
             checks.refuse_leaks(job, "trained")
         loop.train(job, self.folder, watch, partial(mark_launch, self.folder, self.launch_id), warned=warned)
 

@@ -20,7 +20,7 @@ from plugformer.sweeps.running.cells import Cell, reason_for
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import CrowdedOut, Resources, Share
 from plugformer.training.checks import refuse_leaks
-from plugformer.training.devices.launcher import Launcher, refuse_another_job
+from plugformer.training.devices.launcher import ExpectedJob, Launcher
 from plugformer.training.devices.parallel import Ranks, is_lost_peer
 from plugformer.training.folder.claim import RUN_LOCK
 from plugformer.training.folder.record import describe
@@ -101,11 +101,11 @@ class Worker:
         with FileLock(cell.folder / RUN_LOCK):  # waits for ranks that outlived the last sweep, and are still saving
             pass
         launcher = Launcher(job, cell.folder, share.threads, share.gpus, watch, warned)
-        launcher.run(partial(self._train_as_rank, cell, share, job.fingerprint))
+        launcher.run(partial(self._train_as_rank, cell, share, ExpectedJob.of(job)))
 
-    def _train_as_rank(self, cell: Cell, share: Share, fingerprint: str, watch: Watcher) -> None:
+    def _train_as_rank(self, cell: Cell, share: Share, expected: ExpectedJob, watch: Watcher) -> None:
         job, warned = self._job(cell, share)
-        refuse_another_job(job, fingerprint)
+        expected.refuse_another(job)
         self._train(cell, job, watch, warned)
 
     def _train(self, cell: Cell, job: Job, watch: Watcher, warned: list[str]) -> None:

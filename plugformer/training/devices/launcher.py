@@ -14,18 +14,21 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from subprocess import Popen
 from tempfile import TemporaryDirectory
 from typing import Any, cast
 
-import cloudpickle
 from filelock import FileLock
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, SubprocessContext, start_processes
 
+from plugformer.identity.parts import parts_of_run
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.training.devices import rank_process
 from plugformer.training.devices.parallel import is_lost_peer
+from plugformer.training.devices.parcel import pack
+from plugformer.training.devices.patches import LoadedCode
 from plugformer.training.devices.rank_process import (
     ASSIGNMENT,
     LAUNCHER_LOCK,
@@ -53,6 +56,28 @@ class RankLost(PlugformerError):
     """A rank's process ended without a word, as when it is killed."""
 
 
+@dataclass(frozen=True)
+class ExpectedJob:
+    """A rank prepares its job anew, which must come out as the launcher's did."""
+
+    fingerprint: str
+    code: LoadedCode
+
+    @classmethod
+    def of(cls, job: Job) -> "ExpectedJob":
+        parts = parts_of_run(job.blueprint.spec, job.run, job.task.tokenizer, job.config.registry)
+        return cls(job.fingerprint, LoadedCode.here().of_parts(entry for entry, _ in parts))
+
+    def refuse_another(self, job: Job) -> None:
+        if (changed := self.code.first_difference()) is not None:
+            raise ConfigError(
+                f"devices={job.run.devices} trains in new processes, which would lack this one's change to {changed}. "
+                "Make the change in a plugin's file, which each of them loads, or start your script with torchrun."
+            )
+        if job.fingerprint != self.fingerprint:
+            raise ConfigError("Its config, data or code has changed since the run began. Run the command again.")
+
+
 class Launcher:
     def __init__(
         self,
@@ -74,7 +99,7 @@ class Launcher:
         A signal stops the ranks, and takes effect in this process once they have saved the run.
         """
         try:
-            assignment = cloudpickle.dumps(Assignment(work, self.job.ranks, self.job.hardware, self.threads))
+            assignment = pack(Assignment(work, self.job.ranks, self.job.hardware, self.threads))
         except Exception as error:
             raise ConfigError(
                 f"devices={self.job.run.devices} trains in new processes, and a registered class cannot be sent to "
@@ -149,6 +174,8 @@ class Launcher:
             "LOCAL_WORLD_SIZE": str(size),
             "OMP_NUM_THREADS": str(self.threads),
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
+            # DDP would advise each rank's user to stop looking for unused parameters, which is not theirs to choose.
+            "TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR"),
             **loopback_environment(),
         }
         if self.gpus:
@@ -161,12 +188,6 @@ def loopback_environment() -> dict[str, str]:
     """The variables that keep Gloo and NCCL from listening to other machines."""
     names = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
     return {f"{library}_SOCKET_IFNAME": name for library in ("GLOO", "NCCL") for name in names}
-
-
-def refuse_another_job(job: Job, fingerprint: str) -> None:
-    """A rank prepares its job anew, which must come out as the launcher's did."""
-    if job.fingerprint != fingerprint:
-        raise ConfigError("Its config, data or code has changed since the run began. Run the command again.")
 
 
 @contextmanager
@@ -186,16 +207,18 @@ def _started(scratch: Path, environments: dict[int, dict[str, str]]) -> Iterator
     finally:
         with _quiet_elastic():
             context.close(KILL)
+            context.subprocess_handlers.clear()
 
 
 @contextmanager
 def _quiet_elastic() -> Iterator[None]:
-    """It would warn of each signal that it sends, and of those that it leaves to us."""
+    """It would warn of each signal that it sends and of those that it leaves to us. It also leaves its logs open."""
     elastic = logging.getLogger(SubprocessContext.__module__)
     level = elastic.level
     elastic.setLevel(logging.ERROR)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore", category=ResourceWarning):
+            yield
     finally:
         elastic.setLevel(level)
 

@@ -14,8 +14,11 @@ from plugformer.composition.run import RunSpec
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_DEVICES, MOST_NODES, refuse_above
 from plugformer.training.devices.hardware import Hardware
+from plugformer.utils.host import host_memory
 
 GLOO_FAULT = re.compile(r"gloo[/\\]transport")
+LEAST_PROCESS_BYTES = 200_000_000
+"""What importing PyTorch takes of the host's memory, without the libraries that processes share."""
 
 _last_group: list[object] = []
 """Kept so that DDP's wrapper is not the group's last owner. That would wait for Gloo's threads while it holds Python's
@@ -89,6 +92,11 @@ class Ranks:
             )
         if hardware.cuda and self.size > (gpus := torch.cuda.device_count()):
             raise ConfigError(f"devices={self.size}, but PyTorch finds {gpus} GPU(s) here. Lower it.")
+        if (memory := host_memory()) is not None and self.size * LEAST_PROCESS_BYTES > memory:
+            raise ConfigError(
+                f"devices={self.size} starts as many processes, and {memory / 1e9:.1f} GB of memory cannot hold "
+                "them. Lower it."
+            )
         self.backend(hardware)
 
     @contextmanager

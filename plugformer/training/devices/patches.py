@@ -4,8 +4,8 @@ The caller takes a `LoadedCode`, and sends it to the new process, which compares
 """
 
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -48,6 +48,15 @@ class LoadedCode:
         watched = [name for name in list(sys.modules) if name.startswith(WATCHED) and not name.startswith(UNWATCHED)]
         return cls(modules := ["torch", *watched], _marks(modules))
 
+    def of_parts(self, used: Iterable[Entry]) -> "LoadedCode":
+        """Of the parts, only the functions and constants of those that are used and are loaded from a file.
+
+        Their lists and caches may have filled since, and a registered class is sent as it is.
+        """
+        kept = {_name(part) for part in used if part.origin.component is None}
+        dropped = {name for part in _outside_parts() for name in (_name(part), _state_name(part))} - kept
+        return replace(self, marks={name: mark for name, mark in self.marks.items() if name not in dropped})
+
     def first_difference(self) -> str | None:
         """The name of something that is otherwise in this process, which must have loaded the caller's plugins."""
         own = _marks(self.modules) if self.marks else {}
@@ -56,12 +65,24 @@ class LoadedCode:
 
 def _marks(modules: list[str]) -> dict[str, str]:
     loaded = {name: import_module(name) for name in modules}  # all of them first, since one may add to another
-    parts = [item for item in installed().items() if isinstance(item, Entry) and not item.origin.bundled]
     return {
         **{name: mark for path, module in loaded.items() for name, mark in _members(path, module)},
-        **{f"{part.kind.name}={part.name}": in_memory(part.cls) for part in parts},
+        **{_name(part): in_memory(part.cls, mutable=False) for part in _outside_parts()},
+        **{_state_name(part): in_memory(part.cls) for part in _outside_parts()},
         "the hooks that all modules share": str(hooked(torch.nn.Identity())),
     }
+
+
+def _outside_parts() -> list[Entry]:
+    return [item for item in installed().items() if isinstance(item, Entry) and not item.origin.bundled]
+
+
+def _name(part: Entry) -> str:
+    return f"{part.kind.name}={part.name}"
+
+
+def _state_name(part: Entry) -> str:
+    return f"an object that {_name(part)} uses"
 
 
 def _members(path: str, owner: ModuleType | type) -> Iterator[tuple[str, str]]:

@@ -23,6 +23,7 @@ from filelock import FileLock
 
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import Ranks
+from plugformer.training.devices.parcel import unpack
 
 ASSIGNMENT, LAUNCHER_LOCK, RENDEZVOUS = "assignment", "launcher.lock", "rendezvous"
 """Files in the private folder through which a launcher and its ranks talk."""
@@ -88,7 +89,7 @@ def main() -> None:
     _forward_warnings(mailbox)
     with ExitStack() as stack:
         try:
-            assigned: Assignment = pickle.loads((folder / ASSIGNMENT).read_bytes())
+            assigned: Assignment = unpack((folder / ASSIGNMENT).read_bytes())
             torch.set_num_threads(assigned.threads)
             ranks = replace(assigned.ranks, rank=rank, planned=False)
             # They meet through a file. PyTorch's TCP store would listen on every network interface.
