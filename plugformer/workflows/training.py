@@ -1,5 +1,6 @@
 """`plugformer train`: one training run, and what the terminal shows of it."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -99,7 +100,7 @@ def train(
             checks.refuse_leaks(job, "trained")
             if not job.ranks.sharded:  # a shard is not a usable model
                 callbacks.append(keeper)
-            training = partial(loop.train, job, folder, callbacks=callbacks, warned=warned)
+            training = partial(_train_here, job, folder, callbacks, warned)
         if not job.ranks.leads:
             result = training(None)
             return Run(folder, read_record(folder / RESULT) or result, keeper.model)
@@ -118,6 +119,21 @@ def _refuse_unstartable(job: Job, callbacks: Sequence[Callback]) -> None:
             f"devices={job.run.devices} trains in new processes, which cannot reach the objects in callbacks=. Give "
             "the class to plugformer.register, and turn it on with callbacks.NAME=true."
         )
+
+
+def _train_here(
+    job: Job, folder: Path, callbacks: Sequence[Callback], warned: Sequence[str], watch: loop.Watcher | None
+) -> Tree:
+    """Under torchrun, each rank has decided `compile=auto` for itself, and one node may lack a compiler."""
+    with job.ranks.joined(job.hardware):
+        (any_declines,) = job.ranks.agree(not job.auto_compiles)
+        if any_declines and job.auto_compiles:
+            job = replace(job, auto_compiles=False)
+            if job.ranks.leads:
+                warnings.warn(
+                    "compile=auto does without torch.compile, since another rank cannot use it.", stacklevel=1
+                )
+        return loop.train(job, folder, watch, callbacks=callbacks, warned=warned)
 
 
 def _launch(workspace: Workspace, job: Job, folder: Path, warned: Sequence[str], watch: loop.Watcher | None) -> Tree:

@@ -211,3 +211,4 @@ def test_a_kernel_that_is_wrong_on_one_rank_steps_aside_on_both(tmp_path):
         of_first_rank = result(tmp_path / parallel)
         assert of_first_rank["kernels"] == ["sparse: blocks"]
         assert "the output is off" in of_first_rank["fast_paths"]["backend=flash"]
+        assert not of_first_rank["compiled"] and "another rank cannot use it" in " ".join(of_first_rank["notes"])
