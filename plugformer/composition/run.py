@@ -141,7 +141,7 @@ class RunSpec(Spec):
     )
     """PyTorch's CPU threads; null leaves them to PyTorch, or to the sweep."""
     runs_per_gpu: Count | None = run_key(None, Affects.NOTHING)
-    """The most runs of a sweep that share this one's GPU; null fits as many as memory and cores allow, up to 16."""
+    """The most runs of a sweep that share a GPU, if memory allows; null is up to 16, or what the cores can feed."""
     devices: Count = run_key(1, Affects.SPEED)
     """How many GPUs of each node one run spans. On a CPU they are processes."""
     nodes: Count = run_key(1, Affects.SPEED)

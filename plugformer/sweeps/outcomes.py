@@ -10,6 +10,8 @@ import numpy as np
 
 from plugformer.composition.spec import Tree
 from plugformer.stored.runs import RESULT, RUN, parse_record
+from plugformer.training.graphs.step_graphs import GRAPHED_STEP, GRAPHED_UPDATE
+from plugformer.training.kernel_check import PASSED
 
 MEASURED = ("parameters", "seconds", "tokens_per_second", "mfu", "peak_memory_bytes")
 COMPLETED, DIVERGED, FAILED, UNFINISHED = "completed", "diverged", "failed", "unfinished"
@@ -69,9 +71,22 @@ class Outcome:
         return {key: self.result.get(key) for key in ("steps", "tokens", "flops", "seconds")}
 
     @property
+    def devices(self) -> int:
+        return int(self.result.get("ranks", 1))
+
+    @property
     def share_of_machine(self) -> str:
         runs, threads = self.result.get("runs_at_once", 1), self.result.get("threads") or 0
-        return f"{runs} at a time on {threads} {'thread' if threads == 1 else 'threads'} each"
+        each = "each" if self.devices == 1 else f"for each of {self.devices} devices"
+        return f"{runs} at a time on {threads} {'thread' if threads == 1 else 'threads'} {each}"
+
+    @property
+    def stepping(self) -> str:
+        """How its steps were made, which changes their speed and not their result."""
+        paths, ways = self.result.get("fast_paths", {}), ["compiled"] if self.result.get("compiled") else []
+        if paths.get(GRAPHED_STEP) == PASSED:
+            ways.append("replayed as CUDA graphs" + (" without the update" if GRAPHED_UPDATE in paths else ""))
+        return " and ".join(ways) or "eager"
 
     def spent_by(self, steps: Sequence[int], cost: str) -> list[float] | None:
         """The "tokens", "flops" or "seconds" up to each of those steps. Without a record, they grow evenly."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from plugformer.sweeps.analysis.arms import ArmSummary
-from plugformer.sweeps.analysis.comparing import unequal_shares
+from plugformer.sweeps.analysis.comparing import unequal_pace
 from plugformer.sweeps.analysis.statistics import ALPHA, MOST_SEEDS_NEEDED, POWER, UNDETECTED, Contrast
 from plugformer.sweeps.analysis.summary import GroupSummary, Summary
 
@@ -79,7 +79,9 @@ def _unequal_budgets(arms: Sequence[ArmSummary]) -> Iterator[str]:
 
 def _incomparable_speeds(arms: Sequence[ArmSummary]) -> Iterator[str]:
     timed = [outcome for arm in arms for outcome in arm.completed if outcome.result.get("seconds")]
-    if reason := unequal_shares(timed):
+    if len(counts := sorted({outcome.devices for outcome in timed})) > 1:
+        yield f"Speeds and times are not comparable: runs had {' or '.join(map(str, counts))} devices."
+    elif reason := unequal_pace(timed):
         yield f"Speeds and times are not comparable: {reason}."
     elif timed and timed[0].result.get("runs_at_once", 1) > 1:
         way = timed[0].share_of_machine

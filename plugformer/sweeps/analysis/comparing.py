@@ -34,12 +34,28 @@ def obstacle(arms: Sequence[ArmSummary]) -> str | None:
     return None
 
 
-def unequal_shares(outcomes: Sequence[Outcome]) -> str | None:
-    """Why these runs' times cannot be compared."""
-    if any(outcome.result.get("crowded") for outcome in outcomes):
-        return "runs had to wait for each other's cores or GPU"
-    ways = sorted({outcome.share_of_machine for outcome in outcomes})
-    return f"some runs went {', and others '.join(ways)}" if len(ways) > 1 else None
+def unequal_pace(outcomes: Sequence[Outcome]) -> str | None:
+    """Why a second on a device was worth more to some of these runs than to others."""
+    return _unequal_shares(outcomes) or _unequal_stepping(outcomes)
+
+
+def _unequal_shares(outcomes: Sequence[Outcome]) -> str | None:
+    if crowded := [outcome for outcome in outcomes if outcome.result.get("crowded")]:
+        if crowded[0].result.get("device") == "cuda":
+            return "runs took turns on a GPU (runs_per_gpu=1 gives each its own)"
+        return "runs had to wait for each other's cores"
+    ways = {(outcome.devices, outcome.share_of_machine) for outcome in outcomes}
+    threads = {outcome.result.get("threads") for outcome in outcomes}
+    # Fewer runs go at a time if each has more devices, and that alone slows none of them.
+    if len(threads) > 1 or len(ways) > len({outcome.devices for outcome in outcomes}):
+        return f"some runs went {', and others '.join(way for _, way in sorted(ways))}"
+    return None
+
+
+def _unequal_stepping(outcomes: Sequence[Outcome]) -> str | None:
+    if len(ways := sorted({outcome.stepping for outcome in outcomes})) > 1:
+        return f"some runs were {', and others '.join(ways)} (compile=false makes all of them eager)"
+    return None
 
 
 def _missing_runs(arms: Sequence[ArmSummary]) -> Iterator[str]:
@@ -73,11 +89,12 @@ def _unasked_hardware(arms: Sequence[ArmSummary]) -> Iterator[str]:
 
 
 def _unequal_time(arms: Sequence[ArmSummary]) -> Iterator[str]:
-    """Under `train.seconds`, a run that had more of the machine trained for longer."""
+    """Under `train.seconds`, a run that had more of the machine trained for longer. So did one with faster steps."""
     if any(arm.arm.settings.get("train.seconds") for arm in arms):
+        compares_compiling = len({arm.arm.settings.get("compile") for arm in arms}) > 1
         for seed in arms[0].scores:
             paired = [outcome for arm in arms for run, outcome in arm.counted if run.seed == seed]
-            if reason := unequal_shares(paired):
+            if reason := _unequal_shares(paired) if compares_compiling else unequal_pace(paired):
                 yield f"train.seconds was no equal budget, since {reason}. Run them again, with overwrite=true"
 
 

@@ -8,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from plugformer.sweeps.analysis.arms import ArmSummary
-from plugformer.sweeps.analysis.comparing import obstacle, unequal_shares
+from plugformer.sweeps.analysis.comparing import obstacle, unequal_pace
 from plugformer.sweeps.analysis.compute_multipliers import (
     OUT_OF_REACH,
     Multipliers,
@@ -104,20 +104,16 @@ class Ladder:
     @property
     def spans_devices(self) -> bool:
         """Whether any of its runs had several devices, so that its device-seconds are not its seconds."""
-        return any(_ranks(run) > 1 for arm in self.arms for rung in arm.rungs.values() for run in rung.completed)
+        return any(run.devices > 1 for arm in self.arms for rung in arm.rungs.values() for run in rung.completed)
 
 
 def compute_of(outcome: Outcome, cost: str) -> float:
     """Time counts once for each device. A larger size on more devices could otherwise seem to cost less."""
-    return (outcome.spent[cost] or 0) * (_ranks(outcome) if cost == "seconds" else 1)
+    return (outcome.spent[cost] or 0) * (outcome.devices if cost == "seconds" else 1)
 
 
 def median_compute(rung: ArmSummary, cost: str) -> float:
     return median([compute_of(outcome, cost) for outcome in rung.completed] or [0])
-
-
-def _ranks(outcome: Outcome) -> int:
-    return int(outcome.result.get("ranks", 1))
 
 
 def ladders_of(summary: Summary) -> list[Ladder]:
@@ -172,7 +168,7 @@ def _refuse_unsound(pairs: Sequence[Pair], cost: str) -> None:
     outcomes = [outcome for rung in rungs for outcome in rung.completed]
     if not all(outcome.spent[cost] for outcome in outcomes):
         raise Unsupported("some runs did not train")
-    if cost == "seconds" and (reason := unequal_shares(outcomes)):
+    if cost == "seconds" and (reason := unequal_pace(outcomes)):
         raise Unsupported(reason)
 
 

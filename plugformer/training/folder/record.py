@@ -60,8 +60,9 @@ def describe(job: Job) -> Tree:
 
 def _crowded(job: Job) -> bool:
     """Whether its times include waiting for a GPU or for cores that another run has."""
-    places = torch.cuda.device_count() if job.hardware.cuda else usable_cores() // torch.get_num_threads()
-    return job.runs_at_once > max(1, places)
+    if job.hardware.cuda:  # a run of several devices has its GPUs to itself, and sees no others
+        return job.ranks.size == 1 and job.runs_at_once > torch.cuda.device_count()
+    return job.runs_at_once > max(1, usable_cores() // torch.get_num_threads())
 
 
 def measurements(trainer: Trainer, history: History) -> Tree:

@@ -16,7 +16,10 @@ import plugformer
 from plugformer.components.norms import RMSNorm
 from plugformer.registry.entries import Entry, Origin
 from plugformer.registry.kinds import KINDS
+from plugformer.sweeps.analysis.comparing import unequal_pace
+from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running import executor
+from plugformer.training.graphs.step_graphs import GRAPHED_STEP, GRAPHED_UPDATE
 from plugformer.utils import host
 from support.sweeps import MODEL, TINY, figures, made_up, report
 
@@ -224,15 +227,31 @@ def test_ctrl_c_and_a_kill_leave_saved_runs_and_no_worker(command):
 @pytest.mark.parametrize(
     ("second", "said"),
     [
-        ({"runs_at_once": 2, "threads": 1}, "Their speeds compare with each other"),
-        ({"threads": 2}, "not comparable: some runs went 1 at a time on 2 threads each, and others 2"),
-        ({"runs_at_once": 2, "threads": 1, "crowded": True}, "not comparable: runs had to wait"),
+        ({}, "Their speeds compare with each other"),
+        ({"fast_paths": {GRAPHED_STEP: "stepped aside. It waits."}}, "Their speeds compare with each other"),
+        ({"runs_at_once": 1}, "not comparable: some runs went 1 at a time on 1 thread each, and others 2"),
+        ({"threads": 2}, "not comparable: some runs went 2 at a time on 1 thread each, and others 2 at a time on 2"),
+        ({"crowded": True}, "not comparable: runs had to wait"),
+        ({"crowded": True, "device": "cuda"}, "not comparable: runs took turns on a GPU (runs_per_gpu=1"),
+        ({"ranks": 2}, "not comparable: runs had 1 or 2 devices"),
+        ({"compiled": True}, "not comparable: some runs were compiled, and others eager"),
+        ({"fast_paths": {GRAPHED_STEP: "passed"}}, "were eager, and others replayed as CUDA graphs ("),
+        ({"fast_paths": {GRAPHED_STEP: "passed", GRAPHED_UPDATE: "stepped aside."}}, "graphs without the update"),
     ],
 )
 def test_the_report_says_whether_speeds_compare(command, second, said):
     made_up("out", {"a": [1.0], "b": [2.0]})
     paths = sorted(Path("out").rglob("result.json"))
-    for path, share in zip(paths, [{"runs_at_once": 2, "threads": 1}, second], strict=True):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 1.0} | share))
+    usual = {"seconds": 1.0, "runs_at_once": 2, "threads": 1}
+    for path, odd in zip(paths, [{}, second], strict=True):
+        path.write_text(json.dumps(json.loads(path.read_text()) | usual | odd))
     command("report", "out")
     assert said in " ".join(report()["groups"][0]["notes"])
+
+
+def test_a_device_is_worth_the_same_to_runs_of_unequal_width_if_it_has_the_same_threads():
+    def run(devices, at_once, threads):
+        return Outcome("completed", result={"ranks": devices, "runs_at_once": at_once, "threads": threads})
+
+    assert unequal_pace([run(1, 4, 1), run(2, 2, 1)]) is None
+    assert "on 1 thread for each of 2 devices" in unequal_pace([run(1, 1, 2), run(2, 1, 1)])

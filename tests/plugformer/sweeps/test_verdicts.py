@@ -92,7 +92,8 @@ def test_effects_wait_for_every_arm_of_the_grid(ablate, command):
         (None, {"metrics": {}}, "without val_loss"),
         (60, {"threads": 8}, "no equal budget"),
         (60, {"crowded": True}, "no equal budget"),
-        (None, {"threads": 8, "crowded": True}, None),
+        (60, {"compiled": True}, "no equal budget, since some runs were compiled, and others eager"),
+        (None, {"threads": 8, "crowded": True, "compiled": True}, None),
     ],
 )
 def test_a_run_that_had_other_conditions_withholds_the_verdict(command, seconds, odd, reason):
@@ -105,6 +106,17 @@ def test_a_run_that_had_other_conditions_withholds_the_verdict(command, seconds,
     edit(sweep.arms[1].runs[0].folder, **odd)
     assert said(command) == [None if reason else "better"]
     assert reason is None or reason in report()["arms"][1]["withheld"]
+
+
+def test_a_budget_of_time_can_compare_compiling_with_not_compiling(command):
+    made_up("out", {"a": BASE, "b": shifted(-1)})
+    sweep = Sweep.read(Path("out"))
+    for arm, compiled in zip(sweep.arms, [False, True], strict=True):
+        arm.settings.update({"train.seconds": 60, "compile": compiled})
+        for run in arm.runs:
+            edit(run.folder, compiled=compiled)
+    sweep.write(Path("out"))
+    assert said(command) == ["better"]
 
 
 @pytest.mark.parametrize(
