@@ -20,6 +20,7 @@ from plugformer.registry.errors import ConfigError, PlugformerError, suggest
 from plugformer.sweeps.designing.grid import with_sweeper_params
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running.cells import Cell, Preparer, reason_for
+from plugformer.sweeps.running.executor import alone
 from plugformer.sweeps.running.hydra_launcher import hydra_multirun
 from plugformer.sweeps.running.numbering import clear_if_overwriting, multirun_folder, multirun_lock, numbered_runs
 from plugformer.sweeps.running.progress_files import ProgressFiles
@@ -74,7 +75,10 @@ class Objective:
             Cell(label, overrides, folder).record_failure(reason_for(error))
         else:
             self.terminal.notes([checked.warning, compiling.note])
-            self.worker.run(number, replace(checked.cell(label, overrides, folder), auto_compiles=compiling.compiles))
+            cell = replace(checked.cell(label, overrides, folder), auto_compiles=compiling.compiles)
+            self.worker.run(number, cell)
+            if number in self.worker.progress_files.running():  # it was crowded out
+                self.worker.run(number, alone(cell))
 
 
 def run_search(overrides: Sequence[str], workspace: Workspace, terminal: Terminal) -> list[Path]:
