@@ -83,7 +83,7 @@ class Demand:
             cpu_only=run.device == "cpu",
             gpu_memory=estimate.ample() if cuda else 0,
             model=digest({key: value for key, value in job.settings.items() if key != "train.lr"}),
-            eager=run.compile is False,
+            eager=run.compile is False or run.deterministic,
             runs_per_gpu=run.runs_per_gpu,
         )
 

@@ -14,13 +14,19 @@ import torch
 
 import plugformer
 from plugformer.components.norms import RMSNorm
+from plugformer.composition.workspace import Workspace
 from plugformer.registry.entries import Entry, Origin
 from plugformer.registry.kinds import KINDS
 from plugformer.sweeps.analysis.comparing import unequal_pace
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running import executor
+from plugformer.sweeps.running.progress_files import ProgressFiles
+from plugformer.sweeps.running.resources import Resources
+from plugformer.sweeps.running.worker import Worker
 from plugformer.training.graphs.step_graphs import GRAPHED_STEP, GRAPHED_UPDATE
 from plugformer.utils import host
+from plugformer.workflows.search import Objective
+from plugformer.workflows.session import Terminal
 from support.sweeps import MODEL, TINY, figures, made_up, report
 
 pytestmark = pytest.mark.slow
@@ -176,8 +182,10 @@ def test_runs_stay_in_a_caller_whose_part_cannot_be_sent(registry, cores, spawni
     assert "one at a time, since a registered part cannot be sent" in capsys.readouterr().out
 
 
-@forks
-def test_only_a_run_that_lacks_memory_even_alone_has_failed(registry, cores):
+@pytest.fixture
+def hungry(registry):
+    """Seed 1 lacks memory beside other runs, and seed 2 always."""
+
     class Hungry(plugformer.Callback):
         def on_start(self, run):
             record = json.loads((run.folder / "run.json").read_text())
@@ -187,10 +195,24 @@ def test_only_a_run_that_lacks_memory_even_alone_has_failed(registry, cores):
                 raise torch.OutOfMemoryError("CUDA out of memory.")
 
     registry["callback"].put(Entry.of(KINDS["callback"], "hungry", Hungry, Origin("tests")))
+    return "callbacks.hungry=true"
+
+
+@forks
+def test_only_a_run_that_lacks_memory_even_alone_has_failed(hungry, cores):
     cores(2)
-    ended = plugformer.multirun(*TINY, "callbacks.hungry=true", "seed=0,1,2", "out=out", quiet=True)
+    ended = plugformer.multirun(*TINY, hungry, "seed=0,1,2", "out=out", quiet=True)
     assert [run.result["status"] for run in ended] == ["completed", "completed", "failed"]
     assert sorted(Path("tries").read_text().splitlines()) == ["0 2", "1 1", "1 2", "2 1", "2 2"]
+
+
+def test_a_sweepers_trial_that_is_crowded_out_is_tried_alone_too(hungry, command):
+    with ProgressFiles.within(Path("out")) as progress_files:
+        worker = Worker(Workspace(), progress_files, Resources.among(2))
+        objective = Objective(worker, [], Path("out"), 0, "val_loss", False, Terminal(quiet=True))
+        objective._train(0, "#0", [*TINY, hungry, "seed=1"], Path("out/0"))
+    assert Path("tries").read_text().splitlines() == ["1 2", "1 1"]
+    assert [run["status"] for run in runs()] == ["completed"]
 
 
 @on_linux

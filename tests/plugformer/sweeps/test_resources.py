@@ -11,6 +11,7 @@ from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.outcomes import Outcome
 from plugformer.sweeps.running import resources as module
 from plugformer.sweeps.running.resources import CrowdedOut, Demand, Resources
+from support.runs import job
 from support.sweeps import TINY
 
 GB = 10**9
@@ -92,6 +93,13 @@ def test_a_measurement_replaces_the_estimate_of_its_model_alone():
     assert len(started(resources, [replace(demand, model="b")] * 20)) == 1
     resources.distrust(demand)
     assert len(started(resources, [demand] * 20)) == 1
+
+
+def test_a_measurement_serves_the_other_seeds_and_rates_but_no_other_batch_size():
+    usual, reseeded, larger = (
+        Demand.of(job("task=copy", *keys)).model for keys in [(), ("seed=1", "train.lr=0.5"), ("train.batch_size=99",)]
+    )
+    assert reseeded == usual != larger
 
 
 def test_a_run_of_several_devices_takes_whole_gpus_or_a_core_for_each_rank():
