@@ -6,12 +6,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import commands
+import saving
 import torch
 from contest import OURS, Contest, Setting, hold
 from limits import Limits
 from measuring import Measured, machine, ratio
 from workloads import CPU_ONLY, WORKLOADS
 
+PARTS = (*WORKLOADS, "saving", "commands")
 HEADER = (
     "| Workload | Library | Speed | Share of limit | Peak MiB | plugformer's speed-up | Target |\n" + "|---" * 7 + "|"
 )
@@ -52,14 +54,14 @@ def rows(contest: Contest, results: dict[str, Measured], limits: Limits) -> tupl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(WORKLOADS)}, commands (default: all)")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--data", type=Path, default=Path("data"), help="the folder of public data")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="cuda runs in bfloat16")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    parts = args.parts or [part for part in (*WORKLOADS, "commands") if args.device == "cpu" or part not in CPU_ONLY]
-    if unknown := set(parts) - {*WORKLOADS, "commands"}:
-        parser.error(f"{min(unknown)} is not one of {', '.join(WORKLOADS)}, commands")
+    parts = args.parts or [part for part in PARTS if args.device == "cpu" or part not in CPU_ONLY]
+    if unknown := set(parts) - set(PARTS):
+        parser.error(f"{min(unknown)} is not one of {', '.join(PARTS)}")
     device, dtype = torch.device(args.device), torch.bfloat16 if args.device == "cuda" else torch.float32
     limits, notes, all_met = Limits.measure(device, dtype), [], True
     print(f"{machine(device)}, transformers {version('transformers')}")
@@ -79,6 +81,8 @@ def main() -> None:
                 all_met &= met
                 print(*lines, sep="\n", flush=True)
     print("", *(f"- {note}" for note in notes), sep="\n", flush=True)
+    if "saving" in parts:
+        saving.report(device, args.rounds)
     if "commands" in parts:
         all_met &= commands.report()
     print("\nThe outputs agree.", "Every target was met." if all_met else "Some targets were MISSED.")

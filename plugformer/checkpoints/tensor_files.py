@@ -1,8 +1,13 @@
-"""Writing a safetensors file piece by piece. The library's own writer needs all the tensors in memory at once."""
+"""Writing and reading a safetensors file piece by piece.
+
+The library's own writer needs all the tensors in memory at once. Its reader takes a whole tensor for any slice of it,
+and holds up every other thread meanwhile.
+"""
 
 import json
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +17,7 @@ import torch
 from torch import Tensor
 
 HEADER_LENGTH = struct.Struct("<Q")
+BLOCK_BYTES = 2**24
 
 
 def write_tensors(
@@ -19,7 +25,7 @@ def write_tensors(
 ) -> None:
     """`layout` gives only names, shapes and dtypes. `blocks` gives the values, in that order and on any device.
 
-    A block is a whole tensor, or the next rows of one.
+    A block is a whole tensor, or the next entries of one.
     """
     sizes = {name: tensor.numel() * tensor.dtype.itemsize for name, tensor in layout.items()}
     header: dict[str, Any] = {} if metadata is None else {"__metadata__": dict(metadata)}
@@ -41,6 +47,37 @@ def write_tensors(
                 left -= file.write(_bytes_of(block))
 
 
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    first_byte: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def blocks(self, start: int, stop: int) -> Iterator[Tensor]:
+        """Those entries of the flattened tensor, a few at a time."""
+        size = self.dtype.itemsize
+        for first in range(start, stop, BLOCK_BYTES // size):
+            block = torch.empty(min(BLOCK_BYTES // size, stop - first), dtype=self.dtype, device="cpu")
+            with self.path.open("rb") as file:
+                file.seek(self.first_byte + first * size)
+                if file.readinto(_bytes_of(block)) < block.nbytes:
+                    raise ValueError(f"{self.path} has been cut short")
+            yield block
+
+
+def read_header(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """The file's tensors, and its metadata. Raises SafetensorError if it is damaged."""
+    with safetensors.safe_open(path, "pt", backend="pread"), path.open("rb") as file:
+        header = json.loads(file.read(*HEADER_LENGTH.unpack(file.read(HEADER_LENGTH.size))))
+        start, metadata = file.tell(), header.pop("__metadata__", None) or {}
+    tensors = {
+        name: StoredTensor(path, start + its["data_offsets"][0], torch.Size(its["shape"]), _dtype_named(its["dtype"]))
+        for name, its in header.items()
+    }
+    return tensors, metadata
+
+
 def _bytes_of(tensor: Tensor) -> memoryview:
     flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8).numpy().data
@@ -51,3 +88,9 @@ def _name_of(dtype: torch.dtype) -> str:
     """What the library calls it in a header."""
     header = safetensors.torch.save({"empty": torch.empty(0, dtype=dtype, device="cpu")})[HEADER_LENGTH.size :]
     return str(json.loads(header)["empty"]["dtype"])
+
+
+@cache
+def _dtype_named(name: str) -> torch.dtype:
+    header = json.dumps({"empty": {"dtype": name, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    return safetensors.torch.load(HEADER_LENGTH.pack(len(header)) + header)["empty"].dtype

@@ -26,7 +26,8 @@ from plugformer.training.folder.claim import claimed
 from plugformer.training.folder.extension import keep_before_decay
 from plugformer.training.folder.log import MetricsLog, finite_or_null
 from plugformer.training.folder.record import curves, describe, measurements
-from plugformer.training.folder.state import History, first_bad_step, latest_state, load_state, save_state
+from plugformer.training.folder.saving import Saver
+from plugformer.training.folder.state import History, first_bad_step, latest_state, load_state
 from plugformer.training.job import Job
 from plugformer.training.mfu import MfuMeter
 from plugformer.training.optimisation.schedules import far_longer, lr_factors
@@ -77,7 +78,7 @@ def train(
             trainer = trainer or Trainer(job)
             with Signals() as signals:
                 loop = TrainingLoop(trainer, folder, signals, watch, callbacks, notes)
-                with closing(loop.callbacks):
+                with closing(loop.callbacks), closing(loop.saver):
                     result = loop.run()
     return result
 
@@ -99,6 +100,7 @@ class TrainingLoop:
         state = latest_state(folder / STATE)
         self.history = history = History() if state is None else load_state(state, trainer)
         self.best = read_json(best) if (best := folder / BEST / BEST_METRICS).exists() else None
+        self.saver = Saver(trainer, folder / STATE, folder / CHECKPOINT)
         self.saved_step, self.saved_at = history.step, time.monotonic()
         self.pending: list[tuple[Tensor, Tensor]] = []
         """Each step's loss and gradient norm, still on the device, where waiting for each would stall it."""
@@ -128,8 +130,10 @@ class TrainingLoop:
                 ending["stopped"] = self.finish_early()
             self.trainer.optimisation.switch(evaluating=True)
             metrics = self.validate(final=True)
+            self.saver.wait()
             save_model(self.trainer, self.folder / CHECKPOINT)
         except Diverged as error:
+            self.saver.wait()
             found = error.found or self.trace_divergence()
             ending = {"status": "diverged", "error": str(found), "divergence": asdict(found)}
         except Stop:
@@ -193,12 +197,15 @@ class TrainingLoop:
         """Save or stop, if the clock, a signal or a callback on any rank asks for it."""
         every, signals = self.job.run.train.save_every, self.signals
         overdue = every is None and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
-        asked = signals.received, overdue or signals.save_wanted, self.context.stopped is not None
-        signal, wanted, stopped = self.job.ranks.agree(*asked)
+        asked = signals.received, signals.save_wanted, overdue, self.context.stopped is not None
+        signal, warned, late, stopped = self.job.ranks.agree(*asked)
         self.stopped = bool(stopped)
-        if signal or wanted or (self.history.step > self.saved_step and _due(self.history.step, every)):
+        self.saver.poll()
+        if signal or warned:
             signals.save_wanted = False
             self.save()
+        elif late or (self.history.step > self.saved_step and _due(self.history.step, every)):
+            self.save(in_background=True)
         if signal:
             signals.received = signal
             raise Stop
@@ -356,14 +363,13 @@ class TrainingLoop:
             notes = [note for note in notes if note in made or note not in planned] + made
         return list(dict.fromkeys([*notes, *self.history.notes]))
 
-    def save(self) -> None:
+    def save(self, in_background: bool = False) -> None:
         self.check_weights()
         self.store_notes()
         if self.history.step > self.saved_step:
-            with self.trainer.optimisation.switched(evaluating=False):
-                save_state(self.folder / STATE, self.trainer, self.history)
-            with self.trainer.optimisation.switched(evaluating=True):
-                save_model(self.trainer, self.folder / CHECKPOINT)
+            self.saver.start(self.history, may_copy=in_background)
+        if not in_background:
+            self.saver.wait()
         self.saved_step, self.saved_at = self.history.step, time.monotonic()
 
     def result(self, ending: Tree, metrics: dict[str, float]) -> Tree:

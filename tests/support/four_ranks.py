@@ -6,6 +6,7 @@ They are forked from this process, so that the libraries are imported once. A te
 import json
 import os
 import sys
+from contextlib import closing, nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -23,6 +25,9 @@ from plugformer.components.torch_internals import step_unless
 from plugformer.training.devices.dividing import dividing_batches
 from plugformer.training.devices.sharding import whole
 from plugformer.training.evaluation import final_metrics
+from plugformer.training.folder import state_files
+from plugformer.training.folder.saving import Saver
+from plugformer.training.folder.state import History, load_state, state_of
 from plugformer.training.optimisation import division, muon
 from plugformer.training.trainer import Trainer
 from plugformer.zero_shot.adapter import Adapter
@@ -33,6 +38,7 @@ LATE_IMPORTS = ("torch._dynamo", "torch.distributed.fsdp", "scipy.stats", "seqev
 LAYOUTS = {"ddp": None, "fsdp": ((4,), [Shard(0)]), "hsdp": ((2, 2), [Replicate(), Shard(0)])}
 # Over four ranks, 5 rows are cut as 2, 2, 1 and 0. The first matrix has no gradient.
 SHAPES = [(6, 6), *[(5, 7)] * 11, *[(7, 5)] * 2, (8, 8), (1, 9), (3, 6, 4), (1, 2, 4, 6), (6, 4)]
+SAVED = ["task=reverse", "task.symbols=3", "feedforward=moe", "feedforward.experts=3", "feedforward.bias_rate=0.1"]
 TASKS = {
     "reverse": ["task=reverse", "task.examples=520", "task.shortest=1", "task.longest=2", "eval.lengths=[1]"],
     "seq2seq": ["task=seq2seq", "data=tsv", "data.path=pairs.tsv", "data.columns=[0,1]", "max_new_tokens=4"],
@@ -106,12 +112,40 @@ def harness_answers(parallel):
     return answers
 
 
+def state_in_full(trainer):
+    return {name: whole(tensor).clone() for name, tensor in state_of(trainer, History())[1].items()}
+
+
+def saves(parallel):
+    """A save with steps behind it, one that fails on the second rank alone, and a state that PyTorch itself writes."""
+    trainer = trainer_of(parallel, *SAVED)
+    trainer.step(0)
+    found = {"state": state_in_full(trainer)}
+    with closing(Saver(trainer, Path(parallel, "state"), Path(parallel, "checkpoint"))) as saver:
+        saver.start(History(1), may_copy=True)
+        trainer.step(1)
+        saver.wait()
+        full_disk = patch.object(state_files, "write_tensors", side_effect=OSError(28, "No space left on device"))
+        with full_disk if dist.get_rank() == 1 else nullcontext():
+            saver.start(History(2), may_copy=True)
+        try:
+            saver.wait()
+        except plugformer.CheckpointError as error:
+            found["error"] = str(error)
+    load_state(Path(parallel, "state/step-1"), trainer)
+    found["loaded"] = state_in_full(trainer)
+    writer = dcp.HuggingFaceStorageWriter(f"{parallel}/theirs", save_distributed=True)
+    dcp.save(state_of(trainer, History())[1], storage_writer=writer)
+    return found
+
+
 def play(rank, modes):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank % 2), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE="2")
     dist.init_process_group("gloo", f"file://{Path('store').resolve()}", rank=rank, world_size=RANKS)
     found = {("muon", parallel): muon_steps(parallel) for parallel in LAYOUTS}
     found |= {("harness", parallel): harness_answers(parallel) for parallel in LAYOUTS}
     found |= {(task, parallel): task_metrics(parallel, task) for task, parallel in modes}
+    found |= {("saves", parallel): saves(parallel) for parallel in ("fsdp", "hsdp")}
     torch.save(found, f"rank-{rank}.pt")
     dist.destroy_process_group()
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from plugformer.checkpoints.format import describe_checkpoint, write_checkpoint, write_described
+from plugformer.checkpoints.format import describe_checkpoint, write_described
 from plugformer.checkpoints.streaming import streamed
 from plugformer.components.architectures import Model
 from plugformer.components.weights import tensors_of
@@ -15,23 +15,8 @@ from plugformer.verify.round_trip import rebuild, saving_fault
 
 
 def save_model(trainer: Trainer, folder: Path) -> None:
-    """Raises, once the weights are written, if a plugin's part has learnt something that is not among them."""
-    model, job, ranks = trainer.model, trainer.job, trainer.job.ranks
-    if ranks.sharded:
-        _save_shards(trainer, folder)
-    elif ranks.leads:
-        write_checkpoint(model, folder, job.config.registry)
-        # The check before training cannot see state that begins to matter only after many steps.
-        registry = job.config.registry
-        if job.blueprint.uses_plugin_parts and (fault := saving_fault(model, rebuild(model, registry))):
-            raise PluginError(
-                f"{fault}, so {folder} loads as another model than the one that was trained. {KEEP_STATE}"
-            )
-
-
-def _save_shards(trainer: Trainer, folder: Path) -> None:
-    """The ranks gather one tensor at a time, and the first adds it to the file."""
-    description, tensors = _describe_shards(trainer), tensors_of(trainer.model)
+    """Under FSDP, the ranks gather one tensor at a time, and the first adds it to the file."""
+    description, tensors = describe_model(trainer), tensors_of(trainer.model)
     gathered = (whole(tensor.detach()) for tensor in tensors.values())
     try:
         if trainer.job.ranks.leads:
@@ -39,11 +24,14 @@ def _save_shards(trainer: Trainer, folder: Path) -> None:
     finally:
         for _ in gathered:  # even if the writing failed, or the other ranks would wait for ever
             pass
+    refuse_unsaved_state(trainer, folder)
 
 
-def _describe_shards(trainer: Trainer) -> Tree:
+def describe_model(trainer: Trainer) -> Tree:
     """Every rank must ask. FSDP may gather in half precision, so the sample outputs come from a copy in float32."""
     model, registry, tensors = trainer.model, trainer.job.config.registry, tensors_of(trainer.model)
+    if not trainer.job.ranks.sharded:
+        return describe_checkpoint(model, registry) if trainer.job.ranks.leads else {}
 
     def copy() -> Model:
         on_host = streamed(model.spec, registry, lambda name: whole(tensors[name].detach()).to("cpu", copy=True))
@@ -51,3 +39,14 @@ def _describe_shards(trainer: Trainer) -> Tree:
         return on_host
 
     return describe_checkpoint(model, registry, copy)
+
+
+def refuse_unsaved_state(trainer: Trainer, folder: Path) -> None:
+    """Raises if a plugin's part has learnt something that is not among the weights.
+
+    The check before training cannot see state that begins to matter only after many steps.
+    """
+    model, job = trainer.model, trainer.job
+    doubtful = job.ranks.leads and not job.ranks.sharded and job.blueprint.uses_plugin_parts
+    if doubtful and (fault := saving_fault(model, rebuild(model, job.config.registry))):
+        raise PluginError(f"{fault}, so {folder} loads as another model than the one that was trained. {KEEP_STATE}")

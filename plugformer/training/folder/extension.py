@@ -1,6 +1,7 @@
 """`train.extendable`: turning the folder of a run into that of a longer one, interrupted before the first decays."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 from plugformer.composition.spec import Tree
@@ -16,7 +17,8 @@ from plugformer.stored.runs import (
     STATE,
     finished_result,
 )
-from plugformer.training.folder.state import History, latest_state, save_state, step_of, tokens_of
+from plugformer.training.folder.saving import Saver
+from plugformer.training.folder.state import History, latest_state, step_of, tokens_of
 from plugformer.training.job import Job
 from plugformer.training.optimisation.schedules import far_longer, shared_steps, with_steps
 from plugformer.training.setup.budgets import budget_in_tokens, steps_at_pace
@@ -31,7 +33,9 @@ def keep_before_decay(folder: Path, trainer: Trainer, history: History) -> None:
         return
     if trainer.job.ranks.leads and (folder / BEST).exists():
         _copy(folder / BEST, kept / f"{BEST}-{history.step}")
-    save_state(kept, trainer, history)
+    with closing(Saver(trainer, kept)) as saver:
+        saver.start(history, may_copy=False)
+        saver.wait()
     if trainer.job.ranks.leads:
         for older in set(kept.glob(f"{BEST}-*")) - {kept / f"{BEST}-{history.step}"}:
             remove(older)

@@ -5,29 +5,30 @@ follow from the seed and the step, so no generator is stored. Tensors are keyed 
 any number of ranks.
 """
 
+import copy
 import math
 import shutil
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from plugformer.components.weights import tensors_of
 from plugformer.composition.spec import Tree
 from plugformer.registry.errors import CheckpointError
 from plugformer.stored.formats import FORMAT, read_state
+from plugformer.training.folder.state_files import StateReader
 from plugformer.training.trainer import Trainer
-from plugformer.utils.storage import flush, write_json
+from plugformer.utils.storage import write_json
 
-DESCRIPTION, TENSORS = "state.json", "tensors.safetensors"
+DESCRIPTION = "state.json"
+PARTIAL = ".partial"
+"""The name of a state's folder while it is being written."""
+MODEL = "model"
+"""What the names of the model's own tensors start with."""
 
 
 @dataclass
@@ -60,6 +61,10 @@ def latest_state(root: Path) -> Path | None:
     return max(root.glob("step-*"), key=step_of, default=None)
 
 
+def state_folder(root: Path, step: int) -> Path:
+    return root / f"step-{step}"
+
+
 def step_of(state: Path) -> int:
     return int(state.name.removeprefix("step-"))
 
@@ -68,8 +73,8 @@ def tokens_of(state: Path) -> int:
     return int(read_state(state / DESCRIPTION)["trainer"]["tokens"])
 
 
-def save_state(root: Path, trainer: Trainer, history: History) -> None:
-    ranks, final, partial = trainer.job.ranks, root / f"step-{history.step}", root / ".partial"
+def state_of(trainer: Trainer, history: History) -> tuple[Tree, dict[str, Tensor]]:
+    """Its description, which is a copy, and its live tensors."""
     tensors, optimisation = _model_tensors(trainer), trainer.optimisation
     slots: dict[str, Tree] = {}
     for name, parameter, state in optimisation.states():
@@ -89,27 +94,15 @@ def save_state(root: Path, trainer: Trainer, history: History) -> None:
         "slots": slots,
         "attributes": [_numbers_of(optimizer) for optimizer in optimisation.optimizers],
     }
-    try:
-        if ranks.leads:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-        ranks.wait()
-        if ranks.sharded:
-            with _distributed_checkpoint() as dcp:
-                dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True))
-        elif ranks.leads:
-            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial / TENSORS)
-            flush(partial / TENSORS)
-        if ranks.leads:
-            write_json(partial / DESCRIPTION, description)
-            partial.rename(final)
-            for older in set(root.glob("step-*")) - {final}:
-                shutil.rmtree(older)
-    except (OSError, SafetensorError, TypeError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        kept = latest_state(root)
-        advice = "" if kept is None else f" {kept} is whole, and resume=true continues from it."
-        raise CheckpointError(f"Cannot save step {history.step} in {root}: {error}.{advice}") from error
+    return copy.deepcopy(description), tensors
+
+
+def commit_state(root: Path, description: Tree) -> None:
+    """Once all the tensors of the partial state are on the disk, let it take the place of the earlier ones."""
+    write_json(root / PARTIAL / DESCRIPTION, description)
+    state = (root / PARTIAL).rename(state_folder(root, description["history"]["step"]))
+    for older in set(root.glob("step-*")) - {state}:
+        shutil.rmtree(older)
 
 
 def load_state(folder: Path, trainer: Trainer) -> History:
@@ -124,7 +117,9 @@ def load_state(folder: Path, trainer: Trainer) -> History:
                 state[key] = _allocate(slot, parameter)
                 if isinstance(state[key], Tensor):
                     tensors[f"{prefix}.{key}"] = state[key]
-        _fill(tensors, folder, trainer.job.ranks.sharded)
+        reader = StateReader(folder)
+        for name, tensor in tensors.items():
+            reader.fill(name, tensor)
         for (group, _), stored in zip(optimisation.peaks, description["groups"], strict=True):
             group.update({key: tuple(v) if isinstance(group.get(key), tuple) else v for key, v in stored.items()})
         for optimizer, numbers in zip(optimisation.optimizers, description["attributes"], strict=False):
@@ -142,7 +137,7 @@ def load_state(folder: Path, trainer: Trainer) -> History:
 
 
 def _model_tensors(trainer: Trainer) -> dict[str, Tensor]:
-    return {f"model.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
+    return {f"{MODEL}.{name}": tensor.detach() for name, tensor in tensors_of(trainer.model).items()}
 
 
 def _numbers_of(optimizer: torch.optim.Optimizer) -> Tree:
@@ -164,25 +159,3 @@ def _allocate(slot: Tree, parameter: Tensor) -> Any:
     if slot["shape"] == list(parameter.shape):
         return torch.zeros_like(parameter, dtype=dtype)  # sharded as the parameter is
     return torch.zeros(slot["shape"], dtype=dtype, device="cpu" if slot["host"] else parameter.device)
-
-
-def _fill(tensors: dict[str, Tensor], folder: Path, sharded: bool) -> None:
-    if (folder / TENSORS).exists() and not sharded:
-        stored = load_file(folder / TENSORS)
-        for name, tensor in tensors.items():
-            tensor.copy_(stored[name])
-        return
-    with _distributed_checkpoint() as dcp:
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=not sharded)
-
-
-@contextmanager
-def _distributed_checkpoint() -> Iterator[Any]:
-    """The module, which is slow to import. Its safetensors storage is used because the default one pickles."""
-    dcp = import_module("torch.distributed.checkpoint")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            yield dcp
-    except dcp.CheckpointException as error:
-        raise OSError("; ".join(str(cause) for cause, _ in error.failures.values())) from error

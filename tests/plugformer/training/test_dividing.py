@@ -1,4 +1,4 @@
-"""Muon's matrices, a task's metrics and the harness's requests, divided among four CPU ranks, against one process."""
+"""Muon's matrices, a task's metrics, the harness's requests and saves, divided among four CPU ranks."""
 
 import json
 import math
@@ -7,13 +7,16 @@ import socket
 import subprocess
 import sys
 from contextlib import chdir
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
+from plugformer.training.folder.state_files import StateReader
 from support import four_ranks
 from support.four_ranks import LAYOUTS, RANKS, SHAPES
-from support.runs import prose, table, write
+from support.runs import prose, table, weights, write
 
 pytestmark = pytest.mark.slow
 TASKS = [("reverse", "fsdp"), ("seq2seq", "hsdp"), ("similarity", "fsdp"), ("tag", "ddp")]
@@ -65,3 +68,22 @@ def test_ranks_divide_the_harnesss_requests_though_their_generations_differ_in_l
             torch.testing.assert_close(answers[kind], expected[kind], rtol=0, atol=1e-4)
         own = [total for (total,) in answers["unlike"]]
         assert own == pytest.approx(expected["rolling"][: 1 + rank], abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(("parallel", "files"), [("fsdp", 4), ("hsdp", 2)])
+def test_shards_are_saved_once_each_in_pytorchs_format_and_fail_together(found, parallel, files):
+    state, folder = found[0]["saves", parallel]["state"], Path(parallel, "state/step-1")
+    for each in found:
+        torch.testing.assert_close(each["saves", parallel]["loaded"], state, rtol=0, atol=0)
+        assert f"No space left on device. {folder} is whole" in each["saves", parallel]["error"]
+    assert list(folder.parent.iterdir()) == [folder] and len(list(folder.glob("*.safetensors"))) == files
+    model = {name.removeprefix("model."): tensor for name, tensor in state.items() if name.startswith("model.")}
+    torch.testing.assert_close(weights(parallel), model, rtol=0, atol=0)
+
+    by_pytorch, by_us = ({name: torch.zeros_like(tensor) for name, tensor in state.items()} for _ in range(2))
+    dcp.load(by_pytorch, storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+    reader = StateReader(Path(parallel, "theirs"))
+    for name, tensor in by_us.items():
+        reader.fill(name, tensor)
+    torch.testing.assert_close((by_pytorch, by_us), (state, state), rtol=0, atol=0)

@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 
 import plugformer
-from plugformer.training.folder import state
+from plugformer.training.folder.state_files import TENSORS
 from plugformer.training.loop import train
 from support.runs import TINY, assert_same_weights, job, result, reviews, table, weights, write
 
@@ -161,21 +161,20 @@ def test_a_signal_or_failure_in_the_last_validation_loses_no_step(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "writer", ["plugformer.training.folder.state.save_file", "plugformer.checkpoints.format.write_tensors"]
+    "writer", ["plugformer.training.folder.state_files.write_tensors", "plugformer.checkpoints.format.write_tensors"]
 )
 def test_a_failed_write_leaves_the_last_checkpoint_whole(writer, monkeypatch):
-    def full_disk(*arguments):
-        next(each for each in arguments if isinstance(each, Path)).write_bytes(b"half of a file")
+    def full_disk(path, *rest):
+        path.write_bytes(b"half of a file")
         raise OSError(28, "No space left on device")
 
-    def fill_the_disk():
-        kept.update(weights("run"))
-        patch.setattr(writer, full_disk)
-
-    kept = {}
     run("unbroken")
+    with pytest.raises(RuntimeError):
+        run("run", "train.save_every=4", watch=at_step(6, crash))
+    kept = weights("run")
     with monkeypatch.context() as patch, pytest.raises(plugformer.CheckpointError, match="No space left"):
-        run("run", "train.save_every=4", watch=at_step(6, fill_the_disk))
+        patch.setattr(writer, full_disk)
+        run("run", "train.save_every=4", "resume=true")
     assert all(torch.equal(tensor, kept[name]) for name, tensor in weights("run").items())
     run("run", "resume=true")
     assert_same_weights("unbroken", "run")
@@ -233,7 +232,7 @@ def test_resuming_under_other_versions_warns(monkeypatch):
 def test_damaged_state_is_named():
     with pytest.raises(RuntimeError):
         run("run", "train.save_every=2", watch=at_step(3, crash))
-    Path("run/state/step-2", state.TENSORS).write_bytes(b"")
+    Path("run/state/step-2", TENSORS).write_bytes(b"")
     with pytest.raises(plugformer.CheckpointError, match="step-2 is damaged"):
         run("run", "resume=true")
 
