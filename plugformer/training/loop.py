@@ -78,7 +78,7 @@ def train(
             trainer = trainer or Trainer(job)
             with Signals() as signals:
                 loop = TrainingLoop(trainer, folder, signals, watch, callbacks, notes)
-                with closing(loop.callbacks), closing(loop.saver):
+                with closing(trainer), closing(loop.callbacks), closing(loop.saver):
                     result = loop.run()
     return result
 
