@@ -36,6 +36,7 @@ nav:
       - training.md
       - data.md
       - tasks.md
+      - compiling.md
       - gpu.md
       - simulated-card.md
       - python.md
