@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from plugformer.components.torch_internals import clear_cublas_workspaces
 from plugformer.registry.errors import BackendError
 
 Step = Callable[[Tensor], Tensor]
+WAIT = "called a synchronizing CUDA operation"
 _lock = threading.RLock()
 """A process can capture one graph at a time."""
 
@@ -49,16 +52,25 @@ class CudaGraph:
 
 
 @contextmanager
-def waits_refused() -> Iterator[None]:
-    """PyTorch then raises before it would wait for the device. In a capture, the wait itself would spoil the stream."""
-    before = torch.cuda.get_sync_debug_mode()
+def noting_waits(places: list[str]) -> Iterator[None]:
+    """Adds each line at which PyTorch waits for the device. In a capture, such a wait would spoil the stream."""
+    before, show = torch.cuda.get_sync_debug_mode(), warnings.showwarning
+
+    def note(message: Warning | str, category: type[Warning], filename: str, lineno: int, *rest: Any) -> None:
+        if str(message).startswith(WAIT):
+            places.append(f"{Path(filename).name}:{lineno}")
+        else:
+            show(message, category, filename, lineno, *rest)
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+        warnings.filterwarnings("always", WAIT)
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode(before or "warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
-from types import ModuleType
+from types import CellType, FunctionType, ModuleType
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.G
 
 
 class PythonState:
-    """The attributes of a model's modules and of some other parts, with the containers and objects in them."""
+    """What a model's modules and some other parts can read: their attributes, their classes', and the variables that
+    their methods name, with the containers and objects in all those."""
 
     def __init__(self, model: nn.Module, others: Mapping[str, object]) -> None:
         parts: dict[str, object] = {path or "the model": module for path, module in model.named_modules()}
@@ -52,15 +53,49 @@ class PythonState:
 
 
 def _holders(part: object, seen: set[int]) -> Iterator[Collection[object]]:
-    """Live views of all that a part holds, its class's attributes included."""
-    if id(type(part)) not in seen:
-        seen.add(id(type(part)))
-        yield vars(type(part)).values()
+    """Live views of all that a part can read."""
     yield from _inside(vars(part), DEPTH, seen)
+    for kind in type(part).__mro__:
+        if id(kind) not in seen and kind.__module__.partition(".")[0] not in ("torch", "builtins"):
+            seen.add(id(kind))
+            methods = [f for name, f in vars(kind).items() if isinstance(f, FunctionType) and name != "__init__"]
+            for holder in (vars(kind).values(), *filter(None, map(_Variables, methods))):
+                yield holder
+                for item in holder:
+                    yield from _inside(item, DEPTH - 1, seen)
+
+
+class _Variables(Collection[object]):
+    """A live view of the global and enclosed variables that a function names, but for modules and functions."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.scope = function.__globals__
+        self.names = [name for name in function.__code__.co_names if name in self.scope and _is_data(self.scope[name])]
+        self.cells = [cell for cell in function.__closure__ or () if _is_data(_content(cell))]
+
+    def __iter__(self) -> Iterator[object]:
+        return chain(map(self.scope.get, self.names), map(_content, self.cells))
+
+    def __len__(self) -> int:
+        return len(self.names) + len(self.cells)
+
+    def __contains__(self, value: object) -> bool:
+        return any(value is each for each in self)
+
+
+def _content(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return None
+
+
+def _is_data(value: object) -> bool:
+    return not callable(value) and not isinstance(value, ModuleType)
 
 
 def _inside(value: object, depth: int, seen: set[int]) -> Iterator[Collection[object]]:
-    if not depth or id(value) in seen or callable(value) or isinstance(value, Tensor | ModuleType):
+    if not depth or id(value) in seen or not _is_data(value) or isinstance(value, Tensor):
         return
     items: Collection[object]
     if isinstance(value, dict):

@@ -56,6 +56,11 @@ def install(execute):
 
 
 def _launch(executor, *args, **kwargs):
+    with torch._C._DisableTorchDispatch():  # a dispatch mode sees nothing of a real launch
+        _interpret_or_record(executor, args, kwargs)
+
+
+def _interpret_or_record(executor, args, kwargs):
     """The interpreter is given the card's memory as it lies, since copying it to the host would count as a wait."""
 
     def view(value):

@@ -1,5 +1,7 @@
 """Capturing a step that has just run eagerly, and comparing its first replay with that before the update."""
 
+import gc
+
 import torch
 from torch import Tensor
 
@@ -46,11 +48,11 @@ def capture_checked(
         if optimisation.stays_on_device:
             recording.capture_update(optimisation)
     except (BackendError, KernelMismatch, RuntimeError) as error:
-        cause = error.__cause__ if isinstance(error.__cause__, RuntimeError) else error
-        failure = described(cause)
+        failure = described(error.__cause__ if isinstance(error.__cause__, RuntimeError) else error)
     else:
         return
     recording.release()
+    gc.collect()  # the error's frames hold the autograd graph, whose nodes are tied to the stream that captured
     optimisation.model.zero_grad()
     optimisation.abandon_update()
     after()

@@ -7,6 +7,7 @@ import torch
 
 from plugformer.components.architectures import Model
 from plugformer.components.generation.steps import replay_obstacle
+from plugformer.components.replay.cuda_graph import noting_waits
 from plugformer.components.replay.guards import TrainingLog
 from plugformer.components.replay.python_state import PythonState
 from plugformer.components.seeds import generator_states
@@ -26,6 +27,8 @@ def known_obstacle(job: Job, model: Model, batch: Batch) -> str | None:
         return f"parallel={job.ranks.parallel} exchanges gradients from hooks"
     if torch.are_deterministic_algorithms_enabled():
         return "deterministic=true takes kernels that are not known to be capturable"
+    if job.run.train.seconds is not None and job.run.compile == "auto":
+        return "train.seconds would give more steps to the arms that can be replayed; compile=true allows that"
     if job.run.train.activation_checkpointing:
         return "train.activation_checkpointing=true rewinds the random generators within a step"
     if not claim(job.task, "graph_safe", False):
@@ -42,11 +45,12 @@ class Observation:
 
     def __init__(self, device: torch.device) -> None:
         self.log, self.drew = TrainingLog(device), False
+        self.waits: list[str] = []
 
     @contextmanager
     def of_pass(self) -> Iterator[None]:
         before = generator_states()
-        with self.log:
+        with noting_waits(self.waits), self.log:
             yield
         self.drew |= generator_states() != before
 
@@ -55,11 +59,13 @@ class Observation:
         if self.drew:
             return "the step draws random numbers on the host"
         if part := state.changed():
-            return f"{part} changes its attributes in a step"
+            return f"{part} changes its state in Python in a step"
         if part := state.with_generator():
             return f"{part} holds a random generator or an iterator"
         if not self.log.capturable:
             return f"the step needs the host, for {self.log.first_on_host}"
+        if self.waits:
+            return f"the step waits for the device, at {self.waits[0]}"
         if earlier is not None and earlier.log.entries != self.log.entries:
             return "two steps ran different operators, or gave them different numbers"
         return None

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from plugformer.components.replay.cuda_graph import CudaGraph, Step, waits_refused, warm_up
+from plugformer.components.replay.cuda_graph import CudaGraph, Step, warm_up
 from plugformer.components.staging import Staging
 from plugformer.registry.contracts.training import Batch
 from plugformer.training.devices.hardware import Hardware
@@ -54,6 +55,7 @@ class Recording:
         self.gradients: list[Tensor | None] = []
         """Where the graphs leave each parameter's gradient."""
         self.update_graph: CudaGraph | None = None
+        self.settings: list[dict[str, Any]] | None = None
         self.skipped: Tensor | None = None
         self.kept: list[Tensor] = []
         """Tensors from outside the step that the graphs read. A cache might otherwise free one."""
@@ -85,7 +87,11 @@ class Recording:
 
     def capture_update(self, optimisation: Optimisation) -> None:
         self.update_graph = self._captured(optimisation.update_on_device, self.lr_factor)
-        self.skipped = optimisation.skipped
+        self.settings, self.skipped = optimisation.settings(), optimisation.skipped
+
+    def can_update(self, optimisation: Optimisation) -> bool:
+        """Whether `update` would do what the optimizers now do."""
+        return optimisation.stays_on_device and (not self.graphs or optimisation.settings() == self.settings)
 
     def replay(self, passes: Passes) -> Tensor:
         for graph, seed in zip(self.graphs, passes.seeds, strict=True):
@@ -112,4 +118,4 @@ class Recording:
             return passes.run(index, batch, self.tokens, before if index else None)
 
     def _captured(self, step: Step, inputs: Tensor) -> CudaGraph:
-        return CudaGraph(waits_refused()(step), inputs, self.graphs[0] if self.graphs else None)
+        return CudaGraph(step, inputs, self.graphs[0] if self.graphs else None)

@@ -59,7 +59,7 @@ class StepGraphs:
             self._step_aside(str(reason))
         if recording is None:
             return passes.eagerly(self.job.hardware)
-        self.updates = self.optimisation.stays_on_device
+        self.updates = recording.can_update(self.optimisation)
         if recording.graphs:
             self.replays += 1
             loss = recording.replay(passes)
@@ -69,6 +69,7 @@ class StepGraphs:
             loss = self._observe(recording, passes, self.state)
         if recording.graphs and not self.updates:
             recording.hand_over_gradients()
+            self._note_eager_update()
         return loss
 
     def update(self, lr_factor: float) -> Tensor:
@@ -114,7 +115,8 @@ class StepGraphs:
             if before is not None and finite([loss, *(parameter.grad for parameter in recording.parameters)]):
                 capture_checked(recording, passes, loss, before, self.optimisation)
                 recording.kept = self.observed.log.outside_tensors()
-                self._note_recording()
+                self.recordings += 1
+                self.outcomes[GRAPHED_STEP] = PASSED
         except NotReplayable as reason:
             self._step_aside(str(reason))
         return loss
@@ -125,12 +127,9 @@ class StepGraphs:
             return "a step takes over half of the card's memory, and graphs would keep that from validation"
         return None
 
-    def _note_recording(self) -> None:
-        self.recordings += 1
-        self.outcomes[GRAPHED_STEP] = PASSED
-        if not self.updates:
-            name = self.job.run.optimizer.name
-            self.outcomes[GRAPHED_UPDATE] = stepped_aside(f"optimizer={name} may do part of its step in Python.")
+    def _note_eager_update(self) -> None:
+        why = "has changed" if self.optimisation.stays_on_device else "may do part of its step in Python"
+        self.outcomes[GRAPHED_UPDATE] = stepped_aside(f"optimizer={self.job.run.optimizer.name} {why}.")
 
     def _step_aside(self, reason: str) -> None:
         self.wanted = False

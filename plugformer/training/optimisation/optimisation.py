@@ -88,11 +88,19 @@ class Optimisation:
             optimizer.train()
         self.peaks = [(group, group["lr"]) for each in self.optimizers for group in each.param_groups]
         """Each parameter group, with its peak learning rate."""
-        self.stays_on_device = all(map(_steps_on_device, self.optimizers))
-        """Whether `update_on_device` can make the updates."""
         self.scaler = torch.amp.GradScaler(self.hardware.device.type, enabled=self.hardware.dtype == torch.float16)
         self.skipped: Tensor | None = None
         """Under float16, whether a gradient of the latest step overflowed on any rank. Reading it waits for a GPU."""
+
+    @property
+    def stays_on_device(self) -> bool:
+        """Whether `update_on_device` can make the next update."""
+        return all(map(_steps_on_device, self.optimizers))
+
+    def settings(self) -> list[dict[str, Any]]:
+        """What a captured update fixes of each parameter group, such as its weight decay."""
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return [{name: value for name, value in group.items() if name != "lr"} for group in groups]
 
     def set_total_steps(self, steps: int) -> None:
         """Lay the schedule over so many steps. A run with a budget revises them as it goes."""

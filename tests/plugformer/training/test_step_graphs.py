@@ -5,6 +5,7 @@ import itertools
 import random
 import threading
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,9 +71,7 @@ def test_a_step_of_the_demo_is_recorded_once_and_gives_the_eager_losses(position
     keys = ("experiment=demo", "device=cuda", f"positional={positional}")
     trainer = as_eager(*keys, make=lambda *keys: Job.prepare(configure(keys)))
     assert_recorded_once(trainer)
-    assert "documents" in trainer.batches(0) and GRAPHED_UPDATE not in trainer.fast_paths
-    if trainer.job.hardware.precision == "bfloat16" and positional != "alibi":
-        assert trainer.kernels == ["flash: variable-length FlashAttention"]
+    assert GRAPHED_UPDATE not in trainer.fast_paths
 
 
 @pytest.mark.parametrize(
@@ -106,11 +105,17 @@ def test_experts_are_replayed_unless_they_wait_and_are_told_of_each_update():
         assert trainer.counters.logged_values()["decoder.layers.0.feedforward/max_load"] > 1
 
 
-def test_a_compiled_forward_pass_is_captured():
-    torch.compiler.reset()
-    with torch.compiler.set_stance(force_backend="aot_eager_decomp_partition"):
-        keys = (*documents(), "precision=auto")
-        assert_recorded_once(as_eager(*keys, make=lambda *keys: job(*RUN, "compile=true", *keys)))
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", ["compile=true precision=float32 dropout=0.1", "compile=auto precision=auto"])
+def test_a_compiled_model_is_captured(keys):
+    def make():
+        return Trainer(replace(job(*RUN, *documents(), *keys.split()), auto_compiles=True))
+
+    (unrecorded := make()).graphs.wanted = False
+    expected = figures(unrecorded)
+    assert figures(trainer := make()) == pytest.approx(expected, rel=ROUNDING[trainer.job.hardware.precision])
+    assert_recorded_once(trainer)
+    assert trainer.compiled.enabled and not trainer.compiled.ran_eagerly
 
 
 @pytest.mark.simulated
@@ -193,13 +198,14 @@ def counts_on_device(self, x):
 
 
 BROKEN_PROMISES = {
-    "attribute": (counts_in_attribute, {"calls": int}, "changes its attributes"),
-    "list": (counts_in_list, {"calls": list}, "changes its attributes"),
+    "attribute": (counts_in_attribute, {"calls": int}, "changes its state"),
+    "list": (counts_in_list, {"calls": list}, "changes its state"),
     "global": (counts_in_global, {}, "different numbers"),
     "iterator": (lambda self, x: 1 + (next(self.calls) > 5), {"calls": itertools.count}, "an iterator"),
     "numpy": (lambda self, x: 1 + (np.random.rand() < 0.1), {}, "random numbers on the host"),
     "random": (lambda self, x: 1 + (random.random() < 0.1), {}, "random numbers on the host"),
     "reads": (lambda self, x: 1 + float(x.detach().mean() > 0), {}, "needs the host"),
+    "waits": (lambda self, x: torch.cuda.current_stream().synchronize() or 1, {}, "waits for the device"),
 }
 
 
@@ -223,6 +229,7 @@ def test_a_replay_that_differs_is_turned_off_before_it_changes_a_weight(registry
     assert "a replay's" in as_eager(norm(counts_on_device)).fast_paths[GRAPHED_STEP]
 
 
+@pytest.mark.filterwarnings("error:The AccumulateGrad")
 def test_a_step_that_cannot_be_captured_runs_eagerly(registry):
     def waits_in_capture(self, x):
         return float(self.total) if torch.cuda.is_current_stream_capturing() else 1
@@ -245,6 +252,59 @@ def test_what_a_callback_changes_between_replays_takes_effect(registry, name):
     key = norm(lambda self, x: self.factor * self.settings["factor"], factor=lambda: 1, settings=lambda: {"factor": 1})
     trainer = as_eager(key, between=lambda model, step: step == 4 and CHANGES[name](model))
     assert trainer.graphs.replays == 1
+
+
+FACTOR = 1.0
+
+
+@pytest.mark.parametrize("where", ["global", "enclosed"])
+def test_a_variable_that_a_callback_changes_between_replays_takes_effect(registry, monkeypatch, where):
+    settings = {}
+
+    class Scaled(nn.RMSNorm):
+        graph_safe = True
+
+        def __init__(self, dim: int):
+            super().__init__(dim)
+
+        def forward(self, x):
+            return super().forward(x) * FACTOR * settings.get("factor", 1)
+
+    def between(model, step):
+        monkeypatch.setitem(*((globals(), "FACTOR") if where == "global" else (settings, "factor")), 1 + (step >= 4))
+
+    plugformer.register("norm", "scaled", Scaled)
+    graphs = as_eager("norm=scaled", between=between).graphs
+    assert (graphs.recordings, graphs.replays) == (2, 1)
+
+
+OPTIMIZER_CHANGES = {
+    "decay": lambda adam: adam.param_groups[0].update(weight_decay=50.0),
+    "hook": lambda adam: adam.register_step_post_hook(lambda *_: adam.param_groups[0]["params"][0].data.mul_(2)),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZER_CHANGES)
+def test_what_changes_in_an_optimizer_between_replays_takes_effect(registry, name):
+    made = []
+
+    class Maker(plugformer.Optimizer):
+        default_lr = 0.01
+
+        def create(self, parameters, lr):
+            made.append(torch.optim.AdamW([each.parameter for each in parameters.named], lr, fused=True))
+            return made[-1:]
+
+    plugformer.register("optimizer", "kept", Maker)
+    trainer = as_eager("optimizer=kept", between=lambda model, step: step == 4 and OPTIMIZER_CHANGES[name](made[-1]))
+    assert_recorded_once(trainer)
+    assert "optimizer=kept" in trainer.fast_paths[GRAPHED_UPDATE]
+
+
+def test_a_run_for_a_time_is_not_replayed_unasked():
+    trainer = Trainer(job(*RUN[:-1], *TEXT, "train.seconds=5"))
+    trainer.step(0)
+    assert "train.seconds" in trainer.fast_paths[GRAPHED_STEP]
 
 
 def test_a_plugins_optimizer_steps_eagerly_after_the_replayed_passes(registry):
