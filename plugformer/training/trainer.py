@@ -14,12 +14,13 @@ from plugformer.components.seeds import derive, stream
 from plugformer.components.torch_internals import multiply_each
 from plugformer.registry.contracts.training import Batch, Loss
 from plugformer.registry.errors import ConfigError, PluginError
+from plugformer.training.accumulation import Accumulation
 from plugformer.training.building import build, restore_first_weights
 from plugformer.training.compile_check import warm_up
 from plugformer.training.compiling import compiled
 from plugformer.training.counts import Counters
 from plugformer.training.devices.memory import Footprint
-from plugformer.training.devices.sharding import accumulating, replicate, whole
+from plugformer.training.devices.sharding import replicate, whole
 from plugformer.training.diagnostics import Diagnostics
 from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.graphs.recording import Passes
@@ -63,6 +64,7 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.job, run, ranks = job, job.run, job.ranks
         self.model, frozen, takes_targets = build(job)
+        self.accumulation = Accumulation(self.model, job)
         self.compiled = compiled(self.model, job)
         self.forward = replicate(self.compiled, ranks)
         self.counters = Counters(self.model, job.hardware.device, frozen)
@@ -210,7 +212,7 @@ class Trainer:
         Targets are counted only as the micro-batches run. So it divides by the `tokens` first, and corrects that later.
         """
         ranks, last = self.job.ranks, index == self.job.run.train.accumulate - 1
-        with accumulating(self.forward, ranks, last=last):
+        with self.accumulation.micro_batch(self.forward, index):
             loss = self._loss(batch, None if index else footprint)
             total = loss.total if loss.auxiliary is None else loss.total + loss.count * loss.auxiliary
             self.optimisation.scaler.scale(total / tokens).backward()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -111,11 +111,6 @@ def replicate(forward: Any, ranks: Ranks) -> Any:
         return forward
     # A plugin may leave parameters idle in a step, as a mixture of experts does.
     return nn.parallel.DistributedDataParallel(forward, find_unused_parameters=True)
-
-
-def accumulating(forward: Any, ranks: Ranks, *, last: bool) -> AbstractContextManager[Any]:
-    """Around one micro-batch's passes, so that the ranks' gradients are reduced after the `last` alone."""
-    return forward.no_sync() if ranks.parallel == "ddp" and not last else nullcontext()
 
 
 def _autocast_weights(layer: nn.Module) -> set[Tensor]:
