@@ -153,10 +153,10 @@ class Checkpoint(Pretrained):
             raise CheckpointError(f"{folder / DESCRIPTION} is damaged: {error!r}") from error
 
     def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
-        """In their stored dtype, largest first."""
+        """In their stored dtype, largest first. Each is copied into memory that PyTorch has aligned and can resize."""
         with self.reading() as file:
             for name in sorted(file.keys(), key=lambda name: -wanted.get(name, Size()).numel()):
-                yield name, file.get_tensor(name)
+                yield name, file.get_tensor(name).clone()
 
     @contextmanager
     def reading(self) -> Iterator[Any]:
