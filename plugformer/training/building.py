@@ -12,10 +12,14 @@ from plugformer.components.architectures import Model
 from plugformer.components.weights import tensors_of
 from plugformer.composition.holding import WHOLE, release
 from plugformer.training.devices.activation_checkpointing import recompute_layers
+from plugformer.training.devices.memory import return_freed_blocks
 from plugformer.training.devices.sharding import Shards, shard, shard_like
 from plugformer.training.job import Job
 from plugformer.training.optimisation.parameters import freeze
 from plugformer.verify.bare_matrices import refuse_transposed_matrices
+
+MANY_PARAMETERS = 50_000_000
+"""With fewer, the holes that FSDP leaves in a CPU's heap are smaller than PyTorch itself, and speed matters more."""
 
 
 class Built(NamedTuple):
@@ -27,6 +31,8 @@ class Built(NamedTuple):
 
 def build(job: Job) -> Built:
     train = job.run.train
+    if job.ranks.sharded and not job.hardware.cuda and job.costs.parameters >= MANY_PARAMETERS:
+        return_freed_blocks()
     shards = Shards(job.ranks, job.hardware.device) if job.ranks.sharded else None
     model = _first_model(job, shards).train()
     model.tokenizer = job.task.tokenizer or model.tokenizer

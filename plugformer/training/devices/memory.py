@@ -1,5 +1,7 @@
 """Refusing a run that cannot fit, and measuring one that does."""
 
+import ctypes
+import platform
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -12,6 +14,8 @@ from plugformer.training.devices.memory_estimate import FLOAT, MemoryEstimate
 from plugformer.utils.host import host_memory
 
 GB = 1e9
+M_MMAP_THRESHOLD, LARGE_BLOCK = -3, 2**18
+"""glibc's number for the size from which a block is mapped apart from the heap, and the bytes that it is set to."""
 
 
 def check_memory(estimate: MemoryEstimate) -> None:
@@ -42,6 +46,16 @@ def check_memory(estimate: MemoryEstimate) -> None:
             f"Building this model takes {built / GB:,.1f} GB of the host's memory, which has {host / GB:,.1f} GB. "
             "Shrink it with dim= and depth=, or use devices=N parallel=fsdp, under which a rank builds only its shard."
         )
+
+
+def return_freed_blocks() -> None:
+    """From now on, this process gives a large block back to the system as soon as it is freed.
+
+    FSDP frees a layer's whole weights and gradients between the shards that it keeps. glibc would hold on to those
+    holes, which can be as large as the shards. The price is that each new block's pages must be faulted in.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK)
 
 
 class Footprint:
