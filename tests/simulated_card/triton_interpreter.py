@@ -10,6 +10,7 @@ from functools import partial
 from types import FunctionType
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter

@@ -111,9 +111,9 @@ def test_a_compiled_model_is_captured(keys):
     def make():
         return Trainer(replace(job(*RUN, *documents(), *keys.split()), auto_compiles=True))
 
-    (unrecorded := make()).graphs.wanted = False
-    expected = figures(unrecorded)
-    assert figures(trainer := make()) == pytest.approx(expected, rel=ROUNDING[trainer.job.hardware.precision])
+    unrecorded, trainer = make(), make()
+    unrecorded.graphs.wanted = False
+    assert figures(trainer) == pytest.approx(figures(unrecorded), rel=ROUNDING[trainer.job.hardware.precision])
     assert_recorded_once(trainer)
     assert trainer.compiled.enabled and not trainer.compiled.ran_eagerly
 
