@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from plugformer.composition.overrides import merged
+from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.spec import Tree
 from plugformer.identity.runs import problem_of
 from plugformer.registry.warning_notes import cache_with_warnings
@@ -32,6 +32,8 @@ def upgrade_run(record: Tree) -> Tree:
         record["run"]["data"] = merged([record["run"]["data"], pinned["data"]])
     record["run"]["allow_overlap"] = pinned.get("allow_overlap", False)
     record["run"]["train"] = pinned["train"] | record["run"]["train"]
+    if record["run"].get("compile") is False and "compile" not in map(key_of, record.get("overrides", ())):
+        record["run"]["compile"] = "auto"  # it left the key alone, and `auto` does not compile a run that began without
     added: Tree = {"runs_at_once": 1, "crowded": False, "plugin_code": {}, "harness_metrics": {}, "earlier_runs": 0}
     added |= {"results_version": None, "inputs": {}}  # its pins make up for the first, and the second is not known
     return with_current_hashes(added | {"metric_identities": None, "pinned_settings": pinned} | record)
@@ -46,7 +48,6 @@ def _pinned_settings(record: Tree, early: bool) -> Tree:
     # The run resumes with its saved tokenizer, from which a task takes no special tokens for the model.
     pinned = {key: value for key in ("start_token", "eos") if (value := record["model"].get(key)) is not None}
     pinned["train"] = {"length": 64}  # the default, so that a command which drops its own is still refused
-    pinned["compile"] = False
     if run["train"].get("flops"):
         pinned["train"]["flops_at_full_length"] = True
     if run["data"]:

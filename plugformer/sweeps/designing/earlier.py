@@ -67,7 +67,10 @@ class EarlierSweep:
 
 
 def _is_same(job: Job, path: Path, record: Tree) -> bool:
-    if arm_settings(record["model"], record["run"], record["data_hash"]) != job.settings:
+    stored = arm_settings(record["model"], record["run"], record["data_hash"])
+    if stored["compile"] == "auto" and job.run.compile is False:  # a config file's `false` is read as the default
+        stored["compile"] = False
+    if stored != job.settings:
         return False
     now = describe(job)
     now["run"]["seed"] = record["seed"]
