@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-Batch, Result = TypeVar("Batch"), TypeVar("Result")
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
 Mapper = Callable[[Callable[[Any], Any], list[Any]], list[Any]]
 
 _mapper: ContextVar[Mapper | None] = ContextVar("mapper", default=None)
