@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from plugformer.components.fast_paths import allowed, self_checking
 from plugformer.components.kernels.loss_chunks import sums_and_gradients
+from plugformer.components.kernels.matmul import linear
 from plugformer.components.precision import at_least_float32, autocast_dtype
 from plugformer.components.torch_internals import transformed
 from plugformer.registry.contracts.parts import IGNORED, count_correct, cross_entropy
@@ -15,6 +16,8 @@ from plugformer.registry.errors import InputError
 
 CHECKED_ROWS, CHECKED_CHUNK_ROWS = 160, 64
 """Before a run on a GPU, so many rows are compared with the plain formula, in chunks of so many."""
+SMALL_VOCABULARY = 512
+"""Up to this size the logits are no larger than a layer's activations, and compiled on a CPU they need no chunks."""
 
 
 class Sums(NamedTuple):
@@ -65,6 +68,8 @@ def linear_sums(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
         raise InputError(f"targets has the shape {list(targets.shape)}, where {list(x.shape[:-1])} was expected.")
     if not runs_in_chunks(weight):
         return logit_sums(F.linear(x, weight, bias), targets, settings)
+    if torch.compiler.is_compiling() and weight.is_cpu and len(weight) <= SMALL_VOCABULARY:
+        return logit_sums(linear(x, weight, bias), targets, settings)
     x, targets = x.flatten(0, -2), targets.flatten()
     dtype = weight.dtype if weight.dtype == torch.float64 else autocast_dtype(x.device) or weight.dtype
     if torch.is_grad_enabled():

@@ -5,7 +5,6 @@ pre-packed: a packed copy would double the memory, and go stale unseen when the 
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -105,7 +104,7 @@ def _choose_kernel(x: Tensor, weight: Tensor, tracked: tuple[Tensor | None, ...]
     kernel = RULE(x.numel() // x.shape[-1], weight.numel(), gradients)
     if kernel is None or torch.is_autocast_enabled("cpu") or not _onednn_enabled():
         return None
-    return _linear_op if compiling else kernel
+    return _traced if compiling else kernel
 
 
 def _traced_cpu(*tensors: Tensor) -> bool:
@@ -126,13 +125,15 @@ def _onednn_enabled() -> bool:
 
 def weight_gradient(grad_out: Tensor, x: Tensor, matmul: Matmul = linear) -> Tensor:
     """grad_out^T x, for [rows, outputs] and [rows, inputs]. oneDNN copies its left side, so that is the narrower."""
-    if RULE is for_amd and grad_out.shape[1] > x.shape[1]:
+    outputs, inputs = grad_out.shape[1], x.shape[1]
+    shares_copy = matmul is _operator  # compiled, the projections of one x all read one copy of it
+    if RULE is for_amd and (outputs > inputs or (outputs == inputs and shares_copy)):
         return matmul(x.T, grad_out.T, None).T
     return matmul(grad_out.T, x.T, None)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: object = None) -> None:
-    (x, weight, _), (needs_x, needs_weight) = inputs, ctx.needs_input_grad[:2]
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None]) -> None:
+    (x, weight, _), (needs_x, needs_weight, _) = inputs, ctx.needs_input_grad
     ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
 
 
@@ -159,11 +160,32 @@ class OneDNNLinear(torch.autograd.Function):
         return _gradients(linear, ctx, grad_out)
 
 
-@torch.library.custom_op("plugformer::onednn_linear", mutates_args=())
-def _linear_op(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The same as an operator, which torch.compile calls as it is. It would otherwise go back to MKL."""
-    return onednn(x, weight, bias)
+class _TracedLinear(torch.autograd.Function):
+    """The same for torch.compile, which would go back to MKL unless oneDNN is behind an operator of our own."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        _save(ctx, (x, weight, bias))
+        return _operator(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        return _gradients(_operator, ctx, grad_out)
 
 
-_linear_op.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
-_linear_op.register_autograd(partial(_gradients, _linear_op), setup_context=_save)
+def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out: Tensor = _TracedLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
+    return out.view(*x.shape[:-1], -1)
+
+
+def _operator(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Inductor makes `x` contiguous faster than oneDNN would, and once for all that read it."""
+    out: Tensor = torch.ops.plugformer.onednn_linear.default(x.contiguous(), weight, bias)
+    return out
+
+
+# The wrappers of `torch.library.custom_op` would add a quarter to the time of a small matmul.
+_LIBRARY = torch.library.Library("plugformer", "FRAGMENT")
+_LIBRARY.define("onednn_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+_LIBRARY.impl("onednn_linear", onednn, "CPU")
+_LIBRARY.impl("onednn_linear", lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]), "Meta")

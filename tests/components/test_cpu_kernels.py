@@ -64,17 +64,17 @@ def test_the_gradients_of_a_matmul(each_processor, outputs, order):
 
 @needs_onednn
 @pytest.mark.slow
-@pytest.mark.parametrize("outputs", [7, 53])
+@pytest.mark.parametrize("outputs", [7, 24, 53])
 def test_a_compiled_matmul_keeps_onednn_in_both_passes(monkeypatch, outputs):
     torch.compiler.reset()
     monkeypatch.setattr(matmul, "RULE", matmul.for_amd)
     monkeypatch.setattr(matmul, "LARGE_WEIGHT", 1)
-    calls, onednn = [], matmul.onednn
-    monkeypatch.setattr(matmul, "onednn", lambda *tensors: calls.append(tensors) or onednn(*tensors))
     ours = torch.compile(lambda *t: matmul.linear(*t).tanh_(), fullgraph=True, backend="aot_eager")
     inputs = torch.randn(3, 5, 24), torch.randn(outputs, 24), torch.randn(outputs)
     assert_same_function(ours, lambda *t: F.linear(*t).tanh(), *inputs)
-    assert len(calls) == 3
+    with torch.profiler.profile() as profile:
+        ours(*(x.clone().requires_grad_() for x in inputs)).sum().backward()
+    assert [event.name for event in profile.events()].count("mkldnn::_linear_pointwise") == 3
     exported = torch.export.export(plugformer.Linear(24, outputs), inputs[:1])
     assert "onednn" not in str(exported.graph)
 

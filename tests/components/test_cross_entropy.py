@@ -85,7 +85,9 @@ def test_under_autocast(device, dtype, name):
 
 
 @pytest.mark.parametrize("name", ["plain", "all"])
-def test_compiled_as_one_graph(device, name):
+@pytest.mark.parametrize("small", [0, WORDS], ids=["in chunks", "fused"])
+def test_compiled_as_one_graph(device, name, small, monkeypatch):
+    monkeypatch.setattr("plugformer.components.kernels.cross_entropy.SMALL_VOCABULARY", small)
     torch.compiler.reset()
     compiled = torch.compile(linear_sums, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (ROWS, 13):
