@@ -59,6 +59,7 @@ def _run_grid(overrides: Sequence[str], workspace: Workspace, terminal: Terminal
     folders = assign_folders(jobs, folder)
     likes = _records_to_follow(jobs, folders, terminal) if first.run.resume else [None] * len(jobs)
     checked, compiles = _check_jobs(grid, folders, likes, settings, terminal)
+    settings.refuse_unfit([job.demand for job in checked])
 
     with multirun_lock(folder, first.run, settings, terminal.note):
         clear_if_overwriting(folder, [job.run for job in checked])

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from plugformer.blueprint import create_model, refuse_idle_init
 from plugformer.components.architectures import Model
 from plugformer.composition.config import Config, configure
-from plugformer.composition.overrides import merged
+from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.run import RUN_ROOTS
 from plugformer.composition.spec import Tree
 from plugformer.composition.workspace import Location, Workspace
@@ -27,12 +27,17 @@ from plugformer.training import checks, loop
 from plugformer.training.compile_rule import Runs, decide
 from plugformer.training.devices.launcher import ExpectedJob, Launcher
 from plugformer.training.devices.parallel import Ranks, refuse_idle_parallel
+from plugformer.training.devices.slurm_tasks import task_as_rank
 from plugformer.training.folder.claim import output_folder
 from plugformer.training.folder.resuming import job_in_folder, mark_launch, resuming_launch
 from plugformer.training.job import Job
 from plugformer.training.mistakes import refuse_wrong_recipe
 from plugformer.training.setup.budgets import length_notes
 from plugformer.workflows.session import Terminal, isolated, refuse_hydra_keys, refuse_multirun
+
+SUBMIT = "hydra/launcher=submitit_slurm"
+"""It counts only where it is typed. A launcher that an experiment's file chooses is for that experiment's sweeps."""
+LAUNCHER_KEYS = ("hydra/launcher", "hydra.launcher.")
 
 
 @dataclass
@@ -77,10 +82,14 @@ def train(
     callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     if invalid := [callback for callback in callbacks if not isinstance(callback, Callback)]:
         raise ConfigError(f"callbacks holds {invalid[0]!r}. Give instances of subclasses of plugformer.Callback.")
-    with isolated(), recording_warnings() as warned:
+    submits = SUBMIT in overrides
+    with isolated(), recording_warnings() as warned, ExitStack() as stack:
         refuse_multirun(overrides, workspace, "plugformer.train", "Use plugformer.multirun, or add hydra.mode=RUN.")
-        refuse_hydra_keys(overrides, "a single run", "hydra.run.dir")
+        launchers = [key for key in map(key_of, overrides) if key.startswith(LAUNCHER_KEYS)] if submits else []
+        refuse_hydra_keys(overrides, "a single run", "hydra.run.dir", *launchers)
         config = _with_run_dir(workspace.configure(overrides)).for_model("train", *RUN_ROOTS)
+        if not submits:
+            stack.enter_context(task_as_rank(config.run.devices, config.run.nodes))
         out = merged(config.layers).get("out")
         job = job_in_folder(config, None if out is None else Path(str(out)).expanduser())
         if job.run.out is None and Ranks.of_process().parallel is not None:
@@ -91,10 +100,18 @@ def train(
             refuse_idle_init(job.blueprint)
             refuse_idle_parallel([job.run])
         refuse_wrong_recipe(job)
+        if submits:
+            from plugformer.workflows.submitting import submit  # any other run need not wait for SciPy to import
+
+            _refuse_callback_objects(callbacks, SUBMIT)
+            result = submit(job, overrides, workspace, folder, terminal)
+            _print_result(job, result, terminal)
+            return Run(folder, result)
         compiling = decide([Runs(job, [folder])])
         job, keeper = replace(job, auto_compiles=compiling.compiles), _ModelKeeper()
         if job.ranks.planned:
-            _refuse_unstartable(job, callbacks)
+            job.ranks.refuse_beyond_this_machine(job.hardware)
+            _refuse_callback_objects(callbacks, f"devices={job.run.devices}")
             training = partial(_launch, workspace, job, folder, warned)
         else:
             checks.refuse_leaks(job, "trained")
@@ -112,11 +129,10 @@ def train(
     return Run(folder, result, keeper.model)
 
 
-def _refuse_unstartable(job: Job, callbacks: Sequence[Callback]) -> None:
-    job.ranks.refuse_beyond_this_machine(job.hardware)
+def _refuse_callback_objects(callbacks: Sequence[Callback], cause: str) -> None:
     if callbacks:
         raise ConfigError(
-            f"devices={job.run.devices} trains in new processes, which cannot reach the objects in callbacks=. Give "
+            f"{cause} trains in new processes, which cannot reach the objects in callbacks=. Give "
             "the class to plugformer.register, and turn it on with callbacks.NAME=true."
         )
 

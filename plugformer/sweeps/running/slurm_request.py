@@ -88,21 +88,19 @@ class SlurmRequest:
         """What `device=auto` goes by, since the node that submits may have no GPU, or the only one."""
         named = self.launcher["additional_parameters"].get("partition") or self.launcher["partition"]
         named = os.environ.get("SBATCH_PARTITION") or named
-        rows = [line.partition(" ") for line in self.ask("sinfo", "--format=%P %G")]
+        rows = [line.partition(" ") for line in self.call("sinfo", "--all", "--noheader", "--format=%P %G")]
         return any(
             "gpu" in gres and (partition.rstrip("*") in named.split(",") if named else partition.endswith("*"))
             for partition, _, gres in rows
         )
 
-    def ask(self, command: str, *flags: str) -> list[str]:
-        """The rows that `sinfo` or `squeue` prints, whatever filters the user's environment holds for it."""
+    def call(self, command: str, *flags: str) -> list[str]:
+        """The rows that a command of Slurm's prints, whatever filters the user's environment holds for it."""
         if clusters := self.launcher["additional_parameters"].get("clusters"):
             flags = (*flags, f"--clusters={clusters}")
         unfiltered = {name: value for name, value in os.environ.items() if not name.startswith(f"{command.upper()}_")}
         try:
-            done = subprocess.run(
-                [command, "--all", "--noheader", *flags], env=unfiltered, capture_output=True, text=True
-            )
+            done = subprocess.run([command, *flags], env=unfiltered, capture_output=True, text=True)
         except FileNotFoundError:
             raise ConfigError(
                 f"hydra/launcher=submitit_slurm needs Slurm, and this machine has no {command}."

@@ -2,21 +2,52 @@
 
 import os
 import re
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch.distributed as dist
+from hydra.core.utils import env_override
 
 from plugformer.registry.errors import ConfigError
+from plugformer.training.devices.launcher import loopback_environment
 
 PORTS = range(20_000, 32_000)
 """Below those that Linux hands out by itself."""
 PORTS_BETWEEN_STEPS = 1009
+LOOPBACK = "127.0.0.1"
+
+
+@contextmanager
+def task_as_rank(devices: int, nodes: int) -> Iterator[None]:
+    """Within this, a task of `srun` is one rank of the run, as if torchrun had started it."""
+    variables = rank_variables(devices, nodes)
+    with ExitStack() as stack:
+        if variables.get("MASTER_ADDR") == LOOPBACK:
+            # The store at which PyTorch's ranks meet would listen on every interface. So rank 0 provides one.
+            variables |= loopback_environment() | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+            if variables["RANK"] == "0":
+                stack.enter_context(_store_on_loopback(int(variables["MASTER_PORT"])))
+        stack.enter_context(env_override(variables))
+        yield
+
+
+@contextmanager
+def _store_on_loopback(port: int) -> Iterator[dist.Store]:
+    listener = socket.create_server((LOOPBACK, port)).detach()  # the store closes it
+    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    yield store  # the name keeps it alive until then
 
 
 def rank_variables(devices: int, nodes: int) -> dict[str, str]:
     """The environment that torchrun would give this task. Empty if the process is not to be a rank.
 
-    The tasks of runs on one device have nothing to do with each other, and a lone task starts its own ranks.
+    The tasks of runs on one device have nothing to do with each other. A lone task starts its own ranks, and so does a
+    command typed into the shell of `srun --pty`, which no other task runs.
     """
     slurm = os.environ
-    if devices * nodes == 1 or slurm.get("SLURM_STEP_NUM_TASKS", "1") == "1" or "RANK" in slurm:
+    typed = "SLURM_PTY_PORT" in slurm and os.isatty(0)  # a job that is submitted from that shell inherits the variable
+    if devices * nodes == 1 or slurm.get("SLURM_STEP_NUM_TASKS", "1") == "1" or typed or "RANK" in slurm:
         return {}
     if (layout := slurm["SLURM_STEP_TASKS_PER_NODE"]) != (f"{devices}(x{nodes})" if nodes > 1 else str(devices)):
         raise ConfigError(
@@ -31,7 +62,7 @@ def rank_variables(devices: int, nodes: int) -> dict[str, str]:
         "LOCAL_RANK": 0 if _sees_only_its_own_gpu(devices) else local_rank,
         "WORLD_SIZE": devices * nodes,
         "LOCAL_WORLD_SIZE": devices,
-        "MASTER_ADDR": _first_host(slurm["SLURM_STEP_NODELIST"]) if nodes > 1 else "127.0.0.1",
+        "MASTER_ADDR": _first_host(slurm["SLURM_STEP_NODELIST"]) if nodes > 1 else LOOPBACK,
         "MASTER_PORT": PORTS[port % len(PORTS)],
     }
     return {name: str(value) for name, value in variables.items()}
