@@ -12,19 +12,22 @@ CARDS ?= t4 a100 rtx3090 h100
 CUDA_TESTS ?= cuda
 SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: demo test test-slow test-hub test-cuda lint reference docs bench bench-cuda bench-attention bench-ideas bench-parts gpu-check
+.PHONY: demo test test-slow test-hub test-slurm test-cuda lint reference docs bench bench-cuda bench-attention bench-ideas bench-parts bench-shards gpu-check
 
 demo: $(READY)
 	$(BIN)/plugformer ablate experiment=demo
 
 test: $(READY)
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -m "not hub and not slow" $(OPTIONS)
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -m "not hub and not slow and not slurm" $(OPTIONS)
 
 test-slow: $(READY)
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 --dist worksteal -m "slow and not hub" $(OPTIONS)
 
 test-hub: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal -m hub $(OPTIONS)
+
+test-slurm: $(READY) /usr/sbin/slurmctld
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/pytest -m slurm tests/plugformer/sweeps/test_on_slurm.py $(OPTIONS)
 
 test-cuda: $(CARDS:%=test-cuda-%)
 
@@ -56,6 +59,7 @@ bench: $(PEERS)
 
 bench-cuda: $(CUDA_READY)
 	$(SIMULATED) --card h100 --kernels skip benchmarks/cuda_step.py $(PARTS)
+	$(if $(PARTS),,$(SIMULATED) --card h100 benchmarks/cuda_step.py)
 
 bench-attention: $(READY)
 	$(BIN)/python benchmarks/attention.py
@@ -66,8 +70,17 @@ bench-ideas: $(READY)
 bench-parts: $(READY)
 	$(BIN)/python benchmarks/open_parts.py
 
+bench-shards: $(READY)
+	$(BIN)/python benchmarks/shard_memory.py
+
 gpu-check: $(PEERS)
 	$(BIN)/python benchmarks/gpu_check.py --data "$(DATA)" $(STEPS)
+
+# The packages' own services start no Slurm without /etc/slurm/slurm.conf. On a cluster they could, or upgrade it.
+/usr/sbin/slurmctld:
+	@if command -v sbatch || test -e /etc/slurm/slurm.conf; then \
+		echo "This machine has a Slurm of its own, so nothing is installed. Use another machine."; exit 1; fi
+	apt-get update && apt-get install --yes --no-install-recommends slurmctld slurmd slurm-client munge
 
 # It has PyTorch's CUDA build and fla of its own, and finds every other package in $(VENV).
 $(CUDA_READY): $(READY)
