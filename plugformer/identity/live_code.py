@@ -88,7 +88,11 @@ class Walk:
                 else (*(thing.items() if isinstance(thing, dict) else thing),)
             )
         if isinstance(thing, ModuleType):
-            members = sorted(vars(thing).items()) if self.is_own(thing.__name__) else ()
+            members = (
+                sorted((k, v) for k, v in vars(thing).items() if not _is_inherited_step(thing, v))
+                if self.is_own(thing.__name__)
+                else ()
+            )
             return tuple(item for item in members if not item[0].startswith("__"))
         opened = isinstance(thing, torch.nn.Module | Namespace | SimpleNamespace) or self.is_own(type(thing).__module__)
         return type(thing), getattr(thing, "__dict__", None) if opened else None
@@ -96,13 +100,19 @@ class Walk:
 
 def _parts_of(thing: Any) -> tuple[Any, ...]:
     if isinstance(thing, type):
-        members = sorted(vars(thing).items())
+        members = sorted((k, v) for k, v in vars(thing).items() if not _is_inherited_step(thing, v))
         return thing.__bases__, *((k, v) for k, v in members if callable(v) or not k.startswith(("__", "_abc")))
     if not isinstance(thing, FunctionType):
         return ()
     code, defaults = thing.__code__, tuple(sorted((thing.__kwdefaults__ or {}).items()))
     used = tuple((name, thing.__globals__[name]) for name in sorted(_names(code)) if name in thing.__globals__)
     return code, thing.__defaults__, defaults, used, tuple(map(_held_by, thing.__closure__ or ()))
+
+
+def _is_inherited_step(owner: type, member: Any) -> bool:
+    """When an optimizer is first made, PyTorch gives its class a wrapper of `step`, even if it defined none."""
+    wrapped = vars(member).get("__wrapped__") if isinstance(member, FunctionType) else None
+    return wrapped is not None and any(wrapped is vars(base).get("step") for base in owner.__mro__[1:])
 
 
 def _held_by(cell: Any) -> Any:

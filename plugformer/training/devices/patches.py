@@ -3,12 +3,14 @@
 The caller takes a `LoadedCode`, and sends it to the new process, which compares it with its own.
 """
 
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from pkgutil import resolve_name
+from types import FunctionType, ModuleType
 
 import torch
 
@@ -60,7 +62,17 @@ class LoadedCode:
     def first_difference(self) -> str | None:
         """The name of something that is otherwise in this process, which must have loaded the caller's plugins."""
         own = _marks(self.modules) if self.marks else {}
-        return next((name for name, mark in self.marks.items() if own.get(name) != mark), None)
+        differing = (name for name, mark in self.marks.items() if own.get(name) != mark)
+        return next((name for name in differing if not _is_unknown(name)), None)
+
+
+def _is_unknown(name: str) -> bool:
+    """Whether the caller has only added it, as `torch.compile` and transformers do. Then it has replaced nothing."""
+    try:
+        resolve_name(name)
+    except (AttributeError, ValueError) as error:  # the latter for what is no dotted name, such as a part's
+        return isinstance(error, AttributeError)
+    return False
 
 
 def _marks(modules: list[str]) -> dict[str, str]:
@@ -85,19 +97,25 @@ def _state_name(part: Entry) -> str:
     return f"an object that {_name(part)} uses"
 
 
+def _file_of(function: object) -> str:
+    return str(getattr(getattr(function, "__code__", None), "co_filename", TORCH))
+
+
 def _members(path: str, owner: ModuleType | type) -> Iterator[tuple[str, str]]:
     in_torch = path.partition(".")[0] == "torch"
     for name, member in list(vars(owner).items()):
         if in_torch and name.startswith("_"):  # PyTorch patches some of its own when it first compiles
             continue
         member = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+        if not in_torch and isinstance(member, FunctionType):  # PyTorch wraps `step` when an optimizer is first made
+            member = inspect.unwrap(member, stop=lambda wrapper: not _file_of(wrapper).startswith(TORCH))
         if isinstance(member, type):
             yield f"{path}.{name}", member.__name__
             if member.__module__ == path:
                 yield from _members(f"{path}.{name}", member)
         elif callable(member):
             called, module = getattr(member, "__name__", type(member).__name__), getattr(member, "__module__", None)
-            file = getattr(getattr(member, "__code__", None), "co_filename", TORCH)
+            file = _file_of(member)
             # PyTorch also wraps its own methods under their own names, as when an optimizer is first made.
             if not (in_torch and called == name and file.startswith(TORCH) and str(module).startswith("torch")):
                 yield f"{path}.{name}", f"{called} of {module} in {file}"

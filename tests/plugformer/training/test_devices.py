@@ -1,5 +1,6 @@
 """`devices=N` on one machine: what is refused, and runs whose ranks fail, are killed or are told to stop."""
 
+import inspect
 import json
 import os
 import signal
@@ -16,9 +17,11 @@ import torch
 import plugformer
 from plugformer.registry.discovery import load_file
 from plugformer.sweeps.running.resources import Resources
+from plugformer.training import compiling
 from plugformer.training.devices import launcher
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import Ranks
+from plugformer.training.optimisation.muon import BatchedMuon
 from support import accidents
 from support.runs import TINY, job, result, weights
 
@@ -28,8 +31,11 @@ STAGED = {"plugins": accidents.__file__, "quiet": True}
 PARTS = """
 import torch, plugformer
 
+class Descent(torch.optim.Rprop):
+    pass
+
 class Used(torch.nn.Module):
-    slope, seen = 2, []
+    slope, seen, optimizer = 2, [], Descent
     def forward(self, x):
         return (self.slope * x).tanh()
 
@@ -144,7 +150,7 @@ def test_a_rank_refuses_to_train_without_the_callers_patch(workplace, registry, 
 
     def expected_with(owner, name, value):
         with monkeypatch.context() as in_the_caller:
-            in_the_caller.setattr(owner, name, value)
+            in_the_caller.setattr(owner, name, value, raising=False)
             return launcher.ExpectedJob.of(planned)
 
     with pytest.raises(plugformer.ConfigError, match=r"lack this one's change to torch\.nn\.functional\.silu"):
@@ -152,7 +158,15 @@ def test_a_rank_refuses_to_train_without_the_callers_patch(workplace, registry, 
     with pytest.raises(plugformer.ConfigError, match="lack this one's change to activation=used"):
         expected_with(used, "slope", 3).refuse_another(planned)
     expected_with(idle, "slope", 3).refuse_another(planned)
+    expected_with(compiling, "__compiled_fn_1", lambda: None).refuse_another(planned)  # as torch.compile leaves one
     expected_with(used, "seen", ["a cache that has filled"]).refuse_another(planned)
+
+    monkeypatch.setattr(BatchedMuon, "step", inspect.unwrap(BatchedMuon.step))
+    expected = launcher.ExpectedJob.of(planned)
+    for optimizer in (used.optimizer, BatchedMuon):  # PyTorch wraps the `step` of each
+        torch.optim.Optimizer.__init__(object.__new__(optimizer), [torch.zeros(2, 2)], {})
+    assert BatchedMuon.step.hooked and "step" in vars(used.optimizer)
+    expected.refuse_another(planned)
 
 
 def test_more_processes_than_memory_holds_are_refused(workplace, monkeypatch):
@@ -181,7 +195,7 @@ def test_a_ladder_survives_a_lost_rank_and_a_preemption(
             return x / (1 + x.abs())
 
     plugformer.register("activation", "softsign", Softsign)
-    ladder = *LADDER, "activation=softsign"
+    ladder = *LADDER, "activation=softsign", "optimizer=muon"
     alone = plugformer.ablate(*ladder, "out=alone", "hydra/launcher=basic", quiet=True)
     monkeypatch.setattr("plugformer.workflows.ablating.resources_for", lambda *_: Resources(1, at_once, False))
     stage([5, killed, "SIGKILL", "rank"], [7, 1, "SIGUSR2", "launcher"])
