@@ -44,12 +44,18 @@ def plan(request: Request) -> Kernel:
         queries = query.split([last - first for first, last, _, _ in strips], 1) if len(strips) > 1 else [query]
         outs = []
         for (_, _, start, stop), strip, strip_mask in zip(strips, queries, masks, strict=True):
-            weights = torch.baddbmm(strip_mask, strip, key[:, start:stop].mT, alpha=request.scale).softmax(-1)
+            weights = _scores(strip, key[:, start:stop], strip_mask, request.scale).softmax(-1)
             outs.append(torch.bmm(weights, value[:, start:stop]).unflatten(0, shape[:2]).transpose(1, 2))
         out = torch.cat(outs, 1).transpose(1, 2)  # laid out by token, so that merging the heads copies nothing
         return out if has_keys is None else out * has_keys
 
     return attend
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if torch.compiler.is_compiling():  # the scale and the mask are then fused into the softmax
+        return torch.bmm(query, key.mT) * scale + mask
+    return torch.baddbmm(mask, query, key.mT, alpha=scale)
 
 
 def _by_query_head(x: Tensor, heads: int) -> Tensor:
