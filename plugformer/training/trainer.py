@@ -1,8 +1,8 @@
 """One training step: the forward and backward passes, with gradient accumulation, and the update."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -98,7 +98,8 @@ class Trainer:
             self.preflight()
         if job.compiles and run.train.steps:
             trial = TrainingForward(self.forward, takes_targets, Counters(self.model, job.hardware.device, frozen))
-            self.fast_paths |= warm_up(self.compiled, trial, job, self._first_micro_batch(self._batch(0)))
+            with _explaining_lack_of_memory("before the first step"):
+                self.fast_paths |= warm_up(self.compiled, trial, job, self._first_micro_batch(self._batch(0)))
 
     @stream("preflight")
     def preflight(self) -> None:
@@ -123,18 +124,13 @@ class Trainer:
         optimisation.set_lr(step)
         footprint = None if self.tensor_bytes else Footprint()
         diagnose = run.train.diagnostics and is_logged(step + 1, optimisation.total_steps)
-        try:
+        with _explaining_lack_of_memory(f"at step {step + 1}"):
             diagnostics = Diagnostics(self.model, self.job, self._first_micro_batch(batch)) if diagnose else None
             if self.checks_each_step:
                 self.graphs.release()
                 mean = self.backward(batch, step, footprint)
             else:
                 mean = self.graphs.backward(self._passes(batch, step, footprint))
-        except torch.OutOfMemoryError:
-            raise ConfigError(
-                f"The device ran out of memory at step {step + 1}. Raise train.accumulate, which keeps the batch, "
-                "or set train.activation_checkpointing=true, and add resume=true."
-            ) from None
         if self.graphs.updates:
             self.grad_norm = self.graphs.update(optimisation.lr_factor(step))
         else:
@@ -275,6 +271,17 @@ class Trainer:
         rest.add(parameter.grad for parameter in self.trainable)
         rest.add(value for _, _, state in self.optimisation.states() for value in state.values())
         self.tensor_bytes = activations.nbytes + rest.nbytes
+
+
+@contextmanager
+def _explaining_lack_of_memory(when: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            f"The device ran out of memory {when}. Raise train.accumulate, which keeps the batch, "
+            "or set train.activation_checkpointing=true, and add resume=true."
+        ) from None
 
 
 def _at_least_one(count: int | Tensor) -> int | Tensor:

@@ -16,7 +16,7 @@ from torch import nn
 import plugformer
 from plugformer.components.replay.cuda_graph import CudaGraph
 from plugformer.composition.config import configure
-from plugformer.registry.errors import InputError
+from plugformer.registry.errors import ConfigError, InputError
 from plugformer.training.graphs.step_graphs import GRAPHED_STEP, GRAPHED_UPDATE
 from plugformer.training.job import Job
 from plugformer.training.loop import train
@@ -139,6 +139,26 @@ def test_a_run_validates_between_replays_and_resumes_to_the_same_losses():
     assert result("broken")["fast_paths"][GRAPHED_STEP] == "passed"
     found, expected = ([line.get("loss") or line["val_loss"] for line in log_of(each)] for each in ("broken", "eager"))
     assert found == pytest.approx(expected, rel=ROUNDING["float32"])
+
+
+def test_a_run_frees_its_graphs_and_ends_its_thread_though_its_trainer_is_still_held(monkeypatch):
+    trainer, graphs, threads = Trainer(job(*RUN, *TEXT)), weakref.WeakSet(), set()
+
+    def watch(done, loss):
+        graphs.update(trainer.graphs.recording.graphs)
+        threads.update(each for each in threading.enumerate() if each not in before)
+        assert bool(graphs) == (done >= FIRST_REPLAY)
+
+    before = threading.enumerate()
+    monkeypatch.setattr("plugformer.training.loop.Trainer", lambda job: trainer)
+    train(trainer.job, Path("run"), watch)
+    assert not graphs and threads and not any(each.is_alive() for each in threads)
+
+
+def test_a_lack_of_memory_while_compiling_is_explained(monkeypatch):
+    monkeypatch.setattr("plugformer.training.trainer.warm_up", lambda *_: torch.empty(2**40, device="cuda"))
+    with pytest.raises(ConfigError, match=r"out of memory before the first step\. Raise train\.accumulate"):
+        Trainer(job(*RUN, *TEXT, "compile=true"))
 
 
 def test_a_trainer_frees_its_graphs_without_the_garbage_collector():
