@@ -21,14 +21,16 @@ from measuring import machine
 from plugformer.composition.config import configure
 from plugformer.training.job import Job
 from plugformer.training.trainer import Trainer
-from simulated_card import counting
+from simulated_card import KERNELS, counting
 
-CUDA, WARM_UP = torch.device("cuda"), 2
+CUDA, WARM_UP = torch.device("cuda"), 3
 DIM, DEPTH, HEADS, HIDDEN, VOCABULARY, ROWS, LENGTH = 768, 12, 12, 2048, 50304, 16, 1024
 """A Llama of GPT-2's size, and its batch."""
 LLAMA = f"dim={DIM} depth={DEPTH} heads={HEADS} feedforward.hidden={HIDDEN} train.batch_size={ROWS}"
 ONE_LAYER = f"dim={DIM} depth=1 heads={HEADS} max_length=2048 train.batch_size=8 train.length=2048"
 MEAN_DOCUMENT = 256
+GRAPHED = {"The demo": "experiment=demo", "The default model": ""}
+FEW_LAUNCHES = 5
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ Row = tuple[str, Counted, dict[str, bool]]
 
 
 def count(step: Callable[[int], object]) -> Counted:
-    """The first steps make the optimizer's state and compile kernels, so a later one is counted."""
+    """The first steps make the optimizer's state, compile kernels and record graphs, so a later one is counted."""
     gc.collect()  # the model of the row before
     for index in range(WARM_UP):
         step(index)
@@ -70,7 +72,7 @@ def ours(keys: str, vocabulary: int = 256) -> Counted:
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "tokens.npy"), tokens)
         overrides = ["device=cuda", "data=tokens", f"data.path={path}", f"vocab_size={vocabulary}", *keys.split()]
-        trainer = UncheckedTrainer(Job.prepare(configure(overrides)))
+        trainer = UncheckedTrainer(Job.prepare(configure([*overrides, "compile=false"])))
         return replace(count(trainer.step), kernels=tuple(trainer.kernels))
 
 
@@ -117,6 +119,19 @@ def t5() -> Iterator[Row]:
     yield "One layer with a T5 bias", found, {"at most twice RoPE's launches": found.launches <= 2 * rope.launches}
 
 
+def graphs() -> Iterator[Row]:
+    """A graph is kept only if its replay gives the eager loss, so this needs a card that computes its values."""
+    for title, keys in GRAPHED.items():
+        for mode, how in (("false", "eager"), ("auto", "replayed")):
+            trainer = Trainer(Job.prepare(configure(["device=cuda", *keys.split(), f"compile={mode}"])))
+            found = replace(count(trainer.step), kernels=tuple(trainer.kernels))
+            targets = {f"at most {FEW_LAUNCHES} launches": found.launches <= FEW_LAUNCHES, "no wait": not found.waits}
+            if trainer.graphs.replays:  # a graph's own memory does not count as allocated
+                found = replace(found, peak_bytes=torch.cuda.max_memory_reserved())
+            yield f"{title}, {how}", found, targets if mode == "auto" else {}
+            trainer.close()
+
+
 PARTS = {
     "llama": llama,
     "experts": never_waits("The default model with `feedforward=moe`", "feedforward=moe"),
@@ -126,6 +141,8 @@ PARTS = {
     "window": never_waits("One layer on packed documents, with a window", f"{ONE_LAYER} data.boundary=0 pattern=local"),
     "t5": t5,
 }
+"""These run with `--kernels skip`."""
+COMPUTED_PARTS = {"graphs": graphs}
 
 
 def line(title: str, found: Counted, targets: dict[str, bool]) -> str:
@@ -137,16 +154,18 @@ def line(title: str, found: Counted, targets: dict[str, bool]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all)")
-    names, passed = parser.parse_args().parts or PARTS, True
-    if unknown := [name for name in names if name not in PARTS]:
-        parser.error(f"there is no part {unknown[0]}. Choose from {', '.join(PARTS)}.")
+    parts = PARTS if KERNELS == "skip" else COMPUTED_PARTS
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)} (default: all)")
+    names, passed = parser.parse_args().parts or parts, True
+    if unknown := [name for name in names if name not in parts]:
+        parser.error(f"there is no part {unknown[0]} under --kernels {KERNELS}. Choose from {', '.join(parts)}.")
     print(f"{machine(CUDA)}, transformers {transformers.__version__}")
     print("The card is simulated: PyTorch's host code runs, its kernels do not, and nothing is timed.")
-    print(f"One eager training step in bfloat16. One layer is {DIM} wide, and reads 8 x 2,048 tokens.\n")
+    print("Each row is one training step in bfloat16, which is eager unless it says so.")
+    print(f"One layer is {DIM} wide, and reads 8 x 2,048 tokens.\n")
     print("| Case | Kernels | Peak memory, GB | Launches | Waits | Targets |\n|---|---|---:|---:|---:|---|")
     for name in names:
-        for title, found, targets in PARTS[name]():
+        for title, found, targets in parts[name]():
             print(line(title, found, targets), flush=True)
             passed &= all(targets.values())
     return int(not passed)

@@ -59,10 +59,11 @@ def steps(data: Path, small: bool = False) -> list[Step]:
     def published(name: str, model: str, file: str) -> Step:
         return Step(name, (*SPEED, "--data", str(data), name), 4, ("transformers",), (data / file,), (model,))
 
+    size = ["--small"] if small else []
     return [
         cases("paths", 1.75, "fast path"),
         cases("graphs", 1, "generate"),
-        Step("mfu", ("benchmarks/gpu_runs.py", *(["--small"] if small else [])), 2),
+        Step("mfu", ("benchmarks/gpu_runs.py", *size), 2),
         cases("kernels", 1.25, "flash "),
         cases("fla", 3, "scan fla", ("fla", "triton")),
         Step("check", CHECK, 12),
@@ -72,6 +73,9 @@ def steps(data: Path, small: bool = False) -> list[Step]:
         Step("sweep", ("benchmarks/two_gpus.py", "sweep"), 3, gpus=2),
         tests("grid", 10, *GRID),
         Step("decoding", (*SPEED, "gpt2"), 6, ("transformers",)),
+        Step("replays", ("benchmarks/gpu_graphs.py", "losses", *size), 3),
+        Step("demo", ("benchmarks/gpu_graphs.py", "demo", *size), 6),
+        Step("llama", ("benchmarks/gpu_runs.py", "--compiled", *size), 8),
         Step("attention", ("benchmarks/attention.py", "--suite", "cuda"), 4),
         Step("training", (*SPEED, "step", "step-compiled"), 10, ("transformers",)),
         Step("ideas", ("benchmarks/ideas.py", "--device", "cuda"), 5),

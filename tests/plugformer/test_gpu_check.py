@@ -72,7 +72,7 @@ def test_the_steps_find_the_bundled_plugins_where_nothing_is_installed(runner):
 def test_the_speed_runs_give_an_mfu_and_name_the_card(runner, capsys):
     assert import_module("gpu_runs").main(["--small"]) == 0
     printed = capsys.readouterr().out
-    assert torch.cuda.get_device_name() in printed and printed.count("\n| ") == 6
+    assert torch.cuda.get_device_name() in printed and printed.count("\n| ") == 7
     assert "the chunked loss" in printed and "| MFU |" in printed
 
 
