@@ -40,7 +40,8 @@ def graph_key(job: Job) -> str:
     run, train = job.run, job.run.train
     shapes = run.task, job.pass_size, train.length, job.data_hash
     how = job.hardware, job.ranks.parallel, train.activation_checkpointing, train.freeze, run.compile
-    return digest(job.blueprint.spec.to_data(), job.identity.code, repr(shapes), repr(how))
+    threads = torch.get_num_threads()  # a CPU's kernels are built for their number
+    return digest(job.blueprint.spec.to_data(), job.identity.code, repr(shapes), repr(how), threads)
 
 
 class CompiledModel(nn.Module):
@@ -93,7 +94,8 @@ class CompiledModel(nn.Module):
         The tag keeps PyTorch's cache on disk from serving a custom operator's backward pass after it was edited.
         """
         layers = 1 if self.fullgraph else sum(len(stack.visits) for stack in self.model.stacks)
-        with recompile_limit(GRAPHS * max(1, layers)), torch.compiler.config.patch(cache_key_tag=self.key):
+        tagged = torch.compiler.config.patch(cache_key_tag=self.key)  # type: ignore[attr-defined]
+        with recompile_limit(GRAPHS * max(1, layers)), tagged:
             yield
 
     def _hooks(self) -> list[object]:
