@@ -33,9 +33,11 @@ def task_as_rank(devices: int, nodes: int) -> Iterator[None]:
 
 
 @contextmanager
-def _store_on_loopback(port: int) -> Iterator[dist.Store]:
+def _store_on_loopback(port: int) -> Iterator[object]:
     listener = socket.create_server((LOOPBACK, port)).detach()  # the store closes it
-    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
+    )
     yield store  # the name keeps it alive until then
 
 
