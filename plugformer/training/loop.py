@@ -25,7 +25,7 @@ from plugformer.training.folder.checkpoint import save_model
 from plugformer.training.folder.claim import claimed
 from plugformer.training.folder.extension import keep_before_decay
 from plugformer.training.folder.log import MetricsLog, finite_or_null
-from plugformer.training.folder.record import curves, describe, measurements
+from plugformer.training.folder.record import curves, describe, measurements, note_conditions
 from plugformer.training.folder.saving import Saver
 from plugformer.training.folder.state import History, first_bad_step, latest_state, load_state
 from plugformer.training.job import Job
@@ -99,6 +99,7 @@ class TrainingLoop:
         run, leads = self.job.run, self.job.ranks.leads
         state = latest_state(folder / STATE)
         self.history = history = History() if state is None else load_state(state, trainer)
+        note_conditions(self.job, history)
         self.best = read_json(best) if (best := folder / BEST / BEST_METRICS).exists() else None
         self.saver = Saver(trainer, folder / STATE, folder / CHECKPOINT)
         self.saved_step, self.saved_at = history.step, time.monotonic()

@@ -44,6 +44,8 @@ def _unequal_shares(outcomes: Sequence[Outcome]) -> str | None:
         if crowded[0].result.get("device") == "cuda":
             return "runs took turns on a GPU (runs_per_gpu=1 gives each its own)"
         return "runs had to wait for each other's cores"
+    if any("conditions" in outcome.result for outcome in outcomes):
+        return "a run was resumed with another share of the machine, or compiled for only part of its steps"
     ways = {(outcome.devices, outcome.share_of_machine) for outcome in outcomes}
     threads = {outcome.result.get("threads") for outcome in outcomes}
     # Fewer runs go at a time if each has more devices, and that alone slows none of them.

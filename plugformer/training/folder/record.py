@@ -31,10 +31,7 @@ def describe(job: Job) -> Tree:
         "data_hash": job.data_hash,
         "device": job.hardware.device.type,
         "precision": job.hardware.precision,
-        "threads": torch.get_num_threads(),
-        "runs_at_once": job.runs_at_once,
-        "crowded": _crowded(job),
-        "ranks": job.ranks.size,
+        **_conditions(job),
         "compiles": job.compiles,
         "versions": {"plugformer": version("plugformer"), "torch": str(torch.__version__)},
         "plugins": plugins_used(job.choices, job.config.registry),
@@ -58,11 +55,23 @@ def describe(job: Job) -> Tree:
     return dict(json.loads(json.dumps(description)))
 
 
+def _conditions(job: Job) -> Tree:
+    threads, ranks = torch.get_num_threads(), job.ranks.size
+    return {"threads": threads, "runs_at_once": job.runs_at_once, "crowded": _crowded(job), "ranks": ranks}
+
+
 def _crowded(job: Job) -> bool:
     """Whether its times include waiting for a GPU or for cores that another run has."""
     if job.hardware.cuda:  # a run of several devices has its GPUs to itself, and sees no others
         return job.ranks.size == 1 and job.runs_at_once > torch.cuda.device_count()
     return job.runs_at_once > max(1, usable_cores() // torch.get_num_threads())
+
+
+def note_conditions(job: Job, history: History) -> None:
+    """Its seconds add up over resumptions, while its description is of the last one alone."""
+    conditions = _conditions(job) | {"device": job.hardware.device.type, "compiled": job.compiles}
+    if conditions not in history.conditions:
+        history.conditions.append(conditions)
 
 
 def measurements(trainer: Trainer, history: History) -> Tree:
@@ -78,6 +87,7 @@ def measurements(trainer: Trainer, history: History) -> Tree:
         "mfu": mean_mfu(history.records),
         "peak_memory_bytes": peak or None,
         **({"peak_reserved_bytes": torch.cuda.max_memory_reserved()} if trainer.job.hardware.cuda else {}),
+        **({"conditions": history.conditions} if len(history.conditions) > 1 else {}),
         "kernels": trainer.kernels,
         "compiled": isinstance(trainer.compiled, CompiledModel) and not trainer.compiled.ran_eagerly,
         **({"fast_paths": trainer.fast_paths} if trainer.fast_paths else {}),

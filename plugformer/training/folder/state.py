@@ -49,6 +49,8 @@ class History:
     """The warnings that it has raised."""
     decaying: bool = False
     """Whether an extendable run is past the state that it kept."""
+    conditions: list[Tree] = field(default_factory=list)
+    """What it has had of the machine. More than one, if it was resumed with another share."""
 
 
 def first_bad_step(history: History) -> int:

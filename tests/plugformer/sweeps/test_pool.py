@@ -271,6 +271,21 @@ def test_the_report_says_whether_speeds_compare(command, second, said):
     assert said in " ".join(report()["groups"][0]["notes"])
 
 
+@pytest.mark.parametrize(("threads", "said"), [(1, False), (2, True)])
+def test_the_report_knows_of_a_run_that_was_resumed_with_another_share(command, registry, threads, said):
+    class Failing(plugformer.Callback):
+        def on_step(self, run, record):
+            if run.folder.name == "seed-0" and (run.folder / "state").exists() and not Path("mended").exists():
+                raise RuntimeError("not yet")
+
+    registry["callback"].put(Entry.of(KINDS["callback"], "failing", Failing, Origin("tests")))
+    sweep = "ablate", *TINY, "callbacks.failing=true", "train.save_every=1", "seeds=1", "out=out"
+    command(*sweep, "threads=1", status=1)
+    Path("mended").touch()
+    command(*sweep, f"threads={threads}")
+    assert ("resumed with another share" in Path("out/report.md").read_text()) == said
+
+
 def test_a_device_is_worth_the_same_to_runs_of_unequal_width_if_it_has_the_same_threads():
     def run(devices, at_once, threads):
         return Outcome("completed", result={"ranks": devices, "runs_at_once": at_once, "threads": threads})
