@@ -88,11 +88,7 @@ class Walk:
                 else (*(thing.items() if isinstance(thing, dict) else thing),)
             )
         if isinstance(thing, ModuleType):
-            members = (
-                sorted((k, v) for k, v in vars(thing).items() if not _is_inherited_step(thing, v))
-                if self.is_own(thing.__name__)
-                else ()
-            )
+            members = sorted(vars(thing).items()) if self.is_own(thing.__name__) else ()
             return tuple(item for item in members if not item[0].startswith("__"))
         opened = isinstance(thing, torch.nn.Module | Namespace | SimpleNamespace) or self.is_own(type(thing).__module__)
         return type(thing), getattr(thing, "__dict__", None) if opened else None

@@ -100,7 +100,7 @@ class Ranks:
         self.backend(hardware)
 
     @contextmanager
-    def joined(self, hardware: Hardware, store: dist.Store | None = None) -> Iterator[None]:
+    def joined(self, hardware: Hardware, store: dist.Store | None = None) -> Iterator[None]:  # type: ignore[name-defined]
         """Without a `store`, the ranks meet at the environment's MASTER_ADDR and MASTER_PORT."""
         if self.planned:
             raise ConfigError(f"This run spans {self.size} devices, and its ranks have not been started.")

@@ -93,7 +93,8 @@ def main() -> None:
             torch.set_num_threads(assigned.threads)
             ranks = replace(assigned.ranks, rank=rank, planned=False)
             # They meet through a file. PyTorch's TCP store would listen on every network interface.
-            stack.enter_context(ranks.joined(assigned.hardware, dist.FileStore(str(folder / RENDEZVOUS), ranks.size)))
+            store = dist.FileStore(str(folder / RENDEZVOUS), ranks.size)  # type: ignore[attr-defined]
+            stack.enter_context(ranks.joined(assigned.hardware, store))
             assigned.work(lambda done, loss: mailbox.send(Progress(done, loss)) if ranks.leads else None)
         except BaseException as error:
             mailbox.send(Ended(rank, _sendable(error, rank)))  # before leaving the group, which may wait for the others
