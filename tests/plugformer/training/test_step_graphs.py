@@ -352,7 +352,6 @@ def task(registry, edit, promise=True):
         graph_safe = prefetch_safe = promise
 
         def batch(self, seed, step, size):
-            THREADS[step] = threading.current_thread()
             return edit(super().batch(seed, step, size), step)
 
         def loss(self, model, batch):
@@ -361,9 +360,6 @@ def task(registry, edit, promise=True):
 
     plugformer.register("task", "edited", Edited)
     return "task=edited"
-
-
-THREADS = {}
 
 
 def test_a_batch_that_does_not_fit_runs_eagerly_between_replays(registry):
@@ -384,19 +380,24 @@ def test_batches_of_changing_shapes_are_never_recorded(registry):
 
 def test_token_ids_are_checked_before_each_replay(registry):
     key = task(registry, lambda batch, step: batch | {"inputs": batch["inputs"] + 1000 * (step == 5)})
+    trainer = Trainer(job(*RUN, *TEXT, key))
     with pytest.raises(InputError, match="out of range for vocab_size"):
-        figures(Trainer(job(*RUN, *TEXT, key)))
+        figures(trainer)
+    assert trainer.graphs.replays == 5 - FIRST_REPLAY
 
 
 @pytest.mark.parametrize(("promise", "draws"), [(True, False), (True, True), (False, True)])
 def test_batches_are_prefetched_unless_that_could_change_a_draw(registry, promise, draws):
+    threads = {}
+
     def edit(batch, step):
+        threads[step] = threading.current_thread()
         return batch | {"weight": torch.tensor(np.random.rand() if draws else 1.0)}
 
     trainer = Trainer(job(*RUN, *TEXT, task(registry, edit, promise)))
     batches = [trainer.batches(step) for step in range(4)]
     trainer.close()
-    assert (THREADS[3] is not threading.main_thread()) == batches[3]["inputs"].is_pinned() == (not draws)
+    assert (threads[3] is not threading.main_thread()) == batches[3]["inputs"].is_pinned() == (not draws)
     for step, batch in enumerate(batches):
         expected = draw_batch(trainer.job.task, trainer.job.data_seed, step, 4)
         assert all(torch.equal(batch[name], expected[name]) for name in expected)
