@@ -27,6 +27,8 @@ def pack(thing: object) -> bytes:
     names = {component.__module__ for component in registered if component} & sys.modules.keys()
     # Importing a module that is itself being imported here would start its sweep again.
     names |= set(_modules_being_run())
+    # In a process that `multiprocessing` spawned, the script is in `sys.modules` under two names.
+    names = {sys.modules[name].__name__ for name in names} & sys.modules.keys()
     with ExitStack() as stack:
         for name in names - cloudpickle.list_registry_pickle_by_value():
             if is_own(name, object):
