@@ -3,7 +3,7 @@
     python benchmarks/shard_memory.py [OVERRIDE ...]
 
 A figure is the most that a process ever had resident (`VmHWM`), less that of one which only imports the trainer. So it
-covers the checks, building or loading, the steps, validation and saving. It needs 7 GB of memory and 10 GB of disk.
+covers the checks, building or loading, the steps, validation and saving. It needs 12 GB of memory and 15 GB of disk.
 """
 
 import multiprocessing
@@ -12,6 +12,7 @@ import re
 import signal
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -58,6 +59,7 @@ def train(folder: Path, overrides: list[str]) -> None:
 
 def peaks(folder: Path, overrides: list[str]) -> dict[str, float]:
     """In GB above the imports, by process."""
+    folder.mkdir(exist_ok=True)
     process = multiprocessing.get_context("spawn").Process(target=train, args=(folder, overrides))
     process.start()
     process.join()
@@ -70,11 +72,10 @@ def peaks(folder: Path, overrides: list[str]) -> dict[str, float]:
 if __name__ == "__main__":
     print("| Run | One process | Rank 0 | Rank 1 | Their launcher | Ratio |\n|---" + "|---:" * 5 + "|")
     ratios = []
-    with tempfile.TemporaryDirectory() as top:
+    with tempfile.TemporaryDirectory() as top, ThreadPoolExecutor() as threads:
         for stage, keys in STAGES.items():
-            for way in WAYS:
-                Path(top, way).mkdir(exist_ok=True)
-            one, two = (peaks(Path(top, way), [*keys, *WAYS[way], *sys.argv[1:]]) for way in WAYS)
+            runs = [threads.submit(peaks, Path(top, way), [*keys, *WAYS[way], *sys.argv[1:]]) for way in WAYS]
+            one, two = (run.result() for run in runs)
             ratios.append(max(two["rank-0"], two["rank-1"]) / one["command"])
             sizes = one["command"], two["rank-0"], two["rank-1"], two["command"]
             print(f"| {stage} | {' | '.join(f'{size:.2f} GB' for size in sizes)} | {ratios[-1]:.2f} |", flush=True)
