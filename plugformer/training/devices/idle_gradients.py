@@ -55,7 +55,7 @@ class IdleGradients:
     def _after_layer(self, layer: nn.Module, inputs: object, out: Tensor) -> None:
         """Filling them now would keep every layer's whole gradients at once."""
         if out.requires_grad:
-            out.register_hook(lambda gradient: self._fill(layer))  # type: ignore[no-untyped-call]
+            out.register_hook(lambda gradient: self._fill(layer))
 
     def _fill(self, module: nn.Module) -> None:
         for parameter in self.gathered[module]:
