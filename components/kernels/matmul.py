@@ -174,7 +174,7 @@ class _TracedLinear(torch.autograd.Function):
 
 
 def _traced(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out: Tensor = _TracedLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
+    out: Tensor = _TracedLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias)  # type: ignore[no-untyped-call]
     return out.view(*x.shape[:-1], -1)
 
 
