@@ -71,7 +71,9 @@ def _pays(planned: Sequence[Runs], one_machine: bool) -> bool:
     for job, runs in ((each.job, each.count) for each in planned):
         layers = sum(len(stack.layers) * stack.loops for stack in job.blueprint.spec.stacks)
         tokens = runs * job.run.train.steps * tokens_per_step(job.task, job.run) / job.ranks.size
-        saved += tokens * layers * job.blueprint.spec.dim * SAVED_SECONDS[job.hardware.device.type]
+        # A cluster's nodes may have the GPUs that its login node lacks.
+        device = job.hardware.device.type if one_machine or job.run.device != "auto" else "cuda"
+        saved += tokens * layers * job.blueprint.spec.dim * SAVED_SECONDS[device]
         seconds = COMPILE_SECONDS + COMPILE_SECONDS_PER_LAYER * layers
         if one_machine:
             costs[graph_key(job)] = seconds

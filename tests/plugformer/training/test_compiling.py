@@ -61,6 +61,9 @@ def test_compiling_pays_by_the_work_that_shares_it(monkeypatch):
     assert compiles((adamw, 4), (muon, 4))
     assert not compiles((adamw, 4), (wider, 4))
     assert not compiles((adamw, 100), one_machine=False)
+    long = "dim=64", "depth=2", "train.steps=10000"
+    assert compiles((job(*long), 1), one_machine=False)
+    assert not compiles((job(*long, "device=auto"), 1), one_machine=False)
 
 
 def test_the_demo_and_the_default_run_do_not_compile(cli):
