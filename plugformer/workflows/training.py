@@ -25,12 +25,12 @@ from plugformer.registry.warning_notes import recording_warnings
 from plugformer.stored.runs import RESULT, RUN, read_record
 from plugformer.training import checks, loop
 from plugformer.training.compile_rule import Runs, decide
-from plugformer.training.devices.launcher import ExpectedJob, Launcher
 from plugformer.training.devices.parallel import Ranks, refuse_idle_parallel
-from plugformer.training.devices.slurm_tasks import task_as_rank
 from plugformer.training.folder.claim import output_folder
 from plugformer.training.folder.resuming import job_in_folder, mark_launch, resuming_launch
 from plugformer.training.job import Job
+from plugformer.training.launching.launcher import ExpectedJob, Launcher
+from plugformer.training.launching.slurm_tasks import task_as_rank
 from plugformer.training.mistakes import refuse_wrong_recipe
 from plugformer.training.setup.budgets import length_notes
 from plugformer.workflows.session import Terminal, isolated, refuse_hydra_keys, refuse_multirun

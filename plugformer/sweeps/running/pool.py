@@ -15,7 +15,7 @@ from plugformer.sweeps.running.cells import Cell
 from plugformer.sweeps.running.processes import start_method, start_process
 from plugformer.sweeps.running.resources import Share
 from plugformer.sweeps.running.worker import Worker
-from plugformer.training.devices.parcel import pack, unpack
+from plugformer.training.launching.parcel import pack, unpack
 from plugformer.training.setup.task import create_task
 from plugformer.training.signals import Signals
 

@@ -1,7 +1,7 @@
 """Starting a process that computes what this one would: a fork where that is safe, and else a new interpreter.
 
 A new interpreter never imports the caller's script, which may have no `__main__` guard or be a notebook. What it needs
-of that comes in a parcel, from `training/devices/parcel.py`.
+of that comes in a parcel, from `training/launching/parcel.py`.
 """
 
 import multiprocessing

@@ -23,8 +23,8 @@ from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.settings import SWEEP_DIR, task_overrides
 from plugformer.sweeps.running.slurm_request import SlurmRequest
 from plugformer.sweeps.running.worker import Worker
-from plugformer.training.devices.launcher import MOST_RESTARTS
-from plugformer.training.devices.slurm_tasks import task_as_rank
+from plugformer.training.launching.launcher import MOST_RESTARTS
+from plugformer.training.launching.slurm_tasks import task_as_rank
 
 ENDED = (
     "BOOT_FAIL",

@@ -10,8 +10,8 @@ import torch
 from plugformer.composition.workspace import Workspace
 from plugformer.sweeps.running.cells import reason_for
 from plugformer.sweeps.running.processes import start_process
-from plugformer.training.devices.parcel import pack, unpack
-from plugformer.training.devices.patches import LoadedCode
+from plugformer.training.launching.parcel import pack, unpack
+from plugformer.training.launching.patches import LoadedCode
 
 
 class UnlikeCaller(Exception):

@@ -20,12 +20,12 @@ from plugformer.sweeps.running.cells import Cell, reason_for
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import CrowdedOut, Resources, Share
 from plugformer.training.checks import refuse_leaks
-from plugformer.training.devices.launcher import ExpectedJob, Launcher
 from plugformer.training.devices.parallel import Ranks, is_lost_peer
 from plugformer.training.folder.claim import RUN_LOCK
 from plugformer.training.folder.record import describe
 from plugformer.training.folder.resuming import job_in_folder, job_like, mark_launch, resuming_launch
 from plugformer.training.job import Job
+from plugformer.training.launching.launcher import ExpectedJob, Launcher
 from plugformer.training.loop import Watcher, train
 
 SECONDS_BETWEEN_POSTS = 1.0

@@ -1,1 +1,1 @@
-"""Putting a model on its devices: precision, DDP and FSDP, compiling, and memory."""
+"""Putting a model on its devices: precision, DDP and FSDP, and memory."""

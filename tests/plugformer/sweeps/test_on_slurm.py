@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from plugformer.training.devices.launcher import MOST_RESTARTS
+from plugformer.training.launching.launcher import MOST_RESTARTS
 from support import mishaps
 from support.runs import result
 from support.slurm import NODES, cancel_all, private_slurm, slurm, wait_until

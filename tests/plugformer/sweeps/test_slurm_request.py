@@ -10,7 +10,7 @@ from plugformer.registry.errors import ConfigError
 from plugformer.sweeps.running.resources import Demand
 from plugformer.sweeps.running.settings import LaunchSettings
 from plugformer.sweeps.running.slurm_request import SlurmRequest
-from plugformer.training.devices.slurm_tasks import rank_variables
+from plugformer.training.launching.slurm_tasks import rank_variables
 
 pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
 

@@ -18,9 +18,9 @@ import plugformer
 from plugformer.registry.discovery import load_file
 from plugformer.sweeps.running.resources import Resources
 from plugformer.training import compiling
-from plugformer.training.devices import launcher
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import Ranks
+from plugformer.training.launching import launcher
 from plugformer.training.optimisation.muon import BatchedMuon
 from support import accidents
 from support.runs import TINY, job, result, weights

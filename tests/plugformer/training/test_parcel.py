@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 
 import plugformer
-from plugformer.training.devices.parcel import pack, unpack
+from plugformer.training.launching.parcel import pack, unpack
 
 
 def test_a_script_that_has_two_names_is_sent_by_value(registry, tmp_path, monkeypatch):

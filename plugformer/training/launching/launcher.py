@@ -25,11 +25,12 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, Std, Sub
 
 from plugformer.identity.parts import parts_of_run
 from plugformer.registry.errors import ConfigError, PlugformerError
-from plugformer.training.devices import rank_process
 from plugformer.training.devices.parallel import is_lost_peer
-from plugformer.training.devices.parcel import pack
-from plugformer.training.devices.patches import LoadedCode
-from plugformer.training.devices.rank_process import (
+from plugformer.training.job import Job
+from plugformer.training.launching import rank_process
+from plugformer.training.launching.parcel import pack
+from plugformer.training.launching.patches import LoadedCode
+from plugformer.training.launching.rank_process import (
     ASSIGNMENT,
     LAUNCHER_LOCK,
     Assignment,
@@ -39,7 +40,6 @@ from plugformer.training.devices.rank_process import (
     Warned,
     Work,
 )
-from plugformer.training.job import Job
 from plugformer.training.signals import Signals
 
 MOST_RESTARTS = 3

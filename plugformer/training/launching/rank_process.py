@@ -23,7 +23,7 @@ from filelock import FileLock
 
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.devices.parallel import Ranks
-from plugformer.training.devices.parcel import unpack
+from plugformer.training.launching.parcel import unpack
 
 ASSIGNMENT, LAUNCHER_LOCK, RENDEZVOUS = "assignment", "launcher.lock", "rendezvous"
 """Files in the private folder through which a launcher and its ranks talk."""

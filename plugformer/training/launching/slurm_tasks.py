@@ -10,7 +10,7 @@ import torch.distributed as dist
 from hydra.core.utils import env_override
 
 from plugformer.registry.errors import ConfigError
-from plugformer.training.devices.launcher import loopback_environment
+from plugformer.training.launching.launcher import loopback_environment
 
 PORTS = range(20_000, 32_000)
 """Below those that Linux hands out by itself."""
