@@ -1,1 +1,1 @@
-80c92c41595f40bfa91b272fa09eadea
+4af91abd70f44f3eac33ab8a47a3c0f7
