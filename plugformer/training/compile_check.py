@@ -18,8 +18,9 @@ from plugformer.components.torch_internals import compiler_cache
 from plugformer.registry.contracts.training import Batch, Forward
 from plugformer.registry.errors import PluginWarning
 from plugformer.training.compiling import CompiledModel
+from plugformer.training.devices.sharding import own_shard
 from plugformer.training.job import Job
-from plugformer.training.kernel_check import PASSED
+from plugformer.training.kernel_check import PASSED, stepped_aside
 from plugformer.verify import tolerances
 from plugformer.verify.differences import whole_error
 from plugformer.verify.trial import seeded
@@ -49,7 +50,7 @@ def warm_up(compiled: Forward, forward: Forward, job: Job, batch: Batch) -> dict
     compiled.enabled = False
     if job.ranks.leads:
         warnings.warn(f"This run does without {PATH}, so it may be slower. {faults[PATH]}", PluginWarning, 2)
-    return {PATH: f"stepped aside. {faults[PATH]}"}
+    return {PATH: stepped_aside(faults[PATH])}
 
 
 def compile_and_compare(compiled: CompiledModel, forward: Forward, job: Job, batch: Batch) -> str | None:
@@ -94,17 +95,13 @@ def training_pass(compiled: CompiledModel, forward: Forward, job: Job, batch: Ba
                 loss = copy.copy(job.task).loss(forward, hardware.move(batch))  # a task may count its calls
             total = loss.total if loss.auxiliary is None else loss.total + loss.count * loss.auxiliary
             (total / max(1, job.task.tokens(batch))).backward()
-        gradients = {name: _local(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+        gradients = {name: own_shard(p.grad) for name, p in model.named_parameters() if p.grad is not None}
         return Results(total.detach(), gradients)
     finally:
         model.zero_grad()
         with torch.no_grad():
             for name, buffer in model.named_buffers():
                 buffer.copy_(buffers[name])
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _difference(actual: Results, expected: Results, job: Job) -> str | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from plugformer.components.architectures import Model
 from plugformer.training.devices.parallel import Ranks
+from plugformer.training.devices.sharding import own_shard
 from plugformer.verify.observing import forward_hooks, layers_of, stages_of
 
 JUMP = 1e6
@@ -44,7 +45,7 @@ class Diverged(Exception):
 
 def finite(tensors: Iterable[Tensor | None]) -> bool:
     """Of a sharded tensor, this rank's part."""
-    local = (t.to_local() if hasattr(t, "to_local") else t for t in tensors if t is not None)
+    local = (own_shard(t) for t in tensors if t is not None)
     return all(bool(tensor.isfinite().all()) for tensor in local)
 
 

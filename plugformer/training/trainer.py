@@ -20,7 +20,7 @@ from plugformer.training.compile_check import warm_up
 from plugformer.training.compiling import compiled
 from plugformer.training.counts import Counters
 from plugformer.training.devices.memory import Footprint
-from plugformer.training.devices.sharding import replicate, whole
+from plugformer.training.devices.sharding import own_shard, replicate, whole
 from plugformer.training.diagnostics import Diagnostics
 from plugformer.training.divergence import Diverged, Divergence, finite, trace
 from plugformer.training.graphs.recording import Passes
@@ -220,7 +220,7 @@ class Trainer:
         total, count = ranks.sum(sums)
         correction = (tokens * ranks.size / count.clamp(min=1)).float()  # the ranks' gradients were averaged
         if gradients := [parameter.grad for parameter in self.trainable if parameter.grad is not None]:
-            multiply_each([each.to_local() if hasattr(each, "to_local") else each for each in gradients], correction)
+            multiply_each(list(map(own_shard, gradients)), correction)
         return torch.div(total, count.clamp(min=1)).float()
 
     def _first_micro_batch(self, batch: Batch) -> Batch:

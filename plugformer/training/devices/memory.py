@@ -11,6 +11,7 @@ from torch import Tensor
 from plugformer.analysis.costs import count_parameters
 from plugformer.registry.errors import ConfigError
 from plugformer.training.devices.memory_estimate import FLOAT, MemoryEstimate
+from plugformer.training.devices.sharding import own_shard
 from plugformer.utils.host import host_memory
 
 GB = 1e9
@@ -70,7 +71,7 @@ class Footprint:
 
     def add(self, tensors: Iterable[object]) -> None:
         for tensor in tensors:
-            tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+            tensor = own_shard(tensor)
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
                 storage = tensor.untyped_storage()
                 self.storages[storage.data_ptr()] = storage.nbytes()

@@ -142,6 +142,11 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
+def own_shard(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor that may be sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def shard_like(like: Any, tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that every rank holds in full."""
     if not hasattr(like, "placements"):

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from plugformer.components.torch_internals import lerp_each, multiply_each, subtract_each
+from plugformer.training.devices.sharding import own_shard
 from plugformer.training.optimisation.division import Holders
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -64,7 +65,9 @@ class BatchedMuon(torch.optim.Optimizer):
                 continue
             directions = self._nesterov(matrices, group["momentum"], skipped)
             decay = 1 - group["lr"] * group["weight_decay"]
-            multiply_each(list(map(_local, matrices)), decay if skipped is None else torch.where(skipped, 1.0, decay))
+            multiply_each(
+                list(map(own_shard, matrices)), decay if skipped is None else torch.where(skipped, 1.0, decay)
+            )
             if self.replicas is not None or any(hasattr(matrix, "placements") for matrix in matrices):
                 batches = _updates_among_ranks(matrices, directions, self.replicas, skipped)
             else:
@@ -77,8 +80,8 @@ class BatchedMuon(torch.optim.Optimizer):
         for matrix in matrices:
             if not self.state[matrix]:
                 self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
-        averages = [_local(self.state[matrix]["momentum_buffer"]) for matrix in matrices]
-        gradients = [_local(matrix.grad) for matrix in matrices]
+        averages = [own_shard(self.state[matrix]["momentum_buffer"]) for matrix in matrices]
+        gradients = [own_shard(matrix.grad) for matrix in matrices]
         if skipped is not None:  # an average that moves towards itself stays exactly as it is
             gradients = [torch.where(skipped, *pair) for pair in zip(averages, gradients, strict=True)]
         lerp_each(averages, gradients, 1 - momentum)
@@ -110,7 +113,7 @@ def _updates_among_ranks(
     alike: dict[tuple[Holders, int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
     for matrix, direction in zip(matrices, directions, strict=True):
         holders = Holders.of_sharded(matrix) if hasattr(matrix, "placements") else Holders(replicas)
-        singles = zip(_unstacked(_local(matrix)), _unstacked(direction), strict=True)
+        singles = zip(_unstacked(own_shard(matrix)), _unstacked(direction), strict=True)
         alike[holders, matrix.shape[-2], matrix.shape[-1]] += singles
     for (holders, rows, columns), pairs in alike.items():
         count = holders.at_once(rows, columns)
@@ -131,10 +134,6 @@ def _unless(skipped: Tensor | None, updates: Tensor) -> Tensor:
 def _unstacked(stack: Tensor) -> list[Tensor]:
     """Views of its matrices."""
     return [stack] if stack.ndim == 2 else [matrix for part in stack.unbind() for matrix in _unstacked(part)]
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _tall(matrix: Tensor) -> bool:
