@@ -162,7 +162,8 @@ class Checkpoint(Pretrained):
     def reading(self) -> Iterator[Any]:
         """The open file of weights. Mapping it would double the memory used, and fail if it exceeds the host's."""
         try:
-            with safe_open(self.folder / WEIGHTS, "pt", backend="pread") as file:
+            # Python opens it too, so that it counts among the inputs of a plugin that loads it.
+            with (self.folder / WEIGHTS).open("rb"), safe_open(self.folder / WEIGHTS, "pt", backend="pread") as file:
                 yield file
         except (OSError, SafetensorError) as error:
             raise CheckpointError(f"{self.folder / WEIGHTS} is missing or damaged: {error}") from error

@@ -3,6 +3,7 @@
 It follows from the plan, and never from a clock or from what a cache holds, so the same command decides the same way.
 """
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,7 +101,10 @@ def _obstacle(jobs: Sequence[Job]) -> str | None:
         except Exception as error:
             return f"There is no working compiler here ({first_line(error)})."
     # A sharded model may not fit on one device, and its layers may be traced in pieces.
-    return next(filter(None, (_tracing_fault(job) for job in models.values() if not job.ranks.sharded)), None)
+    fault = next(filter(None, (_tracing_fault(job) for job in models.values() if not job.ranks.sharded)), None)
+    gc.collect()  # other processes may train on the GPU that the spare models were on
+    torch.cuda.empty_cache()
+    return fault
 
 
 def _plus_one(x: torch.Tensor) -> torch.Tensor:
