@@ -213,6 +213,13 @@ def backward_compiled_at_once() -> Iterator[None]:
             setattr(graph_compile, donor, usual)
 
 
+def is_static(size: int) -> bool:
+    """While a graph is traced: whether it is for this one size, and not for a range."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(size)
+
+
 def eager_on_compiler_errors() -> AbstractContextManager[Any]:
     """A function that cannot be compiled then runs as it is, and nothing is raised."""
     patched: AbstractContextManager[Any] = torch._dynamo.config.patch(suppress_errors=True)

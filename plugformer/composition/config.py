@@ -80,6 +80,10 @@ class Config:
         experiment, typed = ({name: value for name, value in layer.items() if name != key} for layer in self.layers)
         return replace(self, experiment=experiment, typed=typed)
 
+    def only(self, *keys: str) -> "Config":
+        experiment, typed = ({name: value for name, value in layer.items() if name in keys} for layer in self.layers)
+        return replace(self, experiment=experiment, typed=typed)
+
     def hydra_folder(self, mode: Literal["run", "sweep"]) -> str | None:
         """`hydra.MODE.dir`, if a file or the command line sets it. Its `${...}` also sees Hydra's own keys."""
         if (text := self.hydra.get(mode, {}).get("dir")) in (None, HYDRAS_DEFAULTS[mode]):

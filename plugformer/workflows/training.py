@@ -89,7 +89,8 @@ def train(
         refuse_hydra_keys(overrides, "a single run", "hydra.run.dir", *launchers)
         config = _with_run_dir(workspace.configure(overrides)).for_model("train", *RUN_ROOTS)
         if not submits:
-            stack.enter_context(task_as_rank(config.run.devices, config.run.nodes))
+            spread = config.only("devices", "nodes").run  # other keys may need what `pretrained` brings
+            stack.enter_context(task_as_rank(spread.devices, spread.nodes))
         out = merged(config.layers).get("out")
         job = job_in_folder(config, None if out is None else Path(str(out)).expanduser())
         if job.run.out is None and Ranks.of_process().parallel is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plugformer.components.kernels.tiling import bounds_from_shape
-from plugformer.components.torch_internals import transformed
+from plugformer.components.torch_internals import is_static, transformed
 from plugformer.plugins.flash.masks import additive_mask, mask_kind, max_distance_of
 from plugformer.registry.contracts.backend import Kernel, Request
 
@@ -22,10 +22,16 @@ STRIP = 64
 def serves(request: Request) -> bool:
     if request.device.type != "cpu" or request.dtype not in (torch.float32, torch.float64) or not request.gradients:
         return False
-    if request.dropout or request.extras or (not torch.compiler.is_compiling() and transformed()):
+    if request.dropout or request.extras:
+        return False
+    lengths = request.sight.queries.length, request.sight.keys.length
+    if torch.compiler.is_compiling():
+        if not all(is_static(length) for length in lengths):  # the strips would take a graph for each length
+            return False
+    elif transformed():
         return False
     longest = min(LONGEST, KEYS_PER_CHANNEL * request.heads.key_width)
-    return all(SHORTEST <= span.length <= longest for span in (request.sight.queries, request.sight.keys))
+    return all(SHORTEST <= length <= longest for length in lengths)
 
 
 def plan(request: Request) -> Kernel:

@@ -100,9 +100,17 @@ def tutorial(run, names):
     assert names["ReGLU"]()(torch.tensor([-1.0, 2.0]), torch.tensor([5.0, 3.0])).tolist() == [0, 6]
 
 
+def training(run, names):
+    run()
+    model = plugformer.build("dim=16", "depth=1", "vocab_size=9")
+    answer = model.generate([[1, 2]], 8, seed=0)[0].tokens
+    task = types.SimpleNamespace(pairs=[([1, 2], answer), ([1, 2], [])] * 40)
+    assert names["metrics"](task, model, 0.0) == {"exact_match": 0.5}
+
+
 USES = {"README.md": readme} | {
     f"docs/{use.__name__.replace('_', '-')}.md": use
-    for use in (model_api, layers, plugins, pretrained, importers, python, fine_tuning, scaling, tutorial)
+    for use in (model_api, layers, plugins, pretrained, importers, python, fine_tuning, scaling, tutorial, training)
 }
 
 

@@ -149,6 +149,6 @@ def test_mistakes_are_refused_before_anything_trains(refusal, overrides, message
 
 
 def test_a_sweep_under_torchrun_is_refused(refusal, monkeypatch):
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
-        monkeypatch.setenv(name, "0")
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        monkeypatch.setenv(name, value)
     assert "Leave torchrun out" in refusal("norm=rms,layer")

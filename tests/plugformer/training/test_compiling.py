@@ -12,6 +12,7 @@ import plugformer
 from plugformer.components.norms import RMSNorm
 from plugformer.training import compile_rule
 from plugformer.training.compile_rule import Runs, decide
+from plugformer.training.compiling import CompiledModel
 from support import assert_close
 from support.runs import job, log_of, result, reviews, table, trained
 
@@ -197,3 +198,13 @@ def test_inductor_gives_the_eager_losses_with_dropout_and_keeps_short_attention(
     run = trained(*keys, "compile=true", "out=compiled")
     assert_close(losses(run), losses(trained(*keys, "compile=false", "out=eager")))
     assert run.result["compiled"] and run.result["kernels"] == ["flash: matrix products, for a short sequence"]
+
+
+@pytest.mark.slow
+def test_short_attention_does_not_take_a_graph_for_each_length(graphs):
+    model = plugformer.build("dim=32", "heads=2", "depth=1", "vocab_size=9").train()
+    forward = CompiledModel(model, "short lengths")
+    for length in (32, 40, 48, 56):
+        ids = torch.arange(2 * length).view(2, length) % 9
+        assert_close(forward(ids).logits, model(ids).logits)
+    assert len(graphs) == 2

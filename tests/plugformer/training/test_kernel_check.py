@@ -77,6 +77,8 @@ def test_a_named_backend_that_differs_stops_the_run(fault, overrides, what, monk
     its_job = job(*COPY, "backend=faulty", *overrides)
     monkeypatch.setattr(Hardware, "cuda", True)
     monkeypatch.setattr(Hardware, "move", lambda self, batch: batch)
+    for promise in ("graph_safe", "prefetch_safe"):  # either would reach for the card
+        monkeypatch.setattr(type(its_job.task), promise, False)
     with pytest.raises(plugformer.BackendError, match=f"(?s)planted: {fault}.*decoder.layers.0.*{what}"):
         train(its_job, tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -123,7 +125,8 @@ TRAINING_ALONE = {
 
 
 @pytest.mark.parametrize("case", TRAINING_ALONE)
-def test_it_is_the_kernel_of_training_that_is_compared(case):
+def test_it_is_the_kernel_of_training_that_is_compared(case, monkeypatch):
+    monkeypatch.setattr("plugformer.training.trainer.warm_up", lambda *arguments: {})  # on a card it follows the check
     wanted, overrides = TRAINING_ALONE[case]
     plant("faulty", wanted)
     assert list(set_aside(*COPY, *overrides)) == ["backend=faulty"]
