@@ -25,6 +25,8 @@ SAVED_SECONDS = {"cpu": 5e-8, "cuda": 1e-10}
 """What fusing saves for each channel of each token in each layer. The CPU's figure was measured on one thread. The
 GPU's is an estimate, from the time that an H100 needs to read and write the activations that fusing does away with."""
 COMPILE_SECONDS, COMPILE_SECONDS_PER_LAYER = 30, 5
+MOST_OPERATORS_PER_LAYER = 500
+"""A usual layer has about 100. A loop over tokens or tiles is unrolled, and could take hours to compile."""
 TRIAL_ROWS = 2
 
 
@@ -70,7 +72,7 @@ def _earlier_decision(planned: Sequence[Runs]) -> bool | None:
 def _pays(planned: Sequence[Runs], one_machine: bool) -> bool:
     saved, costs = 0.0, {}
     for job, runs in ((each.job, each.count) for each in planned):
-        layers = sum(len(stack.layers) * stack.loops for stack in job.blueprint.spec.stacks)
+        layers = _layers(job)
         tokens = runs * job.run.train.steps * tokens_per_step(job.task, job.run) / job.ranks.size
         # A cluster's nodes may have the GPUs that its login node lacks.
         device = job.hardware.device.type if one_machine or job.run.device != "auto" else "cuda"
@@ -81,6 +83,10 @@ def _pays(planned: Sequence[Runs], one_machine: bool) -> bool:
         else:
             saved -= runs * seconds
     return saved > sum(costs.values())
+
+
+def _layers(job: Job) -> int:
+    return sum(len(stack.layers) * stack.loops for stack in job.blueprint.spec.stacks)
 
 
 def _obstacle(jobs: Sequence[Job]) -> str | None:
@@ -132,6 +138,8 @@ def _tracing_fault(job: Job) -> str | None:
             forward = TrainingForward(traced, model.takes_targets, counters)
             if fault := compile_and_compare(traced, forward, job, batch(0)):
                 return fault
+            if traced.operators > MOST_OPERATORS_PER_LAYER * _layers(job):
+                return f"A model's graph has {traced.operators:,} operators, which would take too long to compile."
             training_pass(traced, forward, job, batch(1))
             return "A part changes its attributes from one pass to the next." if traced.ran_eagerly else None
     except Exception as error:  # its run will report it

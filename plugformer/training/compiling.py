@@ -59,8 +59,10 @@ class CompiledModel(nn.Module):
         self.enabled, self.may_compile = True, not once
         self.ran_eagerly = False
         """Whether any call since `warming_up` has done so."""
+        self.operators = 0
+        """Without `builds`: how many its graphs hold."""
         # With `fallback_random`, dropout draws what it would draw eagerly.
-        how: dict[str, Any] = {"options": {"fallback_random": True}} if builds else {"backend": "eager"}
+        how: dict[str, Any] = {"options": {"fallback_random": True}} if builds else {"backend": self._count}
         self.traced = torch.compile(_entry_point(key), fullgraph=fullgraph, dynamic=False if once else None, **how)
         self.watched = list(model.modules())
         self.hook_tables = [vars(module)[name] for module in self.watched for name in HOOKS] + registries(None)
@@ -97,6 +99,12 @@ class CompiledModel(nn.Module):
         tagged = torch.compiler.config.patch(cache_key_tag=self.key)  # type: ignore[attr-defined]
         with recompile_limit(GRAPHS * max(1, layers)), tagged:
             yield
+
+    def _count(self, graph: torch.fx.GraphModule, inputs: object) -> torch.fx.GraphModule:
+        self.operators += sum(
+            len(each.graph.nodes) for each in graph.modules() if isinstance(each, torch.fx.GraphModule)
+        )
+        return graph
 
     def _hooks(self) -> list[object]:
         """A graph has the hooks that it was traced with, and PyTorch does not notice others."""

@@ -26,7 +26,7 @@ def in_place_of_inductor(backend, monkeypatch):
     """Every run is then long enough to compile. Only a run's own model is given `options`."""
 
     def compile_(function, options=None, **named):
-        return COMPILE(function, **named | {"backend": backend if options else "eager"})
+        return COMPILE(function, **{"backend": backend if options else "eager"} | named)
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", compile_)
@@ -115,9 +115,17 @@ class Noisy(RMSNorm):
         return super().forward(x) * (torch.from_numpy(np.random.rand(16)).float() if self.training else 1)
 
 
+class Looping(RMSNorm):
+    def forward(self, x):
+        for _ in range(150):
+            x = x + 0.0
+        return super().forward(x)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("part", "reason"), [(Branching, "cannot be compiled"), (Counting, "changes its attributes"), (Noisy, "differ")]
+    ("part", "reason"),
+    [(Branching, "cannot be compiled"), (Counting, "changes its attributes"), (Noisy, "differ"), (Looping, "too long")],
 )
 def test_a_part_that_cannot_be_traced_keeps_every_arm_eager(part, reason, graphs, registry):
     plugformer.register("norm", "odd", part)
