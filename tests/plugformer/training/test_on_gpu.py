@@ -108,9 +108,11 @@ def test_a_compiled_run_takes_thirty_lengths_in_a_few_graphs(overrides, ideas, d
     real_gpu = device.type == "cuda" and not KERNELS
     counter = CompileCounterWithBackend("inductor" if thorough or real_gpu else "eager")
 
-    def compile_counting(function, plain=torch.compile, **options):
+    def compile_counting(function, plain=torch.compile, **named):
         """Only the model's graphs count, and not those of the check before a run."""
-        return plain(function, **options | ({"backend": counter} if isinstance(function, torch.nn.Module) else {}))
+        if "options" in named:  # no other function is given any
+            named = {name: value for name, value in named.items() if name != "options"} | {"backend": counter}
+        return plain(function, **named)
 
     monkeypatch.setattr(torch, "compile", compile_counting)
     jobs = [job(*COPY, *overrides, f"compile={on}") for on in ("true", "false")]
@@ -119,4 +121,4 @@ def test_a_compiled_run_takes_thirty_lengths_in_a_few_graphs(overrides, ideas, d
         batch = jobs[0].task.at_length(length).batch(0, 0, 2)
         assert_close(*(trainer.backward(batch, 0) for trainer in trainers))
     assert_close(*(torch.cat([weight.grad.flatten() for weight in each.trainable]) for each in trainers), 1e-4)
-    assert counter.frame_count <= 3
+    assert 1 <= counter.frame_count <= 3
