@@ -1,10 +1,13 @@
 """Data parallelism: the ranks of a run, and what they say to each other. One process is a single rank."""
 
+import atexit
 import os
 import re
+import time
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -104,6 +107,8 @@ class Ranks:
         """Without a `store`, the ranks meet at the environment's MASTER_ADDR and MASTER_PORT."""
         if self.planned:
             raise ConfigError(f"This run spans {self.size} devices, and its ranks have not been started.")
+        if self.parallel is not None:
+            _pause_at_exit()
         if self.parallel is None or dist.is_initialized():
             yield
             return
@@ -139,6 +144,12 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+@cache
+def _pause_at_exit() -> None:
+    """Let Gloo's threads free their last tensors. One that waits for the GIL as Python ends aborts the process."""
+    atexit.register(time.sleep, 0.1)
 
 
 def refuse_idle_parallel(runs: Iterable[RunSpec]) -> None:
