@@ -71,9 +71,8 @@ class Footprint:
 
     def add(self, tensors: Iterable[object]) -> None:
         for tensor in tensors:
-            tensor = own_shard(tensor)
             if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
-                storage = tensor.untyped_storage()
+                storage = own_shard(tensor).untyped_storage()
                 self.storages[storage.data_ptr()] = storage.nbytes()
 
     @contextmanager
