@@ -70,11 +70,15 @@ class TokenData(Data, ABC):
     """Running text that has been tokenised already."""
 
     boundary: int | None = None
-    """The token id that separates documents. With None, each split is a single stream."""
+    """The token id that separates documents. With None, each split is a single stream, or has `document_starts`."""
 
     @abstractmethod
     def tokens(self) -> tuple[Any, Any]:
-        """The training ids and the validation ids, each a NumPy array of one axis or indexed like one."""
+        """The training ids and the validation ids, each a NumPy array of one axis or indexed like one.
+
+        Either may have the attribute `document_starts`: an array of the positions at which its documents start, in
+        ascending order and from 0. `boundary` overrides it.
+        """
 
 
 class ExampleData(Data, ABC):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,11 @@ def _passages_without(text: Iterable[Passage], spans: Any) -> Iterator[Passage]:
         opens = False
 
 
+def document_starts(ids: Any) -> Any:
+    """Where the documents of some `TokenData`'s split start, or None if it does not say."""
+    return getattr(ids, "document_starts", None)
+
+
 class TokensWithout:
     """Indexed like the array of `ids` that lacks the `spans`, which are [spans, 2] ranges, in order and apart."""
 
@@ -48,6 +53,16 @@ class TokensWithout:
         """How many ids are left out before each of the stretches that remain."""
         self.starts = np.append(0, spans[:, 1]) - self.skipped
         """Where each of those stretches starts, among the ids that remain."""
+
+    @cached_property
+    def document_starts(self) -> Any:
+        """A document that loses its first ids starts with those that remain."""
+        if (before := document_starts(self.ids)) is None:
+            return None
+        stretch = (self.starts + self.skipped).searchsorted(before, "right") - 1
+        ends = np.append(self.starts[1:], len(self))
+        after = np.unique(np.minimum(before - self.skipped[stretch], ends[stretch]))
+        return after[after < len(self)]
 
     def __len__(self) -> int:
         return len(self.ids) - int(self.skipped[-1])

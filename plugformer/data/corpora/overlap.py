@@ -16,7 +16,7 @@ from zipfile import BadZipFile
 import numpy as np
 from filelock import FileLock
 
-from plugformer.data.corpora.omission import TokensWithout, text_without
+from plugformer.data.corpora.omission import TokensWithout, document_starts, text_without
 from plugformer.data.corpora.repeats import DOCUMENTS, Repeats, ValidationIndex, sketch_held_out
 from plugformer.data.corpora.shingles import (
     SAMPLED,
@@ -91,7 +91,7 @@ class Source:
                 return text_blocks(passages(split))
             return () if tokenizer is None else encoded_blocks(passages(split), tokenizer, unit)
         if unit != TEXT:
-            return token_blocks(chunks_of(split), self.data.boundary, unit)
+            return token_blocks(chunks_of(split), self.data.boundary, unit, document_starts(split))
         return () if tokenizer is None else decoded_blocks(chunks_of(split), self.data.boundary, tokenizer)
 
 

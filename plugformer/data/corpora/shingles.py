@@ -144,23 +144,27 @@ def _character_offsets(text: str) -> Any:
     return visible - np.flatnonzero(continuing).searchsorted(visible)
 
 
-def token_blocks(chunks: Iterable[Any], boundary: int | None, unit: str) -> Iterator[Block]:
-    """`chunks` are arrays of ids, of any sizes."""
+def token_blocks(chunks: Iterable[Any], boundary: int | None, unit: str, documents: Any = None) -> Iterator[Block]:
+    """`chunks` are arrays of ids, of any sizes. Without a `boundary`, `documents` may say where each starts."""
     waiting, size, first = [np.empty(0, np.uint8)], 0, 0
     for chunk in chunks:
         waiting.append(chunk)
         size += len(chunk)
         if size >= BLOCK + MARGIN:
-            yield _token_block(ids := np.concatenate(waiting), boundary, unit, first, is_last=False)
+            yield _token_block(ids := np.concatenate(waiting), boundary, documents, unit, first, is_last=False)
             waiting, size, first = [ids[-MARGIN:]], MARGIN, first + size - MARGIN
-    yield _token_block(np.concatenate(waiting), boundary, unit, first, is_last=True)
+    yield _token_block(np.concatenate(waiting), boundary, documents, unit, first, is_last=True)
 
 
-def _token_block(ids: Any, boundary: int | None, unit: str, first: int, is_last: bool) -> Block:
+def _token_block(ids: Any, boundary: int | None, documents: Any, unit: str, first: int, is_last: bool) -> Block:
     starts = np.empty(0, np.int64)
     if boundary is not None:
         starts = np.flatnonzero(np.concatenate([[first == 0], ids == boundary, [is_last]]))
-    return Block(ids.astype(unit, copy=False), starts, partial(_token_positions, first, len(ids)), separator=1)
+    elif documents is not None:
+        starts = documents[slice(*documents.searchsorted([first, first + len(ids)]))] - first
+        starts = np.append(starts, len(ids)) if is_last else starts
+    positions = partial(_token_positions, first, len(ids))
+    return Block(ids.astype(unit, copy=False), starts, positions, separator=int(boundary is not None))
 
 
 def _token_positions(first: int, size: int, indices: Any) -> Any:

@@ -1,13 +1,14 @@
 """A corpus from pre-tokenised data."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from plugformer.data.corpora.omission import TokensWithout
+from plugformer.data.corpora.omission import TokensWithout, document_starts
 from plugformer.data.corpora.packing import Corpus, PretokenisedStream, TokenStream
-from plugformer.data.readers.token_files import Shards
+from plugformer.data.readers.token_shards import Shards
 from plugformer.identity.data import token_ids_digest
 from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -26,19 +27,27 @@ def pretokenised_corpus(data: TokenData, tokenizer: Tokenizer) -> Corpus:
     has_boundary = [_check(ids, tokenizer.total_size, boundary) for ids in whole]
     if boundary is not None and not any(has_boundary):
         raise InputError(f"data.boundary={boundary}, but the data holds no such token. Leave it out.")
-    training, held_out = (
-        TokenStream(ids, (), 0) if boundary is None else PretokenisedStream(ids, (), 0, boundary) for ids in splits
-    )
+    training, held_out = (_stream(ids, boundary) for ids in splits)
+    documents = f", in {len(training.starts):,} and {len(held_out.starts):,} documents"
+    is_indexed = len(training.starts) and len(held_out.starts)
     return Corpus(
         training,
         held_out,
         held_out_bytes=None,
-        held_out_hash=token_ids_digest(chunks_of(held_out.ids)),
+        held_out_hash=token_ids_digest(chain(chunks_of(held_out.ids), [np.asarray(held_out.starts)])),
         lossless=False,
         opening=() if boundary is None else (boundary,),
         boundary=boundary,
-        notes=[f"{len(training):,} training and {len(held_out):,} validation tokens."],
+        notes=[f"{len(training):,} training and {len(held_out):,} validation tokens{documents if is_indexed else ''}."],
     )
+
+
+def _stream(ids: Any, boundary: int | None) -> TokenStream:
+    """The first token of an indexed document is not scored, since nothing of that document comes before it."""
+    if boundary is not None:
+        return PretokenisedStream(ids, (), 0, boundary)
+    starts = document_starts(ids)
+    return TokenStream(ids, (), 0) if starts is None else TokenStream(ids, starts, 1)
 
 
 def require_fixed_vocabulary(tokenizer: Tokenizer) -> None:

@@ -26,7 +26,7 @@ SUFFIXES = {
     "csv": (".csv", ".tsv"),
     "conll": (".conll", ".conllu"),
     "parquet": (".parquet", ".pq", ".parq", ".arrow", ".feather", ".ipc"),
-    "tokens": (".bin", ".npy"),
+    "tokens": (".bin", ".npy", ".idx", ".ds"),
 }
 """The file suffixes of each `data=`."""
 ADVICE = {
@@ -132,9 +132,15 @@ def read_text(path: str | Path, key: str = "") -> str:
 
 
 def files_under(path: Path) -> list[Path]:
-    """The files that a path stands for, sorted: itself, a folder's visible files at any depth, or a glob's matches."""
+    """The files that a path stands for, sorted: itself, a folder's visible files at any depth, or a glob's matches.
+
+    The prefix of Megatron's .bin and .idx stands for the .bin. Its cache may be in a folder of that name.
+    """
     if path.is_file():
         return [path]
+    is_prefix = all(Path(f"{path}{suffix}").is_file() for suffix in (".idx", ".bin"))
+    if is_prefix and all(inside.name == "cache" for inside in path.glob("*")):
+        return [Path(f"{path}.bin")]
     if not path.exists() and (matches := sorted(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
         return list(dict.fromkeys(file for match in matches if match.exists() for file in files_under(match)))
     if not path.is_dir():
@@ -161,7 +167,7 @@ def reader_of(path: Path) -> str | None:
 def fingerprint_files(paths: Iterable[Path], *settings: object) -> str:
     """A hash of the files under `paths`, and of `settings`. Names count relative to each path, so data may be moved."""
     named = [
-        (file.relative_to(path) if path.exists() else Path(file.name), file)  # a pattern does not exist as a path
+        (file.relative_to(path) if file.is_relative_to(path) else Path(file.name), file)  # a pattern or a prefix
         for path in paths
         for file in files_under(path)
     ]

@@ -1,96 +1,36 @@
-"""Pre-tokenised data: the token files of nanoGPT and llm.c, and NumPy arrays."""
+"""Pre-tokenised data: which token files a path stands for, and how they are split."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from plugformer.data.readers.columns import first_few
-from plugformer.data.readers.files import (
-    ADVICE,
-    COMPRESSED,
-    LLMC_TYPES,
-    NPY,
-    advice,
-    files_under,
-    first_bytes,
-    reader_for,
-)
+from plugformer.data.readers.files import COMPRESSED, advice, files_under, first_bytes, reader_for
 from plugformer.data.readers.splits import FileData, ValidationShare
-from plugformer.identity.data import extended_digest
+from plugformer.data.readers.token_headers import is_packed, shard_by_header
+from plugformer.data.readers.token_indexes import index_of, indexed_by, read_index, without_side_files
+from plugformer.data.readers.token_shards import Shard, Shards
+from plugformer.identity.data import extended_digest, files_digest
 from plugformer.registry.contracts.data import TokenData
 from plugformer.registry.errors import InputError
 from plugformer.registry.options import Index
 
-LLMC_HEADER = 1024
 SAMPLE = 4096
 """The bytes, or numbers in a row, that are looked at to see what a file with no header holds."""
 USUAL_NAMES = {"validation": {"dev", "val", "valid", "validation"}, "test": {"test"}, "train": {"train", "training"}}
 """Stored fingerprints depend on these, so they must not change. `split_names.py` says how files are split."""
 
 
-@dataclass(frozen=True)
-class Shard:
-    path: Path
-    dtype: np.dtype[Any]
-    offset: int
-    """Bytes before the first token."""
-    size: int
-
-    def part(self, start: int, stop: int) -> "Shard":
-        start, stop = (min(max(end, 0), self.size) for end in (start, stop))
-        return replace(self, offset=self.offset + start * self.dtype.itemsize, size=max(0, stop - start))
-
-    def read(self) -> Any:
-        return np.fromfile(self.path, self.dtype, self.size, offset=self.offset)
-
-    def mapped(self) -> Any:
-        return np.memmap(self.path, self.dtype, "r", self.offset, (self.size,))
-
-
-class Shards:
-    """Indexed like one array of ids. A slice is read from the files, and an array of positions is memory-mapped.
-
-    A file is mapped for one lookup at a time, so that neither resident pages nor open descriptors build up.
-    """
-
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self.shards = [shard for shard in shards if shard.size]
-        self.starts = np.cumsum([0, *(shard.size for shard in self.shards)])
-
-    def __len__(self) -> int:
-        return int(self.starts[-1])
-
-    def between(self, start: int, stop: int) -> "Shards":
-        first = max(0, int(self.starts.searchsorted(start, "right")) - 1)
-        last = int(self.starts.searchsorted(stop))
-        pairs = zip(self.shards[first:last], self.starts[first:last].tolist(), strict=False)
-        return Shards([shard.part(start - begins, stop - begins) for shard, begins in pairs])
-
-    def chunks(self, size: int) -> Iterator[Any]:
-        """All the ids in order, in the types that the files have, which is faster than slicing."""
-        for shard in self.shards:
-            yield from (shard.part(first, first + size).read() for first in range(0, shard.size, size))
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            parts = self.between(*index.indices(len(self))[:2]).shards
-            return np.concatenate([np.empty(0, np.int64), *(shard.read().astype(np.int64) for shard in parts)])
-        owners = self.starts.searchsorted(index, "right") - 1  # the shard that holds each position
-        found = np.empty(index.shape, np.int64)
-        for owner in np.unique(owners):
-            in_shard = owners == owner
-            found[in_shard] = self.shards[owner].mapped()[index[in_shard] - self.starts[owner]]
-        return found
-
-
 class TokenFiles(FileData, TokenData):
-    """Pre-tokenised text: token ids in a .bin or .npy file, or in a folder of shards, memory-mapped.
+    """Pre-tokenised text: token ids in a .bin, .ds or .npy file, or in a folder of shards, memory-mapped.
 
-    A file with no header is flat `dtype`, by default uint16. With `boundary`, that token separates documents.
+    Megatron's .idx or datatrove's .ds.index gives the type and the documents. A file with neither an index nor a header
+    is flat `dtype`, by default uint16. With `boundary`, that token separates documents.
     """
 
     format_options = ("dtype", "boundary")
@@ -107,49 +47,67 @@ class TokenFiles(FileData, TokenData):
         self.dtype, self.boundary, self.may_split = dtype, boundary, validation is None and len(self.paths) == 1
 
     def tokens(self) -> tuple[Shards, Shards]:
-        training, *held_out = (Shards([self._shard(file) for file in side.files]) for side in self.sides)
-        if held_out:
-            return training, held_out[0]
-        cut = int(len(training) * (1 - self.validation))
-        return training.between(0, cut), training.between(cut, len(training))
+        training, *held_out = (self._joined(side.files) for side in self.sides)
+        return (training, held_out[0]) if held_out else _split(training, self.validation)
 
     def files(self, path: Path) -> list[Path]:
         found = files_under(path)
-        if not path.is_dir():
-            return found
-        if not (files := [file for file in found if reader_for(file) == "tokens"]):
-            raise InputError(f"{path} holds no .bin or .npy files. Name others by a pattern, as in {path}/*.tokens.")
-        if others := [file.name for file in found if reader_for(file) != "tokens"]:
+        files = without_side_files(found)
+        if path.is_dir():
+            files = [file for file in files if reader_for(file) == "tokens" and indexed_by(file) is None]
+        if not files:
+            raise InputError(
+                f"{path} holds no .bin, .ds or .npy files of ids. Name others by a pattern, as in *.tokens."
+            )
+        read = {*files, *map(index_of, files)}
+        if others := [file.name for file in found if file not in read]:
             self.notes.append(f"{path}: not read: {first_few(others)}.")
         return files
 
     def fingerprint(self) -> str:
         """`may_split` in it already says that files with the usual names are split by them."""
         if not (usual := self.may_split and _usual_splits(self.paths[0], self.given[0].files)):
-            return super().fingerprint()
+            return extended_digest(super().fingerprint(), self._layout)
         is_usual = [side.files for side in self.sides] == usual
-        return extended_digest(self._fingerprint, {} if is_usual else {"as is": self.as_is})
+        return extended_digest(self._fingerprint, self._layout | ({} if is_usual else {"as is": self.as_is}))
+
+    @cached_property
+    def _layout(self) -> dict[str, object]:
+        """What the hash of `path` may miss: an index and its ids, if only one is named, and that padding is dropped."""
+        files = [file for side in self.sides for file in side.files]
+        layout: dict[str, object] = {"packed": True} if any(map(is_packed, files)) else {}
+        if paired := [its for file in files if (index := index_of(file)) for its in (file, index)]:
+            named = {file for path in self.paths for file in files_under(path)}
+            layout["indexed"] = files_digest([(Path(), file) for file in paired if file not in named], ())
+        return layout
+
+    def _joined(self, files: Sequence[Path]) -> Shards:
+        indexed = {file: read_index(file, index) for file in files if (index := index_of(file))}
+        if not indexed:
+            return Shards([self._shard(file) for file in files])
+        if bare := [file for file in files if file not in indexed]:
+            raise InputError(
+                f"{next(iter(indexed))} has an index of its documents, and {bare[0]} has none. Restore that index, "
+                "name the files of one kind by a pattern, or make each kind a source of data=mixture."
+            )
+        shards = [self._agreeing(shard) for shard, _ in indexed.values()]
+        firsts = accumulate((shard.size for shard in shards), initial=0)
+        return Shards(shards, np.concatenate([its.starts + next(firsts) for its in indexed.values()]))
 
     def _shard(self, path: Path) -> Shard:
-        head, size = first_bytes(path, SAMPLE), path.stat().st_size
-        if head.startswith(NPY):
-            shard = _npy(path)
-        elif (stated := LLMC_TYPES.get(int.from_bytes(head[:4], "little"))) and size >= LLMC_HEADER:
-            shard = Shard(path, np.dtype(stated), LLMC_HEADER, int.from_bytes(head[8:12], "little"))
-        else:
-            return self._flat(path, head, size)
-        if self.dtype not in (None, shard.dtype.name):
-            raise InputError(f"data.dtype={self.dtype}, but {path} says it holds {shard.dtype.name}. Leave it out.")
-        if size != (expected := shard.offset + shard.size * shard.dtype.itemsize):
-            raise InputError(f"{path} has {size:,} bytes, and its header promises {expected:,}. Copy it again.")
-        return shard
-
-    def _flat(self, path: Path, head: bytes, size: int) -> Shard:
-        dtype = np.dtype(self.dtype or "uint16")
         if path.suffix.lower() in COMPRESSED:
             raise InputError(f"{path} is compressed, so it cannot be memory-mapped. Unpack it.")
-        if head.startswith(tuple(ADVICE)):
-            raise InputError(f"{path} is not a file of tokens. {advice(path, 'tokens')}")
+        shard = shard_by_header(path, head := first_bytes(path, SAMPLE))
+        return self._flat(path, head) if shard is None else self._agreeing(shard)
+
+    def _agreeing(self, shard: Shard) -> Shard:
+        if self.dtype not in (None, shard.dtype.name):
+            source = index_of(shard.path) or shard.path
+            raise InputError(f"data.dtype={self.dtype}, but {source} says it holds {shard.dtype.name}. Leave it out.")
+        return shard
+
+    def _flat(self, path: Path, head: bytes) -> Shard:
+        dtype, size = np.dtype(self.dtype or "uint16"), path.stat().st_size
         if self.dtype is None and _is_text(head):
             raise InputError(f"{path} holds text, and not token ids. {advice(path, 'tokens') or 'Use data=text.'}")
         if size % dtype.itemsize:
@@ -163,6 +121,17 @@ class TokenFiles(FileData, TokenData):
         return shard
 
 
+def _split(ids: Shards, share: float) -> tuple[Shards, Shards]:
+    """Hold out the last `share` of the documents that an index gives, or else of the tokens."""
+    starts = ids.document_starts
+    if starts is None or len(starts) < 2:
+        cut, before, after = int(len(ids) * (1 - share)), starts, starts
+    else:
+        kept = 0 if share == 1 else max(1, len(starts) - max(1, round(share * len(starts))))
+        cut, before, after = int(starts[kept]), starts[:kept], starts[kept:] - starts[kept]
+    return Shards(ids.between(0, cut).shards, before), Shards(ids.between(cut, len(ids)).shards, after)
+
+
 def _usual_splits(top: Path, files: Sequence[Path]) -> list[list[Path]] | None:
     """The training and the validation files, if there are both and every file has one of `USUAL_NAMES`."""
     splits: dict[str | None, list[Path]] = {}
@@ -171,19 +140,6 @@ def _usual_splits(top: Path, files: Sequence[Path]) -> list[list[Path]] | None:
         splits.setdefault(next((split for split, its in USUAL_NAMES.items() if words & its), None), []).append(file)
     is_complete = None not in splits and {"train", "validation"} <= splits.keys()
     return [splits["train"], splits["validation"]] if is_complete else None
-
-
-def _npy(path: Path) -> Shard:
-    """The rows of a matrix are read one after another."""
-    try:
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, OSError, EOFError) as error:
-        raise InputError(f"{path} cannot be read as an array of token ids: {error}") from None
-    if array.dtype.kind not in "iu":
-        raise InputError(f"{path} holds {array.dtype}, and token ids are whole numbers. Save them as uint16 or uint32.")
-    if not array.flags.c_contiguous:
-        raise InputError(f"{path} is stored column by column. Save np.ascontiguousarray of it.")
-    return Shard(path, array.dtype, array.offset, array.size)
 
 
 def _is_text(head: bytes) -> bool:
