@@ -10,6 +10,7 @@ from torch import Tensor
 from plugformer.components.decoding.stepwise import Greedy
 from plugformer.components.generation.generate import generate, open_session
 from plugformer.components.generation.graphed_steps import release
+from plugformer.components.generation.stop_strings import StopStrings
 from plugformer.components.model.network import Network
 from plugformer.components.torch_internals import NoticesMoves
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
@@ -21,13 +22,15 @@ class Model(Network, NoticesMoves):
 
     graph_safe = True
     eos: int | Sequence[int] | None = None
+    stop_strings: str | Sequence[str] = ()
     max_new_tokens: int | None = None
     decoding: Decoding = Greedy()
     processors: Sequence[Processor] = ()
 
     def copy_settings_from(self, other: "Model") -> None:
         """Take over what a spec and the weights do not give: the tokenizer, the lineage and how to generate."""
-        for name in ("lineage", "tokenizer", "start_token", "eos", "max_new_tokens", "decoding", "processors"):
+        generation = ("start_token", "eos", "stop_strings", "max_new_tokens", "decoding", "processors")
+        for name in ("lineage", "tokenizer", *generation):
             setattr(self, name, getattr(other, name))
 
     def generate(
@@ -38,13 +41,15 @@ class Model(Network, NoticesMoves):
         decoding: Decoding | None = None,
         processors: Sequence[Processor] | None = None,
         eos: int | Sequence[int] | EllipsisType | None = ...,
+        stop_strings: str | Sequence[str] | StopStrings | None = None,
         seed: int | None = None,
         on_tokens: Callable[[list[int]], None] | None = None,
     ) -> list[Generation]:
         """Continue each prompt or, in an encoder-decoder, decode from each source. Dropout is off meanwhile.
 
-        What is left out comes from the model's own settings; `eos=None` never stops early. Without a `seed`,
-        sampling takes one from PyTorch's generator. `on_tokens` streams greedy or sampled tokens, step by step.
+        What is left out comes from the model's own settings; with `eos=None` and `stop_strings=[]`, no row stops
+        early. Without a `seed`, sampling takes one from PyTorch's generator. `on_tokens` streams greedy or sampled
+        tokens, step by step.
         """
         return generate(
             self,
@@ -55,6 +60,7 @@ class Model(Network, NoticesMoves):
             self.eos if eos is ... else eos,
             seed,
             on_tokens,
+            stop_strings=self.stop_strings if stop_strings is None else stop_strings,
         )
 
     def open_session(

@@ -97,3 +97,4 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("processor", "no_repeat_ngram", processors.NoRepeatNgram)
     registry.add("processor", "min_length", processors.MinLength)
     registry.add("processor", "forced_tokens", processors.ForcedTokens)
+    registry.add("processor", "unsupported_settings", processors.UnsupportedSettings)

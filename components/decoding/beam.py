@@ -25,6 +25,7 @@ class Beam(Decoding):
     """
 
     log_probabilities = True
+    strategy = "beam"
 
     def __init__(
         self, *, beams: Count = 4, length_penalty: float = 1.0, early_stopping: bool | Literal["never"] = False
@@ -36,7 +37,8 @@ class Beam(Decoding):
     def decode(self, session: Session) -> list[Generation]:
         rows, vocabulary = session.logits.shape
         device = session.logits.device
-        candidates = (1 + len(session.eos)) * self.beams  # so that `beams` go on even if every EOS ranks first
+        endings = len(session.eos) or int(session.stop_strings is not None)
+        candidates = (1 + endings) * self.beams  # so that `beams` go on even if every EOS ranks first
         per_beam = min(candidates, vocabulary)
         ended: list[list[Generation]] = [[] for _ in range(rows)]
         active = list(range(rows))
@@ -48,7 +50,7 @@ class Beam(Decoding):
             totals, chosen = scores.topk(min(candidates, scores.shape[1]))
             parents = chosen // per_beam + width * torch.arange(len(active), device=device)[:, None]
             tokens = top_tokens.view(len(active), -1).gather(1, chosen)
-            ends = session.ends(tokens) | (length == session.max_new_tokens)
+            ends = session.finishes(tokens, parents) | (length == session.max_new_tokens)
             for row_index, rank in (ends & totals.isfinite())[:, : self.beams].nonzero().tolist():
                 sequence = [*session.generated[parents[row_index, rank]].tolist(), int(tokens[row_index, rank])]
                 score = self._score(float(totals[row_index, rank]), length)

@@ -1,11 +1,16 @@
 """Logits processors. Each maps [rows, vocabulary] to the same shape, and reads a row's prompt and new tokens."""
 
+import textwrap
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from plugformer.registry.contracts.decoding import Processor, Session
+from plugformer.registry.contracts.decoding import Decoding, Processor, Session
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count, Index, Positive
+
+STRATEGIES = ("greedy", "sample", "beam")
 
 
 class RepetitionPenalty(Processor):
@@ -68,6 +73,40 @@ class ForcedTokens(Processor):
                 raise ConfigError(f"The forced token {token} is out of range for vocab_size={logits.shape[1]}.")
             logits.fill_(-torch.inf)[:, token] = 0
         return logits
+
+
+class UnsupportedSettings(Processor):
+    """Holds a checkpoint's generation settings that plugformer lacks, and refuses the decoders that would use them.
+
+    An importer sets it. Each option maps the other library's keys to their values: those that only the `greedy`, the
+    `sample` or the `beam` strategy would use, and those that `every` decoder would. It changes no logit.
+    """
+
+    def __init__(
+        self,
+        *,
+        greedy: dict[str, Any] | None = None,
+        sample: dict[str, Any] | None = None,
+        beam: dict[str, Any] | None = None,
+        every: dict[str, Any] | None = None,
+    ) -> None:
+        self.greedy, self.sample, self.beam, self.every = greedy, sample, beam, every
+
+    def __call__(self, logits: Tensor, session: Session) -> Tensor:
+        return logits
+
+    def used_by(self, strategy: str | None) -> dict[str, Any]:
+        return {**(self.every or {}), **(vars(self).get(strategy or "") or {})}
+
+    def check_decoding(self, decoding: Decoding) -> None:
+        if used := self.used_by(decoding.strategy):
+            shown = ", ".join(textwrap.shorten(f"{key}={value}", 60, placeholder=" ...") for key, value in used.items())
+            others = [f"decoding={name}" for name in STRATEGIES if not self.used_by(name)]
+            raise ConfigError(
+                f"This model's generation settings hold {shown}, which plugformer cannot apply. To generate without "
+                "that, add the override processors.unsupported_settings=false."
+                + (f" Or choose {' or '.join(others)}, which would not use it." if others else "")
+            )
 
 
 def _history(session: Session) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from plugformer.components.generation.session import ModelSession, PrefixCache
+from plugformer.components.generation.stop_strings import StopStrings
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.network import Network
 from plugformer.components.model.stack import too_long
@@ -30,6 +31,7 @@ def generate(
     seed: int | None,
     on_tokens: Callable[[list[int]], None] | None,
     prefix_cache: PrefixCache | None = None,
+    stop_strings: str | Sequence[str] | StopStrings = (),
 ) -> list[Generation]:
     """`prefix_cache` is for a single prompt of a decoder-only model."""
     if not isinstance(decoding, Decoding):
@@ -37,15 +39,35 @@ def generate(
             f"decoding={decoding!r} is not a decoder. Make one with plugformer.component('decoding', ...)."
         )
     rows, starts, stops, max_new_tokens = _checked_arguments(model, prompts, max_new_tokens, processors, eos)
+    check_processors(processors, decoding)
+    finder = _finder_of(stop_strings, model)
     if not max_new_tokens:
         return [Generation([], 0.0) for _ in rows]
     with evaluating(model), nullcontext() if seed is None else stream(seed, "generation"):
         session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, on_tokens, prefix_cache)
+        session.stop_strings = finder
         session.start(processors, decoding.log_probabilities)
         results = decoding.decode(session)
+        if finder is not None and any(map(finder.overrun, starts, (result.tokens for result in results))):
+            raise ConfigError(
+                f"{type(decoding).__name__} went on after a stop string. Make its `decode` end a row where "
+                "session.finishes says so, or set stop_strings=[]."
+            )
         if prefix_cache is not None:
             prefix_cache.keep(session)
         return results
+
+
+def check_processors(processors: Sequence[Processor], decoding: Decoding) -> None:
+    for processor in processors:
+        if isinstance(processor, Processor):  # any other callable serves too
+            processor.check_decoding(decoding)
+
+
+def _finder_of(stop_strings: str | Sequence[str] | StopStrings, model: Network) -> StopStrings | None:
+    if isinstance(stop_strings, StopStrings):
+        return stop_strings
+    return None if stop_strings in ((), []) else StopStrings(stop_strings, model.tokenizer)
 
 
 @contextmanager

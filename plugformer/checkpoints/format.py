@@ -54,6 +54,7 @@ def write_checkpoint(model: Model, folder: Path, registry: Registry) -> None:
 def describe_checkpoint(model: Model, registry: Registry, stand_in: Callable[[], Model] | None = None) -> Tree:
     """All that is stored beside the weights. With a plugin, that takes a pass of the model or of its `stand_in`."""
     spec = replace(model.spec, start_token=model.start_token, eos=model.eos, max_new_tokens=model.max_new_tokens)
+    spec = replace(spec, stop_strings=model.stop_strings or ())
     choices = list(spec.choices())
     tokenizer = model.tokenizer
     if tokenizer is not None:

@@ -80,7 +80,7 @@ class Builder:
             for layer, matrices in layer_matrices(model).items():
                 holder.take(layer, matrices)
         model.spec, model.eos, model.max_new_tokens = spec, spec.eos, spec.max_new_tokens
-        model.vocab_size = spec.vocab_size
+        model.vocab_size, model.stop_strings = spec.vocab_size, spec.stop_strings
         model.construction = Construction({path: type(module) for path, module in model.named_modules()})
         if spec.start_token is not None:
             model.start_token = spec.start_token

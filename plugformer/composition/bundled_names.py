@@ -22,6 +22,8 @@ def with_bundled_names(tree: Tree, registry: Registry, but: Container[tuple[str,
             return choice
         return choice | {"name": bundled} if isinstance(choice, dict) else bundled
 
+    if isinstance(processors := tree.get("processors"), dict):
+        tree = tree | {"processors": {qualified("processor", name): its for name, its in processors.items()}}
     return each_choice(tree, qualified)
 
 

@@ -25,7 +25,7 @@ from plugformer.registry.contracts.parts import StackRole
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.limits import MOST_LAYERS
 
-GENERATION_KEYS = ("decoding", "processors", "max_new_tokens")
+GENERATION_KEYS = ("decoding", "processors", "stop_strings", "max_new_tokens")
 
 
 def resolve(base: Tree, overlays: Sequence[Tree], registry: Registry, required: Tree | None = None) -> ModelSpec:

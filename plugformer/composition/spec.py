@@ -190,6 +190,8 @@ class ModelSpec(Spec):
     """The token id that stands in for an empty prompt, and that starts an encoder-decoder's output."""
     eos: Index | tuple[Index, ...] | None
     """The token id that ends generation, or a list of them."""
+    stop_strings: str | tuple[str, ...] = ()
+    """A text that ends generation, or a list of them. The output ends with the token that completes one."""
     max_new_tokens: Index | None
     """The most tokens to generate, where the call does not say."""
     decoding: Choice

@@ -44,6 +44,6 @@ class Conversation:
             )
         max_new_tokens = min(room, REPLY_TOKENS if model.max_new_tokens is None else model.max_new_tokens)
         settings = (model.decoding, model.processors, model.eos, derive(self.seed, len(asked)))
-        (result,) = generate(model, [prompt], max_new_tokens, *settings, stream.add, self.memory)
+        (result,) = generate(model, [prompt], max_new_tokens, *settings, stream.add, self.memory, model.stop_strings)
         self.messages = [*asked, {"role": "assistant", "content": stream.finish(result.tokens)}]
         return Reply(stream.text, result.tokens, self.memory.reused)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from plugformer.blueprint import create_model
 from plugformer.components.architectures import Model
-from plugformer.components.decoding.stepwise import Greedy, Sample
+from plugformer.components.decoding.stepwise import Greedy, Probability, Sample
 from plugformer.composition.config import configure
 from plugformer.registry.contracts.decoding import Decoding, Generation, Session
 from plugformer.registry.errors import ConfigError, PlugformerError
@@ -97,13 +97,19 @@ class Speculative(Decoding):
         temperature: NonNegative = 0.0,
         top_k: Count | None = None,
         top_p: Share = 1.0,
+        min_p: Probability = 0.0,
     ) -> None:
         if draft is not None and ngram is not None:
             raise ConfigError("decoding.ngram would do nothing beside decoding.draft. Leave one of them out.")
-        if not temperature and (top_k is not None or top_p < 1):
-            raise ConfigError("decoding.top_k and top_p would do nothing at temperature 0. Set decoding.temperature.")
+        if not temperature and (top_k is not None or top_p < 1 or min_p):
+            raise ConfigError(
+                "decoding.top_k, top_p and min_p would do nothing at temperature 0. Set decoding.temperature."
+            )
         self.draft, self.tokens, self.ngram = draft, tokens, ngram or NGRAM
-        self.chooser = Sample(temperature=temperature, top_k=top_k, top_p=top_p) if temperature else Greedy()
+        self.chooser = (
+            Sample(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p) if temperature else Greedy()
+        )
+        self.strategy = self.chooser.strategy
 
     def decode(self, session: Session) -> list[Generation]:
         with self._drafter(session) as drafter:
@@ -151,6 +157,7 @@ class Lookahead(Session):
         self.session, self.drafter, self.max_draft = session, drafter, max_draft
         self.logits, self.prompts, self.generated = session.logits, session.prompts, session.generated
         self.inputs, self.max_new_tokens, self.eos = session.inputs, session.max_new_tokens, session.eos
+        self.stop_strings = session.stop_strings
         self.ended = torch.zeros_like(session.logits[:, 0], dtype=torch.bool)
         self.guesses: list[tuple[Tensor, Tensor]] = []
         """The tokens that the real session is ahead by, each with the logits after it."""
@@ -160,7 +167,7 @@ class Lookahead(Session):
         """The length in steps of the back-off after a wholly wrong guess, and how many of those steps are left."""
 
     def extend(self, tokens: Tensor) -> Tensor:
-        self.ended |= self.ends(tokens)
+        self.ended |= self.finishes(tokens)
         self.generated = torch.cat([self.generated, tokens[:, None]], 1)
         if self.guesses and ((self.guesses[0][0] == tokens) | self.ended).all():
             self.accepted += 1

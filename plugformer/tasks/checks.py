@@ -1,6 +1,7 @@
 """Refusing a model that does not suit a task, with a message that says what to change."""
 
 from plugformer.components.architectures import Model
+from plugformer.components.generation.generate import check_processors
 from plugformer.components.model.stack import too_long
 from plugformer.registry.errors import ConfigError
 
@@ -26,6 +27,7 @@ def check_encoder_decoder(model: Model, task: str) -> None:
             f"task={task} maps a source to a target, which architecture={model.spec.architecture.name} cannot. "
             "Use architecture=encoder_decoder."
         )
+    check_processors(model.processors, model.decoding)  # its metrics generate, but only after it has trained
 
 
 def check_one_stack(model: Model, task: str) -> None:

@@ -4,29 +4,53 @@ from collections.abc import Sequence
 from typing import Any
 
 from plugformer.components.architectures import Model
+from plugformer.components.decoding.beam import Beam
+from plugformer.components.decoding.processors import (
+    STRATEGIES,
+    MinLength,
+    NoRepeatNgram,
+    RepetitionPenalty,
+    UnsupportedSettings,
+)
+from plugformer.components.decoding.stepwise import Sample
+from plugformer.composition.keys import MODEL_ONLY_KEYS
 from plugformer.plugins.huggingface.family import Family, Tree
 from plugformer.registry.errors import ConfigError
+from plugformer.registry.options import options_of
 
-NEUTRAL: Tree = {
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings")),
-    **dict.fromkeys(("sequence_bias", "forced_decoder_ids", "exponential_decay_length_penalty", "penalty_alpha")),
-    **dict.fromkeys(("dola_layers", "watermarking_config", "constraints", "renormalize_logits", "token_healing")),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty")),
-    **dict.fromkeys(("encoder_repetition_penalty", "num_beam_groups", "guidance_scale"), 1),
+LACKING = {
+    "greedy": "penalty_alpha dola_layers",
+    "sample": "typical_p top_h epsilon_cutoff eta_cutoff dola_layers",
+    "beam": "num_beam_groups diversity_penalty renormalize_logits",
+    "every": "bad_words_ids force_words_ids constraints suppress_tokens begin_suppress_tokens sequence_bias "
+    "forced_decoder_ids exponential_decay_length_penalty watermarking_config token_healing guidance_scale "
+    "encoder_repetition_penalty encoder_no_repeat_ngram_size",
 }
-"""Settings that have no counterpart here, with the value besides null, zero and empty at which they do nothing."""
-NEUTRAL_IN_SAMPLING: Tree = {
-    **dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff")),
-    **dict.fromkeys(("typical_p", "num_beams"), 1),
+"""Settings that have no counterpart here, by the strategy that would use them. Null, zero and empty do nothing."""
+NEUTRAL_AT_ONE = ("typical_p", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty")
+DEFAULT_TOP_K = 50
+OPTIONS: dict[str, tuple[str, type, str]] = {
+    **{key: ("sample", Sample, key) for key in ("temperature", "top_k", "top_p", "min_p")},
+    **{key: ("beam", Beam, key) for key in ("length_penalty", "early_stopping")},
+    "num_beams": ("beam", Beam, "beams"),
+    "repetition_penalty": ("every", RepetitionPenalty, "penalty"),
+    "no_repeat_ngram_size": ("every", NoRepeatNgram, "size"),
+    **dict.fromkeys(("min_new_tokens", "min_length"), ("every", MinLength, "tokens")),
 }
+"""Settings that are an option of a part, with the strategy that uses them."""
+OFF_AT_ZERO = ("top_k", "no_repeat_ngram_size")
 
 
 def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) -> Tree:
-    """Our generation keys for the contents of generation_config.json. A setting that we lack is refused."""
-    stored = {key: value for key, value in stored.items() if value is not None}
-    for key, neutral in (NEUTRAL | (NEUTRAL_IN_SAMPLING if stored.get("do_sample") else {})).items():
-        if stored.get(key) and stored[key] != neutral:
-            family.refuse(f"the generation setting {key}", stored[key])
+    """Our generation keys for the contents of generation_config.json.
+
+    A setting that we lack, or whose value we cannot take, goes to the processor `unsupported_settings`.
+    """
+    given = {key: value for key, value in stored.items() if value is not None}
+    stored = {key: value for key, value in given.items() if _is_valid(key, value)}
+    unsupported = _lacking(stored)
+    for key in [key for key in given if key not in stored]:
+        unsupported[OPTIONS[key][0] if key in OPTIONS else "every"][key] = given[key]
 
     def ids(*keys: str) -> list[int]:
         """The ids under the first key that has any in range. transformers' defaults may exceed a small vocabulary."""
@@ -48,9 +72,11 @@ def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) 
         processors["min_length"] = {"tokens": stored["min_length"], "with_prompt": True}
     first, last = ids("forced_bos_token_id"), ids("forced_eos_token_id")
     if first and not reads_source:
-        family.refuse("the generation setting forced_bos_token_id", first[0])
+        unsupported["every"]["forced_bos_token_id"], first = first[0], []
     if first or last:
         processors["forced_tokens"] = {"first": first, "last": min(last, default=None)}
+    if any(unsupported.values()):
+        processors["unsupported_settings"] = {strategy: held for strategy, held in unsupported.items() if held}
     # A decoder's max_length counts its prompt, so it says nothing about how many tokens to add.
     most = stored["max_length"] - 1 if reads_source and "max_length" in stored else None
     start = ids("decoder_start_token_id", "bos_token_id") if reads_source else ids("bos_token_id")
@@ -58,16 +84,44 @@ def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) 
     return {
         "start_token": start[0] if start else None,
         "eos": eos[0] if len(eos) == 1 else eos or None,
+        "stop_strings": stored.get("stop_strings") or [],
         "max_new_tokens": stored.get("max_new_tokens", most),
         "decoding": _decoding(stored),
         "processors": processors,
     }
 
 
+def _is_valid(key: str, value: Any) -> bool:
+    try:
+        if key in OPTIONS and not (key in OFF_AT_ZERO and value == 0):
+            _, part, name = OPTIONS[key]
+            part(**{name: options_of(part)[name].check(value, key)})
+        elif key in ("stop_strings", "max_new_tokens") and (option := MODEL_ONLY_KEYS[key]):
+            option.check(value, key)
+    except ConfigError:
+        return False
+    return True
+
+
+def _lacking(stored: Tree) -> dict[str, Tree]:
+    """Those of `LACKING` that would take effect in transformers, and beam sampling."""
+    active = {key: value for key, value in stored.items() if value and not (key in NEUTRAL_AT_ONE and value == 1)}
+    if "num_beam_groups" not in active:
+        active.pop("diversity_penalty", None)
+    if stored.get("top_k", DEFAULT_TOP_K) <= 1:
+        active.pop("penalty_alpha", None)
+    found = {name: {key: active[key] for key in keys.split() if key in active} for name, keys in LACKING.items()}
+    if "penalty_alpha" in active and "top_k" in active:  # together they ask for contrastive search
+        found["greedy"]["top_k"] = active["top_k"]
+    if stored.get("do_sample") and stored.get("num_beams", 1) > 1:
+        found["sample"]["num_beams"] = stored["num_beams"]
+    return found
+
+
 def _decoding(stored: Tree) -> Tree:
     if stored.get("do_sample"):
-        options: Tree = {key: stored[key] for key in ("temperature", "top_p") if key in stored}
-        return {"name": "sample", "top_k": stored.get("top_k", 50) or None, **options}
+        options: Tree = {key: stored[key] for key in ("temperature", "top_p", "min_p") if key in stored}
+        return {"name": "sample", "top_k": stored.get("top_k", DEFAULT_TOP_K) or None, **options}
     if stored.get("num_beams", 1) > 1:
         options = {key: stored[key] for key in ("length_penalty", "early_stopping") if key in stored}
         return {"name": "beam", "beams": stored["num_beams"], **options}
@@ -82,14 +136,19 @@ def tokens(model: Model) -> Tree:
 
 def document(model: Model) -> Tree:
     """generation_config.json for a model. A setting that it cannot hold is refused, as the text would differ."""
-    stored = tokens(model) | {"max_new_tokens": model.max_new_tokens}
-    for choice in (model.spec.decoding, *model.spec.processors):
+    stored = tokens(model) | {"max_new_tokens": model.max_new_tokens, "stop_strings": model.stop_strings or None}
+    unsupported = UnsupportedSettings()
+    parts = zip((model.spec.decoding, *model.spec.processors), (model.decoding, *model.processors), strict=True)
+    for choice, part in parts:
+        if isinstance(part, UnsupportedSettings):
+            unsupported = part
+            continue
         options = choice.options
         first = options.get("first", ())
         forced = {"forced_bos_token_id": first[0] if first else None, "forced_eos_token_id": options.get("last")}
         most_forced = 1 if model.reads_source else 0  # transformers can force one first token, in an encoder-decoder
         sampling = {key: options.get(key) for key in ("temperature", "top_p")}
-        sampling |= {"do_sample": True, "top_k": options.get("top_k") or 0}
+        sampling |= {"do_sample": True, "top_k": options.get("top_k") or 0, "min_p": options.get("min_p") or None}
         forms: dict[str, Tree | None] = {
             "greedy": {},
             "beam": {"num_beams": options.get("beams"), **{k: v for k, v in options.items() if k != "beams"}},
@@ -107,4 +166,7 @@ def document(model: Model) -> Tree:
                 f"generate other text. To export without it, add the override {undo}."
             )
         stored |= form
-    return {key: value for key, value in stored.items() if value is not None}
+    # What another strategy would use is kept too, except for the one key that would choose that strategy.
+    idle = {key: value for name in STRATEGIES for key, value in unsupported.used_by(name).items() if key != "num_beams"}
+    stored = {key: value for key, value in stored.items() if value is not None}
+    return idle | stored | unsupported.used_by(model.decoding.strategy)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ class Generation:
     """One generated sequence."""
 
     tokens: list[int]
-    """The new ids, a final EOS included."""
+    """The new ids, up to and including an EOS or the token that completes a stop string."""
     score: float
     """Their summed log-probability, divided by their count (to the power `length_penalty`, in beam search)."""
 
@@ -37,6 +38,8 @@ class Session(ABC):
     """The most tokens to generate for each row."""
     eos: tuple[int, ...]
     """The ids that end a sequence."""
+    stop_strings: Any = None
+    """For the framework: what finds the texts that end a sequence, if there are any."""
 
     @abstractmethod
     def extend(self, tokens: Tensor) -> Tensor:
@@ -74,6 +77,17 @@ class Session(ABC):
             ended |= tokens == token
         return ended
 
+    def finishes(self, tokens: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Which of `tokens` would end their row as its next token, by being an EOS or by completing a stop string.
+
+        `tokens` is [rows]. A search may give any shape, with the row that each token would follow in `rows`.
+        """
+        ended = self.ends(tokens)
+        if self.stop_strings is not None:
+            rows = torch.arange(len(tokens)) if rows is None else rows
+            ended |= self.stop_strings.completed(self.prompts, self.generated, tokens, rows)
+        return ended
+
 
 class Processor(ABC):
     """A logits processor, such as top-k or a repetition penalty. It edits logits before the decoder sees them.
@@ -85,6 +99,9 @@ class Processor(ABC):
     def __call__(self, logits: Tensor, session: Session) -> Tensor:
         """[rows, vocabulary] to the same shape. It may work in place."""
 
+    def check_decoding(self, decoding: "Decoding") -> None:  # noqa: B027
+        """Raise `ConfigError` if it cannot be used with this decoder. It is called before generation starts."""
+
 
 class Decoding:
     """A decoding strategy. Override `choose` to pick one token at a time, or `decode` to search.
@@ -94,6 +111,8 @@ class Decoding:
 
     log_probabilities = False
     """If true, logits are normalised before the processors run, so that a search can sum them."""
+    strategy: str | None = None
+    """For the framework: "greedy", "sample" or "beam", if a checkpoint's settings for that strategy apply to it."""
 
     def choose(self, logits: Tensor, session: Session) -> Tensor:
         """From [rows, vocabulary] to one token per row, [rows]."""
@@ -105,15 +124,16 @@ class Decoding:
         lengths = torch.zeros_like(total, dtype=torch.long)
         done = torch.zeros_like(total, dtype=torch.bool)
         stuck = torch.zeros_like(done)
+        may_end = bool(session.eos or session.stop_strings)  # reading `done` makes the host wait for a GPU
         while True:
             scores = session.logits.log_softmax(-1)
             tokens = self.choose(session.logits, session)
             total += scores.gather(1, tokens[:, None])[:, 0].masked_fill(done, 0)
             stuck |= session.logits.gather(1, tokens[:, None])[:, 0].isneginf() & ~done
             lengths += ~done
-            done |= session.ends(tokens)
+            done |= session.finishes(tokens)
             session.emit(tokens)
-            if session.generated.shape[1] + 1 == session.max_new_tokens or (session.eos and done.all()):
+            if session.generated.shape[1] + 1 == session.max_new_tokens or (may_end and done.all()):
                 break
             session.extend(tokens)
         if stuck.any():

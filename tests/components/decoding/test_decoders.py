@@ -96,6 +96,7 @@ def test_a_batch_equals_its_rows_alone(topology, decoding, device):
         ({"top_k": 3}, [0.5, 0.3, 0.15, 0]),
         ({"top_p": 0.7}, [0.5, 0.3, 0, 0]),
         ({"top_p": 0.01}, [1, 0, 0, 0]),
+        ({"temperature": 0.5, "min_p": 0.2}, [0.25, 0.09, 0, 0]),
     ],
 )
 def test_sampling_follows_the_cut_distribution(options, weights):
