@@ -38,3 +38,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     if close := get_close_matches(str(word).lower(), known, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(known)}." if known else "There are none."
+
+
+def brief(quoted: object, width: int = 300) -> str:
+    """A value or another library's error for an error message: on one line, and cut if it is long."""
+    text = " ".join(str(quoted).split())
+    return text if len(text) <= width else f"{text[: width - 3]}..."

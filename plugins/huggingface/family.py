@@ -13,7 +13,7 @@ from plugformer.components.architectures import Model
 from plugformer.plugins.huggingface.layouts import Layout, Place
 from plugformer.registry.contracts.attention import Heads
 from plugformer.registry.contracts.importer import ModelFamily
-from plugformer.registry.errors import CheckpointError
+from plugformer.registry.errors import CheckpointError, brief
 
 Tree = dict[str, Any]
 Documents = Callable[[str], Any]
@@ -34,6 +34,7 @@ GATED_ACTIVATIONS = {
 }
 SCORES = {"single_label_classification": "softmax", "multi_label_classification": "sigmoid", "regression": "raw"}
 TOKEN_EMBEDDING = "embedding.tokens.weight"
+ADD_FAMILY = "Run `plugformer list family` to see which are, or add one in a plugin (docs/importers.md)."
 
 
 class Facts:
@@ -118,8 +119,12 @@ class Family(ModelFamily):
 
     def __init__(self, config: Tree, architecture: str, source: str) -> None:
         self.config, self.architecture, self.source = config, architecture, source
-        fixed: Tree = {"quantization_config": None, "pruned_heads": {}, "add_cross_attention": False}
-        fixed |= {"auto_map": {}} if self.refuses_remote_code else {}
+        fixed: Tree = {"pruned_heads": {}, "add_cross_attention": False}
+        if self.refuses_remote_code and config.get("auto_map"):
+            raise CheckpointError(
+                f"{source}: auto_map in config.json names remote code, which is never run. If transformers' own "
+                f"{self.model_type} model computes the same, delete auto_map in a copy of the folder."
+            )
         for key, value in {**fixed, **self.fixed}.items():
             if config.get(key) not in (None, value):
                 self.refuse(key, config[key])
@@ -207,7 +212,10 @@ class Family(ModelFamily):
 
     def refuse(self, key: str, value: Any, supported: Mapping[str, Any] | None = None) -> NoReturn:
         others = f" Supported: {', '.join(supported)}." if supported else ""
-        raise CheckpointError(f"{self.source}: {key}={value!r} is not supported for {self.model_type} models.{others}")
+        raise CheckpointError(
+            f"{self.source}: {key}={brief(repr(value))} is not supported for {self.model_type} models.{others} "
+            "Run this model with transformers, or extend its family in a plugin (docs/importers.md)."
+        )
 
 
 def activation_name(facts: Facts, gated: bool = False) -> str:

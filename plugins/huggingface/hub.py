@@ -7,17 +7,21 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from plugformer.registry.errors import CheckpointError
+from plugformer.registry.errors import CheckpointError, brief
 
 HUB_ID = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(.+))?", re.ASCII)
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model", "spiece.model")
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+QUANTISERS_FILES = {"hf_quant_config.json": "ModelOpt", "quantize_config.json": "GPTQ", "quant_config.json": "AWQ"}
+"""Where some tools put their settings, in place of config.json."""
 SMALL_FILES = (
     *TOKENIZER_FILES,
     *TOKENIZER_SETTINGS,
     *("config.json", "generation_config.json", "preprocessor_config.json", "model.safetensors.index.json"),
-    *("merges.txt", "modules.json", "sentence_bert_config.json", "*Pooling/config.json"),
+    *("merges.txt", "modules.json", "sentence_bert_config.json", "*Pooling/config.json", "chat_template.json"),
+    *QUANTISERS_FILES,
 )
+FETCH_AGAIN = "Delete it, and copy or download it again."
 CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 NO_ROOM = re.compile("No space left on device|quota exceeded|not enough space on the disk", re.IGNORECASE)
 """The Xet client, which fetches large files, gives the system's words without its error number."""
@@ -33,6 +37,25 @@ def library(name: str = "transformers") -> Any:
         ) from None
 
 
+def with_defaults(config: dict[str, Any], source: str) -> dict[str, Any]:
+    """A copy of config.json in which transformers has filled in its defaults and updated the keys of version 4."""
+    config = json.loads(json.dumps(config), object_hook=_untagged)
+    if config["model_type"] not in library().CONFIG_MAPPING:
+        return config
+    try:
+        return dict(library().AutoConfig.for_model(**config).to_dict())
+    except Exception as error:  # its validators have no common base
+        raise CheckpointError(
+            f"{source}: config.json is not valid ({brief(error)}). Correct it, or upgrade transformers if the model "
+            "is newer than that."
+        ) from None
+
+
+def _untagged(value: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
 class Repository:
     """Opening one downloads its small files. Weights come when they are asked for, from the same commit."""
 
@@ -45,9 +68,12 @@ class Repository:
         if self.folder.is_dir():
             return
         if self.folder.exists():
-            raise CheckpointError(f"{source} is a file. Name the folder that holds config.json and the weights.")
+            gguf = " GGUF is not read, so use the model that it was made from." if source.endswith(".gguf") else ""
+            raise CheckpointError(f"{source} is a file. Name the folder that holds config.json and the weights.{gguf}")
         if not (match := HUB_ID.fullmatch(source)):
-            raise CheckpointError(f"there is no folder {source}, and that is not a hub id such as org/name.")
+            raise CheckpointError(
+                f"there is no folder {source}, and that is not a hub id such as org/name. Check the path."
+            )
         library()
         self.hub_id, revision = match.groups()
         with library("huggingface_hub.utils").disable_progress_bars():
@@ -62,7 +88,7 @@ class Repository:
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
-            raise CheckpointError(f"{self.folder / name} is damaged: {error}") from None
+            raise CheckpointError(f"{self.folder / name} is damaged ({brief(error)}). {FETCH_AGAIN}") from None
 
     def require_cached(self, name: str, assume_absent: bool = True) -> None:
         """Refuse to go on without a file that the hub has, since its settings would silently take their defaults.
@@ -100,7 +126,7 @@ class Repository:
         except errors.GatedRepoError:
             problem = "is gated. Accept its terms on the hub, and run `hf auth login`."
         except errors.RevisionNotFoundError:
-            problem = f"has no revision {arguments['revision']}."
+            problem = f"has no revision {arguments['revision']}. Name a branch, tag or commit that it has."
         except Exception as error:  # the client's transport has changed between releases, and its errors with it
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
@@ -135,4 +161,4 @@ class Repository:
 
 
 def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0]
+    return brief(str(error).strip().partition("\n")[0])

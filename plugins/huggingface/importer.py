@@ -11,12 +11,13 @@ from typing import Any
 from torch import Size, Tensor
 
 from plugformer.components.architectures import Model
-from plugformer.plugins.huggingface import generation, sentence_transformers, tokenizer, weights
-from plugformer.plugins.huggingface.family import SCORES, Documents, Facts, Family, Tree
-from plugformer.plugins.huggingface.hub import Repository, library
+from plugformer.plugins.huggingface import generation, multimodal, sentence_transformers, tokenizer, weights
+from plugformer.plugins.huggingface.family import ADD_FAMILY, SCORES, Documents, Facts, Family, Tree
+from plugformer.plugins.huggingface.hub import Repository, library, with_defaults
+from plugformer.plugins.huggingface.quantisation import quantisation_of
 from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
 from plugformer.registry.discovery import installed
-from plugformer.registry.errors import CheckpointError
+from plugformer.registry.errors import CheckpointError, brief
 
 log = logging.getLogger("plugformer")
 
@@ -37,13 +38,10 @@ class HuggingFace(Importer):
 
     def declines(self, source: str) -> str | None:
         try:
-            config = self._repository(source).document("config.json")
+            repository = self._repository(source)
+            quantisation_of(_config(repository), repository.document)
         except CheckpointError as error:
             return str(error)
-        if not isinstance(config, dict):
-            return "there is no config.json there either. Name a checkpoint's folder, or a hub id."
-        if str(config.get("model_type")) not in (known := families()):
-            return f"model_type={config.get('model_type')!r} is not supported. Supported: {', '.join(known)}."
         return None
 
     def open(self, source: str) -> Pretrained:
@@ -72,13 +70,27 @@ class HuggingFace(Importer):
 class HubModel(Pretrained):
     def __init__(self, repository: Repository) -> None:
         self.source, self.repository = repository.source, repository
-        self.stored = weights.Stored(repository, families()[repository.document("config.json")["model_type"]])
-        self.family, self.base = interpret(repository.document, self.source, self.stored)
+        config, model_type = _config(repository), repository.document("config.json")["model_type"]
+        tower = None if model_type in families() else multimodal.TOWERS[model_type]
+        reader = multimodal.TextTensors if tower else weights.Stored
+        self.stored = reader(repository, families()[config["model_type"]], quantisation_of(config, repository.document))
+        if tower and config["tie_word_embeddings"] is None:
+            config["tie_word_embeddings"] = not self.stored.lists("lm_head.weight")
+
+        def documents(name: str) -> Any:
+            return config if name == "config.json" else repository.document(name)
+
+        self.family, self.base = interpret(documents, self.source, self.stored)
         if not self.family.form.names:  # this file says how to pool, and transformers never fetches it
             repository.require_cached("modules.json", assume_absent=False)
         self.tokenizer = tokenizer.HubTokenizer.of(repository)
         if self.tokenizer is not None:
             self.tokenizer.trained_length = sentence_transformers.trained_length(repository.document)
+        if tower:
+            log.warning("%s: its %s tower is left out, and only the language model is loaded.", self.source, tower)
+            if self.tokenizer is not None:
+                settings = self.tokenizer.settings
+                settings["chat_template"] = multimodal.chat_template(repository, settings["chat_template"])
         self.origin = {"huggingface": {key: self.family.config.get(key) for key in ("model_type", "pad_token_id")}}
         # The options that the family's other heads have, for when a task swaps the head. Its first form of each wins.
         heads = [self.family.head(form) for form in reversed([*self.family.forms.values()])]
@@ -92,17 +104,26 @@ class HubModel(Pretrained):
         return weights.read(self.stored, self.family, wanted)
 
 
+def _config(repository: Repository) -> Tree:
+    """The config.json of a model in a known family. For a multimodal model, that of its language model."""
+    config, known = repository.document("config.json"), families()
+    if not isinstance(config, dict):
+        raise CheckpointError(
+            "there is no config.json there either. Name a checkpoint's folder, or a hub id. For GGUF, use the model "
+            "that it was made from, and merge a LoRA adapter into its base model first."
+        )
+    if str(config.get("model_type")) in known:
+        return config
+    if multimodal.is_multimodal(config):
+        return multimodal.text_config(config, known, repository.source)
+    raise CheckpointError(f"model_type={brief(repr(config.get('model_type')))} is not supported. {ADD_FAMILY}")
+
+
 def interpret(documents: Documents, source: str, stored: weights.Stored | Tree) -> tuple[Family, Tree]:
     """The family and composition that a folder's JSON files describe. `stored` is its tensors, or what they show."""
     raw = documents("config.json")
     kind = families()[raw["model_type"]]
-    config = json.loads(json.dumps(raw), object_hook=_untagged)
-    try:
-        if raw["model_type"] in library().CONFIG_MAPPING:
-            # transformers fills in its defaults, and brings the keys of version 4 up to date.
-            config = library().AutoConfig.for_model(**config).to_dict()
-    except Exception as error:  # its validators have no common base
-        raise CheckpointError(f"{source}: config.json is not valid: {' '.join(str(error).split())}") from None
+    config = with_defaults(raw, source)
     try:
         pooled = sentence_transformers.head(documents, source)
         bare = [name for name, form in kind.forms.items() if not form.names] if pooled else []
@@ -114,13 +135,11 @@ def interpret(documents: Documents, source: str, stored: weights.Stored | Tree) 
             settings = documents("generation_config.json") or raw | ids
             base |= generation.settings(settings, family, base["vocab_size"], kind.topology == "encoder_decoder")
     except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise CheckpointError(f"{source}: a setting in its JSON files is missing or invalid: {error!r}") from error
+        raise CheckpointError(
+            f"{source}: a setting in its JSON files is missing or invalid: {brief(repr(error))}. Correct it, or copy "
+            "or download the files again."
+        ) from error
     return family, base
-
-
-def _untagged(value: Tree) -> Any:
-    """transformers writes infinity as {"__float__": "Infinity"}."""
-    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _documents(kind: type[Family], config: Tree, facts: Facts) -> Tree:

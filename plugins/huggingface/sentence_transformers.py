@@ -1,11 +1,12 @@
 """The files with which sentence-transformers says how to pool a model's vectors."""
 
 from plugformer.plugins.huggingface.family import Documents, Tree
-from plugformer.registry.errors import CheckpointError
+from plugformer.registry.errors import CheckpointError, brief
 from plugformer.registry.limits import LONGEST_INPUT
 
 MODES = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
 FLAGS = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
+ADVICE = "To load the transformer without sentence-transformers' steps, delete modules.json in a copy of the folder."
 
 
 def head(documents: Documents, source: str) -> Tree | None:
@@ -16,18 +17,21 @@ def head(documents: Documents, source: str) -> Tree | None:
         return None
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise CheckpointError(
-            f"{source}: modules.json lists {', '.join(kinds)}, and only Transformer, Pooling, Normalize is supported."
+            f"{source}: modules.json lists {brief(', '.join(kinds))}, and only Transformer, Pooling, Normalize is "
+            f"supported. {ADVICE}"
         )
     if (documents("sentence_bert_config.json") or {}).get("do_lower_case"):
-        raise CheckpointError(f"{source}: do_lower_case=true in sentence_bert_config.json is not supported.")
+        raise CheckpointError(f"{source}: do_lower_case=true in sentence_bert_config.json is not supported. {ADVICE}")
     if (pooling := documents(path := f"{modules[1]['path']}/config.json")) is None:
-        raise CheckpointError(f"{source}: modules.json needs {path}, which is missing.")
+        raise CheckpointError(f"{source}: modules.json needs {path}, which is missing. {ADVICE}")
     flagged = [
         key.removeprefix("pooling_mode_") for key, on in pooling.items() if key.startswith("pooling_mode_") and on
     ]
     named = pooling.get("pooling_mode") or [{v: k for k, v in FLAGS.items()}.get(flag, flag) for flag in flagged]
     if (mode := named if isinstance(named, str) else "+".join(named)) not in MODES:
-        raise CheckpointError(f"{source}: the pooling mode {mode!r} is not supported. Supported: {', '.join(MODES)}.")
+        raise CheckpointError(
+            f"{source}: the pooling mode {brief(repr(mode))} is not one of {', '.join(MODES)}. {ADVICE}"
+        )
     return {"name": "pooled", "pooling": MODES[mode], "normalize": len(kinds) == 3}
 
 

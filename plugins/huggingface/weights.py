@@ -1,5 +1,6 @@
 """Reading and writing a family's safetensors files."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -11,35 +12,50 @@ from safetensors.torch import save_file
 from torch import Size, Tensor
 
 from plugformer.plugins.huggingface.family import Family
-from plugformer.plugins.huggingface.hub import Repository
+from plugformer.plugins.huggingface.hub import FETCH_AGAIN, Repository
 from plugformer.plugins.huggingface.layouts import Place
-from plugformer.registry.errors import CheckpointError
+from plugformer.plugins.huggingface.quantisation import ADVICE, Quantisation, Unreadable
+from plugformer.registry.errors import CheckpointError, brief
+
+log = logging.getLogger("plugformer")
 
 WEIGHTS = "model.safetensors"
+SAME_MODEL = "Use the config.json that was saved with these weights, with its quantization_config if it had one."
 
 
 class Stored(Mapping[str, Tensor]):
-    """A repository's tensors, under the names that its family uses. Each is mapped from disk when it is asked for."""
+    """A repository's tensors, under the names that its family uses. Each is read and dequantised when asked for."""
 
-    def __init__(self, repository: Repository, family: type[Family]) -> None:
-        self.repository, self.family = repository, family
+    def __init__(self, repository: Repository, family: type[Family], quantisation: Quantisation) -> None:
+        self.repository, self.family, self.quantisation = repository, family, quantisation
+
+    def canonical(self, key: str) -> str | None:
+        """The family's name for a stored tensor; None if it is no part of the model."""
+        return self.family.canonical(key)
+
+    @cached_property
+    def shards(self) -> dict[str, str]:
+        """The name of each stored tensor's file, if there are several files."""
+        listing = self.repository.document(f"{WEIGHTS}.index.json")
+        if (self.repository.folder / WEIGHTS).is_file() or listing is None:
+            return {}
+        if not (isinstance(listing, dict) and isinstance(listing.get("weight_map"), dict)):
+            raise CheckpointError(
+                f"{self.repository.folder / WEIGHTS}.index.json is damaged: it has no weight_map. {FETCH_AGAIN}"
+            )
+        return {key: Path(str(name)).name for key, name in listing["weight_map"].items()}
 
     @cached_property
     def index(self) -> dict[str, tuple[Path, str]]:
         """Each tensor's file, and its name there."""
-        shards = self.repository.document(f"{WEIGHTS}.index.json")
-        if (self.repository.folder / WEIGHTS).is_file() or shards is None:
-            names = [WEIGHTS]
-        elif isinstance(shards, dict) and isinstance(shards.get("weight_map"), dict):
-            names = sorted({Path(str(name)).name for name in shards["weight_map"].values()})
-        else:
-            raise CheckpointError(f"{self.repository.folder / WEIGHTS}.index.json is damaged: it has no weight_map.")
+        names = sorted({name for key, name in self.shards.items() if self.canonical(key)}) if self.shards else [WEIGHTS]
         index: dict[str, tuple[Path, str]] = {}
         for path in map(self.repository.file, names):
             if not path.is_file():
                 raise CheckpointError(
                     f"{self.repository.source} has no {path.name}. Pickled weights (.bin) are never read, since "
-                    "they can run code: load and save them once with transformers, which writes safetensors."
+                    "they can run code: load and save them once with transformers, which writes safetensors. "
+                    "For GGUF, use the model that it was made from."
                     if names == [WEIGHTS]
                     else f"{path} is missing, and {WEIGHTS}.index.json lists it. Copy or download it again."
                 )
@@ -47,29 +63,50 @@ class Stored(Mapping[str, Tensor]):
                 with safe_open(path, "pt") as file:
                     keys = file.keys()
             except (OSError, SafetensorError) as error:
-                raise CheckpointError(
-                    f"{path} is truncated or damaged ({error}). Delete it, and copy or download it again."
-                ) from None
+                raise CheckpointError(f"{path} is truncated or damaged ({brief(error)}). {FETCH_AGAIN}") from None
             for key in keys:
-                if index.setdefault(name := self.family.canonical(key), (path, key)) != (path, key):
-                    raise CheckpointError(f"{path} holds {key}, which is also stored as {index[name][1]}.")
+                if (name := self.canonical(key)) and index.setdefault(name, (path, key)) != (path, key):
+                    raise CheckpointError(
+                        f"{path} holds {key}, which is also stored as {index[name][1]} in {index[name][0].name}. "
+                        "Delete the one that is stale, or save the model again with transformers."
+                    )
         return index
 
-    def __getitem__(self, name: str) -> Tensor:
+    @cached_property
+    def groups(self) -> dict[str, tuple[str, ...]]:
+        """For each weight, the names in `index` of its values and of any scales."""
+        return self.quantisation.groups(self.index)
+
+    def lists(self, name: str) -> bool:
+        """Whether it has that tensor. No shard is downloaded to find out."""
+        return name in (map(self.canonical, self.shards) if self.shards else self)
+
+    def key(self, name: str) -> str:
+        """What the files call a weight, for messages."""
+        return self.index[self.groups[name][0]][1]
+
+    def mapped(self, name: str) -> Tensor:
+        """A tensor of `index`, as it is stored."""
         # Opened each time: the pages of a mapping that stayed open would add up to a second copy of the model.
         path, key = self.index[name]
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
         return tensor
 
+    def __getitem__(self, name: str) -> Tensor:
+        try:
+            return self.quantisation.read(*map(self.mapped, self.groups[name]))
+        except Unreadable as fault:
+            raise CheckpointError(f"{self.repository.source}: {self.key(name)} {fault}. {ADVICE}") from None
+
     def __contains__(self, name: object) -> bool:
-        return name in self.index
+        return name in self.groups
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.index)
+        return iter(self.groups)
 
     def __len__(self) -> int:
-        return len(self.index)
+        return len(self.groups)
 
 
 def read(stored: Stored, family: Family, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
@@ -79,18 +116,22 @@ def read(stored: Stored, family: Family, wanted: Mapping[str, Size]) -> Iterator
     missing = {piece.names[0]: None for piece in pieces if not _present(piece, stored)}
     known = {name for piece in pieces for name in piece.names}
     ignored = re.compile("|".join(family.ignored))
-    leftover = [stored.index[name][1] for name in stored if name not in known and not ignored.fullmatch(name)]
+    leftover = [stored.key(name) for name in stored if name not in known and not ignored.fullmatch(name)]
     faults = {"missing": [family.stored_name(name) for name in missing], "left over": leftover}
+    source = stored.repository.source
     if missing or leftover:
         listed = "; ".join(f"{what}: {_some(names)}" for what, names in faults.items() if names)
-        source = stored.repository.source
-        raise CheckpointError(f"The tensors of {source} do not fit its config.json ({family.architecture}); {listed}.")
+        raise CheckpointError(
+            f"The tensors of {source} do not fit its config.json ({family.architecture}); {listed}. {SAME_MODEL}"
+        )
     for name in sorted(wanted, key=lambda name: -wanted[name].numel()):
         place = places[name]
         tensor = torch.empty(wanted[name], dtype=torch.float32, device="cpu")
         for piece, target in zip(place.pieces(), tensor.unbind() if place.stacked else [tensor], strict=True):
             _fill(target, name, stored, piece)
         yield name, tensor
+    if count := sum(len(stored.groups.get(name, ())) > 1 for name in known):
+        log.warning("%s: %d tensors were dequantised from %s to float32.", source, count, stored.quantisation.name)
 
 
 def _present(piece: Place, stored: Stored) -> list[str]:
@@ -107,7 +148,7 @@ def _fill(target: Tensor, ours: str, stored: Stored, piece: Place) -> None:
     for other in others if piece.twins else ():
         if not torch.equal(stored[theirs], stored[other]):
             raise CheckpointError(
-                f"{source}: {stored.index[other][1]} differs from {stored.index[theirs][1]}, and the two should "
+                f"{source}: {stored.key(other)} differs from {stored.key(theirs)}, and the two should "
                 "be tied. For a separate output matrix, set tie_word_embeddings to false in config.json."
             )
     raw = stored[theirs]
@@ -117,8 +158,8 @@ def _fill(target: Tensor, ours: str, stored: Stored, piece: Place) -> None:
         tensor = None
     if tensor is None or tensor.shape != target.shape or not raw.is_floating_point():
         raise CheckpointError(
-            f"{source}: {stored.index[theirs][1]} is {list(raw.shape)} of {raw.dtype}, which "
-            f"does not give the {list(target.shape)} floats that config.json implies for {ours}."
+            f"{source}: {stored.key(theirs)} is {list(raw.shape)} of {raw.dtype}, which "
+            f"does not give the {list(target.shape)} floats that config.json implies for {ours}. {SAME_MODEL}"
         )
     target.copy_(tensor)
 
@@ -145,4 +186,4 @@ def write(tensors: Mapping[str, Tensor], family: Family, folder: Path) -> None:
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return brief(", ".join(names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -1,10 +1,12 @@
 """Tiny transformers models with large random weights, and running ours and theirs on the same inputs."""
 
 import copy
+import json
 
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 IDS = {"vocab_size": 50, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 40}
@@ -120,13 +122,26 @@ def tiny(architecture, folder, **settings):
     """Saves the model in `folder`, and returns it."""
     cls = getattr(transformers, architecture)
     config = cls.config_class(**copy.deepcopy(CONFIGS[cls.config_class.model_type] | settings))
-    model = cls._from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
+    model = cls._from_config(config, attn_implementation="eager", experts_implementation="eager")
+    perturbed(model).save_pretrained(folder)
+    return model
+
+
+def perturbed(model):
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for tensor in [*model.parameters(), *(b for name, b in model.named_buffers() if name.endswith("_bias"))]:
             tensor.add_(0.3 * torch.randn(tensor.shape, generator=generator))
-    model.save_pretrained(folder)
-    return model
+    return model.eval()
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def rewrite(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(change(tensors), folder / "model.safetensors")
 
 
 def byte_tokenizer(folder, framed=False, layout=None):
