@@ -23,13 +23,15 @@ from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.importer import Pretrained
 from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.discovery import installed
-from plugformer.registry.errors import CheckpointError, PlugformerError
+from plugformer.registry.errors import CheckpointError, PlugformerError, brief
 from plugformer.stored.formats import FORMAT, read_checkpoint
 from plugformer.utils.storage import flush, replacing, write_json
 from plugformer.verify.round_trip import check_round_trip, with_generation_as_set
 from plugformer.verify.sample_outputs import sample_outputs
 
 DESCRIPTION, WEIGHTS = "plugformer.json", "model.safetensors"
+RESTORE = "Copy it again from where it was saved, or save the model again."
+UNWRAP = "For peft's wrapper, pass what its merge_and_unload() returns."
 
 
 def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | None = None) -> None:
@@ -39,7 +41,7 @@ def save(model: nn.Module, folder: str | PathLike[str], registry: Registry | Non
     """
     model = uncompiled(model)
     if not isinstance(model, Model) or model.spec is None:
-        raise CheckpointError("Only a model from plugformer.build or plugformer.load can be saved.")
+        raise CheckpointError(f"Only a model from plugformer.build or plugformer.load can be saved. {UNWRAP}")
     registry = installed() if registry is None else registry
     check_round_trip(model, registry)
     write_checkpoint(with_generation_as_set(model, registry), Path(folder), registry)
@@ -151,7 +153,7 @@ class Checkpoint(Pretrained):
         except PlugformerError:
             raise
         except Exception as error:  # a tokenizer's `restore` may raise anything
-            raise CheckpointError(f"{folder / DESCRIPTION} is damaged: {error!r}") from error
+            raise CheckpointError(f"{folder / DESCRIPTION} is damaged: {brief(repr(error))}. {RESTORE}") from error
 
     def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:
         """In their stored dtype, largest first. Each is copied into memory that PyTorch has aligned and can resize."""
@@ -167,7 +169,9 @@ class Checkpoint(Pretrained):
             with (self.folder / WEIGHTS).open("rb"), safe_open(self.folder / WEIGHTS, "pt", backend="pread") as file:
                 yield file
         except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"{self.folder / WEIGHTS} is missing or damaged: {error}") from error
+            raise CheckpointError(
+                f"{self.folder / WEIGHTS} is missing or damaged: {brief(error)}. {RESTORE}"
+            ) from error
 
 
 def checked(pretrained: Pretrained, model: Model) -> Iterator[tuple[str, Tensor]]:
@@ -184,7 +188,8 @@ def checked(pretrained: Pretrained, model: Model) -> Iterator[tuple[str, Tensor]
     if faults := faults + [f"{name} is missing" for name in waiting]:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise CheckpointError(
-            f"The weights in {pretrained.source} do not fit its composition: {'; '.join(faults[:3])}{more}."
+            f"The weights in {pretrained.source} do not fit its composition: {'; '.join(faults[:3])}{more}. "
+            "Use the files that were saved together, with the same version of any plugin."
         )
 
 

@@ -44,9 +44,9 @@ TEXT_TENSOR = re.compile(
     r"|(?:model\.)?((?:embed_tokens|layers|norm|lm_head|score)\..+)"
 )
 PARTS_FOR_TEXT = (
-    "{%- set converted = namespace(messages=[]) -%}{%- for each in messages -%}"
-    "{%- set parts = [{'type': 'text', 'text': each.content}] if each.content is string else each.content -%}"
-    "{%- set converted.messages = converted.messages + [dict(each, content=parts)] -%}"
+    "{%- set converted = namespace(messages=[]) -%}{%- for m in messages -%}"
+    "{%- set turn = dict(m, content=[{'type': 'text', 'text': m.content}]) if m.content is string else m -%}"
+    "{%- set converted.messages = converted.messages + [turn] -%}"
     "{%- endfor -%}{%- set messages = converted.messages -%}"
 )
 """Goes before a chat template that takes content only as a list of parts."""

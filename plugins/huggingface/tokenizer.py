@@ -11,7 +11,7 @@ import tokenizers
 from plugformer.components.architectures import Model
 from plugformer.plugins.huggingface.hub import TOKENIZER_FILES, TOKENIZER_SETTINGS, Repository, library
 from plugformer.registry.contracts.tokenizer import Encoding, Message, Offsets, Special, Tokenizer, with_opening
-from plugformer.registry.errors import CheckpointError, InputError
+from plugformer.registry.errors import CheckpointError, InputError, brief
 
 ROLES: dict[Special, tuple[str, ...]] = {
     "start": ("bos_token", "cls_token"),
@@ -52,7 +52,10 @@ class HubTokenizer(Tokenizer):
             theirs = auto.from_pretrained(repository.folder, trust_remote_code=False)
             backend = theirs.backend_tokenizer
         except Exception as error:  # the tokenizers library raises plain Exception
-            raise CheckpointError(f"The tokenizer of {repository.source} cannot be read: {error}") from None
+            raise CheckpointError(
+                f"The tokenizer of {repository.source} cannot be read ({brief(error)}). Copy or download its files "
+                "again, or delete them in a copy of the folder to work with token ids."
+            ) from None
         tokenizer = cls(source=repository.source)
         tokenizer.settings = {key: token for key, token in theirs.special_tokens_map.items() if key.endswith("_token")}
         for key in ("chat_template", "model_input_names", "model_max_length"):
@@ -70,7 +73,7 @@ class HubTokenizer(Tokenizer):
 
     def fit(self, training: Iterable[str], held_out: Iterable[str]) -> None:
         if (loaded := HubTokenizer.of(Repository(self.source))) is None:
-            raise CheckpointError(f"tokenizer.source={self.source} holds no tokenizer.")
+            raise CheckpointError(f"tokenizer.source={self.source} holds no tokenizer. Name a model that has one.")
         self.settings = loaded.settings
         self._adopt(loaded.backend)
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import socket
 import sys
 import threading
@@ -10,28 +11,26 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import plugformer
 from support import assert_close
-from support.peers import both, byte_tokenizer, inputs, tiny
+from support.peers import both, byte_tokenizer, edit, inputs, rewrite, tiny
 from support.runs import write
 
 COMMIT = "a" * 40
 LONGROPE = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 
 
+def helpful(message):
+    """Checks that it fits on half of a screen of 80 x 24, and that one of its sentences says what to do."""
+    assert sum(len(line) // 80 + 1 for line in message.splitlines()) <= 12, message
+    verbs = "Accept|Check|Copy|Correct|Delete|Install|Load|Name|Run|Set|Use|delete|load and save|set"
+    assert re.search(rf"[.:,] ({verbs}) ", message), message
+    return message
+
+
 def refusal(cli, source):
-    return cli("generate", f"pretrained={source}", "--prompt", "5", status=2).err
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
-
-
-def rewrite(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    save_file(change(tensors), folder / "model.safetensors")
+    return helpful(cli("generate", f"pretrained={source}", "--prompt", "5", status=2).err)
 
 
 @pytest.fixture
@@ -205,7 +204,7 @@ def test_a_missing_shard_and_pickled_weights(cli, tmp_path):
         ("Qwen2ForCausalLM", "config", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("MixtralForCausalLM", "config", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("MixtralForCausalLM", "config", {"num_local_experts": 5}, r"missing: .*experts\.4\.w1"),
-        ("GptOssForCausalLM", "config", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ("LlamaForCausalLM", "config", {"auto_map": {"AutoModel": "modeling.Model"}}, "auto_map"),
         ("DeepseekV3ForCausalLM", "config", {"scoring_func": "softmax"}, "scoring_func"),
         ("DeepseekV3ForCausalLM", "config", {"q_lora_rank": None, "attention_bias": True}, "attention_bias"),
         ("Qwen3NextForCausalLM", "config", {"hidden_act": "gelu"}, "hidden_act"),
@@ -219,8 +218,52 @@ def test_a_missing_shard_and_pickled_weights(cli, tmp_path):
 def test_what_is_unsupported_is_named(architecture, file, changes, named, tmp_path):
     tiny(architecture, tmp_path)
     edit(tmp_path / f"{file}.json", **changes)
-    with pytest.raises(plugformer.CheckpointError, match=named):
+    with pytest.raises(plugformer.CheckpointError, match=named) as refused:
         plugformer.load(tmp_path)
+    helpful(str(refused.value))
+
+
+MANY = [f"model.layers.{layer}.mlp.experts.{expert}" for layer in range(60) for expert in range(256)]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "named"),
+    [
+        ("config", {"num_hidden_layers": 60, "num_local_experts": 256}, r"missing: .* and 46,\d+ more"),
+        ("config", {"quantization_config": {"quant_method": "awq", "modules_to_not_convert": MANY}}, "awq"),
+        ("config", {"quantization_config": {"ignore": MANY}}, "quantization_config"),
+        ("config", {"model_type": "unheard_of"}, "plugformer list family"),
+        ("config", {"model_type": MANY}, "model_type"),
+        ("config", {"architectures": ["x" * 9999]}, "architectures"),
+        ("config", {"pruned_heads": dict.fromkeys(range(60), [*range(64)])}, "pruned_heads"),  # noqa: RUF024
+        ("config", {"hidden_size": MANY}, "hidden_size"),
+        ("config", {"rope_parameters": {"rope_type": "x" * 9999}}, "rope_type"),
+        ("modules", [{"type": name} for name in MANY], "modules.json"),
+        ("modules", [MANY], "missing or invalid"),
+        ("model.safetensors.index", {"weight_map": {name: name for name in MANY}}, "is missing"),
+        ("model.safetensors.index", {"weights": MANY}, "no weight_map"),
+        ("tokenizer", {"model": MANY}, "tokenizer"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_stays_short_however_large_the_model(cli, tmp_path, file, content, named):
+    tiny("Qwen3MoeForCausalLM", tmp_path)
+    if file == "config":
+        edit(tmp_path / "config.json", **content)
+    else:
+        (tmp_path / "model.safetensors").unlink()
+        write(f"{file}.json", json.dumps(content))
+    assert re.search(named, refusal(cli, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["plugformer.json", "model.safetensors", "other weights"])
+def test_a_damaged_checkpoint_of_our_own(cli, tmp_path, name):
+    plugformer.save(plugformer.build("dim=16", "depth=9", "vocab_size=9"), tmp_path)
+    if name == "other weights":
+        rewrite(tmp_path, lambda stored: {f"other.{key}": tensor for key, tensor in stored.items()})
+    else:
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
+    assert ("do not fit" if name == "other weights" else name) in refusal(cli, tmp_path)
 
 
 def test_a_sentence_model_with_another_module(tmp_path):
