@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from plugformer.checkpoints.folding import folded
+from plugformer.checkpoints.format import UNWRAP
 from plugformer.checkpoints.opening import as_meant, importers
 from plugformer.components.architectures import Model
 from plugformer.components.torch_internals import uncompiled
@@ -33,7 +34,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
     """Write `model` to a new or empty folder with the importer named `format`, and return the form that fitted."""
     model, registry, folder = uncompiled(model), installed(), Path(folder).expanduser()
     if not isinstance(model, Model) or model.spec is None:
-        raise CheckpointError("Only a model from plugformer.build or plugformer.load can be exported.")
+        raise CheckpointError(f"Only a model from plugformer.build or plugformer.load can be exported. {UNWRAP}")
     registry["importer"].find(format, "format")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise CheckpointError(f"{folder} is not an empty folder, and what it holds could be lost. Choose a new one.")
@@ -64,6 +65,7 @@ def export(model: nn.Module, folder: str | PathLike[str], format: str = "hugging
             except OSError as error:
                 raise CheckpointError(f"Cannot write to {folder}: {error}") from error
             return draft.name
+    check_round_trip(model, registry)  # a wrapped layer, such as a LoRA's, is the better thing to report
     if not misfits:
         sizes = f"dim={model.spec.dim} and heads={model.spec.stacks[-1].own.heads}"
         raise ConfigError(f"{format} has no form for architecture={model.spec.architecture.name} with {sizes}.")

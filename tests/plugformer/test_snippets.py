@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import plugformer
 from plugformer.conformance import composition_checks
@@ -87,6 +88,29 @@ def fine_tuning(run, names):
     keys = {"input": "data/instructions.json"}
     before, after = (plugformer.evaluate(f"pretrained={each}", "task=chat", **keys) for each in (source, "runs/lora"))
     assert after["val_loss"] < before["val_loss"]
+    lora_on_experts(names["lora"])
+
+
+def lora_on_experts(lora):
+    ids = torch.randint(100, (4, 16))
+    start = {name: weight.clone() for name, weight in lora.named_parameters() if weight.requires_grad}
+    assert sum(".experts." in name for name in start) == 2 * 3 * 2  # layers, matrices, factors
+    optimizer = torch.optim.Adam(lora.parameters(), lr=0.03)
+    for _ in range(2):
+        torch.nn.functional.cross_entropy(lora(ids).logits.mT, ids).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert not any(torch.equal(lora.get_parameter(name), weight) for name, weight in start.items())
+    logits, (generated,) = lora.eval()(ids).logits, lora.generate([[1, 2]], 8)
+    with pytest.raises(plugformer.CheckpointError, match="merge_and_unload"):
+        plugformer.save(lora, "unmerged")
+    with pytest.raises(plugformer.CheckpointError, match="merging a LoRA"):
+        plugformer.export(lora.get_base_model(), "unmerged")
+    plugformer.save(merged := lora.merge_and_unload(), "saved")
+    plugformer.export(merged, "exported")
+    for model in (plugformer.load("saved"), transformers.AutoModelForCausalLM.from_pretrained("exported")):
+        assert_close(model(ids).logits, logits, 1e-4)
+    assert merged.generate([[1, 2]], 8)[0].tokens == generated.tokens
 
 
 def scaling(run, names):
