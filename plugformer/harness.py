@@ -13,6 +13,7 @@ from plugformer.blueprint import Blueprint
 from plugformer.components.architectures import Model
 from plugformer.composition.overrides import quoted
 from plugformer.composition.workspace import Workspace
+from plugformer.identity.code import RESULTS_VERSION
 from plugformer.registry.errors import ConfigError, PlugformerError
 from plugformer.registry.warning_notes import recording_warnings
 from plugformer.training.checks import probe_model
@@ -20,12 +21,16 @@ from plugformer.training.devices.hardware import Hardware
 from plugformer.training.setup.harness import check_scorable, reading_length
 from plugformer.training.trained_model import trained_model
 from plugformer.zero_shot.adapter import TOKENS_PER_PASS, Adapter
+from plugformer.zero_shot.continuations import MERGED
+
+CACHE_MARK = "plugformer"
 
 
 class HarnessModel(Adapter):
     """`pretrained` is a folder, a hub id or a model. Further arguments are overrides, such as `pattern.window=128`.
 
-    Rows are batched by `tokens_per_pass`, so `batch_size` is not used.
+    Rows are batched by `tokens_per_pass`, so `batch_size` is not used. `think_end_token` is a text or an id: what a
+    model generates up to it is reasoning, and no part of the answer.
     """
 
     def __init__(
@@ -36,6 +41,7 @@ class HarnessModel(Adapter):
         dtype: str = "auto",
         max_length: int | None = None,
         tokens_per_pass: int = TOKENS_PER_PASS,
+        think_end_token: str | int | None = None,
         plugin: str | None = None,
         batch_size: object = None,
         max_batch_size: object = None,
@@ -68,7 +74,20 @@ class HarnessModel(Adapter):
                 probe_model(blueprint, hardware, length, trains=False)
             except ConfigError as error:
                 raise ConfigError(f"This model cannot be scored: {error}") from None
-        super().__init__(model.to(place), model.tokenizer, length, hardware.computing, tokens_per_pass)
+        if isinstance(think_end_token, str) and think_end_token.isdigit():
+            think_end_token = int(think_end_token)
+        super().__init__(model.to(place), model.tokenizer, length, hardware.computing, tokens_per_pass, think_end_token)
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """The cache of `--use_cache` knows a request by its text alone, so it is marked with what scored it."""
+        if (cache := cache_hook.dbdict) is not None:
+            if cache.get(CACHE_MARK) != RESULTS_VERSION and len(cache):
+                raise ConfigError(
+                    f"{cache.filename} holds answers from another program, or from a release of plugformer that scored "
+                    "otherwise. Give --use_cache a new path."
+                )
+            cache[CACHE_MARK] = RESULTS_VERSION
+        super().set_cache_hook(cache_hook)
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness calls this after scoring, and stores it with the results."""
@@ -77,6 +96,8 @@ class HarnessModel(Adapter):
                 logging.getLogger("plugformer").warning(
                     f"{self.cut_prompts:,} prompt(s) were beyond max_length={self.max_length}, and lost their start."
                 )
+            if self.merged_answers:
+                logging.getLogger("plugformer").warning(f"{self.merged_answers:,} answer(s) {MERGED}")
         return {"max_length": self.max_length, "notes": notes}
 
 

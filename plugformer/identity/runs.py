@@ -114,6 +114,8 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
     scored_otherwise = stored.get("harness_scoring") not in (None, now["harness_scoring"])
     if not changes and scored and (scored_otherwise or _harness_rows(stored) != _harness_rows(now)):
         return "the tasks of eval.harness have changed"
+    if not changes and scored and stored.get("harness_rules") != now.get("harness_rules"):
+        return "its eval.harness was scored by earlier rules; `plugformer eval` scores its model again"
     code = stored["plugin_code"]
     changes += [f"the code of {n} has changed" for n, new in now["plugin_code"].items() if code.get(n, new) != new]
     changes += [f"{name} has changed" for name in changed_inputs(stored, now)]

@@ -31,6 +31,8 @@ KEYS = ("pretrained", "task", "data", "train", "eval", "allow_overlap", *hardwar
 """The run keys that eval takes. Under `train` and `eval`, it takes only those in `SECTIONS`."""
 SECTIONS = {"train": ("length", "batch_size"), "eval": tuple(key for key in vars(Eval()) if key != "every")}
 DECODING = ("decoding", "processors", "stop_strings", "max_new_tokens", "eos")
+HARNESS_DECODING = ("processors", "stop_strings", "eos")
+"""Those that apply to a task of the harness that generates. It sets the others itself."""
 UNTRAINED: Tree = {"train": {"steps": 0, **dict.fromkeys(BUDGETS), "accumulate": 1, "freeze": [], "extendable": False}}
 UNLAUNCHED: Tree = {"devices": 1, "nodes": 1}
 """It starts no ranks, whatever an experiment file says of its training."""
@@ -54,8 +56,6 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     if record is not None and has_same_task(config, record):
         defaults["task"] = past["task"] if repeats else inherited_task(record)  # the run's own figures must repeat
     task = config.registry["task"].find(defaults["task"]["name"])
-    if not task.cls.decodes and (idle := config.typed.keys() & set(DECODING)):
-        raise ConfigError(f"{min(idle)} would do nothing: task={task.name} decodes nothing. Leave it out.")
     if "length" in task.needs and repeats:
         defaults["train"] = {"length": past["train"]["length"]}
     if file is not None:
@@ -77,6 +77,9 @@ def scoring_job(config: Config, file: str | None = None) -> tuple[Job, list[str]
     usual_length = min(trained or LONGEST, LONGEST, original.spec.max_length)
     with naming_what_is_taken_over(prepared := replace(config, experiment=experiment)):
         job = Job.prepare(prepared, usual_length=usual_length, input_file=file)
+    used = HARNESS_DECODING if job.harness is not None and job.harness.suite.decoders else ()
+    if not task.cls.decodes and (idle := config.typed.keys() & set(DECODING).difference(used)):
+        raise ConfigError(f"{min(idle)} would do nothing: task={task.name} decodes nothing. Leave it out.")
     if "length" in task.needs and "batch_size" not in merged(config.layers).get("train", {}):
         train = replace(job.run.train, batch_size=max(1, TOKENS_PER_PASS // job.run.train.length))
         job = replace(job, run=replace(job.run, train=train))

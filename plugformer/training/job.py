@@ -152,7 +152,7 @@ class Job:
     def fingerprint(self) -> str:
         """A hash of all that decides its result but its seed."""
         model, run, registry = self.blueprint.spec.to_data(), self.run.to_data(), self.config.registry
-        harness = self.harness and (self.harness.suite.targets, self.harness.suite.scoring, self.harness.length)
+        harness = self.harness and self.harness.identity
         start = self.earlier_runs, self.task.document_opening
         return fingerprint(model, run, self.data_hash, self.identity, registry, start, harness)
 

@@ -7,21 +7,22 @@ from typing import Any, NamedTuple
 
 import torch
 from lm_eval.api.model import LM, TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs
-from torch import Tensor
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
 from plugformer.components.architectures import Model
 from plugformer.components.decoding.stepwise import Greedy, Sample
+from plugformer.components.generation.stop_strings import StopStrings
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.identity.hashing import tokens_digest
-from plugformer.registry.contracts.decoding import Decoding, Processor, Session
+from plugformer.registry.contracts.decoding import Decoding
 from plugformer.registry.contracts.tokenizer import Message, Tokenizer
 from plugformer.registry.errors import ConfigError
 from plugformer.utils.batches import map_batches
+from plugformer.zero_shot.continuations import encode_pair, prefix_token
 from plugformer.zero_shot.likelihood import Request, check_room, check_target, log_likelihoods
 
 TOKENS_PER_PASS, NEW_TOKENS = 2048, 256
-SAMPLING = ("temperature", "top_k", "top_p")
+SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 class GenerationSettings(NamedTuple):
@@ -56,13 +57,16 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         length: int,
         precision: Callable[[], AbstractContextManager[Any]] = nullcontext,
         tokens_per_pass: int = TOKENS_PER_PASS,
+        think_end_token: str | int | None = None,
     ) -> None:
         super().__init__()
         # The harness takes an attribute called `tokenizer` for one of transformers'.
         self.model, self.vocabulary, self.max_length = model, tokenizer, length
         self.precision, self.tokens_per_pass, self._device = precision, tokens_per_pass, model.device
-        self.cut_prompts = 0
+        self.think_end_token, self.cut_prompts = think_end_token, 0
         """How many prompts so far have lost their start."""
+        self.merged_answers = 0
+        """How many continuations so far have begun inside a token."""
 
     @property
     def eot_token_id(self) -> int | None:
@@ -70,12 +74,7 @@ class Adapter(TemplateLM):  # type: ignore[misc]
 
     @property
     def prefix_token_id(self) -> int:
-        """The token that stands for an empty context. A model with neither BOS nor EOS gets a line break."""
-        for token in (*self.vocabulary.prompt("")[-1:], self.vocabulary.special("start"), self.eot_token_id):
-            if token is not None:
-                return token
-        line_break = self.vocabulary.encode("\n")
-        return line_break[0] if line_break else 0
+        return prefix_token(self.vocabulary)
 
     @property
     def tokenizer_name(self) -> str:
@@ -93,9 +92,13 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         return self.vocabulary.decode(self.vocabulary.chat(earlier)) + str(unfinished["content"])
 
     def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = True) -> Any:
-        for request in requests:
-            check_target(self.vocabulary, request.args[1])
-        return super().loglikelihood(requests, disable_tqdm)
+        encoded = []
+        for context, continuation in (request.args for request in requests):
+            check_target(self.vocabulary, continuation)
+            pair = encode_pair(self.vocabulary, context, continuation)
+            self.merged_answers += pair.merged
+            encoded.append(((context, continuation), pair.context, pair.continuation))
+        return self._loglikelihood_tokens(encoded)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **unused: Any) -> list[tuple[float, bool]]:
         # The last token of a continuation is only a target.
@@ -134,13 +137,15 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         prompts = [prompt[-room:] or [self.prefix_token_id] for prompt in whole]
         rows = max(1, 4 * self.tokens_per_pass // (max_new_tokens + max(map(len, prompts))))
 
+        stops, eos = self._endings(stops)
+        finder = StopStrings(stops, self.vocabulary, with_prompt=False)
+
         def generate(batch: _Prompts) -> list[str]:
-            stopping = [_StopSequences(stops, self.vocabulary)]
             with self._running():
                 results = self.model.generate(
-                    batch.rows, max_new_tokens, decoding=decoding, processors=stopping, seed=batch.seed
+                    batch.rows, max_new_tokens, decoding=decoding, eos=eos, stop_strings=finder, seed=batch.seed
                 )
-            return [self.vocabulary.text(result.tokens) for result in results]
+            return [self._answer(result.tokens, stops) for result in results]
 
         batches = [
             _Prompts(
@@ -148,29 +153,31 @@ class Adapter(TemplateLM):  # type: ignore[misc]
             )
             for first in range(0, len(prompts), rows)
         ]
-        for text in chain.from_iterable(map_batches(generate, batches)):
-            yield text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+        return chain.from_iterable(map_batches(generate, batches))
+
+    def _endings(self, until: list[str]) -> tuple[list[str], list[int]]:
+        """The texts and the ids that end an answer: the task's, the model's, and the tokenizer's EOS."""
+        eos, own = self.model.eos, self.model.stop_strings
+        texts = [*until, *([own] if isinstance(own, str) else own)]
+        ids = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+        if (token := self.eot_token_id) is not None and token < self.vocabulary.vocab_size:
+            texts.append(self.vocabulary.decode([token]))
+        elif token is not None:  # a reserved token has no text
+            ids.append(token)
+        return list(filter(None, texts)), ids
+
+    def _answer(self, tokens: list[int], stops: list[str]) -> str:
+        """The text after any reasoning and before any stop, without special tokens."""
+        end = self.think_end_token
+        if not isinstance(end, int):
+            return str(postprocess_generated_text(self.vocabulary.text(tokens), stops, end))
+        start = max((index + 1 for index, token in enumerate(tokens) if token == end), default=0)
+        return str(postprocess_generated_text(self.vocabulary.text(tokens[start:]).lstrip(), stops, None))
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         with evaluating(self.model), self.precision():
             yield
-
-
-class _StopSequences(Processor):
-    """Forces EOS once a row's text holds a stop sequence. This only saves time: the text is cut there anyway."""
-
-    def __init__(self, stops: list[str], tokenizer: Tokenizer) -> None:
-        self.stops, self.tokenizer = stops, tokenizer
-
-    def __call__(self, logits: Tensor, session: Session) -> Tensor:
-        if not session.eos:
-            return logits
-        for row, tokens in enumerate(session.generated.tolist()):
-            if any(stop in self.tokenizer.text(tokens) for stop in self.stops):
-                logits[row] = -float("inf")
-                logits[row, session.eos[0]] = 0
-        return logits
 
 
 class DryRunModel(LM):  # type: ignore[misc]
@@ -179,6 +186,7 @@ class DryRunModel(LM):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.asked: list[Request] = []
+        self.decoders: dict[type, Decoding] = {}
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[Any]:
         self.asked += [Request(request.task_name, *request.args) for request in requests]
@@ -190,6 +198,7 @@ class DryRunModel(LM):  # type: ignore[misc]
 
     def generate_until(self, requests: Sequence[Any]) -> list[Any]:
         for request in requests:
-            context, settings = request.args
-            self.asked.append(Request(request.task_name, context, "", generation_settings(settings).max_new_tokens))
+            context, settings = request.args[0], generation_settings(request.args[1])
+            self.asked.append(Request(request.task_name, context, "", settings.max_new_tokens))
+            self.decoders[type(settings.decoding)] = settings.decoding
         return ["an answer"] * len(requests)

@@ -21,7 +21,7 @@ class Request(NamedTuple):
     task: str
     context: str | None
     target: str
-    generated: int = 0
+    generated: int | None = None
 
 
 class Window(NamedTuple):

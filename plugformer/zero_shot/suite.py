@@ -2,6 +2,7 @@
 
 import difflib
 import io
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from numbers import Real
@@ -17,6 +18,7 @@ from plugformer.registry.contracts.tokenizer import Tokenizer
 from plugformer.registry.errors import ConfigError, InputError, PlugformerError, suggest
 from plugformer.registry.extras import require
 from plugformer.registry.warning_notes import cache_with_warnings
+from plugformer.zero_shot.continuations import MERGED, encode_pair
 from plugformer.zero_shot.likelihood import check_target
 
 FEW_SHOT_SEED = 1234
@@ -28,6 +30,13 @@ class _Score(NamedTuple):
     task: str
     metric: str
     value: float
+
+
+class _Tokenised(NamedTuple):
+    """By task: the tokens that each request needs read, and how many answers merge with their context."""
+
+    lengths: dict[str, list[int]]
+    merged: Counter[str]
 
 
 class Suite:
@@ -52,11 +61,11 @@ class Suite:
             results = self._run(dry_run)
             hashes = benchmark_digests(tasks, self.loaded["groups"])
             self.scoring = scoring_digest(tasks)
-        self.requests = dry_run.asked
-        self.most_generated = max((request.generated for request in self.requests), default=0)
+        self.requests, self.decoders = dry_run.asked, list(dry_run.decoders.values())
+        self.most_generated = max((request.generated or 0 for request in self.requests), default=0)
         self.shots: dict[str, int] = {name: task.get_config("num_fewshot") for name, task in tasks.items()}
         self.kept_zero_shot = [name for name, count in self.shots.items() if shots and not count]
-        self._lengths: dict[str, dict[str, list[int]]] = {}
+        self._by_tokenizer: dict[str, _Tokenised] = {}
         self.directions: dict[str, Literal["lower", "higher"]] = {}
         self.targets: dict[str, str] = {}
         """For each metric, a hash of all that its task asks and expects."""
@@ -72,19 +81,19 @@ class Suite:
         A prompt beyond `length` loses its start, as in the harness's own models. If that is most of a few-shot task's
         prompts, its score is not a few-shot one, and so it needs `may_cut_shots`.
         """
-        notes = []
-        opening = len(tokenizer.prompt(""))
-        for task, lengths in self._prompt_lengths(tokenizer).items():
-            if not (cut := sum(opening + each > length for each in lengths)):
+        tokenised = self._tokenised(tokenizer)
+        notes = [f"{count:,} answer(s) of {task} {MERGED}" for task, count in tokenised.merged.items()]
+        for task, lengths in tokenised.lengths.items():
+            if not (cut := sum(each > length for each in lengths)):
                 continue
             found = f"{cut:,} of the {len(lengths):,} prompts of {task} are beyond the {length:,} tokens that are read"
             if self.shots[task] and 2 * cut > len(lengths) and not may_cut_shots:
                 raise ConfigError(
                     f"{found}, and would lose their {self.shots[task]} solved example(s). The longest has "
-                    f"{opening + max(lengths):,}. Raise train.length, lower eval.harness_shots, or choose how much "
+                    f"{max(lengths):,}. Raise train.length, lower eval.harness_shots, or choose how much "
                     "is read with eval.harness_length."
                 )
-            notes.append(f"Warning: {found}, and lose their start. The longest has {opening + max(lengths):,}.")
+            notes.append(f"Warning: {found}, and lose their start. The longest has {max(lengths):,}.")
         if self.kept_zero_shot:
             notes.append(
                 f"eval.harness_shots does not apply to {', '.join(self.kept_zero_shot)}, defined as zero-shot."
@@ -93,20 +102,29 @@ class Suite:
             notes.append(f"eval.harness scores only the first {self.limit} rows of each task.")
         return notes
 
-    def _prompt_lengths(self, tokenizer: Tokenizer) -> dict[str, list[int]]:
-        """By task, the tokens that each request needs read. A tokenizer that cannot read the tasks is refused."""
-        key = f"{tokenizer.choice} {tokens_digest(tokenizer)}"  # a sweep's runs mostly share a tokenizer
-        if key not in self._lengths:
-            lengths: dict[str, list[int]] = {}
-            try:
-                for task, context, target, generated in self.requests:
+    def rules_for(self, tokenizer: Tokenizer) -> list[str]:
+        """The rules of scoring that bear on these tasks, and under which a stored run may not have been scored."""
+        applies = {"merged answers": self._tokenised(tokenizer).merged, "special stops": self.most_generated}
+        return [rule for rule, does in applies.items() if does]
+
+    def _tokenised(self, tokenizer: Tokenizer) -> _Tokenised:
+        """A tokenizer that cannot read the tasks is refused."""
+        key = f"{tokenizer.choice} {tokens_digest(tokenizer)} {tokenizer.prompt('')}"  # a sweep's runs mostly share one
+        if key not in self._by_tokenizer:
+            found = _Tokenised(defaultdict(list), Counter())
+            for task, context, target, generated in self.requests:
+                try:
                     check_target(tokenizer, target, whole=context is None)
-                    if context is not None:  # the last token of a target is not read
-                        lengths.setdefault(task, []).append(len(tokenizer.encode(context + target)) + (generated or -1))
-            except InputError as error:
-                raise InputError(f"eval.harness holds text that the tokenizer cannot read. {error}") from None
-            self._lengths[key] = lengths
-        return self._lengths[key]
+                    if context is not None and generated is not None:
+                        found.lengths[task].append(len(tokenizer.prompt(context)) + generated)
+                    elif context is not None:  # the last token of a target is not read
+                        pair = encode_pair(tokenizer, context, target)
+                        found.lengths[task].append(len(pair.context) + len(pair.continuation) - 1)
+                        found.merged.update([task] if pair.merged else [])
+                except InputError as error:
+                    raise InputError(f"eval.harness cannot read {task} with this tokenizer. {error}") from None
+            self._by_tokenizer[key] = found
+        return self._by_tokenizer[key]
 
     def score(self, model: Model, tokenizer: Tokenizer, length: int) -> dict[str, float]:
         from plugformer.zero_shot.adapter import Adapter

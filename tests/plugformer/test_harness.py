@@ -208,6 +208,48 @@ def test_a_tokenizer_that_would_raise_the_likelihoods_is_refused():
         HarnessModel("a").loglikelihood(requests(("the", " dog")))
 
 
+def merging_task(answers):
+    """With no delimiter, each answer is the end of a word that the tokenizer has learnt whole."""
+    write("words.txt", "the cat sat on " * 200)
+    json_lines("rows.jsonl", [{"q": "the ca", "options": each, "gold": 0} for each in ([" on", " the"], answers)])
+    write("tasks/pick.yaml", json.dumps(json.loads(Path("tasks/pick.yaml").read_text()) | {"target_delimiter": ""}))
+    keys = "tokenizer=bpe", "data=text", "data.path=words.txt", "allow_overlap=true"
+    return *keys, "eval.harness=[pick]", "eval.harness_path=tasks"
+
+
+def test_a_generation_setting_that_we_lack_stands_in_the_way_only_of_tasks_that_generate(theirs):
+    theirs.model.generation_config.update(bad_words_ids=[[5, 6]])
+    theirs.model.save_pretrained("llama")
+    writing = {"task": "writes", "output_type": "generate_until", "generation_kwargs": {"max_gen_toks": 2}}
+    task = json.loads(Path("tasks/last.yaml").read_text()) | writing | {"metric_list": [{"metric": "exact_match"}]}
+    write("tasks/writes.yaml", json.dumps(task))
+    keys, without = ("pretrained=llama", "eval.harness_path=tasks"), "processors.unsupported_settings"
+    assert plugformer.evaluate(*keys, "eval.harness=[last]")["last/perplexity"] > 1
+    with pytest.raises(plugformer.ConfigError, match=f"bad_words_ids.*{without}=false"):
+        plugformer.train(*keys, "eval.harness=[writes]", "data=text", "data.path=text.txt", "train.length=8", "out=a")
+    assert not Path("a").exists()
+    assert plugformer.evaluate(*keys, "eval.harness=[writes]", f"{without}=false")["writes/exact_match"] == 0
+    asked = requests(("x", {"until": [], "max_gen_toks": 3}))
+    assert HarnessModel("llama", **{without: False}).generate_until(asked) == theirs.generate_until(asked)
+
+
+def test_an_empty_choice_is_refused_before_training():
+    with pytest.raises(plugformer.InputError, match=r"pick .* scores '' after 'the ca'"):
+        trained(*merging_task(["t", ""]), "out=a")
+    assert not Path("a").exists()
+
+
+def test_a_run_that_scored_merged_answers_by_earlier_rules_is_not_current(monkeypatch):
+    keys = merging_task(["t", "t sat"])
+    with monkeypatch.context() as earlier:
+        earlier.setattr("plugformer.zero_shot.suite.Suite.rules_for", lambda *_: [])
+        run, fingerprint = trained(*keys, "out=a"), job(*keys).fingerprint
+    assert any(note.startswith("2 answer(s) of pick merge") for note in run.result["notes"])
+    assert job(*keys).fingerprint != fingerprint
+    with pytest.raises(plugformer.ConfigError, match="scored by earlier rules"):
+        trained(*keys, "out=a", "resume=true")
+
+
 def test_cut_prompts_are_counted_and_our_default_length_cuts_off_no_solved_examples():
     keys = "tokenizer=byte", "eval.harness=[last]", "eval.harness_path=tasks", "train.length=30"
     read = [len(row["q"] + row["options"][2]) - 1 for row in ROWS]

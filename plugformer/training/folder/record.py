@@ -46,6 +46,7 @@ def describe(job: Job) -> Tree:
         "notes": job.notes,
         "earlier_runs": job.earlier_runs,
         "harness_scoring": None if job.harness is None else job.harness.suite.scoring,
+        **({"harness_rules": job.harness.rules} if job.harness and job.harness.rules else {}),
         "pinned_settings": job.pinned_settings,
         "costs": asdict(job.costs),
         "transfer": None if job.blueprint.transfer is None else job.blueprint.transfer.to_data(),

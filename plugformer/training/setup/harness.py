@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from plugformer.blueprint import Blueprint
 from plugformer.components.architectures import Model
+from plugformer.components.generation.generate import check_processors
 from plugformer.components.model.network import Lineage
 from plugformer.composition.run import RunSpec
 from plugformer.registry.contracts.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ from plugformer.zero_shot.suite import Suite, suite_for
 class Harness:
     suite: Suite
     length: int
+    rules: list[str]
     notes: list[str]
 
     @classmethod
@@ -25,12 +27,20 @@ class Harness:
         if (suite := suite_for(run.eval)) is None or tokenizer is None:
             return None
         check_room(suite.most_generated, length := reading_length(run, outline, blueprint.lineage))
+        for decoding in suite.decoders:
+            check_processors(outline.processors, decoding)
         # A model's whole context is all that any harness could give it. A training length is only our default.
         may_cut_shots = run.eval.harness_length is not None or length >= (
             outline.stacks[-1].limit or outline.spec.max_length
         )
         notes = suite.notes_for(tokenizer, length, may_cut_shots)
-        return cls(suite, length, [*notes, f"eval.harness reads up to {length:,} tokens at once."])
+        notes.append(f"eval.harness reads up to {length:,} tokens at once.")
+        return cls(suite, length, suite.rules_for(tokenizer), notes)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that decides its scores, besides the model."""
+        return self.suite.targets, self.suite.scoring, self.length, *self.rules
 
 
 def check_scorable(model: Model, tokenizer: Tokenizer | None) -> None:
