@@ -233,6 +233,7 @@ def test_a_generation_setting_that_we_lack_stands_in_the_way_only_of_tasks_that_
     assert HarnessModel("llama", **{without: False}).generate_until(asked) == theirs.generate_until(asked)
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")  # the harness divides by the length of each choice
 def test_an_empty_choice_is_refused_before_training():
     with pytest.raises(plugformer.InputError, match=r"pick .* scores '' after 'the ca'"):
         trained(*merging_task(["t", ""]), "out=a")
