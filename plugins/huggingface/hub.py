@@ -39,7 +39,7 @@ def library(name: str = "transformers") -> Any:
 
 def with_defaults(config: dict[str, Any], source: str) -> dict[str, Any]:
     """A copy of config.json in which transformers has filled in its defaults and updated the keys of version 4."""
-    config = json.loads(json.dumps(config), object_hook=_untagged)
+    config = dict(json.loads(json.dumps(config), object_hook=_untagged))
     if config["model_type"] not in library().CONFIG_MAPPING:
         return config
     try:

@@ -99,7 +99,7 @@ class TextTensors(Stored):
 
     def canonical(self, key: str) -> str | None:
         match = TEXT_TENSOR.fullmatch(key)
-        return match and super().canonical(match[1] or match[2])
+        return super().canonical(match[1] or match[2]) if match else None
 
     def __getitem__(self, name: str) -> Tensor:
         """Qwen3-VL's stacked experts were published as [experts, inputs, outputs], and are now saved transposed."""

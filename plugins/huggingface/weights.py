@@ -28,6 +28,7 @@ class Stored(Mapping[str, Tensor]):
 
     def __init__(self, repository: Repository, family: type[Family], quantisation: Quantisation) -> None:
         self.repository, self.family, self.quantisation = repository, family, quantisation
+        self.read_before = False
 
     def canonical(self, key: str) -> str | None:
         """The family's name for a stored tensor; None if it is no part of the model."""
@@ -130,8 +131,10 @@ def read(stored: Stored, family: Family, wanted: Mapping[str, Size]) -> Iterator
         for piece, target in zip(place.pieces(), tensor.unbind() if place.stacked else [tensor], strict=True):
             _fill(target, name, stored, piece)
         yield name, tensor
-    if count := sum(len(stored.groups.get(name, ())) > 1 for name in known):
+    count = sum(len(stored.groups.get(name, ())) > 1 for name in known)
+    if count and not stored.read_before:  # a run builds its model more than once
         log.warning("%s: %d tensors were dequantised from %s to float32.", source, count, stored.quantisation.name)
+    stored.read_before = True
 
 
 def _present(piece: Place, stored: Stored) -> list[str]:

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,6 +72,12 @@ def test_each_wrapper_gives_transformers_logits_on_text(model_type, tmp_path, ca
     assert_same(plugformer.load(tmp_path), theirs)
     tower = "audio" if "audio_config" in theirs.config.sub_configs else "vision"
     assert caplog.text.count(f"its {tower} tower is left out") == 1
+
+
+def test_the_docs_list_these_wrappers():
+    page = (Path(__file__).parents[3] / "docs/families.md").read_text()
+    rows = "".join(re.findall(r"^\| (?:vision|audio).*", page, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", rows)) == set(TOWERS)
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen2_5_vl", "qwen3_vl_moe"])

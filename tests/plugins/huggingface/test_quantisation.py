@@ -90,6 +90,16 @@ def test_fp8_equals_transformers_conversion(architecture, block, scale_type, tmp
     assert f"{count} tensors were dequantised from FP8" in caplog.text
 
 
+def test_a_run_trains_on_dequantised_weights_and_says_so_once(cli, tmp_path, caplog):
+    for name in ("plain", "fp8"):
+        tiny("LlamaForCausalLM", name)
+    save_file(to_fp8(tmp_path / "fp8", [8, 8]), "plain/model.safetensors")
+    for name in ("plain", "fp8"):
+        cli("train", f"pretrained={name}", "task=copy", "train.steps=1", "train.batch_size=2", f"out=runs/{name}")
+    assert caplog.text.count("dequantised") == 1
+    assert_same_weights(plugformer.load("runs/fp8"), "runs/plain")
+
+
 def test_mxfp4_equals_transformers_conversion(tmp_path, caplog):
     tiny("GptOssForCausalLM", tmp_path, hidden_size=64, intermediate_size=32)  # gate_up_proj is square
     to_mxfp4(tmp_path)
