@@ -18,7 +18,7 @@ from plugformer.components.attention import differential, gated_delta, latent, m
 from plugformer.components.backends import auto, reference
 from plugformer.components.decoding import beam, processors, stepwise
 from plugformer.components.experts import moe
-from plugformer.components.positional import absolute, alibi, rope, t5
+from plugformer.components.positional import absolute, alibi, longrope, rope, t5
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.hooks import hookimpl
 
@@ -55,6 +55,7 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("positional", "learned", absolute.Learned)
     registry.add("positional", "sinusoidal", absolute.Sinusoidal)
     registry.add("positional", "rope", rope.Rotary)
+    registry.add("positional", "longrope", longrope.LongRope)
     registry.add("positional", "alibi", alibi.ALiBi)
     registry.add("positional", "t5", t5.T5Bias)
     registry.add("norm", "layer", norms.LayerNorm)

@@ -12,7 +12,7 @@ from plugformer.components.generation.session import ModelSession, PrefixCache
 from plugformer.components.generation.stop_strings import StopStrings
 from plugformer.components.model.evaluation_mode import evaluating
 from plugformer.components.model.network import Network
-from plugformer.components.model.stack import too_long
+from plugformer.components.model.stack import Stack
 from plugformer.components.seeds import stream
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.errors import ConfigError, InputError
@@ -117,7 +117,7 @@ def _checked_arguments(
             f"Prompt {starts.index([])} is empty, and the model has start_token=null. "
             "Give at least one token, or set start_token."
         )
-    return rows, starts, tuple(stops), _new_token_count(max(map(len, starts)), max_new_tokens, model.stacks[-1].limit)
+    return rows, starts, tuple(stops), _new_token_count(max(map(len, starts)), max_new_tokens, model.stacks[-1])
 
 
 def _ids(row: Any, what: str, vocab_size: int | None) -> list[int]:
@@ -133,10 +133,10 @@ def _ids(row: Any, what: str, vocab_size: int | None) -> list[int]:
     return ids
 
 
-def _new_token_count(longest: int, wanted: int | None, limit: int | None) -> int:
+def _new_token_count(longest: int, wanted: int | None, stack: Stack) -> int:
     """How many tokens to generate. The last one is never fed back, so it needs no position."""
-    if limit is not None and longest > limit:
-        raise InputError(too_long(longest, limit))
+    if (limit := stack.limit) is not None and longest > limit:
+        raise InputError(stack.too_long(longest))
     room = MOST_NEW_TOKENS if limit is None else limit - longest + 1
     if wanted is None:
         return min(DEFAULT_NEW_TOKENS, room)
@@ -144,7 +144,7 @@ def _new_token_count(longest: int, wanted: int | None, limit: int | None) -> int
         raise InputError(f"max_new_tokens={wanted} must be an integer from 0 to {MOST_NEW_TOKENS:,}.")
     if wanted > room:
         raise InputError(
-            f"max_new_tokens={wanted} after a prompt of {longest} tokens goes beyond the learned positions of "
-            f"max_length={limit}. Use max_new_tokens={room} or fewer, or a shorter prompt."
+            f"max_new_tokens={wanted} after a prompt of {longest} tokens does not fit: there is room for "
+            f"max_new_tokens={room} or fewer. {stack.too_long(longest + wanted - 1)}"
         )
     return wanted

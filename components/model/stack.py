@@ -144,16 +144,13 @@ class Stack(nn.Module):
         else:
             if left_to_device(span.positions):
                 inside = (span.positions >= 0) & (span.positions < self.limit)
-                assert_on_device(inside.all(), f"A position is outside the {self.limit} that are learned.")
+                assert_on_device(inside.all(), f"A position is outside the {self.limit} that the model has.")
             return
         if lowest < 0:
-            raise InputError(f"positions holds {lowest}, but learned positions start at 0.")
+            raise InputError(f"positions holds {lowest}, but this model's positions start at 0.")
         if highest >= self.limit:
-            raise InputError(too_long(highest + 1, self.limit))
+            raise InputError(self.too_long(highest + 1))
 
-
-def too_long(length: int, limit: int) -> str:
-    return (
-        f"A sequence of {length} tokens is beyond the learned positions of max_length={limit}. "
-        f"Shorten it, build with max_length={length}, or use a positional with no limit, such as rope."
-    )
+    def too_long(self, length: int) -> str:
+        """Why it cannot read so many tokens, from the positional that sets its `limit`."""
+        return next(part for part in self.wired.values() if part.limit == self.limit).too_long(length)

@@ -1,7 +1,7 @@
 """Rotary position embedding (RoPE)."""
 
 from functools import partial
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,15 @@ from plugformer.components.positional.rope_scaling import RopeScaling, Scaling
 from plugformer.registry.contracts.positional import Positional, Rotation
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count, Positive, Share
+
+
+class Stretch(Protocol):
+    """A scaling of RoPE's frequencies, and of the rotated channels by `magnitude`."""
+
+    @property
+    def magnitude(self) -> float: ...
+
+    def __call__(self, frequencies: Tensor, base: float) -> Tensor: ...
 
 
 class Rotary(Positional):
@@ -51,7 +60,7 @@ class Rotary(Positional):
     ) -> None:
         super().__init__()
         blend = {"slow_turns": slow_turns, "fast_turns": fast_turns, "whole_pairs": whole_pairs}
-        self.stretch = RopeScaling.of(
+        self.stretch: Stretch | None = RopeScaling.of(
             scaling, factor=factor, original_length=original_length, magnitude=magnitude, **blend
         )
         self.base, self.layout = base, layout

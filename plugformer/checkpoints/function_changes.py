@@ -31,7 +31,8 @@ def function_changes(old: Model, new: Model) -> tuple[str, ...]:
     modules = list(new.modules())
     training_only = [name for module in modules if isinstance(module, TrainingOnly) for name in module.training_only]
     ignored_options = [*HARMLESS_OPTIONS, *CONVERTED_OPTIONS, *training_only]
-    ignored_keys = HARMLESS_KEYS if any(map(_scales_with_max_length, modules)) else (*HARMLESS_KEYS, "max_length")
+    reads_max_length = any(map(_scales_with_max_length, (*old.modules(), *modules)))
+    ignored_keys = HARMLESS_KEYS if reads_max_length else (*HARMLESS_KEYS, "max_length")
 
     settings = list(_settings(old.spec, new.spec))
     for before, after in zip(old.spec.stacks, new.spec.stacks, strict=False):

@@ -179,7 +179,7 @@ class ModelSpec(Spec):
     vocab_size: Count
     """The number of token ids. When training from scratch, the tokenizer sets it."""
     max_length: Count
-    """The number of learned positions. It does not limit other positional encodings."""
+    """The number of learned positions. It also chooses LongRoPE's factors, and limits no other encoding."""
     embedding: Choice
     """How inputs become vectors."""
     head: Choice

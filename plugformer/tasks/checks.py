@@ -2,7 +2,6 @@
 
 from plugformer.components.architectures import Model
 from plugformer.components.generation.generate import check_processors
-from plugformer.components.model.stack import too_long
 from plugformer.registry.errors import ConfigError
 
 
@@ -57,4 +56,4 @@ def check_token_input(model: Model, length: int, cause: str) -> None:
 def check_positions(model: Model, length: int, cause: str) -> None:
     for stack in model.stacks:
         if stack.limit is not None and length > stack.limit:
-            raise ConfigError(f"{cause}: {too_long(length, stack.limit)}")
+            raise ConfigError(f"{cause}: {stack.too_long(length)}")

@@ -13,10 +13,9 @@ from plugformer.components.decoding.processors import (
     UnsupportedSettings,
 )
 from plugformer.components.decoding.stepwise import Sample
-from plugformer.composition.keys import MODEL_ONLY_KEYS
 from plugformer.plugins.huggingface.family import Family, Tree
 from plugformer.registry.errors import ConfigError
-from plugformer.registry.options import options_of
+from plugformer.registry.options import Index, Option, options_of
 
 LACKING = {
     "greedy": "penalty_alpha dola_layers",
@@ -38,6 +37,8 @@ OPTIONS: dict[str, tuple[str, type, str]] = {
     **dict.fromkeys(("min_new_tokens", "min_length"), ("every", MinLength, "tokens")),
 }
 """Settings that are an option of a part, with the strategy that uses them."""
+KEY_TYPES: Tree = {"stop_strings": str | tuple[str, ...], "max_new_tokens": Index}
+"""Settings that are model keys here too."""
 OFF_AT_ZERO = ("top_k", "no_repeat_ngram_size")
 
 
@@ -96,8 +97,8 @@ def _is_valid(key: str, value: Any) -> bool:
         if key in OPTIONS and not (key in OFF_AT_ZERO and value == 0):
             _, part, name = OPTIONS[key]
             part(**{name: options_of(part)[name].check(value, key)})
-        elif key in ("stop_strings", "max_new_tokens") and (option := MODEL_ONLY_KEYS[key]):
-            option.check(value, key)
+        elif key in KEY_TYPES:
+            Option(key, KEY_TYPES[key]).check(value, key)
     except ConfigError:
         return False
     return True

@@ -1,8 +1,10 @@
-"""RoPE settings, between a transformers config and `positional=rope`."""
+"""RoPE settings, between a transformers config and `positional=rope` or `longrope`."""
 
 import math
+from functools import partial
 from typing import Any
 
+from plugformer.components.positional.longrope import LongRope, PairFactors, attention_factor
 from plugformer.plugins.huggingface.family import Facts, Family, Tree
 
 OPTIONS: dict[str, dict[str, str]] = {
@@ -33,6 +35,8 @@ def positional(family: Family, layer_type: str | None = None) -> Tree:
     stored = parameters_of(family, layer_type)
     names = family.choose("rope_type", kind := stored["rope_type"], OPTIONS)
     options = {ours: stored[theirs] for theirs, ours in names.items() if stored.get(theirs) is not None}
+    if "original_length" in names.values() and layer_type is None:
+        options["original_length"] = _original_length(family)
     if "magnitude" in names.values():
         factor = options.setdefault("factor", family.config["max_position_embeddings"] / options["original_length"])
         if stored.get("mscale") and stored.get("mscale_all_dim"):
@@ -40,6 +44,53 @@ def positional(family: Family, layer_type: str | None = None) -> Tree:
             options.setdefault("magnitude", above / below)
     unset = {ours: None for each in OPTIONS.values() for ours in each.values()}  # so that no layer inherits another's
     return {"name": "rope", "base": stored["rope_theta"], "scaling": kind if names else None, **unset, **options}
+
+
+def longrope(family: Family) -> Tree:
+    """transformers has already renamed Phi-3's `su` and `yarn`."""
+    stored, config, original = parameters_of(family), family.config, _original_length(family)
+    magnitude = stored.get("attention_factor")
+    if magnitude is None and stored.get("factor") not in (None, config["max_position_embeddings"] / original):
+        magnitude = attention_factor(stored["factor"], original)
+    return {
+        "name": "longrope",
+        "base": stored["rope_theta"],
+        "short_factors": stored["short_factor"],
+        "long_factors": stored["long_factor"],
+        "original_length": original,
+        "extended_length": config["max_position_embeddings"],
+        "magnitude": magnitude,
+    }
+
+
+def _original_length(family: Family) -> int:
+    """As in transformers, one at the config's top level beats the one in `rope_parameters`."""
+    key = "original_max_position_embeddings"
+    return int(family.config.get(key) or parameters_of(family)[key])
+
+
+def short_length(family: Family) -> int | None:
+    """The `max_length` at which LongRoPE takes its short factors, if it has any of their own."""
+    options = longrope(family)
+    return None if options["short_factors"] == options["long_factors"] else options["original_length"]
+
+
+def longrope_config(facts: Facts) -> Tree:
+    """Nothing for another positional. A model that uses the long factors at every length gets them as both sets."""
+    part = facts.wiring.rotation
+    if not (isinstance(part, LongRope) and isinstance(part.stretch, PairFactors)):
+        return {}
+    option = partial(facts.option, "positional")
+    stored = {
+        "type": "longrope",
+        "short_factor": list(part.stretch.factors),
+        "long_factor": list(option("long_factors")),
+    }
+    return {
+        "max_position_embeddings": option("extended_length"),
+        "original_max_position_embeddings": option("original_length"),
+        "rope_scaling": stored | ({"attention_factor": option("magnitude")} if option("magnitude") else {}),
+    }
 
 
 def parameters_of(family: Family, layer_type: str | None = None) -> dict[str, Any]:

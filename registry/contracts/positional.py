@@ -48,6 +48,13 @@ class Positional(nn.Module):
         """Return True if `bias` calls a module, which keeps it out of compiled GPU kernels."""
         return False
 
+    def too_long(self, length: int) -> str:
+        """The error message for a sequence that is beyond `limit`. It should name a way forward."""
+        return (
+            f"A sequence of {length} tokens is beyond the learned positions of max_length={self.limit}. "
+            f"Shorten it, build with max_length={length}, or use a positional with no limit, such as rope."
+        )
+
     def forward(self, *arguments: Tensor, method: str) -> Tensor:
         """For the framework: `embed`, `rotate` or `bias` as a call of the module, so that its hooks run."""
         if method == "rotate":  # a subclass may define `rotation` alone

@@ -64,6 +64,8 @@ class Decoder(Family):
     """Whether `rope_parameters` holds a set for each layer type."""
     partial_rope: ClassVar[bool] = False
     """Whether it honours `partial_rotary_factor`."""
+    longrope: ClassVar[bool] = False
+    """Whether it may have LongRoPE."""
 
     def __init__(self, config: Tree, architecture: str, source: str) -> None:
         super().__init__(config, architecture, source)
@@ -75,7 +77,7 @@ class Decoder(Family):
             "dim": config["hidden_size"],
             "depth": config["num_hidden_layers"],
             "vocab_size": config["vocab_size"],
-            "max_length": config["max_position_embeddings"],
+            "max_length": (self.has_longrope and rotary.short_length(self)) or config["max_position_embeddings"],
             "norm": {"name": "rms", "eps": config["rms_norm_eps"]},
             "init": {"name": "normal", "std": config["initializer_range"]},
             **by_layer([self.layer(index) for index in range(config["num_hidden_layers"])]),
@@ -117,13 +119,18 @@ class Decoder(Family):
         fraction = rotary.parameters_of(self, layer_type).get("partial_rotary_factor", 1.0)
         if fraction != 1 and not self.partial_rope:
             self.refuse("partial_rotary_factor", fraction)
-        return rotary.positional(self, layer_type) | {"fraction": fraction}
+        rope = rotary.longrope(self) if self.has_longrope else rotary.positional(self, layer_type)
+        return rope | {"fraction": fraction}
 
     def feedforward(self, index: int) -> Tree:
         return {"name": "mlp", "hidden": self.config["intermediate_size"], "bias": self.config.get("mlp_bias", False)}
 
     def choose_activation(self) -> Any:
         return self.activation(self.keys.get("hidden_act", "hidden_act"), gated=True)
+
+    @property
+    def has_longrope(self) -> bool:
+        return self.longrope and rotary.parameters_of(self)["rope_type"] == "longrope"
 
     @property
     def head_dim(self) -> int:
@@ -175,5 +182,6 @@ class Decoder(Family):
         config = {
             "rope_theta": with_rope.option("positional", "base", 10000.0),
             "rope_scaling": rotary.scaling(with_rope),
+            **(rotary.longrope_config(with_rope) if cls.longrope else {}),
         }
         return config | ({"partial_rotary_factor": rotary.fraction(with_rope)} if cls.partial_rope else {})

@@ -10,6 +10,7 @@ class Llama(Decoder):
     model_type = "llama"
     forms = forms_of("Llama")
     fixed = {"rope_interleaved": False}
+    longrope = True
 
 
 class Mistral(Llama):

@@ -13,7 +13,7 @@ class Phi3(Decoder):
     model_type = "phi3"
     forms = forms_of("Phi3")
     windows = "all"
-    partial_rope = True
+    partial_rope = longrope = True
     names = {
         **Decoder.names,
         **in_layers(dict.fromkeys(QKV, "self_attn.qkv_proj") | dict.fromkeys(GATE_UP, "mlp.gate_up_proj")),
@@ -32,4 +32,4 @@ class Phi3(Decoder):
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
         trained_at = {"original_max_position_embeddings": facts.spec.max_length}
-        return super().describe(facts) | trained_at | {"resid_pdrop": facts.layer.dropout}
+        return trained_at | super().describe(facts) | {"resid_pdrop": facts.layer.dropout}

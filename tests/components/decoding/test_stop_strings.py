@@ -62,6 +62,7 @@ def test_the_same_tokens_complete_a_string_as_in_transformers(make):
 def published(tmp_path_factory):
     """A model that writes only a, b, c and d, with stop strings and no EOS in its generation_config.json."""
     folder = tmp_path_factory.mktemp("published")
+    torch.manual_seed(0)
     theirs, tokenizer = tiny("LlamaForCausalLM", folder, vocab_size=260), byte_tokenizer(folder)
     letters = tokenizer.encode("abcd")
     with torch.no_grad():
@@ -69,7 +70,10 @@ def published(tmp_path_factory):
         theirs.model.norm.weight[0] = 1
         theirs.lm_head.weight[:, 0] = -20
         theirs.lm_head.weight[letters, 0] = 0
-    theirs.generation_config.update(stop_strings=["ab", "dca", "cb", "dddb"], eos_token_id=None, max_new_tokens=24)
+    theirs.generation_config.update(
+        stop_strings=["ab", "dca", "cb", "dda", "ddb"], eos_token_id=None, max_new_tokens=24
+    )
+    theirs.generation_config.no_repeat_ngram_size = 4  # or it would repeat one letter
     theirs.save_pretrained(folder)
     return folder, theirs, tokenizer
 
@@ -103,7 +107,7 @@ def test_generate_and_chat_stop_also_after_saving_and_exporting(published, cli):
     folder, _, tokenizer = published
     plugformer.save(plugformer.load(folder), "saved")
     cli("export", "pretrained=saved", "out=exported")
-    assert transformers.GenerationConfig.from_pretrained("exported").stop_strings == ["ab", "dca", "cb", "dddb"]
+    assert transformers.GenerationConfig.from_pretrained("exported").stop_strings == ["ab", "dca", "cb", "dda", "ddb"]
     text = tokenizer.decode(their_tokens(published, tokenizer.encode("Hi")))
     assert len(text) < 24
     assert cli("generate", "pretrained=exported", "--prompt", "Hi").out == f"Hi{text}\n"
