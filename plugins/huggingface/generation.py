@@ -13,7 +13,7 @@ from plugformer.components.decoding.processors import (
     UnsupportedSettings,
 )
 from plugformer.components.decoding.stepwise import Sample
-from plugformer.plugins.huggingface.family import Family, Tree
+from plugformer.plugins.huggingface.family import Tree
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Index, Option, options_of
 
@@ -31,27 +31,29 @@ DEFAULT_TOP_K = 50
 OPTIONS: dict[str, tuple[str, type, str]] = {
     **{key: ("sample", Sample, key) for key in ("temperature", "top_k", "top_p", "min_p")},
     **{key: ("beam", Beam, key) for key in ("length_penalty", "early_stopping")},
-    "num_beams": ("beam", Beam, "beams"),
+    "num_beams": ("every", Beam, "beams"),
     "repetition_penalty": ("every", RepetitionPenalty, "penalty"),
     "no_repeat_ngram_size": ("every", NoRepeatNgram, "size"),
     **dict.fromkeys(("min_new_tokens", "min_length"), ("every", MinLength, "tokens")),
 }
-"""Settings that are an option of a part, with the strategy that uses them."""
+"""Settings that are an option of a part, with the strategy that uses them. `num_beams` also chooses a strategy."""
 KEY_TYPES: Tree = {"stop_strings": str | tuple[str, ...], "max_new_tokens": Index}
 """Settings that are model keys here too."""
 OFF_AT_ZERO = ("top_k", "no_repeat_ngram_size")
 
 
-def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) -> Tree:
+def settings(stored: Tree, vocab_size: int, reads_source: bool) -> Tree:
     """Our generation keys for the contents of generation_config.json.
 
     A setting that we lack, or whose value we cannot take, goes to the processor `unsupported_settings`.
     """
     given = {key: value for key, value in stored.items() if value is not None}
     stored = {key: value for key, value in given.items() if _is_valid(key, value)}
-    unsupported = _lacking(stored)
+    decoding, unsupported = _decoding(stored), _lacking(stored)
     for key in [key for key in given if key not in stored]:
-        unsupported[OPTIONS[key][0] if key in OPTIONS else "every"][key] = given[key]
+        strategy = OPTIONS[key][0] if key in OPTIONS else "every"
+        if strategy in ("every", decoding["name"]):  # another decoder would start from its own defaults
+            unsupported[strategy][key] = given[key]
 
     def ids(*keys: str) -> list[int]:
         """The ids under the first key that has any in range. transformers' defaults may exceed a small vocabulary."""
@@ -87,7 +89,7 @@ def settings(stored: Tree, family: Family, vocab_size: int, reads_source: bool) 
         "eos": eos[0] if len(eos) == 1 else eos or None,
         "stop_strings": stored.get("stop_strings") or [],
         "max_new_tokens": stored.get("max_new_tokens", most),
-        "decoding": _decoding(stored),
+        "decoding": decoding,
         "processors": processors,
     }
 

@@ -133,7 +133,7 @@ def interpret(documents: Documents, source: str, stored: weights.Stored | Tree) 
         if "tied" in base["head"] and kind.topology != "encoder_only":
             ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
             settings = documents("generation_config.json") or raw | ids
-            base |= generation.settings(settings, family, base["vocab_size"], kind.topology == "encoder_decoder")
+            base |= generation.settings(settings, base["vocab_size"], kind.topology == "encoder_decoder")
     except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise CheckpointError(
             f"{source}: a setting in its JSON files is missing or invalid: {brief(repr(error))}. Correct it, or copy "

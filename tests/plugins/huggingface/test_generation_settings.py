@@ -42,6 +42,7 @@ def exported_settings(model, folder):
         ({"min_p": 0.15, "do_sample": True}, ""),
         ({"typical_p": 1.0, "num_beam_groups": 1, "diversity_penalty": 0.5, "bad_words_ids": []}, ""),
         ({"penalty_alpha": 0.6, "top_k": 1}, ""),
+        ({"temperature": 0, "do_sample": False}, ""),
         ({"typical_p": 0.9, "do_sample": True}, "sample"),
         ({"epsilon_cutoff": 3e-4, "eta_cutoff": 3e-4, "top_h": 0.4}, "sample"),
         ({"num_beams": 3, "do_sample": True}, "sample"),
