@@ -10,6 +10,7 @@ from torch import Tensor
 from plugformer.components.seeds import derive
 from plugformer.data.epochs import shuffled_indices
 from plugformer.data.readers.conversations import MESSAGES
+from plugformer.data.readers.messages import as_turns
 from plugformer.identity.hashing import digest, tokens_digest
 from plugformer.registry.contracts.data import Data, Example, ExampleData
 from plugformer.registry.contracts.parts import IGNORED, perplexity
@@ -19,7 +20,8 @@ from plugformer.registry.errors import InputError
 from plugformer.tasks.checks import check_decoder, check_token_model
 from plugformer.tasks.examples import RaggedRows, TextExampleTask
 from plugformer.tasks.loss import for_head, token_loss
-from plugformer.tasks.loss_mask import LabelledRow, LossMasker
+from plugformer.tasks.replies.loss_mask import LabelledRow, LossMasker
+from plugformer.tasks.replies.reasoning import inline
 
 PLAIN_WORDS = "system:\nuser:\nassistant:\n"
 """What the plain template adds, which a vocabulary that is learnt here must hold."""
@@ -53,7 +55,7 @@ class Chat(TextExampleTask):
         whole_targets: bool = True,
     ) -> None:
         self.reads_in_epochs = not replacement
-        examples = self.read(data, *MESSAGES)
+        examples = [_in_one_shape(example) for example in self.read(data, *MESSAGES)]
         self.fit(tokenizer, length, [_texts(example) for example in examples])
         had_plain_turns = tokenizer.plain_turns
         if not tokenizer.has_chat_template():
@@ -81,8 +83,9 @@ class Chat(TextExampleTask):
         scored = [[label for label in row.labels if label != IGNORED] for row in held_out]
         self.refuse_unreadable(scored)
         self.scored_hash = digest(scored)
-        self.document_closing = tokenizer.reserve("eos") if all(joined) else masker.ending.closing[-1]
+        self.document_closing = tokenizer.reserve("eos") if all(joined) else masker.finder.ending.closing[-1]
         self.note_unknown([row.ids for row in rows], "conversations")
+        self.notes += masker.notes()
         if all(joined):
             tokenizer.plain_turns = had_plain_turns
             self.notes.append("Each completion follows straight on from its prompt, with no template.")
@@ -96,7 +99,7 @@ class Chat(TextExampleTask):
         for source in sources:
             if isinstance(source, ExampleData) and tokenizer.learns_vocabulary:
                 for texts, examples in zip((training, held_out), source.examples(MESSAGES), strict=True):
-                    texts += (text for example in examples for text in _texts(example))
+                    texts += (text for example in examples for text in _texts(_in_one_shape(example)))
         tokenizer.fit(training, held_out)
         return []
 
@@ -180,9 +183,17 @@ def _windows(row: LabelledRow, width: int, opening: list[int]) -> Iterator[Label
             yield LabelledRow(ids, [IGNORED] * (width - (done - first)) + row.labels[first:done])
 
 
+def _in_one_shape(example: Example) -> Example:
+    """The bundled readers have seen to that, and a plugin's source may not have."""
+    try:
+        return Example((as_turns(example.values[0]),), example.where)
+    except InputError as error:
+        raise InputError(f"{example.where}: {error}") from None
+
+
 def _texts(example: Example) -> Iterable[str]:
     """What a tokenizer learns from."""
-    return [PLAIN_WORDS, *(f"{message['role']}:\n{message['content']}" for message in example.values[0])]
+    return [PLAIN_WORDS, *(f"{turn['role']}:\n{turn['content']}" for turn in map(inline, example.values[0]))]
 
 
 def _rows(masker: LossMasker, example: Example) -> list[LabelledRow]:
@@ -191,4 +202,7 @@ def _rows(masker: LossMasker, example: Example) -> list[LabelledRow]:
             return rows
     except InputError as error:
         raise InputError(f"{example.where}: {error}") from None
-    raise InputError(f"{example.where} has no reply to learn: no message of the role assistant follows another.")
+    raise InputError(
+        f"{example.where} has no reply to learn: no message of the role assistant follows another, or each is marked "
+        "as not to be learnt. Remove the row."
+    )

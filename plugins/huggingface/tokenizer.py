@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from plugformer.components.architectures import Model
+from plugformer.plugins.huggingface.chat_template import ChatTemplate
 from plugformer.plugins.huggingface.hub import TOKENIZER_FILES, TOKENIZER_SETTINGS, Repository, library
 from plugformer.registry.contracts.tokenizer import Encoding, Message, Offsets, Special, Tokenizer, with_opening
 from plugformer.registry.errors import CheckpointError, InputError, brief
@@ -39,7 +40,7 @@ class HubTokenizer(Tokenizer):
         self.settings: dict[str, Any] = {}
         """Arguments for transformers' tokenizer class: special tokens, chat template and length."""
         self._size = 0
-        self._renderer: Any = None
+        self._template: ChatTemplate | None = None
 
     @classmethod
     def of(cls, repository: Repository) -> "HubTokenizer | None":
@@ -110,13 +111,10 @@ class HubTokenizer(Tokenizer):
 
     def rendered(self, messages: Sequence[Message], asks: bool = True) -> list[int]:
         """The chat template's tokens, without the trained opening. `asks` adds the generation prompt."""
-        if self._renderer is None:
-            self._renderer = library().PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
-        try:
-            text = self._renderer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=asks)
-        except library("jinja2").TemplateError as error:
-            raise InputError(f"The model's chat template refuses this conversation: {error}") from None
-        return self.encode(text)
+        if self._template is None:
+            renderer = library().PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
+            self._template = ChatTemplate(renderer)
+        return self.encode(self._template.text(messages, asks))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.backend.decode(list(tokens), skip_special_tokens=False))
@@ -152,7 +150,7 @@ class HubTokenizer(Tokenizer):
         backend.no_padding()
         self.backend = backend
         self._size = int(backend.get_vocab_size())
-        self._renderer = None
+        self._template = None
         unknown = self.settings.get("unk_token")  # GPT-2 never gives an unknown token, and names its EOS as one
         self.unknown_id = (
             backend.token_to_id(unknown) if unknown not in (None, self.settings.get("eos_token")) else None

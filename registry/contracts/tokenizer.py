@@ -10,7 +10,17 @@ from plugformer.registry.errors import InputError, PluginError
 Special = Literal["start", "separator", "eos", "mask"]
 Offsets = list[tuple[int, int]]
 Message = dict[str, Any]
-"""A turn of a conversation: its `role` and its `content`, and whatever else a template may read."""
+"""A turn of a conversation: its `role` and its `content`, which is text, and whatever else a template may read.
+
+A reply may have `reasoning_content`, `tool_calls` whose arguments are dicts, and a `weight` of 0 if it is not learnt.
+The first turn holds the conversation's `tools` and `chat_template_kwargs`, if there are any.
+"""
+REASONING_NAMES = ("reasoning_content", "reasoning", "thinking", "tool_plan")
+"""The keys under which data sets and templates have a reply's reasoning."""
+THINK, THINK_END = "<think>", "</think>"
+"""The tags around reasoning that is written inline, in a reply's content."""
+SAMPLE_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+"""For trying what a template does with a call. Mistral's insist on an id of nine characters."""
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 """What the first bytes of a character decode to, until the rest arrive."""

@@ -1,7 +1,7 @@
 """Parquet and Arrow files, read a few rows at a time through pyarrow."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +17,7 @@ from plugformer.data.readers.files import (
     read_text,
     reader_for,
 )
+from plugformer.data.readers.padding import Struct
 from plugformer.data.readers.records import Records
 from plugformer.data.readers.splits import Side
 from plugformer.registry.contracts.data import Example
@@ -85,12 +86,43 @@ def _rows(file: Path, wanted: Sequence[str] | None, common: dict[str, str]) -> I
     try:
         for batch in _batches(arrow, file, wanted):
             batch = batch.select(_columns(batch.schema.names, wanted, file))
+            decoders = {field.name: its for field in batch.schema if (its := _decoder(arrow, field.type))}
             for first in range(0, batch.num_rows, ROWS):
                 for record in batch.slice(first, ROWS).to_pylist():
                     number += 1
-                    yield f"{file}, row {number}", record | common
+                    decoded = {name: decode(record[name]) for name, decode in decoders.items()}
+                    yield f"{file}, row {number}", record | decoded | common
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{file}, row {number} has a value of Arrow's JSON type that is not JSON: {error}") from None
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{file} is damaged or cut short: {str(error).strip()}") from None
+
+
+def _decoder(arrow: Any, kind: Any) -> Callable[[Any], Any] | None:
+    """What turns pyarrow's Python value of this type into what JSON would give. None if they are the same.
+
+    The datasets library stores turns with different keys, and columns of mixed types, as Arrow's JSON type.
+    """
+    decode: Callable[[Any], Any]
+    if isinstance(kind, arrow.JsonType):
+        decode = json.loads
+    elif arrow.types.is_struct(kind):
+        fields = {field.name: its for field in kind if (its := _decoder(arrow, field.type))}
+
+        def decode(value: Any) -> Any:
+            return Struct(value, **{name: its(value[name]) for name, its in fields.items()})
+    elif arrow.types.is_map(kind):
+        of_item = _decoder(arrow, kind.item_type)
+
+        def decode(pairs: Any) -> Any:
+            return {str(key): of_item(item) if of_item else item for key, item in pairs}
+    elif hasattr(kind, "value_field") and (of_each := _decoder(arrow, kind.value_type)):  # any kind of list
+
+        def decode(items: Any) -> Any:
+            return [of_each(item) for item in items]
+    else:
+        return None
+    return lambda value: None if value is None else decode(value)
 
 
 def _batches(arrow: Any, file: Path, wanted: Sequence[str] | None) -> Iterator[Any]:

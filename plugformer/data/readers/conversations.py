@@ -2,9 +2,13 @@
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from plugformer.data.readers.messages import as_text, as_turns
+from plugformer.data.readers.padding import unpadded
+from plugformer.data.readers.tool_calls import as_tools, from_json
 from plugformer.registry.contracts.tokenizer import Message
 from plugformer.registry.errors import InputError
 
@@ -17,10 +21,15 @@ NAMES = {
     "input": ("input", "context"),
     "reply": ("completion", "output", "response", "answer"),
     "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "reasoning": ("reasoning_content", "reasoning", "thinking"),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
 }
-ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
-"""Other names for roles, as ShareGPT has them."""
-KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+TEMPLATE_INPUTS = ("tools", "chat_template_kwargs")
+SWITCHES = ("on", "off", "true", "false")
+"""In a column named `reasoning`, these only say whether the reply has any."""
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 FORMS = "messages; prompt and completion; or instruction, input and output"
 CONTINUES = "continues"
 """Marks a completion, which follows straight on from its prompt where there is no template."""
@@ -38,53 +47,114 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
     if isinstance(row, list):
         turns = all(isinstance(item, dict) for item in row)
         row = {"messages": row} if turns else dict(zip(named_by_position(len(row)), row, strict=True))
-    keys = {str(key).strip().casefold(): key for key in row}
-    used = {}  # the row's key for each field
-    for field, names in NAMES.items():
-        if candidates := [keys[name] for name in names if name in keys]:
-            used[field] = next((key for key in candidates if row[key] is not None), candidates[0])
-    values = {field: row[key] for field, key in used.items()}
+    used = _keys_of_fields(row)
     # Where a row has both, the prompt only repeats the instruction in some model's template, so it is not read.
     question = "instruction" if "instruction" in used else "prompt"
     asking = [field for field in (question, "input") if field in used]
-    if "messages" in used and (values["messages"] is not None or "reply" not in used):
-        fields, messages = ["messages"], _turns(values["messages"], where)
+    if "messages" in used and (row[used["messages"]] is not None or "reply" not in used):
+        fields = ["messages"]
     elif "reply" in used and asking:
-        fields = [*asking, "reply"]
-        messages = _prompt_and_reply(
-            [values[field] for field in asking], values["reply"], "instruction" not in used, where
-        )
+        reasoning = row.get(used.get("reasoning"))
+        has_reasoning = isinstance(reasoning, str) and reasoning.casefold() not in SWITCHES
+        fields = ["history", *asking, *(["reasoning"] if has_reasoning else []), "reply"]
     else:
         raise InputError(
             f"{where} has {', '.join(map(repr, row))}, and a conversation is made of: {FORMS}. If they have other "
             "names here, give those in data.columns=[...]."
         )
-    if messages and messages[0]["role"] != "system" and (system := _text(values.get("system"), where)).strip():
-        messages.insert(0, {"role": "system", "content": system})
-    read = [used[field] for field in ("system", *fields) if field in used]
-    unread = [str(key) for key in row if key and key not in read]
-    summary = f"conversations from {', '.join(read)}."
-    if unread:
+    read = {field: used[field] for field in ("system", *fields, *TEMPLATE_INPUTS) if field in used}
+    try:
+        values = {field: row[key] for field, key in read.items()}
+        messages = _conversation(unpadded(values, _was_padded(values)))
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{where} is nested too deeply.") from None
+    summary = f"conversations from {', '.join(read.values())}."
+    if unread := [str(key) for key in row if key and key not in read.values()]:
         summary += f" Not read: {', '.join(unread[:8])}."
-    empty = any(not message["content"].strip() and "tool_calls" not in message for message in messages[-2:])
-    if empty or not messages:
-        return None, summary
-    return messages, summary
+    return None if not messages or any(map(_is_empty, messages[-2:])) else messages, summary
 
 
-def _prompt_and_reply(prompts: list[Any], reply: Any, continues: bool, where: str) -> list[Message]:
+def template_inputs(row: Any) -> dict[str, Any]:
+    """A row's tools and the like, which go with its conversation whichever columns hold that."""
+    used = _keys_of_fields(row) if isinstance(row, dict) else {}
+    return {field: row[used[field]] for field in TEMPLATE_INPUTS if field in used}
+
+
+def _keys_of_fields(row: dict[str, Any]) -> dict[str, str]:
+    keys = {str(key).strip().casefold(): key for key in row}
+    used = {}
+    for field, names in NAMES.items():
+        if candidates := [keys[name] for name in names if name in keys]:
+            used[field] = next((key for key in candidates if row[key] is not None), candidates[0])
+    return used
+
+
+def _was_padded(values: dict[str, Any]) -> bool:
+    """Whether a row of JSON was exported from Arrow's structs, which give even a user's turn `"tool_calls": null`."""
+    firsts = [value[0] for value in values.values() if isinstance(value, list) and value]
+    return any(type(turn) is dict and turn.get("tool_calls", ()) is None for turn in firsts)
+
+
+def _is_empty(message: Message) -> bool:
+    has_calls = message.get("tool_calls") or message.get("function_calls")
+    return not (message["content"].strip() or has_calls or message["role"] == "tool")
+
+
+def _conversation(values: dict[str, Any]) -> list[Message]:
+    messages = _prompt_and_reply(values) if "reply" in values else _turns(values.get("messages"))
+    if not messages:
+        return []
+    if messages[0]["role"] != "system" and (system := as_text(values.get("system"))).strip():
+        messages.insert(0, {"role": "system", "content": system})
+    in_turns = [tool for message in messages for tool in message.pop("tools", ())]
+    with _advising_on_column("tools"):
+        if tools := as_tools(values.get("tools")) or in_turns:
+            messages[0]["tools"] = tools
+    if settings := from_json(values.get("chat_template_kwargs"), "chat_template_kwargs"):
+        if not isinstance(settings, dict):
+            raise InputError('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
+        messages[0]["chat_template_kwargs"] = settings
+    return messages
+
+
+def _prompt_and_reply(values: dict[str, Any]) -> list[Message]:
     """A prompt and its reply as messages. Either may be a list of messages; the prompt's are not trained on."""
-    prompts, reply = [_parse_if_messages(prompts[0]), *prompts[1:]], _parse_if_messages(reply)
-    if isinstance(prompts[0], list):
-        asked = [{**turn, "weight": 0} for turn in _turns(prompts[0], where)]
+    prompts = [values[field] for field in ("instruction", "prompt", "input") if field in values]
+    prompt, reply = _parse_if_messages(prompts[0] if prompts else None), _parse_if_messages(values["reply"])
+    with _advising_on_column("history"):
+        earlier = _history(values.get("history"))
+    continues = not earlier and "instruction" not in values
+    if isinstance(prompt, list):
+        asked = [turn | {"weight": 0} for turn in _turns(prompt)]
+        continues = False
     else:
-        given = [_text(prompt, where) for prompt in prompts]
-        texts = list(filter(str.strip, given)) if given[0].strip() else []  # an input asks nothing by itself
+        given = [as_text(each) for each in prompts]
+        texts = list(filter(str.strip, given)) if as_text(prompt).strip() else []  # an input asks nothing by itself
         asked, continues = [{"role": "user", "content": "\n\n".join(texts)}], continues and len(texts) == 1
     if isinstance(reply, list):
-        return [*asked, *_turns(reply, where)]
-    marks = {CONTINUES: True} if continues and not isinstance(prompts[0], list) else {}
-    return [*asked, {"role": "assistant", "content": _text(reply, where), **marks}]
+        return [*earlier, *asked, *_turns(reply)]
+    turn = {"role": "assistant", "content": as_text(reply), "reasoning_content": values.get("reasoning")}
+    return [*earlier, *asked, *as_turns([turn | ({CONTINUES: True} if continues else {})])]
+
+
+@contextmanager
+def _advising_on_column(field: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        advice = f"If the column {' or '.join(NAMES[field])} holds something else, rename it."
+        raise InputError(f"{str(error).rstrip('.')}. {advice}") from None
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier exchanges, as pairs of a prompt and its reply."""
+    pairs = from_json(value, "the history") or []
+    if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        roles = ("user", "assistant")
+        pairs = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    return _turns(pairs)
 
 
 def _parse_if_messages(value: Any) -> Any:
@@ -96,32 +166,11 @@ def _parse_if_messages(value: Any) -> Any:
     return value
 
 
-def _turns(value: Any, where: str) -> list[Any]:
-    if isinstance(value, str) and value.strip():  # a cell of a table
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise InputError(f"{where}: the messages are text that is not JSON: {value[:60]}") from None
-    if not isinstance(value := value or [], list) or not all(isinstance(turn, dict) for turn in value):
-        raise InputError(f"{where}: expected a list of messages, each with a role and content, not {str(value)[:60]}.")
-    return [_turn(turn, where) for turn in value]
-
-
-def _turn(turn: dict[str, Any], where: str) -> dict[str, Any]:
-    """Other keys, such as `tool_calls`, are kept for the template. Parquet fills in missing ones with nulls."""
-    rest = {key.casefold(): value for key, value in turn.items() if value is not None}
-    named = str(rest.pop("role", None) or rest.pop("from", "")).strip().casefold()
-    if (role := ROLES.get(named, named)) not in KNOWN_ROLES:
-        raise InputError(f"{where}: a message has the role {named!r}. Use system, user, assistant or tool.")
-    content = rest.pop("content") if "content" in rest else rest.pop("value", None)
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(_text(part.get("text"), where) for part in content)
-    return {"role": role, "content": _text(content, where), **rest}
-
-
-def _text(value: Any, where: str) -> str:
-    if value is None or value != value:  # pandas writes NaN for what is missing
-        return ""
-    if not isinstance(value, str | int | float):
-        raise InputError(f"{where}: expected text, not {str(value)[:60]}.")
-    return str(value)
+def _turns(value: Any) -> list[Message]:
+    turns = from_json(value, "the conversation") or []  # a cell of a table holds it as text
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise InputError(f"expected a list of messages, each with a role and content, not {str(turns)[:60]}.")
+    messages = as_turns(turns)
+    if unknown := [message["role"] for message in messages if message["role"] not in KNOWN_ROLES]:
+        raise InputError(f"a message has the role {unknown[0]!r}. Use system, user, assistant or tool.")
+    return messages

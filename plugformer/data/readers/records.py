@@ -10,7 +10,7 @@ from typing import Any
 from unicodedata import normalize
 
 from plugformer.data.readers.columns import Column, name_key, value_at
-from plugformer.data.readers.conversations import MESSAGES, as_messages, named_by_position
+from plugformer.data.readers.conversations import MESSAGES, as_messages, named_by_position, template_inputs
 from plugformer.data.readers.copies import example_key
 from plugformer.data.readers.split_names import SPLIT_COLUMN, SPLIT_OF
 from plugformer.data.readers.splits import FileExamples, Passages, Side, split_documents
@@ -74,7 +74,11 @@ class Records(FileExamples, TextData):
             rows = self.whole_rows(side)
         else:
             names = named_by_position(len(self.columns))
-            rows = ((row.where, dict(zip(names, row.values, strict=True))) for row in self.rows(side, names))
+            beside = {where: found for where, row in self.whole_rows(side) if (found := template_inputs(row))}
+            rows = (
+                (row.where, dict(zip(names, row.values, strict=True)) | beside.get(row.where, {}))
+                for row in self.rows(side, names)
+            )
         summaries: dict[str, None] = {}
         for where, row in rows:
             messages, summary = as_messages(row, where)
@@ -103,7 +107,7 @@ def _fault_in(row: Example, fields: tuple[str, ...]) -> str | None:
         if _blank(value):
             name = "prompt or reply" if fields == MESSAGES else field
             return f"the {name} is empty. Fill it in"
-    texts = [turn["content"] for turn in row.values[0]] if fields == MESSAGES else row.values
+    texts = [value for turn in row.values[0] for value in turn.values()] if fields == MESSAGES else row.values
     if any(isinstance(text, str) and "\0" in text for text in texts):
         return "it holds NUL, which is not text. Remove that"
     return None

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import plugformer
-from plugformer.tasks.loss_mask import LossMasker
+from plugformer.tasks.replies.loss_mask import LossMasker
 from support.peers import byte_tokenizer, tiny
 from support.runs import job, json_lines, trained
 
@@ -199,7 +199,7 @@ def test_what_is_cut_is_counted():
         ({"messages": talk("a", " ")}, [], "prompt or reply is empty"),
         ({"instruction": None, "input": "a", "output": "b"}, [], "prompt or reply is empty"),
         ({"messages": talk("a\0", "b")}, [], "holds NUL"),
-        ({"messages": [*talk("a"), {"role": "assistant", "tool_calls": [{}]}]}, [], "would teach an empty reply"),
+        ({"messages": talk("a", "", "b", "c")}, [], "would teach an empty reply"),
         ({"prompt": "", "completion": "a"}, [], "prompt or reply is empty"),
         ({"messages": [{"role": "asistant", "content": "a"}]}, [], "the role 'asistant'"),
         ({"messages": "[{'role': 'user'}]"}, [], "not JSON"),

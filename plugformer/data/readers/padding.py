@@ -1,0 +1,27 @@
+"""Undoing what an Arrow struct does to JSON objects of different shapes, such as the arguments of different tools."""
+
+from typing import Any
+
+
+class Struct(dict[str, Any]):
+    """An object that was stored with all the fields of its column: those that it lacked are null."""
+
+
+def unpadded(value: Any, is_padded: bool = False) -> Any:
+    """`value` without the nulls of its structs. With `is_padded`, every object in it counts as a struct.
+
+    A struct also stores 5 as 5.0 once another row has 2.5 in that field, so its whole numbers become integers.
+    """
+    if isinstance(value, list):
+        return [unpadded(item, is_padded) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not (is_padded or isinstance(value, Struct)):
+        return {key: unpadded(item) for key, item in value.items()}
+    return {key: unpadded(_narrowed(item), is_padded) for key, item in value.items() if item is not None}
+
+
+def _narrowed(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_narrowed(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
