@@ -48,6 +48,7 @@ nav:
   - Pretrained models:
       - pretrained.md
       - fine-tuning.md
+      - chat-data.md
       - zero-shot.md
   - Add your own parts:
       - plugins.md

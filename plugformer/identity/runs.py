@@ -116,6 +116,8 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
         return "the tasks of eval.harness have changed"
     if not changes and scored and stored.get("harness_rules") != now.get("harness_rules"):
         return "its eval.harness was scored by earlier rules; `plugformer eval` scores its model again"
+    if not changes and _has_other_replies(stored, now):
+        return "its conversations are now read or rendered otherwise, so it would learn other tokens"
     code = stored["plugin_code"]
     changes += [f"the code of {n} has changed" for n, new in now["plugin_code"].items() if code.get(n, new) != new]
     changes += [f"{name} has changed" for name in changed_inputs(stored, now)]
@@ -145,6 +147,14 @@ def _parts_turned_on_or_off(before: Tree, after: Tree, free: set[str]) -> list[s
 
 def _is_within(key: str, roots: set[str]) -> bool:
     return key in roots or key.partition(".")[0] in roots
+
+
+def _has_other_replies(stored: Tree, now: Tree) -> bool:
+    """The same files give other targets where a fault in reading or rendering chat data has been mended since."""
+    if stored["run"]["task"]["name"].rpartition(":")[2] != "chat" or not stored.get("metric_identities"):
+        return False
+    before, after = (record["metric_identities"].get("val_loss", ())[1:2] for record in (stored, now))
+    return list(before) != list(after)
 
 
 def _harness_rows(record: Tree) -> list[Any]:

@@ -78,7 +78,7 @@ def test_the_experiment_file_composes(cli):
 
 
 def test_each_form_of_conversation_trains(cli):
-    write("chats.jsonl", blocks("docs/fine-tuning.md", "json")[0] * 5)
+    write("chats.jsonl", blocks("docs/chat-data.md", "json")[0] * 5)
     cli("train", "task=chat", "data=jsonl", "data.path=chats.jsonl", "dim=16", "depth=1", "train.steps=1")
 
 

@@ -100,9 +100,9 @@ class LossMasker:
         """Some templates write it only beside a call, or only with thinking turned on."""
         asked = {"role": "user", "content": "a", "chat_template_kwargs": {"enable_thinking": True, "thinking": True}}
         for reply in ({"content": "a"}, {"content": "", "tool_calls": [SAMPLE_CALL]}):
-            talks = ([asked, {"role": "assistant", "reasoning_content": text, **reply}] for text in "as")
+            replies = ({"role": "assistant", "reasoning_content": text, **reply} for text in "as")
             with suppress(InputError):
-                one, other = map(self.tokenizer.transcript, talks)
+                one, other = (self.tokenizer.transcript([asked, each]) for each in replies)
                 if one != other:
                     return True
         return False

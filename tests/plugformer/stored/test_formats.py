@@ -77,6 +77,14 @@ def test_an_interrupted_run_resumes_to_the_loss_of_an_unbroken_one(expected, nam
     assert read(f"{name}/run.json")["format"] == read(f"{name}/checkpoint/plugformer.json")["format"] == FORMAT
 
 
+def test_a_chat_run_that_learnt_other_replies_from_its_file_is_not_resumed(expected):
+    record = read("chat/run.json")
+    record["metric_identities"]["val_loss"][1] = "other targets"
+    Path("chat/run.json").write_text(json.dumps(record))
+    with pytest.raises(plugformer.PlugformerError, match="now read or rendered otherwise"):
+        repeat(expected["chat"], "out=chat", "resume=true")
+
+
 def test_a_finished_run_is_extended_as_if_it_had_been_longer(expected):
     extended, losses = repeat(expected["finished"], "train.steps=30", "out=finished", "resume=true")
     sampling = f"task.replacement={extended.result['run']['task']['replacement']}"
