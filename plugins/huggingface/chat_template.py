@@ -21,6 +21,13 @@ MISREAD = (f"'{SHOWN}'}}", f'\\"{SHOWN}\\"}}', f'"thinking": "{SHOWN}"', f'"text
 """What it shows if the template printed a Python object, escaped JSON text once more, or dumped a part as JSON."""
 HIDDEN_THINK_END = "\0end of thought\0"
 """Stands for `THINK_END` while a template renders. The readers refuse NUL, so no text holds it."""
+PARTS_FOR_TEXT = (
+    "{%- set converted = namespace(messages=[]) -%}{%- for m in messages -%}"
+    "{%- set turn = dict(m, content=[{'type': 'text', 'text': m.content}]) if m.content is string else m -%}"
+    "{%- set converted.messages = converted.messages + [turn] -%}"
+    "{%- endfor -%}{%- set messages = converted.messages -%}"
+)
+"""What `_content_in_parts` does, for an exported template."""
 
 
 def _as_it_is(message: Message) -> Message:
@@ -130,6 +137,10 @@ class ChatTemplate:
         """`asks` adds the generation prompt."""
         has_tools = any(message.get("tools") for message in messages[:1])
         return self._rendered(messages, asks, partial(self._spelling, has_tools=has_tools))
+
+    def preamble(self) -> str:
+        """What must go before the template so that transformers, given plain text, renders what `text` does."""
+        return PARTS_FOR_TEXT if self._spelling("text", has_tools=False) is _content_in_parts else ""
 
     def _rendered(self, messages: Sequence[Message], asks: bool, spelling_of: Callable[[str], Spelling]) -> str:
         spelt = list(messages)

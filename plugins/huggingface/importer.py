@@ -88,9 +88,8 @@ class HubModel(Pretrained):
             self.tokenizer.trained_length = sentence_transformers.trained_length(repository.document)
         if tower:
             log.warning("%s: its %s tower is left out, and only the language model is loaded.", self.source, tower)
-            if self.tokenizer is not None:
-                settings = self.tokenizer.settings
-                settings["chat_template"] = multimodal.chat_template(repository, settings["chat_template"])
+            if self.tokenizer is not None and not self.tokenizer.has_chat_template():
+                self.tokenizer.settings["chat_template"] = multimodal.processor_template(repository)
         self.origin = {"huggingface": {key: self.family.config.get(key) for key in ("model_type", "pad_token_id")}}
         # The options that the family's other heads have, for when a task swaps the head. Its first form of each wins.
         heads = [self.family.head(form) for form in reversed([*self.family.forms.values()])]

@@ -43,13 +43,6 @@ TEXT_TENSOR = re.compile(
     r"(?:model\.)?(?:language_model|text_model)\.(?:model\.)?(.+)"
     r"|(?:model\.)?((?:embed_tokens|layers|norm|lm_head|score)\..+)"
 )
-PARTS_FOR_TEXT = (
-    "{%- set converted = namespace(messages=[]) -%}{%- for m in messages -%}"
-    "{%- set turn = dict(m, content=[{'type': 'text', 'text': m.content}]) if m.content is string else m -%}"
-    "{%- set converted.messages = converted.messages + [turn] -%}"
-    "{%- endfor -%}{%- set messages = converted.messages -%}"
-)
-"""Goes before a chat template that takes content only as a list of parts."""
 
 
 def is_multimodal(config: Tree) -> bool:
@@ -112,20 +105,7 @@ class TextTensors(Stored):
         return super().__getitem__(name)
 
 
-def chat_template(repository: Repository, template: Any) -> Any:
-    """The tokenizer's `template` or else the processor's, made to take plain text if it would silently drop it."""
-    if not template and isinstance(processor := repository.document("chat_template.json"), dict):
-        template = processor.get("chat_template")
-    if isinstance(template, str) and not _shows_text(template) and _shows_text(PARTS_FOR_TEXT + template):
-        return PARTS_FOR_TEXT + template
-    return template
-
-
-def _shows_text(template: str) -> bool:
-    turns = [{"role": "user", "content": "[the question]"}, {"role": "assistant", "content": "[the answer]"}]
-    render = library("transformers.utils.chat_template_utils").render_jinja_template
-    try:
-        (text,), _ = render([turns], chat_template=template, bos_token="", eos_token="")
-    except Exception:  # a template may raise anything
-        return False
-    return all(turn["content"] in text for turn in turns)
+def processor_template(repository: Repository) -> Any:
+    """The chat template that an older checkpoint keeps with its processor, and not with its tokenizer."""
+    processor = repository.document("chat_template.json")
+    return processor.get("chat_template") if isinstance(processor, dict) else None

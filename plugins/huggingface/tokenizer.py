@@ -111,10 +111,14 @@ class HubTokenizer(Tokenizer):
 
     def rendered(self, messages: Sequence[Message], asks: bool = True) -> list[int]:
         """The chat template's tokens, without the trained opening. `asks` adds the generation prompt."""
+        return self.encode(self.template.text(messages, asks))
+
+    @property
+    def template(self) -> ChatTemplate:
         if self._template is None:
             renderer = library().PreTrainedTokenizerFast(tokenizer_object=self.backend, **self.settings)
             self._template = ChatTemplate(renderer)
-        return self.encode(self._template.text(messages, asks))
+        return self._template
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.backend.decode(list(tokens), skip_special_tokens=False))
@@ -193,13 +197,13 @@ def _frame_prompts(tokenizer: Tokenizer, backend: Any) -> dict[str, Any]:
     opens = f"{{{{- {json.dumps(''.join(names))} }}}}"
     if tokenizer.plain_turns:
         return {"chat_template": opens + PLAIN_TURNS}
-    if not (isinstance(tokenizer, HubTokenizer) and tokenizer.trained_opening):
+    if not isinstance(tokenizer, HubTokenizer) or not isinstance(
+        template := tokenizer.settings.get("chat_template"), str
+    ):
         return {}
-    template = tokenizer.settings.get("chat_template")
     turn = [{"role": "user", "content": "a"}]
-    if not isinstance(template, str) or tokenizer.chat(turn) == tokenizer.rendered(turn):
-        return {}
-    return {"chat_template": opens + template}
+    lacks_opening = tokenizer.trained_opening and tokenizer.chat(turn) != tokenizer.rendered(turn)
+    return {"chat_template": (opens if lacks_opening else "") + tokenizer.template.preamble() + template}
 
 
 def _add_reserved(tokenizer: Tokenizer, model: Model, backend: Any) -> dict[str, Any]:
