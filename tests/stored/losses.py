@@ -56,6 +56,8 @@ COMMANDS = [
     f"{COPY} pattern=local pattern.window=3 modifiers.output_gate=true modifiers.sinks=true attention.qk_norm=true",
     f"{COPY} pattern=dilated modifiers.soft_cap=true modifiers.qk_norm_across_heads=true backend=reference",
     f"{COPY} feedforward=moe feedforward.experts=4 optimizer=muon dropout=0.1",
+    f"{COPY} positional=longrope positional.short_factors=[1,1,2,2] positional.long_factors=[1,2,4,8] "
+    "positional.original_length=4 positional.extended_length=64",
     # Training
     f"{COPY} parametrization=mup parametrization.base_dim=8 schedule=cosine train.accumulate=2",
     f"{COPY} parametrization=completep parametrization.base_dim=8 parametrization.base_depth=1 schedule=inverse_sqrt",

@@ -58,7 +58,7 @@ def reading_length(run: RunSpec, model: Model, start: Lineage) -> int:
     limit = model.stacks[-1].limit
     if (asked := run.eval.harness_length) is not None:
         if limit is not None and asked > limit:
-            raise ConfigError(f"eval.harness_length={asked} is beyond the model's {limit} learned positions.")
+            raise ConfigError(f"eval.harness_length={asked}: {model.stacks[-1].too_long(asked)}")
         return asked
     trained = max(start.longest_trained, run.train.length if run.train.steps else 0)
     length: int = model.spec.max_length if start.origin is not None or not trained else trained
