@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import TypicalLogitsWarper
 
 import plugformer
 from plugformer.analysis.costs import costs
@@ -58,8 +57,10 @@ def test_its_experts_keep_their_name_their_weights_and_their_results():
     assert_close(out.aux_loss, 0.01131482)
 
 
-def test_typical_sampling_draws_from_the_tokens_that_transformers_keeps():
+def test_min_p_draws_only_from_tokens_near_the_likeliest():
     model = small()
-    kept = TypicalLogitsWarper(mass=0.5)(None, model(torch.tensor([[3]])).logits[:, 0])[0].isfinite()
-    results = model.generate([[3]] * 500, 1, decoding=plugformer.component("decoding", "typical", mass=0.5), seed=0)
-    assert {r.tokens[0] for r in results} == set(kept.nonzero().flatten().tolist())
+    probabilities = model(torch.tensor([[3]])).logits[0, 0].softmax(0)
+    results = model.generate([[3]] * 500, 1, decoding=plugformer.component("decoding", "min_p", p=0.2), seed=0)
+    assert {r.tokens[0] for r in results} == set(
+        (probabilities >= 0.2 * probabilities.max()).nonzero().flatten().tolist()
+    )

@@ -119,7 +119,7 @@ def test_the_example_and_a_generated_package_work_through_the_command_line(envir
     for name, prompt in (("decoder_only", "'The import'"), ("encoder_decoder", "'5 6 7 8 9'")):
         used += [
             f"generate pretrained={name} decoding={d} max_new_tokens=9 --prompt {prompt} {backends}"
-            for d in ("beam", "typical")
+            for d in ("beam", "min_p")
         ]
     results = [json.loads(line) for line in environment.commands(*used).splitlines()]
     assert len(results) == 3 * len(used)

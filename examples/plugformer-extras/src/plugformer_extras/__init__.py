@@ -8,7 +8,7 @@ from plugformer_extras.dyt import DynamicTanh
 from plugformer_extras.experts import MixtureOfExperts
 from plugformer_extras.linear_attention import LinearAttention
 from plugformer_extras.log_distance import LogDistance
-from plugformer_extras.typical import Typical
+from plugformer_extras.min_p import MinP
 
 PLUGFORMER_CONTRACT = 1
 
@@ -20,5 +20,5 @@ def plugformer_register(registry: plugformer.Registrar) -> None:
     registry.add("attention", "linear", LinearAttention)
     registry.add("pattern", "block_local", BlockLocal)
     registry.add("feedforward", "moe", MixtureOfExperts)
-    registry.add("decoding", "typical", Typical)
+    registry.add("decoding", "min_p", MinP)
     registry.add_configs(Path(__file__).parent / "conf")
