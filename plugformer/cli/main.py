@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from io import TextIOWrapper
 from typing import Any
@@ -74,8 +75,7 @@ def _run(command: str, arguments: list[str]) -> int:
 
         module = import_module(f"plugformer.cli.{command.replace('-', '_')}")
     finally:
-        if not gc.get_freeze_count():
-            gc.freeze()
+        _freeze_imports()
         gc.enable()
     shared = argparse.ArgumentParser(f"plugformer {command}", add_help=False, allow_abbrev=False)
     shared.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="load a plugin")
@@ -99,6 +99,12 @@ def _run(command: str, arguments: list[str]) -> int:
         return introspection.run(parser, args)
     status: int = module.run(args)
     return status
+
+
+@cache
+def _freeze_imports() -> None:
+    """Once in a process, since a frozen object is never collected. `gc.get_freeze_count` would walk them all."""
+    gc.freeze()
 
 
 def _with_prompts_joined(arguments: list[str]) -> list[str]:
