@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 
 import pytest
@@ -11,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and so d
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+gc.set_threshold(50_000)  # at Python's 700, the collector keeps rescanning the imports of PyTorch and transformers
 
 
 def pytest_addoption(parser):
@@ -115,6 +117,12 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.setenv("PLUGFORMER_CACHE", str(tmp_path / "cache"))
     (tmp_path / "text.txt").write_text(TEXT)
     return tmp_path
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Reports leave out their plots, which take longer than the runs of a tiny sweep."""
+    monkeypatch.setattr("plugformer.sweeps.reporting.formats.page.MOST_PLOTTED_GROUPS", 0)
 
 
 @pytest.fixture(params=["in process", pytest.param("pool", marks=pytest.mark.slow)])

@@ -19,7 +19,6 @@ from plugformer.data.corpora import text_corpus
 from plugformer.identity import runs
 from plugformer.registry.contents import source_digest
 from plugformer.registry.discovery import discover
-from plugformer.sweeps.reporting.formats import page
 from plugformer.training.folder import record
 from support.runs import job, result, trained, write
 from support.sweeps import TINY, results
@@ -48,11 +47,10 @@ GAIN = "float(numpy.loadtxt({}))"
 
 
 @pytest.fixture(autouse=True)
-def own_modules(workplace, registry, monkeypatch):
+def own_modules(workplace, registry, no_plots, monkeypatch):
     """Python writes .pyc files, as it does for users. The modules and paths that a test adds are gone afterwards."""
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(page, "MOST_PLOTTED_GROUPS", 0)
     yield
     for name in ("helper", "mine", "parts"):
         sys.modules.pop(name, None)

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 import plugformer
-from plugformer.sweeps.reporting.formats import page
 from support.runs import result, write
 
 SAMPLE = Path(__file__).parents[2] / "stored/format-1-plugin"
@@ -20,11 +19,10 @@ KEPT_RULES = "An earlier release began this sweep"
 
 
 @pytest.fixture(autouse=True)
-def sample(tmp_path, monkeypatch, registry):
+def sample(tmp_path, monkeypatch, registry, no_plots):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(page, "MOST_PLOTTED_GROUPS", 0)
     yield
     sys.modules.pop("gains", None)
 

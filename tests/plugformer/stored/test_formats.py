@@ -94,7 +94,7 @@ def test_a_finished_run_is_extended_as_if_it_had_been_longer(expected):
 
 
 @pytest.mark.parametrize("name", ["multirun", "sweep", "ladder"])
-def test_a_sweep_keeps_its_finished_runs_and_completes_the_others(expected, name):
+def test_a_sweep_keeps_its_finished_runs_and_completes_the_others(expected, name, no_plots):
     before, folders = finished_results(name), set(Path(name).glob("runs/*"))
     outcome, losses = repeat(expected[name], f"out={name}", "resume=true")
     assert losses == pytest.approx(expected[name]["losses"], rel=1e-4)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from plugformer.registry.discovery import installed, load_file
-from plugformer.sweeps.reporting.formats import page
 from support.sweeps import PLUGIN, TEXT, TINY, report
 
 
@@ -14,11 +13,10 @@ def as_a_new_process():
 
 
 @pytest.fixture
-def command(cli, monkeypatch):
+def command(cli, no_plots):
     """The command line in a folder with text.txt and gain.py, drawing no plots and keeping its plugins to itself."""
     Path("text.txt").write_text(TEXT)
     Path("gain.py").write_text(PLUGIN)
-    monkeypatch.setattr(page, "MOST_PLOTTED_GROUPS", 0)
     threads = torch.get_num_threads()
 
     def run(*arguments, status=0):
