@@ -9,8 +9,10 @@ import torch
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.registry import model_registry
 
-from plugformer.blueprint import Blueprint
+from plugformer.blueprint import Blueprint, plan_model
+from plugformer.checkpoints.opening import open_pretrained
 from plugformer.components.architectures import Model
+from plugformer.composition.config import Config
 from plugformer.composition.overrides import quoted
 from plugformer.composition.workspace import Workspace
 from plugformer.identity.code import RESULTS_VERSION
@@ -58,7 +60,7 @@ class HarnessModel(Adapter):
                 config = config.for_model("the harness", "precision", "threads").using(pretrained=str(pretrained))
                 # The harness's command asks for cuda:0 by default, also where there is none.
                 place = torch.device((device or "cuda") if torch.cuda.is_available() else "cpu")
-                model = trained_model(config).float()
+                model = trained_model(_with_room(config, max_length)).float()
         keys: dict[str, Any] = {"device": place.type, "train": {"steps": 0}, "eval": {"harness_length": max_length}}
         if dtype != "auto":
             keys["precision"] = dtype
@@ -99,6 +101,17 @@ class HarnessModel(Adapter):
             if self.merged_answers:
                 logging.getLogger("plugformer").warning(f"{self.merged_answers:,} answer(s) {MERGED}")
         return {"max_length": self.max_length, "notes": notes}
+
+
+def _with_room(config: Config, max_length: int | None) -> Config:
+    """`max_length` is the model's too, if its positions have a limit that lifts with no new weights, as LongRoPE's."""
+    if max_length is None:
+        return config
+    checkpoint = open_pretrained(config)
+    if (plan_model(config, checkpoint).outline().stacks[-1].limit or max_length) >= max_length:
+        return config
+    longer = config.using(max_length=max_length)
+    return longer if plan_model(longer, checkpoint).outline().stacks[-1].limit is None else config
 
 
 def main() -> None:

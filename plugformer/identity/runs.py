@@ -96,7 +96,7 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
     if have_other_versions(stored, now):
         return f"it was begun by a release of plugformer with other results ({stored['versions']['plugformer']})"
     if stored.get("data_hash") != now["data_hash"]:
-        return "the data has changed"
+        return f"the data has changed{earlier_reading(stored)}"
     free = {"data", *keys_affecting(Affects.NOTHING, Affects.SPEED, Affects.PROCEDURE)}  # the data's files may move
     if extends:
         free.update(keys_affecting(Affects.LENGTH))
@@ -122,6 +122,11 @@ def why_another_run(stored: Tree, now: Tree, *, extends: bool, scored: bool) -> 
     changes += [f"the code of {n} has changed" for n, new in now["plugin_code"].items() if code.get(n, new) != new]
     changes += [f"{name} has changed" for name in changed_inputs(stored, now)]
     return "; ".join(changes[:3]) or None
+
+
+def earlier_reading(stored: Tree) -> str:
+    """The other cause of another data hash, for a run of a release that may have read the same files otherwise."""
+    return "" if stored.get("results_version") else " (or is now read otherwise: see CHANGELOG.md)"
 
 
 def changed_inputs(one: Tree, other: Tree) -> list[str]:

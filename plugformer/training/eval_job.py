@@ -12,6 +12,7 @@ from plugformer.composition.overrides import key_of, merged
 from plugformer.composition.run import BUDGETS, Eval, hardware_keys
 from plugformer.composition.spec import Tree
 from plugformer.data.readers.files import reader_of, suffix_of
+from plugformer.identity.runs import earlier_reading
 from plugformer.registry.contracts.data import Mixture, TokenData
 from plugformer.registry.errors import ConfigError
 from plugformer.training.job import Job
@@ -99,8 +100,9 @@ def _check_same_data(job: Job, record: Tree) -> None:
     same_batches = (as_stored(run.task.to_data()), run.train.length) == (before["task"], before["train"]["length"])
     if run.data is not None and same_batches and job.data_hash != record["data_hash"]:
         raise ConfigError(
-            f"The data has changed since {run.pretrained} was trained, so this is not its validation split. Restore "
-            f"it, or go to the folder that the run started in. To score the data as it is, add data={run.data.name}."
+            f"The data has changed since {run.pretrained} was trained{earlier_reading(record)}, so this is not its "
+            "validation split. Restore it, or go to the folder that the run started in. To score the data as it is, "
+            f"add data={run.data.name}."
         )
 
 

@@ -23,6 +23,9 @@ from plugformer.zero_shot.likelihood import Request, check_room, check_target, l
 
 TOKENS_PER_PASS, NEW_TOKENS = 2048, 256
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+KNOWN = ("do_sample", "use_cache", *SAMPLING)
+AS_WE_DO = (("num_beams", 1), ("num_return_sequences", 1))
+"""Settings that ask for what the adapter does anyway."""
 
 
 class GenerationSettings(NamedTuple):
@@ -41,8 +44,11 @@ def generation_settings(generation_kwargs: dict[str, Any]) -> GenerationSettings
     """From a task's `generation_kwargs`."""
     settings = dict(normalize_gen_kwargs(generation_kwargs, NEW_TOKENS))
     stops, max_new_tokens = [stop for stop in settings.pop("until") if stop], settings.pop("max_gen_toks")
-    if unknown := settings.keys() - {"do_sample", *SAMPLING}:
-        raise ConfigError(f"A task's generation_kwargs hold {min(unknown)}, which plugformer's adapter lacks.")
+    if unknown := [key for key, value in settings.items() if key not in KNOWN and (key, value) not in AS_WE_DO]:
+        raise ConfigError(
+            f"A task's generation_kwargs hold {min(unknown)}, which plugformer's adapter lacks. Remove it in a copy of "
+            "the task, or export the model for the harness's hf model."
+        )
     sampling = {key: settings[key] for key in SAMPLING if settings.get(key)}
     return GenerationSettings(stops, max_new_tokens, Sample(**sampling) if settings["do_sample"] else Greedy())
 

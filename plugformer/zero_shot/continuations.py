@@ -41,7 +41,8 @@ def encode_pair(tokenizer: Tokenizer, context: str, continuation: str) -> Pair:
     if not pair.continuation:
         raise InputError(
             f"A task scores {continuation[:60]!r} after {context[-60:]!r}. That is no token at all, so its probability "
-            "would be 1. Check the task's doc_to_target, doc_to_choice and target_delimiter, or leave out that row."
+            "would be 1. Check the task's doc_to_target, doc_to_choice and target_delimiter, or leave out that row. "
+            "--apply_chat_template drops the delimiter, so with it no choice may be empty."
         )
     return pair._replace(context=pair.context or [prefix_token(tokenizer)])
 

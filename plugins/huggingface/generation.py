@@ -39,6 +39,7 @@ OPTIONS: dict[str, tuple[str, type, str]] = {
 """Settings that are an option of a part, with the strategy that uses them. `num_beams` also chooses a strategy."""
 KEY_TYPES: Tree = {"stop_strings": str | tuple[str, ...], "max_new_tokens": Index}
 """Settings that are model keys here too."""
+COUNTS = ("max_new_tokens", "max_length", "min_new_tokens", "min_length", "top_k", "num_beams", "no_repeat_ngram_size")
 OFF_AT_ZERO = ("top_k", "no_repeat_ngram_size")
 
 
@@ -47,7 +48,7 @@ def settings(stored: Tree, vocab_size: int, reads_source: bool) -> Tree:
 
     A setting that we lack, or whose value we cannot take, goes to the processor `unsupported_settings`.
     """
-    given = {key: value for key, value in stored.items() if value is not None}
+    given = _as_meant({key: value for key, value in stored.items() if value is not None})
     stored = {key: value for key, value in given.items() if _is_valid(key, value)}
     decoding, unsupported = _decoding(stored), _lacking(stored)
     for key in [key for key in given if key not in stored]:
@@ -94,7 +95,22 @@ def settings(stored: Tree, vocab_size: int, reads_source: bool) -> Tree:
     }
 
 
+def _as_meant(stored: Tree) -> Tree:
+    """Publishers also write values as servers such as vLLM take them. This gives transformers' way to say each."""
+    meant = {
+        key: int(value) if isinstance(value, float) and value.is_integer() and key in COUNTS else value
+        for key, value in stored.items()
+    }
+    if meant.get("top_k") == -1:
+        meant["top_k"] = 0
+    if meant.get("do_sample") and 0 in (meant.get("temperature"), meant.get("top_p")):
+        meant["do_sample"] = False
+    return meant
+
+
 def _is_valid(key: str, value: Any) -> bool:
+    if key.endswith("_token_id") and key != "pad_token_id":
+        return all(isinstance(token, int) for token in (value if isinstance(value, list) else [value]))
     try:
         if key in OPTIONS and not (key in OFF_AT_ZERO and value == 0):
             _, part, name = OPTIONS[key]

@@ -13,6 +13,7 @@ from lm_eval.models.huggingface import HFLM
 
 import plugformer
 from plugformer.harness import HarnessModel
+from plugformer.zero_shot.adapter import generation_settings
 from plugformer.zero_shot.continuations import encode_pair
 from support.peers import byte_tokenizer, tiny
 from support.runs import trained
@@ -78,6 +79,12 @@ def test_any_pair_keeps_its_text_and_is_divided_as_by_the_hf_model_wherever_that
         assert pair.merged or pair[:2] == (start, rest)
         merged += pair.merged
     assert merged > 10
+
+
+def test_a_tasks_settings_may_ask_for_one_beam_but_not_for_two():
+    assert generation_settings({"until": ["."], "num_beams": 1}).stops == ["."]
+    with pytest.raises(plugformer.ConfigError, match=r"num_beams, .* Remove it"):
+        generation_settings({"until": ["."], "num_beams": 2})
 
 
 def test_a_continuation_of_no_tokens_is_refused():

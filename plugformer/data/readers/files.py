@@ -138,14 +138,15 @@ def files_under(path: Path) -> list[Path]:
     """
     if path.is_file():
         return [path]
-    is_prefix = all(Path(f"{path}{suffix}").is_file() for suffix in (".idx", ".bin"))
-    if is_prefix and all(inside.name == "cache" for inside in path.glob("*")):
-        return [Path(f"{path}.bin")]
+    pair = [file for suffix in (".bin", ".idx") if (file := Path(f"{path}{suffix}")).is_file()]
+    if len(pair) == 2 and all(inside.name == "cache" for inside in path.glob("*")):
+        return pair[:1]
     if not path.exists() and (matches := sorted(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
         return list(dict.fromkeys(file for match in matches if match.exists() for file in files_under(match)))
     if not path.is_dir():
         problem = "is a pipe or device, and the data is read more than once" if path.exists() else "does not exist"
-        raise InputError(f"The data {path} {problem}. Give a file or a folder.")
+        half = f" As Megatron's prefix it needs a .bin and an .idx, and there is only {pair[0].name}." if pair else ""
+        raise InputError(f"The data {path} {problem}. Give a file or a folder.{half}")
     found = (file for file in path.rglob("*") if file.is_file())
     return sorted(file for file in found if not any(part.startswith(".") for part in file.relative_to(path).parts))
 
@@ -164,13 +165,14 @@ def reader_of(path: Path) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-def fingerprint_files(paths: Iterable[Path], *settings: object) -> str:
-    """A hash of the files under `paths`, and of `settings`. Names count relative to each path, so data may be moved."""
-    named = [
-        (file.relative_to(path) if file.is_relative_to(path) else Path(file.name), file)  # a pattern or a prefix
-        for path in paths
-        for file in files_under(path)
-    ]
+def name_under(path: Path, file: Path) -> Path:
+    """What one of `files_under(path)` is called, wherever the data is moved. The path may be a pattern or a prefix."""
+    return file.relative_to(path) if file.is_relative_to(path) else Path(file.name)
+
+
+def fingerprint_files(paths: Iterable[Path], *settings: object, only: Callable[[Path], bool] | None = None) -> str:
+    """A hash of `settings` and of the files under `paths`, or `only` of some."""
+    named = [(name_under(path, file), file) for path in paths for file in filter(only, files_under(path))]
     return files_digest(named, settings)
 
 

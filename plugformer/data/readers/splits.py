@@ -89,6 +89,10 @@ class FileData(Data):
         """The files under `path` that this reader takes, of whichever split."""
         return files_under(path)
 
+    def is_hashed(self, file: Path) -> bool:
+        """Whether a file under the paths counts in the fingerprint."""
+        return True
+
     def split_naming_parts(self, file: Path) -> Sequence[str]:
         """Of a file's path below the data's folder, the names that may say its split."""
         return file.parts
@@ -134,7 +138,7 @@ class FileData(Data):
     def _fingerprint(self) -> str:
         apart = ("paths", "notes", "as_is", "given", "sides")
         settings = {name: value for name, value in vars(self).items() if name not in apart and name[0] != "_"}
-        return fingerprint_files(self.paths, type(self).__name__, settings)
+        return fingerprint_files(self.paths, type(self).__name__, settings, only=self.is_hashed)
 
 
 class FileExamples(FileData, ExampleData):

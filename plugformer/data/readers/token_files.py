@@ -10,10 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from plugformer.data.readers.columns import first_few
-from plugformer.data.readers.files import COMPRESSED, advice, files_under, first_bytes, reader_for
+from plugformer.data.readers.files import COMPRESSED, advice, files_under, first_bytes, name_under, reader_for
 from plugformer.data.readers.splits import FileData, ValidationShare
 from plugformer.data.readers.token_headers import is_packed, shard_by_header
-from plugformer.data.readers.token_indexes import index_of, indexed_by, read_index, without_side_files
+from plugformer.data.readers.token_indexes import SAMPLE_ORDER, index_of, indexed_by, read_index, without_side_files
 from plugformer.data.readers.token_shards import Shard, Shards
 from plugformer.identity.data import extended_digest, files_digest
 from plugformer.registry.contracts.data import TokenData
@@ -63,6 +63,10 @@ class TokenFiles(FileData, TokenData):
         if others := [file.name for file in found if file not in read]:
             self.notes.append(f"{path}: not read: {first_few(others)}.")
         return files
+
+    def is_hashed(self, file: Path) -> bool:
+        """A Megatron job may cache its sample orders beside the data at any time."""
+        return not SAMPLE_ORDER.search(file.name)
 
     def fingerprint(self) -> str:
         """`may_split` in it already says that files with the usual names are split by them."""
@@ -136,7 +140,7 @@ def _usual_splits(top: Path, files: Sequence[Path]) -> list[list[Path]] | None:
     """The training and the validation files, if there are both and every file has one of `USUAL_NAMES`."""
     splits: dict[str | None, list[Path]] = {}
     for file in files:
-        words = set(re.split(r"[\W\d_]+", str(file.relative_to(top) if top.is_dir() else file.name).lower()))
+        words = set(re.split(r"[\W\d_]+", str(name_under(top, file) if top.is_dir() else file.name).lower()))
         splits.setdefault(next((split for split, its in USUAL_NAMES.items() if words & its), None), []).append(file)
     is_complete = None not in splits and {"train", "validation"} <= splits.keys()
     return [splits["train"], splits["validation"]] if is_complete else None

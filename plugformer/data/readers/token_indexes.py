@@ -17,11 +17,12 @@ MMAP, MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9xQBQQ")
 """The version, the type code, the number of sequences and that of document bounds. fairseq has no bounds."""
 LEGACY, LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8x6Q")
 """The version, the type code, the type's size, and the numbers of sequences, of their axes and of document bounds."""
-BYPRODUCT = re.compile(
+SAMPLE_ORDER = re.compile(
     r"(_(doc|sample|shuffle)_idx\.npy|-(document|dataset|sample|shuffle|dataset_sample)_index\.npy"
-    r"|-description\.txt|\.dsc|\.ds\.(metadata|loss))$"
+    r"|-description\.txt|\.dsc)$"
 )
-"""The names of files that hold no ids: the sample orders that Megatron caches, and datatrove's other side files."""
+"""The names of the files in which Megatron caches the order of its samples."""
+DATATROVE_SIDE_FILES = (".ds.metadata", ".ds.loss")
 
 
 class Indexed(NamedTuple):
@@ -53,7 +54,7 @@ def without_side_files(files: Sequence[Path]) -> list[Path]:
                 f"{file} is the index of {tokens.name}, which is missing. If that came in parts, join them with cat. "
                 "To read other files without it, name them by a pattern."
             )
-        elif not BYPRODUCT.search(file.name):
+        elif not (SAMPLE_ORDER.search(file.name) or file.name.endswith(DATATROVE_SIDE_FILES)):
             found.append(file)
     return list(dict.fromkeys(found))
 

@@ -1,14 +1,16 @@
 """LongRoPE, against transformers, with an original length of 16."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
 import plugformer
+from plugformer.harness import HarnessModel
 from support import assert_close, small, tokens
-from support.peers import tiny
+from support.peers import byte_tokenizer, tiny
 
 SHORT, LONG = [1.0, 1.3, 1.7, 2.2], [1.5, 4.0, 11.0, 30.0]
 FACTORS = {"short_factor": SHORT, "long_factor": LONG}
@@ -28,9 +30,9 @@ CONFIGS = {
 }
 
 
-def published(folder, family, scaling, others):
+def published(folder, family, scaling, others, **sizes):
     """A folder whose config is written as transformers 4 wrote them, and transformers' model from it."""
-    tiny(f"{family}ForCausalLM", folder, sliding_window=None)
+    tiny(f"{family}ForCausalLM", folder, sliding_window=None, **sizes)
     config = json.loads((folder / "config.json").read_text())
     del config["rope_parameters"]
     (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 50.0, "rope_scaling": scaling, **others}))
@@ -90,3 +92,14 @@ def test_each_pair_of_channels_needs_a_factor():
     options = ("short_factors=[1,1,1,1]", "long_factors=[2,2]", "original_length=8", "extended_length=64")
     with pytest.raises(plugformer.ConfigError, match=r"long_factors has 2 numbers.* needs 4"):
         small("positional=longrope", *(f"positional.{option}" for option in options))
+
+
+@torch.no_grad()
+def test_the_harnesss_max_length_chooses_the_long_factors(tmp_path):
+    theirs = published(tmp_path, *CONFIGS["Phi-3.5"], vocab_size=260)
+    ids = torch.tensor([byte_tokenizer(tmp_path).encode("a long and winding road to x")])
+    ((score, _),) = HarnessModel(str(tmp_path), max_length=64, device="cpu").loglikelihood(
+        [SimpleNamespace(args=("a long and winding road to", " x"))]
+    )
+    expected = theirs(ids[:, :-1]).logits[0, -2:].log_softmax(-1).gather(1, ids[0, -2:, None]).sum()
+    assert score == pytest.approx(expected.item(), rel=1e-5)

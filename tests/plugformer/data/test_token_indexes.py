@@ -112,6 +112,22 @@ def test_the_type_the_documents_and_the_split_come_from_the_index(save, path):
     assert [documents_of(ids) for ids in splits(path)] == [expected[:7], expected[7:]]
 
 
+@pytest.mark.parametrize("path", ["d", "d/a", "d/*"])
+def test_what_megatron_caches_later_is_no_change_to_the_data(path):
+    megatron("d/a", DOCUMENTS[:4])
+    megatron("d/b", DOCUMENTS[4:], "int32")
+    before = plugformer.component("data", "tokens", path=path).fingerprint()
+    after_megatron_ran()
+    assert plugformer.component("data", "tokens", path=path).fingerprint() == before
+
+
+def test_a_prefix_with_half_of_its_pair_says_so():
+    megatron()
+    Path("web.idx").unlink()
+    with pytest.raises(plugformer.InputError, match=r"there is only web\.bin"):
+        splits("web")
+
+
 def test_a_folder_of_text_is_not_taken_for_the_prefix_beside_it():
     megatron()
     Path("web").mkdir()

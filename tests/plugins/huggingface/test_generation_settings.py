@@ -46,7 +46,8 @@ def exported_settings(model, folder):
         ({"typical_p": 0.9, "do_sample": True}, "sample"),
         ({"epsilon_cutoff": 3e-4, "eta_cutoff": 3e-4, "top_h": 0.4}, "sample"),
         ({"num_beams": 3, "do_sample": True}, "sample"),
-        ({"temperature": 0, "top_k": -1, "do_sample": True}, "sample"),
+        ({"temperature": -1, "top_p": 2, "do_sample": True}, "sample"),
+        ({"eos_token_id": "<|end|>"}, EVERY),
         ({"penalty_alpha": 0.6, "top_k": 4}, "greedy"),
         ({"dola_layers": "high"}, "greedy sample"),
         ({"num_beam_groups": 2, "num_beams": 4, "diversity_penalty": 1.0}, "beam"),
@@ -69,6 +70,16 @@ def test_only_the_decoders_that_would_use_a_setting_are_refused(settings, refuse
                 assert len(model.generate([[5]], 2, decoding=decoding)[0].tokens) == 2
     if refused:
         assert exported_settings(model, tmp_path / "exported").items() >= settings.items()
+
+
+@pytest.mark.parametrize(
+    ("settings", "decoding"), [({"temperature": 0.0}, "greedy"), ({"top_p": 0}, "greedy"), ({"top_k": -1}, "sample")]
+)
+def test_values_in_a_servers_spelling_are_read_as_meant(settings, decoding, plain, tmp_path):
+    folder = publish(shutil.copytree(plain, tmp_path / "model"), {"do_sample": True, "max_new_tokens": 3.0} | settings)
+    model = plugformer.load(folder)
+    assert (model.spec.decoding.name, model.spec.decoding.options.get("top_k")) == (decoding, None)
+    assert len(model.generate([[5]], eos=[])[0].tokens) == 3
 
 
 def test_a_setting_outlasts_fine_tuning_until_it_is_turned_off(cli, tmp_path):
