@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
 
 from plugformer.components.architectures import Model
 from plugformer.components.generation.generate import generate
@@ -45,5 +47,26 @@ class Conversation:
         max_new_tokens = min(room, REPLY_TOKENS if model.max_new_tokens is None else model.max_new_tokens)
         settings = (model.decoding, model.processors, model.eos, derive(self.seed, len(asked)))
         (result,) = generate(model, [prompt], max_new_tokens, *settings, stream.add, self.memory, model.stop_strings)
-        self.messages = [*asked, {"role": "assistant", "content": stream.finish(result.tokens)}]
+        text, answer = stream.finish(result.tokens), self._answer_in(result.tokens)
+        self.messages = [*asked, {"role": "assistant", "content": text if answer is None else answer}]
         return Reply(stream.text, result.tokens, self.memory.reused)
+
+    def _answer_in(self, tokens: list[int]) -> str | None:
+        """The text after the special tokens with which the template opens an answer, if the reply has those.
+
+        gpt-oss reasons in one channel and answers in another. Only the answer belongs in the history.
+        """
+        opening = self._answer_opening
+        ends = [end for end in range(len(opening), len(tokens) + 1) if tokens[end - len(opening) : end] == opening]
+        return self.tokenizer.text(tokens[ends[-1] :]) if opening and ends else None
+
+    @cached_property
+    def _answer_opening(self) -> list[int]:
+        if self.tokenizer.special("eos") is None:  # `transcript` would add one
+            return []
+        asked = {"role": "user", "content": "a"}
+        prompt = self.tokenizer.chat([asked])
+        one, other = (self.tokenizer.transcript([asked, {"role": "assistant", "content": text}]) for text in "as")
+        shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+        opening = shared[len(prompt) :] if shared[: len(prompt)] == prompt else []
+        return opening if opening[-1:] and opening[-1] in self.tokenizer.special_ids else []

@@ -4,10 +4,12 @@ Templates disagree: one wants a call's arguments as an object and another as JSO
 only under the role `ipython`. A feature's spelling is found once, by rendering a sample in each until one shows it.
 """
 
+import hashlib
 import inspect
 import json
+import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from plugformer.registry.contracts.tokenizer import REASONING_NAMES, SAMPLE_CALL, THINK, THINK_END, Message
@@ -17,8 +19,9 @@ Spelling = Callable[[Message], Message]
 
 SHOWN = "zebrafinch"
 """The word that a sample's rendering must show."""
-MISREAD = (f"'{SHOWN}'}}", f'\\"{SHOWN}\\"}}', f'"thinking": "{SHOWN}"', f'"text": "{SHOWN}"')
-"""What it shows if the template printed a Python object, escaped JSON text once more, or dumped a part as JSON."""
+RESULT, RESULT_END = "<tool_response>", "</tool_response>"
+MISREAD = re.compile(rf"""{SHOWN}('|\\")[]}}]|"(thinking|text)": "{SHOWN}"|{RESULT}\s*{RESULT}""")
+"""Shows that a template printed a Python object, escaped JSON again, dumped a part as JSON or tagged a result again."""
 HIDDEN_THINK_END = "\0end of thought\0"
 """Stands for `THINK_END` while a template renders. The readers refuse NUL, so no text holds it."""
 PARTS_FOR_TEXT = (
@@ -49,6 +52,37 @@ def _calls_spelt(message: Message, *, as_text: bool, no_content: str | None) -> 
 
     calls = [spelt(call) for call in message["tool_calls"]] if as_text else message["tool_calls"]
     return message | {"content": message.get("content") or no_content, "tool_calls": calls}
+
+
+def _result_as_data(message: Message) -> Message:
+    try:
+        return message | {"content": json.loads(message["content"])}
+    except ValueError:  # the task has put other text there, to see where it goes
+        return message
+
+
+def _result_untagged(message: Message) -> Message:
+    inner = message["content"].strip().removeprefix(RESULT).removesuffix(RESULT_END)
+    return message | {"content": inner.strip("\n")}
+
+
+def _with_short_ids(messages: Sequence[Message]) -> list[Message]:
+    """With an id of nine characters for each call and its result. A result that names none answers the next call."""
+
+    def short(given: str | None, place: object) -> str:
+        is_short = given and len(given) == len(SAMPLE_CALL["id"]) and given.isalnum()
+        return str(given) if is_short else hashlib.sha256(str(given or place).encode()).hexdigest()[:9]
+
+    spelt, waiting = [], []
+    for index, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            waiting = [short(call.get("id"), (index, number)) for number, call in enumerate(calls)]
+            message = message | {"tool_calls": [call | {"id": id} for call, id in zip(calls, waiting, strict=True)]}
+        elif message["role"] == "tool":
+            in_order = waiting.pop(0) if waiting else None
+            message = message | {"tool_call_id": short(message.get("tool_call_id") or in_order, index)}
+        spelt.append(message)
+    return spelt
 
 
 def _reasoning_under_every_name(message: Message) -> Message:
@@ -82,6 +116,26 @@ class Feature(NamedTuple):
 ASKED: Message = {"role": "user", "content": "a"}
 CALLED: Message = {"role": "assistant", "content": "", "tool_calls": [SAMPLE_CALL]}
 TOOL = {"name": "f", "description": "a", "parameters": {"type": "object", "properties": {}}}
+
+
+def _text_starts_with(start: str, message: Message) -> bool:
+    return isinstance(message["content"], str) and message["content"].lstrip().startswith(start)
+
+
+def _answered(content: str) -> list[Message]:
+    return [ASKED, CALLED, {"role": "tool", "content": content, "name": "f", "tool_call_id": SAMPLE_CALL["id"]}]
+
+
+def _data_feature(data: Any) -> Feature:
+    """Some templates dump every result as JSON, and would escape one that is JSON text already."""
+    *asked, result = _answered(text := json.dumps(data))
+    return Feature(
+        lambda message: message.get("is_data") and _text_starts_with(text[0], message),
+        [*asked, result | {"is_data": True}],
+        [_as_it_is, _result_as_data],
+    )
+
+
 FEATURES = {
     "inline reasoning": Feature(  # a template may cut it from every reply, as it expects to be given only history
         lambda message: THINK_END in (message.get("content") or ""),
@@ -94,9 +148,16 @@ FEATURES = {
         [ASKED, CALLED | {"tool_calls": [SAMPLE_CALL | {"function": {"name": "f", "arguments": {"a": SHOWN}}}]}],
         [partial(_calls_spelt, as_text=text, no_content=empty) for empty in ("", None) for text in (False, True)],
     ),
+    "tagged results": Feature(
+        lambda message: message["role"] == "tool" and _text_starts_with(RESULT, message),
+        _answered(f"{RESULT}{SHOWN}{RESULT_END}"),
+        [_as_it_is, _result_untagged],
+    ),
+    "objects as results": _data_feature({"a": SHOWN}),
+    "lists as results": _data_feature([SHOWN]),
     "results": Feature(
         lambda message: message["role"] == "tool",
-        [ASKED, CALLED, {"role": "tool", "content": SHOWN, "name": "f", "tool_call_id": SAMPLE_CALL["id"]}],
+        _answered(SHOWN),
         [partial(_with_role, role) for role in ("tool", "ipython", "function", "observation", "environment")],
     ),
     "developer": Feature(
@@ -136,11 +197,25 @@ class ChatTemplate:
     def text(self, messages: Sequence[Message], asks: bool) -> str:
         """`asks` adds the generation prompt."""
         has_tools = any(message.get("tools") for message in messages[:1])
+        if any(message.get("tool_calls") for message in messages) and self._needs_short_ids:
+            messages = _with_short_ids(messages)
         return self._rendered(messages, asks, partial(self._spelling, has_tools=has_tools))
 
     def preamble(self) -> str:
         """What must go before the template so that transformers, given plain text, renders what `text` does."""
         return PARTS_FOR_TEXT if self._spelling("text", has_tools=False) is _content_in_parts else ""
+
+    @cached_property
+    def _needs_short_ids(self) -> bool:
+        """Mistral's templates refuse a call with any other id, or with none."""
+        refused = []
+        for id in (SAMPLE_CALL["id"], "call_of_another_length"):
+            try:
+                sample = [ASKED, CALLED | {"tool_calls": [SAMPLE_CALL | {"id": id}]}]
+                self._rendered(sample, False, partial(self._spelling, has_tools=False))
+            except InputError:
+                refused.append(id)
+        return refused == ["call_of_another_length"]
 
     def _rendered(self, messages: Sequence[Message], asks: bool, spelling_of: Callable[[str], Spelling]) -> str:
         spelt = list(messages)
@@ -182,4 +257,4 @@ class ChatTemplate:
             text = self._rendered(sample, sample[-1]["role"] != "assistant", spelling_of)
         except InputError:
             return False
-        return SHOWN in text and not any(sign in text for sign in MISREAD)
+        return SHOWN in text and not MISREAD.search(text)

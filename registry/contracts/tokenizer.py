@@ -13,7 +13,8 @@ Message = dict[str, Any]
 """A turn of a conversation: its `role` and its `content`, which is text, and whatever else a template may read.
 
 A reply may have `reasoning_content`, `tool_calls` whose arguments are dicts, and a `weight` of 0 if it is not learnt.
-The first turn holds the conversation's `tools` and `chat_template_kwargs`, if there are any.
+A tool's turn has `is_data` if its content is the JSON of an object or a list that the tool returned. The first turn
+holds the conversation's `tools` and `chat_template_kwargs`, if there are any.
 """
 REASONING_NAMES = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 """The keys under which data sets and templates have a reply's reasoning."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from plugformer.data.readers.messages import as_text, as_turns
-from plugformer.data.readers.padding import unpadded
-from plugformer.data.readers.tool_calls import as_tools, from_json
+from plugformer.data.readers.messages import as_text, as_turns, text_of
+from plugformer.data.readers.padding import shows_padding, unpadded
+from plugformer.data.readers.tool_calls import are_described_in, as_tools, calls_in, from_json
 from plugformer.registry.contracts.tokenizer import Message
 from plugformer.registry.errors import InputError
 
@@ -19,7 +19,7 @@ NAMES = {
     "prompt": ("prompt", "question", "query"),
     "instruction": ("instruction",),
     "input": ("input", "context"),
-    "reply": ("completion", "output", "response", "answer"),
+    "reply": ("completion", "output", "response", "answer", "answers"),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "reasoning": ("reasoning_content", "reasoning", "thinking"),
@@ -27,8 +27,7 @@ NAMES = {
     "chat_template_kwargs": ("chat_template_kwargs",),
 }
 TEMPLATE_INPUTS = ("tools", "chat_template_kwargs")
-SWITCHES = ("on", "off", "true", "false")
-"""In a column named `reasoning`, these only say whether the reply has any."""
+LABEL = re.compile(r"[A-Za-z_-]+")
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 FORMS = "messages; prompt and completion; or instruction, input and output"
 CONTINUES = "continues"
@@ -51,21 +50,21 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
     # Where a row has both, the prompt only repeats the instruction in some model's template, so it is not read.
     question = "instruction" if "instruction" in used else "prompt"
     asking = [field for field in (question, "input") if field in used]
-    if "messages" in used and (row[used["messages"]] is not None or "reply" not in used):
+    if "messages" in used and (row[used["messages"]] not in (None, "") or "reply" not in used):
         fields = ["messages"]
     elif "reply" in used and asking:
-        reasoning = row.get(used.get("reasoning"))
-        has_reasoning = isinstance(reasoning, str) and reasoning.casefold() not in SWITCHES
-        fields = ["history", *asking, *(["reasoning"] if has_reasoning else []), "reply"]
+        fields = ["history", *asking, "reasoning", "reply"]
     else:
         raise InputError(
             f"{where} has {', '.join(map(repr, row))}, and a conversation is made of: {FORMS}. If they have other "
             "names here, give those in data.columns=[...]."
         )
     read = {field: used[field] for field in ("system", *fields, *TEMPLATE_INPUTS) if field in used}
+    read = {field: key for field, key in read.items() if _holds(field, row[key])}
     try:
         values = {field: row[key] for field, key in read.items()}
-        messages = _conversation(unpadded(values, _was_padded(values)))
+        messages = _conversation(unpadded(values, shows_padding([*values.values()])))
+        _refuse_media(row, messages)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     except RecursionError:
@@ -91,10 +90,18 @@ def _keys_of_fields(row: dict[str, Any]) -> dict[str, str]:
     return used
 
 
-def _was_padded(values: dict[str, Any]) -> bool:
-    """Whether a row of JSON was exported from Arrow's structs, which give even a user's turn `"tool_calls": null`."""
-    firsts = [value[0] for value in values.values() if isinstance(value, list) and value]
-    return any(type(turn) is dict and turn.get("tool_calls", ()) is None for turn in firsts)
+def _holds(field: str, value: Any) -> bool:
+    """False for a column that only has the field's name, such as a patient's `history` or the `reasoning` "high"."""
+    if field == "reasoning":
+        return isinstance(value, str) and not LABEL.fullmatch(value.strip())
+    is_prose = isinstance(value, str) and value.strip() and not value.lstrip().startswith(("[", "{", '"'))
+    return not (is_prose and field in ("history", "tools"))
+
+
+def _refuse_media(row: dict[str, Any], messages: list[Message]) -> None:
+    for kind in ("image", "audio", "video"):
+        if (row.get(kind) or row.get(f"{kind}s")) and any(f"<{kind}>" in message["content"] for message in messages):
+            raise InputError(f"its text refers to an <{kind}>, and only text can be learnt. Remove the row.")
 
 
 def _is_empty(message: Message) -> bool:
@@ -103,15 +110,17 @@ def _is_empty(message: Message) -> bool:
 
 
 def _conversation(values: dict[str, Any]) -> list[Message]:
-    messages = _prompt_and_reply(values) if "reply" in values else _turns(values.get("messages"))
+    with _advising_on_column("tools"):
+        tools = as_tools(values.get("tools"))
+    messages = _prompt_and_reply(values, tools) if "reply" in values else _turns(values.get("messages"))
     if not messages:
         return []
-    if messages[0]["role"] != "system" and (system := as_text(values.get("system"))).strip():
+    if messages[0]["role"] != "system" and (system := text_of(values.get("system"))).strip():
         messages.insert(0, {"role": "system", "content": system})
     in_turns = [tool for message in messages for tool in message.pop("tools", ())]
-    with _advising_on_column("tools"):
-        if tools := as_tools(values.get("tools")) or in_turns:
-            messages[0]["tools"] = tools
+    system = messages[0]["content"] if messages[0]["role"] == "system" else ""
+    if (tools := tools or in_turns) and not are_described_in(system, tools):
+        messages[0]["tools"] = tools
     if settings := from_json(values.get("chat_template_kwargs"), "chat_template_kwargs"):
         if not isinstance(settings, dict):
             raise InputError('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
@@ -119,7 +128,7 @@ def _conversation(values: dict[str, Any]) -> list[Message]:
     return messages
 
 
-def _prompt_and_reply(values: dict[str, Any]) -> list[Message]:
+def _prompt_and_reply(values: dict[str, Any], tools: list[dict[str, Any]]) -> list[Message]:
     """A prompt and its reply as messages. Either may be a list of messages; the prompt's are not trained on."""
     prompts = [values[field] for field in ("instruction", "prompt", "input") if field in values]
     prompt, reply = _parse_if_messages(prompts[0] if prompts else None), _parse_if_messages(values["reply"])
@@ -133,6 +142,8 @@ def _prompt_and_reply(values: dict[str, Any]) -> list[Message]:
         given = [as_text(each) for each in prompts]
         texts = list(filter(str.strip, given)) if as_text(prompt).strip() else []  # an input asks nothing by itself
         asked, continues = [{"role": "user", "content": "\n\n".join(texts)}], continues and len(texts) == 1
+    if calls := calls_in(reply, tools):
+        reply = [{"role": "assistant", "reasoning_content": values.get("reasoning"), "tool_calls": calls}]
     if isinstance(reply, list):
         return [*earlier, *asked, *_turns(reply)]
     turn = {"role": "assistant", "content": as_text(reply), "reasoning_content": values.get("reasoning")}
@@ -168,6 +179,9 @@ def _parse_if_messages(value: Any) -> Any:
 
 def _turns(value: Any) -> list[Message]:
     turns = from_json(value, "the conversation") or []  # a cell of a table holds it as text
+    if isinstance(turns, dict) and all(isinstance(column, list) for column in turns.values()):
+        with suppress(ValueError):  # the datasets library stores a `Sequence` of dicts as a list for each key
+            turns = [dict(zip(turns, turn, strict=True)) for turn in zip(*turns.values(), strict=True)]
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise InputError(f"expected a list of messages, each with a role and content, not {str(turns)[:60]}.")
     messages = as_turns(turns)

@@ -21,6 +21,25 @@ def unpadded(value: Any, is_padded: bool = False) -> Any:
     return {key: unpadded(_narrowed(item), is_padded) for key, item in value.items() if item is not None}
 
 
+def shows_padding(value: Any) -> bool:
+    """Whether JSON was exported from structs. It then has nulls where no other writer would put one.
+
+    Those are the `tool_calls` of a user's turn, the `input` or `text` of a part, and a property in a tool's schema.
+    """
+    if isinstance(value, list):
+        return any(map(shows_padding, value))
+    if not isinstance(value, dict) or isinstance(value, Struct):
+        return False
+    nulls = {key for key, item in value.items() if item is None}
+    properties = value.get("properties") if value.get("type") == "object" else None
+    return (
+        (value.get("role") in ("user", "system") and "tool_calls" in nulls)
+        or (value.get("type") in ("text", "tool_use") and bool(nulls & {"input", "text"}))
+        or (isinstance(properties, dict) and None in properties.values())
+        or any(shows_padding(item) for key, item in value.items() if key not in ("arguments", "input"))
+    )
+
+
 def _narrowed(value: Any) -> Any:
     if isinstance(value, list):
         return [_narrowed(item) for item in value]

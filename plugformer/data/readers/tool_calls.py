@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from plugformer.registry.errors import InputError
@@ -23,13 +24,32 @@ def as_tools(value: Any) -> list[dict[str, Any]]:
     return [_tool(tool) for tool in _objects(value, "a tool")]
 
 
+def tool_names(tools: Iterable[dict[str, Any]]) -> list[str]:
+    return [tool["function"]["name"] for tool in tools if "function" in tool]
+
+
+def are_described_in(text: str, tools: Sequence[dict[str, Any]]) -> bool:
+    """Whether a system text holds the tools' descriptions already, as in Hermes' and Glaive's data."""
+    described = re.findall(r"""["']name["']:\s*["']([^"']+)["']""", text)
+    return bool(names := tool_names(tools)) and set(names) <= set(described)
+
+
+def calls_in(reply: Any, tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The calls, if a row's whole reply is a JSON list of calls to its tools, as in xLAM's data."""
+    try:
+        calls = as_calls(reply) if tools and str(reply).lstrip().startswith("[") else []
+    except InputError:
+        return []
+    return calls if set(tool_names(calls)) <= set(tool_names(tools)) else []
+
+
 def from_json(value: Any, what: str) -> Any:
     """The value that JSON text stands for, however often it was encoded. Blank text and NaN stand for None."""
     while isinstance(value, str):
         try:
             value = json.loads(value) if value.strip() else None
         except (ValueError, RecursionError):
-            raise InputError(f"{what} is text that is not JSON: {value[:60]}") from None
+            raise InputError(f"{what} is text that is not JSON: {value[:60]!r}. Write it with json.dumps.") from None
     return value if value == value else None  # pandas writes NaN for what is missing
 
 
@@ -66,6 +86,8 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if tool.get("type", "function") != "function" and "name" not in tool:  # a built-in one, such as code_interpreter
+        return tool
     function = from_json(tool.get("function"), "a tool") or {key: item for key, item in tool.items() if key != "type"}
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"a tool has no name: {str(tool)[:60]}")

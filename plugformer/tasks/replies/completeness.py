@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from plugformer.data.readers.tool_calls import tool_names
 from plugformer.registry.contracts.tokenizer import THINK, THINK_END, Message
 from plugformer.registry.errors import InputError
-from plugformer.tasks.replies.finding import OTHER_MODE, TURN_THINKING_ON, ReplyFinder
+from plugformer.tasks.replies.finding import OTHER_MODE, WAY_OUT, ReplyFinder
 from plugformer.tasks.replies.reasoning import in_field, inline
 
 TEXTS = {"content": "text", "reasoning_content": "reasoning", "function_calls": "function_calls"}
 """A message's keys that hold text, and what an error calls them."""
-WAY_OUT = 'Remove that, give the message "weight": 0, or use a model whose template writes it'
 KEPT_OUTLINES = 4096
 
 
@@ -57,19 +57,13 @@ class CompletenessCheck:
 
     def check_reply(self, reply: Message, targets: list[int]) -> None:
         if missing := self._missing(reply, self._text(targets)):
-            advice = f" {TURN_THINKING_ON}" if missing.startswith("its reasoning,") else ""
-            raise InputError(f"the template leaves out {missing}. {WAY_OUT}.{advice}")
+            raise InputError(f"the template leaves out {missing}. {WAY_OUT}")
 
-    def check_tools(self, messages: Sequence[Message], prompt: list[int]) -> None:
-        """A system message that names the tools serves as well as a template that does."""
-        tools = messages[0].get("tools", ())
-        asked = self._text(prompt) if tools else ""
-        for name in (tool["function"]["name"] for tool in tools):
-            if self._as_read(name) not in asked:
-                raise InputError(
-                    f"the template leaves the tool {name} out of its prompt. Describe the tools in a system message, "
-                    "remove them, or use a model whose template writes them."
-                )
+    def unshown_tool(self, messages: Sequence[Message], prompt: list[int]) -> str | None:
+        """A tool that the prompt does not name. A system message that names it serves as well as the template."""
+        names = tool_names(messages[0].get("tools", ()))
+        asked = self._text(prompt) if names else ""
+        return next((name for name in names if self._as_read(name) not in asked), None)
 
     @cached_property
     def _can_spell_outlines(self) -> bool:
@@ -91,7 +85,7 @@ class CompletenessCheck:
             written.find(self._as_read(_word(len(history), its))) for its in ("reasoning_content", "call0")
         )
         if 0 <= call < thought:
-            raise InputError(f"the template puts its reasoning after its tool call. {WAY_OUT} first.")
+            raise InputError(f"the template puts its reasoning after its tool call. {WAY_OUT}")
 
     def _missing(self, message: Message, written: str) -> str | None:
         """What `written` lacks of a message. A template may change spacing and think tags, and escape text."""

@@ -11,8 +11,8 @@ from plugformer.registry.errors import InputError
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 ATOM = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 """Texts are compared by whole tags and words, so that `<think>` and `</think>` have nothing in common."""
-TURN_THINKING_ON = 'If thinking is off by default, give the row "chat_template_kwargs": {"enable_thinking": true}.'
-OTHER_MODE = f"the template writes it in a way that cannot follow the generation prompt. {TURN_THINKING_ON}"
+WAY_OUT = 'Change the message, give it "weight": 0, or use a model with another template.'
+OTHER_MODE = f"the template writes it in a way that cannot follow the generation prompt. {WAY_OUT}"
 
 
 class Ending(NamedTuple):

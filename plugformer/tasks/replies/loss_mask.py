@@ -18,6 +18,8 @@ CALLS = ("tool_calls", "function_calls")
 """The second is OLMo's, which its template writes as it is."""
 INLINED = f"The template has no field for reasoning, so {{:,}} replies have theirs between {THINK} and {THINK_END}."
 UNCLOSED = "Warning: the template's prompt opens a thought, and {:,} replies have none, so they never close it."
+UNSHOWN = "Warning: the template does not write tools, so {:,} replies that call none are learnt without their row's."
+TURN_THINKING_ON = ' If thinking is off by default, give the row "chat_template_kwargs": {"enable_thinking": true}.'
 UNASKED = "{:,} conversations open with the assistant's turn, which has no prompt and is not learnt."
 
 
@@ -56,7 +58,9 @@ class LossMasker:
                     continue
                 prompt, reply = self._checked_reply(messages[: index + 1])
             except InputError as error:
-                raise InputError(f"message {index + 1} cannot be learnt: {error}") from None
+                may_be_off = "reasoning_content" in messages[index] and "chat_template_kwargs" not in messages[0]
+                advice = TURN_THINKING_ON if may_be_off else ""
+                raise InputError(f"message {index + 1} cannot be learnt: {error}{advice}") from None
             labels = rows.pop().labels if rows and prompt[: len(rows[-1].ids)] == rows[-1].ids else []
             rows.append(LabelledRow(prompt + reply, labels + [IGNORED] * (len(prompt) - len(labels)) + reply))
         return rows
@@ -73,14 +77,20 @@ class LossMasker:
         if not any(str(message.get(key, "")).strip() for key in ("content", "reasoning_content", *CALLS)):
             raise InputError('it would teach an empty reply. Remove it, or give it "weight": 0.')
         prompt, reply = self.finder.split(messages)
-        self._check.check_tools(messages, prompt)
         if not self.tokenizer.has_chat_template():
             if any(message.get(key) for key in CALLS):
                 raise InputError(
                     "only a chat template can write its tool call, and this model has none. Use a chat model."
                 )
-            return prompt, reply
-        self._check.check_reply(message, reply)
+        else:
+            self._check.check_reply(message, reply)
+        if tool := self._check.unshown_tool(messages, prompt):
+            if any(turn.get(key) for turn in messages for key in CALLS):
+                raise InputError(
+                    f"the template leaves the tool {tool} out of its prompt. Describe the tools in a system message, "
+                    "or use a model whose template writes them."
+                )
+            self._counts[UNSHOWN] += 1
         opens_thought = self.finder.decode(prompt[-len(THINK) - 4 :]).rstrip().endswith(THINK)
         self._counts[UNCLOSED] += opens_thought and THINK_END not in self.finder.decode(reply)
         return prompt, reply

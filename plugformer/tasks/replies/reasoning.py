@@ -6,7 +6,8 @@ from plugformer.registry.contracts.tokenizer import THINK, THINK_END, Message
 def in_field(message: Message) -> Message:
     """The message with a thought that opens its content moved to the field. Line ends at the tags belong to them."""
     thought, end, answer = message["content"].partition(THINK_END)
-    opens = thought.lstrip().startswith(THINK)
+    # Where the opening tag was in a model's prompt, its reply has only the closing one, at the start of a line.
+    opens = thought.lstrip().startswith(THINK) if THINK in thought else thought.endswith("\n")
     if message["role"] != "assistant" or not (opens and end):
         return message
     thoughts = [message.get("reasoning_content", ""), thought.lstrip().removeprefix(THINK).strip("\n")]

@@ -55,6 +55,10 @@ def with_call(reply, answer=None):
             bot([{"type": "tool_use", "id": "1", "name": "sky", "input": TOWN}]),
             user([{"type": "tool_result", "tool_use_id": "1", "content": "dry"}]),
         ),
+        with_call(
+            bot(json.dumps(TOWN), channel="commentary", recipient="functions.sky"),
+            {"role": "functions.sky", "content": "dry"},
+        ),
         sharegpt(("human", "Rain?"), ("function_call", json.dumps(FLAT)), ("observation", "dry"), ("gpt", "No.")),
         sharegpt(
             ("user", "Rain?"),
@@ -105,6 +109,10 @@ def test_no_calls_are_not_an_empty_call(calls):
                 bot([{"type": "thinking", "thinking": [{"type": "text", "text": "Dry."}]}, "No."]),
             ]
         },
+        {"messages": [user("Rain?"), bot("Dry.\n</think>\n\nNo.")]},
+        {"messages": [user("Rain?"), bot("Dry.", channel="analysis"), bot("No.", channel="final")]},
+        {"messages": [user("Rain?"), {"role": "model", "parts": [{"text": "Dry.", "thought": True}, {"text": "No."}]}]},
+        {"messages": [user("Rain?"), bot("No.", reasoning_details=[{"type": "reasoning.text", "text": "Dry."}])]},
         {"question": "Rain?", "reasoning": "Dry.", "answer": "No."},
         {"input": [user("Rain?")], "reasoning": "on", "output": "<think>Dry.</think>No."},
     ],
@@ -118,6 +126,7 @@ def test_each_form_of_reasoning(row):
     [
         *(({key: False}, False) for key in ("train", "loss", "loss_mask", "training")),
         ({"loss_weight": 0.0}, False),
+        ({"loss_scale": 0}, False),
         ({"weight": "0"}, False),
         ({"masked": True}, False),
         ({"weight": 1, "train": False}, False),
@@ -129,6 +138,18 @@ def test_each_mark_that_leaves_a_reply_out(mark, is_learnt):
     first = "«Yes.<|end|>»" if is_learnt else "Yes.<|end|>"
     rows = [{"messages": [user("Rain?"), bot("Yes.") | mark, user("Rain?"), bot("No.")]}]
     assert learnt(WITH_TOOLS, rows) == [f"{ASKED}{first}{ASKED}«No.<|end|>»"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Rain?", "answer": "No.", "reasoning": "high", "history": "It was wet.", "tools": "an umbrella"},
+        {"messages": "", "prompt": "Rain?", "completion": "No."},
+        {"conversations": {"from": ["human", "gpt"], "value": ["Rain?", "No."]}},
+    ],
+)
+def test_columns_that_only_look_like_a_part_of_a_conversation_and_turns_in_columns(row):
+    assert learnt(WITH_TOOLS, [row]) == [f"{ASKED}«No.<|end|>»"]
 
 
 def test_alpacas_history_comes_first():
@@ -145,6 +166,16 @@ WITH_SKY = f"<|tools|>{json.dumps(WRAPPED)}<|end|>{ASKED}«No.<|end|>»"
 )
 def test_each_form_of_the_tools_column(column):
     assert learnt(WITH_TOOLS, [{"messages": [user("Rain?"), bot("No.")], **column}]) == [WITH_SKY]
+
+
+def test_tools_that_the_system_text_describes_are_not_written_again():
+    row = {"system": [{"type": "text", "text": str(SKY)}], "messages": [user("Rain?"), bot("No.")], "tools": WRAPPED}
+    assert learnt(WITH_TOOLS, [row]) == [f"<|turn|>system:{SKY}<|end|>{ASKED}«No.<|end|>»"]
+
+
+def test_an_answer_that_lists_calls_to_the_rows_tools_is_those_calls():
+    rows = [{"query": "Rain?", "answers": json.dumps([FLAT]), "tools": json.dumps([SKY])}]
+    assert learnt(WITH_TOOLS, rows) == [WITH_SKY.replace("No.<|end|>", CALLED)]
 
 
 @pytest.mark.parametrize("reader", ["jsonl", "parquet", "csv"])
@@ -180,8 +211,11 @@ def test_a_call_has_none_of_the_keys_of_other_calls(form):
     assert learnt(WITH_TOOLS, rows, form) == expected
 
 
-def test_nor_in_json_that_was_exported_from_structs():
+@pytest.mark.parametrize("users_calls", [None, []])
+def test_nor_in_json_that_was_exported_from_structs(users_calls):
     rows, expected = two_tools()
+    for row in rows:
+        row["messages"][0]["tool_calls"] = users_calls
     assert learnt(WITH_TOOLS, pyarrow.Table.from_pylist(rows).to_pylist()) == expected
 
 
@@ -235,7 +269,9 @@ def test_a_plugins_source_may_give_any_form():
         (bot([{"text": "N", "train": False}, {"text": "o."}]), {}, "only part of it is marked"),
         (bot([{"type": "image", "url": "a.png"}, "No."]), {}, "the type 'image'"),
         (bot([{"type": "reasoning", "summary": "Dry."}, "No."]), {}, "has summary"),
-        (bot("No."), {"tools": "an umbrella"}, "a tool is text that is not JSON"),
+        (bot("No."), {"tools": ["an umbrella"]}, "a tool is text that is not JSON.* rename it"),
+        (bot("No.", chat_template_kwargs="x"), {}, "must be an object"),
+        (bot("See <image>."), {"images": ["a.png"]}, "only text can be learnt"),
         (bot("No."), {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "no variable of a template"),
     ],
 )

@@ -40,3 +40,16 @@ def test_a_reply_that_encodes_differently_is_read_again(tmp_path):
     conversation = Conversation(model)
     conversation.reply("hello there")
     assert conversation.reply("so").cached == 0
+
+
+def test_the_history_holds_a_replys_answer_without_the_reasoning_in_another_channel(tmp_path):
+    tiny("LlamaForCausalLM", tmp_path, vocab_size=260)
+    theirs = byte_tokenizer(tmp_path)
+    theirs.chat_template = theirs.chat_template.replace(":{{ m", ":{{ 'final<mask>' if m.role == 'assistant' }}{{ m")
+    theirs.chat_template = theirs.chat_template.removesuffix("<s>a:") + "{{ '<s>a:' if add_generation_prompt }}"
+    theirs.save_pretrained(tmp_path)
+    said = theirs.encode("thought<mask>Hm.<pad>final<mask>Red.")
+    forced = f"processors.forced_tokens.first={said}".replace(" ", "")
+    conversation = Conversation(plugformer.load(tmp_path, f"max_new_tokens={len(said)}", forced))
+    conversation.reply("A colour?")
+    assert conversation.messages[-1]["content"] == "Red."

@@ -108,6 +108,41 @@ def test_roles_are_given_as_the_template_knows_them():
     ]
 
 
+@pytest.mark.parametrize(
+    ("writes", "given", "expected"),
+    [
+        ("{{ m.content | tojson }}", {"mm": 0}, '{"mm": 0}'),
+        ("{{ m.content | tojson }}", ["dry"], '["dry"]'),
+        ("{{ m.content }}", {"mm": 0}, '{"mm": 0}'),
+        ("{{ m.content }}", "<tool_response>dry</tool_response>", "<tool_response>dry</tool_response>"),
+        ("<tool_response>{{ m.content }}</tool_response>", "<tool_response>\ndry\n</tool_response>", None),
+    ],
+)
+def test_a_result_is_neither_escaped_nor_tagged_twice(writes, given, expected):
+    other = f"<|turn|>{{% if m.role == 'tool' %}}{writes}{{% else %}}user:{{{{ m.content }}}}{{% endif %}}<|end|>"
+    talk = user("Rain?"), bot("", tool_calls=SKY), result(given), bot("No.")
+    assert one(template("{{ m.content }}" + CALLS, other=other), *talk) == [
+        f"{ASKED}«{CALLED}»<|turn|>{expected or '<tool_response>dry</tool_response>'}<|end|><|bot|>«No.<|end|>»"
+    ]
+
+
+@pytest.mark.parametrize("ids", [(None, None), ("call_the_first", "call_the_second"), ("abcdefgh1", "abcdefgh2")])
+def test_calls_get_ids_of_nine_characters_where_a_template_insists(ids):
+    insists = template(
+        "{{ m.content }}{% for c in m.tool_calls or [] %}{{ raise_exception('id') if c.id | length != 9 }}#{{ c.id }}"
+        "{% endfor %}" + CALLS,
+        other="<|turn|>{{ m.content }}{{ '#' ~ m.tool_call_id if m.role == 'tool' }}<|end|>",
+    )
+    results = [result("dry", tool_call_id=its) for its in ids]
+    (row,) = one(
+        insists, user("Rain?"), bot("", tool_calls=[SKY[0] | {"id": its} for its in ids]), *results, bot("No.")
+    )
+    first, second, *answered = re.findall(r"#(\w{9})\b", row)
+    assert answered == [first, second]
+    assert first != second
+    assert (first == ids[0]) == (ids[0] == "abcdefgh1")
+
+
 def test_a_template_that_reads_parts_gets_them_also_in_inference():
     in_parts = WITH_TOOLS.replace("{{ m.content }}", "{% for p in m.content %}{{ p.text or p.thinking }}|{% endfor %}")
     tokenizer = tokenizer_with(in_parts)
@@ -177,9 +212,13 @@ def test_a_vocabulary_of_whole_words_will_do():
 
 
 def test_the_log_says_what_is_odd():
-    task = chat_task(tokenizer_with(OPENS_A_THOUGHT), [{"messages": [bot("Hello."), user("Rain?"), bot("No.")]}])
+    row = {"messages": [bot("Hello."), user("Rain?"), bot("No.")], "tools": [*TOOLS, {"type": "code_interpreter"}]}
+    task = chat_task(tokenizer_with(OPENS_A_THOUGHT.replace("if tools", "if false")), [row])
     assert shown(task) == [f"<|bot|>Hello.<|end|>{ASKED}<think>\n«No.<|end|>»"]
-    assert all(any(words in note for note in task.notes) for words in ("never close it", "has no prompt"))
+    assert all(
+        any(words in note for note in task.notes)
+        for words in ("never close it", "has no prompt", "does not write tools")
+    )
 
 
 @pytest.mark.parametrize(
@@ -189,7 +228,7 @@ def test_the_log_says_what_is_odd():
         (WITHOUT_TOOLS, [bot("sky town Ulm", tool_calls=SKY)], {}, "2 .* its tool call 1"),
         (WITHOUT_TOOLS, [bot("", tool_calls=SKY, weight=0), result("Rain"), bot("No.")], {}, "4 .* message 3, of the"),
         (WITHOUT_TOOLS, [bot("No.")], {"system": "Be dry."}, "3 .* message 1, of the role system"),
-        (WITHOUT_TOOLS, [bot("No.")], {"tools": TOOLS}, "2 .* the tool sky"),
+        (WITH_TOOLS.replace("if tools", "if false"), [bot("", tool_calls=SKY)], {"tools": TOOLS}, "2 .* the tool sky"),
         (FIRST_CALL_ONLY, [bot("", tool_calls=SKY * 2)], {}, "2 .* its tool call 2"),
         (CALL_OR_TEXT, [bot("sky", tool_calls=SKY)], {}, "2 .* its text"),
         (WITH_TOOLS.replace("arguments | tojson", "arguments | list"), [bot("", tool_calls=SKY)], {}, "2 .* call 1"),
