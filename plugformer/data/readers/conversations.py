@@ -28,6 +28,7 @@ NAMES = {
 }
 TEMPLATE_INPUTS = ("tools", "chat_template_kwargs")
 LABEL = re.compile(r"[A-Za-z_-]+")
+"""One bare word, such as "on" or "deductive", says something about a reply's reasoning and is not that reasoning."""
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 FORMS = "messages; prompt and completion; or instruction, input and output"
 CONTINUES = "continues"
@@ -60,7 +61,7 @@ def as_messages(row: Any, where: str) -> tuple[list[Message] | None, str]:
             "names here, give those in data.columns=[...]."
         )
     read = {field: used[field] for field in ("system", *fields, *TEMPLATE_INPUTS) if field in used}
-    read = {field: key for field, key in read.items() if _holds(field, row[key])}
+    read = {field: key for field, key in read.items() if _holds(field, key, row[key])}
     try:
         values = {field: row[key] for field, key in read.items()}
         messages = _conversation(unpadded(values, shows_padding([*values.values()])))
@@ -90,9 +91,9 @@ def _keys_of_fields(row: dict[str, Any]) -> dict[str, str]:
     return used
 
 
-def _holds(field: str, value: Any) -> bool:
+def _holds(field: str, key: str, value: Any) -> bool:
     """False for a column that only has the field's name, such as a patient's `history` or the `reasoning` "high"."""
-    if field == "reasoning":
+    if field == "reasoning" and key != "reasoning_content":
         return isinstance(value, str) and not LABEL.fullmatch(value.strip())
     is_prose = isinstance(value, str) and value.strip() and not value.lstrip().startswith(("[", "{", '"'))
     return not (is_prose and field in ("history", "tools"))
@@ -143,11 +144,12 @@ def _prompt_and_reply(values: dict[str, Any], tools: list[dict[str, Any]]) -> li
         texts = list(filter(str.strip, given)) if as_text(prompt).strip() else []  # an input asks nothing by itself
         asked, continues = [{"role": "user", "content": "\n\n".join(texts)}], continues and len(texts) == 1
     if calls := calls_in(reply, tools):
-        reply = [{"role": "assistant", "reasoning_content": values.get("reasoning"), "tool_calls": calls}]
-    if isinstance(reply, list):
-        return [*earlier, *asked, *_turns(reply)]
-    turn = {"role": "assistant", "content": as_text(reply), "reasoning_content": values.get("reasoning")}
-    return [*earlier, *asked, *as_turns([turn | ({CONTINUES: True} if continues else {})])]
+        reply = [{"role": "assistant", "tool_calls": calls}]
+    elif not isinstance(reply, list):
+        reply = [{"role": "assistant", "content": as_text(reply)} | ({CONTINUES: True} if continues else {})]
+    if as_text(values.get("reasoning")).strip():  # a turn that only reasons becomes one with the next
+        reply = [{"role": "assistant", "reasoning_content": values["reasoning"]}, *reply]
+    return [*earlier, *asked, *_turns(reply)]
 
 
 @contextmanager

@@ -10,7 +10,8 @@ class Struct(dict[str, Any]):
 def unpadded(value: Any, is_padded: bool = False) -> Any:
     """`value` without the nulls of its structs. With `is_padded`, every object in it counts as a struct.
 
-    A struct also stores 5 as 5.0 once another row has 2.5 in that field, so its whole numbers become integers.
+    A struct also stores 5 as 5.0 once another row has 2.5 in that field, so its whole numbers become integers. A
+    turn's own, such as its weight, stay: they are never learnt, and stored runs have hashed them as they are.
     """
     if isinstance(value, list):
         return [unpadded(item, is_padded) for item in value]
@@ -18,7 +19,9 @@ def unpadded(value: Any, is_padded: bool = False) -> Any:
         return value
     if not (is_padded or isinstance(value, Struct)):
         return {key: unpadded(item) for key, item in value.items()}
-    return {key: unpadded(_narrowed(item), is_padded) for key, item in value.items() if item is not None}
+    is_turn = bool(value.keys() & {"role", "from"}) and bool(value.keys() & {"content", "value"})
+    fields = {key: item if is_turn else _narrowed(item) for key, item in value.items() if item is not None}
+    return {key: unpadded(item, is_padded) for key, item in fields.items()}
 
 
 def shows_padding(value: Any) -> bool:

@@ -113,6 +113,7 @@ def test_no_calls_are_not_an_empty_call(calls):
         {"messages": [user("Rain?"), bot("Dry.", channel="analysis"), bot("No.", channel="final")]},
         {"messages": [user("Rain?"), {"role": "model", "parts": [{"text": "Dry.", "thought": True}, {"text": "No."}]}]},
         {"messages": [user("Rain?"), bot("No.", reasoning_details=[{"type": "reasoning.text", "text": "Dry."}])]},
+        {"prompt": [user("Rain?")], "reasoning_content": "Dry.", "completion": [bot("No.")]},
         {"question": "Rain?", "reasoning": "Dry.", "answer": "No."},
         {"input": [user("Rain?")], "reasoning": "on", "output": "<think>Dry.</think>No."},
     ],
