@@ -10,7 +10,8 @@ CUDA_TORCH ?= 2.14.1
 SIMULATED = $(CUDA_VENV)/bin/python tests/simulated_card
 CARDS ?= t4 a100 rtx3090 h100
 CUDA_TESTS ?= cuda
-SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+site_packages = $$($(CUDA_VENV)/bin/python -c \
+	'import sysconfig; print(sysconfig.get_path("purelib", vars={"base": "$(abspath $1)"}))')
 
 .PHONY: demo test test-slow test-hub test-slurm test-cuda lint reference docs bench bench-cuda bench-attention bench-ideas bench-parts bench-shards gpu-check
 
@@ -33,7 +34,7 @@ test-cuda: $(CARDS:%=test-cuda-%)
 
 # The slow tests mostly interpret Inductor's kernels, which one card is enough for.
 # pytest exits with 5 if the selection is empty, as it may be when one file is named.
-test-cuda-%: $(CUDA_READY)
+test-cuda-%: $(READY) $(CUDA_READY)
 	HF_HUB_OFFLINE=1 $(SIMULATED) --card $* -m pytest -n 2 --dist worksteal \
 		-m "($(CUDA_TESTS)) and not builds_kernels and not hub $(if $(filter h100,$*),,and not slow)" \
 		$(OPTIONS) || test $$? = 5
@@ -57,7 +58,7 @@ docs: $(READY)
 bench: $(PEERS)
 	$(BIN)/python benchmarks/speed.py --data "$(DATA)" $(PARTS)
 
-bench-cuda: $(CUDA_READY)
+bench-cuda: $(READY) $(CUDA_READY)
 	$(SIMULATED) --card h100 --kernels skip benchmarks/cuda_step.py $(PARTS)
 	$(if $(PARTS),,$(SIMULATED) --card h100 benchmarks/cuda_step.py)
 
@@ -82,13 +83,13 @@ gpu-check: $(PEERS)
 		echo "This machine has a Slurm of its own, so nothing is installed. Use another machine."; exit 1; fi
 	apt-get update && apt-get install --yes --no-install-recommends slurmctld slurmd slurm-client munge
 
-# It has PyTorch's CUDA build and fla of its own, and finds every other package in $(VENV).
-$(CUDA_READY): $(READY)
+# It has PyTorch's CUDA build and fla of its own, and finds every other package in $(VENV). The two can be installed at once.
+$(CUDA_READY): pyproject.toml
 	command -v gcc || { apt-get update && apt-get install --yes gcc libc6-dev; }
 	$(PYTHON) -m venv --clear $(CUDA_VENV)
 	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile torch==$(CUDA_TORCH) fla-core==0.6.2
-	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
-		>"$$($(CUDA_VENV)/bin/python $(SITE_PACKAGES))/other-packages.pth"
+	echo "import site; site.addsitedir('$(call site_packages,$(VENV))')" \
+		>"$(call site_packages,$(CUDA_VENV))/other-packages.pth"
 	touch $@
 
 $(PEERS): $(READY)
