@@ -8,7 +8,7 @@ from plugformer.composition.config import configure
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.registry.contracts.training import Loss
 from plugformer.tasks.chat import _windows
-from plugformer.tasks.loss_mask import LabelledRow
+from plugformer.tasks.replies.loss_mask import LabelledRow
 from plugformer.training.job import Job
 from support.runs import TINY, job, json_lines, table, write
 
