@@ -47,7 +47,8 @@ def _content_in_parts(message: Message) -> Message:
 
 def _calls_spelt(message: Message, *, as_text: bool, no_content: str | None) -> Message:
     def spelt(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = call["function"]["arguments"]
+        if not isinstance(arguments := call.get("function", {}).get("arguments"), dict):
+            return call  # a caller of `Tokenizer.chat` has spelt it already
         return call | {"function": call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
 
     calls = [spelt(call) for call in message["tool_calls"]] if as_text else message["tool_calls"]

@@ -100,6 +100,12 @@ def test_arguments_are_given_as_the_template_reads_them(arguments, spelt):
     ]
 
 
+def test_arguments_that_a_caller_gives_as_text_are_not_escaped_again():
+    tokenizer = tokenizer_with(WITH_TOOLS.replace("arguments | tojson", "arguments + ''"))
+    reply = bot("", tool_calls=[call("sky", '{"town": "Ulm"}')])
+    assert tokenizer.decode(tokenizer.transcript([user("Rain?"), reply])) == ASKED + CALLED
+
+
 def test_roles_are_given_as_the_template_knows_them():
     other = "{% if m.role in ['system', 'user', 'ipython'] %}<|turn|>{{ m.role }}:{{ m.content }}<|end|>{% endif %}"
     talk = SYSTEM | {"role": "developer"}, user("Rain?"), bot("", tool_calls=SKY), result("dry"), bot("No.")
