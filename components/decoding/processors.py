@@ -1,13 +1,12 @@
 """Logits processors. Each maps [rows, vocabulary] to the same shape, and reads a row's prompt and new tokens."""
 
-import textwrap
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plugformer.registry.contracts.decoding import Decoding, Processor, Session
-from plugformer.registry.errors import ConfigError
+from plugformer.registry.errors import ConfigError, brief
 from plugformer.registry.options import Count, Index, Positive
 
 STRATEGIES = ("greedy", "sample", "beam")
@@ -100,7 +99,7 @@ class UnsupportedSettings(Processor):
 
     def check_decoding(self, decoding: Decoding) -> None:
         if used := self.used_by(decoding.strategy):
-            shown = ", ".join(textwrap.shorten(f"{key}={value}", 60, placeholder=" ...") for key, value in used.items())
+            shown = ", ".join(brief(f"{key}={value}", 60) for key, value in used.items())
             others = [f"decoding={name}" for name in STRATEGIES if not self.used_by(name)]
             raise ConfigError(
                 f"This model's generation settings hold {shown}, which plugformer cannot apply. To generate without "

@@ -1,13 +1,11 @@
 """Stop strings (stop sequences): ending a row at the token that completes a given text."""
 
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
 
 import torch
 from torch import Tensor
 
-from plugformer.registry.contracts.tokenizer import UNFINISHED, Tokenizer
+from plugformer.registry.contracts.tokenizer import UNFINISHED, Tokenizer, common_prefix_length, text_with_specials
 from plugformer.registry.errors import ConfigError
 
 CHARACTER_BYTES = 4
@@ -58,10 +56,8 @@ class StopStrings:
             return False
         # A string that was whole before this token does not count. An unfinished character may have hidden it since.
         earlier = (self._text(tokens[:-back]) for back in range(1, CHARACTER_BYTES + 1))
-        known = max(sum(takewhile(bool, map(eq, text, each))) for each in earlier)  # the longest common prefix
+        known = max(common_prefix_length(text, each) for each in earlier)
         return any(string in text[max(0, known + 1 - len(string)) :] for string in self.strings)
 
     def _text(self, tokens: list[int]) -> str:
-        """Padding, reserved ids and ids beyond the tokenizer's have no text."""
-        size = self.tokenizer.vocab_size
-        return self.tokenizer.decode([token for token in tokens if 0 <= token < size])
+        return text_with_specials(self.tokenizer, tokens)

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 
 from plugformer.components.architectures import Model
 from plugformer.components.generation.generate import generate
 from plugformer.components.generation.session import PrefixCache
 from plugformer.components.seeds import derive
 from plugformer.inference.text import TextStream, tokenizer_of
-from plugformer.registry.contracts.tokenizer import Message, with_opening
+from plugformer.registry.contracts.tokenizer import Message, common_prefix_length, with_opening
 from plugformer.registry.errors import ConfigError, InputError
 
 REPLY_TOKENS = 512
@@ -47,8 +46,8 @@ class Conversation:
         max_new_tokens = min(room, REPLY_TOKENS if model.max_new_tokens is None else model.max_new_tokens)
         settings = (model.decoding, model.processors, model.eos, derive(self.seed, len(asked)))
         (result,) = generate(model, [prompt], max_new_tokens, *settings, stream.add, self.memory, model.stop_strings)
-        text, answer = stream.finish(result.tokens), self._answer_in(result.tokens)
-        self.messages = [*asked, {"role": "assistant", "content": text if answer is None else answer}]
+        said, answer = stream.finish(result.tokens), self._answer_in(result.tokens)
+        self.messages = [*asked, {"role": "assistant", "content": said if answer is None else answer}]
         return Reply(stream.text, result.tokens, self.memory.reused)
 
     def _answer_in(self, tokens: list[int]) -> str | None:
@@ -56,9 +55,10 @@ class Conversation:
 
         gpt-oss reasons in one channel and answers in another. Only the answer belongs in the history.
         """
-        opening = self._answer_opening
+        if not (opening := self._answer_opening):
+            return None
         ends = [end for end in range(len(opening), len(tokens) + 1) if tokens[end - len(opening) : end] == opening]
-        return self.tokenizer.text(tokens[ends[-1] :]) if opening and ends else None
+        return self.tokenizer.text(tokens[ends[-1] :]) if ends else None
 
     @cached_property
     def _answer_opening(self) -> list[int]:
@@ -67,6 +67,6 @@ class Conversation:
         asked = {"role": "user", "content": "a"}
         prompt = self.tokenizer.chat([asked])
         one, other = (self.tokenizer.transcript([asked, {"role": "assistant", "content": text}]) for text in "as")
-        shared = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+        shared = one[: common_prefix_length(one, other)]
         opening = shared[len(prompt) :] if shared[: len(prompt)] == prompt else []
         return opening if opening[-1:] and opening[-1] in self.tokenizer.special_ids else []

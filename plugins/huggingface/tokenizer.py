@@ -197,9 +197,9 @@ def _frame_prompts(tokenizer: Tokenizer, backend: Any) -> dict[str, Any]:
     opens = f"{{{{- {json.dumps(''.join(names))} }}}}"
     if tokenizer.plain_turns:
         return {"chat_template": opens + PLAIN_TURNS}
-    if not isinstance(tokenizer, HubTokenizer) or not isinstance(
-        template := tokenizer.settings.get("chat_template"), str
-    ):
+    if not isinstance(tokenizer, HubTokenizer):
+        return {}
+    if not isinstance(template := tokenizer.settings.get("chat_template"), str):
         return {}
     turn = [{"role": "user", "content": "a"}]
     lacks_opening = tokenizer.trained_opening and tokenizer.chat(turn) != tokenizer.rendered(turn)

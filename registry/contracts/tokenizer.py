@@ -70,6 +70,17 @@ def with_opening(opening: Sequence[int] | None, ids: list[int]) -> list[int]:
     return ids if ids[: len(opening)] == opening else opening + ids
 
 
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """How many tokens or characters two sequences start with in common."""
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def text_with_specials(tokenizer: "Tokenizer", tokens: Sequence[int]) -> str:
+    """Decode, keeping the special tokens that have a text. Padding, reserved ids and any beyond those have none."""
+    size = tokenizer.vocab_size
+    return tokenizer.decode([token for token in tokens if 0 <= token < size])
+
+
 class Tokenizer(ABC):
     """Converts between text and token ids. Special tokens, pairs and offsets follow from the required methods."""
 

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from plugformer.registry.contracts.tokenizer import THINK, THINK_END, Message, Tokenizer
+from plugformer.registry.contracts.tokenizer import (
+    THINK,
+    THINK_END,
+    Message,
+    Tokenizer,
+    common_prefix_length,
+    text_with_specials,
+)
 from plugformer.registry.errors import InputError
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -44,8 +51,7 @@ class ReplyFinder:
         return prompt, self._ended(self._tokens_from(start, written, asking))
 
     def decode(self, ids: Sequence[int]) -> str:
-        size = self.tokenizer.vocab_size
-        return self.tokenizer.decode([token for token in ids if token < size])
+        return text_with_specials(self.tokenizer, ids)
 
     @cached_property
     def ending(self) -> Ending:
@@ -94,7 +100,7 @@ class ReplyFinder:
             self.decode(_common_suffix(*(self.tokenizer.transcript(_talk(text, reply)) for text in "as")))
             for reply in "as"
         )
-        opening = one[: _common_prefix_length(one, other)]
+        opening = one[: common_prefix_length(one, other)]
         prompt_only, turn_only = _unshared(asking.lstrip(), opening.lstrip())
         if prompt_only.strip() and turn_only.replace(THINK, "").replace(THINK_END, "").strip():
             raise InputError(
@@ -137,7 +143,7 @@ def _with_last_prompt_altered(messages: Sequence[Message]) -> list[Message]:
 def _unshared(asking: str, written: str) -> tuple[str, str]:
     """What is left of each after their common start. Text that only `asking` has before a common tag is passed over."""
     atoms = ATOM.findall(asking)
-    shared = len("".join(atoms[: _common_prefix_length(atoms, ATOM.findall(written))]))
+    shared = len("".join(atoms[: common_prefix_length(atoms, ATOM.findall(written))]))
     asking, written = asking[shared:], written[shared:]
     if (tag := TAG.match(written)) and tag[0] in asking:
         return _unshared(asking[asking.index(tag[0]) :], written)
@@ -145,8 +151,4 @@ def _unshared(asking: str, written: str) -> tuple[str, str]:
 
 
 def _common_suffix(one: list[int], other: list[int]) -> list[int]:
-    return one[len(one) - _common_prefix_length(one[::-1], other[::-1]) :]
-
-
-def _common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
-    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    return one[len(one) - common_prefix_length(one[::-1], other[::-1]) :]
