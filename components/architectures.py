@@ -44,12 +44,13 @@ class Model(Network, NoticesMoves):
         stop_strings: str | Sequence[str] | StopStrings | None = None,
         seed: int | None = None,
         on_tokens: Callable[[list[int]], None] | None = None,
+        bidirectional: bool = False,
     ) -> list[Generation]:
         """Continue each prompt or, in an encoder-decoder, decode from each source. Dropout is off meanwhile.
 
         What is left out comes from the model's own settings; with `eos=None` and `stop_strings=[]`, no row stops
         early. Without a `seed`, sampling takes one from PyTorch's generator. `on_tokens` streams greedy or sampled
-        tokens, step by step.
+        tokens, step by step. With `bidirectional`, each prompt is read as one run, as a prefix LM's is.
         """
         return generate(
             self,
@@ -61,6 +62,7 @@ class Model(Network, NoticesMoves):
             seed,
             on_tokens,
             stop_strings=self.stop_strings if stop_strings is None else stop_strings,
+            bidirectional=bidirectional,
         )
 
     def open_session(

@@ -1,5 +1,7 @@
 """Blocks: where a layer's norms and residual connections go. Each maps [batch, length, dim] to the same shape."""
 
+from functools import partial
+
 from torch import Tensor, nn
 
 from plugformer.components.sequence_ops import CausalConv
@@ -11,7 +13,8 @@ from plugformer.registry.options import Count
 class Sublayers(Block):
     """Holds attention, cross-attention if there is any, and the feed-forward layer, each with a norm.
 
-    A feed-forward layer that is `absent` gets no norm and no step.
+    It runs them in turn, as x + `residual_branch`(x), which is pre-norm unless you override that method. A sublayer
+    that is `absent` gets no norm and no step.
     """
 
     def __init__(
@@ -25,9 +28,8 @@ class Sublayers(Block):
     ) -> None:
         super().__init__()
         self.attention, self.cross_attention, self.feedforward = attention, cross_attention, feedforward
-        present: dict[str, nn.Module | None] = {"attention": attention, "cross_attention": cross_attention}
-        present["feedforward"] = None if _absent(feedforward) else feedforward
-        self.norms = nn.ModuleDict({name: norm(dim) for name, sublayer in present.items() if sublayer is not None})
+        given = {"attention": attention, "cross_attention": cross_attention, "feedforward": feedforward}
+        self.norms = nn.ModuleDict({name: norm(dim) for name, sublayer in given.items() if _present(sublayer)})
         self.dropout = nn.Dropout(dropout)
 
     def steps(self, context: Context) -> list[tuple[str, nn.Module, Context]]:
@@ -35,22 +37,28 @@ class Sublayers(Block):
         steps: list[tuple[str, nn.Module, Context]] = [("attention", self.attention, context)]
         if self.cross_attention is not None and context.cross is not None:
             steps.append(("cross_attention", self.cross_attention, context.cross))
-        return steps if _absent(self.feedforward) else [*steps, ("feedforward", self.feedforward, context)]
+        steps.append(("feedforward", self.feedforward, context))
+        return [step for step in steps if _present(step[1])]
+
+    def residual_branch(self, name: str, sublayer: nn.Module, context: Context, x: Tensor) -> Tensor:
+        """What one of the `steps` adds to the stream."""
+        out: Tensor = self.dropout(sublayer(self.norms[name](x), context))
+        return out
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        for step in self.steps(context):
+            x = context.residual(step[0], x, partial(self.residual_branch, *step))
+        return x
 
 
-def _absent(feedforward: nn.Module) -> bool:
-    return isinstance(feedforward, FeedForward) and feedforward.absent
+def _present(sublayer: nn.Module | None) -> bool:
+    return sublayer is not None and not (isinstance(sublayer, Attention | FeedForward) and sublayer.absent)
 
 
 class PreNorm(Sublayers):
     """Pre-norm (Pre-LN): x + f(norm(x)) for each sublayer f, and a final norm on the stack (Xiong et al. 2020)."""
 
     graph_safe = True
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, sublayer_context in self.steps(context):
-            x = x + self.dropout(sublayer(self.norms[name](x), sublayer_context))
-        return x
 
 
 class PostNorm(Sublayers):
@@ -59,9 +67,13 @@ class PostNorm(Sublayers):
     graph_safe = True
     final_norm = False
 
+    def residual_branch(self, name: str, sublayer: nn.Module, context: Context, x: Tensor) -> Tensor:
+        out: Tensor = self.dropout(sublayer(x, context))
+        return out
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, sublayer_context in self.steps(context):
-            x = self.norms[name](x + self.dropout(sublayer(x, sublayer_context)))
+        for step in self.steps(context):
+            x = self.norms[step[0]](context.residual(step[0], x, partial(self.residual_branch, *step)))
         return x
 
 
@@ -87,10 +99,9 @@ class OutputNorm(Sublayers):
     def branch_ends(self) -> list[nn.Module]:
         return list(self.output_norms.values())
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, sublayer_context in self.steps(context):
-            x = x + self.dropout(self.output_norms[name](sublayer(x, sublayer_context)))
-        return x
+    def residual_branch(self, name: str, sublayer: nn.Module, context: Context, x: Tensor) -> Tensor:
+        out: Tensor = self.dropout(self.output_norms[name](sublayer(x, context)))
+        return out
 
 
 class Sandwich(Sublayers):
@@ -113,10 +124,9 @@ class Sandwich(Sublayers):
     def branch_ends(self) -> list[nn.Module]:
         return list(self.output_norms.values())
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, sublayer_context in self.steps(context):
-            x = x + self.dropout(self.output_norms[name](sublayer(self.norms[name](x), sublayer_context)))
-        return x
+    def residual_branch(self, name: str, sublayer: nn.Module, context: Context, x: Tensor) -> Tensor:
+        out: Tensor = self.dropout(self.output_norms[name](sublayer(self.norms[name](x), context)))
+        return out
 
 
 class SkipFirstNorm(PreNorm):
@@ -133,7 +143,7 @@ class SkipFirstNorm(PreNorm):
         layer: int,
     ) -> None:
         super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
-        if layer == 0:
+        if layer == 0 and "attention" in self.norms:
             self.norms["attention"] = nn.Identity()
 
 
@@ -159,11 +169,10 @@ class ConvPreNorm(Sublayers):
         super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
         self.convs = nn.ModuleDict({name: CausalConv(dim, size) for name in self.norms})
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        for name, sublayer, sublayer_context in self.steps(context):
-            normed = self.norms[name](x)
-            x = x + self.dropout(sublayer(normed + self.convs[name](normed, context), sublayer_context))
-        return x
+    def residual_branch(self, name: str, sublayer: nn.Module, context: Context, x: Tensor) -> Tensor:
+        normed = self.norms[name](x)
+        out: Tensor = self.dropout(sublayer(normed + self.convs[name](normed, context), context))
+        return out
 
 
 class Parallel(Sublayers):
@@ -173,6 +182,7 @@ class Parallel(Sublayers):
     """
 
     graph_safe = True
+    residual_branches = ("parallel",)
 
     def __init__(
         self,
@@ -187,10 +197,16 @@ class Parallel(Sublayers):
     ) -> None:
         super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
         if shared_norm:
-            self.norms = nn.ModuleDict({"attention": self.norms["attention"]})
+            self.norms = nn.ModuleDict({"attention": next(iter(self.norms.values()))})
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        return context.residual("parallel", x, partial(self._side_by_side, context))
+
+    def _side_by_side(self, context: Context, x: Tensor) -> Tensor:
         normed = {name: norm(x) for name, norm in self.norms.items()}
-        for name, sublayer, sublayer_context in self.steps(context):
-            x = x + self.dropout(sublayer(normed.get(name, normed["attention"]), sublayer_context))
-        return x
+        first, *others = [
+            self.dropout(sublayer(normed[name if name in normed else "attention"], sublayer_context))
+            for name, sublayer, sublayer_context in self.steps(context)
+        ]
+        out: Tensor = sum(others, first.to(x.dtype))
+        return out

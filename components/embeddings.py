@@ -22,22 +22,25 @@ Size = Count | tuple[Count, Count]
 class Token(Embedding):
     """Token embedding: looks up [batch, length] ids in a [vocab_size, dim] matrix.
 
-    `scale` multiplies the vectors by sqrt(dim), and `segments` adds BERT's segment (token type) embeddings.
+    `scale` multiplies the vectors by sqrt(dim), and `multiplier` by a constant (Granite). `segments` adds BERT's
+    segment (token type) embeddings.
     """
 
     graph_safe = True
 
-    def __init__(self, dim: int, vocab_size: int, *, scale: bool = False, segments: Index = 0) -> None:
+    def __init__(
+        self, dim: int, vocab_size: int, *, scale: bool = False, multiplier: Positive = 1.0, segments: Index = 0
+    ) -> None:
         super().__init__()
         self.tokens = Table(vocab_size, dim)
         self.segments = Table(segments, dim) if segments else None
         self.segment_count, self._vocab_size = segments, vocab_size
-        self.scale = dim**0.5 if scale else None
+        self.scale = multiplier * (dim**0.5 if scale else 1.0)
         self.tokens.power_of_dim = 0.5 if scale else 0.0
 
     def forward(self, inputs: Tensor, segments: Tensor | None = None) -> Tensor:
         x = _look_up(self.tokens, inputs, "token", "vocab_size")
-        if self.scale is not None:
+        if self.scale != 1:
             x = x * self.scale
         if self.segments is None:
             if segments is not None:

@@ -43,9 +43,9 @@ class LanguageHead(Head):
 
     Maps [batch, length, dim] to [batch, length, vocab_size]. Weight tying is from Press and Wolf 2017.
 
-    `scale` first multiplies by dim^-0.5, as T5 and PaLM do, and `transform` adds BERT's dense layer and norm.
-    `cap` is logit soft-capping, cap tanh(logit / cap) (Gemma 2). `z_loss` is the coefficient of the z-loss,
-    logsumexp(logits)^2 (PaLM), which training minimises and the reported loss leaves out.
+    `scale` first multiplies x by dim^-0.5, as T5 and PaLM do, and `multiplier` by a constant (Granite). `transform`
+    adds BERT's dense layer and norm. `cap` is logit soft-capping, cap tanh(logit / cap) (Gemma 2). `z_loss` is the
+    coefficient of the z-loss, logsumexp(logits)^2 (PaLM), which training minimises and the reported loss leaves out.
     """
 
     graph_safe = True
@@ -65,6 +65,7 @@ class LanguageHead(Head):
         tied: bool = False,
         bias: bool = False,
         scale: bool = False,
+        multiplier: Positive = 1.0,
         transform: bool = False,
         transform_bias: bool = True,
         cap: Positive | None = None,
@@ -81,7 +82,7 @@ class LanguageHead(Head):
         self.transform = Transform(dim, norm, activation, gated, transform_bias) if transform else nn.Identity()
         self.output = None if tied else Linear(dim, vocab_size, role="head")
         self.bias = nn.Parameter(torch.zeros(vocab_size)) if bias else None
-        self.scale = dim**-0.5 if scale else None
+        self.scale = multiplier * (dim**-0.5 if scale else 1.0)
         self.power_of_dim = -0.5 if scale else 0.0
         self.extra_flops = 2 * dim * vocab_size if tied else 0
         self.tanh_cap, self._z_loss = cap, z_loss
@@ -136,7 +137,7 @@ class LanguageHead(Head):
 
     def _features(self, hidden: Tensor) -> Tensor:
         x: Tensor = self.transform(hidden)
-        scale = (1 if self.scale is None else self.scale) * self.parametrized_scale
+        scale = self.scale * self.parametrized_scale
         return x if scale == 1 else x * scale
 
     def _plain_output(self) -> bool:

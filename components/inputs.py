@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from plugformer.components.modes import left_to_device, on_host, readable, sent
+from plugformer.components.modes import has_shape, left_to_device, on_host, readable, sent
 from plugformer.components.packing import sequences_of
+from plugformer.components.runs import checked_ids, run_ends, run_stops
 from plugformer.components.torch_internals import assert_on_device
 from plugformer.registry.contracts.attention import Tensors
 from plugformer.registry.contracts.sight import Sequences, Span
-from plugformer.registry.errors import InputError
+from plugformer.registry.errors import InputError, brief
 
 NO_LABEL = -(2**62)
 """The document id before a row's first real token."""
@@ -26,6 +27,9 @@ class Inputs:
     marks: Tensor | None = None
     tokens: Tensor | None = None
     sequences: Sequences | None = None
+    runs: Tensor | None = None
+    """The caller's `bidirectional`."""
+    run_stops: tuple[int, ...] | None = None
 
     def checked(self, x: Tensor, prefix: str = "") -> "Inputs":
         """These inputs on the device and in the shape of the vectors `x`, with masks as booleans."""
@@ -38,13 +42,17 @@ class Inputs:
         documents = _integers(self.documents, x, f"{prefix}documents")
         marks = _as_mask(self.marks, x, f"{prefix}global_mask")
         sequences = sequences_of(None if mask is None else self.mask, self.documents, x)
-        return Inputs(mask, documents, positions, marks, self.tokens, sequences)
+        runs = _integers(self.runs, x, "bidirectional")
+        runs = None if runs is None else checked_ids(runs, mask)
+        stops = None if runs is None else run_stops(self.runs, None if mask is None else self.mask, x)
+        return Inputs(mask, documents, positions, marks, self.tokens, sequences, runs, stops)
 
 
 def new_counters(batch: int, device: torch.device) -> Tensors:
-    """What a cache counts for each row: the real tokens in its current document, that document's number and its id."""
+    """What a cache counts for each row: the real tokens in its current document, that document's number and its id,
+    and its `last_run`."""
     count, document, label = (torch.full((batch, 1), start, device=device) for start in (0, 0, NO_LABEL))
-    return {"count": count, "document": document, "label": label}
+    return {"count": count, "document": document, "label": label, "run": count.new_zeros(batch, 2)}
 
 
 def locate(inputs: Inputs, x: Tensor, counters: Tensors | None) -> tuple[Span, Tensors]:
@@ -69,18 +77,29 @@ def locate(inputs: Inputs, x: Tensor, counters: Tensors | None) -> tuple[Span, T
     positions = inputs.positions
     if positions is None:
         positions = order if mask is None else order * mask
-    return Span(order, positions, mask, documents, inputs.marks, inputs.sequences), changed
+    ends = None
+    if inputs.runs is not None and x.shape[1] > 1:
+        order = order.expand_as(inputs.runs)  # a mask has as many rows as `order`
+        ends = run_ends(inputs.runs, order, mask)
+    return Span(order, positions, mask, documents, inputs.marks, inputs.sequences, ends, inputs.run_stops), changed
 
 
 def _shaped(given: Tensor, x: Tensor, name: str) -> Tensor:
-    given = sent(given, x.device) if isinstance(given, Tensor) else torch.as_tensor(given, device=x.device)
+    given = sent(given, x.device) if isinstance(given, Tensor) else _as_tensor(given, x.device, name)
     batch, length = x.shape[:2]
-    if given.shape not in ((batch, length), (1, length), (length,)):
+    if not has_shape(given, (batch, length), (1, length), (length,)):
         raise InputError(
             f"{name} has shape {list(given.shape)}, but the input is [{batch}, {length}]. "
             "With a cache, it covers the new chunk alone."
         )
     return given.expand(batch, length)
+
+
+def _as_tensor(given: object, device: torch.device, name: str) -> Tensor:
+    try:
+        return torch.as_tensor(given, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be a [batch, length] tensor, not {brief(repr(given), 60)}.") from error
 
 
 def _as_mask(given: Tensor | None, x: Tensor, name: str) -> Tensor | None:

@@ -1,6 +1,6 @@
 """What may be done with a tensor in the present mode: reading its values, or passing it to our own CPU kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -79,3 +79,11 @@ def on_host(tensor: Tensor) -> Tensor:
     original: Tensor
     original, as_moved = _originals[tensor]
     return original if version(tensor) == as_moved else tensor
+
+
+def has_shape(tensor: Tensor, *shapes: Sequence[int]) -> bool:
+    """Whether it has one of them. With `in`, torch.compile takes a dynamic size to differ from an equal fixed one."""
+    return any(
+        tensor.ndim == len(shape) and all(size == wanted for size, wanted in zip(tensor.shape, shape, strict=True))
+        for shape in shapes
+    )

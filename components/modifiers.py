@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plugformer.components.attention.heads import merge_heads, split_heads
@@ -63,6 +64,43 @@ class SoftCap(Modifier):
 
     def modify_scores(self, x: Tensor, context: Context) -> ScoreMod:
         return ScoreMod(lambda score, query, key: self.cap * (score / self.cap).tanh())
+
+
+class ClipQKV(Modifier):
+    """QKV clipping: clamps each channel of the queries, keys and values to [-limit, limit] (OLMo 1.7; DBRX).
+
+    Queries and keys are clamped after any QK-norm, and before RoPE.
+    """
+
+    graph_safe = True
+    priority = 1  # after qk_norm_across_heads
+    check_with = ({"limit": 0.1},)
+
+    def __init__(self, *, limit: Positive = 8.0) -> None:
+        super().__init__()
+        self.limit = limit
+
+    def modify_query(self, query: Tensor, x: Tensor, context: Context) -> Tensor:
+        return query.clamp(-self.limit, self.limit)
+
+    def modify_key(self, key: Tensor, x: Tensor, context: Context) -> Tensor:
+        return key.clamp(-self.limit, self.limit)
+
+    def modify_value(self, value: Tensor, x: Tensor, context: Context) -> Tensor:
+        return value.clamp(-self.limit, self.limit)
+
+
+class ValueNorm(Modifier):
+    """Value norm: v / sqrt(mean(v^2) + eps) for each head's value, with no weight (Gemma 3n and 4)."""
+
+    graph_safe = True
+
+    def __init__(self, *, eps: Positive = 1e-6) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def modify_value(self, value: Tensor, x: Tensor, context: Context) -> Tensor:
+        return F.rms_norm(value, value.shape[-1:], eps=self.eps)
 
 
 class QKNormAcrossHeads(Modifier):

@@ -11,8 +11,12 @@ Place = tuple[Literal["logits", "scores", "branch"], str]
 """What is multiplied, and the path of the module in which that happens."""
 
 
+class BuiltHook:
+    """The base of the hooks that are part of a model: they have no state, and are rebuilt from its spec."""
+
+
 @dataclass(frozen=True)
-class Multiplier:
+class Multiplier(BuiltHook):
     """A forward hook that multiplies a module's output, or a pre-hook that multiplies its first input."""
 
     factor: float
@@ -22,5 +26,5 @@ class Multiplier:
 
 
 def hooked_by_user(module: nn.Module) -> bool:
-    """Whether it has a hook other than a `Multiplier`, which has no state and is rebuilt from the model's spec."""
-    return hooked(module, but=Multiplier)
+    """Whether it has a hook other than a `BuiltHook`."""
+    return hooked(module, but=BuiltHook)

@@ -4,6 +4,7 @@ from plugformer.components import (
     activations,
     architectures,
     blocks,
+    connections,
     embeddings,
     feedforward,
     heads,
@@ -14,11 +15,26 @@ from plugformer.components import (
     patterns,
     scans,
 )
-from plugformer.components.attention import differential, gated_delta, latent, mamba2, recurrent, short_conv, softmax
+from plugformer.components.attention import (
+    absent,
+    differential,
+    dsa,
+    gated_delta,
+    gla,
+    kimi_delta,
+    latent,
+    mamba2,
+    moba,
+    nsa,
+    recurrent,
+    shared_kv,
+    short_conv,
+    softmax,
+)
 from plugformer.components.backends import auto, reference
 from plugformer.components.decoding import beam, processors, stepwise
 from plugformer.components.experts import moe
-from plugformer.components.positional import absolute, alibi, longrope, rope, t5
+from plugformer.components.positional import absolute, alibi, longrope, prope, rope, t5
 from plugformer.registry.catalog import Registrar
 from plugformer.registry.hooks import hookimpl
 
@@ -32,17 +48,27 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("attention", "mha", softmax.MultiHead)
     registry.add("attention", "mqa", softmax.MultiQuery)
     registry.add("attention", "gqa", softmax.GroupedQuery)
+    registry.add("attention", "shared_kv", shared_kv.SharedKV)
+    registry.add("attention", "key_as_value", shared_kv.KeyAsValue)
     registry.add("attention", "mla", latent.LatentAttention)
+    registry.add("attention", "moba", moba.MoBA)
+    registry.add("attention", "nsa", nsa.NativeSparse)
+    registry.add("attention", "dsa", dsa.DeepSeekSparse)
     registry.add("attention", "differential", differential.DifferentialAttention)
     registry.add("attention", "gated_delta", gated_delta.GatedDelta)
+    registry.add("attention", "gla", gla.GatedLinearAttention)
+    registry.add("attention", "kimi_delta", kimi_delta.KimiDelta)
     registry.add("attention", "mamba2", mamba2.Mamba2)
     registry.add("attention", "short_conv", short_conv.ShortConv)
     registry.add("attention", "rnn", recurrent.RNN)
     registry.add("attention", "lstm", recurrent.LSTM)
+    registry.add("attention", "none", absent.NoAttention)
     registry.add("modifier", "output_gate", modifiers.OutputGate)
     registry.add("modifier", "sinks", modifiers.Sinks)
     registry.add("modifier", "soft_cap", modifiers.SoftCap)
+    registry.add("modifier", "clip_qkv", modifiers.ClipQKV)
     registry.add("modifier", "qk_norm_across_heads", modifiers.QKNormAcrossHeads)
+    registry.add("modifier", "value_norm", modifiers.ValueNorm)
     registry.add("pattern", "full", patterns.Full)
     registry.add("pattern", "local", patterns.Local)
     registry.add("pattern", "dilated", patterns.Dilated)
@@ -56,6 +82,7 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("positional", "sinusoidal", absolute.Sinusoidal)
     registry.add("positional", "rope", rope.Rotary)
     registry.add("positional", "longrope", longrope.LongRope)
+    registry.add("positional", "prope", prope.ProportionalRope)
     registry.add("positional", "alibi", alibi.ALiBi)
     registry.add("positional", "t5", t5.T5Bias)
     registry.add("norm", "layer", norms.LayerNorm)
@@ -78,6 +105,10 @@ def plugformer_register(registry: Registrar) -> None:
     registry.add("block", "output_norm", blocks.OutputNorm)
     registry.add("block", "skip_first_norm", blocks.SkipFirstNorm)
     registry.add("block", "conv_pre_norm", blocks.ConvPreNorm)
+    registry.add("connection", "branch_scale", connections.BranchScale)
+    registry.add("connection", "canon", connections.Canon)
+    registry.add("connection", "per_layer_embedding", connections.PerLayerEmbedding)
+    registry.add("connection", "stream_scale", connections.StreamScale)
     registry.add("embedding", "token", embeddings.Token)
     registry.add("embedding", "patch", embeddings.Patch)
     registry.add("embedding", "word2vec", embeddings.Word2Vec)

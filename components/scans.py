@@ -7,33 +7,42 @@ from torch import Tensor
 
 from plugformer.components.fast_paths import allowed
 from plugformer.components.kernels.chunked_scan import chunked_scan
-from plugformer.registry.contracts.scan import Recurrence, Scan
+from plugformer.components.kernels.single_writes import by_single_writes
+from plugformer.registry.contracts.scan import SCAN_EXTRAS, Recurrence, Scan, scan_refusal
 from plugformer.registry.errors import BackendError, ConfigError, PluginError, suggest
 
 
 class Recurrent(Scan):
     """The recurrent form of a scan, one token at a time. Decoding uses it, and other scans are tested against it.
 
-        S = decay S
-        S = S + k v^T, or with the delta rule S = S + beta k (v - S^T k)^T
+        S = decay S, or with a low-rank term S = decay S + p (r^T S)
+        S = S + k v^T, or with the delta rule S = S + beta k (v - S^T k)^T, for each of the token's writes
         out = S^T q
 
     S is [batch, heads, key width, value width], and the output is [batch, heads, length, value width].
     """
 
+    opts_in = SCAN_EXTRAS
+
     def preference(self, recurrence: Recurrence) -> float:
         return 0
 
     def __call__(self, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
-        r, state, outputs = recurrence, recurrence.state, []
-        group_size = r.value.shape[1] // r.key.shape[1]
-        queries, keys = (x.repeat_interleave(group_size, 1) if group_size > 1 else x for x in (r.query, r.key))
-        rows = [x.to(state.dtype).split(1, 2) for x in (queries, keys, r.value, r.log_decay.exp()[..., None])]
-        betas = [None] * len(rows[0]) if r.beta is None else r.beta[..., None].split(1, 2)
-        for query, key, value, decay, beta in zip(*rows, betas, strict=True):
-            state = decay * state
-            state = state + key.mT @ (value if beta is None else beta * (value - key @ state))
-            outputs.append(query @ state)
+        state, writes, outputs = recurrence.state, recurrence.writes, []
+
+        def as_rows(x: Tensor) -> tuple[Tensor, ...]:
+            """One [batch, heads, 1, width] for each token or write."""
+            x = x if x.shape[1] == state.shape[1] else x.repeat_interleave(state.shape[1] // x.shape[1], 1)
+            return torch.split((x if x.ndim == 4 else x[..., None]).to(state.dtype), 1, 2)
+
+        rows = {name: as_rows(x) for name, x in recurrence.tensors().items() if name not in ("state", "log_decay")}
+        for t, decay in enumerate(as_rows(recurrence.log_decay.exp())):
+            decayed = decay.mT * state
+            state = decayed + rows["p"][t].mT @ (rows["r"][t] @ state) if "p" in rows else decayed
+            for write in range(writes * t, writes * (t + 1)):
+                key, value = rows["key"][write], rows["value"][write]
+                state = state + key.mT @ (rows["beta"][write] * (value - key @ state) if "beta" in rows else value)
+            outputs.append(rows["query"][t] @ state)
         return torch.cat(outputs, 2), state
 
 
@@ -43,54 +52,88 @@ class Chunked(Scan):
     It gives the results of `recurrent` with matmuls over chunks of tokens, in float32 or better.
     """
 
+    opts_in = SCAN_EXTRAS
+
     def preference(self, recurrence: Recurrence) -> float:
         return 10
 
     def __call__(self, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
-        return chunked_scan(recurrence)
+        return by_single_writes(chunked_scan, recurrence)
 
 
 def prepared(given: Recurrence, mask: Tensor | None, starts: Tensor | None, path: str) -> Recurrence:
-    """With the types that the contract promises, and with padding and documents worked into the decay."""
-    batch, key_heads, length, key_width = given.key.shape
-    _, heads, _, value_width = given.value.shape
-    wanted: dict[str, tuple[int, ...]] = {
-        "query": given.key.shape,
-        "value": (batch, heads, length, value_width),
-        "log_decay": (batch, heads, length),
-        "state": (batch, heads, key_width, value_width),
-    }
-    if given.beta is not None:
-        wanted["beta"] = (batch, heads, length)
-    for name, shape in wanted.items():
-        if (found := getattr(given, name).shape) != shape:
-            raise PluginError(f"{path} gives context.scan a {name} of shape {list(found)}, and not {list(shape)}.")
-    if heads % key_heads:
-        raise PluginError(f"{path} gives context.scan {key_heads} key heads, which do not divide its {heads} heads.")
+    """With the types that the contract promises, and with padding and documents worked into its tensors."""
+    if (fault := _fault(given, starts if mask is None else mask)) is not None:
+        raise PluginError(f"{path} gives context.scan {fault}.")
     dtype = torch.promote_types(given.value.dtype, torch.float32)
-    key = given.key
-    log_decay = given.log_decay.to(dtype)
-    if mask is not None:
-        key, log_decay = key.masked_fill(~mask[:, None, :, None], 0), log_decay.masked_fill(~mask[:, None], 0)
-    if starts is not None:
-        log_decay = log_decay.masked_fill(starts[:, None], -torch.inf)
-    beta = None if given.beta is None else given.beta.to(dtype)
-    return Recurrence(given.query, key, given.value, log_decay, beta, given.state.to(dtype))
+
+    def filled(x: Tensor, where: Tensor | None, value: float) -> Tensor:
+        """Unlike `masked_fill`, this keeps x's layout in memory, which has tokens before heads."""
+        if where is None:
+            return x
+        return torch.where(where[:, None, :, None] if x.ndim == 4 else where[:, None], value, x)
+
+    padding = None if mask is None else ~mask
+    padded_writes = padding if padding is None or given.writes == 1 else padding.repeat_interleave(given.writes, 1)
+
+    def prepare(name: str, x: Tensor) -> Tensor:
+        if name == "key":
+            return filled(x, padded_writes, 0)
+        if name in ("log_decay", "p", "r"):
+            return filled(filled(x.to(dtype), padding, 0), starts, -torch.inf if name == "log_decay" else 0)
+        return x if name in ("query", "value") else x.to(dtype)
+
+    return given.map(prepare)
+
+
+def _fault(given: Recurrence, columns: Tensor | None) -> str | None:
+    """What is wrong with its types or shapes. `columns` is [batch, length], if it must line up with the tokens."""
+    if given.low_rank is not None and not (isinstance(given.low_rank, (tuple, list)) and len(given.low_rank) == 2):
+        return "a low_rank that is not a pair of tensors, (p, r)"
+    tensors = given.tensors()
+    for name in ("query", "key", "value", "log_decay", "state", *(("p", "r") if given.low_rank else ()), *tensors):
+        if not isinstance(tensor := tensors.get(name), Tensor):
+            return f"a {name} of type {type(tensor).__name__}, and not a tensor"
+        if name in ("query", "key", "value") and (tensor.ndim != 4 or 0 in tensor.shape[1:3]):
+            return f"a {name} of shape {list(tensor.shape)}, and not [batch, heads, length, width]"
+    batch, key_heads, length, key_width = given.query.shape
+    _, heads, _, value_width = given.value.shape
+    if columns is not None and length != columns.shape[1]:
+        return f"{length} queries for {columns.shape[1]} tokens. For more writes, lengthen only key, value and beta"
+    if (writes := given.key.shape[2]) % length:
+        return f"{writes} keys for {length} queries, and not the same number for each"
+    if heads % key_heads:
+        return f"{key_heads} key heads, which do not divide its {heads} heads"
+    by_channel = (batch, heads, length, key_width)
+    wanted = {
+        "query": given.query.shape,
+        "key": (batch, key_heads, writes, key_width),
+        "value": (batch, heads, writes, value_width),
+        "log_decay": by_channel if given.log_decay.ndim >= 4 else by_channel[:3],
+        "beta": (batch, heads, writes),
+        "state": (batch, heads, key_width, value_width),
+        "p": by_channel,
+        "r": by_channel,
+    }
+    for name, tensor in tensors.items():
+        if tensor.shape != wanted[name]:
+            return f"a {name} of shape {list(tensor.shape)}, and not {list(wanted[name])}"
+    return None
 
 
 def choose_scan(scans: Mapping[str, Scan], asked: str, recurrence: Recurrence, path: str) -> str:
     """The name of the scan to run. One token always takes `recurrent`, so that a decoding step can be replayed."""
     if asked != "auto" and asked not in scans:
         raise ConfigError(f"{path} asks for kernel={asked}, and no scan has that name. {suggest(asked, scans)}")
-    if recurrence.value.shape[2] == 1:
+    if recurrence.query.shape[2] == 1:
         return "recurrent"
     if asked != "auto":
-        if (reason := scans[asked].declines(recurrence)) is not None:
+        if (reason := scan_refusal(scans[asked], recurrence)) is not None:
             raise BackendError(f"kernel={asked} cannot serve {path}: {reason}")
         return asked
     best = "recurrent"
     for name, scan in scans.items():  # torch.compile cannot trace max() with a key
-        able = scan.declines(recurrence) is None and allowed(f"kernel={name}")
+        able = scan_refusal(scan, recurrence) is None and allowed(f"kernel={name}")
         if able and scan.preference(recurrence) > scans[best].preference(recurrence):
             best = name
     return best

@@ -129,20 +129,40 @@ def hooked(module: nn.Module, but: type | None = None) -> bool:
     everywhere = (getattr(nn.modules.module, f"_global{name}", True) for name in HOOKS)
     own = (getattr(module, name, {0: True}) for name in HOOKS)
     if but is not None:
-        own = ([hook for hook in hooks.values() if not isinstance(hook, but)] for hooks in own)
+        # Each is copied first, since another thread's `capture` may add a hook meanwhile.
+        own = ([hook for hook in list(hooks.values()) if not isinstance(hook, but)] for hooks in own)
     return any(everywhere) or any(own) or "forward" in vars(module)
 
 
 def hooked_beyond_fsdp(module: nn.Module) -> bool:
     """`hooked`, leaving aside the hooks by which FSDP gathers the weights for a call."""
     held = (*registries(None), *(getattr(module, name, {0: True}) for name in HOOKS))
-    origins = (getattr(hook, "__module__", None) or "" for hooks in held for hook in hooks.values())
+    origins = (getattr(hook, "__module__", None) or "" for hooks in held for hook in list(hooks.values()))
     return "forward" in vars(module) or any(not origin.startswith("torch.distributed.fsdp.") for origin in origins)
 
 
 def hooks_own_call(module: nn.Module) -> bool:
     """Whether it has a hook of its own, whatever its children have."""
     return any(getattr(module, name, None) for name in HOOKS)
+
+
+def has_pre_hook(module: nn.Module, kind: type) -> bool:
+    """Whether it has a forward pre-hook of that class."""
+    return any(isinstance(hook, kind) for hook in list(module._forward_pre_hooks.values()))
+
+
+def add_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> Callable[[], None]:
+    """`register_forward_hook` in a form that the compiler can trace. Returns what removes the hook."""
+    if not torch.compiler.is_compiling():
+        return module.register_forward_hook(hook).remove
+    before = module.__dict__["_forward_hooks"]
+    module._forward_hooks = {**before, -1 - len(before): hook}
+    return lambda: setattr(module, "_forward_hooks", before)
+
+
+def compiled_apart(module: nn.Module) -> bool:
+    """Whether `torch.compile` wraps it, or its own `compile` has been called."""
+    return hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None
 
 
 def registries(module: nn.Module | None) -> list[dict[Any, Any]]:

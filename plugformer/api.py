@@ -11,6 +11,7 @@ from plugformer.checkpoints.format import save
 from plugformer.checkpoints.opening import save_if_interrupted
 from plugformer.components.architectures import Model
 from plugformer.components.attention.heads import head_width, merge_heads, split_heads
+from plugformer.components.attention.latent import LatentAttention
 from plugformer.components.attention.softmax import SoftmaxAttention
 from plugformer.components.blocks import Sublayers
 from plugformer.components.cache.kv_cache import Cache
@@ -19,19 +20,21 @@ from plugformer.components.heads import LanguageHead
 from plugformer.components.kernels.cross_entropy import linear_cross_entropy
 from plugformer.components.kernels.dense_attention import masked_softmax
 from plugformer.components.model.output import Output
-from plugformer.components.sequence_ops import CausalConv, RunningSum
+from plugformer.components.sequence_ops import CausalConv, ForwardFill, PreviousTokens, RunningSum, TokenShift
 from plugformer.components.weights import GroupedLinear, Linear, Table, is_plain
 from plugformer.composition.config import configure
 from plugformer.composition.spec import ModelSpec
 from plugformer.identity.code import origin_in_session
 from plugformer.registry.catalog import Registrar
-from plugformer.registry.contracts.attention import Attention, Context, Heads
+from plugformer.registry.contracts.attention import Attention, Branch, Context, Heads
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
 from plugformer.registry.contracts.callback import Callback, RunContext
+from plugformer.registry.contracts.connection import Connection
 from plugformer.registry.contracts.conversion import Conversion, Swap
 from plugformer.registry.contracts.data import Data, Example, ExampleData, Mixture, Passage, TextData, TokenData
 from plugformer.registry.contracts.decoding import Decoding, Generation, Processor, Session
 from plugformer.registry.contracts.importer import Draft, Importer, Pretrained
+from plugformer.registry.contracts.key_blocks import Chosen, KeyBlocks
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import Counting, Float32, Stateful
 from plugformer.registry.contracts.parametrization import Growth, Parametrization, UpdateScale
@@ -104,11 +107,13 @@ __all__ = [  # noqa: RUF022
     "Context", "Factory", "Heads", "Kernel", "Loss", "Parameters", "Reach", "Request", "Session", "Sight", "Span",
     "Sequences", "StackRole", "Linear", "Table", "head_width", "merge_heads", "split_heads",
     "Modifier", "ScoreMod", "SoftmaxAttention", "Sublayers", "LanguageHead", "CausalConv", "RunningSum",
+    "Connection", "Branch", "PreviousTokens",
     "masked_softmax", "Stateful", "Float32", "Counting", "Conversion", "Swap", "NamedParameter",
-    "MetricIdentity", "is_plain", "GroupedLinear", "MixtureOfExperts", "Recurrence", "Scan",
+    "MetricIdentity", "is_plain", "GroupedLinear", "MixtureOfExperts", "Recurrence", "Scan", "TokenShift",
+    "KeyBlocks", "Chosen", "LatentAttention",
     "train", "evaluate", "ablate", "multirun", "Run", "Ablation", "Callback", "RunContext", "TokenData", "Mixture",
     "Parametrization", "Growth", "UpdateScale", "fit_scaling_law", "ScalingLaw",
-    "Blocks", "LossContext", "IGNORED", "for_head", "linear_cross_entropy", "map_batches",
+    "Blocks", "ForwardFill", "LossContext", "IGNORED", "for_head", "linear_cross_entropy", "map_batches",
     "Bounds", "Count", "Index", "NonNegative", "Positive", "Rate", "Share",
     "PlugformerError", "BackendError", "CheckpointError", "ConfigError", "InputError", "PluginError", "PluginWarning",
 ]

@@ -42,6 +42,7 @@ class Blueprint:
     checkpoint: Pretrained | None = None
     typed_init: tuple[str, ...] = ()
     """The command's overrides of `init`."""
+    preset: str | None = None
 
     def outline(self) -> Model:
         """The model on the meta device, with shapes but no weights."""
@@ -62,8 +63,10 @@ class Blueprint:
     @property
     def lineage(self) -> Lineage:
         if (start := self.checkpoint) is None:
-            return Lineage()
-        return Lineage(start.origin, start.earlier_runs, start.longest_trained, self.transfer, start.trained_on)
+            return Lineage(preset=self.preset)
+        return Lineage(
+            start.origin, start.earlier_runs, start.longest_trained, self.transfer, start.trained_on, start.preset
+        )
 
     @cached_property
     def idle_init(self) -> tuple[str, ...]:
@@ -89,13 +92,14 @@ class Blueprint:
         transfer = self.transfer
         with torch.device("cpu"):
             model = assemble(self.spec, self.registry, self.seed, holder)
+        model.lineage = self.lineage
         if holder.keeps_all:
             _check_room(model, bytes_per_weight=4 if self.checkpoint is None else 2)
         if self.checkpoint is None or transfer is None:
             return _primed(initialise(model, self.registry, self.seed, holder=holder), tokenizer)
         initialise(model, self.registry, self.seed, only={*transfer.new, *transfer.converted}, holder=holder)
         self._fill(model, self.checkpoint, transfer, holder)
-        model.tokenizer, model.lineage = self.checkpoint.tokenizer, self.lineage
+        model.tokenizer = self.checkpoint.tokenizer
         if transfer.changes:
             log.warning("Weights from %s: %s", self.checkpoint.source, transfer)
         if brings_weights(self.original, model):
@@ -170,7 +174,7 @@ def plan_model(config: Config, checkpoint: Pretrained | None, required: Tree | N
             "Leave dim out, or start from a preset with model=."
         )
     typed_init = tuple(text for text in config.overrides if root_of(text) == "init")
-    blueprint = Blueprint(spec, config.registry, config.run.seed, checkpoint, typed_init)
+    blueprint = Blueprint(spec, config.registry, config.run.seed, checkpoint, typed_init, config.preset_name)
     if checkpoint is not None and (spec.parametrization != STANDARD or "parametrization" in base):
         _refuse_other_multipliers(blueprint.original, blueprint.outline())
     return blueprint

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from plugformer.registry.contracts.attention import STAGES
+from plugformer.registry.contracts.connection import METHODS, Connection
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import Declarations
 from plugformer.registry.contracts.positional import Positional
@@ -86,6 +87,8 @@ class Entry:
                 )
         if issubclass(component, Modifier):
             _check_modifier(component, label)
+        if issubclass(component, Connection) and not component.changes:
+            raise PluginError(f"{label} would do nothing. Define one of {', '.join(METHODS)}.")
         if hasattr(component, "after_update") and kind.part_of == "model" and not issubclass(kind.contract, nn.Module):
             raise PluginError(f"{label}: after_update is never called, since a {kind.name} is no module of the model.")
         options = options_of(component)

@@ -8,6 +8,7 @@ from torch import nn
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
 from plugformer.registry.contracts.callback import Callback
+from plugformer.registry.contracts.connection import Connection
 from plugformer.registry.contracts.data import Data
 from plugformer.registry.contracts.decoding import Decoding, Processor
 from plugformer.registry.contracts.importer import Importer, ModelFamily
@@ -172,7 +173,16 @@ KINDS = {
             summary="Joins a layer's attention, feed-forward, norms and residual connections.",
             default="pre_norm",
             per_layer=True,
-            provides=("dim", "attention", "cross_attention", "feedforward", "norm", "dropout", *PLACE),
+            provides=("dim", "attention", "cross_attention", "feedforward", "norm", "dropout", "blocks", *PLACE),
+        ),
+        Kind(
+            "connection",
+            Connection,
+            part_of="model",
+            summary="Changes what any block's sublayers read from the residual stream, or how their results join it.",
+            per_layer=True,
+            provides=("dim", "sublayers", "branches", "first", "norm", "activation", "gated", *PLACE),
+            listed_as="connections",
         ),
         Kind(
             "embedding",

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from plugformer.registry.contents import stamp
@@ -10,12 +11,19 @@ NATIVE_SUFFIXES = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".hd
 """Compiled libraries open such files themselves, where Python's audit hook cannot see it."""
 
 
-def imported_names(tree: ast.Module) -> list[tuple[str, bool]]:
+@lru_cache(maxsize=64)
+def nodes_of(tree: ast.Module) -> tuple[ast.AST, ...]:
+    """Walking is slow, and a file's tree is searched several times for each class that is registered from it."""
+    return tuple(ast.walk(tree))
+
+
+@lru_cache(maxsize=64)
+def imported_names(tree: ast.Module) -> tuple[tuple[str, bool], ...]:
     """The top-level name of each module that a source imports, and whether it does so inside a function."""
-    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda))
+    functions = (node for node in nodes_of(tree) if isinstance(node, ast.FunctionDef | ast.Lambda))
     inside = {node for function in functions for node in ast.walk(function)}
     found = []
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         match node:
             case ast.Import(aliases):
                 found += [(alias.name, node in inside) for alias in aliases]
@@ -26,7 +34,7 @@ def imported_names(tree: ast.Module) -> list[tuple[str, bool]]:
                 [ast.Constant(str(name)), *_],
             ):
                 found.append((name, node in inside))
-    return [(name.partition(".")[0], late) for name, late in found if name[:1].isidentifier()]
+    return tuple((name.partition(".")[0], late) for name, late in found if name[:1].isidentifier())
 
 
 def paths_in(value: object) -> list[Path]:
@@ -46,6 +54,12 @@ def files_read_by_name(tree: ast.Module, folder: Path) -> list[Path]:
 
     A part may read one only once it trains, which is after its run has been named. One that it also writes is left out.
     """
+    paths = (path for name in _names_read(tree) for path in paths_in([name, folder / name]))
+    return [path for path in paths if stamp(path) and path.is_file()]
+
+
+@lru_cache(maxsize=64)
+def _names_read(tree: ast.Module) -> tuple[str, ...]:
     constants = {
         target.id: node.value
         for node in tree.body
@@ -54,7 +68,7 @@ def files_read_by_name(tree: ast.Module, folder: Path) -> list[Path]:
         if isinstance(target, ast.Name)
     }
     read, written = {text for text in _texts(tree) if text.endswith(NATIVE_SUFFIXES)}, set()
-    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+    for call in (node for node in nodes_of(tree) if isinstance(node, ast.Call)):
         verb = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
         if re.search("open|load|read|from_?file|write|save|dump", verb):
             names = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
@@ -63,8 +77,7 @@ def files_read_by_name(tree: ast.Module, folder: Path) -> list[Path]:
                 written |= texts
             else:
                 read |= texts
-    paths = (path for name in sorted(read - written) for path in paths_in([name, folder / name]))
-    return [path for path in paths if stamp(path) and path.is_file()]
+    return tuple(sorted(read - written))
 
 
 def _texts(tree: ast.AST) -> set[str]:

@@ -7,6 +7,8 @@ name to a group that is listed here: someone may already use it for a part of th
 RESERVED_NAMES = {
     "architecture": "encoder_only decoder_only encoder_decoder",
     "attention": "single_head mha mqa gqa mla rnn lstm",
+    "modifier": "output_gate sinks soft_cap qk_norm_across_heads",
+    "connection": "",
     "pattern": "full local dilated longformer",
     "backend": "auto reference sparse flash",
     "positional": "none learned sinusoidal rope alibi t5",
@@ -31,5 +33,5 @@ RESERVED_NAMES = {
 
 
 def is_reserved(group: str, name: str) -> bool:
-    """In a group that is not listed, such as `modifier`, every bundled name is reserved."""
+    """In a group that is not listed, such as `scan`, every bundled name is reserved."""
     return group not in RESERVED_NAMES or name in RESERVED_NAMES[group].split()

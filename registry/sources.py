@@ -11,10 +11,11 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import cache_from_source, find_spec
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 
 from plugformer.registry import watching
 from plugformer.registry.contents import file_digest, parsed, source_digest, stamp
-from plugformer.registry.mentions import files_read_by_name, imported_names
+from plugformer.registry.mentions import files_read_by_name, imported_names, nodes_of
 from plugformer.registry.watching import Access
 
 SOURCE_SUFFIXES = (".py", ".so", ".pyd", ".c", ".cpp", ".cu", ".cuh", ".h")
@@ -137,7 +138,9 @@ def modules_from(files: Iterable[Path]) -> list[str]:
     names = {path.name for path in wanted}
     found = []
     for name, module in list(sys.modules.items()):
-        file = inspect.getattr_static(module, "__file__", None)  # getattr would wake a lazy module
+        # getattr would wake a lazy module, and getattr_static is slow for the thousands that are plain.
+        plain = type(module) is ModuleType
+        file = vars(module).get("__file__") if plain else inspect.getattr_static(module, "__file__", None)
         if isinstance(file, str) and file.endswith(tuple(names)) and Path(file).resolve() in wanted:
             found.append(name)
     return found
@@ -184,7 +187,7 @@ def _in_doubt(file: Path) -> bool:
 
 def _relatives(tree: ast.Module, file: Path) -> Iterator[Path]:
     """The files behind its relative imports."""
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         if isinstance(node, ast.ImportFrom) and 0 < node.level <= len(file.parents):
             for name in [node.module] if node.module else [alias.name for alias in node.names]:
                 place = file.parents[node.level - 1] / name.partition(".")[0]

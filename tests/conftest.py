@@ -1,6 +1,7 @@
 import copy
 import gc
 import os
+from collections import defaultdict
 
 import pytest
 import torch
@@ -24,6 +25,23 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "error::plugformer.conformance.CheckSkipped")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Without --thorough, leave out the cases marked `thorough`, and those that a `covering` test can do without."""
+    from support.sampling import covering
+
+    if config.getoption("--thorough"):
+        return
+    spare, products = {item for item in items if item.get_closest_marker("thorough")}, defaultdict(list)
+    for item in items:
+        if (marker := item.get_closest_marker("covering")) and not (item in spare or item.get_closest_marker("cuda")):
+            products[item.function, marker.args].append(item)
+    for (_, strength), cases in products.items():
+        kept = covering({item.name: item.callspec.params for item in cases}, *strength)
+        spare.update(item for item in cases if item.name not in kept)
+    config.hook.pytest_deselected(items=[item for item in items if item in spare])
+    items[:] = [item for item in items if item not in spare]
+
+
 def pytest_runtest_setup(item):
     """Skip a test whose markers ask for another card than this one."""
     markers = {marker.name for marker in item.iter_markers()}
@@ -43,6 +61,12 @@ def thorough(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_the_disk(monkeypatch):
+    """Only a power cut could show the difference. The commands that a test starts as processes still wait."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture(autouse=KERNELS == "emulate")
@@ -123,6 +147,13 @@ def workplace(tmp_path, monkeypatch):
 def no_plots(monkeypatch):
     """Reports leave out their plots, which take longer than the runs of a tiny sweep."""
     monkeypatch.setattr("plugformer.sweeps.reporting.formats.page.MOST_PLOTTED_GROUPS", 0)
+
+
+@pytest.fixture(autouse=True)
+def no_figure_files(request, monkeypatch):
+    """Reports draw their plots in the page. Writing each again as PDF and SVG takes four times as long."""
+    if not request.node.get_closest_marker("writes_figures"):
+        monkeypatch.setattr("plugformer.sweeps.reporting.plots.figures.Plot.write", lambda plot, folder, prefix: None)
 
 
 @pytest.fixture(params=["in process", pytest.param("pool", marks=pytest.mark.slow)])

@@ -3,13 +3,13 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.attention.heads import head_width, split_heads
+from plugformer.components.attention.heads import head_width
 from plugformer.components.attention.linear_time import ScanMixer, require_causal, without_padding
-from plugformer.components.precision import at_least_float32
+from plugformer.components.norms import RMSNorm
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Context
 from plugformer.registry.contracts.parts import Factory
-from plugformer.registry.options import Count
+from plugformer.registry.options import Count, Positive
 
 
 class GatedDelta(ScanMixer):
@@ -23,7 +23,8 @@ class GatedDelta(ScanMixer):
 
     Maps [batch, length, dim] to the same shape. The state S is [batch, value heads, head_dim, value_dim], and each of
     the `heads` queries and keys serves `group_size` value heads. beta is a sigmoid, which `negative_eigenvalues`
-    doubles (Grazzi et al. 2024). `kernel` names a `scan`.
+    doubles (Grazzi et al. 2024). With `norm_eps`, the norm is RMSNorm with that eps in place of the layer's norm.
+    `kernel` names a `scan`.
     """
 
     graph_safe = plain_attend = True
@@ -41,6 +42,7 @@ class GatedDelta(ScanMixer):
         group_size: Count = 1,
         conv_size: Count = 4,
         negative_eigenvalues: bool = False,
+        norm_eps: Positive | None = None,
         kernel: str = "auto",
     ) -> None:
         require_causal("gated_delta", causal)
@@ -57,14 +59,12 @@ class GatedDelta(ScanMixer):
         self.negative_eigenvalues, values = negative_eigenvalues, self.value.out_features
         self.beta = Linear(dim, self.value_heads)
         self.gate = Linear(dim, values)
-        self.norm = norm(self.value_width)
+        self.norm = norm(self.value_width) if norm_eps is None else RMSNorm(self.value_width, eps=norm_eps)
         self.out = Linear(values, dim, role="residual")
         self.extra_flops = 6 * self.key_width * values  # S^T k, the write and S^T q
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        query = _l2_normalized(self.convolved("query", x, context), self.key_heads, self.key_width**-0.5)
-        key = _l2_normalized(self.convolved("key", x, context), self.key_heads, 1.0)
-        value = split_heads(self.convolved("value", x, context), self.value_heads)
+        query, key, value = self.delta_inputs(x, context)
         step, decay_rate = self.decay(x)
         beta = self.beta(x).to(step.dtype).sigmoid().mT * (2 if self.negative_eigenvalues else 1)
         state = context.load()["matrix"]
@@ -73,9 +73,3 @@ class GatedDelta(ScanMixer):
         gated = F.silu(self.gate(x)) * self.norm(mixed.transpose(1, 2)).flatten(2)
         out: Tensor = self.out(without_padding(gated, context.mask))
         return out
-
-
-def _l2_normalized(x: Tensor, heads: int, length: float) -> Tensor:
-    """Split into heads of L2 norm `length`. They stay in float32: a key whose norm rounded above 1 could grow S."""
-    x = at_least_float32(x).unflatten(-1, (heads, -1))
-    return (x * (length * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt())).transpose(1, 2)

@@ -72,13 +72,13 @@ class LatentAttention(Attention):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         heads = self.heads.query
-        query = self.query(self.query_latent_norm(self.compress_query(x)))
-        query = context.modify("query", split_heads(query, heads), x)
+        query_latent = self.query_latent_norm(self.compress_query(x))
+        query = context.modify("query", split_heads(self.query(query_latent), heads), x)
         content, rotary = query.split([self.width, self.rotary_dim], -1)
         rotary = context.rotate(rotary)
         seen = context.recall(x, partial(self.project, context=context))["latent"]
         latent, rotary_key = seen.split([self.latent_dim, self.rotary_dim], -1)
-        attend = partial(context.attend, scale=self.scale, dropout=self.dropout if self.training else 0.0)
+        attend = partial(self.mix_values, x=x, query_latent=query_latent, context=context)
         absorbable = "output" not in context.modified and all(
             map(_is_plain_matmul, (self.expand_key, self.expand_value))
         )
@@ -93,6 +93,14 @@ class LatentAttention(Attention):
             mixed = attend(torch.cat([content, rotary], -1), key, split_heads(self.expand_value(latent[:, 0]), heads))
         out: Tensor = self.out(merge_heads(mixed))
         return out
+
+    def mix_values(
+        self, query: Tensor, key: Tensor, value: Tensor, x: Tensor, query_latent: Tensor, context: Context
+    ) -> Tensor:
+        """A subclass may override this. In a decoding step, `key` and `value` are the cached latent, in one head."""
+        dropout = self.dropout if self.training else 0.0
+        mixed: Tensor = context.attend(query, key, value, scale=self.scale, dropout=dropout)
+        return mixed
 
     def project(self, x: Tensor, context: Context) -> Tensors:
         latent, rotary = self.compress(x)[:, None].split([self.latent_dim, self.rotary_dim], -1)

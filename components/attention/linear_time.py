@@ -1,4 +1,4 @@
-"""What the linear-time mixers share: Gated DeltaNet (linear attention) and Mamba-2 (a state-space model)."""
+"""What the linear-time mixers share: those of linear attention, and Mamba-2 (a state-space model)."""
 
 import math
 
@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plugformer.components.attention.heads import split_heads
+from plugformer.components.precision import at_least_float32
 from plugformer.components.sequence_ops import CausalConv
 from plugformer.components.weights import Linear
 from plugformer.registry.contracts.attention import Attention, Context, Shapes
@@ -31,6 +33,7 @@ class ScanMixer(Attention):
         kernel: str,
         conv_bias: bool = False,
         bias: bool = False,
+        decay: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.key_heads, self.value_heads = key_heads, value_heads
@@ -39,7 +42,7 @@ class ScanMixer(Attention):
         self.query, self.key, self.value = Linear(dim, keys, bias), Linear(dim, keys, bias), Linear(dim, values, bias)
         widths = {"query": keys, "key": keys, "value": values}
         self.convs = nn.ModuleDict({name: CausalConv(width, conv_size, conv_bias) for name, width in widths.items()})
-        self.decay = Decay(dim, value_heads, bias)
+        self.decay = Decay(dim, value_heads, bias) if decay is None else decay
 
     def state(self) -> Shapes:
         return {"matrix": Float32([self.value_heads, self.key_width, self.value_width])}
@@ -48,12 +51,17 @@ class ScanMixer(Attention):
         """The "query", "key" or "value" of x, after its convolution and SiLU. The heads are not split yet."""
         return F.silu(self.convs[name](getattr(self, name)(x), context))
 
+    def delta_inputs(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """The delta rule's query, key and value, in heads. Keys have length 1, and queries 1 / sqrt(key width)."""
+        query = _l2_normalized(self.convolved("query", x, context), self.key_heads, self.key_width**-0.5)
+        key = _l2_normalized(self.convolved("key", x, context), self.key_heads, 1.0)
+        return query, key, split_heads(self.convolved("value", x, context), self.value_heads)
+
 
 class Decay(nn.Module):
     """The forget gate exp(-rate x step), with a decay rate for each head and step = softplus(W x + b).
 
-    These are Mamba-2's -A and dt (Dao and Gu 2024). Decay rates start between 1 and 16, and steps between 0.001 and
-    0.1, so that the heads remember over many different spans.
+    These are Mamba-2's -A and dt (Dao and Gu 2024).
     """
 
     graph_safe = True
@@ -61,14 +69,24 @@ class Decay(nn.Module):
     def __init__(self, dim: int, heads: int, bias: bool = False) -> None:
         super().__init__()
         self.step = Linear(dim, heads, bias)
-        steps = torch.empty(heads).uniform_(math.log(0.001), math.log(0.1)).exp()
-        self.step_bias = nn.Parameter(steps.expm1().log())
-        self.log_rate = nn.Parameter(torch.empty(heads).uniform_(1, 16).log())
+        self.step_bias, self.log_rate = initial_decay(heads, heads)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The steps, [batch, heads, length], and the decay rates, [heads, 1], in float32 or better."""
         dtype = torch.promote_types(x.dtype, torch.float32)
         return F.softplus(self.step(x).to(dtype) + self.step_bias).mT, self.log_rate.to(dtype).exp()[:, None]
+
+
+def initial_decay(steps: int, rates: int) -> tuple[nn.Parameter, nn.Parameter]:
+    """Biases for steps between 0.001 and 0.1, and the logarithms of rates between 1 and 16: memories of many spans."""
+    drawn = torch.empty(steps).uniform_(math.log(0.001), math.log(0.1)).exp()
+    return nn.Parameter(drawn.expm1().log()), nn.Parameter(torch.empty(rates).uniform_(1, 16).log())
+
+
+def _l2_normalized(x: Tensor, heads: int, length: float) -> Tensor:
+    """Split into heads of L2 norm `length`. They stay in float32: a key whose norm rounded above 1 could grow S."""
+    x = at_least_float32(x).unflatten(-1, (heads, -1))
+    return (x * (length * ((x * x).sum(-1, keepdim=True) + 1e-6).rsqrt())).transpose(1, 2)
 
 
 def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:

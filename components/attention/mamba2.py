@@ -23,12 +23,12 @@ class Mamba2(ScanMixer):
         y = out(norm((S^T q + skip v) silu(gate(x))))
 
     Maps [batch, length, dim] to the same shape. The state S is [batch, heads, state_dim, head_dim]. The values are
-    `expand` x dim wide in all, or `head_dim` in each head. The heads form `groups`, each with its own norm, q and k.
-    Steps are clamped between `min_step` and `max_step`. `kernel` names a `scan`.
+    `expand` x dim wide in all, or `head_dim` in each head. The heads form `groups`, or groups of `group_size`, each
+    with its own norm, q and k. Steps are clamped between `min_step` and `max_step`. `kernel` names a `scan`.
     """
 
     graph_safe = plain_attend = True
-    alternatives = ("expand", "head_dim")
+    alternatives = (("expand", "head_dim"), ("groups", "group_size"))
     check_with = ({"state_dim": 8}, {"state_dim": 5, "groups": 2, "head_dim": 6, "conv_size": 2})
 
     def __init__(
@@ -42,6 +42,7 @@ class Mamba2(ScanMixer):
         head_dim: Count | None = None,
         state_dim: Count = 64,
         groups: Count = 1,
+        group_size: Count | None = None,
         conv_size: Count = 4,
         conv_bias: bool = True,
         bias: bool = False,
@@ -50,6 +51,12 @@ class Mamba2(ScanMixer):
         kernel: str = "auto",
     ) -> None:
         require_causal("mamba2", causal)
+        if group_size is not None:
+            if heads > group_size and heads % group_size:
+                raise ConfigError(
+                    f"attention.group_size={group_size} does not divide heads={heads}. Set attention.groups instead."
+                )
+            groups = max(1, heads // group_size)
         if heads % groups:
             raise ConfigError(f"attention.groups={groups} does not divide heads={heads}.")
         if max_step is not None and max_step <= min_step:

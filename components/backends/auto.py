@@ -9,7 +9,7 @@ from plugformer.registry.contracts.backend import Backend, Kernel, Request, refu
 class Auto(Backend):
     """The fastest installed backend that can serve each request. It chooses by rule, never by timing."""
 
-    opts_in = frozenset({"score_mod", "return_lse"})
+    opts_in = frozenset({"score_mod", "return_lse", "chosen", "bidirectional"})
     graph_safe = True
 
     def __init__(self, backends: Mapping[str, Backend]) -> None:

@@ -12,7 +12,7 @@ class Reference(Backend):
     That matrix is [batch, heads, queries, keys]. No other bundled backend can return the attention weights.
     """
 
-    opts_in = frozenset({"score_mod", "return_lse"})
+    opts_in = frozenset({"score_mod", "return_lse", "chosen", "bidirectional"})
     graph_safe = True
     scan_kernel = "recurrent"
 

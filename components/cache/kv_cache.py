@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from plugformer.components.cache.layouts import Cursor, FullBuffer, Keys, Layout, RingBuffer, writable
 from plugformer.components.inputs import Inputs, new_counters
 from plugformer.components.precision import autocast_dtype
+from plugformer.components.runs import last_run
 from plugformer.registry.contracts.attention import Shapes, Tensors
 from plugformer.registry.contracts.optional import Float32
 from plugformer.registry.contracts.pattern import Reach
@@ -34,6 +35,9 @@ class CachedLayer(Protocol):
     @property
     def plain_attend(self) -> bool: ...
 
+    @property
+    def inner(self) -> Sequence[Any]: ...
+
     def history(self) -> Shapes: ...
 
     def state(self) -> Shapes: ...
@@ -51,6 +55,8 @@ class LayerCache:
     """Cross-attention's keys and values, filled by the first call."""
     float32: tuple[str, ...]
     """The names in `history` whose shapes are marked `Float32`."""
+    inner: list["Cache"] = field(default_factory=list)
+    """One for each run of its block's inner layers. Each counts only the tokens that were chosen for it."""
 
     def store(self, name: str, value: Tensor) -> None:
         if not value.is_floating_point() or value.dtype == torch.float64:  # the usual type might round it
@@ -103,6 +109,8 @@ class Cache:
         self.device, self.dtype, self.static = device, dtype, static
         self.length = 0
         """Columns taken in so far, padding included."""
+        self.runs_until = 0
+        """Where the last chunk with bidirectional runs ends. Its keys saw later tokens, so it cannot be cut short."""
         self.horizon = max_length
         """How many slots a static step attends over."""
         self.column = torch.zeros((), dtype=torch.long, device=device)
@@ -112,8 +120,8 @@ class Cache:
         self.source: Tensors = {}
         """The source's tokens, positions, mask and documents, for an encoder-decoder."""
         self.started = self.padded = self.packed = self.marked = self.positioned = False
-        self.saved: tuple[int, list[Tensors]] | None = None
-        """The length at the last `save_point`, and copies of what later tokens overwrite."""
+        self.saved: tuple[int, int, list[Tensors]] | None = None
+        """`length` and `runs_until` at the last `save_point`, and copies of what later tokens overwrite."""
         self._allocate()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
@@ -126,7 +134,8 @@ class Cache:
     def nbytes(self) -> int:
         """The size of the layers' tensors. The layouts' `slot_info`, 20 bytes per slot and row, is left out."""
         stores = (store for layer in self.layers for store in (layer.history, layer.state, layer.source))
-        return sum(tensor.nbytes for store in stores for tensor in store.values())
+        own = sum(tensor.nbytes for store in stores for tensor in store.values())
+        return own + sum(inner.nbytes for inner in self._inner())
 
     def reorder(self, parents: Tensor | Sequence[int]) -> None:
         """Make row i a copy of row `parents[i]`, in place if there are as many rows as before."""
@@ -155,29 +164,28 @@ class Cache:
             work += [(store, move if isinstance(layout, FullBuffer) else copy_rows) for store in stores]
         for store, change in work:
             store.update({name: change(tensor) for name, tensor in store.items()})
+        for inner in self._inner():
+            inner.reorder(known)
         self.batch_size = len(parents)
         self.saved = None
 
     def save_point(self) -> None:
         """Make sure that `rewind` can come back to here. A ring buffer or a recurrent state is copied."""
-        if not self._can_truncate():
-            self.saved = self.length, [{name: t.clone() for name, t in store.items()} for store in self._overwritten()]
+        copies = [{name: t.clone() for name, t in store.items()} for store in self._overwritten()]
+        self.saved = self.length, self.runs_until, copies
+        for inner in self._inner():
+            inner.save_point()
 
     def rewind(self, length: int) -> bool:
         """Go back to `length` columns or, failing that, to a save point before them. False if neither can be done."""
-        if not self._can_truncate():
+        if not self._can_truncate() or length < self.runs_until:
             if self.saved is None or self.saved[0] > length:
                 return False
-            length, copies = self.saved
-            for store, saved in zip(self._overwritten(), copies, strict=True):
-                for name, tensor in saved.items():
-                    writable(store, name).copy_(tensor)
-        counts = [layout.truncate(length) for layout in self.layouts if isinstance(layout, FullBuffer)]
-        if self._can_truncate():
-            writable(self.counters, "count").copy_(counts[0])
-        self.column.fill_(length)
-        self.ancestry.truncate(length)
-        self.length = length
+            self._restore()
+            return True
+        if self.saved is not None and self.saved[0] > length:
+            self.saved = None
+        writable(self.counters, "count").copy_(self._truncate(length)[0])
         return True
 
     def continued(self, inputs: Inputs, x: Tensor) -> Inputs:
@@ -207,6 +215,9 @@ class Cache:
 
     def admit(self, inputs: Inputs, span: Span, counters: Tensors) -> list[Keys]:
         """Take in a chunk's span, and return the keys that each layout offers it."""
+        if inputs.runs is not None:
+            run = last_run(self.counters["run"], inputs.runs, span.order, span.mask, span.documents, not self.static)
+            counters = counters | {"run": run}
         self.started = True
         self.padded = self.padded or span.mask is not None
         self.packed, self.positioned = inputs.documents is not None, inputs.positions is not None
@@ -218,6 +229,8 @@ class Cache:
         self.column.add_(span.length)
         if self.counting:
             self.length += span.length
+            if inputs.runs is not None:
+                self.runs_until = self.length
         return keys
 
     def keep_source(self, tensors: Tensors) -> None:
@@ -247,7 +260,30 @@ class Cache:
     def _can_truncate(self) -> bool:
         """Whether the past can be had again by cutting off the later columns."""
         full = bool(self.layouts) and all(isinstance(layout, FullBuffer) for layout in self.layouts)
-        return full and not self.packed and not any(layer.state for layer in self.layers)
+        return full and not self.packed and not any(layer.state or layer.inner for layer in self.layers)
+
+    def _truncate(self, length: int) -> list[Tensor]:
+        """Returns each full buffer's count of real tokens."""
+        self.column.fill_(length)
+        self.ancestry.truncate(length)
+        self.length = length
+        return [layout.truncate(length) for layout in self.layouts if isinstance(layout, FullBuffer)]
+
+    def _restore(self) -> None:
+        """Go back to the save point. An inner cache has none if it was empty then, and was allocated anew since."""
+        if self.saved is None:
+            self.counters = new_counters(self.batch_size, self.device)
+            self._allocate()
+        length, self.runs_until, copies = self.saved or (0, 0, [])
+        for store, saved in zip(self._overwritten(), copies, strict=False):
+            for name, tensor in saved.items():
+                writable(store, name).copy_(tensor)
+        self._truncate(length)
+        for inner in self._inner():
+            inner._restore()
+
+    def _inner(self) -> list["Cache"]:
+        return [inner for layer in self.layers for inner in layer.inner]
 
     def _overwritten(self) -> list[Tensors]:
         rings = [index for index, layout in enumerate(self.layouts) if isinstance(layout, RingBuffer)]
@@ -282,7 +318,9 @@ class Cache:
                 history = {name: self._zeros(shape, shape[0], slots, shape[1]) for name, shape in shapes.items()}
             state = {name: self._zeros(shape, *shape) for name, shape in wiring.state().items()}
             float32 = tuple(name for name, shape in shapes.items() if isinstance(shape, Float32))
-            self.layers.append(LayerCache(index, history, state, {}, float32))
+            like = (self.batch_size, self.max_length, self.device, self.dtype, self.static)
+            inner = [Cache(stack.visits, *like) for stack in wiring.inner]
+            self.layers.append(LayerCache(index, history, state, {}, float32, inner))
 
     def _zeros(self, declared: tuple[int, ...], *shape: int) -> Tensor:
         return torch.zeros(self.batch_size, *shape, device=self.device, dtype=stored_dtype(declared, self.dtype))

@@ -29,6 +29,8 @@ class Keys:
     span: Span
     offset: int | None
     join: Join
+    evicts: bool = False
+    """Whether older keys are dropped, as in a ring buffer."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Layout(ABC):
             None if span.documents is None else documents,
             None if span.marks is None else marks.bool(),
         )
-        return Keys(keys, offset, join)
+        return Keys(keys, offset, join, isinstance(self, RingBuffer))
 
 
 class FullBuffer(Layout):

@@ -34,7 +34,7 @@ class ReusableCache(Cache):
             self.counters[name].copy_(start)
         self.column.zero_()
         self.batch_size = batch_size
-        self.length = 0
+        self.length = self.runs_until = 0
         self.ancestry = BeamAncestry(batch_size)
         self.saved = None
         self.started = self.padded = self.packed = self.positioned = False

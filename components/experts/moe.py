@@ -13,7 +13,7 @@ from plugformer.components.torch_internals import KeepsExactBuffers
 from plugformer.components.weights import GroupedLinear, Linear
 from plugformer.registry.contracts.attention import Context, Shapes, Tensors
 from plugformer.registry.contracts.conversion import Conversion, Conversions, Swap
-from plugformer.registry.contracts.parts import Factory, FeedForward
+from plugformer.registry.contracts.parts import Factory, FeedForward, Role
 from plugformer.registry.errors import ConfigError
 from plugformer.registry.options import Count, Index, NonNegative, Positive, Rate
 
@@ -88,14 +88,22 @@ class Experts(nn.Module):
     graph_safe_in_training = True
 
     def __init__(
-        self, count: int, dim: int, hidden: int, activation: Factory, gated: bool, bias: bool, dropout: float
+        self,
+        count: int,
+        dim: int,
+        hidden: int,
+        activation: Factory,
+        gated: bool,
+        bias: bool,
+        dropout: float,
+        role: Role = "residual",
     ) -> None:
         super().__init__()
         self.gate = GroupedLinear(count, dim, hidden, bias) if gated else None
         self.up = GroupedLinear(count, dim, hidden, bias)
         self.activation = activation(hidden)
         self.dropout = nn.Dropout(dropout)
-        self.down = GroupedLinear(count, hidden, dim, bias, role="residual")
+        self.down = GroupedLinear(count, hidden, dim, bias, role=role)
 
     def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
         """[rows, dim], sorted by expert, to the same shape. `counts` has how many rows each expert takes."""
@@ -114,6 +122,9 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
     (the default for several active), times `scale`. The experts that a token passes are together as wide as an `mlp`
     of that `ratio`, unless `hidden` gives the width of each.
 
+    With `latent_dim`, the routed experts work at that width, between one projection down and one back up (LatentMoE).
+    `expert_bias`, for the routed experts, follows `bias` unless it is set.
+
     `balance` is the coefficient of the load-balancing loss. `bias_rate` turns on auxiliary-loss-free balancing, with
     a bias that changes which experts are chosen but not their weights (DeepSeek-V3).
     """
@@ -121,12 +132,13 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
     graph_safe_in_training = True
     alternatives = ("ratio", "hidden")
     carries = ("ratio",)
-    width_options = ("hidden", "shared_hidden")
+    width_options = ("hidden", "shared_hidden", "latent_dim")
     training_only = ("balance", "balance_over", "bias_rate")
     check_with = (
         {"experts": 4, "shared": 1},
         {"experts": 6, "routing": "sigmoid", "groups": 3, "active_groups": 2, "bias_rate": 0.01, "scale": 2.5},
         {"experts": 3, "active": 1, "shared": 1, "shared_gate": True, "bias": True, "router_bias": True},
+        {"experts": 4, "latent_dim": 12},
     )
 
     def __init__(
@@ -139,6 +151,7 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
         active: Count = 2,
         ratio: Positive = 4.0,
         hidden: Count | None = None,
+        latent_dim: Count | None = None,
         shared: Index = 0,
         shared_hidden: Count | None = None,
         shared_gate: bool = False,
@@ -152,6 +165,7 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
         bias_rate: NonNegative | None = None,
         router_bias: bool = False,
         bias: bool = False,
+        expert_bias: bool | None = None,
         dropout: Rate = 0.0,
     ) -> None:
         super().__init__()
@@ -170,12 +184,16 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
         self.router = Linear(dim, experts, router_bias)
         self.choice_bias: Tensor | None
         self.register_buffer("choice_bias", None if bias_rate is None else torch.zeros(experts))
-        self.experts: nn.Module = Experts(experts, dim, hidden, activation, gated, bias, dropout)
+        inner, expert_bias = latent_dim or dim, bias if expert_bias is None else expert_bias
+        role: Role = "hidden" if latent_dim else "residual"
+        self.compress = Linear(dim, inner, bias) if latent_dim else None
+        self.experts: nn.Module = Experts(experts, inner, hidden, activation, gated, expert_bias, dropout, role)
+        self.expand = Linear(inner, dim, bias, role="residual") if latent_dim else None
         width = shared * (shared_hidden or hidden)
         self.shared = MLP(dim, activation, gated, hidden=width, bias=bias, dropout=dropout) if shared else None
         self.shared_gate = Linear(dim, 1) if shared_gate else None
-        matrices = (3 if gated else 2) * dim * hidden
-        biases = (2 if gated else 1) * hidden + dim if bias else 0
+        matrices = (3 if gated else 2) * inner * hidden
+        biases = (2 if gated else 1) * hidden + inner if expert_bias else 0
         self.idle_parameters = (experts - active) * (matrices + biases)
         self.extra_flops = -2 * (experts - active) * matrices
 
@@ -188,9 +206,12 @@ class MixtureOfExperts(FeedForward, KeepsExactBuffers):
         self._report_load(scores, taken, context)
 
         order = chosen.flatten().argsort(stable=True)
-        rows = self.experts(x.flatten(0, 1).index_select(0, order // self.rule.active), taken.sum((0, 1)))
+        routed = x if self.compress is None else self.compress(x)
+        rows = self.experts(routed.flatten(0, 1).index_select(0, order // self.rule.active), taken.sum((0, 1)))
         weighted = rows * self.rule.weights(scores, chosen).flatten().index_select(0, order)[:, None]
-        out = _summed_by_token(weighted, order, self.rule.active).to(rows.dtype).view(x.shape)
+        out = _summed_by_token(weighted, order, self.rule.active).to(rows.dtype).view(routed.shape)
+        if self.expand is not None:
+            out = self.expand(out)
         if self.shared is not None:
             shared = self.shared(x)
             out = out + (shared if self.shared_gate is None else shared * self.shared_gate(x).sigmoid())

@@ -32,8 +32,13 @@ def generate(
     on_tokens: Callable[[list[int]], None] | None,
     prefix_cache: PrefixCache | None = None,
     stop_strings: str | Sequence[str] | StopStrings = (),
+    bidirectional: bool = False,
 ) -> list[Generation]:
-    """`prefix_cache` is for a single prompt of a decoder-only model."""
+    """`prefix_cache` is for a single prompt of a decoder-only model, and does not go with `bidirectional`."""
+    if not isinstance(bidirectional, bool):
+        raise InputError("generate takes bidirectional=True or False: each prompt is one run, or is plainly causal.")
+    if bidirectional and model.reads_source:
+        raise InputError("bidirectional would do nothing: the encoder already reads each prompt both ways.")
     if not isinstance(decoding, Decoding):
         raise ConfigError(
             f"decoding={decoding!r} is not a decoder. Make one with plugformer.component('decoding', ...)."
@@ -45,7 +50,7 @@ def generate(
         return [Generation([], 0.0) for _ in rows]
     with evaluating(model), nullcontext() if seed is None else stream(seed, "generation"):
         session = ModelSession(model, rows, starts, max_new_tokens, stops, seed, on_tokens, prefix_cache)
-        session.stop_strings = finder
+        session.stop_strings, session.bidirectional = finder, bidirectional
         session.start(processors, decoding.log_probabilities)
         results = decoding.decode(session)
         if finder is not None and any(map(finder.overrun, starts, (result.tokens for result in results))):

@@ -65,6 +65,8 @@ class ModelSession(Session):
         self.max_new_tokens, self.eos = max_new_tokens, eos
         self.prompts, mask = _pad(starts, model.device)
         self.padded = mask is not None
+        self.bidirectional = False
+        """Whether each prompt is one bidirectional run."""
         self.generated = self.prompts[:, :0]
         self.origins = torch.arange(len(rows), device=model.device)
         self.streams: list[torch.Generator] = []
@@ -155,12 +157,14 @@ class ModelSession(Session):
     def _prefill(self) -> Tensor:
         """Read the tokens that the cache lacks, and return the unprocessed logits after the last."""
         unread = torch.cat([self.prompts, self.generated], 1)[:, self.cache.length :]
-        source = {}
+        more = {}
         if self.model.reads_source and not self.cache.started:
             tokens, mask = _pad(self.inputs, self.model.device, self.steps.source_multiple)
-            source = {"source": tokens.clamp(min=0), "source_mask": mask}
+            more = {"source": tokens.clamp(min=0), "source_mask": mask}
+        if self.bidirectional and not self.cache.length:
+            more["bidirectional"] = torch.arange(unread.shape[1], device="cpu") < self.prompts.shape[1]
         mask = unread >= 0 if self.padded else None
-        return self.steps.read(unread.clamp(min=0), mask, last_only=True, **source)[:, -1]
+        return self.steps.read(unread.clamp(min=0), mask, last_only=True, **more)[:, -1]
 
     def _process(self, logits: Tensor) -> Tensor:
         logits = logits.float().log_softmax(-1) if self.normalise else logits.float()

@@ -1,32 +1,36 @@
 """The chunkwise parallel scan: matmuls within each chunk, and a short loop that carries the state S between them.
 
-This is the chunked form of Mamba-2 (SSD, Dao and Gu 2024) and of Gated DeltaNet (Yang et al. 2025).
-
-In the loops, each tensor but S has the chunks as its first axis. Under torch.compile each loop is a custom operator
-with its own backward pass, so that it is neither unrolled nor compiled again for each number of chunks.
+This is the chunked form of Mamba-2 (SSD, Dao and Gu 2024) and of Gated DeltaNet (Yang et al. 2025). With a decay
+for each channel or a low-rank term, it is that of GLA (Yang et al. 2024), Kimi Linear (2025) and RWKV-7 (2025).
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plugformer.components.torch_internals import transformed
+from plugformer.components.kernels.chunk_loops import carry, carry_delta
 from plugformer.registry.contracts.scan import Recurrence
 
 CPU_CHUNK, GPU_CHUNK = 32, 64
 """A longer chunk takes more arithmetic, and fewer steps of the loop."""
+CPU_CHANNEL_CHUNK = 16
+"""With a decay for each channel, each doubling of a chunk costs another pass over its keys."""
 CPU_SLAB = 1 << 13
 """A CPU takes as many chunks at once as have this many tokens over all heads, so that they stay in its cache."""
 
 
 def chunked_scan(recurrence: Recurrence) -> tuple[Tensor, Tensor]:
+    """It takes one write for each token, and never `beta` with `low_rank`."""
     r, state = recurrence, recurrence.state
-    batch, heads, length = r.log_decay.shape
-    size = min(CPU_CHUNK if state.is_cpu else GPU_CHUNK, length)
+    batch, heads, length, _ = r.value.shape
+    chunks: Callable[..., tuple[Tensor, Tensor]]
+    if r.extras:
+        chunks, size = _channel_chunks, CPU_CHANNEL_CHUNK if state.is_cpu else GPU_CHUNK
+    else:
+        chunks, size = _chunks, min(CPU_CHUNK if state.is_cpu else GPU_CHUNK, length)
     groups = r.key.shape[1]
     count = (length + size - 1) // size
 
@@ -41,10 +45,9 @@ def chunked_scan(recurrence: Recurrence) -> tuple[Tensor, Tensor]:
 
     # Below this a decay counts as zero. It is far under rounding, and spares the processor subnormal numbers.
     floor = 2 * math.log(torch.finfo(state.dtype).eps)
-    tensors = [r.query, r.key, r.value, r.log_decay.clamp(min=2 * floor)[..., None]]
-    if r.beta is not None:
-        tensors.append(r.beta[..., None])
-    tensors = [in_chunks(x) for x in tensors]
+    named = r.tensors() | {"log_decay": r.log_decay.clamp(min=2 * floor)}
+    del named["state"]
+    tensors = [in_chunks(x if x.ndim == 4 else x[..., None]) for x in named.values()]
     slabs = [tensors]
     if state.is_cpu and not torch.compiler.is_compiling():
         together = max(1, CPU_SLAB // (batch * heads * size))
@@ -52,7 +55,8 @@ def chunked_scan(recurrence: Recurrence) -> tuple[Tensor, Tensor]:
     state = state.unflatten(1, (groups, -1))
     outputs = []
     for slab in slabs:
-        out, state = _chunks(state, floor, *(x.permute(1, 0, 3, 4, 2, 5).contiguous() for x in slab))
+        inputs = {name: x.permute(1, 0, 3, 4, 2, 5).contiguous() for name, x in zip(named, slab, strict=True)}
+        out, state = chunks(state, floor, **inputs)
         outputs.append(out.permute(1, 0, 4, 2, 3, 5))
     out = torch.cat(outputs, 1).flatten(3, 4).flatten(1, 2)
     return (out if count * size == length else out[:, :length]).transpose(1, 2), state.flatten(1, 2)
@@ -83,143 +87,84 @@ def _chunks(
     else:
         # Each write corrects for those before it in the chunk, which makes a triangular system. The decays can be
         # applied after solving it, since they only scale its rows and columns.
-        inverse = torch.linalg.solve_triangular((key * beta) @ key.mT, lower - below, upper=False, unitriangular=True)
+        inverse = _inverse((key * beta) @ key.mT)
         before, state, updates = carry_delta(
             chunk_decay, key * from_start, value, inverse * between * beta.mT, writing, state
         )
     return torch.addcmul(scores @ updates, query @ before, from_start), state
 
 
+def _channel_chunks(
+    state: Tensor,
+    floor: float,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor | None = None,
+    p: Tensor | None = None,
+    r: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As `_chunks`, where the decay may differ by channel, and so cannot be taken out of a dot product."""
+    size = query.shape[-2]
+    ones = query.new_ones(size, size)
+    from_start, to_end = _decay(ones.tril() @ log_decay, floor), _decay(ones.triu(1) @ log_decay, floor)
+    chunk_decay, writing = from_start[..., -1:, :].mT, (key * to_end).mT
+    halvings = _halvings(log_decay, floor)
+    keys = [key * decay for decay, _ in halvings]
+
+    def against(reader: Tensor, writer: Tensor, writers: list[Tensor]) -> Tensor:
+        """[i, j] is the dot product of reader i with what is left then of writer j, for j <= i."""
+        products = (reader * writer).sum(-1, keepdim=True) * ones.tril().triu()
+        for (decay, pairs), decayed in zip(halvings, writers, strict=True):
+            products = torch.addcmul(products, (decayed if reader is writer else reader * decay) @ decayed.mT, pairs)
+        return products
+
+    scores = against(query, key, keys)
+    if p is not None and r is not None:
+        # Each token writes r^T S under the key p. r reads S as a query of the token before would. These writes come
+        # after those of the values, in one triangular system of twice the size.
+        ps, early = [p * decay for decay, _ in halvings], r.roll(-1, -2)
+        seen = torch.cat([against(early, key, keys), against(early, p, ps)], -1)[..., :-1, :]
+        mixing = _inverse(F.pad(-seen, (0, 0, size + 1, 0)))
+        reading = F.pad(-r * F.pad(from_start[..., :-1, :], (0, 0, 1, 0), value=1), (0, 0, size, 0))
+        writing, value = torch.cat([writing, (p * to_end).mT], -1), F.pad(value, (0, 0, 0, size))
+        scores = torch.cat([scores, against(query, p, ps)], -1)
+        before, state, updates = carry_delta(chunk_decay, reading, value, mixing, writing, state)
+    elif beta is not None:
+        mixing = _inverse(against(key, key, keys) * beta) * beta.mT
+        before, state, updates = carry_delta(chunk_decay, key * from_start, value, mixing, writing, state)
+    else:
+        before, state = carry(chunk_decay, writing @ value, state)
+        updates = value
+    return scores @ updates + (query * from_start) @ before, state
+
+
+def _halvings(log_decay: Tensor, floor: float) -> list[tuple[Tensor, Tensor]]:
+    """Factor the decay between any two tokens of a chunk into two numbers of at most 1, which cannot overflow.
+
+    Halve the chunk again and again. Tokens j < i are parted by exactly one cut, and the decay between them is that
+    from j to the cut times that from the cut to i. For each round of cuts, this gives each token's decay to or from
+    its cut, [..., size, width], and a [size, size] mask of the pairs that the round parts.
+    """
+    size = log_decay.shape[-2]
+    j = torch.arange(size, device=log_decay.device)
+    i, rounds, half = j[:, None], [], 1
+    while half < size:
+        after_cut = i // half % 2 == 1
+        spanned = (j // half == i // half) & ((j <= i) == after_cut)
+        parted = after_cut & (j // half == i // half - 1)
+        rounds.append((_decay(spanned.to(log_decay) @ log_decay, floor), parted.to(log_decay)))
+        half *= 2
+    return rounds
+
+
+def _inverse(system: Tensor) -> Tensor:
+    """The inverse of the identity plus what `system` has below its diagonal."""
+    identity = torch.eye(system.shape[-1], dtype=system.dtype, device=system.device)
+    inverse: Tensor = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
+    return inverse
+
+
 def _decay(logarithm: Tensor, floor: float) -> Tensor:
     return F.threshold(logarithm, floor, -math.inf).exp()
-
-
-def carry(decay: Tensor, added: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """S = decay S + added. Returns S before each chunk, and after the last."""
-    loop = _carry_op if torch.compiler.is_compiling() else _loop
-    result: tuple[Tensor, Tensor] = loop(decay, added, state)
-    return result
-
-
-def carry_delta(
-    decay: Tensor, reading: Tensor, value: Tensor, mixing: Tensor, writing: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """u = mixing (value - reading S), then S = decay S + writing u. Returns each u too, last."""
-    loop: Callable[..., Any]
-    if torch.compiler.is_compiling():
-        loop = _carry_delta_op
-    elif transformed():
-        loop = _delta_loop
-    else:
-        loop = DeltaLoop.apply
-    result: tuple[Tensor, Tensor, Tensor] = loop(decay, reading, value, mixing, writing, state)
-    return result
-
-
-def _loop(decay: Tensor, added: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    before = []
-    for chunk_decay, chunk_added in zip(decay.unbind(), added.unbind(), strict=True):
-        before.append(state)
-        state = torch.addcmul(chunk_added, chunk_decay, state)
-    return torch.stack(before).contiguous(), state.contiguous()
-
-
-def _backward(ctx: Any, grad_before: Tensor, grad_last: Tensor) -> tuple[Tensor, ...]:
-    """The gradients follow the same recurrence, from the last chunk to the first."""
-    decay, _, _, before, _ = ctx.saved_tensors
-    grad_after, grad_first = _carry_op(decay.flip(0), grad_before.flip(0), grad_last)
-    grad_after = grad_after.flip(0)
-    return (grad_after * before).sum((-2, -1), keepdim=True), grad_after, grad_first
-
-
-def _delta_loop(
-    decay: Tensor, reading: Tensor, value: Tensor, mixing: Tensor, writing: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    before, updates = [], []
-    chunks = (x.flatten(1, -3).unbind() for x in (decay, reading, value, mixing, writing))
-    shape = state.shape
-    state = state.contiguous().flatten(0, -3)
-    for chunk_decay, chunk_reading, chunk_value, chunk_mixing, chunk_writing in zip(*chunks, strict=True):
-        before.append(state)
-        updates.append(chunk_mixing.bmm(chunk_value.baddbmm(chunk_reading, state, alpha=-1)))
-        state = (chunk_decay * state).baddbmm(chunk_writing, updates[-1])
-    return torch.stack(before).view(-1, *shape), state.view(shape), torch.stack(updates).view(value.shape)
-
-
-def _delta_backward(ctx: Any, grad_before: Tensor, grad_last: Tensor, grad_updates: Tensor) -> tuple[Tensor, ...]:
-    """Only what must be sequential is in the loop. The rest goes in matmuls over all the chunks."""
-    decay, reading, value, mixing, writing, _, before, _, updates = ctx.saved_tensors
-    reverse = _reverse_loop if getattr(ctx, "eager", False) else _carry_delta_backward_op
-    grad_after, grad_updates, grad_value, grad_first = reverse(
-        decay, reading, mixing, writing, grad_before, grad_updates, grad_last
-    )
-    grad_decay = (grad_after * before).sum((-2, -1), keepdim=True)
-    grad_mixing = grad_updates @ (value - reading @ before).mT
-    return grad_decay, -grad_value @ before.mT, grad_value, grad_mixing, (updates @ grad_after.mT).mT, grad_first
-
-
-def _reverse_loop(
-    decay: Tensor,
-    reading: Tensor,
-    mixing: Tensor,
-    writing: Tensor,
-    grad_before: Tensor,
-    grad_updates: Tensor,
-    grad_last: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The whole gradients of S after each chunk, of each u, of each value, and of the first S."""
-    steps = []
-    grad_state = grad_last.contiguous().flatten(0, -3)
-    chunks = (
-        x.flatten(1, -3).unbind()[::-1] for x in (decay, reading.mT, mixing.mT, writing.mT, grad_before, grad_updates)
-    )
-    for chunk_decay, reading_t, mixing_t, writing_t, chunk_grad_before, grad_update in zip(*chunks, strict=True):
-        grad_update = grad_update.baddbmm(writing_t, grad_state)
-        grad_value = mixing_t.bmm(grad_update)
-        steps.append((grad_state, grad_update, grad_value))
-        grad_state = torch.addcmul(chunk_grad_before, chunk_decay, grad_state).baddbmm(reading_t, grad_value, alpha=-1)
-    grad_after, grad_all, grad_values = (torch.stack(each[::-1]) for each in zip(*steps, strict=True))
-    shape = grad_updates.shape
-    return (
-        grad_after.view(grad_before.shape),
-        grad_all.view(shape),
-        grad_values.view(shape),
-        grad_state.contiguous().view(grad_last.shape),
-    )
-
-
-class DeltaLoop(torch.autograd.Function):
-    """The same two passes outside the compiler. Autograd would take three times as many steps for each chunk."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.eager = True
-        outputs = _delta_loop(*inputs)
-        _save_for_backward(ctx, inputs, outputs)
-        return outputs
-
-    backward = staticmethod(_delta_backward)
-
-
-def _save_for_backward(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs, *output)
-
-
-def _empty_like(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors)
-
-
-def _fake_delta(
-    decay: Tensor, reading: Tensor, value: Tensor, mixing: Tensor, writing: Tensor, state: Tensor
-) -> tuple[Tensor, ...]:
-    return state.new_empty(decay.shape[0], *state.shape), *_empty_like(state, value)
-
-
-_carry_op = torch.library.custom_op("plugformer::carry", _loop, mutates_args=())
-_carry_op.register_fake(lambda decay, added, state: _empty_like(added, state))
-_carry_op.register_autograd(_backward, setup_context=_save_for_backward)
-_carry_delta_op = torch.library.custom_op("plugformer::carry_delta", _delta_loop, mutates_args=())
-_carry_delta_op.register_fake(_fake_delta)
-_carry_delta_op.register_autograd(_delta_backward, setup_context=_save_for_backward)
-_carry_delta_backward_op = torch.library.custom_op("plugformer::carry_delta_backward", _reverse_loop, mutates_args=())
-_carry_delta_backward_op.register_fake(lambda *inputs: _empty_like(inputs[4], inputs[5], inputs[5], inputs[6]))

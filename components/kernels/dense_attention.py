@@ -11,7 +11,7 @@ from plugformer.registry.contracts.backend import Request
 
 def attend(request: Request, query: Tensor, key: Tensor, value: Tensor) -> Any:
     scores = unmasked_scores(request, query, key)
-    visible = request.sight.mask()
+    visible = request.mask()
     fully_masked = None
     if request.score_mod is not None:  # a rule may hide keys too
         visible = ~scores.isneginf() if visible is None else visible & ~scores.isneginf()
@@ -46,7 +46,7 @@ def largest_score(request: Request, query: Tensor, key: Tensor, at_once: int = 2
         part = request.part(strip, slice(0, key.shape[2]))
         scores = unmasked_scores(part, query[:, :, strip], key)
         real = part.sight.queries.mask
-        for seen in (part.sight.mask(), None if real is None else real[:, None, :, None]):
+        for seen in (part.mask(), None if real is None else real[:, None, :, None]):
             scores = scores if seen is None else scores.masked_fill(~seen, -torch.inf)
         found.append(scores.max())
     return torch.stack(found).max()

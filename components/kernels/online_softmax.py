@@ -95,6 +95,8 @@ class Scores:
             scores = self.flat(self.score_mod.tile(self.by_head(scores), queries, tile.keys) * LOG2_E).contiguous()
         if self.bias is not None:
             self.by_head(scores).add_(self.bias.tile(queries, tile.keys), alpha=LOG2_E)
+        if (chosen := self.request.chosen) is not None:
+            self.apply_mask(scores, penalty_of(chosen.part(queries, tile.keys).mask(self.request.heads.query)))
         if tile.penalty is not None:
             self.apply_mask(scores, tile.penalty)
         elif tile.masked and (visible := self.request.sight.part(queries, tile.keys).mask()) is not None:
@@ -113,7 +115,7 @@ class Scores:
         return torch.empty_like(weights).bernoulli_(keep, generator=self.generator).div_(keep)
 
 
-def _exponentiate(scores: Tensor, shift: Tensor) -> Tensor:
+def exponentiate(scores: Tensor, shift: Tensor) -> Tensor:
     return F.threshold(scores.sub_(shift), NEGLIGIBLE, -math.inf, inplace=True).exp2_()
 
 
@@ -135,12 +137,12 @@ class OnlineSoftmax(torch.autograd.Function):
                 weights = scores.tile(rows, strip.queries, tile)
                 previous = row_max
                 row_max = torch.maximum(row_max, weights.amax(-1, keepdim=True))
-                total = _exponentiate(weights, row_max).sum(-1, keepdim=True)
+                total = exponentiate(weights, row_max).sum(-1, keepdim=True)
                 if request.dropout:
                     weights *= scores.dropout_scale(weights)
                 mixed = torch.bmm(weights, values[:, tile.keys])
                 if so_far is not None:  # the earlier tiles were weighed against a lower maximum
-                    rescale = _exponentiate(previous, row_max)
+                    rescale = exponentiate(previous, row_max)
                     total, mixed = total.addcmul_(so_far[0], rescale), mixed.addcmul_(so_far[1], rescale)
                 so_far = total, mixed
             if so_far is not None:
@@ -173,7 +175,7 @@ class OnlineSoftmax(torch.autograd.Function):
                     delta -= torch.where(has_keys, scores.flat(lse_grad[:, :, strip.queries, None]), 0)
                 rows_grad = rows.new_zeros(rows.shape)
                 for tile in strip.tiles:
-                    used = weights = _exponentiate(scores.tile(rows, strip.queries, tile), shift)
+                    used = weights = exponentiate(scores.tile(rows, strip.queries, tile), shift)
                     grad = torch.bmm(strip_grad, values[:, tile.keys].mT)
                     if request.dropout:
                         dropout_scale = scores.dropout_scale(weights)

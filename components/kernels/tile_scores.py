@@ -114,7 +114,7 @@ def tile_bias(request: Request, parameters: list[Tensor]) -> PointwiseBias | Non
     sight = request.sight
     if sight.positional is None:
         return None
-    by_column = sight.positional.relative and sight.counted and sight.regular
+    by_column = sight.positional.relative and sight.counted and sight.unbroken
     return ToeplitzBias(request, parameters) if by_column else PointwiseBias(request, parameters)
 
 

@@ -104,7 +104,7 @@ def strip_height(request: Request, by_distance: bool) -> int:
     if not by_distance:
         per_pair += POINTWISE_BYTES * len(sight.keys.positions) * request.heads.query
     tallest = queries = sight.queries.length
-    if sight.regular and sight.pattern is not None and (reach := sight.pattern.reach()) and not reach.leading:
+    if sight.unbroken and sight.pattern is not None and (reach := sight.pattern.reach()) and not reach.leading:
         tallest = min(tallest, max(WINDOWED_STRIP, reach.distance))
     # Doubling gives a plain number where the compiler has made symbols of the sizes.
     while height < tallest and min(2 * height, queries) * sight.keys.length * per_pair <= _workspace(request.device):
@@ -135,8 +135,10 @@ def bounds_from_shape(request: Request, height: int | None = None) -> list[Bound
             if farthest is not None:
                 start = max(0, first - farthest)
                 stop = min(stop, last + farthest)
-            if sight.causal:
+            if sight.causal and not sight.has_runs:
                 stop = last
+            elif sight.causal and not torch.compiler.is_compiling() and sight.queries.run_stops is not None:
+                stop = min(stop, sight.offset + sight.queries.run_stops[edges[index + 1] - 1])
         bounds.append((edges[index], edges[index + 1], start, stop))
     return bounds
 
@@ -148,7 +150,7 @@ def in_sequences(sight: Sight) -> bool:
 
 def _farthest(sight: Sight) -> int | None:
     """How many columns from a query the keys that it sees may lie. None if there is no known limit."""
-    by_column = sight.regular or (in_sequences(sight) and sight.keys.marks is None)
+    by_column = sight.unbroken or (in_sequences(sight) and sight.keys.marks is None)
     reach = sight.pattern.reach() if sight.pattern is not None and by_column else None
     window = None if reach is None or reach.leading else reach.distance
     # A compiled graph must serve batches with any longest sequence.
@@ -164,7 +166,7 @@ def strips_from_shape(request: Request) -> list[Strip]:
     strips = []
     for first, last, start, stop in bounds_from_shape(request):
         open_until = 0
-        if sight.offset is not None and sight.regular and sight.pattern is None:
+        if sight.offset is not None and sight.unbroken and sight.pattern is None:
             open_until = sight.offset + first + 1 if sight.causal else stop
         tiles = tuple(Tile(keys, keys.stop > open_until) for keys in cut(start, stop, width))
         strips.append(Strip(slice(first, last), tiles))

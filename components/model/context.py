@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import LayerCache
 from plugformer.components.cache.layouts import Keys
 from plugformer.components.inputs import Inputs, locate
+from plugformer.components.model.connected import Connected
 from plugformer.components.model.forward_pass import EncoderOutput, Pass, for_later_layers
+from plugformer.components.model.key_blocks import BlocksInSight
 from plugformer.components.model.layer_context import LayerContext
 from plugformer.components.model.wiring import Wiring
 from plugformer.registry.contracts.attention import Tensors
+from plugformer.registry.contracts.key_blocks import KeyBlocks
 from plugformer.registry.contracts.positional import Rotation
 from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
@@ -41,14 +44,20 @@ class SelfContext(LayerContext):
         self.keys, self.rotation, self.owner = keys, rotation, wiring.attention
         self.layout = None if cache is None else cache.layout
         self.recalled: Tensors = {}
-        self.shares_kv = False
+        self.shares_kv = self.took_keys = False
 
     def afresh(self, shared: Pass) -> "SelfContext":
         """A copy for recomputing the layer under activation checkpointing. Call it before this one is used."""
         copy = type(self)(shared, self.wiring, self.cache, self.keys, self.rotation)
         if self.cross is not None:
             copy.cross = CrossContext(shared, self.wiring, self.cache, self.cross.queries, self.cross.source)
+        copy.connect(self.connected)
         return copy
+
+    def connect(self, connected: Connected | None) -> None:
+        self.connected = connected
+        if self.cross is not None:
+            self.cross.connected = connected
 
     def finish(self) -> None:
         """Called when the layer has run."""
@@ -75,8 +84,18 @@ class SelfContext(LayerContext):
             raise PluginError(f"{self.path} claims plain_attend, so its cached keys are in no order for `scores`.")
         return super().scores(query, key, scale)
 
+    def key_blocks(self, size: int) -> KeyBlocks:
+        if self.wiring.plain_attend:
+            raise PluginError(f"{self.path} calls key_blocks, so it may not claim plain_attend.")
+        if self.keys is not None and self.keys.evicts:
+            raise ConfigError(
+                f"{self.path} chooses among blocks of keys, but the cache keeps only those in its pattern's window. "
+                "Set `keeps_all_keys = True` on the attention that caches them, or use pattern=full."
+            )
+        return BlocksInSight(self.sight(), len(self.shared.x), size, self.path)
+
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
-        seen = self.with_past(project(x))
+        seen, self.took_keys = self.with_past(project(x)), True
         if self.shared.keeps_recalled:
             self.recalled = self.recalled | {name: for_later_layers(tensor) for name, tensor in seen.items()}
             _share_recalled(self, Recalled(self.recalled, self.wiring, self.keys, self.layout))
@@ -94,6 +113,25 @@ class SelfContext(LayerContext):
         self.keys, self.layout, self.shares_kv = earlier.keys, earlier.layout, True
         _share_recalled(self, replace(earlier, tensors=earlier.tensors | self.recalled))
         return dict(earlier.tensors)
+
+    def run(self, blocks: nn.Module, x: Tensor, only: Tensor | None = None) -> Tensor:
+        places = [index for index, stack in enumerate(self.wiring.inner) if stack is blocks]
+        if not places:
+            raise PluginError(
+                f"{self.wiring.path} gives context.run a {type(blocks).__name__} that its own `blocks` did not make. "
+                "Take `blocks` in the block's constructor, and pass what `blocks(n)` returned there."
+            )
+        stack, cache = self.wiring.inner[places[0]], None
+        if self.cache is not None:
+            if (done := self.stored.count(stack.path)) == len(places):
+                raise PluginError(
+                    f"{stack.path} runs {done + 1} times in one pass, and has a cache for {done}. Say how often it "
+                    f"runs, as in blocks({len(stack.layers)}, runs={done + 1})."
+                )
+            self.stored.append(stack.path)
+            cache = self.cache.inner[places[done]]
+        out: Tensor = stack.run(x, only, self, cache)
+        return out
 
     def with_past(self, new: Tensors, prefix: str = "") -> Tensors:
         """This chunk's tensors joined to the cached ones, whose names start with `prefix`."""
@@ -134,6 +172,11 @@ class CrossContext(LayerContext):
 
     def rotate(self, x: Tensor) -> Tensor:
         return x
+
+    def key_blocks(self, size: int) -> KeyBlocks:
+        raise ConfigError(
+            f"{self.path} calls key_blocks, but its queries lie in no block of the source. Use cross_attention=mha."
+        )
 
     def recall(self, x: Tensor, project: Callable[[Tensor], Tensors]) -> Tensors:
         seen = {} if self.source.hidden is None else self._projected(self.source.hidden, project)

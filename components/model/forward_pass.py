@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.registry.contracts.backend import Kernel
 from plugformer.registry.contracts.optional import Counting, Tensors
@@ -27,6 +27,8 @@ class Record:
     row_losses: list[Tensor] = field(default_factory=list)
     on_max_logit: Callable[[Tensor], None] | None = None
     """If set, each attention call passes it the max attention logit."""
+    captured: tuple[nn.Module, ...] = ()
+    """The modules that `capture` hooks for this pass."""
 
     def aux_loss(self, mask: Tensor | None, targets: Tensor | None) -> Tensor | None:
         """The sum of all losses. A row counts by its targets or, without those, by its tokens in `mask`."""
@@ -50,6 +52,8 @@ class EncoderOutput:
     span: Span
     """Its `documents` are the caller's own ids: a target token attends to the source tokens with the same id."""
     tokens: Tensor | None = None
+    query_documents: Tensor | None = None
+    """The target's own ids, for inner layers, whose inputs number the documents instead."""
 
 
 def for_later_layers(tensor: Tensor) -> Tensor:

@@ -36,7 +36,9 @@ class HeadContext(LossContext):
     def run(self, blocks: nn.Module, x: Tensor) -> Tensor:
         if not isinstance(blocks, Stack):
             raise PluginError(f"context.run takes what the `blocks` factory made, not a {type(blocks).__name__}.")
-        out: Tensor = blocks(x, self.inputs if blocks.reads_marks else replace(self.inputs, marks=None), self.record)
+        # They stay causal within a bidirectional run, since the next position's input may hold this one's target.
+        inputs = replace(self.inputs, marks=self.inputs.marks if blocks.reads_marks else None, runs=None)
+        out: Tensor = blocks(x, inputs, self.record)
         return out
 
     def add_loss(self, loss: Tensor) -> None:

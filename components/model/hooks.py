@@ -1,19 +1,21 @@
-"""Hooks on positionals and modifiers. Those are used through their methods, where PyTorch would run no hook."""
+"""Hooks on positionals, modifiers and connections, which are used through methods where PyTorch would run none."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from plugformer.components.torch_internals import hooks_own_call
+from plugformer.registry.contracts.connection import Connection
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.positional import Positional
 
 
-def method_with_hooks(modifier: Modifier, method: str) -> Callable[..., Any]:
-    """One of a modifier's methods. If the modifier is hooked, the call goes through its `forward`."""
-    return partial(modifier, method=method) if _has_idle_hooks(modifier, Modifier) else getattr(modifier, method)
+def method_with_hooks(part: Modifier | Connection, method: str) -> Callable[..., Any]:
+    """One of a part's methods. If the part is hooked, the call goes through its `forward`."""
+    contract = Modifier if isinstance(part, Modifier) else Connection
+    return partial(part, method=method) if _has_idle_hooks(part, contract) else getattr(part, method)
 
 
 def with_hooks(positional: Positional) -> Positional:
@@ -21,7 +23,7 @@ def with_hooks(positional: Positional) -> Positional:
     return HookedPositional(positional) if _has_idle_hooks(positional, Positional) else positional
 
 
-def _has_idle_hooks(part: Positional | Modifier, contract: type[Positional | Modifier]) -> bool:
+def _has_idle_hooks(part: nn.Module, contract: type[nn.Module]) -> bool:
     """A part with a `forward` of its own calls itself, and so runs its hooks."""
     return hooks_own_call(part) and type(part).forward is contract.forward
 

@@ -10,13 +10,16 @@ from torch import Tensor
 
 from plugformer.components.cache.kv_cache import LayerCache, stored_dtype
 from plugformer.components.kernels.dense_attention import gqa_matmul, largest_score, unmasked_scores
+from plugformer.components.model.connected import Connected
 from plugformer.components.model.forward_pass import Pass, for_later_layers
+from plugformer.components.model.key_blocks import checked_choice
 from plugformer.components.model.score_mods import combined, reads_head
 from plugformer.components.model.wiring import Wiring
 from plugformer.components.precision import autocast_dtype, without_autocast
 from plugformer.components.scans import choose_scan, prepared
-from plugformer.registry.contracts.attention import Context, Heads
+from plugformer.registry.contracts.attention import Branch, Context, Heads
 from plugformer.registry.contracts.backend import Request, refusal
+from plugformer.registry.contracts.key_blocks import Chosen, KeyBlocks
 from plugformer.registry.contracts.optional import Counting, Stateful, Tensors
 from plugformer.registry.contracts.scan import Recurrence
 from plugformer.registry.contracts.score_mod import Rule, ScoreMod
@@ -33,10 +36,13 @@ class LayerContext(Context):
     """Whose state `load` and `store` mean by default."""
     layout: int | None = None
     """Which of the cache's layouts holds the keys in view."""
+    connected: Connected | None = None
+    """The layer's connections, if it has any."""
 
     def __init__(self, shared: Pass, wiring: Wiring, cache: LayerCache | None) -> None:
         self.shared, self.wiring, self.cache = shared, wiring, cache
         self.stored: list[str] = []
+        self.stack_input = shared.x
         self.set_span(shared.span, shared.tokens)
 
     @property
@@ -53,6 +59,7 @@ class LayerContext(Context):
 
     def set_span(self, span: Span, tokens: Tensor | None) -> None:
         self.mask, self.order, self.tokens, self.starts = span.mask, span.order, tokens, None
+        self.run_ends = span.run_ends
         if span.documents is not None:
             self.starts = span.order == 0 if span.mask is None else (span.order == 0) & span.mask
 
@@ -78,10 +85,15 @@ class LayerContext(Context):
         query_data: Mapping[str, Tensor] | None = None,
         key_data: Mapping[str, Tensor] | None = None,
         return_lse: bool = False,
+        key_blocks: KeyBlocks | None = None,
+        chosen: Tensor | None = None,
     ) -> Any:
         if score_mod is None and (query_data or key_data):
             raise PluginError(f"{self.path} gives query_data or key_data with no score_mod to read it.")
         own = [] if score_mod is None else [ScoreMod(score_mod, query_data or {}, key_data or {})]
+        choice = None
+        if key_blocks is not None or chosen is not None:
+            choice = checked_choice(key_blocks, chosen, query, key, self.path)
         record = self.shared.record
         mods = own + self.score_mods()
         backend = self.wiring.backend
@@ -90,14 +102,14 @@ class LayerContext(Context):
         settings = (scale, dropout, dtype, return_lse, torch.is_grad_enabled(), self._parametrized_scale)
         plan_key = (*self._sight_key(), *shapes, *settings)
         # Layers share a planned kernel, but not when compiled: under FSDP each layer is a graph of its own.
-        shareable = not mods and not torch.compiler.is_compiling()
+        shareable = not mods and choice is None and not torch.compiler.is_compiling()
         with without_autocast(query.device):
             tensors = query.to(dtype), key.to(dtype), value.to(dtype)
             if shareable and plan_key in self.shared.plans:
                 name, kernel = self.shared.plans[plan_key]
                 result = kernel(*tensors)
             else:
-                request = self._request(query, key, value.shape[3], scale, dtype, mods, dropout, return_lse)
+                request = self._request(query, key, value.shape[3], scale, dtype, mods, dropout, return_lse, choice)
                 if (reason := refusal(backend, request)) is not None:
                     raise BackendError(f"backend={self.wiring.backend_name} cannot serve {self.path}: {reason}")
                 kernel = backend.plan(request)
@@ -105,7 +117,7 @@ class LayerContext(Context):
                 name = backend.kernel_name(request)  # after the call, which may have fallen back on another kernel
                 if shareable:
                     self.shared.plans[plan_key] = name, kernel
-        self._report_max_logit(query, key, scale, mods)
+        self._report_max_logit(query, key, scale, mods, choice)
         record.kernels[self.path] = name
         if record.weights:
             record.named_weights[self.path] = record.weights.pop()
@@ -130,16 +142,20 @@ class LayerContext(Context):
         value: Tensor,
         log_decay: Tensor,
         state: Tensor,
-        *,
         beta: Tensor | None = None,
+        low_rank: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         scans, asked = self.wiring.scans, self.wiring.scan_kernel
-        recurrence = prepared(Recurrence(query, key, value, log_decay, beta, state), self.mask, self.starts, self.path)
+        given = Recurrence(query, key, value, log_decay, beta, state, low_rank)
+        recurrence = prepared(given, self.mask, self.starts, self.path)
         name = choose_scan(scans, asked, recurrence, self.path)
         with without_autocast(value.device):
             out, state = scans[name](recurrence)
         self.shared.record.kernels[self.path] = f"scan: {name}"
         return out.to(value.dtype), state
+
+    def residual(self, name: str, x: Tensor, branch: Branch) -> Tensor:
+        return x + branch(x) if self.connected is None else self.connected.residual(name, x, branch, self)
 
     def weigh(self, weights: Tensor, value: Tensor, *, dropout: float = 0.0) -> Tensor:
         if self.shared.record.weights is not None:
@@ -193,11 +209,13 @@ class LayerContext(Context):
     def count(self, owner: Counting, /, **counts: Tensor) -> None:
         self.shared.record.count(owner, counts)
 
-    def _report_max_logit(self, query: Tensor, key: Tensor, scale: float | None, mods: list[ScoreMod]) -> None:
+    def _report_max_logit(
+        self, query: Tensor, key: Tensor, scale: float | None, mods: list[ScoreMod], chosen: Chosen | None = None
+    ) -> None:
         if (report := self.shared.record.on_max_logit) is None:
             return
         with without_autocast(query.device):
-            request = self._request(query, key, key.shape[3], scale, query.dtype, mods)
+            request = self._request(query, key, key.shape[3], scale, query.dtype, mods, chosen=chosen)
             report(largest_score(request, query, key))
 
     def _prefix(self, owner: Stateful) -> str:
@@ -223,6 +241,7 @@ class LayerContext(Context):
         mods: Sequence[ScoreMod],
         dropout: float = 0.0,
         return_lse: bool = False,
+        chosen: Chosen | None = None,
     ) -> Request:
         sight = self.sight()
         if key.shape[2] != sight.keys.length:
@@ -252,4 +271,5 @@ class LayerContext(Context):
             return_lse=return_lse,
             scratch=self.shared.scratch.setdefault(self._sight_key(), {}),
             owner=attention if mods else None,
+            chosen=chosen,
         )

@@ -1,6 +1,6 @@
 """The network: embedding, stacks and head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import ismethod, signature
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate, token_ids
+from plugformer.components.model.capture import Capture
 from plugformer.components.model.forward_pass import EncoderOutput, Record
 from plugformer.components.model.head_context import HeadContext
 from plugformer.components.model.output import Output
@@ -51,6 +52,8 @@ class Lineage:
     transfer: Any = None
     trained_on: tuple[Any, ...] = ()
     """Sketches of the data that those runs trained on, so that it is never validated on that data."""
+    preset: str | None = None
+    """The name of the preset that it was first built from. Of the families that fit, an export prefers that one."""
 
 
 class Network(Architecture):
@@ -88,6 +91,11 @@ class Network(Architecture):
     @property
     def stacks(self) -> list[Stack]:
         return [getattr(self, role.name) for role in self.roles]
+
+    @property
+    def all_stacks(self) -> list[Stack]:
+        """`stacks`, each followed by the inner layers of its blocks."""
+        return [each for stack in self.stacks for each in stack.with_inner()]
 
     @property
     def causal(self) -> bool:
@@ -134,6 +142,7 @@ class Network(Architecture):
         positions: Tensor | None = None,
         global_mask: Tensor | None = None,
         segments: Tensor | None = None,
+        bidirectional: Tensor | None = None,
         source: Tensor | None = None,
         source_mask: Tensor | None = None,
         source_documents: Tensor | None = None,
@@ -142,6 +151,7 @@ class Network(Architecture):
         cache: Cache | None = None,
         last_only: bool = False,
         attention_weights: bool = False,
+        capture: str | Sequence[str] | None = None,
         headless: bool = False,
         targets: Tensor | None = None,
         smoothing: float = 0.0,
@@ -150,10 +160,11 @@ class Network(Architecture):
         """Run [batch, length] tokens; every other tensor has the shape of `inputs` or of `source`.
 
         `mask` is true at real tokens. A change of id in `documents` starts a new document, which sees the source
-        tokens that have its id in `source_documents`. `last_only` gives the head the last column alone, and
-        with `headless`, `logits` is what the head would have been given. With `targets`, the head gives its
-        `loss` in place of logits, under that label `smoothing`. With `score` too, as in validation, `loss` is the plain
-        cross-entropy whatever the head trains on, and "accuracy" also fills `correct`.
+        tokens that have its id in `source_documents`. A run of equal positive ids in `bidirectional` also sees itself
+        forwards. `last_only` gives the head the last column alone, and with `headless`, `logits` is what the head would
+        have been given. With `targets`, the head gives its `loss` in place of logits, under that label `smoothing`.
+        With `score` too, as in validation, `loss` is the plain cross-entropy whatever the head trains on, and
+        "accuracy" also fills `correct`. `capture` holds shell patterns of the modules whose outputs go in `captured`.
         """
         for name, value in (("The input", inputs), ("source", source)):
             if value is not None and not isinstance(value, Tensor):
@@ -162,6 +173,8 @@ class Network(Architecture):
             raise InputError("This cache was made by another model. Call new_cache on this one.")
         if source_documents is not None and documents is None and not (cache is not None and cache.packed):
             raise InputError("source_documents needs documents, to say which target goes with which source.")
+        if bidirectional is not None and not self.causal:
+            raise InputError("bidirectional would do nothing: an encoder already sees both ways. Leave it out.")
         if self.head.pools and (documents is not None or cache is not None or last_only):
             raise InputError(
                 "This head gives one output for a whole row, so it cannot take packed documents, a cache or "
@@ -172,30 +185,36 @@ class Network(Architecture):
         if score is not None and (score not in ("loss", "accuracy") or targets is None or smoothing):
             raise InputError(f"score={score!r} must be 'loss' or 'accuracy', with targets and without smoothing.")
         record = Record([] if attention_weights else None)
-        x = self.embedding(inputs) if segments is None else self.embedding(inputs, segments=segments)
-        given = Inputs(mask, documents, positions, global_mask, token_ids(inputs)).checked(x)
-        source_inputs = Inputs(source_mask, source_documents, source_positions, source_global_mask)
-        encoded = self._encode_source(source, source_inputs, x.shape[0], record, cache)
-        hidden = self.stacks[-1](x, given, record, cache, encoded)
-        for_head = (hidden[:, -1:], None) if last_only else (hidden, given.mask)
-        logits, loss, correct = None, None, None
-        if targets is None:
-            logits = for_head[0] if headless else self.head(*for_head)
-        elif score is not None:
-            loss, correct = self.head.validation_sums(hidden, targets, given.mask, score == "accuracy")
-        else:
-            loss = self.head.loss_for_targets(hidden, targets, HeadContext(given, self.embedding, record, smoothing))
-        aux_loss = record.aux_loss(None if self.head.pools else given.mask, targets)
-        return Output(
-            logits=cast(Tensor, logits),
-            hidden=hidden,
-            aux_loss=aux_loss,
-            kernels=record.kernels,
-            attention_weights=record.named_weights,
-            loss=loss,
-            counts=record.counts,
-            correct=correct,
-        )
+
+        def run() -> Output:
+            x = self.embedding(inputs) if segments is None else self.embedding(inputs, segments=segments)
+            given = Inputs(mask, documents, positions, global_mask, token_ids(inputs), runs=bidirectional).checked(x)
+            source_inputs = Inputs(source_mask, source_documents, source_positions, source_global_mask)
+            encoded = self._encode_source(source, source_inputs, x.shape[0], record, cache)
+            hidden = self.stacks[-1](x, given, record, cache, encoded)
+            for_head = (hidden[:, -1:], None) if last_only else (hidden, given.mask)
+            logits, loss, correct = None, None, None
+            if targets is None:
+                logits = for_head[0] if headless else self.head(*for_head)
+            elif score is not None:
+                loss, correct = self.head.validation_sums(hidden, targets, given.mask, score == "accuracy")
+            else:
+                loss = self.head.loss_for_targets(
+                    hidden, targets, HeadContext(given, self.embedding, record, smoothing)
+                )
+            aux_loss = record.aux_loss(None if self.head.pools else given.mask, targets)
+            return Output(
+                logits=cast(Tensor, logits),
+                hidden=hidden,
+                aux_loss=aux_loss,
+                kernels=record.kernels,
+                attention_weights=record.named_weights,
+                loss=loss,
+                counts=record.counts,
+                correct=correct,
+            )
+
+        return run() if capture is None else Capture(self, capture).run(run, record, complete=cache is None)
 
     def new_cache(self, batch_size: int, max_length: int, *, static: bool = False) -> Cache:
         """A KV cache for `max_length` columns, padding included. Under autocast it takes the autocast dtype."""

@@ -10,7 +10,7 @@ from plugformer.components.model.forward_pass import Counts
 from plugformer.components.torch_internals import register_container
 from plugformer.registry.contracts.optional import Tensors
 
-TENSORS = ("logits", "hidden", "aux_loss", "loss", "correct", "attention_weights")
+TENSORS = ("logits", "hidden", "aux_loss", "loss", "correct", "attention_weights", "captured")
 
 
 @dataclass
@@ -31,6 +31,8 @@ class Output:
     """What parts counted, for their `after_update`."""
     correct: Tensor | None = None
     """How many targets have the largest logit, in a pass with `score="accuracy"`."""
+    captured: dict[str, Any] = field(default_factory=dict)
+    """The output of each module that `capture` matched, by its name."""
 
 
 def _flatten(out: Output) -> tuple[list[Any], Any]:

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from plugformer.components.cache.kv_cache import Cache
 from plugformer.components.inputs import Inputs, locate
+from plugformer.components.model.connected import with_streams
 from plugformer.components.model.context import CrossContext, SelfContext
 from plugformer.components.model.forward_pass import EncoderOutput, Exchange, Pass, Record
 from plugformer.components.model.hooks import with_hooks
 from plugformer.components.model.modified_context import ModifiedContext
+from plugformer.components.model.one_way import one_way_pattern, refuse_one_way_parts, refuse_own_mask
 from plugformer.components.model.wiring import Wiring, rewired
 from plugformer.components.modes import left_to_device, readable
 from plugformer.components.torch_internals import assert_on_device
@@ -22,9 +24,14 @@ from plugformer.registry.errors import ConfigError, InputError
 
 
 class Stack(nn.Module):
-    """final_norm(layers(dropout(input_norm(x + positions)))), with the layers run `loops` times over."""
+    """final_norm(layers(dropout(input_norm(x + positions)))), with the layers run `loops` times over.
+
+    The first `prelude` layers and the last `coda` stand outside the loop.
+    """
 
     graph_safe = True
+    share, runs = 1.0, 1
+    """The fraction of the tokens that it usually gets, and how often it runs in a pass. Inner layers set these."""
 
     def __init__(
         self,
@@ -36,6 +43,8 @@ class Stack(nn.Module):
         dropout: float,
         loops: int = 1,
         embeds: bool = True,
+        prelude: int = 0,
+        coda: int = 0,
     ) -> None:
         super().__init__()
         self.positionals = nn.ModuleDict(positionals)
@@ -49,11 +58,13 @@ class Stack(nn.Module):
         self.final_norm = nn.Identity() if final_norm is None else final_norm
         self.wirings = list(wirings)
         self.loops = loops
-        again = (replace(wiring, path=f"{wiring.path}#{loop + 1}") for loop in range(1, loops) for wiring in wirings)
-        self.visits = [*wirings, *again]
+        end = len(wirings) - coda
+        again = (replace(w, path=f"{w.path}#{loop + 1}") for loop in range(1, loops) for w in wirings[prelude:end])
+        self.visits = [*wirings[:end], *again, *wirings[end:]]
         """A wiring for each time that a layer runs. Each has a cache of its own."""
         self.keeps_recalled = not all(wiring.plain_attend for wiring in wirings)
         self.reads_marks = any(wiring.pattern is not None and wiring.pattern.reads_marks for wiring in wirings)
+        self.one_way_pattern = one_way_pattern(wirings)
 
     def forward(
         self, x: Tensor, inputs: Inputs, record: Record, cache: Cache | None = None, source: EncoderOutput | None = None
@@ -61,6 +72,9 @@ class Stack(nn.Module):
         if inputs.marks is not None and not self.reads_marks:
             raise InputError("global_mask would do nothing: no layer's pattern reads it. Use pattern=longformer.")
         self.rewire()
+        if inputs.runs is not None:
+            for stack in self.with_inner():
+                refuse_one_way_parts(stack.wirings, stack.one_way_pattern)
         if cache is not None:
             inputs = cache.continued(inputs, x)
         span, counters = locate(inputs, x, None if cache is None else cache.counters)
@@ -80,8 +94,8 @@ class Stack(nn.Module):
             keeps_recalled=self.keeps_recalled,
         )
         rotations: dict[int, Rotation] = {}
-        layers = [*self.layers] * self.loops
-        for index, (layer, wiring) in enumerate(zip(layers, self.visits, strict=True)):
+        streams = 1
+        for index, (layer, wiring) in enumerate(self.visited()):
             if wiring.rotation is not None and wiring.group not in rotations:
                 rotations[wiring.group] = with_hooks(wiring.rotation).rotation(span.positions)
             state = None if cache is None else cache.layers[index]
@@ -90,14 +104,30 @@ class Stack(nn.Module):
             context = context_class(shared, wiring, state, layer_keys, rotations.get(wiring.group))
             if source is not None:
                 # Cross-attention pairs documents by the caller's ids, not by their numbers along the row.
-                context.cross = CrossContext(shared, wiring, state, replace(span, documents=inputs.documents), source)
-            x = layer(x, context)
+                ids = inputs.documents if source.query_documents is None else source.query_documents
+                context.cross = CrossContext(shared, wiring, state, replace(span, documents=ids), source)
+            x, streams = layer(with_streams(x, streams, wiring.streams), context), wiring.streams
             context.finish()
-            if x.shape != shared.x.shape:
-                self._check_output_shape(wiring, x)
+            if span.run_ends is not None:
+                refuse_own_mask(context)
+            if streams == 1 and x.shape != shared.x.shape:
+                self._check_output_shape(index, x)
         shared.exchange.entries.clear()  # a checkpointed layer holds on to the pass until its backward
-        out: Tensor = self.final_norm(x)
+        out: Tensor = self.final_norm(with_streams(x, streams, 1))
         return out
+
+    def visited(self) -> list[tuple[nn.Module, Wiring]]:
+        """Each layer with its wiring, in the order that they run."""
+        layers = [*self.layers]
+        return [(layers[wiring.index], wiring) for wiring in self.visits]
+
+    def with_inner(self) -> list["Stack"]:
+        """Itself, and then the inner layers of its blocks."""
+        return [self, *dict.fromkeys(inner for wiring in self.wirings for inner in wiring.inner)]
+
+    def usual_length(self, length: int) -> int:
+        """How many of a sequence's tokens it is expected to get."""
+        return max(1, round(length * self.share))
 
     def rewire(self) -> None:
         """Update the wirings if a layer, an attention, a modifier or a positional has been replaced by hand."""
@@ -112,18 +142,21 @@ class Stack(nn.Module):
             for wirings in (self.wirings, self.visits):
                 wirings[:] = [rewired(wiring, self.layers[wiring.index]) for wiring in wirings]
             self.keeps_recalled = not all(wiring.plain_attend for wiring in self.wirings)
+        for wiring in self.wirings:
+            for inner in wiring.inner:
+                inner.rewire()
 
     def _follow_positionals(self) -> None:
         new: dict[Any, Any] = {part: self.positionals[name] for name, part in self.wired.items()}
-        for wirings in (self.wirings, self.visits):
+        for wirings in (each for stack in self.with_inner() for each in (stack.wirings, stack.visits)):
             wirings[:] = [replace(w, rotation=new.get(w.rotation), bias=new.get(w.bias)) for w in wirings]
         self.embedders = [new[part] for part in self.embedders]
         self.wired = {name: new[part] for name, part in self.wired.items()}
         self.limit = min((part.limit for part in new.values() if part.limit is not None), default=None)
 
-    def _check_output_shape(self, wiring: Wiring, x: Tensor) -> None:
+    def _check_output_shape(self, visit: int, x: Tensor) -> None:
         """Blocks of one kind may hand each other any shape, such as several residual streams."""
-        following = self.wirings[wiring.index + 1 : wiring.index + 2]
+        wiring, *following = self.visits[visit : visit + 2]
         if not following or following[0].block_name != wiring.block_name:
             raise ConfigError(
                 f"block={wiring.block_name} in {wiring.path} gives {list(x.shape)}, which only another such block "

@@ -1,11 +1,14 @@
 """What each layer's attention is connected to, and keeping that true after a module is replaced by hand."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from torch import nn
 
 from plugformer.components.cache.layouts import RingBuffer
+from plugformer.components.model.connected import count_streams
 from plugformer.components.model.hooks import with_hooks
 from plugformer.registry.contracts.attention import Attention
 from plugformer.registry.contracts.backend import Backend
@@ -54,6 +57,10 @@ class Wiring:
     """Whether its attention and its cross-attention both make that claim."""
     scans: Mapping[str, Scan]
     """The kernels for linear recurrences, by name."""
+    streams: int = 1
+    """How many copies of the residual stream the layer's connections work on."""
+    inner: tuple[Any, ...] = ()
+    """Each `InnerStack` of its block, once for each time that it may run in a pass."""
 
     @property
     def label(self) -> str:
@@ -81,7 +88,7 @@ class Wiring:
 
     def ring(self, max_length: int, marked: bool = False) -> Reach | None:
         """The reach of a ring-buffer cache, or None if one would save no room or a global token may see any key."""
-        if self.pattern is None or (marked and self.pattern.reads_marks):
+        if self.pattern is None or self.attention.keeps_all_keys or (marked and self.pattern.reads_marks):
             return None
         reach = self.pattern.reach()
         return reach if reach is not None and RingBuffer.size(reach) < max_length else None
@@ -101,9 +108,12 @@ def claim_plain_attend(attention: Attention, cross: Attention | None) -> bool:
     return all(claim(each, "plain_attend", False) for each in (attention, cross) if each is not None)
 
 
-def stateful_modules(layer: nn.Module, attention: Attention) -> tuple[tuple[str, Stateful], ...]:
-    """Each module of a layer that may keep state, with the prefix of its names in the cache."""
-    others = ((f"{name}.", m) for name, m in layer.named_modules() if isinstance(m, Stateful) and m is not attention)
+def stateful_modules(
+    layer: nn.Module, attention: Attention, inner: Sequence[nn.Module] = ()
+) -> tuple[tuple[str, Stateful], ...]:
+    """Each module of a layer that may keep state, with the prefix of its names in the cache. `inner` keep their own."""
+    modules = layer.named_modules(memo=set(inner))
+    others = ((f"{name}.", m) for name, m in modules if isinstance(m, Stateful) and m is not attention)
     return (("", attention), *others)
 
 
@@ -111,7 +121,7 @@ def rewired(wiring: Wiring, layer: nn.Module) -> Wiring:
     """For the parts that `layer` now holds. It is `wiring` itself if they are the same, or are merely wrapped."""
     attention, cross = wiring.attention, wiring.cross_attention
     if not (_holds(layer, attention) and (cross is None or _holds(layer, cross))):
-        newcomers = [found for found in _attentions(layer) if found is not attention and found is not cross]
+        newcomers = [each for each in _attentions(layer, wiring.inner) if each is not attention and each is not cross]
         if newcomers and not _holds(layer, attention):
             attention = newcomers.pop(0)
         if newcomers and cross is not None and not _holds(layer, cross):
@@ -120,27 +130,39 @@ def rewired(wiring: Wiring, layer: nn.Module) -> Wiring:
     same_modifiers = len(modifiers) == len(wiring.modifiers) and all(
         modifiers.get(attached.name) is attached.modifier for attached in wiring.modifiers
     )
-    if same_modifiers and attention is wiring.attention and cross is wiring.cross_attention:
+    same_attentions = attention is wiring.attention and cross is wiring.cross_attention
+    if same_modifiers and same_attentions and _same_stateful(wiring, layer):
         return wiring
+    stateful = stateful_modules(layer, attention, wiring.inner)
     return replace(
         wiring,
         attention=attention,
         cross_attention=cross,
         modifiers=tuple(Attached(name, modifier, modifier.changes()) for name, modifier in modifiers.items()),
-        stateful=stateful_modules(layer, attention),
+        stateful=stateful,
         plain_attend=claim_plain_attend(attention, cross),
+        streams=count_streams(module for _, module in stateful),
     )
+
+
+def _same_stateful(wiring: Wiring, layer: nn.Module) -> bool:
+    """Whether no connection, convolution or other such module has been replaced. Most layers have none to look for."""
+    if len(wiring.stateful) == 1 or torch.compiler.is_compiling():
+        return True
+    held = stateful_modules(layer, wiring.attention, wiring.inner)
+    return {id(module) for _, module in held} == {id(module) for _, module in wiring.stateful}
 
 
 def _holds(layer: nn.Module, part: nn.Module) -> bool:
     return any(module is part for module in layer.modules())
 
 
-def _attentions(module: nn.Module) -> list[Attention]:
-    """In the order that they were added, without those inside another."""
+def _attentions(module: nn.Module, inner: Sequence[nn.Module]) -> list[Attention]:
+    """In the order that they were added, without those inside another or inside the `inner` layers."""
     if isinstance(module, Attention):
         return [module]
-    return [found for child in module.children() for found in _attentions(child)]
+    children = [child for child in module.children() if not any(child is stack for stack in inner)]
+    return [found for child in children for found in _attentions(child, inner)]
 
 
 def _modifiers(attention: Attention, wiring: Wiring) -> dict[str, Modifier]:

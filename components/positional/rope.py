@@ -34,7 +34,7 @@ class Rotary(Positional):
     """
 
     graph_safe = True
-    alternatives = ("fraction", "width")
+    alternatives: tuple[str, ...] = ("fraction", "width")
     check_with: tuple[dict[str, object], ...] = (
         {},
         {"scaling": "linear", "factor": 2.0},

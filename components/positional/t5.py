@@ -15,11 +15,13 @@ class T5Bias(Positional):
     """T5's relative position bias: adds B[bucket(key - query), head] to the scores (Raffel et al. 2020).
 
     B is a learned [buckets, heads] embedding. Half of the buckets hold one distance each, and the rest widen
-    logarithmically up to `max_distance`. A bidirectional stack gives half of them to each side.
+    logarithmically up to `max_distance`. A bidirectional stack gives half of them to each side. A causal one has
+    none for later keys, so within a bidirectional run those share the bucket of distance 0.
     """
 
     graph_safe = True
     relative = True
+    opts_in = frozenset({"bidirectional"})
 
     def __init__(self, heads: int, causal: bool, *, buckets: Count = 32, max_distance: Count = 128) -> None:
         super().__init__()

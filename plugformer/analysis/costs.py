@@ -1,12 +1,13 @@
 """What a model costs, worked out without its weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from plugformer.analysis.chosen_keys import chosen_keys
 from plugformer.components.architectures import Model
 from plugformer.components.cache.kv_cache import stored_dtype
 from plugformer.components.cache.layouts import RingBuffer
@@ -38,7 +39,7 @@ def count_parameters(model: nn.Module) -> int:
 
 def costs(model: Model, length: int, dtype: torch.dtype = torch.float32) -> Costs:
     per_token = total = 0
-    for wiring in model.stacks[-1].visits if model.causal else ():
+    for wiring in _cached(model.stacks[-1]) if model.causal else ():
         size, reach = _bytes(wiring.history(), dtype), wiring.ring(length)
         per_token += size
         total += size * (length if reach is None else RingBuffer.size(reach)) + _bytes(wiring.state(), dtype)
@@ -61,27 +62,48 @@ def dense_flops(model: Model, length: int) -> float:
 
 def _flops(module: nn.Module, length: int, attention: Mapping[nn.Module, float]) -> float:
     """Two per matrix weight that is not a lookup, plus attention's matmuls, as amended by each module itself."""
+    if isinstance(module, Stack):
+        return _stack_flops(module, length, attention)
     matrices = () if isinstance(module, nn.Embedding) else module.parameters(recurse=False)
     usual = sum(2 * matrix.numel() for matrix in matrices if matrix.ndim > 1) + attention.get(module, 0)
-    for child in module.children():
-        visits = module.loops if isinstance(module, Stack) and child is module.layers else 1
-        usual += visits * _flops(child, length, attention)
+    usual += sum(_flops(child, length, attention) for child in module.children())
     if isinstance(module, ExtraFlops):
         usual += int(module.extra_flops)
     return module.forward_flops(usual, length) if isinstance(module, OwnFlops) else usual
 
 
+def _stack_flops(stack: Stack, length: int, attention: Mapping[nn.Module, float]) -> float:
+    """Each layer counts as often as it runs, and inner layers by their share of the tokens."""
+    each = [_flops(layer, stack.usual_length(length), attention) for layer in stack.layers]
+    around = sum(_flops(child, length, attention) for child in stack.children() if child is not stack.layers)
+    return around + stack.share * stack.runs * sum(each[wiring.index] for wiring in stack.visits)
+
+
+def _cached(stack: Stack) -> Iterator[Wiring]:
+    """A cache has room for every token in inner layers too, since any may be chosen."""
+    for wiring in stack.visits:
+        yield wiring
+        for inner in wiring.inner:
+            yield from _cached(inner)
+
+
 def _attention_flops(model: Model, length: int, dense: bool = False) -> dict[nn.Module, float]:
     """Of each attention's two matmuls, over the keys that a query sees on average."""
-    visible: dict[tuple[int, bool], float] = {}
+    visible: dict[tuple[int, bool, int, int | None], float] = {}
     flops: dict[nn.Module, float] = {}
-    for wiring in (wiring for stack in model.modules() if isinstance(stack, Stack) for wiring in stack.wirings):
-        alike = (id(wiring.pattern), wiring.causal)
-        if alike not in visible:
-            visible[alike] = length if dense else _mean_visible(wiring, length)
-        for attention, keys in ((wiring.attention, visible[alike]), (wiring.cross_attention, length)):
-            if attention is not None and (heads := attention.heads) is not None:
-                flops[attention] = 2 * heads.query * (heads.key_width + heads.value_width) * keys
+    for stack in (module for module in model.modules() if isinstance(module, Stack)):
+        tokens = stack.usual_length(length)
+        chosen = chosen_keys(stack, model.spec.dim, tokens)
+        for wiring in stack.wirings:
+            seen = 0.0
+            for limit in chosen.get(wiring.index, [None]):
+                alike = (id(wiring.pattern), wiring.causal, tokens, limit)
+                if alike not in visible:
+                    visible[alike] = tokens if dense else _mean_visible(wiring, tokens, min(tokens, limit or tokens))
+                seen += visible[alike]
+            for attention, keys in ((wiring.attention, seen), (wiring.cross_attention, length)):
+                if attention is not None and (heads := attention.heads) is not None:
+                    flops[attention] = 2 * heads.query * (heads.key_width + heads.value_width) * keys
     return flops
 
 
@@ -89,12 +111,13 @@ def _bytes(shapes: Shapes, dtype: torch.dtype) -> int:
     return sum(math.prod(shape) * stored_dtype(shape, dtype).itemsize for shape in shapes.values())
 
 
-def _mean_visible(wiring: Wiring, length: int) -> float:
+def _mean_visible(wiring: Wiring, length: int, limit: int) -> float:
+    """No query counts for more than `limit` keys."""
     if wiring.pattern is None:
-        return (length + 1) / 2 if wiring.causal else length
+        return limit - limit * (limit - 1) / (2 * length) if wiring.causal else limit
     keys = torch.arange(length)[None]
     seen = []
     for query in torch.linspace(0, length - 1, min(length, SAMPLED_QUERIES)).round().long().view(-1, 1, 1):
         mask = Sight(Span(query, query), Span(keys, keys), wiring.causal, wiring.pattern).mask()
-        seen.append(length if mask is None else int(mask.expand(1, 1, 1, length).sum()))
+        seen.append(limit if mask is None else min(limit, int(mask.expand(1, 1, 1, length).sum())))
     return sum(seen) / len(seen)

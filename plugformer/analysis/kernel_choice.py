@@ -1,14 +1,14 @@
 """Which kernel each layer would train with, and why not the others."""
 
-from collections.abc import Callable, Container
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
+from plugformer.analysis.chosen_keys import Limits, chosen_keys
+from plugformer.analysis.tracing import RecordingBackend, run_until_error
 from plugformer.components.architectures import Model
 from plugformer.components.backends.auto import Auto
 from plugformer.components.inputs import Inputs
@@ -16,17 +16,19 @@ from plugformer.components.model.forward_pass import EncoderOutput, Record
 from plugformer.components.model.layer_context import DENSE_SCORES
 from plugformer.components.model.wiring import Wiring
 from plugformer.components.seeds import stream
-from plugformer.composition.builder import assemble, outline, plain_backends
+from plugformer.composition.builder import assemble, outline
 from plugformer.composition.initialisation import initialise
+from plugformer.composition.part_factory import plain_backends
 from plugformer.composition.spec import Tree
 from plugformer.registry.catalog import Registry
-from plugformer.registry.contracts.backend import Backend, Kernel, Request, refusal
+from plugformer.registry.contracts.backend import Backend, Request, refusal
 from plugformer.registry.contracts.sight import Sequences, Sight, Span
 
 TRACED_LENGTH = 2
 LARGEST_BUILT = 200_000_000
 """The most parameters that are allocated in order to trace a layer that reads its tensors' values."""
 UNKNOWN = "unknown without real values"
+NO_KERNEL: Tree = {"backend": None, "kernel": UNKNOWN, "others": {}}
 
 
 def explain_kernels(
@@ -39,11 +41,12 @@ def explain_kernels(
     traced, stopped = _trace_requests(outline(model.spec, registry))
     if stopped and sum(parameter.numel() for parameter in model.parameters()) <= LARGEST_BUILT:
         traced, stopped = _trace_requests(initialise(assemble(model.spec, registry), registry, 0))
-    target, source = (_span(length, given, prefix) for prefix in ("", "source_"))
+    source = _span(length, given, "source_")
     backends = plain_backends(registry)
     found: Tree = {}
-    for stack in model.stacks:
-        span = target if stack is model.stacks[-1] else source
+    for stack in model.all_stacks:
+        span = _span(stack.usual_length(length), given, "" if stack in model.stacks[-1].with_inner() else "source_")
+        limits = chosen_keys(stack, model.spec.dim, span.length)
         for wiring in stack.wirings:
             sights = {"attention": wiring.sight(span, span, 0, True), "cross_attention": Sight(span, source)}
             for slot, sight in sights.items():
@@ -51,11 +54,12 @@ def explain_kernels(
                 if (asked := traced.get(path)) is not None:
                     request = replace(asked, sight=sight, device=device, dtype=dtype)
                     level = f"attend with {' and '.join(request.extras)}" if request.extras else "attend"
-                    found[path] = {"level": level, **_explain(wiring, backends, request)}
+                    whole = _with_whole_choice(request, limits.get(wiring.index, []))
+                    found[path] = {"level": level, **(_explain(wiring, backends, whole) if whole else NO_KERNEL)}
                 elif path in traced:
                     found[path] = {"level": "scores", "backend": None, "kernel": DENSE_SCORES, "others": {}}
                 elif wiring.path in stopped and attention is not None and attention.heads is not None:
-                    found[path] = {"level": UNKNOWN, "backend": None, "kernel": UNKNOWN, "others": {}}
+                    found[path] = {"level": UNKNOWN, **NO_KERNEL}
     return found
 
 
@@ -65,6 +69,18 @@ def _span(length: int, given: Container[str], prefix: str) -> Span:
     mask, documents, marks = (tensor if prefix + name in given else None for name, tensor in extras.items())
     one_row = Sequences(order.new_empty(2), length)  # the trainer has each batch on the host, and so its sequences
     return Span(order, order, mask, documents, marks, None if mask is None and documents is None else one_row)
+
+
+def _with_whole_choice(request: Request, limits: Limits) -> Request | None:
+    """The request with a choice of keys as large as at its length, or None if that could not be traced."""
+    if (chosen := request.chosen) is None:
+        return request
+    if not any(limits):
+        return None
+    length, k = request.sight.queries.length, max(filter(None, limits)) // chosen.size
+    blocks = torch.empty(*chosen.blocks.shape[:2], length, k, dtype=torch.long, device="meta")
+    whole = replace(chosen, blocks=blocks, of_keys=blocks.new_empty(1, length), count=-(-length // chosen.size))
+    return replace(request, chosen=whole)
 
 
 def _explain(wiring: Wiring, backends: dict[str, Backend], request: Request) -> Tree:
@@ -80,51 +96,23 @@ def _explain(wiring: Wiring, backends: dict[str, Backend], request: Request) -> 
     return {"backend": chosen, "kernel": backend.kernel_name(request), "others": others}
 
 
-class _RecordingBackend(Backend):
-    """Records each request, and gives results of the right shape."""
-
-    opts_in = frozenset({"score_mod", "return_lse"})
-
-    def __init__(self) -> None:
-        self.requests: list[Request] = []
-
-    def kernel_name(self, request: Request) -> str:
-        self.requests.append(request)
-        return str(len(self.requests) - 1)
-
-    def plan(self, request: Request) -> Kernel:
-        def attend(query: Tensor, key: Tensor, value: Tensor) -> Any:
-            out = query.new_zeros(*query.shape[:3], value.shape[3])
-            return (out, out[..., 0].float()) if request.return_lse else out
-
-        return attend
-
-
 def _trace_requests(model: Model) -> tuple[dict[str, Request | None], set[str]]:
     """What each attention asks of its backend in training, by its path, or None if it calls `scores`.
 
     The second result has the paths of the layers that stopped early, as one does that reads a value on the meta device.
     `model` is unusable afterwards.
     """
-    backend, record = _RecordingBackend(), Record()
-    unfinished = {wiring.path for stack in model.stacks for wiring in stack.wirings}
+    backend, record = RecordingBackend(), Record()
+    unfinished = {wiring.path for stack in model.all_stacks for wiring in stack.wirings}
     tokens = torch.zeros(1, TRACED_LENGTH, dtype=torch.long, device=model.device)
     x = torch.ones(1, TRACED_LENGTH, model.spec.dim, device=model.device)
-    for role, stack in zip(model.roles, model.train().stacks, strict=True):
+    for stack in model.train().all_stacks:
         stack.visits = [replace(wiring, backend=backend) for wiring in stack.visits]
         for layer in stack.layers:
-            layer.forward = partial(_run_until_error, layer.forward, unfinished)
+            layer.forward = partial(run_until_error, layer.forward, unfinished)
+    for role, stack in zip(model.roles, model.stacks, strict=True):
         source = EncoderOutput(x, Span(tokens, tokens), tokens) if role.cross else None
         with suppress(Exception), torch.enable_grad(), stream("trace"):
             stack(x, Inputs(tokens=tokens), record, None, source)
     requests = {DENSE_SCORES: None, **{str(index): request for index, request in enumerate(backend.requests)}}
     return {path: requests[name] for path, name in record.kernels.items() if name in requests}, unfinished
-
-
-def _run_until_error(layer: Callable[..., Tensor], unfinished: set[str], x: Tensor, context: Any) -> Tensor:
-    with suppress(Exception):
-        out = layer(x, context)
-        unfinished.discard(context.wiring.path)
-        return out
-    context.finish = lambda: None  # its modifiers may not have been reached
-    return x

@@ -96,6 +96,10 @@ def differences(ours: Model, theirs: Model, registry: Registry) -> list[str]:
         return [f"architecture={ours.spec.architecture.name} is not its architecture={theirs.spec.architecture.name}"]
     names = {e.cls: f"{kind}={name}" for kind, shelf in registry.components.items() for name, e in shelf.items()}
     found = list(_compare("", ours, theirs, names))
+    tied, its_tied = (model.spec.head.options.get("tied") for model in (ours, theirs))
+    if {tied, its_tied} == {True, False}:  # the modules would show only what follows from it
+        found = [each for each in found if each[0] not in ("head", "head.output")]
+        found.append(("head", f"has tied={tied}, where the family has {its_tied}"))
     for stack, other in zip(ours.spec.stacks, theirs.spec.stacks, strict=True):
         # A positional that the whole stack shares has been compared as a module. That does not show who uses it.
         mixed = any(layer.positional != stack.own.positional for layer in stack.layers)

@@ -77,6 +77,7 @@ def describe_checkpoint(model: Model, registry: Registry, stand_in: Callable[[],
         "earlier_runs": model.lineage.earlier_runs,
         "longest_trained": model.lineage.longest_trained,
         "trained_on": [sketch.to_data() for sketch in model.lineage.trained_on],
+        "preset": model.lineage.preset,
     }
     if plugins:
         description["sample_outputs"] = sample_outputs(model if stand_in is None else stand_in())
@@ -147,6 +148,7 @@ class Checkpoint(Pretrained):
             checkpoint.earlier_runs = int(description["earlier_runs"])
             checkpoint.longest_trained = int(description["longest_trained"])
             checkpoint.trained_on = tuple(map(Sketch.from_data, description.get("trained_on", ())))
+            checkpoint.preset = description.get("preset")
             checkpoint.plugin_code = dict(description["plugin_code"])
             checkpoint.sample_outputs = description.get("sample_outputs")
             return checkpoint

@@ -23,6 +23,7 @@ from plugformer.conformance.selection import components_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.errors import ConfigError, PluginError
 from plugformer.training.devices.hardware import Hardware
+from plugformer.verify.looking_ahead import look_ahead_notes
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -148,6 +149,12 @@ class PartResult:
     def has_laws(self) -> bool:
         return not any(check.law is unchecked for check in self.checks)
 
+    @property
+    def notes(self) -> list[str]:
+        """Of the models that the laws of the model were tried on."""
+        subjects = {id(check.subject): check.subject for check in self.passed if check.law.number}.values()
+        return list(dict.fromkeys(note for subject in subjects for note in look_ahead_notes(subject.model)))
+
     def run(self, found: list[Check]) -> None:
         """In the laws' order. Once a law has failed, its other checks are left out."""
         self.checks = found
@@ -169,6 +176,7 @@ class PartResult:
         data: Tree = {"component": self.component, **counts, "broken": self.broken}
         if self.refusal is not None:
             return data | {"skipped": self.refusal}
+        data |= {"notes": self.notes} if self.notes else {}
         return data | {"skipped_checks": {str(check): reason for check, reason in self.skipped}}
 
     def report(self, seconds: float) -> str:
@@ -187,4 +195,4 @@ class PartResult:
         for name, count in Counter(check.law.name for check, _ in self.skipped).items():
             reason = next(reason for check, reason in self.skipped if check.law.name == name)
             lines.append(f"  skipped {name} ({count}): {reason}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])

@@ -13,6 +13,7 @@ from plugformer.analysis.kernel_choice import explain_kernels
 from plugformer.blueprint import Blueprint, plan_model, refuse_idle_init
 from plugformer.checkpoints.opening import open_pretrained
 from plugformer.cli.shared import add_overrides, configs, console
+from plugformer.components.model.inner import InnerStack
 from plugformer.composition.config import Config
 from plugformer.composition.resolve import GENERATION_KEYS
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, StackSpec, Tree, key_fields
@@ -21,6 +22,7 @@ from plugformer.registry.limits import LONGEST_SEQUENCE
 from plugformer.training.devices.hardware import Hardware
 from plugformer.training.job import Job
 from plugformer.training.setup.passes import arguments_for
+from plugformer.verify.looking_ahead import look_ahead_notes
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -72,6 +74,12 @@ def _planned(config: Config) -> tuple[Blueprint, set[str]]:
 
 def _facts(blueprint: Blueprint, hardware: Hardware, length: int, given: set[str]) -> Tree:
     model = blueprint.outline()
+    inner = {
+        stack.path: {"depth": len(stack.layers), "share": stack.share, "runs": stack.runs}
+        for stack in model.all_stacks
+        if isinstance(stack, InnerStack)
+    }
+    optional = {"inner_layers": inner, "notes": look_ahead_notes(model)}
     return {
         **asdict(costs(model, length, hardware.dtype)),
         "length": length,
@@ -79,6 +87,7 @@ def _facts(blueprint: Blueprint, hardware: Hardware, length: int, given: set[str
         "precision": hardware.precision,
         "kernels": explain_kernels(model, blueprint.registry, hardware.device, hardware.dtype, length, given),
         "model": blueprint.spec.to_data(),
+        **{key: value for key, value in optional.items() if value},
         **({} if blueprint.transfer is None else {"weights": blueprint.transfer.to_data()}),
     }
 
@@ -97,8 +106,11 @@ def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
             values = [getattr(layer, key) for layer in stack.layers]
             if any(value not in (None, ()) for value in values):
                 table.add_row(f"  {key}", _by_layer(["unused" if v is None else _shown(v) for v in values]))
+        paths = [f"{stack.name}.layers.{index}." for index in range(stack.depth)]
+        if any(inner := [_inner_layers(facts, path) for path in paths]):
+            table.add_row("  inner layers", _by_layer([text or "none" for text in inner]))
         for slot in ("attention", "cross_attention"):
-            found = [facts["kernels"].get(f"{stack.name}.layers.{i}.{slot}") for i in range(len(stack.layers))]
+            found = [_kernel_in(facts["kernels"], path, slot) for path in paths]
             if any(found):
                 table.add_row(f"  {slot} level", _by_layer([kernel["level"] if kernel else "none" for kernel in found]))
                 table.add_row(f"  {slot} kernel", _by_layer([_kernel(kernel) for kernel in found]))
@@ -110,7 +122,26 @@ def _table(label: str, facts: Tree, blueprint: Blueprint) -> Table:
     table.add_row("cache bytes", f"{cache}, in {facts['precision']}")
     if blueprint.transfer is not None:
         table.add_row("weights", str(blueprint.transfer))
+    for note in facts.get("notes", ()):
+        table.add_row("note", note)
     return table
+
+
+def _inner_layers(facts: Tree, layer: str) -> str:
+    """`layer` is a path, with a dot at its end."""
+    return "; ".join(
+        f"{path.removeprefix(layer)} of depth {inner['depth']}, counted on {100 * inner['share']:.3g}% of the tokens"
+        + (f", run {inner['runs']} times" if inner["runs"] > 1 else "")
+        for path, inner in facts.get("inner_layers", {}).items()
+        if path.startswith(layer)
+    )
+
+
+def _kernel_in(kernels: Tree, layer: str, slot: str) -> Tree | None:
+    """The layer's own, or else that of its first inner layer."""
+    inner = (found for path, found in kernels.items() if path.startswith(layer) and path.endswith(f".{slot}"))
+    kernel: Tree | None = kernels.get(layer + slot) or next(inner, None)
+    return kernel
 
 
 def _shown(value: object) -> str:
@@ -126,11 +157,12 @@ def _shown(value: object) -> str:
 def _stack_summary(stack: StackSpec) -> str:
     remarks = [f"{stack.depth} layers"]
     if stack.loops > 1:
-        remarks.append(f"run {stack.loops} times")
+        which = f"of which {stack.prelude} to {stack.depth - stack.coda - 1} " if stack.prelude or stack.coda else ""
+        remarks.append(f"{which}run {stack.loops} times")
     if stack.input_norm:
         remarks.append("with an input norm")
     for key in (f.name for f in key_fields(StackSpec)):
-        if key not in ("loops", "input_norm") and not stack.is_default(key):
+        if key not in ("loops", "prelude", "coda", "input_norm") and not stack.is_default(key):
             remarks.append(f"{key}={_shown(getattr(stack, key))}")
     return ", ".join(remarks)
 

@@ -56,6 +56,11 @@ class Config:
         return self.files.registry
 
     @property
+    def preset_name(self) -> str | None:
+        name: str | None = self.hydra.get("runtime", {}).get("choices", {}).get("model")
+        return name
+
+    @property
     def layers(self) -> tuple[Tree, Tree]:
         return self.experiment, self.typed
 

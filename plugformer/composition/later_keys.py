@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from plugformer.composition.builder import Builder
+from plugformer.composition.part_factory import PartFactory
 from plugformer.composition.spec import Choice, ModelSpec
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.pattern import Pattern
@@ -23,7 +23,7 @@ FIRST_TOKENS, MARKED_TOKENS, LARGEST_POWER = 130, 5, 17
 
 def refuse_later_keys(spec: ModelSpec, registry: Registry, stored: ModelSpec | None) -> None:
     """A pattern that the `stored` model had in a causal stack may stay, as its weights were trained under the cut."""
-    builder = Builder(spec, registry, seed=0)
+    builder = PartFactory(spec, registry, seed=0)
     for choice in dict.fromkeys(layer.pattern for stack in spec.stacks for layer in stack.layers if layer.pattern):
         with torch.device("cpu"):
             pattern = builder.create("pattern", choice, "pattern")
@@ -31,7 +31,8 @@ def refuse_later_keys(spec: ModelSpec, registry: Registry, stored: ModelSpec | N
         if pair and _is_causal(choice, spec, registry) and not (stored and _is_causal(choice, stored, registry)):
             raise PluginError(
                 f"pattern={choice.name} lets query {pair[0]} see the later key {pair[1]}, which a causal stack would "
-                "hide. Use it in an encoder or, if the causal mask is meant to cut it, add `& (key <= query)` to it."
+                "hide. Use it in an encoder or, if the causal mask is meant to cut it, add `& (key <= query)` to it. "
+                "For a prefix LM, pass `bidirectional` to the model instead."
             )
 
 

@@ -17,6 +17,7 @@ from plugformer.components.weights import InitialisedLayer, Linear
 from plugformer.composition.spec import Choice, LayerSpec, ModelSpec, Spec, Tree, kind_of
 from plugformer.registry.catalog import Registry
 from plugformer.registry.contracts.attention import Attention
+from plugformer.registry.contracts.connection import Connection
 from plugformer.registry.contracts.optional import ScaledByWidth
 from plugformer.registry.contracts.parametrization import Growth, Parametrization
 from plugformer.registry.contracts.parts import Block
@@ -200,9 +201,10 @@ class _Scaling:
 
     def scores(self) -> Iterator[tuple[Place, float]]:
         fixed = {
-            getattr(wiring, slot)
+            getattr(each, slot)
             for stack, spec in zip(self.model.stacks, self.model.spec.stacks, strict=True)
             for wiring, layer in zip(stack.wirings, spec.layers, strict=True)
+            for each in (wiring, *(each for inner in wiring.inner for each in inner.wirings))
             for slot in ("attention", "cross_attention")
             if getattr(layer, slot) is not None and getattr(layer, slot).options.get("scale") is not None
         }
@@ -214,7 +216,9 @@ class _Scaling:
 
     def branches(self) -> Iterator[tuple[Place, float]]:
         for stack, depth in zip(self.model.stacks, self.depths.values(), strict=True):
-            ends = (end for layer in stack.layers for end in cast(Block, layer).branch_ends())
+            connections = [module for module in stack.modules() if isinstance(module, Connection)]
+            layers = [layer for each in stack.with_inner() for layer in each.layers]
+            ends = (end for part in (*layers, *connections) for end in cast(Block, part).branch_ends())
             yield from ((("branch", self.paths[end]), self.rules.branch(depth)) for end in ends)
 
 

@@ -90,7 +90,17 @@ class Resolver:
         layers = tuple(self._layer(role, Site(role.name, i), own) for i in range(self.settings.value(DEPTH, site)))
         values, _ = self._values(STACK_ONLY_KEYS, (), site)
         stack = StackSpec(name=role.name, own=own, layers=layers, **values)
-        if stack.loops * stack.depth > MOST_LAYERS:
+        if stack.prelude + stack.coda >= stack.depth:
+            raise ConfigError(
+                f"prelude={stack.prelude} and coda={stack.coda} leave none of the {role.name}'s {stack.depth} layers "
+                "to loop over. Raise depth, or lower them."
+            )
+        for setting in (*self.settings.overlaid("prelude"), *self.settings.overlaid("coda")):
+            if setting.value and setting.covers(site):
+                self.idle[setting] = "no layer is looped. Add loops=N."
+                if self.settings.at("loops", site):  # even loops=1, which may be one arm of a sweep
+                    self.effective.add(setting)
+        if stack.effective_depth > MOST_LAYERS:
             raise ConfigError(
                 f"loops={stack.loops} over depth={stack.depth} is past the limit of {MOST_LAYERS:,} layers."
             )
@@ -101,7 +111,8 @@ class Resolver:
         schema = {key: option for key, option in LAYER_KEYS.items() if key != "cross_attention" or role.cross}
         values, deciders = self._values(schema, LAYER_LISTS, site)
         values.setdefault("cross_attention", None)
-        if not self._class("attention", values["attention"]).uses & {"pattern", "bias"}:
+        attention = self._class("attention", values["attention"])
+        if not (attention.uses & {"pattern", "bias"} or attention.keeps_all_keys):
             reason = f"attention={values['attention'].name} is not a softmax attention."
             self.idle |= dict.fromkeys(deciders["modifiers"], reason)
             values["modifiers"] = ()
@@ -133,7 +144,13 @@ class Resolver:
             idle["positional"] = f"attention={mixer} uses no positional {min(ignored)}. Use positional=none."
             if ignored == provides:
                 values["positional"] = None
-        if self._class("feedforward", values["feedforward"]).absent and not self._head_has_activation():
+        no_feedforward = self._class("feedforward", values["feedforward"]).absent
+        if no_feedforward and self._class("attention", values["attention"]).absent:
+            raise ConfigError(
+                f"{deciders['attention'][-1]} and {deciders['feedforward'][-1]} leave a layer empty. Give it one of "
+                "the two, or lower depth."
+            )
+        if no_feedforward and not self._head_has_activation():
             idle["activation"] = f"feedforward={values['feedforward'].name} has no activation."
         for key in ("pattern", "positional", "activation"):
             if key in idle:

@@ -207,13 +207,13 @@ class Settings:
     @staticmethod
     def _replace_alternatives(entry: Entry, kept: dict[str, Setting], given: dict[str, Setting]) -> None:
         """A class lists in `alternatives` the options that say one thing in different ways. The latest stands."""
-        alternatives = entry.declares.alternatives
-        stated = [given[name] for name in alternatives if name in given and given[name].value is not None]
-        if len(stated) > 1 and stated[0].level is Level.OVERLAY:
-            raise ConfigError(f"{stated[0]} and {stated[1]} set the same thing. Give only one of them.")
-        if stated:
-            for name in alternatives:
-                kept.pop(name, None)
+        for alternatives in entry.declares.alternative_sets():
+            stated = [given[name] for name in alternatives if name in given and given[name].value is not None]
+            if len(stated) > 1 and stated[0].level is Level.OVERLAY:
+                raise ConfigError(f"{stated[0]} and {stated[1]} set the same thing. Give only one of them.")
+            if stated:
+                for name in alternatives:
+                    kept.pop(name, None)
 
 
 def _priority(entry: Entry) -> tuple[float, str, str]:

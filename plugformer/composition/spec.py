@@ -145,6 +145,8 @@ class LayerSpec(Spec):
     """The sublayer that transforms each token on its own, such as an MLP or a mixture of experts."""
     modifiers: tuple[Choice, ...] = ()
     """Changes to softmax attention, any number together. Each is turned on by `modifiers.NAME=true`."""
+    connections: tuple[Choice, ...] = ()
+    """Changes to the residual stream, any number together. Each is turned on by `connections.NAME=true`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,12 +161,21 @@ class StackSpec(Spec):
     input_norm: bool
     """Normalise the embeddings before the first layer, as BERT does."""
     loops: Annotated[int, Bounds(at_least=1, at_most=MOST_LAYERS)] = 1
-    """How many times the stack's layers are run, with the same weights, before its final norm."""
+    """How many times the layers between `prelude` and `coda` are run, with the same weights."""
+    prelude: Index = 0
+    """How many of the stack's first layers run once, before the loop."""
+    coda: Index = 0
+    """How many of the stack's last layers run once, after the loop."""
 
     @property
     def depth(self) -> int:
         """The number of layers in a stack."""
         return len(self.layers)
+
+    @property
+    def effective_depth(self) -> int:
+        """How many layers a token passes, with each loop counted."""
+        return self.depth + (self.loops - 1) * (self.depth - self.prelude - self.coda)
 
 
 @dataclass(frozen=True, kw_only=True)

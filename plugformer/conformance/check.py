@@ -10,13 +10,19 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from plugformer.components.seeds import stream
+from plugformer.composition.code_names import mentions
 from plugformer.conformance.comparison import Comparison, Violation, first_real_miss, holds_in_float64, rounding_hint
 from plugformer.conformance.subject import LONGEST, SHORT, Subject
 from plugformer.registry.errors import PlugformerError
 
 IN_TRAINING = (
     "It holds in eval mode, so look at what depends on self.training, on dropout or on gradients: statistics over the "
-    "batch or the length, a capacity that tokens compete for, or a second path that forgets the mask."
+    "batch or the length, a capacity that tokens compete for, or a second path that forgets the mask. A part "
+    "that is meant to look ahead in training, as top-k routing is, sets `looks_ahead_in_training = True`."
+)
+TIES = (
+    " Or its choice of keys has ties, as between repeated tokens where nothing rotates, which `topk` and rounding "
+    "break differently from pass to pass. Add a small multiple of each block's number to its score."
 )
 
 
@@ -81,6 +87,10 @@ def unchecked(subject: Subject, length: int) -> None:
     subject.skips.append("nothing is checked for this kind.")
 
 
+def _chooses_keys(subject: Subject) -> bool:
+    return any(mentions(wiring.attention, "key_blocks") for stack in subject.model.stacks for wiring in stack.wirings)
+
+
 class Failure(NamedTuple):
     error: Exception
     input: str
@@ -141,6 +151,8 @@ class Check:
         mode = " in training mode" if subject.training else ""
         # Law 7 is about gradients, whose faults have the same causes in either mode.
         cause = IN_TRAINING if subject.training and self.law.number != 7 else self.law.likely_cause
+        if self.law.number in (2, 3, 4) and isinstance(failure.error, Violation) and _chooses_keys(subject):
+            cause += TIES
         raise LawBroken(
             self.law,
             f"{self.law} is broken{mode}: {self.law.statement}\n"

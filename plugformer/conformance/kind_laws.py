@@ -15,6 +15,7 @@ from plugformer.conformance.comparison import Violation
 from plugformer.conformance.model_laws import targets_for
 from plugformer.conformance.subject import VOCABULARY, Subject
 from plugformer.registry.contracts.parts import IGNORED, Head, count_correct, cross_entropy
+from plugformer.registry.kinds import KINDS
 
 NEW_TOKENS = 6
 BEYOND = 600
@@ -113,7 +114,7 @@ def declarations(subject: Subject, length: int) -> None:
 
 @law(
     "effect",
-    "A modifier changes the output.",
+    "A modifier or a connection changes the output.",
     "A method is misspelt, or returns what it was given. A rule that adds the same number to all of a query's scores "
     "changes nothing either.",
     shrinks=False,
@@ -121,9 +122,10 @@ def declarations(subject: Subject, length: int) -> None:
 def effect(subject: Subject, length: int) -> None:
     inputs = subject.inputs(1, length)
     subject.note_inputs(inputs, "with and without it")
-    without = [f"modifiers.{choice.name}=false" for choice in subject.model.spec.stacks[-1].layers[-1].modifiers]
+    listed = subject.model.spec.stacks[-1].layers[-1].listed_choices()
+    without = [f"{KINDS[kind].key_for(choice.name)}=false" for kind, choice in listed]
     if not without:
-        subject.skips.append("the last layer has no modifier to take out.")
+        subject.skips.append("the last layer has no modifier or connection to take out.")
     elif torch.equal(subject.create(*without)(**inputs).logits, subject.model(**inputs).logits):
         raise Violation("the output does not change")
 

@@ -14,14 +14,15 @@ from plugformer.checkpoints.format import write_checkpoint
 from plugformer.components.architectures import Model
 from plugformer.components.precision import without_autocast
 from plugformer.components.torch_internals import DispatchMode
-from plugformer.composition.builder import plain_backends
 from plugformer.composition.config import configure
+from plugformer.composition.part_factory import plain_backends
 from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.sequence_laws import DRAWS_NOISE, ROWS, padded_and_packed
 from plugformer.conformance.subject import Subject
 from plugformer.registry.contracts.parts import IGNORED
 from plugformer.training.checks import lost_in_training
+from plugformer.verify.looking_ahead import looking_ahead
 from plugformer.verify.round_trip import check_round_trip
 
 
@@ -44,24 +45,28 @@ def backends(subject: Subject, length: int) -> None:
     softmax = any(wiring.attention.heads for stack in subject.model.stacks for wiring in stack.wirings)
     if length > subject.length and not softmax and not subject.run(subject.inputs(1, 2)).kernels:
         return  # no layer calls a kernel, so long inputs could show nothing that the short ones did not
-    cases, reference = [subject.inputs(1, length)], subject.with_backend("reference")
+    cases = [subject.inputs(1, length)]
     if subject.is_random:
         subject.skips.append(DRAWS_NOISE)
         return
     if subject.takes_tokens:
         cases.append(padded_and_packed(subject, subject.inputs(ROWS, length)))
     for inputs in cases:
-        subject.note_inputs(inputs)
-        expected, gradients = differentiate(subject, reference, inputs)
-        largest = max((float(gradient.abs().max()) for gradient in gradients.values()), default=None)
-        for name in rivals:
-            with subject.may_decline():
-                actual, its_gradients = differentiate(subject, subject.with_backend(name), inputs)
-                subject.expect_equal(actual, expected, f"backend={name} differs")
-                for key, gradient in gradients.items():
-                    found = its_gradients.get(key, torch.zeros_like(gradient))
-                    what = f"under backend={name} the gradient of {key} differs"
-                    subject.expect_equal(found, gradient, what, largest)
+        equal_on_backends(subject, inputs, rivals)
+
+
+def equal_on_backends(subject: Subject, inputs: dict[str, Any], rivals: list[str]) -> None:
+    subject.note_inputs(inputs)
+    expected, gradients = differentiate(subject, subject.with_backend("reference"), inputs)
+    largest = max((float(gradient.abs().max()) for gradient in gradients.values()), default=None)
+    for name in rivals:
+        with subject.may_decline():
+            actual, its_gradients = differentiate(subject, subject.with_backend(name), inputs)
+            subject.expect_equal(actual, expected, f"backend={name} differs")
+            for key, gradient in gradients.items():
+                found = its_gradients.get(key, torch.zeros_like(gradient))
+                what = f"under backend={name} the gradient of {key} differs"
+                subject.expect_equal(found, gradient, what, largest)
 
 
 def objective(model: Model, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -156,6 +161,8 @@ def _ties(model: Model) -> list[list[str]]:
 def gradients(subject: Subject, length: int) -> None:
     inputs = subject.inputs(8, min(length, 64))
     subject.note_inputs(inputs)
+    if looking_ahead(subject.model):  # it chooses in another way when it is trained
+        subject = subject.in_training
     found = differentiate(subject, subject.model, inputs)[1]
     for name, parameter in subject.model.named_parameters():
         if parameter.requires_grad and (name not in found or not found[name].any()):

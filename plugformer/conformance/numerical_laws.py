@@ -12,6 +12,7 @@ from plugformer.conformance.check import law
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.model_laws import differentiate, objective
 from plugformer.conformance.subject import SHORT, Subject
+from plugformer.registry.contracts.connection import Connection
 from plugformer.registry.contracts.modifier import Modifier
 from plugformer.registry.contracts.optional import SurrogateGradients
 from plugformer.registry.contracts.positional import Positional
@@ -21,7 +22,7 @@ from plugformer.verify.tolerances import FINITE_DIFFERENCES, HALF_PRECISION_DRIF
 
 STEPS = (1e-7, 1e-5, 1e-3)
 """Finite-difference steps. The larger are for a part that always works in float32, where the smallest rounds away."""
-NOT_HOOKED = (ScriptModule, Positional, Modifier)
+NOT_HOOKED = (ScriptModule, Positional, Modifier, Connection)
 DRIFT_LENGTH = 2048
 
 
@@ -106,7 +107,7 @@ def precision(subject: Subject, length: int) -> None:
     """The baseline is how far rounding the weights alone moves each module, since some amplify any small change."""
     length = min(DRIFT_LENGTH, *(stack.limit or DRIFT_LENGTH for stack in subject.model.stacks))
     inputs = {name: tokens[:, :length] for name, tokens in subject.inputs(1, length).items()}
-    original = subject.create().float()
+    original = subject.in_float64.create().float()  # a subject in half precision has already rounded its weights
     half = subject.create().to(torch.bfloat16)
     rounded = subject.create().float()
     for weight in rounded.parameters():

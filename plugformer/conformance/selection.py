@@ -14,8 +14,8 @@ from typing import Any, Literal, get_args, get_origin
 
 import torch
 
-from plugformer.composition.builder import plain_backends
 from plugformer.composition.overrides import key_of, quoted
+from plugformer.composition.part_factory import plain_backends
 from plugformer.conformance import (
     kernel_laws,
     kind_laws,
@@ -24,8 +24,9 @@ from plugformer.conformance import (
     run_laws,
     sequence_laws,
 )
+from plugformer.conformance.bidirectional_law import bidirectional
 from plugformer.conformance.check import Check, Law, unchecked
-from plugformer.conformance.subject import Subject
+from plugformer.conformance.subject import SHORT, Subject
 from plugformer.registry.catalog import Registry
 from plugformer.registry.discovery import installed
 from plugformer.registry.entries import Entry
@@ -51,22 +52,24 @@ OWN_LAWS: dict[str, list[Law]] = {
     "positional": [kind_laws.pointwise],
     "attention": [kind_laws.declarations],
     "modifier": [kind_laws.effect],
+    "connection": [kind_laws.effect],
     "head": [kind_laws.head_loss],
     "backend": [kernel_laws.extras, kernel_laws.dropout],
     "callback": [run_laws.listening],
     "optimizer": [run_laws.resuming],
-    "scan": [kernel_laws.recurrence],
+    "scan": [kernel_laws.recurrence, kernel_laws.wider_recurrence],
     "importer": [kind_laws.declining],
     "family": [kind_laws.naming],
 }
 """What a kind obeys on top of the general laws."""
 GENERATION_ONLY = ("decoding", "processor")
 """The kinds that take no part in a forward pass. They get the law of generation instead of the general laws."""
-TOKENWISE = ("norm", "activation", "feedforward", "embedding", "head", "init", "parametrization")
+TOKENWISE = ("norm", "activation", "feedforward", "connection", "embedding", "head", "init", "parametrization")
 """The kinds that have no say in what a backend is asked. To save time, law 4 is tried in eval mode only."""
 DEMANDING_OVERRIDES = {
     "attention": [["pattern=local", "pattern.window=3", "positional=alibi"]],
     "modifier": [["attention=gqa", "pattern=local", "pattern.window=3", "positional=alibi"], ["attention=mla"]],
+    "connection": [["block=post_norm"], ["block=parallel"]],
     "backend": [
         ["attention=gqa", "pattern=longformer", "pattern.window=3", "positional=t5"],
         ["attention=mla", "pattern=dilated", "pattern.window=3", "positional=alibi"],
@@ -104,10 +107,14 @@ def composition_checks(
 ) -> list[Check]:
     """The seven laws, as far as they apply, for exactly one composition. Sizes default to those of a tiny model.
 
-    Without `thorough` it is several times quicker: there is no training mode, and only the backends get long inputs.
+    Without `thorough` it is several times quicker: there is no training mode, only the backends get long inputs,
+    and the law of bidirectional runs is left out.
     """
     subject = Subject(overrides, installed() if registry is None else registry, torch.device(device), dtype)
-    return [Check(law if thorough else law.briefly(), subject) for law in _general_laws(subject)]
+    laws = _general_laws(subject)
+    if thorough and sequence_laws.causality in laws and bidirectional.applies(subject):
+        laws.append(bidirectional)
+    return [Check(law if thorough else law.briefly(), subject) for law in laws]
 
 
 def components_of(target: str, registry: Registry) -> list[tuple[str, str]]:
@@ -154,7 +161,7 @@ def _part_checks(
     kind = entry.kind
     if kind.part_of is None:
         subject = make([f"{kind.name}={name}"])
-        return [Check(law, subject) for law in OWN_LAWS.get(kind.name, [unchecked])]
+        return [Check(law, subject) for law in OWN_LAWS.get(kind.name, [unchecked]) if law.applies(subject)]
     given = {key_of(text) for text in overrides}
     found: list[Check] = []
     refusals: list[Exception] = []
@@ -236,10 +243,20 @@ def _laws_for_part(entry: Entry, subject: Subject) -> list[Law]:
     keys = {key_of(text) for text in subject.overrides}
     if f"cross_{kind}" in keys and kind not in keys:  # its own laws look at the self-attention, which is another part
         own = []
-    laws = [*own, *general, numerical_laws.precision]
+        _raise_if_refused_in_a_pass(subject)
+    laws = [*own, *general, *([] if kind in TOKENWISE else [bidirectional]), numerical_laws.precision]
     if sequence_laws.cache in general and entry.declares.graph_safe:
         laws.append(kind_laws.replay)
     return [law for law in laws if law.applies(subject)]
+
+
+def _raise_if_refused_in_a_pass(subject: Subject) -> None:
+    """Some of the context's methods, such as `key_blocks`, are refused in cross-attention only once they are called."""
+    try:
+        subject.run(subject.inputs(1, SHORT))
+    except Exception as error:  # any other is left for the laws to report
+        if isinstance(error, ConfigError):
+            raise
 
 
 def _general_laws(subject: Subject) -> list[Law]:

@@ -15,7 +15,7 @@ from plugformer.verify.leaks import LeakProbe
 
 ROWS = 3
 DRAWS_NOISE = "it draws noise in training mode, so two ways of running it cannot be compared there."
-PER_TOKEN = ("inputs", "mask", "documents", "global_mask")
+PER_TOKEN = ("inputs", "mask", "documents", "global_mask", "bidirectional")
 
 
 @law(
@@ -28,14 +28,16 @@ PER_TOKEN = ("inputs", "mask", "documents", "global_mask")
     applies=lambda subject: subject.takes_tokens and subject.model.causal,
 )
 def causality(subject: Subject, length: int) -> None:
+    if subject.looks_ahead:
+        return
     inputs = subject.inputs(ROWS, length)
     expected, columns = subject.run(inputs), torch.arange(length, device=subject.device).expand(ROWS, -1)
     for cut in sorted({1, length // 2, length - 1} - {0, length}):
         subject.note_inputs(inputs, f"then with the tokens from column {cut} on changed")
-        _unmoved_by(subject, inputs, expected, columns >= cut, f"the outputs before column {cut} move")
+        unmoved_by(subject, inputs, expected, columns >= cut, f"the outputs before column {cut} move")
 
 
-def _unmoved_by(subject: Subject, inputs: dict[str, Any], expected: Output, changed: Tensor, what: str) -> None:
+def unmoved_by(subject: Subject, inputs: dict[str, Any], expected: Output, changed: Tensor, what: str) -> None:
     """Change some tokens. The outputs at the others must stay as they are."""
     other_tokens = (inputs["inputs"] + 1) % VOCABULARY
     probe = LeakProbe(subject.model, inputs, other_tokens, partial(subject.repeatable, subject.model))
@@ -58,6 +60,8 @@ def _unmoved_by(subject: Subject, inputs: dict[str, Any], expected: Output, chan
     applies=lambda subject: causality.applies(subject) and not subject.pools,
 )
 def cache(subject: Subject, length: int) -> None:
+    if subject.looks_ahead:
+        return
     plain = subject.inputs(ROWS, length)
     if subject.is_random:
         subject.skips.append(DRAWS_NOISE)
@@ -65,18 +69,18 @@ def cache(subject: Subject, length: int) -> None:
     few = min(length, 4)
     steps = [1] * length if length <= 16 else [1, 1, length - 2 - few, *[1] * few]
     chunks = [length // 3, 1, length // 2, length]
-    _in_chunks(subject, {name: value[:1] for name, value in plain.items()}, steps)
+    in_chunks(subject, {name: value[:1] for name, value in plain.items()}, steps)
     ragged = padded_and_packed(subject, plain)
-    _in_chunks(subject, ragged, chunks, parents=[2, 0, 0])
+    in_chunks(subject, ragged, chunks, parents=[2, 0, 0])
     if length > subject.length:  # the rest differ from these in ways that length has no bearing on
         return
-    _in_chunks(subject, plain, chunks)
-    _in_chunks(subject, ragged, [length - few, *[1] * few], parents=[1, 2, 1, 0], static=True)
+    in_chunks(subject, plain, chunks)
+    in_chunks(subject, ragged, [length - few, *[1] * few], parents=[1, 2, 1, 0], static=True)
     if "global_mask" in ragged:  # the cache can be a ring buffer only without global tokens, so try that too
-        _in_chunks(subject, {name: value for name, value in ragged.items() if name != "global_mask"}, steps)
+        in_chunks(subject, {name: value for name, value in ragged.items() if name != "global_mask"}, steps)
 
 
-def _in_chunks(
+def in_chunks(
     subject: Subject, inputs: dict[str, Any], sizes: list[int], parents: list[int] | None = None, static: bool = False
 ) -> None:
     """With `parents`, the rows are reordered after the first chunk."""
@@ -111,7 +115,7 @@ def _in_chunks(
     applies=lambda subject: subject.takes_tokens,
 )
 def padding(subject: Subject, length: int) -> None:
-    if subject.is_random:
+    if subject.is_random or subject.looks_ahead:
         _with_the_rest_changed(subject, padded_and_packed(subject, subject.inputs(ROWS, length)))
         return
     expected = subject.run(alone := subject.inputs(1, length))
@@ -149,13 +153,14 @@ def padding(subject: Subject, length: int) -> None:
 
 
 def _with_the_rest_changed(subject: Subject, inputs: dict[str, Any]) -> None:
-    """For a model that draws noise, which would differ if the shapes did."""
+    """For a model that draws noise, which would differ if the shapes did, or whose tokens compete within a row."""
     watched = inputs["mask"] & (torch.arange(ROWS, device=subject.device) == ROWS - 1)[:, None]
-    if "documents" in inputs:
+    if "documents" in inputs and not subject.looks_ahead:
         watched &= inputs["documents"] == inputs["documents"][:, -1:]
-    subject.note_inputs(inputs, "then with every token changed but those of the last document")
+    kept = "row" if subject.looks_ahead else "document"
+    subject.note_inputs(inputs, f"then with every token changed but those of the last {kept}")
     if watched.any():
-        _unmoved_by(subject, inputs, subject.run(inputs), ~watched, "the last document's outputs move")
+        unmoved_by(subject, inputs, subject.run(inputs), ~watched, f"the last {kept}'s outputs move")
 
 
 def padded_and_packed(subject: Subject, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from plugformer.blueprint import Blueprint, plan_model
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
-from plugformer.components.seeds import generator_states, stream
+from plugformer.components.seeds import derive, generator_states, stream
 from plugformer.composition.config import configure
 from plugformer.conformance.comparison import Comparison, Violation
 from plugformer.registry.catalog import Registry
@@ -21,6 +21,7 @@ from plugformer.registry.entries import Entry
 from plugformer.registry.errors import BackendError
 from plugformer.verify import tolerances
 from plugformer.verify.differences import largest_error
+from plugformer.verify.looking_ahead import looking_ahead
 from plugformer.verify.trial import seeded
 
 VOCABULARY = 23
@@ -69,8 +70,8 @@ class Subject:
                 module.p = DROPOUT
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                with stream("conformance", name):
-                    parameter.add_(WEIGHT_NOISE * torch.randn(parameter.shape))
+                generator = torch.Generator().manual_seed(derive("conformance", name))
+                parameter.add_(WEIGHT_NOISE * torch.randn(parameter.shape, generator=generator))
         return model.to(self.device, self.dtype)
 
     @cached_property
@@ -139,6 +140,11 @@ class Subject:
             before = self._generators()
             model(**inputs)
             return self._generators() != before
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether, in this mode, a part has declared that a token's output depends on the rest of its row."""
+        return self.training and bool(looking_ahead(self.model))
 
     def _generators(self) -> list[object]:
         on_gpu = [torch.cuda.get_rng_state(self.device).tolist()] if self.device.type == "cuda" else []

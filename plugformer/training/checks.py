@@ -1,15 +1,18 @@
 """What is checked before a run starts, and what the user is told if a check fails.
 
-- Causality. A model that leaks the future reaches a low loss, which would look like a win.
+- Causality. A model that leaks the future reaches a low loss, which would look like a win. If the task's
+  batches have `bidirectional` runs, no layer may look beyond one, or ignore one.
 - With a plugin's part, that the KV cache equals the full pass, and that a checkpoint will hold all that is learnt.
 - That no plugin of a pretrained model has been edited to compute something else.
 
 On a GPU, `kernel_check` also compares the fast paths with the plain ones.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from plugformer.blueprint import Blueprint
 from plugformer.components import fast_paths
@@ -24,7 +27,8 @@ from plugformer.training.kernel_check import check_spare_model
 from plugformer.training.rehearsal import lost_state
 from plugformer.training.trained_model import refuse_edited_plugins
 from plugformer.verify.caching import cache_error
-from plugformer.verify.leaks import Leak, find_leak, perturb_weights
+from plugformer.verify.leaks import Leak, find_ignored_runs, find_leak, perturb_weights
+from plugformer.verify.runs import sample_runs
 
 PROBE_ROWS, PROBE_LENGTH, PROBE_VOCABULARY = 2, 512, 1024
 """The largest sizes at which a model is probed."""
@@ -58,15 +62,20 @@ def probe_once(job: Job, passed: set[ModelSpec]) -> Exception | None:
 
 def probe(job: Job) -> None:
     length = max((job.run.train.length, *job.run.eval.lengths))
-    probe_model(job.blueprint, job.hardware, length, trains=bool(job.run.train.steps), sharded=job.ranks.sharded)
+    runs = False
+    with suppress(Exception):  # the run itself will report a task that fails
+        runs = "bidirectional" in next(iter(job.task.validation(1)))
+    probe_model(job.blueprint, job.hardware, length, bool(job.run.train.steps), job.ranks.sharded, runs)
 
 
-def probe_model(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool, sharded: bool = False) -> None:
+def probe_model(
+    blueprint: Blueprint, hardware: Hardware, length: int, trains: bool, sharded: bool = False, runs: bool = False
+) -> None:
     """Try spare models, and refuse one that leaks, whose cache is wrong, or whose checkpoint would lack something."""
     outline = blueprint.outline()
     if outline.causal and outline.head.predicts_tokens:
         with fast_paths.restoring():
-            _probe_predictions(blueprint, hardware, length, trains, sharded)
+            _probe_predictions(blueprint, hardware, length, trains, sharded, runs)
     if trains and (lost := lost_in_training(blueprint, sharded)):
         raise ConfigError(f"it keeps state that saving would lose. {lost}. {KEEP_STATE} {CHECK_FURTHER}")
 
@@ -79,7 +88,9 @@ def lost_in_training(blueprint: Blueprint, sharded: bool = False) -> str | None:
         return lost_state(_spare_model(blueprint, sharded), blueprint.registry, spare_holder(sharded))
 
 
-def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, trains: bool, sharded: bool) -> None:
+def _probe_predictions(
+    blueprint: Blueprint, hardware: Hardware, length: int, trains: bool, sharded: bool, runs: bool
+) -> None:
     """They must not move with later tokens or with other rows, in evaluation or in training, nor with the cache."""
     model = _spare_model(blueprint, sharded).to(hardware.device)
     limits, vocab_size = [stack.limit for stack in model.stacks if stack.limit is not None], model.spec.vocab_size
@@ -96,6 +107,20 @@ def _probe_predictions(blueprint: Blueprint, hardware: Hardware, length: int, tr
             raise ConfigError(_leak_message(leak))
     if blueprint.uses_plugin_parts and (error := cache_error(model, tokens)):
         raise ConfigError(_cache_message(error))
+    if runs:
+        _probe_runs(model, tokens, other_tokens, dtype, trains)
+
+
+def _probe_runs(model: Model, tokens: Tensor, other_tokens: Tensor, dtype: torch.dtype, trains: bool) -> None:
+    ids = sample_runs(len(tokens), tokens.shape[1], tokens.device)
+    for training in (False, True) if trains else (False,):
+        if leak := find_leak(model, tokens, other_tokens, dtype, training, ids):
+            raise ConfigError(f"beyond a bidirectional run, {_leak_message(leak)}")
+    if wiring := find_ignored_runs(model, tokens, dtype, ids):
+        raise ConfigError(
+            f"it ignores bidirectional runs. {type(wiring.attention).__name__} in {wiring.path} gives the same with "
+            f"them as without. Leave the mask to context.attend or context.scores. {CHECK_FURTHER}"
+        )
 
 
 def _spare_model(blueprint: Blueprint, sharded: bool) -> Model:
@@ -130,6 +155,8 @@ def _leak_message(leak: Leak) -> str:
     if leak.training:
         fault += " in training mode"
     message = f"it {fault}. Changing {change} by {leak.movement:.2g}, so its loss would mean nothing."
+    if leak.training and leak.first_changed is not None:
+        message += " A part that is meant to, as top-k routing is, sets `looks_ahead_in_training = True`."
     if leak.may_be_rounding:
         message += " So little may be rounding: see whether the part works in less than float32."
     return f"{message} {CHECK_FURTHER}"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from plugformer.analysis.chosen_keys import chosen_keys
 from plugformer.components.seeds import stream
 from plugformer.registry.contracts.training import Batch
 from plugformer.stored.runs import RUN, read_record
@@ -86,7 +87,7 @@ def _pays(planned: Sequence[Runs], one_machine: bool) -> bool:
 
 
 def _layers(job: Job) -> int:
-    return sum(len(stack.layers) * stack.loops for stack in job.blueprint.spec.stacks)
+    return sum(stack.effective_depth for stack in job.blueprint.spec.stacks)
 
 
 def _obstacle(jobs: Sequence[Job]) -> str | None:
@@ -99,6 +100,10 @@ def _obstacle(jobs: Sequence[Job]) -> str | None:
         if not job.hardware.cuda and job.run.train.extendable:
             return "An extendable run must round alike whatever its length."
     models = {(repr(list(job.blueprint.spec.choices())), repr(job.run.task), job.data_hash): job for job in jobs[::-1]}
+    if any(len(job.blueprint.outline().all_stacks) > len(job.blueprint.spec.stacks) for job in models.values()):
+        return "A compiled graph would run a block's inner layers on every token, and not on the chosen ones alone."
+    if any(map(_chooses_keys, models.values())):
+        return "An attention chooses its keys, and a compiled graph cannot fit its work to the choice as closely."
     if not all(map(_has_fixed_shapes, models.values())):
         return "The batches differ in shape."
     for device in {job.hardware.device for job in jobs}:
@@ -111,6 +116,11 @@ def _obstacle(jobs: Sequence[Job]) -> str | None:
     gc.collect()  # other processes may train on the GPU that the spare models were on
     torch.cuda.empty_cache()
     return fault
+
+
+def _chooses_keys(job: Job) -> bool:
+    spec = job.blueprint.spec
+    return any(chosen_keys(stack, spec.dim, job.run.train.length) for stack in job.blueprint.outline().stacks)
 
 
 def _plus_one(x: torch.Tensor) -> torch.Tensor:

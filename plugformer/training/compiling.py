@@ -95,7 +95,7 @@ class CompiledModel(nn.Module):
 
         The tag keeps PyTorch's cache on disk from serving a custom operator's backward pass after it was edited.
         """
-        layers = 1 if self.fullgraph else sum(len(stack.visits) for stack in self.model.stacks)
+        layers = 1 if self.fullgraph else sum(len(stack.visits) for stack in self.model.all_stacks)
         tagged = torch.compiler.config.patch(cache_key_tag=self.key)  # type: ignore[attr-defined]
         with recompile_limit(GRAPHS * max(1, layers)), tagged:
             yield

@@ -40,6 +40,7 @@ from plugformer.training.setup.length import sized_task
 from plugformer.training.setup.passes import passes_of
 from plugformer.training.setup.pretrained import forget_weights, pretrained_inputs
 from plugformer.training.setup.task import Base, create_task, tokenizer_for
+from plugformer.verify.looking_ahead import look_ahead_notes
 from plugformer.zero_shot.suite import load_suite
 
 FINE_TUNING_SLOWDOWN = 30
@@ -61,6 +62,7 @@ class Job:
     earlier_runs: int = 0
     """How many runs have already trained the model that it starts from."""
     harness: Harness | None = None
+    model_notes: tuple[str, ...] = ()
     pinned_settings: Tree | None = None
     """Set where it resumes a stored run that began under other defaults: the settings that it must keep."""
     runs_at_once: int = 1
@@ -113,14 +115,16 @@ class Job:
             raise ConfigError(f"task={run.task.name} has no metrics of its own. Add eval.harness=[NAME].")
         exposure = check_exposure(run, checkpoint, sized.task.guarded_splits, data_hash, config.registry, input_file)
         job = cls(config, run, hardware, ranks, task, at_lengths, data_hash, blueprint, exposure, earlier_runs, harness)
+        job = replace(job, model_notes=tuple(look_ahead_notes(outline)))
         job._check_fits(outline)
         job._identity_of_parts()  # so that a file which changes after the task has read it is noticed
         return job
 
     @property
     def notes(self) -> list[str]:
-        """What the user should know about the data, such as how much of it was truncated."""
-        notes = [*self.task.notes, *(self.harness.notes if self.harness else ()), *self.exposure.notes]
+        """What the user should know about the model and the data, such as how much of that was truncated."""
+        harness = self.harness.notes if self.harness else ()
+        notes = [*self.model_notes, *self.task.notes, *harness, *self.exposure.notes]
         if self.run.train.seconds is None:
             notes += length_notes(self.task, self.run, self.run.train.steps)
         return notes

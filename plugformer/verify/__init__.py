@@ -8,6 +8,7 @@ These are the mechanisms. Training, saving and the conformance kit decide when t
 - `functions` and `replaying`: the other fast paths, and CUDA graphs, beside the plain ones.
 - `stepping_aside`: turning off a fast path that differs. `later_batches` has inputs that reach more of them.
 - `leaks`: whether a token's output depends on tokens that it should not see.
+- `runs`: bidirectional runs to probe with, and whether a layer ignores them.
 - `caching`: whether cached decoding equals the full pass.
 - `round_trip`: whether a checkpoint would load as the same model.
 - `multipliers`: whether a parametrization's multipliers take effect.

@@ -11,11 +11,16 @@ import torch
 from torch import Tensor
 
 from plugformer.components.backends.reference import Reference
+from plugformer.components.model.key_blocks import BlocksInSight, checked_choice
 from plugformer.components.scans import Recurrent
+from plugformer.components.seeds import stream
 from plugformer.registry.contracts.backend import Kernel, Request
+from plugformer.registry.contracts.key_blocks import Chosen
 from plugformer.registry.contracts.scan import Recurrence, Scan
+from plugformer.registry.contracts.sight import Sight
 
 OUTPUT, LOG_SUM_EXP = "the output", "the log-sum-exp"
+CHOSEN_BLOCK = 24
 
 
 class Pair(NamedTuple):
@@ -82,6 +87,15 @@ class AttentionCall:
         return replace(self, query=query, key=key, value=value)
 
 
+def random_choice(sight: Sight, query: Tensor, key: Tensor) -> Chosen:
+    """For each key head, a query's own block and three of any, which may be later ones, repeats or none."""
+    blocks = BlocksInSight(sight, len(query), CHOSEN_BLOCK, "the check")
+    with stream("choice"):
+        others = torch.randint(-1, blocks.count, (*key.shape[:2], query.shape[2], 3), device="cpu").to(query.device)
+    chosen = torch.cat([blocks.own.expand(*others.shape[:3], 1), others], -1)
+    return checked_choice(blocks, chosen, query, key, "the check")
+
+
 def compare_attention(
     kernel: Kernel, call: AttentionCall, exact: AttentionCall | None = None, ranges: Sequence[slice] | None = None
 ) -> SideBySide:
@@ -128,10 +142,10 @@ def compare_scan(
     """
     given, precise = as_leaves(recurrence, gradients), as_leaves(exact or recurrence, gradients)
     with torch.set_grad_enabled(gradients):
-        actual, expected = scan(replace(recurrence, **given)), Recurrent()(replace(recurrence, **precise))
+        actual, expected = scan(given), Recurrent()(precise)
     results = [Pair(*each) for each in zip((OUTPUT, "the last state"), actual, expected, strict=True)]
-    return SideBySide(results, [Pair(name, given[name], precise[name]) for name in given])
+    return SideBySide(results, [Pair(name, t, precise.tensors()[name]) for name, t in given.tensors().items()])
 
 
-def as_leaves(recurrence: Recurrence, gradients: bool) -> dict[str, Tensor]:
-    return {name: t.detach().requires_grad_(gradients) for name, t in vars(recurrence).items() if t is not None}
+def as_leaves(recurrence: Recurrence, gradients: bool) -> Recurrence:
+    return recurrence.map(lambda _, tensor: tensor.detach().requires_grad_(gradients))

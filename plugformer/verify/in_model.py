@@ -46,15 +46,15 @@ def comparing_kernels(model: Model, referee: Referee) -> Iterator[None]:
     """
     for stack in model.stacks:
         stack.rewire()
-    originals = [list(stack.visits) for stack in model.stacks]
+    originals = [list(stack.visits) for stack in model.all_stacks]
     scanned: set[object] = set()
     try:
-        for stack in model.stacks:
+        for stack in model.all_stacks:
             stack.visits[:] = [_compared(wiring, referee, scanned) for wiring in stack.visits]
         with fast_paths.checking(ComparedFunctions(referee)):
             yield
     finally:
-        for stack, visits in zip(model.stacks, originals, strict=True):
+        for stack, visits in zip(model.all_stacks, originals, strict=True):
             stack.visits[:] = visits
 
 
@@ -76,6 +76,7 @@ class _ComparedScan(Scan):
     def __init__(self, scan: Scan, wiring: Wiring, referee: Referee, scanned: set[object]) -> None:
         """`scanned` is shared by the layers, so that those alike are compared once."""
         self.scan, self.wiring, self.referee, self.scanned = scan, wiring, referee, scanned
+        self.opts_in = scan.opts_in
 
     def declines(self, recurrence: Recurrence) -> str | None:
         return self.scan.declines(recurrence)
@@ -84,10 +85,10 @@ class _ComparedScan(Scan):
         return self.scan.preference(recurrence)
 
     def __call__(self, recurrence: Recurrence) -> tuple[Tensor, Tensor]:
-        layout = self.wiring.scan_kernel, *((t.shape, t.dtype) for t in vars(recurrence).values() if t is not None)
+        layout = self.wiring.scan_kernel, *((name, t.shape, t.dtype) for name, t in recurrence.tensors().items())
         for gradients in () if layout in self.scanned else self.referee.gradient_modes:
             with fast_paths.checking(None), torch.set_grad_enabled(gradients):
-                while not self._passes(replace(recurrence, **as_leaves(recurrence, gradients))):
+                while not self._passes(as_leaves(recurrence, gradients)):
                     pass
         self.scanned.add(layout)
         return self.wiring.scans[self._choose(recurrence)](recurrence)
@@ -116,18 +117,18 @@ class _ComparedScan(Scan):
 
 
 def _first_tokens(recurrence: Recurrence) -> Recurrence:
-    row = {name: tensor[:1] for name, tensor in vars(recurrence).items() if tensor is not None}
-    return replace(recurrence, **{name: t if name == "state" else t[:, :, :SCANNED_TOKENS] for name, t in row.items()})
+    tokens = recurrence.query.shape[2]
+    return recurrence.map(
+        lambda name, t: t[:1] if name == "state" else t[:1, :, : t.shape[2] // tokens * SCANNED_TOKENS]
+    )
 
 
 class _ComparedBackend(Backend):
     """Wraps a backend. When a kernel that it plans is first called, it compares those for validation and training."""
 
-    opts_in = frozenset({"score_mod", "return_lse"})
-
     def __init__(self, wiring: Wiring, referee: Referee) -> None:
         self.backend, self.layer, self.referee = wiring.backend, wiring.path, referee
-        self.scan_kernel = wiring.backend.scan_kernel
+        self.scan_kernel, self.opts_in = wiring.backend.scan_kernel, wiring.backend.opts_in
         self.attention, self.cross_attention = wiring.attention, wiring.cross_attention
 
     def declines(self, request: Request) -> str | None:

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from plugformer.components.architectures import Model
 from plugformer.components.model.output import Output
+from plugformer.components.model.wiring import Wiring
 from plugformer.verify import tolerances
+from plugformer.verify.looking_ahead import looking_ahead
+from plugformer.verify.runs import furthest_seen, layer_ignoring_runs
 from plugformer.verify.trial import seeded
 
 HALVINGS, LARGEST_LOGIT = 8, 1e4
@@ -68,14 +71,25 @@ class Leak:
 
 
 @torch.no_grad()
-def find_leak(model: Model, tokens: Tensor, other_tokens: Tensor, dtype: torch.dtype, training: bool) -> Leak | None:
-    """Probe a causal language model for leaks from later tokens and from other rows.
+def find_leak(
+    model: Model,
+    tokens: Tensor,
+    other_tokens: Tensor,
+    dtype: torch.dtype,
+    training: bool,
+    bidirectional: Tensor | None = None,
+) -> Leak | None:
+    """Probe a causal language model for leaks from other rows and from later tokens, beyond any `bidirectional` run.
 
     `dtype` is what autocast runs it in. This changes the model's mode and may scale its weights, so use a spare one.
     """
     _set_mode(model, training)
-    inputs = {"inputs": tokens, "source": tokens} if model.reads_source else {"inputs": tokens}
-    probe = LeakProbe(model, inputs, other_tokens, partial(_seeded_autocast, model.device, dtype, seed=0))
+    probe = LeakProbe(
+        model,
+        _inputs(model, tokens, bidirectional),
+        other_tokens,
+        partial(_seeded_autocast, model.device, dtype, seed=0),
+    )
     reseeded = replace(probe, repeatable=partial(_seeded_autocast, model.device, dtype, seed=1))
     original = _logits_in_range(probe)
 
@@ -85,7 +99,10 @@ def find_leak(model: Model, tokens: Tensor, other_tokens: Tensor, dtype: torch.d
 
     rounding = tolerances.leak(dtype) * original.abs().max()
     allowed = rounding + tolerances.ROUNDING_FACTOR * movements(probe.run()).max()
-    for first_changed, changed in _changes(tokens):
+    excused = training and bool(looking_ahead(model))
+    for first_changed, changed in _changes(tokens, bidirectional):
+        if excused and first_changed is not None:
+            continue
         movement = movements(probe.run(changed))[~changed].max()
         if movement > allowed:
             # A part such as RReLU draws noise only for some inputs, so other tokens give every token other noise.
@@ -93,6 +110,12 @@ def find_leak(model: Model, tokens: Tensor, other_tokens: Tensor, dtype: torch.d
             if exceeds_noise or probe.gradient_reaches(changed):
                 return Leak(first_changed, training, float(movement), bool(movement < 10 * rounding))
     return None
+
+
+def find_ignored_runs(model: Model, tokens: Tensor, dtype: torch.dtype, bidirectional: Tensor) -> Wiring | None:
+    """A layer that stays causal within the runs, if there is one. This too changes the model's mode."""
+    repeatable = partial(_seeded_autocast, model.device, dtype, seed=0)
+    return layer_ignoring_runs(model.eval(), _inputs(model, tokens, bidirectional), repeatable)
 
 
 @torch.no_grad()
@@ -103,13 +126,19 @@ def perturb_weights(model: Model, strength: float = 1.0) -> None:
         parameter.add_(torch.randn_like(parameter), alpha=strength * std)
 
 
-def _changes(tokens: Tensor) -> Iterator[tuple[int | None, Tensor]]:
-    """Which tokens to change: all from some position on, with that position, and then one whole row."""
+def _inputs(model: Model, tokens: Tensor, bidirectional: Tensor | None) -> dict[str, Any]:
+    given = {"inputs": tokens, "source": tokens if model.reads_source else None, "bidirectional": bidirectional}
+    return {name: tensor for name, tensor in given.items() if tensor is not None}
+
+
+def _changes(tokens: Tensor, bidirectional: Tensor | None) -> Iterator[tuple[int | None, Tensor]]:
+    """Which tokens to change: all that may see some position, with that position, and then one whole row."""
     rows, length = tokens.shape
     row, column = torch.meshgrid(torch.arange(rows), torch.arange(length), indexing="ij")
+    furthest = column if bidirectional is None else furthest_seen(bidirectional.cpu())
     for cut in sorted({1, length // 3, length // 2 + 1, length - 1}):
-        if 0 < cut < length:
-            yield cut, (column >= cut).to(tokens.device)
+        if cut < length and not (changed := furthest >= cut).all():
+            yield cut, changed.to(tokens.device)
     for changed_row in (0, rows - 1):
         yield None, (row == changed_row).to(tokens.device)
 

@@ -30,7 +30,7 @@ def library() -> Any:
 
 
 def scan(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The outputs and the last state, from the query, key, value, log decay, first state, and beta if there is one."""
+    """The outputs and the last state, from the query, key, value, log decay, first state, and beta or p and r."""
     inputs = [tensor.contiguous() for tensor in inputs]
     out, state = _forward_op(inputs) if torch.compiler.is_compiling() else _forward(inputs)
     if not torch.compiler.is_compiling() and out.grad_fn is not None:
@@ -39,11 +39,16 @@ def scan(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _forward(inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
-    query, key, value, log_decay, first_state, *beta = inputs
-    kernel = library().chunk_gated_delta_rule if beta else library().chunk_simple_gla
-    out, state = kernel(
-        query, key, value, log_decay, *beta, scale=1.0, initial_state=first_state, output_final_state=True
-    )
+    query, key, value, log_decay, first_state, *more = inputs
+    ops, gates = library(), [log_decay, *more]
+    if len(more) == 2:
+        p, r = more
+        kernel, gates = ops.chunk_dplr_delta_rule, [r, p, log_decay]
+    elif log_decay.ndim == 4:
+        kernel = ops.chunk_kda if more else ops.chunk_gla
+    else:
+        kernel = ops.chunk_gated_delta_rule if more else ops.chunk_simple_gla
+    out, state = kernel(query, key, value, *gates, scale=1.0, initial_state=first_state, output_final_state=True)
     return out, state
 
 

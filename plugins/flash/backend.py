@@ -15,7 +15,7 @@ class Flash(Backend):
     variable-length kernel, which needs no mask.
     """
 
-    opts_in = frozenset({"score_mod", "return_lse"})
+    opts_in = frozenset({"score_mod", "return_lse", "chosen", "bidirectional"})
     graph_safe = True
 
     def declines(self, request: Request) -> str | None:

@@ -37,6 +37,8 @@ def _needs_no_mask(sight: Sight) -> bool:
     keys, pattern = sight.keys, sight.pattern
     if sight.positional is not None or sight.offset != 0 or sight.queries.length != keys.length or keys.length < 2:
         return False
+    if sight.has_runs:
+        return False
     if pattern is None:
         return keys.sequences is not None
     if not pattern.fills_reach or pattern.reach() is None or (pattern.reads_marks and keys.marks is not None):

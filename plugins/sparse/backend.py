@@ -20,7 +20,7 @@ from plugformer.components.kernels.tiling import (
 )
 from plugformer.components.staging import keep_for_replays
 from plugformer.components.torch_internals import transformed
-from plugformer.plugins.sparse import flex, flex_support, narrow
+from plugformer.plugins.sparse import chosen, chosen_flex, flex, flex_support, gathering, narrow
 from plugformer.plugins.sparse.arrangement import arrange
 from plugformer.plugins.sparse.block_layout import occupied_strips
 from plugformer.registry.contracts.backend import Backend, Kernel, Request
@@ -40,9 +40,10 @@ class Sparse(Backend):
     """Block-sparse attention: compiled FlexAttention on CUDA, and a tiled online softmax elsewhere.
 
     It is exact, and skips the tiles of the score matrix that a sliding window, padding or packing masks entirely.
+    Where queries choose their keys, it gathers those keys and computes no others.
     """
 
-    opts_in = frozenset({"score_mod", "return_lse"})
+    opts_in = frozenset({"score_mod", "return_lse", "chosen", "bidirectional"})
     graph_safe = True
 
     def declines(self, request: Request) -> str | None:
@@ -52,6 +53,10 @@ class Sparse(Backend):
 
     def preference(self, request: Request) -> float:
         sight = request.sight
+        if request.chosen is not None:
+            fused = sight.queries.length > SHORT and request.device.type == "cuda"
+            fused = fused and flex_support.ruled_out(request) is None and _takes_flex(request)
+            return 20 if fused or gathering.pays(request) else 5
         if sight.queries.length <= SHORT:
             return 5
         pays = sight.pattern is not None or sight.keys.documents is not None
@@ -66,13 +71,14 @@ class Sparse(Backend):
         return 20 if pays and sight.queries.length > SHORT_FOR_BLOCKS_ON_CUDA else 5
 
     def kernel_name(self, request: Request) -> str:
+        plain = "blocks" if request.chosen is None else chosen.name(request)
         if not _takes_flex(request):
-            return "sparse: blocks"
+            return f"sparse: {plain}"
         obstacle = flex_support.obstacle(request)
-        return "sparse: FlexAttention" if obstacle is None else f"sparse: blocks, since FlexAttention {obstacle}"
+        return "sparse: FlexAttention" if obstacle is None else f"sparse: {plain}, since FlexAttention {obstacle}"
 
     def plan(self, request: Request) -> Kernel:
-        if request.sight.queries.length == 1:  # one row of scores, and a step that can be replayed
+        if request.sight.queries.length == 1 and request.chosen is None:  # one row of scores, which can be replayed
             return partial(dense_attention.attend, request)
         if not _takes_flex(request):
             return _in_blocks(request)
@@ -82,6 +88,8 @@ class Sparse(Backend):
 
 
 def _takes_flex(request: Request) -> bool:
+    if request.chosen is not None and request.chosen.size < chosen_flex.SMALLEST_BLOCK:
+        return False
     return flex.suits(request) and allowed("FlexAttention")
 
 
@@ -118,6 +126,8 @@ class FlexOrBlocks:
 
 
 def _flex(request: Request) -> Kernel:
+    if request.chosen is not None:
+        return chosen_flex.kernel(request)
     arrangement = arrange(request.sight)
     arranged = arrangement.of(request)
     blocks = cached_mask(request, "flex", lambda: flex.block_mask(arranged))
@@ -125,6 +135,8 @@ def _flex(request: Request) -> Kernel:
 
 
 def _in_blocks(request: Request) -> Kernel:
+    if request.chosen is not None:
+        return chosen.plan(request)
     opaque = torch.compiler.is_compiling() or request.sight.queries.order.is_meta or transformed()
     if opaque or (len(request.extras) > 0 and fits_one_tile(request)):
         return tiled(request)

@@ -1,5 +1,7 @@
 """The block mask of the block-sparse path: the tiles that may hold a visible pair."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -69,12 +71,13 @@ def _by_bounds(sight: Sight, height: int) -> Tensor:
     anywhere = DOCUMENT // 2
     queries, keys = sight.queries, sight.keys
     ahead = 0 if sight.causal else anywhere
-    occupied = _near(sight, height, packed_position(queries, packed), packed_position(keys, packed), anywhere, ahead)
+    furthest = queries if queries.run_ends is None else replace(queries, order=queries.run_ends)
+    occupied = _near(sight, height, packed_position(furthest, packed), packed_position(keys, packed), anywhere, ahead)
     if reach is not None:
         distance = min(reach.distance, anywhere)
         positions = dilated_position(queries, reach, packed), dilated_position(keys, reach, packed)
         apart = is_global(queries, reach), is_global(keys, reach)
-        close = _near(sight, height, *positions, distance, min(distance, ahead), apart)
+        close = _near(sight, height, *positions, distance, distance if sight.has_runs else min(distance, ahead), apart)
         close = close | _any(queries, apart[0], height)[:, :, None] | _any(keys, apart[1], KEY_BLOCK)[:, None]
         occupied = occupied & close
     return occupied.any(0)

@@ -65,7 +65,7 @@ def mask_function(sight: Sight) -> Callable[[Tensor, Tensor, Tensor, Tensor], Te
     return mask
 
 
-def score_function(request: Request, tabulated: bool) -> Callable[..., Tensor] | None:
+def score_function(request: Request, tabulated: bool, tokens: Tensor | None = None) -> Callable[..., Tensor] | None:
     sight, positional, score_mod = _unaliased(request.sight), request.sight.positional, request.score_mod
     if positional is None and score_mod is None:
         return None
@@ -79,6 +79,8 @@ def score_function(request: Request, tabulated: bool) -> Callable[..., Tensor] |
     by_column = sight.regular and sight.counted
 
     def score(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if tokens is not None:
+            query = tokens[row, head, query]
         if score_mod is not None:
             query_data = {name: data[row, head, query] for name, data in score_mod.query_data.items()}
             key_data = {name: data[row, head, key] for name, data in score_mod.key_data.items()}
@@ -123,9 +125,10 @@ def block_mask(request: Request) -> BlockMask:
     return blocks
 
 
-def kernel(request: Request, blocks: BlockMask, tabulated: bool = False) -> Kernel:
-    """`tabulated` is what `tabulates` says of the request before its tokens were rearranged."""
-    score = score_function(request, tabulated)
+def kernel(request: Request, blocks: BlockMask, tabulated: bool = False, tokens: Tensor | None = None) -> Kernel:
+    """`tabulated` is what `tabulates` says of the request before its tokens were rearranged. If the kernel's queries
+    are others than the request's, `tokens` says which of those each one is, as [batch, heads, queries]."""
+    score = score_function(request, tabulated, tokens)
     grouped = request.heads.query != request.heads.key_value
     # Triton would fetch several tiles of a looked-up bias ahead, which overflows even an H100's shared memory.
     options = {"num_stages": 1} if tabulated or _holds_tensors(request.sight.positional) else None

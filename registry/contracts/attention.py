@@ -3,17 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
+from plugformer.registry.contracts.key_blocks import KeyBlocks
 from plugformer.registry.contracts.optional import Counting, Shapes, Stateful, Tensors
 from plugformer.registry.contracts.score_mod import Rule
 
-__all__ = ["STAGES", "Attention", "Context", "Heads", "Shapes", "Tensors"]
+__all__ = ["STAGES", "Attention", "Branch", "Context", "Heads", "Shapes", "Tensors"]
 
 STAGES = ("query", "key", "value", "scores", "output")
 """The tensors of an attention that a modifier can change."""
+Branch = Callable[[Tensor], Tensor]
+"""A residual branch: from what it reads, [batch, length, dim], to what it adds to the stream."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,12 @@ class Context(ABC):
     """[batch, length], true at the first real token of each document; None when rows are not packed."""
     order: Tensor
     """Position ids, [batch or 1, length]: the real tokens before each in its document, cached ones included."""
+    run_ends: Tensor | None = None
+    """[batch, length], in a pass with `bidirectional` runs: the `order` of the last token that each may see."""
     tokens: Tensor | None = None
     """This chunk's token ids, [batch, length]; None for pixels."""
+    stack_input: Tensor
+    """What the stack's first layer was given for this chunk, [batch, length, dim]: the embeddings."""
     cross: "Context | None" = None
     """The context that a block passes to its cross-attention."""
     modified: frozenset[str] = frozenset()
@@ -77,6 +84,8 @@ class Context(ABC):
         query_data: Mapping[str, Tensor] | None = None,
         key_data: Mapping[str, Tensor] | None = None,
         return_lse: bool = False,
+        key_blocks: KeyBlocks | None = None,
+        chosen: Tensor | None = None,
     ) -> Any:
         """softmax(score_mod(scale query key^T) + bias) value over the visible keys, all [batch, heads, length, width].
 
@@ -84,6 +93,10 @@ class Context(ABC):
         and `key` are dictionaries that hold "position" and the entries of `query_data` or `key_data`, whose shapes
         `ScoreMod` gives; `query` also holds "head". With `return_lse` the result is a pair, whose second is the
         log-sum-exp of the scores: [batch, heads, queries] in float32 or better, -inf where no key is visible.
+
+        With `key_blocks` and `chosen`, a query sees only the visible keys of the blocks that it has chosen, and the
+        work follows their number. `chosen` holds the blocks' numbers, as long [batch, H, queries, k], where H is the
+        query heads, the key heads or 1. -1 means none, and a repeat counts once.
         """
 
     @abstractmethod
@@ -110,6 +123,13 @@ class Context(ABC):
         """
         raise NotImplementedError
 
+    def key_blocks(self, size: int) -> KeyBlocks:
+        """For learned sparsity: the keys in view, cut within each document into blocks of `size` real tokens.
+
+        With a size of 1, a query can choose single tokens. Only self-attention has them.
+        """
+        raise NotImplementedError
+
     def scan(
         self,
         query: Tensor,
@@ -117,12 +137,29 @@ class Context(ABC):
         value: Tensor,
         log_decay: Tensor,
         state: Tensor,
-        *,
         beta: Tensor | None = None,
+        low_rank: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Run a causal linear recurrence, as `Recurrence` defines it, and return its outputs and its last state.
 
-        It skips padding and restarts at each document.
+        It skips padding and restarts at each document. `log_decay` may hold a number for each key channel, and `key`,
+        `value` and `beta` several writes for each token.
+        """
+        raise NotImplementedError
+
+    def residual(self, name: str, x: Tensor, branch: Branch) -> Tensor:
+        """For a block: x + branch(x), or what the layer's connections put in its place.
+
+        `name` is the sublayer's, or one of the block's `residual_branches`. Beside a connection that widens the stream,
+        `x` is [batch, length, streams, dim], while `branch` is still given [batch, length, dim].
+        """
+        return x + branch(x)
+
+    def run(self, blocks: nn.Module, x: Tensor, only: Tensor | None = None) -> Tensor:
+        """For a block: call layers from its `blocks` on [batch, length, dim]. The result less `x` is their update.
+
+        `only` is boolean, [batch, length]. The chosen tokens are then read as a sequence of their own within each
+        document, with their own positions and cache. The others, and padding, come back unchanged.
         """
         raise NotImplementedError
 
@@ -178,15 +215,23 @@ class Attention(nn.Module, Stateful, ABC):
     """Its head counts and widths; None for a mixer that never calls `attend`."""
     modifiable = frozenset(STAGES)
     """Which of "query", "key", "value", "scores" and "output" modifiers may change in it; by default, all."""
+    absent: ClassVar[bool] = False
+    """True if it gives only zeros. `Sublayers` then leaves it out, with its norm."""
     combines_outputs = False
     """True if it attends more than once, and passes the combined result through `Context.modify` itself."""
+    opts_in: frozenset[str] = frozenset()
+    """Put "bidirectional" here if it is right when a token sees later ones, and would be refused with such runs: it
+    takes `causal`, keeps `state()` or applies a mask of its own. Modifiers and positionals declare it likewise."""
     parametrized_scale = 1.0
     """For the framework: the parametrization's multiplier on the scale of `Context.attend` and `Context.scores`."""
     scan_kernel = "auto"
     """The registered `scan` that serves its calls of `Context.scan`."""
     plain_attend = False
-    """A promise that it calls neither `scores` nor `recall_from`, and `attend` with no `score_mod` or `return_lse`. A
-    ring cache then need not sort its keys, nor a pass keep them for later layers."""
+    """A promise that it calls none of `scores`, `recall_from` and `key_blocks`, and `attend` with no `score_mod` or
+    `return_lse`. A ring cache then need not sort its keys, nor a pass keep them for later layers."""
+    keeps_all_keys = False
+    """True if the cache must keep even the keys that a window hides, as it must for `Context.key_blocks`. The
+    framework sets it where it finds that call in the attention's code."""
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from plugformer.registry.contracts.attention import Heads
+from plugformer.registry.contracts.key_blocks import Chosen
 from plugformer.registry.contracts.optional import claim
 from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight
@@ -42,21 +43,34 @@ class Request:
     """A cache for work such as a block mask, shared by a pass's requests with one sight. Keep no gradient here."""
     owner: nn.Module | None = field(default=None, compare=False)
     """If there is a `score_mod`, the attention module, since the rule may read its weights or its modifiers'."""
+    chosen: Chosen | None = None
+    """If given, each query sees only the keys of the blocks that it has chosen."""
 
     @property
     def extras(self) -> list[str]:
-        """Which of "score_mod" and "return_lse" it asks for."""
+        """Which of "score_mod", "return_lse" and "chosen" it asks for."""
         extras = []
         if self.score_mod is not None:
             extras.append("score_mod")
         if self.return_lse:
             extras.append("return_lse")
+        if self.chosen is not None:
+            extras.append("chosen")
         return extras
+
+    def mask(self) -> Tensor | None:
+        """The dense mask of the `sight`, narrowed to the `chosen` keys; None if all is allowed."""
+        visible = self.sight.mask()
+        if self.chosen is None:
+            return visible
+        chosen = self.chosen.mask(self.heads.query)
+        return chosen if visible is None else chosen & visible
 
     def part(self, queries: slice, keys: slice) -> "Request":
         """The same request for one tile: a range of the queries and of the keys. The `score_mod`'s data is cut too."""
         score_mod = None if self.score_mod is None else self.score_mod.part(queries, keys)
-        return replace(self, sight=self.sight.part(queries, keys), score_mod=score_mod, scratch={})
+        chosen = None if self.chosen is None else self.chosen.part(queries, keys)
+        return replace(self, sight=self.sight.part(queries, keys), score_mod=score_mod, chosen=chosen, scratch={})
 
     @property
     def bias_parameters(self) -> list[Tensor]:
@@ -74,7 +88,8 @@ class Backend(ABC):
     """
 
     opts_in: frozenset[str] = frozenset()
-    """Which of "score_mod" and "return_lse" it supports. It is sent no `Request` that needs another."""
+    """Which of "score_mod", "return_lse", "chosen" and "bidirectional" it supports. It is sent no `Request` that needs
+    another. The last is for a sight that `has_runs`, where `causal` no longer means a triangle."""
     scan_kernel = "auto"
     """The `scan` for linear recurrences, in a layer that names none itself."""
 
@@ -102,14 +117,14 @@ class Backend(ABC):
     def plan(self, request: Request) -> Kernel:
         """Prepare whatever the `Request` needs, such as a mask, and return the `Kernel`.
 
-        This runs once per pass, and layers with equal requests share the result. With a `score_mod` or under
-        `torch.compile`, it runs once per layer.
+        This runs once per pass, and layers with equal requests share the result. With a `score_mod`, with `chosen`
+        or under `torch.compile`, it runs once per call.
         """
 
 
 def refusal(backend: Backend, request: Request) -> str | None:
     """Why a backend cannot serve a request: a feature that it has not opted in to, or a reason of its own."""
-    for feature in request.extras:
+    for feature in [*request.extras, *(["bidirectional"] if request.sight.has_runs else [])]:
         if feature not in backend.opts_in:
             return f"it does not list {feature} in its `opts_in`. Use backend=auto."
     return backend.declines(request)

@@ -30,6 +30,8 @@ class Pretrained(ABC):
     """For the framework: how many of plugformer's runs have trained it, one after another."""
     trained_on: tuple[Any, ...] = ()
     """For the framework: sketches of the data that those runs trained on."""
+    preset: str | None = None
+    """For the framework: the name of the preset that it was first built from."""
 
     @abstractmethod
     def tensors(self, wanted: Mapping[str, Size]) -> Iterator[tuple[str, Tensor]]:

@@ -13,8 +13,8 @@ class Power(nn.Module):
         return x.relu() ** self.exponent
 ```
 
-`graph_safe`, an attention's `plain_attend` and a backend's `opts_in` are promises about code. A subclass that defines
-any method but a constructor does not inherit them, and must set them again.
+`graph_safe`, an attention's `plain_attend` and the `opts_in` of a backend or a scan are promises about code. A subclass
+that defines any method but a constructor does not inherit them, and must set them again.
 """
 
 import inspect
@@ -34,8 +34,9 @@ T = TypeVar("T")
 class Declarations:
     """The class attributes that are read before a component is built."""
 
-    alternatives: tuple[str, ...] = ()
-    """Options that say one thing in different ways, such as `("ratio", "hidden")`. Setting one resets the others."""
+    alternatives: tuple[str, ...] | tuple[tuple[str, ...], ...] = ()
+    """Options that say one thing in different ways, such as `("ratio", "hidden")`. Setting one resets the others. For
+    several such sets, give a tuple of them."""
     carries: tuple[str, ...] = ()
     """Options that keep their value when this part is swapped for another that has them too, or the other way round."""
     check_with: tuple[Mapping[str, Any], ...] = ({},)
@@ -48,6 +49,11 @@ class Declarations:
     """A promise that it reads no tensor's value on the host, draws no random number there, and keeps no state in
     Python. Steps of generation, and of training on a GPU, are replayed, as with a CUDA graph, only if every part
     promises this, and otherwise take the slower way. Set `graph_safe_in_training` too if that differs in training."""
+
+    def alternative_sets(self) -> list[tuple[str, ...]]:
+        """For the framework: `alternatives`, always as a list of sets."""
+        single = tuple(each for each in self.alternatives if isinstance(each, str))
+        return [single, *(each for each in self.alternatives if not isinstance(each, str))]
 
     @classmethod
     def of(cls, component: type) -> "Declarations":
@@ -136,6 +142,13 @@ class SurrogateGradients(Protocol):
     surrogate_gradients: bool
     """True if its gradients are meant to differ from its derivatives, as with a straight-through estimator.
     `plugformer check` then does not compare them."""
+
+
+@runtime_checkable
+class LooksAhead(Protocol):
+    looks_ahead_in_training: bool
+    """True if, in training mode alone, a token's output depends on the rest of its row, as with top-k routing. The
+    model is then accepted, with a note in every report. Evaluation is still probed, and rows must not mix."""
 
 
 @runtime_checkable

@@ -20,9 +20,11 @@ Factory = Callable[[int], nn.Module]
 """The type of a constructor's `norm` and `activation`: `norm(width)` makes the norm that the user chose."""
 Role = Literal["embedding", "hidden", "residual", "head"]
 """What a weight does: it is looked up, lies inside a sublayer, writes to the residual stream, or gives the outputs."""
-Blocks = Callable[[int], nn.Module]
-"""The type of a head's `blocks`: `blocks(n)` makes n layers like the last stack's, with a final norm. They serve the
-loss alone, through `LossContext.run`, and have no cache."""
+Blocks = Callable[..., nn.Module]
+"""The type of a constructor's `blocks`. In a block, `blocks(n, share=1.0, runs=1)` makes n pre-norm layers with this
+layer's settings and no final norm, for `Context.run`. `share` is the fraction of tokens that they usually get, for the
+counted FLOPs, and `runs` is how often they run in a pass. In a head, `blocks(n)` makes n layers like the last stack's,
+with a final norm. Those serve the loss alone, through `LossContext.run`, and have no cache."""
 
 IGNORED = -100
 """The target of a position that is not scored, as PyTorch's `ignore_index`."""
@@ -51,11 +53,13 @@ class Block(nn.Module, ABC):
 
     final_norm = True
     """Whether a stack that ends with this block needs a norm after it. Set it to False if the block ends in a norm."""
+    residual_branches: tuple[str, ...] | None = None
+    """The names that it passes to `Context.residual`, if they are not those of its sublayers."""
 
     @abstractmethod
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """[batch, length, dim] to the same shape. Pass `context` to the attention and the feed-forward layer, and
-        `context.cross` to the cross-attention."""
+        `context.cross` to the cross-attention. Add to the stream through `context.residual`."""
 
     def branch_ends(self) -> list[nn.Module]:
         """The modules whose outputs are added to the residual stream, which a parametrization scales.
@@ -67,10 +71,8 @@ class Block(nn.Module, ABC):
 
 
 def _sublayers(module: nn.Module) -> list[nn.Module]:
-    if isinstance(module, FeedForward) and module.absent:
-        return []
     if isinstance(module, Attention | FeedForward):
-        return [module]
+        return [] if module.absent else [module]
     return [found for child in module.children() for found in _sublayers(child)]
 
 
@@ -136,7 +138,10 @@ class LossContext(ABC):
 
     @abstractmethod
     def run(self, blocks: nn.Module, x: Tensor) -> Tensor:
-        """Call layers from the head's `blocks` on [batch, length, dim], with this pass's padding and documents."""
+        """Call layers from the head's `blocks` on [batch, length, dim], with this pass's padding and documents.
+
+        They stay causal within a `bidirectional` run, since a later position's input may hold this one's target.
+        """
 
     @abstractmethod
     def add_loss(self, loss: Tensor) -> None:

@@ -26,7 +26,8 @@ class Pattern(ABC):
     """Which keys a query may attend to, like FlexAttention's `mask_mod`. It must not change once it is made.
 
     The framework adds causality, padding and the isolation of documents. A causal stack cuts a symmetric pattern to
-    its earlier keys, and refuses one that singles out later keys, as a prefix LM's or a lookahead's does.
+    its earlier keys, and refuses one that singles out later keys, as a lookahead does. For a prefix LM, pass
+    `bidirectional` to the model. The pattern then applies within each run too.
 
     ```python
     class Neighbours(plugformer.Pattern):

@@ -27,7 +27,7 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Span:
-    """The position ids, padding mask and document ids of a run of tokens. Each is [batch or 1, length] or None."""
+    """The position ids, padding mask and document ids of some tokens. Each is [batch or 1, length] or None."""
 
     order: Tensor
     """The number of real tokens before each in its document. Causality and patterns read this."""
@@ -41,14 +41,21 @@ class Span:
     sequences: Sequences | None = None
     """What `mask` and `documents` amount to, if the host knows it and no padding lies within a document. A part of the
     span has none."""
+    run_ends: Tensor | None = None
+    """For queries, in a pass with `bidirectional` runs: the `order` of the last token in each one's run, or else its
+    own. Causality then lets it see that far."""
+    run_stops: tuple[int, ...] | None = None
+    """If the host knows it: for each column, a column at which every row's run there has ended. A part of the span has
+    none."""
 
     @property
     def length(self) -> int:
         return self.order.shape[1]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Span":
-        mask, documents, marks = [None if t is None else change(t) for t in (self.mask, self.documents, self.marks)]
-        return Span(change(self.order), change(self.positions), mask, documents, marks)
+        optional = (self.mask, self.documents, self.marks, self.run_ends)
+        mask, documents, marks, run_ends = [None if t is None else change(t) for t in optional]
+        return Span(change(self.order), change(self.positions), mask, documents, marks, run_ends=run_ends)
 
     def part(self, columns: slice) -> "Span":
         """The same for a range of the tokens."""
@@ -64,6 +71,7 @@ class Sight:
     queries: Span
     keys: Span
     causal: bool = False
+    """Whether later keys are hidden. With `has_runs`, those in a query's own run are not."""
     pattern: Pattern | None = None
     """None when it excludes nothing."""
     positional: Positional | None = None
@@ -74,8 +82,18 @@ class Sight:
     """True unless the caller gave position ids."""
 
     @property
+    def has_runs(self) -> bool:
+        """Whether it has `bidirectional` runs. Only a backend that lists that in `opts_in` is sent any."""
+        return self.causal and self.queries.run_ends is not None
+
+    @property
     def regular(self) -> bool:
-        """Whether the column numbers alone decide the mask: there is no padding, packing or `global_mask`."""
+        """Whether the column numbers alone decide the mask: it is `unbroken`, and has no runs."""
+        return self.unbroken and not self.has_runs
+
+    @property
+    def unbroken(self) -> bool:
+        """Whether the pattern can go by column numbers: there is no padding, packing or `global_mask`."""
         extras = (self.queries.mask, self.keys.mask, self.keys.documents, self.keys.marks)
         return self.offset is not None and all(extra is None for extra in extras)
 
@@ -83,7 +101,7 @@ class Sight:
         """The mask, pointwise over two spans whose tensors broadcast, or None. Padding sees nothing."""
         rules = [mask for mask in (query.mask, key.mask) if mask is not None]
         if self.causal:
-            rules.append(key.order <= query.order)
+            rules.append(key.order <= (query.order if query.run_ends is None else query.run_ends))
         if query.documents is not None and key.documents is not None:
             rules.append(query.documents == key.documents)
         if self.pattern is not None:

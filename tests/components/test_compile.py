@@ -125,3 +125,10 @@ def test_every_bundled_module_and_backend_makes_that_claim_itself():
     replayed = [entry for entry in entries if issubclass(entry.cls, torch.nn.Module | plugformer.Backend)]
     assert len(replayed) > 30
     assert [entry.name for entry in replayed if not entry.declares.graph_safe] == ["moe"]  # it reads its load
+
+
+def test_documents_may_come_once_the_length_has_become_dynamic():
+    model, documents = small("depth=1"), torch.arange(9).expand(2, -1) // 4
+    traced = compiled(model)
+    traced(tokens(2, 5))
+    assert_close(traced(tokens(2, 9), documents=documents).logits, model(tokens(2, 9), documents=documents).logits)

@@ -37,6 +37,7 @@ def each_processor(request, monkeypatch):
 
 @needs_onednn
 @torch.no_grad()
+@pytest.mark.covering
 @pytest.mark.parametrize("rows", [1, 4, 12, 13, 41, 128])
 @pytest.mark.parametrize("outputs", [1, 7, 32, 53])
 def test_every_matmul_kernel_takes_any_layout(each_processor, rows, outputs):

@@ -84,6 +84,7 @@ def test_under_autocast(device, dtype, name):
     assert_follows_the_formula(under_autocast, inputs, targets, SETTINGS[name], TOLERANCES[dtype])
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("name", ["plain", "all"])
 @pytest.mark.parametrize("small", [0, WORDS], ids=["in chunks", "fused"])
 def test_compiled_as_one_graph(device, name, small, monkeypatch):

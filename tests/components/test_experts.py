@@ -38,8 +38,10 @@ def by_formula(layer, x, routing="softmax", active=2, renormalize=True, scale=1,
     teams = sorted(teams, key=lambda team: -sum(sorted(merit[e] for e in team)[-2:]))[:active_groups]
     chosen = sorted((e for team in teams for e in team), key=lambda e: -merit[e])[:active]
     total, experts = sum(scores[e] for e in chosen) if renormalize else 1, layer.experts
-    hidden = {e: F.silu(project(experts.gate, e, x)) * project(experts.up, e, x) for e in chosen}
+    latent = x if layer.compress is None else layer.compress(x)
+    hidden = {e: F.silu(project(experts.gate, e, latent)) * project(experts.up, e, latent) for e in chosen}
     out = sum(scale * scores[e] / total * project(experts.down, e, hidden[e]) for e in chosen)
+    out = out if layer.expand is None else layer.expand(out)
     gate = 1 if layer.shared_gate is None else layer.shared_gate(x).sigmoid()
     return out if layer.shared is None else out + gate * layer.shared(x)
 
@@ -51,6 +53,7 @@ def by_formula(layer, x, routing="softmax", active=2, renormalize=True, scale=1,
         {"active": 3, "renormalize": False, "bias": True, "router_bias": True},
         {"routing": "sigmoid", "groups": 4, "active_groups": 2, "active": 3, "scale": 2.5, "bias_rate": 0.1},
         {"shared": 2, "shared_hidden": 5, "shared_gate": True},
+        {"latent_dim": 6, "shared": 1, "bias": True, "expert_bias": False},
     ],
     ids=str,
 )

@@ -11,23 +11,33 @@ from plugformer.conformance import checks, composition_checks
 from plugformer.conformance.selection import components_of
 from plugformer.registry.discovery import installed
 from plugformer.registry.kinds import KINDS
-from support.grid import ARCHITECTURES, SLOTS, choices, covering_rows, flat, pairwise, valid_pairs
-from support.kit import assert_laws_hold, quickly
+from support.grid import (
+    ARCHITECTURES,
+    SLOTS,
+    choices,
+    compositions,
+    covering_rows,
+    introductions,
+    is_core,
+    pairwise,
+    sampled,
+    valid_pairs,
+)
+from support.kit import OF_SINGLE_PARTS, assert_laws_hold, quickly
 from support.sampling import in_sample, pick, sample
 
-GRID = [(f"architecture={a}", *flat(row)) for a in ARCHITECTURES for row in pairwise(a)]
-ONE_IN = {"architecture=decoder_only": 1, "architecture=encoder_only": 2, "architecture=encoder_decoder": 3}
-"""Every pair meets in a decoder. Without --thorough, the other architectures get a sample."""
+FIRST_ROWS = compositions(introductions)
 MODEL_PARTS = [
     f"{kind}={name}" for kind, name in components_of("plugformer", installed()) if KINDS[kind].part_of == "model"
 ]
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.function is test_laws:
-        thorough = metafunc.config.getoption("--thorough")
-        rows = [row for row in GRID if thorough or in_sample(row, ONE_IN[row[0]], "architecture")]
-        metafunc.parametrize("overrides", rows, ids=" ".join)
+    if metafunc.function in (test_laws, test_laws_in_bfloat16):
+        rows_of, one_in = (pairwise, 20) if metafunc.config.getoption("--thorough") else (sampled, 40)
+        rows = compositions(rows_of)
+        chosen = [row for row in rows if metafunc.function is test_laws or in_sample(row, one_in, "bfloat16")]
+        metafunc.parametrize("overrides", chosen, ids=" ".join)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -41,6 +51,16 @@ def test_the_grid_covers_every_valid_pair(architecture):
         [("attention=gated_delta",), ("feedforward=moe", "feedforward.experts=4", "feedforward.shared=1")]
     )
     assert (hybrid in met) == (architecture == "decoder_only")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_sample_has_every_part_and_in_a_decoder_every_pair_of_core_parts(architecture):
+    rows, first = sampled(architecture), introductions(architecture)
+    assert all(row in rows for row in first)
+    assert {part for row in first for part in row} == {part for options in choices(architecture) for part in options}
+    if architecture == "decoder_only":
+        met = {frozenset(pair) for row in rows for pair in combinations(row, 2)}
+        assert {frozenset(pair) for pair in valid_pairs(architecture) if all(map(is_core, pair))} <= met
 
 
 def test_a_new_part_adds_rows_of_its_own_and_changes_no_others():
@@ -63,21 +83,36 @@ def test_a_new_case_does_not_reshuffle_a_sample():
         assert pick([new, *cases], seed) in (new, pick(cases, seed))
 
 
+def judgeable(found):
+    """DeepSeek's indexer declares surrogate gradients, for which the kit skips finite differences."""
+    return [c for c in found if c.law.name != "derivatives" or "attention=dsa" not in " ".join(c.subject.overrides)]
+
+
 @pytest.mark.gpu_sample(3)
 def test_laws(overrides, device, thorough):
-    """One row in 20 gets long inputs and training mode. One in 5 gets long inputs for the backends."""
-    found = composition_checks(*overrides, device=device, thorough=thorough or in_sample(overrides, 20))
-    assert {check.law.number for check in found} == set(range(3 if "encoder_only" in overrides[0] else 1, 8))
-    if not (thorough or in_sample(overrides, 5)):
-        # Finite differences are slowest with two stacks, and each pair has had them in one.
-        found = quickly(c for c in found if c.law.name != "derivatives" or "encoder_decoder" not in overrides[0])
-    for check in found:
+    """One row in 160 gets long inputs and training mode. One in 20 gets long inputs for the backends.
+
+    The laws of single parts are tried in each part's first row, and in the rows that get everything.
+    """
+    in_full = thorough or in_sample(overrides, 160)
+    found = composition_checks(*overrides, device=device, thorough=in_full)
+    numbers = {check.law.number for check in found} - {None}
+    assert numbers == set(range(3 if "encoder_only" in overrides[0] else 1, 8))
+    if not (in_full or overrides in FIRST_ROWS):
+        found = [check for check in found if check.law.name not in OF_SINGLE_PARTS]
+    if not thorough and "decoder_only" not in overrides[0] and not in_sample(overrides, 5, "derivatives"):
+        found = [
+            check for check in found if check.law.name not in OF_SINGLE_PARTS
+        ]  # each part has had them in a decoder
+    if not (thorough or in_sample(overrides, 20)):
+        found = quickly(found)
+    for check in judgeable(found):
         assert check() is None
 
 
-@pytest.mark.parametrize("overrides", [row for row in GRID if in_sample(row, 20, "bfloat16")], ids=" ".join)
 def test_laws_in_bfloat16(overrides, device):
-    assert_laws_hold(composition_checks(*overrides, device=device, dtype=torch.bfloat16, thorough=False))
+    found = composition_checks(*overrides, device=device, dtype=torch.bfloat16, thorough=False)
+    assert_laws_hold([check for check in found if check.law.name != "derivatives"])  # those are taken in float64
 
 
 @pytest.mark.gpu_sample(4)
@@ -91,13 +126,23 @@ def test_every_bundled_part_passes_the_kit(part, device, tmp_path, thorough):
         first, *rest = check.subject.overrides
         if part.startswith("backend=") or not any(text.startswith("backend=") for text in rest):
             by_options[tuple(rest)][first].append(check)
-    chosen = []
-    for index, by_architecture in enumerate(by_options.values()):
+    kind, _, name = part.partition("=")
+    chosen, own_keys = [], (KINDS[kind].key_for(name), f"cross_{kind}")
+    for index, (options, by_architecture) in enumerate(by_options.items()):
         found = by_architecture.get("architecture=decoder_only") or next(iter(by_architecture.values()))
         in_full = thorough or (part.startswith(("positional=", "backend=", "head=")) and not index)
         found = found if in_full else quickly(found)
-        if not index and part.partition("=")[0] in SLOTS:
+        if not index and kind in SLOTS:
             # The grid has tried the seven laws with default options, so they are repeated only if there is no other.
             found = [check for check in found if check.law.number is None] or found
+        elif index and not thorough and any(not text.startswith(own_keys) for text in options):
+            # It is only in other company here, as it is in the grid.
+            found = [check for check in found if check.law.name not in OF_SINGLE_PARTS]
+            found = found if in_sample((part, options), 3, "company") else []
+        if not thorough:
+            repeated = ["coordinates"]  # by test_coordinates.py
+            if any(text.startswith("cross_") for text in options):  # it has had finite differences as self-attention
+                repeated.append("derivatives")
+            found = [check for check in found if check.law.name not in repeated]
         chosen += found
-    assert_laws_hold(chosen)
+    assert_laws_hold(judgeable(chosen))

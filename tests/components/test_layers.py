@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from plugformer import component
+from plugformer import ConfigError, component
 from support import assert_close, small, tokens
 
 
@@ -28,6 +28,8 @@ def test_activations(name, inputs, expected):
 def test_norms():
     x = torch.tensor([3.0, 4.0])
     assert_close(component("norm", "rms", dim=2, eps=3.5)(x), [0.75, 1.0])
+    assert_close((bare := component("norm", "rms", dim=2, eps=3.5, weight=False))(x), [0.75, 1.0])
+    assert not bare.state_dict()
     assert_close(component("norm", "layer", dim=2, eps=0.75)(x), [-0.5, 0.5])
 
 
@@ -103,3 +105,31 @@ def test_the_2017_model_equals_torch_nn_transformer(block, backend):
     out = ours(target, source=source, source_mask=real)
     assert_close(out.hidden, expected)
     assert_close(out.logits, expected @ ours.embedding.table().T)
+
+
+@pytest.mark.parametrize("block", ["pre_norm", "post_norm", "sandwich", "output_norm", "conv_pre_norm"])
+def test_two_layers_of_one_sublayer_are_one_whole_layer(block):
+    whole = small("depth=1", f"block={block}")
+    halves = small(f"block={block}", "layers.0.feedforward=none", "layers.1.attention=none")
+    stored = whole.state_dict()
+    halves.load_state_dict({k.replace(".0.", ".1.") if "feedforward" in k else k: v for k, v in stored.items()})
+    assert_close(halves(tokens(2, 7)).logits, whole(tokens(2, 7)).logits)
+    assert halves.new_cache(2, 7).nbytes == whole.new_cache(2, 7).nbytes
+
+
+@pytest.mark.parametrize("block", ["block=parallel", "block.shared_norm=true"])
+def test_a_parallel_block_without_attention_is_pre_norm(block):
+    parallel, plain = small("attention=none", "block=parallel", block), small("attention=none")
+    assert_close(parallel(tokens(2, 7)).logits, plain(tokens(2, 7)).logits)
+
+
+def test_an_empty_layer_is_refused():
+    with pytest.raises(ConfigError, match=r"layers\.1\.attention=none and feedforward=none leave a layer empty"):
+        small("feedforward=none", "layers.1.attention=none")
+
+
+def test_multipliers_on_the_embedding_and_the_logits():
+    model, ids = small("embedding.multiplier=3", "embedding.scale=true", "head.multiplier=0.25"), tokens(2, 7)
+    assert_close(model.embedding(ids), 3 * 32**0.5 * model.embedding.tokens.weight[ids])
+    assert_close((out := model(ids)).logits, 0.25 * out.hidden @ model.head.output.weight.T)
+    assert_close(model(ids, targets=ids).loss, nn.functional.cross_entropy(out.logits.mT, ids, reduction="sum"))

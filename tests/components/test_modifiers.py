@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import plugformer
 from plugformer.conformance import LawBroken, checks
 from plugformer.identity.runs import dotted
-from support import SMALL, assert_close, small, tokens
-from support.kit import assert_laws_hold, quickly
+from support import SMALL, assert_close, gradients_of, small, tokens
+from support.kit import assert_laws_hold, briefly
 
 pytestmark = pytest.mark.usefixtures("ideas")
 
@@ -49,7 +50,20 @@ def test_each_stage_equals_the_same_change_to_the_weights(stage, device):
 def test_latent_attention_takes_those_that_leave_its_cache_alone(stage, thorough, device):
     doubling(stage)
     found = checks("modifier=double", "attention=mla", "architecture=decoder_only", "backend=flash", device=device)
-    assert_laws_hold(found if thorough else quickly(found))
+    assert_laws_hold(found if thorough else briefly(found))
+
+
+def test_clip_qkv_follows_its_formula_after_the_norm():
+    clipping = ["modifiers.clip_qkv.limit=0.1", "modifiers.qk_norm_across_heads=true"]
+    attention, seen = (model := small("positional=none", *clipping)).decoder.layers[0].attention, []
+    with attention.register_forward_hook(lambda _, given, out: seen.extend([given[0], out])):
+        model(tokens(2, 9))
+    (x, out), norms = seen, attention.modifiers["qk_norm_across_heads"]
+    projected = norms.query_norm(attention.query(x)), norms.key_norm(attention.key(x)), attention.value(x)
+    q, k, v = (plugformer.split_heads(each.clamp(-0.1, 0.1), 4) for each in projected)
+    expected = attention.out(plugformer.merge_heads(F.scaled_dot_product_attention(q, k, v, is_causal=True)))
+    assert_close(out, expected)
+    assert_close(gradients_of(out.sum(), attention), gradients_of(expected.sum(), attention))
 
 
 def test_scopes_and_order():
@@ -263,7 +277,7 @@ def test_attending_with_some_of_the_heads_is_right_where_it_does_not():
         assert_close(small("attention=halves", *halves)(tokens(1, 5)).logits, small(whole)(tokens(1, 5)).logits)
 
 
-def test_one_for_queries_and_keys_is_told_where_keys_are_borrowed(cli):
+def test_one_for_queries_and_keys_is_told_where_keys_are_borrowed(thorough):
     class Gains(plugformer.Modifier):
         def __init__(self, head_dim: int, owns_keys: bool):
             super().__init__()
@@ -277,7 +291,8 @@ def test_one_for_queries_and_keys_is_told_where_keys_are_borrowed(cli):
 
     plugformer.register("modifier", "gains", Gains)
     company = ("attention=kv_sharing", "architecture=decoder_only", "backend=flash")
-    assert "checks passed" in cli("check", "modifiers.gains=true", *company).out
+    found = checks("modifiers.gains=true", *company)
+    assert_laws_hold(found if thorough else briefly(found))
 
 
 def unrecalled(self, x, context):

@@ -18,6 +18,7 @@ from support.runs import job
 PARTS = [
     "attention=gated_delta attention.group_size=2 attention.value_dim=6",
     "attention=mamba2 attention.groups=2 attention.state_dim=12",
+    "attention=gla attention.value_dim=6 layers.1.attention=kimi_delta",
     "attention=short_conv feedforward=none",
     "attention=differential attention.kv_heads=2 modifiers.output_gate=true",
     "attention=mla attention.query_latent_dim=12 attention.value_dim=6",

@@ -10,12 +10,24 @@ from plugformer.components.generation import steps
 from plugformer.components.kernels import matmul
 from plugformer.components.replay.tape import Tape
 from support import assert_close, small, tokens
-from support.grid import flat, pairwise
+from support.grid import compositions, introductions, pairwise, sampled
+from support.sampling import in_sample
 
-GRID = [(f"architecture={a}", *flat(row)) for a in ("decoder_only", "encoder_decoder") for row in pairwise(a)]
-# Experts are never replayed, so their rows would show nothing of the other parts.
-GRID = [tuple(text for text in row if "feedforward=moe" not in row or "feedforward" not in text) for row in GRID]
 PROMPTS = [[5, 6, 7, 8, 9], [8], [3, 4]]
+
+
+def pytest_generate_tests(metafunc):
+    """Without --thorough, each part's first row and a third of the others that test_laws.py takes."""
+    if metafunc.function is test_every_pair_of_parts_replays_exactly:
+        generating = ("decoder_only", "encoder_decoder")
+        if metafunc.config.getoption("--thorough"):
+            rows = compositions(pairwise, generating)
+        else:
+            first = compositions(introductions, generating)
+            rows = [row for row in compositions(sampled, generating) if row in first or in_sample(row, 3, "replay")]
+        # Experts are never replayed, so their rows would show nothing of the other parts.
+        rows = [[text for text in row if "feedforward=moe" not in row or "feedforward" not in text] for row in rows]
+        metafunc.parametrize("overrides", rows, ids=" ".join)
 
 
 @pytest.fixture
@@ -41,7 +53,6 @@ def assert_as_direct(model, monkeypatch, **options):
     assert_close(torch.tensor([result.score for result in replayed]), [result.score for result in direct])
 
 
-@pytest.mark.parametrize("overrides", GRID, ids=" ".join)
 def test_every_pair_of_parts_replays_exactly(overrides, replays, monkeypatch):
     assert_as_direct(small(*overrides), monkeypatch, decoding=plugformer.component("decoding", "beam", beams=2))
     assert len(replays) == 8

@@ -58,7 +58,7 @@ def test_chunks_equal_the_recurrence_in_outputs_and_gradients(length, delta, dev
 def test_float32_keeps_its_digits_after_strong_decays(delta, device):
     r = recurrence(128, delta, device)
     r.log_decay[:, :, 3:40] = -300.0
-    single = replace(r, **{name: tensor.float() for name, tensor in vars(r).items() if tensor is not None})
+    single = r.map(lambda _, tensor: tensor.float())
     assert_same(compare_scan(Chunked(), single, exact=r), 3e-6)
 
 
@@ -81,7 +81,7 @@ def test_chunks_have_second_derivatives_and_forward_mode(delta):
 def test_one_key_written_over_and_over_at_the_largest_beta_stays_exact(device):
     r = recurrence(200, True, device)
     r = replace(r, key=r.key[:, :, :1].expand_as(r.key), beta=torch.full_like(r.beta, 2), log_decay=0 * r.log_decay)
-    single = replace(r, **{name: tensor.float() for name, tensor in vars(r).items()})
+    single = r.map(lambda _, tensor: tensor.float())
     assert_close(Chunked()(single)[0], Recurrent()(r)[0], 1e-4)
 
 
@@ -162,7 +162,7 @@ def test_the_kit_passes_the_chunks_and_catches_a_kernel_that_ignores_the_first_s
             return super().__call__(replace(recurrence, state=0 * recurrence.state))
 
     plugformer.register("scan", "forgetful", Forgetful)
-    assert [check() for check in checks("scan=chunked", device=device)] == [None]
+    assert [check() for check in checks("scan=chunked", device=device)] == [None, None]
     with pytest.raises(LawBroken, match="the output differs"):
         checks("scan=forgetful", device=device)[0]()
 

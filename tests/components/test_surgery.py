@@ -42,7 +42,8 @@ def paths_through(model):
     if model.causal and model.head.predicts_tokens:
         with model.open_session([PROMPT], 40) as session:
             for _ in range(2):
-                skipped = ("encoder.", "cross_attention.key", "cross_attention.value")
+                # A step that chooses no token skips a block's inner layers.
+                skipped = ("encoder.", "cross_attention.key", "cross_attention.value", ".inner.")
                 yield (
                     "a step",
                     lambda: session.extend(torch.tensor([1])),
@@ -66,8 +67,11 @@ def test_a_hook_on_any_layer_with_weights_fires_in_every_path(ideas, tmp_path):
 
 
 @pytest.mark.parametrize("cls", [Adapter, AdapterWithWeight])
-def test_an_adapter_on_any_matrix_equals_its_merged_weights(ideas, tmp_path, cls):
-    for overrides in every_part(tmp_path):
+def test_an_adapter_on_any_matrix_equals_its_merged_weights(ideas, tmp_path, cls, thorough, monkeypatch):
+    """Code that reads `.weight` fails at once with a plain adapter, so most parts get no replayed step with that."""
+    monkeypatch.setattr(steps, "REPLAY_FROM", 2)
+    for index, overrides in enumerate(every_part(tmp_path)):
+        count = 20 if thorough or index < 2 else 6 if cls is AdapterWithWeight else 2
         model = small(*overrides)
         merged, inputs = copy.deepcopy(model), trial_inputs(model, 2, 6)
         for path, layer in layers_with_weights(model).items():
@@ -75,7 +79,7 @@ def test_an_adapter_on_any_matrix_equals_its_merged_weights(ideas, tmp_path, cls
                 merged.get_submodule(path).weight.data = wrap(model, path, cls).merged().detach()
         assert_close(model(**inputs).logits, merged(**inputs).logits, 1e-4)
         if model.causal and model.head.predicts_tokens:
-            ours, theirs = (each.generate([PROMPT], 20)[0] for each in (model, merged))
+            ours, theirs = (each.generate([PROMPT], count)[0] for each in (model, merged))
             assert (ours.tokens, ours.score) == (theirs.tokens, pytest.approx(theirs.score, abs=1e-3)), overrides
 
 
@@ -110,6 +114,7 @@ def functional_gradients(model, x, mask):
     )
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize("backend", ["flash", "sparse"])
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(
@@ -165,10 +170,11 @@ def test_torch_func_works(overrides, length):
     assert_close(slope, expected.sum())
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("length", [6, TILED])
 @pytest.mark.parametrize("overrides", [(), ("positional=t5", "pattern=local", "pattern.window=4"), ("model=gpt2",)])
 def test_torch_export_works(overrides, length):
-    model, x = small(*overrides, "max_length=512"), tokens(2, length, seed=1)
+    model, x = small(*overrides, "depth=1", "max_length=512"), tokens(2, length, seed=1)
     torch.export.save(torch.export.export(model, (tokens(2, length),)), saved := io.BytesIO())
     saved.seek(0)
     assert_close(torch.export.load(saved).module()(x).logits, model(x).logits)
@@ -186,6 +192,7 @@ def test_a_tied_head_and_the_wirings_follow_what_is_swapped_in(tmp_path):
         assert_close(each(x).logits, expected(x).logits)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("path", ["", ".attention", ".attention.modifiers", ".attention.modifiers.forgetting"])
 @pytest.mark.parametrize("overrides", [("loops=2",), ("architecture=encoder_decoder", "block=canon")])
 def test_a_layer_an_attention_or_a_modifier_that_is_swapped_in_is_the_one_that_runs(ideas, path, overrides, tmp_path):
@@ -277,7 +284,7 @@ def test_replayed_steps_notice_a_change_midway(change, monkeypatch, device):
     assert replayed == generate(when=8) != generate(when=None)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.thorough] * (n >= 12)) for n in range(48)])
 def test_after_random_surgery_generation_equals_full_passes_and_saving_refuses_or_round_trips(seed, tmp_path, device):
     chance = random.Random(seed)
     architecture = chance.choice(["decoder_only", "encoder_decoder"])
@@ -340,7 +347,7 @@ def test_a_modifiers_own_weight_can_be_pruned():
 
 @pytest.mark.parametrize("overrides", [(), ("model=gpt2",), ("positional=t5",), ("pattern=local", "pattern.window=3")])
 def test_torch_export_takes_dynamic_shapes(overrides):
-    model, x = small(*overrides), tokens(3, 11, seed=1)
+    model, x = small(*overrides, "depth=1"), tokens(3, 11, seed=1)
     shapes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=64)},)
     exported = torch.export.export(model, (tokens(2, 6),), dynamic_shapes=shapes)
     assert_close(exported.module()(x).logits, model(x).logits)

@@ -54,7 +54,7 @@ def test_help_keeps_a_long_key_apart_from_its_type(cli):
     [
         ("trian", "Did you mean 'train'?"),
         ("list nrom", "Did you mean 'norm'?"),
-        ("describe window=3", "Did you mean 'pattern.window'?"),
+        ("describe window=3", "Did you mean 'attention.window' or 'pattern.window'?"),
         ("generate top_p=0.7 --prompt a", "Did you mean 'decoding.top_p'?"),
         ("describe norm=gn", "--plugin FILE.py"),
         ("check dyt.py", "Did you mean --plugin dyt.py?"),

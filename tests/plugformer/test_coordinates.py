@@ -13,6 +13,10 @@ from plugformer.conformance.selection import components_of
 from plugformer.registry.discovery import installed
 
 LAYERS = [f"{k}={n}" for k, n in components_of("plugformer", installed()) if k in ("attention", "feedforward")]
+ALIKE = [f"attention={name}" for name in ("single_head", "gqa", "shared_kv", "key_as_value", "moba")]
+"""They have the weights of `mha` or `mqa`, or some of those, in other numbers of heads."""
+CONTROLS = ["attention=mha", "attention=mla", "attention=mamba2", "feedforward=mlp", "feedforward=moe"]
+"""Without --thorough, only these are also seen to fail without muP."""
 
 
 @pytest.fixture(autouse=True)
@@ -26,11 +30,15 @@ def measure(*overrides):
 
 
 @pytest.mark.gpu_sample(5)
-@pytest.mark.parametrize("layer", LAYERS)
-def test_every_bundled_mixer_and_feedforward_layer_passes_under_mup_and_fails_without(layer, device):
-    mup, standard = (measure(layer, f"device={device.type}", f"parametrization={name}") for name in ("mup", "standard"))
-    assert mup.growing == [] and standard.growing
-    own = "decoder.layers.0" + ("" if layer == "feedforward=none" else f".{layer.partition('=')[0]}")
+@pytest.mark.parametrize("layer", [pytest.param(its, marks=[pytest.mark.thorough] * (its in ALIKE)) for its in LAYERS])
+def test_every_bundled_mixer_and_feedforward_layer_passes_under_mup_and_fails_without(layer, device, thorough):
+    mup = measure(layer, f"device={device.type}", "parametrization=mup")
+    assert mup.growing == []
+    if not (thorough or layer in CONTROLS):
+        return
+    standard = measure(layer, f"device={device.type}", "parametrization=standard")
+    assert standard.growing
+    own = "decoder.layers.0" + ("" if layer.endswith("=none") else f".{layer.partition('=')[0]}")
     assert max(power - mup.powers[path] for path, power in standard.powers.items() if path.startswith(own)) > 0.2
 
 

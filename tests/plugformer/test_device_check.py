@@ -181,11 +181,11 @@ def test_steps_that_go_wrong_past_128_cached_tokens_are_found(dtype, beams):
     assert outcome.kernels == {"planted: Misreading", "decoding steps: not replayed"}
 
 
-def test_on_a_gpu_thirteen_kernels_are_compiled_and_all_but_one_come_last():
+def test_on_a_gpu_few_kernels_are_compiled_and_all_but_the_fast_paths_come_last():
     cases = Plan(tuple(replace(hardware, device=torch.device("cuda")) for hardware in EVERY.precisions)).cases()
     first = next(index for index, case in enumerate(cases) if case.section == "compiled")
-    assert sum(case.compiles for case in cases[:first]) == 1
-    assert sum(case.compiles for case in cases) == 13 and all(case.compiles for case in cases[first:])
+    assert sum(case.compiles for case in cases[:first]) == 2
+    assert sum(case.compiles for case in cases) == 16 and all(case.compiles for case in cases[first:])
     long = [c.name for c in cases[:first] if c.name.startswith("sparse") and c.test.args[1].queries >= 128]
     assert all("dropout" in name for name in long)
     assert len({(case.name, case.mode) for case in cases}) == len(cases)

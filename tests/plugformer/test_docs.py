@@ -66,10 +66,11 @@ def test_commands_that_need_data_have_valid_keys(cli, guide):
         assert cli(*command, "--cfg", "job").out
 
 
-def test_the_tutorial_runs_with_short_trainings(registry, cli, tmp_path):
+def test_the_tutorial_runs_with_short_trainings(registry, cli, tmp_path, thorough):
     (tmp_path / "reglu.py").write_text(blocks("docs/tutorial.md", "python")[0])
     for command in commands("docs/tutorial.md"):
-        assert cli(*without_training(command)).out
+        brief = ["architecture=decoder_only", "backend=flash"] if command[0] == "check" and not thorough else []
+        assert cli(*without_training(command), *brief).out
 
 
 def test_the_experiment_file_composes(cli):

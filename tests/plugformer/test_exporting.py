@@ -33,6 +33,8 @@ VIT = ("model=vit", "embedding.image_size=8", "embedding.patch_size=4", "max_len
         (["model=gemma3", "depth=6", "pattern.window=3", "attention.head_dim=6"], "Gemma3ForCausalLM"),
         (["model=deepseek_v3", "depth=4", "feedforward.experts=32", "feedforward.hidden=8"], "DeepseekV3ForCausalLM"),
         (["model=qwen3_next", "depth=4", "feedforward.experts=12", "feedforward.hidden=8"], "Qwen3NextForCausalLM"),
+        (["attention.scale=0.5", "embedding.scale=true", "head.scale=true"], "GraniteForCausalLM"),
+        (["model=mamba2", "attention.head_dim=6", "head.tied=false"], "NemotronHForCausalLM"),
         (["model=lfm2"], "Lfm2ForCausalLM"),  # at this depth it has no attention layer
         (["model=mamba2", "attention.kernel=recurrent"], "Mamba2ForCausalLM"),
         (["model=modernbert", "pattern.window=3"], "ModernBertForMaskedLM"),
@@ -75,13 +77,13 @@ def test_an_image_model_takes_its_preprocessing_along(tmp_path):
         ("pattern=dilated", "pattern=dilated"),
         ("layers.1.norm.eps=0.1", "eps=0.1"),
         ("layers.1.activation=geglu", "activation=geglu"),
-        ("attention.scale=0.5", "scale=0.5"),
+        ("layers.1.attention.scale=0.5", "scale=0.5"),
         ("attention=mla", "latent_norm"),
         ("attention=differential", "attention=differential"),
         ("modifiers.sinks=true", "modifiers"),
         ("head.cap=5", "cap=5"),
         ("block=post_norm", "block=post_norm"),
-        ("embedding.scale=true", "embedding=token"),
+        ("embedding.segments=2", "embedding"),
         ("head.bias=true", "bias"),
         ("head=tagger", "head=tagger"),
     ],
@@ -97,7 +99,7 @@ def test_the_part_that_does_not_fit_is_named_and_nothing_is_written(override, na
     [
         ("model=gpt_neox positional=none layers.1.positional=rope", r"layers\.0 has positional=none"),
         ("model=gemma3 depth=7 layers.2.positional.base=1e6", r"layers\.2 has positional"),  # the global layers' base
-        ("model=mamba2 attention.head_dim=6", r"(?s)Mamba2ForCausalLM.*value_width=6"),
+        ("model=mamba2 attention.head_dim=6", r"(?s)NemotronHForCausalLM.*head has tied=True"),
         ("model=gpt_oss modifiers.sinks=false", "where the family has sinks"),
         ("feedforward=moe feedforward.bias_rate=0.1", "choice_bias"),
         ("feedforward=moe feedforward.routing=sigmoid", "sigmoid"),

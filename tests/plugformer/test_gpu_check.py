@@ -35,7 +35,7 @@ def test_what_no_simulation_shows_comes_first_and_any_step_runs_alone(runner, mo
     monkeypatch.setattr(runner, "check", lambda chosen, *rest: [step.name for step in chosen])
     first = ["paths", "graphs", "mfu", "kernels", "fla"]
     assert runner.main(["first"]) == first
-    assert runner.main([])[:12] == [*first, "check", "tests", "contract", "ranks", "sweep", "grid", "decoding"]
+    assert runner.main([])[:12] == [*first, "scans", "check", "tests", "contract", "ranks", "sweep", "grid"]
     assert runner.main(["ideas", "check", "ideas"]) == ["ideas", "check"]
     with pytest.raises(SystemExit):
         runner.main(["cheque"])
@@ -58,6 +58,7 @@ def test_the_first_steps_choose_every_fast_path_and_the_graphs(runner):
     for path in (*named, "variable-length FlashAttention", "the bias by distance"):
         assert f"fast path {path}:" in names
     assert "scan fla with beta" in names and "scan fla without beta" in names and "generate " in names
+    assert "wider scan by fla: channel_decay, low_rank, without beta" in names
 
 
 def test_the_steps_find_the_bundled_plugins_where_nothing_is_installed(runner):

@@ -273,7 +273,12 @@ def test_eval_refuses_a_leak_as_train_does(cli, registry, depth):
 
 @pytest.mark.parametrize(
     ("kind", "cls"),
-    [("activation", RReLU), ("feedforward", DropsRows), ("feedforward", DropsTheLayer), ("feedforward", Spectral)],
+    [
+        ("activation", RReLU),
+        pytest.param("feedforward", DropsRows, marks=pytest.mark.thorough),
+        ("feedforward", DropsTheLayer),
+        ("feedforward", Spectral),
+    ],
 )
 def test_noise_and_moving_buffers_break_no_law(cli, registry, kind, cls):
     plugformer.register(kind, "part", cls)
@@ -282,7 +287,7 @@ def test_noise_and_moving_buffers_break_no_law(cli, registry, kind, cls):
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand(())])
-def test_noise_from_any_global_generator_is_not_taken_for_a_leak(cli, registry, draw):
+def test_noise_from_any_global_generator_is_not_taken_for_a_leak(cli, registry, draw, thorough):
     """Sixteen layers, each dropped now and then. Were the draws left free, the probe's passes would differ."""
 
     class Drops(plugformer.FeedForward):
@@ -291,7 +296,7 @@ def test_noise_from_any_global_generator_is_not_taken_for_a_leak(cli, registry, 
 
     plugformer.register("feedforward", "part", Drops)
     job = Job.prepare(configure([*TINY, "depth=16", "feedforward=part"]))
-    for seed in range(8):
+    for seed in range(8 if thorough else 3):
         random.seed(seed), np.random.seed(seed)
         before = generator_states()
         probe(job)

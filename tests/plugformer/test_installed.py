@@ -42,6 +42,9 @@ class Environment:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    def install(self, wheel):
+        self.run('pip install -q -I --no-deps "$1"', wheel)
+
     def commands(self, *lines):
         """Several command lines in one process, to import PyTorch once."""
         script = "import shlex, sys\nfrom plugformer.cli.main import main\n"
@@ -49,33 +52,41 @@ class Environment:
         return self.run('python -c "$@"', script, *lines)
 
 
-@pytest.fixture
-def environment(tmp_path):
-    environment = Environment(tmp_path)
-    (source := tmp_path / "source").mkdir()
+def copy_sources(source):
+    source.mkdir()
     for name in SOURCES:
         if (ROOT / name).is_dir():
             shutil.copytree(ROOT / name, source / name, ignore=LEFTOVERS)
         else:
             shutil.copy(ROOT / name, source)
-    return environment
 
 
-def install_wheel(environment):
-    environment.run("pip wheel -q --no-deps -w ../wheels ../source; pip install -q -I --no-deps ../wheels/*.whl")
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    copy_sources(folder / "source")
+    Environment(folder).run("pip wheel -q --no-deps -w ../wheels ../source; rm -r ../source")
+    (built,) = (folder / "wheels").iterdir()
+    return built
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_ablate_runs_from_a_folder_with_its_own_conf_and_plugins(environment, tmp_path, origin):
+def test_ablate_runs_from_a_folder_with_its_own_conf_and_plugins(environment, wheel, tmp_path, origin):
     if origin == "wheel":
-        install_wheel(environment)
-        names = zipfile.ZipFile(*(tmp_path / "wheels").iterdir()).namelist()
+        environment.install(wheel)
+        names = zipfile.ZipFile(wheel).namelist()
         assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"plugformer"}
         assert {"plugformer/py.typed", "plugformer/conf/model/t5.yaml"} <= set(names)
     else:
+        copy_sources(tmp_path / "source")
         commit = "git init -q; git add .; git -c user.name=test -c user.email=test@example.com commit -qm source"
         environment.run(f'cd ../source; {commit}; pip install -q -I --no-deps "git+file://$PWD"')
-    shutil.rmtree(tmp_path / "source")
+        shutil.rmtree(tmp_path / "source")
     for name in ("conf", "plugins", "registry", "components"):
         (environment.work / name).mkdir()
         (environment.work / name / "__init__.py").write_text("raise SystemExit('the user has a package of this name')")
@@ -87,19 +98,20 @@ def test_ablate_runs_from_a_folder_with_its_own_conf_and_plugins(environment, tm
     assert [(arm["overrides"], arm["n"]) for arm in arms] == [(["norm=layer"], 2), (["norm=rms"], 2)]
 
 
-def test_the_tutorial_runs_as_typed(environment):
-    install_wheel(environment)
+def test_the_tutorial_runs_as_typed(environment, wheel):
+    environment.install(wheel)
     printed = environment.run("\n".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.S)))
     assert re.search(r"norm=dyt: \d+ checks passed", printed)
     arms = json.loads((environment.work / "runs/dyt/report.json").read_text())["arms"]
     assert [(arm["overrides"], arm["n"]) for arm in arms] == [(["norm=rms"], 3), (["norm=dyt"], 3)]
 
 
-def test_the_example_and_a_generated_package_work_through_the_command_line(environment, thorough):
-    install_wheel(environment)
+def test_the_example_and_a_generated_package_work_through_the_command_line(environment, wheel, thorough):
+    environment.install(wheel)
     shutil.copytree(EXAMPLE, environment.work / "extras", ignore=LEFTOVERS)
     environment.run("plugformer new-plugin quick --kind activation; pip install -q --no-deps ./extras ./quick")
-    assert " passed" in environment.run("python -m pytest -q -p no:cacheprovider quick/tests -k decoder_only")
+    chosen = "decoder_only" if thorough else "decoder_only and determinism"  # test_scaffold.py tries the other laws
+    assert " passed" in environment.run('python -m pytest -q -p no:cacheprovider quick/tests -k "$1"', chosen)
 
     parts = "model=extras_moe dim=16 depth=2 norm=dyt activation=quick positional=log_distance pattern=block_local"
     parts += " pattern.size=4 layers.1.attention=linear train.steps=3"
@@ -109,7 +121,7 @@ def test_the_example_and_a_generated_package_work_through_the_command_line(envir
         "encoder_decoder": "task=reverse task.examples=16",
     }
     trained = [f"train {parts} architecture={name} {task} out={name}" for name, task in tasks.items()]
-    check = "check plugformer-extras" + ("" if thorough else " architecture=decoder_only")
+    check = "check plugformer-extras" + ("" if thorough else " architecture=decoder_only backend=flash")
     listing = environment.commands(check, "train --help", "train experiment=extras_dyt --cfg job", *trained)
     assert listing.count("checks passed") == 6
     assert "extras_moe" in listing
@@ -130,12 +142,12 @@ def test_the_example_and_a_generated_package_work_through_the_command_line(envir
         assert results[first]["tokens"] == results[first + 1]["tokens"] == results[first + 2]["tokens"] != []
 
 
-def test_the_ideas_package_passes_the_kit_and_runs_its_experiment(environment):
-    install_wheel(environment)
+def test_the_ideas_package_passes_the_kit_and_runs_its_experiment(environment, wheel):
+    environment.install(wheel)
     shutil.copytree(ROOT / "examples/plugformer-ideas", environment.work / "ideas", ignore=LEFTOVERS)
     environment.run("pip install -q --no-deps ./ideas")
     short = "train.steps=2 seeds=1 data.validation=0.01 out=out"
-    check = "check block=canon architecture=decoder_only"  # test_ideas.py checks them all
+    check = "check block=canon architecture=decoder_only backend=flash"  # test_ideas.py checks them all
     assert environment.commands(check, f"ablate experiment=ideas {short}").count("checks passed") == 1
     arms = json.loads((environment.work / "out/sweep.json").read_text())["arms"]
     assert [arm["name"] for arm in arms] == ["baseline", "value_residual", "canon", "forgetting"]

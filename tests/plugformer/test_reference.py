@@ -80,6 +80,7 @@ def test_a_new_kind_appears(monkeypatch):
 EXAMPLES = {
     "MaxNorm": "norm",
     "ClipValues": "modifier",
+    "HalfSteps": "connection",
     "Neighbours": "pattern",
     "LogDistance": "positional",
     "GoodEnough": "callback",

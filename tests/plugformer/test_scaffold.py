@@ -3,13 +3,13 @@ import pytest
 from plugformer.conformance import checks
 from plugformer.registry.discovery import load_file
 from plugformer.scaffold import kinds
-from support.kit import assert_laws_hold, first_of_each_architecture, quickly
+from support.kit import assert_laws_hold, briefly
 
 MODEL_KINDS = "architecture attention pattern backend positional norm activation feedforward block embedding head init"
 
 
 def test_there_is_a_template_for_every_model_kind_and_for_decoding():
-    assert set(kinds()) == {*MODEL_KINDS.split(), "modifier", "parametrization", "decoding", "processor"}
+    assert set(kinds()) == {*MODEL_KINDS.split(), "modifier", "connection", "parametrization", "decoding", "processor"}
 
 
 @pytest.mark.parametrize("kind", kinds())
@@ -17,7 +17,7 @@ def test_a_new_plugin_passes_the_kit(cli, registry, tmp_path, kind, thorough):
     assert f"plugformer check {kind}=my_part" in cli("new-plugin", "my-part", "--kind", kind).out
     load_file(tmp_path / "my-part/src/my_part/__init__.py")
     found = checks(f"{kind}=my_part")
-    assert_laws_hold(found if thorough else quickly(first_of_each_architecture(found)))
+    assert_laws_hold(found if thorough else briefly(found))
 
 
 @pytest.mark.parametrize(

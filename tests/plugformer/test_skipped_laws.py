@@ -91,7 +91,7 @@ def test_the_command_fails_a_part_whose_checks_were_all_skipped(cli, never):
 def test_a_part_that_could_not_be_checked_fails_its_package(cli, tmp_path):
     (tmp_path / "mine.py").write_text(PACKAGE.format('"pattern", "blocks", NeedsAnOption'))
     printed = cli("check", "--plugin", "mine.py", status=1).out
-    assert "scan=sound: 1 checks passed" in printed and "FAILED pattern=blocks: no check ran" in printed
+    assert "scan=sound: 2 checks passed" in printed and "FAILED pattern=blocks: no check ran" in printed
 
 
 def test_a_part_to_which_no_law_applies_is_refused():
@@ -115,7 +115,8 @@ def test_a_kind_of_the_model_without_laws_of_its_own_gets_the_general_ones(monke
     monkeypatch.delitem(OWN_LAWS, "pattern")
     found = checks("pattern=local", *BRIEF)
     assert {check.law.number for check in found} == {None, *range(1, 8)}
-    assert {check.law.name for check in found if check.law.number is None} <= {"precision", "training", "replay"}
+    unnumbered = {check.law.name for check in found if check.law.number is None}
+    assert unnumbered <= {"bidirectional", "precision", "training", "replay"}
 
 
 def test_a_law_with_nothing_to_compare_is_skipped_or_not_made(monkeypatch):

@@ -42,6 +42,19 @@ def layers(run, names):
     assert {check() for check in composition_checks("attention=retention", thorough=False)} == {None}
 
 
+def residual_stream(run, names):
+    run()
+    assert list(names["model"].decoder.layers[0].connections) == ["canon", "layer_scale"]
+    assert {check() for check in composition_checks("connections.layer_scale=true", thorough=False)} == {None}
+
+
+def depth(run, names):
+    run()
+    x = torch.arange(9)[None]
+    captured = names["model"](x, capture=["decoder.layers.0", "decoder.layers.1"]).captured
+    assert torch.equal((captured["decoder.layers.0"] != captured["decoder.layers.1"]).any(-1), x % 4 == 0)
+
+
 def plugins(run, names):
     exec(SNIPPETS["README.md"][0], names)
     run()
@@ -134,7 +147,20 @@ def training(run, names):
 
 USES = {"README.md": readme} | {
     f"docs/{use.__name__.replace('_', '-')}.md": use
-    for use in (model_api, layers, plugins, pretrained, importers, python, fine_tuning, scaling, tutorial, training)
+    for use in (
+        model_api,
+        layers,
+        residual_stream,
+        depth,
+        plugins,
+        pretrained,
+        importers,
+        python,
+        fine_tuning,
+        scaling,
+        tutorial,
+        training,
+    )
 }
 
 

@@ -270,7 +270,7 @@ def test_what_an_option_names_counts_by_its_content(option):
         resume(f"norm.{option}")
 
 
-@pytest.mark.parametrize("loads", ["path", "'teacher'"])
+@pytest.mark.parametrize("loads", ["path", pytest.param("'teacher'", marks=pytest.mark.thorough)])
 def test_a_sweep_repeats_its_runs_only_when_their_teacher_is_another_model(loads):
     plugin(init=f"with torch.device('cpu'): plugformer.load({loads})")
     for seed, count in ((0, 1), (0, 1), (1, 2)):

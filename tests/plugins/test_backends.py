@@ -91,6 +91,7 @@ def test_every_pattern_positional_and_attention_equals_reference(parts, device, 
                 assert_close(actual, expected)
 
 
+@pytest.mark.covering(2)
 @pytest.mark.gpu_sample(4)
 @pytest.mark.parametrize("pattern", PATTERNS)
 @pytest.mark.parametrize("bias", [None, "alibi", "t5", "plugin"])

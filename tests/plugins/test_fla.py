@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 
 import plugformer
-from plugformer.components.scans import Recurrent, prepared
-from plugformer.conformance import checks
+from plugformer.components.scans import Chunked, Recurrent, choose_scan, prepared
+from plugformer.conformance import checks, kernel_laws
 from plugformer.plugins.fla import kernels
 from plugformer.plugins.fla.scan import FlashLinearAttention, triton_fault
 from plugformer.verify.backends import compare_scan
+from simulated_card import KERNELS
 from support import assert_close, gradients_of, small, tokens
+from support.recurrences import wide_recurrence
 from support.waits import step_without_waits
 
 MIXERS = ["gated_delta", "mamba2"]
@@ -76,10 +78,85 @@ def test_outputs_and_gradients_are_the_recurrences(case, delta, library):
     assert_gives_the_recurrence(FLA, given)
 
 
+WIDER = {
+    "GLA": {"channels": True},
+    "KDA": {"channels": True, "delta": True},
+    "RWKV-7": {"channels": True, "low_rank": True},
+    "DeltaProduct": {"writes": 2, "delta": True},
+    "the rest": {"writes": 3, "delta": True, "low_rank": True},
+}
+
+
+def wider(case, length=70, **sizes):
+    given = wide_recurrence(length, rows=1, heads=2, key_heads=1, **WIDER[case], **sizes)
+    return given.map(lambda name, tensor: tensor.to("cuda", torch.bfloat16 if name == "value" else torch.float32))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", WIDER)
+def test_it_gives_the_wider_recurrences_under_strong_decay_with_padding_and_documents(case, library):
+    given, columns = wider(case), torch.arange(70, device="cuda")[None]
+    if given.log_decay.ndim == 4:
+        given.log_decay[..., :4] = torch.tensor([0, -20, -1000, -torch.inf])
+    given = prepared(given, columns % 11 != 2, columns % 29 == 20, "the test")
+    assert FLA.declines(given) is None
+    assert_gives_the_recurrence(FLA, given)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.ci] if c == "DeltaProduct" else []) for c in WIDER]
+)
+def test_auto_gives_the_gradient_of_a_decay_that_is_strong_everywhere(case, library):
+    """With weak decays among them, their larger gradients would hide an error in the others."""
+    scans, given = {"recurrent": Recurrent(), "chunked": Chunked(), "fla": FLA}, wider(case, 20)
+    given = replace(given, log_decay=given.log_decay - 4.5)
+    assert choose_scan(scans, "auto", given, "the test") == "fla"
+    learnt = replace(given, log_decay=given.log_decay.clone().requires_grad_())
+    chosen = choose_scan(scans, "auto", learnt, "the test")
+    assert_gives_the_recurrence(scans[chosen], given)
+    assert (chosen == "fla") == (case in ("GLA", "KDA"))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("case", ["RWKV-7", "DeltaProduct"])
+def test_rounding_is_not_given_as_the_gradient_of_a_strong_decay(case, library):
+    given = wider(case, 20)
+    assert_gives_the_recurrence(FLA, replace(given, log_decay=given.log_decay - 20))
+
+
+@pytest.mark.cuda
+@pytest.mark.builds_kernels
+@pytest.mark.parametrize("case", ["GLA", "KDA", "RWKV-7"])
+@pytest.mark.parametrize("width", [64, 256])
+def test_the_wider_kernels_build_for_the_card(width, case, library):
+    given = wider(case, keys=width, values=width)
+    inputs = [tensor.requires_grad_() for tensor in given.tensors().values()]
+    out, state = FLA(given)
+    gradients = torch.autograd.grad(out.sum() + state.sum(), inputs)
+    assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
+
+
+@pytest.mark.cuda
+def test_its_operators_take_a_low_rank_term_in_one_graph(library):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda given: FLA(given), fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_gives_the_recurrence(compiled, wider("the rest", 9))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mixer", ["gla", "kimi_delta"])
+def test_a_step_with_a_decay_for_each_channel_takes_it_and_never_waits(mixer, library, tmp_path):
+    trainer, loss = step_without_waits(tmp_path, "packed", f"attention={mixer}")
+    assert trainer.kernels == ["scan: fla"] and loss.isfinite()
+
+
 @pytest.mark.cuda
 @pytest.mark.slow
-def test_it_passes_the_law_of_scans(library):
-    assert [check() for check in checks("scan=fla", device="cuda", dtype=torch.bfloat16)] == [None]
+def test_it_passes_the_laws_of_scans(library, monkeypatch):
+    if KERNELS:  # the interpreter takes minutes for each of the long ones
+        monkeypatch.setattr(kernel_laws, "WIDER_SCANS", kernel_laws.WIDER_SCANS[:1])
+    assert [check() for check in checks("scan=fla", device="cuda", dtype=torch.bfloat16)] == [None, None]
 
 
 @pytest.mark.cuda
@@ -104,7 +181,7 @@ def test_the_library_never_gets_widths_on_which_its_backward_pass_crashes(given,
 def test_both_passes_build_for_the_card(keys, values, delta, library):
     """A kernel that ptxas rejects raises, and so does one that needs more shared memory than the card has."""
     given = recurrence(delta, keys=keys, values=values)
-    inputs = [tensor.requires_grad_() for tensor in vars(given).values() if tensor is not None]
+    inputs = [tensor.requires_grad_() for tensor in given.tensors().values()]
     out, state = FLA(given)
     gradients = torch.autograd.grad(out.sum() + state.sum(), inputs)
     assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
@@ -161,6 +238,7 @@ def test_a_second_derivative_is_refused_since_it_would_be_wrong(delta, library):
 def test_it_declines_what_its_kernels_cannot_do(library):
     assert "up to 256 wide" in FLA.declines(recurrence(True, 2, keys=257))
     assert FLA.declines(recurrence(False, 2, keys=257)) is None
+    assert "up to 256 wide" in FLA.declines(wider("RWKV-7", 2, keys=257))
     assert "65,535 heads" in FLA.declines(recurrence(False, 2, keys=1, values=1, rows=32_768))
     given, reasons = recurrence(True, 2), []
 

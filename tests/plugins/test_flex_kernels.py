@@ -8,7 +8,7 @@ import torch
 
 from plugformer import PluginWarning, ScoreMod, component
 from plugformer.plugins.sparse import flex_support
-from plugformer.verify.backends import AttentionCall, compare_attention
+from plugformer.verify.backends import AttentionCall, compare_attention, random_choice
 from simulated_card import counting
 from support import assert_close, small, tokens
 from support.attention import backend, request
@@ -52,7 +52,14 @@ def with_extras(call):
     return replace(call, request=replace(call.request, score_mod=rule, return_lse=True), others={"the gate": gate})
 
 
+def with_choice(call):
+    return replace(call, request=replace(call.request, chosen=random_choice(call.request.sight, call.query, call.key)))
+
+
 CASES = {
+    "chosen keys, with all that changes scores": lambda: with_choice(
+        with_extras(call_of(torch.float32, key_heads=1, positional=t5(True), **untidy()))
+    ),
     "t5, documents and padding": lambda: call_of(half(), positional=t5(True), **untidy()),
     "t5 both ways, in a dilated window": lambda: call_of(
         half(), rows=1, positional=t5(False), causal=False, pattern=component("pattern", "dilated", window=9)
@@ -124,6 +131,11 @@ def build(call):
 def test_t5_on_packed_documents_fits_every_card():
     call = call_of(half(), 256, widths=(64, 64), positional=t5(True), documents=torch.arange(256) // 60)
     assert build(call) == (FLEX, [])
+
+
+@pytest.mark.builds_kernels
+def test_chosen_keys_fit_every_card():
+    assert build(with_choice(call_of(half(), 256, widths=(64, 64), **untidy(256)))) == (FLEX, [])
 
 
 @pytest.mark.builds_kernels

@@ -42,6 +42,8 @@ def install(execute):
     GridExecutor.__call__ = _launch if execute else lambda executor, *args, **kwargs: library.cuLaunchKernel()
     triton_compiler.install()  # for its choice among configurations
     _add_bfloat16()
+    # flash-linear-attention keeps this function under a name of its own, where the interpreter would not replace it.
+    tl.gather = partial(tl.gather, _semantic=interpreter.interpreter_semantic)
     for name, function in LIBDEVICE.items():
         setattr(libdevice, name, partial(_elementwise, function))
     for name in dir(libdevice):  # the others would return None, and fail somewhere else

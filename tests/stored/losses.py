@@ -51,10 +51,18 @@ COMMANDS = [
     f"{COPY} attention=mla activation=geglu block=sandwich init=normal",
     f"{COPY} attention=differential positional=sinusoidal activation=silu block=output_norm",
     f"{COPY} attention=mamba2 activation=relu block=skip_first_norm",
+    f"{COPY} attention=gla layers.1.attention=kimi_delta",
     f"{COPY} attention=short_conv activation=gelu_tanh block=conv_pre_norm",
+    f"{COPY} attention=moba attention.block_size=2 attention.blocks=2 layers.1.attention=dsa "
+    "layers.1.attention.tokens=3",
+    f"{COPY} attention=nsa attention.block_size=2 attention.blocks=2 attention.window=3",
     f"{COPY} attention=rnn activation=clamped_swiglu",
     f"{COPY} pattern=local pattern.window=3 modifiers.output_gate=true modifiers.sinks=true attention.qk_norm=true",
     f"{COPY} pattern=dilated modifiers.soft_cap=true modifiers.qk_norm_across_heads=true backend=reference",
+    f"{COPY} layers.1.attention=none modifiers.clip_qkv=true modifiers.clip_qkv.limit=0.5 norm.weight=false",
+    f"{COPY} attention=shared_kv layers.0.attention=key_as_value positional=prope modifiers.value_norm=true",
+    f"{COPY} connections.canon=true connections.per_layer_embedding.width=4 connections.branch_scale.factor=0.5 "
+    "connections.stream_scale.factor=0.9",
     f"{COPY} feedforward=moe feedforward.experts=4 optimizer=muon dropout=0.1",
     f"{COPY} positional=longrope positional.short_factors=[1,1,2,2] positional.long_factors=[1,2,4,8] "
     "positional.original_length=4 positional.extended_length=64",

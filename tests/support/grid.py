@@ -2,10 +2,11 @@
 
 Adding a part adds rows for that part and leaves every other row as it is. For that, the `CORE` parts are covered
 together, and any other part gets rows of its own, which are filled up with core parts only.
+Without --thorough the tests take only the first few of those, so that a further part costs little.
 """
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from itertools import combinations, product
 
@@ -15,10 +16,12 @@ from plugformer.composition.config import configure
 from plugformer.composition.spec import kind_of
 from plugformer.conformance.selection import option_sets
 from plugformer.registry.discovery import installed
+from plugformer.registry.kinds import KINDS, LISTS
+from support.sampling import in_sample
 
 SLOTS = (
     *("attention", "activation", "positional", "pattern", "backend", "block", "norm", "feedforward", "init"),
-    "modifier",
+    *(kind.name for kind in KINDS.values() if kind.listed_as and kind.per_layer),
 )
 ARCHITECTURES = ("encoder_only", "decoder_only", "encoder_decoder")
 CORE = {
@@ -34,21 +37,25 @@ CORE = {
     "modifier": "output_gate sinks soft_cap qk_norm_across_heads",
 }
 """A new part need not be listed. Listing several makes the grid smaller again, but draws all of its rows afresh."""
+SAMPLES = {"decoder_only": (1, 2), "encoder_only": (4, 1), "encoder_decoder": (8, 1)}
+"""What is tried without --thorough: one core row in so many, and so many rows of each other part."""
+BUILT_TOGETHER = (("attention=", "modifiers."), ("block=", "connections."))
 
 
 def is_core(part):
     key, _, name = part[0].partition("=")
-    if key.startswith("modifiers."):
-        key, name = "modifier", key.removeprefix("modifiers.")
+    if key.partition(".")[0] in LISTS:
+        key, _, name = key.partition(".")
     return name in CORE.get(kind_of(key), "").split()
 
 
 def bundled(slot):
     """Each bundled component of a slot, as overrides with its first example options."""
     entries = {name: entry for name, entry in installed()[kind_of(slot)].items() if entry.origin.bundled}
-    if slot == "modifier":  # a layer may also have none
+    if slot in LISTS.values():
         turned_on = [(e.kind.choosing(name), *option_sets(e.kind.key_for(name), e)[0]) for name, e in entries.items()]
-        return [("modifiers.sinks=false",), *turned_on]
+        # Only core parts fill a row up, so no other list needs an entry for a layer that has none.
+        return [("modifiers.sinks=false",), *turned_on] if slot == "modifier" else turned_on
     return [(f"{slot}={name}", *option_sets(slot, entry)[0]) for name, entry in entries.items()]
 
 
@@ -58,10 +65,10 @@ def flat(parts):
 
 @cache
 def valid(architecture, *parts):
-    """Attentions and modifiers may also refuse when they are built, which is too slow to try for every pair."""
+    """Some kinds may also refuse each other when they are built, which is too slow to try for every pair."""
     try:
         blueprint = plan_model(configure([f"architecture={architecture}", "depth=1", *flat(parts)]), None)
-        if all(part[0].startswith(("attention=", "modifiers.")) for part in parts):
+        if any(all(part[0].startswith(keys) for part in parts) for keys in BUILT_TOGETHER):
             blueprint.outline()
     except ConfigError:
         return False
@@ -84,11 +91,47 @@ def pairwise(architecture):
     return covering_rows(choices(architecture), valid_pairs(architecture))
 
 
+@cache
+def introductions(architecture):
+    """The rows in which some part is seen for the first time."""
+    seen, rows = set(), []
+    for row in pairwise(architecture):
+        # Where two parts outside the core meet, each has rows of its own as well.
+        if len(_outside_core(row)) < 2 and not seen.issuperset(row):
+            seen.update(row)
+            rows.append(row)
+    return rows
+
+
+def sampled(architecture):
+    """The rows that are tried without --thorough. Every part is in one, and every pair of core parts in a decoder's."""
+    (one_in, most), taken, rows = SAMPLES[architecture], Counter(), []
+    for row in pairwise(architecture):
+        newcomers = _outside_core(row)
+        taken[newcomers] += 1
+        if len(newcomers) == 1:
+            chosen = taken[newcomers] <= most
+        else:
+            chosen = in_sample(row, 8 * one_in if newcomers else one_in, "architecture")
+        if chosen or row in introductions(architecture):
+            rows.append(row)
+    return rows
+
+
+def compositions(rows_of, architectures=ARCHITECTURES):
+    """The overrides of each row that `pairwise`, `sampled` or `introductions` gives."""
+    return [(f"architecture={name}", *flat(row)) for name in architectures for row in rows_of(name)]
+
+
+def _outside_core(parts):
+    return tuple(part for part in parts if not is_core(part))
+
+
 def covering_rows(slots, pairs):
     """Rows in which each of the `pairs` meets. `slots` lists the parts that each slot can take."""
     allowed, by_newcomers = set(map(frozenset, pairs)), defaultdict(list)
     for pair in sorted(pairs):
-        by_newcomers[tuple(part for part in pair if not is_core(part))].append(pair)
+        by_newcomers[_outside_core(pair)].append(pair)
     rows = []
     for newcomers, its_pairs in sorted(by_newcomers.items()):
         rows += _greedy_rows(its_pairs, slots, allowed, random.Random(str(newcomers) if newcomers else 0))

@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 
 from plugformer.conformance import Check
+from support.sampling import in_sample
 
 ALWAYS_LONG = ("precision", "training")
+OF_SINGLE_PARTS = ("saving", "derivatives", "moving")
+"""The slowest of the seven laws. They are broken by what a part does in itself, and seldom by its company."""
 
 
 def assert_laws_hold(*parts):
@@ -27,6 +30,22 @@ def quickly(found):
     """The laws on short inputs and in eval mode alone. Long inputs take most of the kit's time."""
     short = [check for check in found if check.law.name not in ALWAYS_LONG]
     return [Check(replace(check.law, thorough=False, always_long=False), check.subject) for check in short]
+
+
+def once_for_the_part(found):
+    """The laws of single parts in one composition only: the first decoder that has them, or else the first of all."""
+    having = [check.subject for check in found if check.law.name in OF_SINGLE_PARTS]
+    first = min(having, key=lambda subject: "architecture=decoder_only" not in subject.overrides, default=None)
+    return [check for check in found if check.law.name not in OF_SINGLE_PARTS or check.subject is first]
+
+
+def briefly(found):
+    """What the tests take of a part's checks without --thorough. One part in three gets the slowest architecture."""
+    found = first_of_each_architecture(found)
+    one_stack = [check for check in found if "architecture=encoder_decoder" not in check.subject.overrides]
+    if one_stack and not in_sample(found[0].subject.overrides, 3, "two stacks"):
+        found = one_stack
+    return quickly(once_for_the_part(found))
 
 
 def first_of_each_architecture(found):

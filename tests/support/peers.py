@@ -19,6 +19,10 @@ TWO_ROPES = {
 }
 GEMMA = {**GROUPED, **ALTERNATING, "head_dim": 12, "query_pre_attn_scalar": 5, "final_logit_softcapping": 3.0}
 EXPERTS = {**GROUPED, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+SIGMOID_ROUTING = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+SIGMOID_ROUTING |= {"moe_intermediate_size": 12, "routed_scaling_factor": 1.5}
+DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 3, "linear_num_value_heads": 6}
+DELTA |= {"linear_key_head_dim": 5, "linear_value_head_dim": 7}
 CONFIGS = {
     "arcee": GROUPED,
     "qwen2": GROUPED,
@@ -27,6 +31,17 @@ CONFIGS = {
     "phi3": {**GROUPED, "sliding_window": 4},
     "gemma2": {**GEMMA, "attn_logit_softcapping": 1.5},
     "gemma3_text": {**GEMMA, "rope_parameters": TWO_ROPES},
+    "gemma4_text": {
+        **GROUPED,
+        "num_hidden_layers": 4,
+        "layer_types": ALTERNATING["layer_types"] * 2,
+        "sliding_window": 3,
+        "head_dim": 12,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 50,
+        "hidden_size_per_layer_input": 6,
+        "final_logit_softcapping": 3.0,
+    },
     "olmo2": GROUPED,
     "olmo3": {**GROUPED, **ALTERNATING, "rope_parameters": TWO_ROPES},
     "mixtral": {**GROUPED, "num_local_experts": 4, "sliding_window": 5},
@@ -56,15 +71,48 @@ CONFIGS = {
         "num_experts_per_tok": 2,
         "swiglu_limit": 1.5,
     },
-    "qwen3_next": {
-        **EXPERTS,
+    "qwen3_next": {**EXPERTS, **DELTA, "head_dim": 16, "shared_expert_intermediate_size": 20},
+    "qwen3_5_text": {**GROUPED, **DELTA, "head_dim": 16},
+    "qwen3_5_moe_text": {**EXPERTS, **DELTA, "head_dim": 16, "shared_expert_intermediate_size": 20},
+    "olmo_hybrid": {**GROUPED, **DELTA},
+    "olmoe": {**GROUPED, "num_experts": 6, "num_experts_per_tok": 2},
+    "glm4_moe": {**GROUPED, **SIGMOID_ROUTING, "head_dim": 12, "n_shared_experts": 2, "first_k_dense_replace": 1},
+    "minimax_m2": {**GROUPED, "head_dim": 12, "rotary_dim": 4, "num_local_experts": 6, "num_experts_per_tok": 2},
+    "granite": {
+        **GROUPED,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.5,
+    },
+    "nanochat": {**GROUPED, "final_logit_softcapping": 3.0},
+    "nemotron_h": {
+        **{key: value for key, value in TEXT.items() if key != "num_hidden_layers"},
+        **SIGMOID_ROUTING,
+        "hybrid_override_pattern": "ME*-",
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "layer_norm_epsilon": 0.1,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 7,
+        "ssm_state_size": 5,
+        "n_groups": 2,
+        "chunk_size": 8,
+        "moe_shared_expert_intermediate_size": 20,
+    },
+    "kimi_linear": {
+        **GROUPED,
+        "num_key_value_heads": 4,
         "layer_types": ["linear_attention", "full_attention"],
-        "head_dim": 16,
-        "shared_expert_intermediate_size": 20,
-        "linear_num_key_heads": 3,
-        "linear_num_value_heads": 6,
-        "linear_key_head_dim": 5,
-        "linear_value_head_dim": 7,
+        "linear_num_heads": 3,
+        "linear_head_dim": 6,
+        "kv_lora_rank": 10,
+        "qk_nope_head_dim": 6,
+        "qk_rope_head_dim": 3,
+        "v_head_dim": 5,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 12,
     },
     "mamba2": {
         **IDS,
@@ -114,6 +162,8 @@ CONFIGS = {
     },
     "vit": {**SIZES, "image_size": 8, "patch_size": 2},
 }
+# With fewer heads, ReLU gives many tokens an index of exactly 0, and transformers breaks such ties in no fixed way.
+CONFIGS["deepseek_v32"] = {**CONFIGS["deepseek_v3"], "index_topk": 5, "index_n_heads": 24, "index_head_dim": 10}
 
 transformers.utils.logging.disable_progress_bar()
 

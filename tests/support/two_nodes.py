@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 import plugformer
 from plugformer.components.weights import tensors_of
@@ -73,11 +74,19 @@ def trainer_of(*keys, has_room=True):
         return Trainer(job(*RUN, *keys, "out=unused"))
 
 
+def round_gradients(module, inputs):
+    """Multiples of 2^-20 add up exactly in float32, so the order in which the ranks reduce them changes no bit."""
+    for parameter in module.parameters():
+        if not isinstance(parameter, DTensor):  # the others are still shards, and their own layer gathers them
+            parameter.register_hook(lambda gradient: (gradient * 2**20).round() / 2**20)
+
+
 def one_step(trainer):
     """The gradient norm, how often each module's gradients were reduced, and the rows that this rank has of one."""
     reductions = []
     for module in (trainer.model, *trainer.model.decoder.layers):
         module.set_all_reduce_hook(reductions.append)  # it is called once a reduction is complete, across nodes too
+        module.register_forward_pre_hook(round_gradients)
     with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as across:
         trainer.step(0)
     between_nodes = [call for call in across.call_args_list if call.kwargs.get("group") is not None]

@@ -10,6 +10,7 @@ from plugformer.components.packing import find_sequences
 from plugformer.components.patterns import Dilated, Local, Longformer
 from plugformer.components.positional.alibi import ALiBi
 from plugformer.components.positional.t5 import T5Bias
+from plugformer.components.runs import run_ends, run_stops
 from plugformer.components.seeds import stream
 from plugformer.conformance.comparison import Violation
 from plugformer.conformance.device.case import Mode, Outcome
@@ -19,8 +20,9 @@ from plugformer.registry.contracts.positional import Positional
 from plugformer.registry.contracts.score_mod import ScoreMod
 from plugformer.registry.contracts.sight import Sight, Span
 from plugformer.verify import tolerances
-from plugformer.verify.backends import LOG_SUM_EXP, AttentionCall, Pair, SideBySide, compare_attention
+from plugformer.verify.backends import LOG_SUM_EXP, AttentionCall, Pair, SideBySide, compare_attention, random_choice
 from plugformer.verify.differences import typical_norm, vector_errors
+from plugformer.verify.runs import sample_runs
 
 ROWS, HEADS, CACHED, DROPOUT = 2, 4, 37, 0.25
 PATTERNS = {
@@ -38,8 +40,8 @@ class Call:
 
     features: str
     """Joined by +, from: causal, padding, documents, the `PATTERNS`, alibi, t5, score_mod, lse, dropout, `cached`
-    for keys before the queries, `step` for the last query alone, `cross` for keys of another sequence, and `packed`
-    for documents whose edges the host knows."""
+    for keys before the queries, `step` for the last query alone, `cross` for keys of another sequence, `packed`
+    for documents whose edges the host knows, `runs` for bidirectional ones, and `chosen` for blocks of keys."""
     length: int
     width: int = 64
     key_heads: int = HEADS
@@ -122,6 +124,8 @@ def _request(call: Call, tensors: dict[str, Tensor]) -> Request:
     else:
         pattern = next((pattern for name, pattern in PATTERNS.items() if name in call), None)
         queries = keys.map(lambda t: t[:, offset:])
+        if "runs" in call:
+            queries = _with_runs(queries)
         sight = Sight(queries, keys, "causal" in call, pattern, _bias(call, query), offset, True)
     heads = Heads(HEADS, call.key_heads, call.width, value.shape[3], 0)
     request = Request(
@@ -135,7 +139,8 @@ def _request(call: Call, tensors: dict[str, Tensor]) -> Request:
     )
     rule = ScoreMod(_capped, {"gain": tensors["gain"]}, {"shift": tensors["shift"]}) if "score_mod" in call else None
     dropout = DROPOUT if "dropout" in call else 0.0
-    return replace(request, dropout=dropout, score_mod=rule, return_lse="lse" in call)
+    chosen = random_choice(sight, query, tensors["key"]) if "chosen" in call else None
+    return replace(request, dropout=dropout, score_mod=rule, return_lse="lse" in call, chosen=chosen)
 
 
 def _capped(score: Tensor, query: Mapping[str, Tensor], key: Mapping[str, Tensor]) -> Tensor:
@@ -160,6 +165,13 @@ def _span(call: Call, device: torch.device) -> Span:
     host_mask, host_documents = (None if tensor is None else tensor.cpu() for tensor in (mask, documents))
     sequences = find_sequences(host_mask, host_documents, (ROWS, length), device)
     return Span(order, order, mask, documents, sequences=sequences)
+
+
+def _with_runs(span: Span) -> Span:
+    ids = sample_runs(ROWS, span.length, torch.device("cpu"))
+    order = span.order.expand(ROWS, -1)
+    stops = run_stops(ids, None if span.mask is None else span.mask.cpu(), ids)
+    return replace(span, order=order, run_ends=run_ends(ids.to(order.device), order, span.mask), run_stops=stops)
 
 
 def _bias(call: Call, query: Tensor) -> Positional | None:

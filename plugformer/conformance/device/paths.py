@@ -1,7 +1,6 @@
 """A few cases for each fast path that only a GPU takes. A case that does not reach its path is skipped, and says so."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from plugformer.conformance.device.case import Mode, Outcome
 from plugformer.conformance.kernel_laws import random_recurrence
 from plugformer.registry.contracts.backend import Backend
 from plugformer.registry.contracts.parts import IGNORED
-from plugformer.registry.contracts.scan import Scan
+from plugformer.registry.contracts.scan import Scan, scan_refusal
 from plugformer.verify import tolerances
 from plugformer.verify.backends import as_leaves, compare_scan
 from plugformer.verify.differences import whole_error
@@ -91,13 +90,13 @@ def _compare_function(call: Callable[[], object], mode: Mode, outcome: Outcome) 
         raise Violation(" ".join(failed.values()))
 
 
-def scan(name: str, kernel: Scan, delta: bool, mode: Mode, outcome: Outcome) -> None:
+def scan(name: str, kernel: Scan, delta: bool, extras: Sequence[str], mode: Mode, outcome: Outcome) -> None:
     """At one shape, since a Triton kernel may take a minute to tune for each."""
-    drawn = random_recurrence(mode.hardware.device, mode.hardware.dtype, SCANNED_TOKENS, 2, delta)
+    drawn = random_recurrence(mode.hardware.device, mode.hardware.dtype, SCANNED_TOKENS, 2, delta, extras)
     for gradients in (False, True):
-        given = replace(drawn, **as_leaves(drawn, gradients))
+        given = as_leaves(drawn, gradients)
         with torch.set_grad_enabled(gradients):
-            outcome.skipped = (reason := kernel.declines(given)) and f"kernel={name} declines: {reason}"
+            outcome.skipped = (reason := scan_refusal(kernel, given)) and f"kernel={name} declines: {reason}"
         if outcome.skipped:
             return
         outcome.kernels = {f"scan: {name}"}

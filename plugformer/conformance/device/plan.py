@@ -9,7 +9,7 @@ import torch
 
 from plugformer.components.kernels.cross_entropy import Settings
 from plugformer.components.seeds import derive
-from plugformer.composition.builder import plain_backends
+from plugformer.composition.part_factory import plain_backends
 from plugformer.conformance import model_laws, sequence_laws
 from plugformer.conformance.check import Check, Law
 from plugformer.conformance.comparison import Violation
@@ -27,7 +27,8 @@ FEATURES = (
     *("none", "padding", "cross+padding", "causal", "causal+padding", "causal+window", "longformer", "causal+dilated"),
     *("causal+alibi", "t5+padding", "causal+t5", "causal+documents", "causal+cached", "causal+step"),
     *("causal+step+padding+alibi", "causal+score_mod", "causal+padding+lse", "causal+dropout", "padding+dropout"),
-    *("causal+packed", "packed+padding+window"),
+    *("causal+packed", "packed+padding+window", "causal+runs+packed+padding"),
+    *("causal+chosen+padding+documents", "causal+chosen+step"),
 )
 LAST_BLOCKS = [
     Call(features, length, key_heads=key_heads)
@@ -47,12 +48,21 @@ ATTENTION_PATHS = [
     ("memory-efficient attention", "flash", Call("causal+padding", 129, key_heads=2, gradients=True)),
     (BY_DISTANCE, "flash", Call("causal+t5", 300, key_heads=2, gradients=True)),
     (BY_DISTANCE, "flash", Call("t5+padding", 300, gradients=True)),
+    (BY_DISTANCE, "flash", Call("causal+runs+t5", 300, gradients=True)),
     ("FlexAttention", "sparse", Call("causal+t5+documents", 300, key_heads=2, gradients=True)),
+    ("FlexAttention", "sparse", Call("causal+chosen+padding", 300, key_heads=2, gradients=True)),
 ]
 """A fast path, its backend, and a call that takes it."""
 EXPERTS = ((8, 64), (8, 172), (1100, 16))
 """How many, and their width: one that is aligned, one that must be padded, and more than one launch takes."""
 LOSSES = {"plain": Settings(), "cap+z+smoothing": Settings(smoothing=0.1, cap=2.0, z=True)}
+SCANS = (
+    *product((False, True), [(), ("channel_decay",)]),
+    (True, ("multiple_writes",)),
+    (False, ("channel_decay", "low_rank")),
+    (True, ("channel_decay", "multiple_writes", "low_rank")),
+)
+"""Whether there is a beta, and what else: the recurrences of the published mixers, and one with everything."""
 
 COMPILES_FROM = 128
 """From this many queries, `sparse` compiles a kernel for each kind of call on a GPU, which takes 5 to 20 s."""
@@ -62,6 +72,8 @@ COMPILED = [
     ("bfloat16", Call("t5+padding", 255, gradients=True)),
     ("bfloat16", Call("causal+padding+score_mod+lse", 193, key_heads=2, gradients=True)),
     ("bfloat16", Call("causal+documents", 256, width=256, gradients=True)),  # the most shared memory
+    ("bfloat16", Call("causal+runs", 257, key_heads=2, gradients=True)),
+    ("bfloat16", Call("causal+chosen+documents+alibi+score_mod+lse", 257, key_heads=1, gradients=True)),
     ("float16", Call("causal+cached+window", 128, width=20, key_heads=1)),
     ("float16", Call("causal+dilated", 257, width=8, gradients=True)),
     ("float32", Call("longformer+padding", 257, width=128, gradients=True)),
@@ -81,6 +93,8 @@ DECODES = (
     Decode("attention=gqa", (120, 33), beams=3),
     Decode(WINDOWED, (129, 5)),
     Decode("attention=mla backend=sparse", (120, 17)),
+    # It has room to choose every block, since rounding would change a narrower choice.
+    Decode("attention=moba attention.block_size=8 attention.blocks=12 backend=sparse", (65, 9)),
     Decode(RECURRENT, (65, 9)),
     Decode(TRANSLATOR, (65, 9), new=132),
     Decode(TRANSLATOR, (129, 33), beams=3),
@@ -176,10 +190,11 @@ def _paths(modes: list[Mode]) -> Iterator[Case]:
 
 
 def _scans(modes: list[Mode]) -> Iterator[Case]:
-    for mode, (name, entry), delta in product(modes, installed()["scan"].items(), (False, True)):
-        if name != "recurrent":
-            test = partial(paths.scan, name, entry.create_with_defaults(), delta)
-            yield Case("scans", f"scan {name} {'with' if delta else 'without'} beta", mode, test)
+    for mode, (name, entry), (delta, extras) in product(modes, installed()["scan"].items(), SCANS):
+        if name != "recurrent" and (scan := entry.create_with_defaults()).opts_in >= set(extras):
+            beta = "with beta" if delta else "without beta"
+            title = f"wider scan by {name}: {', '.join(extras)}, {beta}" if extras else f"scan {name} {beta}"
+            yield Case("scans", title, mode, partial(paths.scan, name, scan, delta, extras))
 
 
 def _grid() -> Iterator[Call]:

@@ -81,7 +81,7 @@ def _setting(arm: ArmSummary, key: str) -> object:
     """An arm's value for `key`. Its settings leave out a few keys while those have no effect."""
     if key == "train.lr":
         return arm.completed[0].result.get("lr") if arm.completed else arm.lr or arm.arm.settings.get(key)
-    if key.startswith("modifiers."):
+    if key.startswith(("modifiers.", "connections.")):
         return arm.arm.settings.get(key, False)
     return arm.arm.settings.get(key, {"parametrization": "standard", "loops": 1}.get(key))
 

@@ -1,7 +1,7 @@
 """Activation (gradient) checkpointing: keep only each layer's input, and run the layer again in the backward pass."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,7 +57,11 @@ def _checkpointed(layer: Layer, x: Tensor, context: SelfContext) -> Tensor:
             return layer(x, first.pop())
         # Only the first run reports, so that an auxiliary loss or a count is taken once.
         again = replace(shared, record=Record(), exchange=Exchange(dict(exchange.found)), plans={})
-        with nullcontext() if states is None else states.drawn_again():
+        with ExitStack() as stack:
+            if states is not None:
+                stack.enter_context(states.drawn_again())
+            for module in shared.record.captured:  # a fast path that stepped aside for their hooks must do so again
+                stack.enter_context(module.register_forward_hook(lambda *call: None))
             return layer(x, unused.afresh(again))
 
     out: Tensor = checkpoint(run, x, use_reentrant=False)

@@ -4,7 +4,7 @@ The lower one counts only what is sure to be held at one moment, so that no run 
 one adds up all that may be held. The tests compare both with the peak of PyTorch's CUDA allocator.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -141,7 +141,7 @@ class MemoryEstimate:
         Which side of an encoder-decoder a token is on is not known here, so it counts as on the cheaper one.
         """
         tokens, vector = self.passes.rows * self.passes.tokens, self.hardware.dtype.itemsize * self._dim
-        stacks = [[self._least_in_layer(*visit) for visit in _visits(stack)] for stack in self.model.stacks]
+        stacks = [[self._least_in_layer(*visit) for visit in stack.visited()] for stack in self.model.stacks]
         if not self.run.train.activation_checkpointing:
             return int(tokens * min(map(sum, stacks))), 0
         inputs = vector * min(sum(map(bool, layers)) for layers in stacks)
@@ -164,7 +164,7 @@ class MemoryEstimate:
     def _ample_activations(self) -> int:
         train, passes = self.run.train, self.passes
         stacks = [module for module in self.model.modules() if isinstance(module, Stack)]  # a head may have its own
-        visits = [visit for stack in stacks for visit in _visits(stack)]
+        visits = [visit for stack in stacks for visit in stack.visited() * stack.runs]
         around = 8 * FLOAT * self._dim * len(stacks)  # the embedding, the last norm and the head
 
         def in_pass(length: int, trains: bool) -> float:
@@ -223,10 +223,6 @@ class MemoryEstimate:
 
 def _fuses_loss(head: Head) -> bool:
     return isinstance(head, LanguageHead) and head.fuses_loss() and type(head).logit_loss is LanguageHead.logit_loss
-
-
-def _visits(stack: Stack) -> Iterator[tuple[nn.Module, Wiring]]:
-    return zip(list(stack.layers) * stack.loops, stack.visits, strict=True)
 
 
 def _width(module: nn.Module) -> float:

@@ -96,8 +96,7 @@ def _names_files(given: Tree, reader: Entry) -> bool:
 
 def _replaced(reader: Entry, given: Tree) -> list[str]:
     """The run's options that the given ones rule out. Another split replaces every option of the old one."""
-    if not given.keys() & set(alternatives := reader.declares.alternatives):
-        return []
+    alternatives = [key for each in reader.declares.alternative_sets() if given.keys() & set(each) for key in each]
     return [
         *alternatives,
         *(key for key in reader.options if "validation" in alternatives and key.startswith("validation_")),

@@ -115,6 +115,7 @@ def test_the_seed_decides_the_samples():
     assert first == again != other
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "settings",
     [

@@ -25,6 +25,7 @@ def full_pass(model, given, generated):
     return model(torch.tensor([given + generated], device=model.device)).logits[0, -1]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("cache", CACHES)
 def test_any_sequence_of_calls_equals_full_passes(cache, seed, device):

@@ -23,6 +23,7 @@ def near(overrides):
     return draft
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("drafted", [False, True], ids=["lookup", "model"])
 @pytest.mark.parametrize("overrides", MODELS)
 def test_it_gives_the_tokens_of_greedy_and_of_sample(overrides, drafted, device):

@@ -90,7 +90,7 @@ def shares(tmp_path, monkeypatch, request):
         pytest.param([[0]] * 2, (3, 5, 10, 20), {"diverging": 0.2}, id="a fifth of the runs diverge"),
         pytest.param([FLAT] * 2, [3], {}, id="flat grid"),
         pytest.param([BOWL] * 2, [8], {}, id="bowl"),
-        pytest.param([BOWL] * 2, (3, 5, 10, 20), {}, id="bowl, 3 to 20 seeds"),
+        pytest.param([BOWL] * 2, (3, 5, 10, 20), {}, id="bowl, 3 to 20 seeds", marks=pytest.mark.thorough),
         pytest.param([BOWL] * 2, [3], {"tuned_apart": False}, id="bowl without tuning seeds"),
     ],
 )
@@ -104,7 +104,9 @@ def test_an_arm_that_is_flat_over_the_rates_gains_nothing_from_its_tries(shares,
     assert shares([PEAK, FLAT], [3], tuned_apart=tuned_apart)["better"] <= 0.025
 
 
-@pytest.mark.parametrize(("losses", "schedule"), [([0], GROWING), (BOWL, (3, 5, 10, 20))])
+@pytest.mark.parametrize(
+    ("losses", "schedule"), [([0], GROWING), pytest.param(BOWL, (3, 5, 10, 20), marks=pytest.mark.thorough)]
+)
 def test_a_real_gain_is_still_found_as_seeds_are_added(shares, losses, schedule):
     gain = 1.5 * math.sqrt(2)  # 1.5 standard deviations of a paired difference
     found = shares([losses, [loss - gain for loss in losses]], schedule)

@@ -29,6 +29,7 @@ def plant(worth):
             Path("out", run["folder"], "result.json").write_text(json.dumps(result))
 
 
+@pytest.mark.writes_figures
 def test_a_ladder(command, monkeypatch):
     given = *LADDER, "activation=swiglu,relu", "match=parameters", "parametrization=mup"
     planned = float(re.search(r"takes (\S+) FLOPs in all", command("ablate", *given, "--dry-run").out)[1])

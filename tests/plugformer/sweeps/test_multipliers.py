@@ -32,7 +32,10 @@ def judged(ladder):
     return t_tests([found.overall, found.trend], look=Look(level=level_after([], seeds=3)))
 
 
-@pytest.mark.parametrize(("multiplier", "seeds", "noise"), [(1.5, 3, 0.005), (0.7, 5, 0.01), (2.0, 3, 0.001)])
+@pytest.mark.parametrize(
+    ("multiplier", "seeds", "noise"),
+    [(1.5, 3, 0.005), pytest.param(0.7, 5, 0.01, marks=pytest.mark.thorough), (2.0, 3, 0.001)],
+)
 def test_the_interval_covers_a_planted_multiplier_in_95_percent_of_ladders(multiplier, seeds, noise):
     random = np.random.default_rng(seeds)
     found = [judged(simulated(random, multiplier, seeds, noise))[0] for _ in range(LADDERS)]
@@ -40,7 +43,7 @@ def test_the_interval_covers_a_planted_multiplier_in_95_percent_of_ladders(multi
     assert covered == pytest.approx(0.95, abs=SAMPLING_ERROR)
 
 
-@pytest.mark.parametrize("seeds", [3, 5])
+@pytest.mark.parametrize("seeds", [3, pytest.param(5, marks=pytest.mark.thorough)])
 def test_identical_arms_show_a_trend_in_at_most_5_percent(seeds):
     random = np.random.default_rng(seeds)
     trends = [judged(simulated(random, 1, seeds))[1].verdict for _ in range(LADDERS)]

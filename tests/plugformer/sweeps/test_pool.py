@@ -19,7 +19,7 @@ from plugformer.registry.entries import Entry, Origin
 from plugformer.registry.kinds import KINDS
 from plugformer.sweeps.analysis.comparing import unequal_pace
 from plugformer.sweeps.outcomes import Outcome
-from plugformer.sweeps.running import executor
+from plugformer.sweeps.running import executor, resources
 from plugformer.sweeps.running.progress_files import ProgressFiles
 from plugformer.sweeps.running.resources import Resources
 from plugformer.sweeps.running.worker import Worker
@@ -40,7 +40,8 @@ def cores(command, monkeypatch):
     """Makes this process see so many cores."""
 
     def see(count):
-        monkeypatch.setattr(executor, "usable_cores", lambda: count)
+        for module in (executor, resources):
+            monkeypatch.setattr(module, "usable_cores", lambda: count)
         torch.set_num_threads(count)
 
     return see

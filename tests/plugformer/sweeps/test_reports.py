@@ -17,6 +17,8 @@ from plugformer.sweeps.reporting.formats.terminal import show
 from plugformer.sweeps.reporting.plots import comparison
 from support.sweeps import TEXT, TINY, made_up, report
 
+pytestmark = pytest.mark.writes_figures
+
 NAMES = ["<script>alert(1)</script>", "a|b", "_x_ my_arm", "=1+1", "[red]$\\x$ *&amp;* %#{~^}", "@`é`"]
 
 

@@ -92,6 +92,7 @@ def test_a_diverged_run_names_the_step_and_the_layer(monkeypatch, checked, fault
     assert run.result["divergence"] == {"step": step, "layer": "decoder.layers.1", "part": part, "quantity": quantity}
 
 
+@pytest.mark.writes_figures
 def test_the_terminal_and_the_report_name_it_and_draw_the_layers(cli):
     said = "at step 4 the output of decoder.layers.1 blew up first, in its feedforward"
     assert said in cli("train", *TINY, *UNSTABLE, "--plugin", unstable.__file__, status=1).out

@@ -54,6 +54,7 @@ def forget_sketches(run):
     path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "trained_on"}))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("has_sketches", [True, False])
 @pytest.mark.parametrize("form", DATA)
 def test_a_larger_validation_share_is_refused(form, has_sketches):

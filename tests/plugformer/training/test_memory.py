@@ -34,6 +34,7 @@ RUNS = {
     "feedforward=moe feedforward.experts=16 feedforward.active=4": (0.25, 3),
     "attention=gated_delta attention.kernel=chunked": (0.1, 4),
     "attention=mamba2 attention.kernel=chunked": (0.1, 4),
+    "attention=kimi_delta attention.kernel=chunked": (0.05, 4),
     "train.freeze=[embedding,decoder.layers.0,decoder.layers.1]": (0.3, 7),
     WIDE: (0.9, 2),
     f"{WIDE} optimizer=muon": (0.5, 2),

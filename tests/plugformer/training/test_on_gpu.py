@@ -99,7 +99,11 @@ def test_on_cuda_a_deterministic_run_repeats_bit_for_bit(overrides, tmp_path, cl
     assert_same_weights(tmp_path / "a", tmp_path / "b")
 
 
-@pytest.mark.parametrize("overrides", [("positional=t5",), ("modifiers.soft_cap=true",)], ids=" ".join)
+@pytest.mark.parametrize(
+    "overrides",
+    [("positional=t5",), pytest.param(("modifiers.soft_cap=true",), marks=pytest.mark.thorough)],
+    ids=" ".join,
+)
 @pytest.mark.slow
 def test_a_compiled_run_takes_thirty_lengths_in_a_few_graphs(overrides, ideas, device, monkeypatch, thorough):
     from torch._dynamo.testing import CompileCounterWithBackend

@@ -177,7 +177,9 @@ def test_plugins_that_publish_count_and_loop_match_one_process(tmp_path, ideas, 
         where = [f"out={tmp_path / f'{parallel}-{name}'}", *([f"parallel={parallel}"] if parallel else [])]
         keys = [key for key in PLUGGED[name] if parallel or key != "compile=true"]
         keys += ["train.accumulate=2"] if name == "rounded" and not parallel else []
-        return ["train", *TINY, *RUN, "depth=3", *keys, *where, *plugins]
+        # Under FSDP each layer is compiled on its own, which takes seconds.
+        depths = ["depth=2", "encoder.depth=1"] if name == "compiled" and not thorough else ["depth=3"]
+        return ["train", *TINY, *RUN, *depths, *keys, *where, *plugins]
 
     cases = [(name, parallel) for name in PLUGGED for parallel in ("ddp", "fsdp")]
     if not thorough:
