@@ -80,6 +80,10 @@ class Facts:
         choice = getattr(self.stack.layers[self.index if layer is None else layer], slot)
         return default if choice is None else choice.options.get(name, default)
 
+    def listed_option(self, slot: str, part: str, name: str, default: Any = None) -> Any:
+        """An option of one of the layer's "modifiers" or "connections"."""
+        return next((each.options.get(name) for each in getattr(self.layer, slot) if each.name == part), default)
+
     def padding(self, default: int) -> int:
         """The `pad_token_id` that the model came with, for the families that must have one."""
         stored: int | None = self.origin.get("pad_token_id")

@@ -50,7 +50,9 @@ class HuggingFace(Importer):
     def drafts(self, model: Model) -> Iterator[Draft]:
         facts = Facts(model)
         library()
-        for kind in sorted(families().values(), key=lambda kind: kind.model_type != facts.origin.get("model_type")):
+        # Several families may fit. The one that it came from, as a checkpoint or as a preset, is tried first.
+        own = str(facts.origin.get("model_type") or model.lineage.preset).removesuffix("_text")
+        for kind in sorted(families().values(), key=lambda kind: kind.model_type.removesuffix("_text") != own):
             if kind.topology != model.spec.architecture.name:
                 continue
             config = kind.describe(facts)

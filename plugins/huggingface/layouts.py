@@ -84,6 +84,19 @@ class LessOne(Layout):
 
 
 @dataclass(frozen=True)
+class SwappedHalves(Layout):
+    """A projection in which the two halves of each head, `width` outputs in all, have changed places."""
+
+    width: int
+
+    def read(self, stored: Tensor, part: int) -> Tensor:
+        return torch.unflatten(stored, 0, (-1, 2, self.width // 2)).flip(1).flatten(0, 2)
+
+    def write(self, parts: Sequence[Tensor]) -> Tensor:
+        return self.read(parts[0], 0)
+
+
+@dataclass(frozen=True)
 class Offset(Layout):
     """A positional embedding whose first `rows` belong to no real token."""
 
@@ -129,6 +142,8 @@ class Place:
     part: int = 0
     twins: bool = True
     """Whether the names must hold equal values. If not, the first that is present counts."""
+    joined: bool = False
+    """Whether it is cut from all the names that are present, laid end to end along their first axis."""
     stacked: int = 0
     """If ours is a stack of this many tensors that are stored apart, `*` in the name stands for the index of each."""
     otherwise: "Place | None" = None

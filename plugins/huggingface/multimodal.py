@@ -16,9 +16,15 @@ VISION = (
     *("kimi_k25", "lfm2_vl", "lighton_ocr", "llava", "llava_next", "llava_next_video", "llava_onevision"),
     *("mistral3", "ovis2", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
     *("smolvlm", "video_llama_3", "video_llava", "vipllava"),
+    *("glm4v_moe", "granite4_vision", "granite_docling", "minicpm_ocr", "minicpmv4_6", "minicpmv4_7"),
+    *("qwen3_5", "qwen3_5_moe"),
 )
-AUDIO = ("audioflamingo3", "glmasr", "musicflamingo", "qwen2_audio", "qwen3_asr", "voxtral")
-TOWERS = dict.fromkeys(VISION, "vision") | dict.fromkeys(AUDIO, "audio")
+AUDIO = (
+    *("audioflamingo3", "glmasr", "granite_speech", "granite_speech_plus", "musicflamingo", "nemo_speechlm"),
+    *("qwen2_audio", "qwen3_asr", "voxtral"),
+)
+BOTH = ("gemma4", "gemma4_unified", "nemotron_h_omni")
+TOWERS = dict.fromkeys(VISION, "vision") | dict.fromkeys(AUDIO, "audio") | dict.fromkeys(BOTH, "vision and audio")
 """The wrappers that hand text to their language model unchanged. Nothing in a config shows that, so each is tested."""
 DIFFERENT = {
     "paligemma": "attends to its prompt in both directions",
@@ -27,20 +33,31 @@ DIFFERENT = {
 }
 """How the language model of some other wrappers departs from its family."""
 FULL_ATTENTION = {"use_sliding_window": False, "layer_types": None}
-WITH_MROPE: dict[str, Tree] = {
+TEXT_TYPES: dict[str, Tree] = {
     "qwen2_vl_text": {"model_type": "qwen2"},
     "qwen2_5_vl_text": {"model_type": "qwen2"},
     "qwen3_vl_text": {"model_type": "qwen3", **FULL_ATTENTION},
     "qwen3_vl_moe_text": {"model_type": "qwen3_moe", "norm_topk_prob": True, **FULL_ATTENTION},
+    "glm4v_moe_text": {"model_type": "glm4_moe", "use_qk_norm": False},
+    "gemma4_unified_text": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0},
+    "granite4_vision_text": {"model_type": "granite"},
+    "granite_docling_text": {"model_type": "granite"},
 }
-"""Their families, with the settings that they always have. A text token's three positions in M-RoPE are equal, which
-makes it plain RoPE."""
+"""The language models that are one of our families under another name, with the settings that they always have. Most
+have M-RoPE. A text token's three positions in that are equal, which makes it plain RoPE."""
+CAPPING_LOGITS = ("gemma4", "gemma4_unified")
+SCALING_LOGITS = ("granite4_vision", "granite_docling", "granite_speech", "granite_speech_plus", "llava_next")
+"""A wrapper has its own head. Only these honour the language model's `final_logit_softcapping` or `logits_scaling`."""
 MROPE_KEYS = ("mrope_section", "mrope_interleaved", "type")
-HEADS = {"ForConditionalGeneration": "lm", "ForSequenceClassification": "classifier", "Model": "pooled"}
+HEADS = {
+    **dict.fromkeys(("ForConditionalGeneration", "ForCausalLM", "Omni_Reasoning_V3"), "lm"),
+    "ForSequenceClassification": "classifier",
+    "Model": "pooled",
+}
 """By the end of the wrapper's class name."""
 OUTER_KEYS = ("id2label", "problem_type", "auto_map", "quantization_config", "compression_config", "quantization")
 TEXT_TENSOR = re.compile(
-    r"(?:model\.)?(?:language_model|text_model)\.(?:model\.)?(.+)"
+    r"(?:model\.)?(?:language_model|text_model|llm)\.(?:model\.)?(.+)"
     r"|(?:model\.)?((?:embed_tokens|layers|norm|lm_head|score)\..+)"
 )
 
@@ -63,9 +80,9 @@ def text_config(outer: Tree, families: Mapping[str, type[Family]], source: str) 
         )
     filled = with_defaults(outer, source)
     text: Tree = filled["text_config"]
-    if text["model_type"] in WITH_MROPE:
+    if text["model_type"] in TEXT_TYPES:
         rope = {key: value for key, value in text["rope_parameters"].items() if key not in MROPE_KEYS}
-        text |= WITH_MROPE[text["model_type"]] | {"rope_parameters": rope}
+        text |= TEXT_TYPES[text["model_type"]] | {"rope_parameters": rope}
     kind = families.get(text["model_type"])
     if kind is None or kind.topology != "decoder_only":
         raise CheckpointError(
@@ -74,8 +91,10 @@ def text_config(outer: Tree, families: Mapping[str, type[Family]], source: str) 
     generation = library().GenerationConfig().to_dict()
     inner = {key: value for key, value in (outer.get("text_config") or {}).items() if key in generation}
     text |= inner | {k: v for k, v in outer.items() if (k in generation or k in OUTER_KEYS) and v is not None}
-    if "final_logit_softcapping" in text:  # the wrapper has its own head, which transformers never caps
+    if "final_logit_softcapping" in text and wrapper not in CAPPING_LOGITS:
         text["final_logit_softcapping"] = None
+    if "logits_scaling" in text and wrapper not in SCALING_LOGITS:
+        text["logits_scaling"] = 1.0
     tied = {bool(config.get("tie_word_embeddings")) for config in (filled, text)}
     return text | {"architectures": [_form(outer, kind)], "tie_word_embeddings": tied.pop() if len(tied) == 1 else None}
 

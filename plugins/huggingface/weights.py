@@ -148,7 +148,7 @@ def _found(place: Place, stored: Stored) -> Place:
 def _fill(target: Tensor, ours: str, stored: Stored, piece: Place) -> None:
     source = stored.repository.source
     theirs, *others = _present(piece, stored)
-    for other in others if piece.twins else ():
+    for other in others if piece.twins and not piece.joined else ():
         if not torch.equal(stored[theirs], stored[other]):
             raise CheckpointError(
                 f"{source}: {stored.key(other)} differs from {stored.key(theirs)}, and the two should "
@@ -156,6 +156,7 @@ def _fill(target: Tensor, ours: str, stored: Stored, piece: Place) -> None:
             )
     raw = stored[theirs]
     try:
+        raw = torch.cat([raw, *(stored[other] for other in others)]) if piece.joined else raw
         tensor = piece.layout.read(raw, piece.part)
     except (RuntimeError, IndexError):
         tensor = None

@@ -21,11 +21,12 @@ QKV = ("attention.query", "attention.key", "attention.value")
 GATE_UP = ("feedforward.gate", "feedforward.up")
 
 
-def forms_of(stem: str, classifier: bool = True) -> dict[str, Form]:
+def forms_of(stem: str, classifier: bool = True, body_stem: str | None = None) -> dict[str, Form]:
+    """`body_stem` is for a family in which only the language model's class starts with `stem`."""
     return {
         f"{stem}ForCausalLM": Form({"name": "lm", "tied": False}, {"head.output": "lm_head"}),
-        **({f"{stem}ForSequenceClassification": LAST_TOKEN_CLASSIFIER} if classifier else {}),
-        f"{stem}Model": Form({"name": "pooled"}),
+        **({f"{body_stem or stem}ForSequenceClassification": LAST_TOKEN_CLASSIFIER} if classifier else {}),
+        f"{body_stem or stem}Model": Form({"name": "pooled"}),
     }
 
 
@@ -38,6 +39,10 @@ def mlp_names(ours: str, theirs: str) -> dict[str, str]:
 
 
 HEAD_NORMS = in_layers({"attention.query_norm": "self_attn.q_norm", "attention.key_norm": "self_attn.k_norm"})
+ACROSS_HEADS_NORMS = {
+    ours.replace("attention.", "attention.modifiers.qk_norm_across_heads."): theirs
+    for ours, theirs in HEAD_NORMS.items()
+}
 
 
 class Decoder(Family):
@@ -66,6 +71,8 @@ class Decoder(Family):
     """Whether it honours `partial_rotary_factor`."""
     longrope: ClassVar[bool] = False
     """Whether it may have LongRoPE."""
+    gated: ClassVar[bool] = True
+    """Whether its MLPs have a gate."""
 
     def __init__(self, config: Tree, architecture: str, source: str) -> None:
         super().__init__(config, architecture, source)
@@ -126,7 +133,7 @@ class Decoder(Family):
         return {"name": "mlp", "hidden": self.config["intermediate_size"], "bias": self.config.get("mlp_bias", False)}
 
     def choose_activation(self) -> Any:
-        return self.activation(self.keys.get("hidden_act", "hidden_act"), gated=True)
+        return self.activation(self.keys.get("hidden_act", "hidden_act"), self.gated)
 
     @property
     def has_longrope(self) -> bool:
@@ -150,7 +157,7 @@ class Decoder(Family):
             "vocab_size": facts.spec.vocab_size,
             "max_position_embeddings": facts.spec.max_length,
             "rms_norm_eps": facts.eps,
-            "hidden_act": activation_name(facts, gated=True),
+            "hidden_act": activation_name(facts, cls.gated),
             "attention_bias": softmax.option("attention", "bias", False),
             "mlp_bias": dense.option("feedforward", "bias", False),
             "attention_dropout": softmax.attention_dropout,
@@ -159,6 +166,11 @@ class Decoder(Family):
         }
         if softmax.attention.heads is None:
             config["use_cache"] = False  # transformers' cache fails in a hybrid that has no attention layer
+        return cls.own_keys(config)
+
+    @classmethod
+    def own_keys(cls, config: Tree) -> Tree:
+        """Part of a config as the family spells it, without the keys that it does not read."""
         unread = {*cls.constants, *cls.fixed}
         return {cls.keys.get(key, key): value for key, value in config.items() if key not in unread}
 

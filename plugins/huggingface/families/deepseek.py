@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 
 from plugformer.components.attention.latent import LatentAttention
-from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers, mlp_names
-from plugformer.plugins.huggingface.families.experts import WithExperts, expert_names, has_experts, routed
+from plugformer.plugins.huggingface.families.decoder import forms_of, in_layers
+from plugformer.plugins.huggingface.families.experts import WithSigmoidRouting
 from plugformer.plugins.huggingface.family import Facts, Tree, parts_of
 from plugformer.plugins.huggingface.layouts import Layout, Split
 
@@ -21,31 +21,15 @@ ATTENTION = {
 }
 
 
-class DeepSeekV3(WithExperts):
+class DeepSeekV3(WithSigmoidRouting):
     """DeepSeek-V3: MLA, and MoE with shared experts, group-limited routing and auxiliary-loss-free balancing."""
 
     model_type = "deepseek_v3"
     forms = forms_of("DeepseekV3")
-    names = {
-        **Decoder.names,
-        **in_layers(ATTENTION | {"feedforward.choice_bias": "mlp.gate.e_score_correction_bias"}),
-        **expert_names("mlp"),
-        **mlp_names("feedforward.shared", "mlp.shared_experts"),
-    }
+    names = {**WithSigmoidRouting.names, **in_layers(ATTENTION)}
     constants = {"mlp_bias": False}
     fixed = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
     refuses_remote_code = False
-
-    def __init__(self, config: Tree, architecture: str, source: str) -> None:
-        super().__init__(config, architecture, source)
-        # One more layer is stored, for multi-token prediction, which only training uses.
-        self.ignored += (rf"layers\.{config['num_hidden_layers']}\..*",)
-        if not config["n_shared_experts"]:
-            self.ignored += (r".*\.shared_experts\..*",)  # they are empty
-
-    @property
-    def experts(self) -> int:
-        return int(self.config["n_routed_experts"])
 
     def names_at(self, layer: int | None) -> Mapping[str, str]:
         return {
@@ -84,40 +68,11 @@ class DeepSeekV3(WithExperts):
     def positional(self, index: int) -> Tree:
         return super().positional(index) | {"layout": "interleaved" if self.config["rope_interleave"] else "half"}
 
-    def is_sparse(self, index: int) -> bool:
-        return bool(index >= self.config["first_k_dense_replace"])
-
-    def mixture(self) -> Tree:
-        config = self.config
-        return super().mixture() | {
-            "hidden": config["moe_intermediate_size"],
-            "shared": config["n_shared_experts"],
-            "routing": "sigmoid",
-            "renormalize": bool(config["norm_topk_prob"]),
-            "scale": config["routed_scaling_factor"],
-            "groups": config["n_group"],
-            "active_groups": config["topk_group"],
-            "bias_rate": 0.0,  # the bias stays as it is, as in transformers
-        }
-
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
         config = super().describe(facts)
-        rule, hidden = routed(facts)
-        sparse = facts.first(has_experts)
         del config["head_dim"]
-        config |= {
-            "n_routed_experts": rule.experts,
-            "moe_intermediate_size": hidden,
-            "n_shared_experts": sparse.option("feedforward", "shared", 0),
-            "norm_topk_prob": rule.renormalize,
-            "routed_scaling_factor": rule.scale,
-            "n_group": rule.groups,
-            "topk_group": rule.active_groups,
-            "first_k_dense_replace": sparse.index if has_experts(sparse) else facts.depth,
-            "num_nextn_predict_layers": 0,
-            "rope_interleave": facts.option("positional", "layout") == "interleaved",
-        }
+        config["rope_interleave"] = facts.option("positional", "layout") == "interleaved"
         if not isinstance(latent := facts.attention, LatentAttention):
             return config
         if (rope := config["rope_scaling"]) and rope["factor"] > 1 and facts.option("attention", "scale"):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from plugformer.components.experts.moe import Experts, MixtureOfExperts, Routing
-from plugformer.plugins.huggingface.families.decoder import Decoder, in_layers
+from plugformer.plugins.huggingface.families.decoder import Decoder, in_layers, mlp_names
 from plugformer.plugins.huggingface.family import Facts, Tree
 from plugformer.plugins.huggingface.layouts import Place, Split
 
@@ -61,8 +61,9 @@ class WithExperts(Decoder):
         block, apart, _ = place.names[0].partition(".*.")
         if not apart:
             return place
-        whole = Place((f"{block}.down_proj",))
-        if (part := MATRICES.index(ours.split(".")[-2])) < 2:
+        matrix = ours.split(".")[-2]
+        whole = Place((f"{block}.{matrix}_proj",))
+        if (part := MATRICES.index(matrix)) < 2 and self.gated:
             whole = Place((f"{block}.gate_up_proj",), Split((self.mixture()["hidden"],) * 2, axis=1), part)
         return replace(place, stacked=self.experts, otherwise=whole)
 
@@ -72,3 +73,58 @@ class WithExperts(Decoder):
         balance = sum(layer.feedforward.balance for layer in filter(has_experts, facts.layers))
         weight = {"router_aux_loss_coef": balance / rule.active} if balance else {}
         return super().describe(facts) | {"num_experts_per_tok": rule.active} | weight
+
+
+class WithSigmoidRouting(WithExperts):
+    """DeepSeek-V3's experts: sigmoid scores, group-limited routing, a bias on the choice, and shared experts."""
+
+    names = {
+        **Decoder.names,
+        **expert_names("mlp"),
+        **in_layers({"feedforward.choice_bias": "mlp.gate.e_score_correction_bias"}),
+        **mlp_names("feedforward.shared", "mlp.shared_experts"),
+    }
+
+    def __init__(self, config: Tree, architecture: str, source: str) -> None:
+        super().__init__(config, architecture, source)
+        # One more layer is stored, for multi-token prediction, which only training uses.
+        self.ignored += (rf"layers\.{config['num_hidden_layers']}\..*",)
+        if not config["n_shared_experts"]:
+            self.ignored += (r".*\.shared_experts\..*",)  # they are empty
+
+    @property
+    def experts(self) -> int:
+        return int(self.config["n_routed_experts"])
+
+    def is_sparse(self, index: int) -> bool:
+        return bool(index >= self.config["first_k_dense_replace"])
+
+    def mixture(self) -> Tree:
+        config = self.config
+        return super().mixture() | {
+            "hidden": config["moe_intermediate_size"],
+            "shared": config["n_shared_experts"],
+            "routing": "sigmoid",
+            "renormalize": bool(config["norm_topk_prob"]),
+            "scale": config["routed_scaling_factor"],
+            "groups": config["n_group"],
+            "active_groups": config["topk_group"],
+            "bias_rate": 0.0,  # the bias stays as it is, as in transformers
+        }
+
+    @classmethod
+    def describe(cls, facts: Facts) -> Tree:
+        rule, hidden = routed(facts)
+        sparse = facts.first(has_experts)
+        config = {
+            "n_routed_experts": rule.experts,
+            "moe_intermediate_size": hidden,
+            "n_shared_experts": sparse.option("feedforward", "shared", 0),
+            "norm_topk_prob": rule.renormalize,
+            "routed_scaling_factor": rule.scale,
+            "n_group": rule.groups,
+            "topk_group": rule.active_groups,
+            "first_k_dense_replace": sparse.index if has_experts(sparse) else facts.depth,
+            "num_nextn_predict_layers": 0,
+        }
+        return super().describe(facts) | cls.own_keys(config)

@@ -53,8 +53,7 @@ class Gemma2(Gemma):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        caps = (choice.options.get("cap") for choice in facts.layer.modifiers if choice.name == "soft_cap")
-        return super().describe(facts) | {"attn_logit_softcapping": next(caps, None)}
+        return super().describe(facts) | {"attn_logit_softcapping": facts.listed_option("modifiers", "soft_cap", "cap")}
 
 
 class Gemma3(Gemma):

@@ -1,5 +1,7 @@
 """Mixtral."""
 
+from typing import ClassVar
+
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of
 from plugformer.plugins.huggingface.families.experts import WithExperts, expert_names, routed
 from plugformer.plugins.huggingface.family import Facts, Tree
@@ -10,7 +12,7 @@ class Mixtral(WithExperts):
 
     model_type = "mixtral"
     forms = forms_of("Mixtral")
-    windows = "all"
+    windows: ClassVar[str | None] = "all"
     names = {**Decoder.names, **expert_names("block_sparse_moe", ("w1", "w3", "w2"))}
     renamed = {r"\.mlp\.": ".block_sparse_moe."}
     constants = {"attention_bias": False, "mlp_bias": False}

@@ -57,10 +57,11 @@ class Qwen3Moe(WithExperts, Qwen3):
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
         rule, hidden = routed(facts)
-        return super().describe(facts) | {
+        config = {
             "num_experts": rule.experts,
             "moe_intermediate_size": hidden,
             "norm_topk_prob": rule.renormalize,
             "decoder_sparse_step": 1,
             "mlp_only_layers": [layer.index for layer in facts.layers if not has_experts(layer)],
         }
+        return super().describe(facts) | cls.own_keys(config)

@@ -1,87 +1,57 @@
-"""Qwen3-Next."""
+"""Qwen3-Next, and Qwen3.5, which has the same layers under other names."""
 
 from collections.abc import Mapping
+from typing import ClassVar
 
-from plugformer.components.attention.gated_delta import GatedDelta
-from plugformer.plugins.huggingface.families.decoder import FULL, forms_of, in_layers, mlp_names
+from plugformer.plugins.huggingface.families.decoder import QKV, forms_of, in_layers, mlp_names
+from plugformer.plugins.huggingface.families.delta import CONVS, DECAY, WithDelta
 from plugformer.plugins.huggingface.families.experts import has_experts
-from plugformer.plugins.huggingface.families.qwen import Qwen3Moe
+from plugformer.plugins.huggingface.families.qwen import Qwen3, Qwen3Moe
 from plugformer.plugins.huggingface.family import Documents, Facts, Tree, parts_of
 from plugformer.plugins.huggingface.layouts import Fused, Layout, LessOne, Split
 
-LINEAR = "linear_attention"
 QUERY_AND_GATE = ("attention.query", "attention.modifiers.output_gate.gate")
-QKVZ = ("attention.query", "attention.key", "attention.value", "attention.gate")
+QKVZ = (*QKV, "attention.gate")
 BA = ("attention.beta", "attention.decay.step")
-CONVS = ("attention.convs.query", "attention.convs.key", "attention.convs.value")
 DELTA = {
-    **dict.fromkeys(QKVZ, "linear_attn.in_proj_qkvz"),
-    **dict.fromkeys(BA, "linear_attn.in_proj_ba"),
+    **DECAY,
     **dict.fromkeys(CONVS, "linear_attn.conv1d"),
-    "attention.decay.step_bias": "linear_attn.dt_bias",
-    "attention.decay.log_rate": "linear_attn.A_log",
     "attention.norm": "linear_attn.norm",
     "attention.out": "linear_attn.out_proj",
 }
 
 
-class Qwen3Next(Qwen3Moe):
-    """Qwen3-Next: Gated DeltaNet in most layers, gated attention in the others, and MoE with a shared expert."""
+class QwenHybrid(WithDelta, Qwen3):
+    """Gated DeltaNet in most layers, and gated attention in the others."""
 
-    model_type = "qwen3_next"
-    forms = forms_of("Qwen3Next")
-    windows = None
+    windows: ClassVar[str | None] = None
     partial_rope = True
-    names = {
-        **Qwen3Moe.names,
-        **in_layers(dict.fromkeys(QUERY_AND_GATE, "self_attn.q_proj")),
-        **mlp_names("feedforward.shared", "mlp.shared_expert"),
-        **in_layers({"feedforward.shared_gate": "mlp.shared_expert_gate"}),
-    }
+    names = {**Qwen3.names, **in_layers(dict.fromkeys(QUERY_AND_GATE, "self_attn.q_proj"))}
     layouts = {ours: (LessOne(), 0) for ours in names if "norm" in ours}
-    ignored = (*Qwen3Moe.ignored, r"mtp\..*")  # multi-token prediction, for speculative decoding
-    fixed = {"hidden_act": "silu"}  # the convolutions use it too
-
-    def is_linear(self, layer: int | None) -> bool:
-        kind = FULL if layer is None else self.config["layer_types"][layer]
-        return bool(self.choose("layer_types", kind, {LINEAR: True, FULL: False}))
-
-    def names_at(self, layer: int | None) -> Mapping[str, str]:
-        return {**self.names, **in_layers(DELTA if self.is_linear(layer) else {})}
+    ignored = (*Qwen3.ignored, r"mtp\..*")  # multi-token prediction, for speculative decoding
 
     def layouts_at(self, layer: int | None) -> Mapping[str, tuple[Layout, int]]:
-        """The fused projections go key head by key head."""
-        config = self.config
-        heads = self.config["linear_num_key_heads"]
-        if not self.is_linear(layer):
-            return {**self.layouts, **parts_of(Fused(2, config["num_attention_heads"]), "decoder", *QUERY_AND_GATE)}
-        key = config["linear_key_head_dim"]
-        values = config["linear_value_head_dim"] * config["linear_num_value_heads"] // heads
-        return {
-            **self.layouts,
-            **parts_of(Split((key, key, values, values), heads), "decoder", *QKVZ),
-            **parts_of(Fused(2, heads), "decoder", *BA),
-            **parts_of(Split((heads * key, heads * key, heads * values)), "decoder", *CONVS),
-        }
+        if self.is_linear(layer):
+            return {**self.layouts, **parts_of(self.joined_qkv, "decoder", *CONVS), **self.projection_layouts()}
+        return {**self.layouts, **parts_of(Fused(2, self.config["num_attention_heads"]), "decoder", *QUERY_AND_GATE)}
+
+    def projection_layouts(self) -> Mapping[str, tuple[Layout, int]]:
+        """Those of Gated DeltaNet's inputs."""
+        return parts_of(self.joined_qkv, "decoder", *QKV)
 
     def body(self, documents: Documents) -> Tree:
         return super().body(documents) | {"modifiers": {"output_gate": {"bias": self.config["attention_bias"]}}}
 
-    def layer(self, index: int) -> Tree:
-        if not self.is_linear(index):
-            return super().layer(index)
-        config = self.config
-        heads = self.config["linear_num_key_heads"]
-        if config["linear_num_value_heads"] % heads:
-            self.refuse("linear_num_value_heads", config["linear_num_value_heads"])
-        mixer = {
-            "name": "gated_delta",
-            "head_dim": config["linear_key_head_dim"],
-            "value_dim": config["linear_value_head_dim"],
-            "group_size": config["linear_num_value_heads"] // heads,
-            "conv_size": config["linear_conv_kernel_dim"],
-        }
-        return super().layer(index) | {"heads": heads, "attention": mixer}
+
+class QwenHybridMoe(QwenHybrid, Qwen3Moe):
+    """With a mixture of experts, of which one is shared and has a gate."""
+
+    names = {
+        **Qwen3Moe.names,
+        **QwenHybrid.names,
+        **mlp_names("feedforward.shared", "mlp.shared_expert"),
+        **in_layers({"feedforward.shared_gate": "mlp.shared_expert_gate"}),
+    }
 
     def mixture(self) -> Tree:
         shared = {"shared": 1, "shared_hidden": self.config["shared_expert_intermediate_size"], "shared_gate": True}
@@ -89,17 +59,55 @@ class Qwen3Next(Qwen3Moe):
 
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
-        linear = [isinstance(layer.attention, GatedDelta) for layer in facts.layers]
-        config = super().describe(facts) | {"layer_types": [LINEAR if each else FULL for each in linear]}
+        config = super().describe(facts)
         if has_experts(sparse := facts.first(has_experts)) and (shared := sparse.feedforward.shared) is not None:
             config["shared_expert_intermediate_size"] = shared.up.out_features
-        if not any(linear):
-            return config
-        mixer = facts.layers[linear.index(True)].attention
-        return config | {
-            "linear_num_key_heads": mixer.key_heads,
-            "linear_num_value_heads": mixer.value_heads,
-            "linear_key_head_dim": mixer.key_width,
-            "linear_value_head_dim": mixer.value_width,
-            "linear_conv_kernel_dim": mixer.convs["key"].size,
-        }
+        return config
+
+
+class Qwen3Next(QwenHybridMoe):
+    """Qwen3-Next: Gated DeltaNet in most layers, gated attention in the others, and MoE with a shared expert."""
+
+    model_type = "qwen3_next"
+    forms = forms_of("Qwen3Next")
+    delta_names = DELTA | dict.fromkeys(QKVZ, "linear_attn.in_proj_qkvz") | dict.fromkeys(BA, "linear_attn.in_proj_ba")
+
+    def projection_layouts(self) -> Mapping[str, tuple[Layout, int]]:
+        """The fused projections go key head by key head."""
+        heads = self.config["linear_num_key_heads"]
+        key, _, values = (size // heads for size in self.joined_qkv.sizes)
+        qkvz = Split((key, key, values, values), heads)
+        return parts_of(qkvz, "decoder", *QKVZ) | parts_of(Fused(2, heads), "decoder", *BA)
+
+
+class Qwen35(QwenHybrid):
+    """Qwen3.5's text model: Gated DeltaNet in most layers, gated attention in the others, and dense MLPs.
+
+    Its M-RoPE is plain RoPE on text.
+    """
+
+    model_type = "qwen3_5_text"
+    forms = forms_of("Qwen3_5", body_stem="Qwen3_5Text")
+    delta_names = {
+        **DELTA,
+        **dict.fromkeys(QKV, "linear_attn.in_proj_qkv"),
+        "attention.gate": "linear_attn.in_proj_z",
+        "attention.beta": "linear_attn.in_proj_b",
+        "attention.decay.step": "linear_attn.in_proj_a",
+    }
+    renamed = {r"^language_model\.": ""}  # transformers saves a text model under the names of its wrapper
+    ignored = (*QwenHybrid.ignored, r"visual\..*")
+
+
+class Qwen35Moe(Qwen35, QwenHybridMoe):
+    """Qwen3.5-MoE's text model: Qwen3.5 with a mixture of experts and a shared expert in each layer."""
+
+    model_type = "qwen3_5_moe_text"
+    forms = forms_of("Qwen3_5Moe", classifier=False, body_stem="Qwen3_5MoeText")
+    constants = {
+        **Qwen35.constants,
+        "intermediate_size": None,
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    }

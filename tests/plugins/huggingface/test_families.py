@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import plugformer
 from support import assert_close, tokens
-from support.peers import both, inputs, tiny
+from support.peers import both, inputs, rewrite, tiny
 
 LABELS = {"id2label": {0: "a", 1: "b", 2: "c"}}
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
@@ -88,6 +88,12 @@ DECODERS = [
         "DeepseekV3ForCausalLM",
         {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "first_k_dense_replace": 0},
     ),
+    ("DeepseekV32ForCausalLM", {}),
+    (
+        "DeepseekV32ForCausalLM",
+        {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"], "qk_rope_head_dim": 6, "index_head_dim": 6}
+        | rope("yarn", mscale=0.7, mscale_all_dim=1.3),
+    ),
     ("GptOssForCausalLM", {}),
     ("GptOssForCausalLM", {"attention_bias": False, "swiglu_alpha": 1.1, "rope_parameters": {"rope_type": "default"}}),
     ("Qwen3NextForCausalLM", {}),
@@ -95,18 +101,41 @@ DECODERS = [
         "Qwen3NextForCausalLM",
         {"attention_bias": True, "mlp_only_layers": [0], "linear_conv_kernel_dim": 2, "norm_topk_prob": False},
     ),
+    ("KimiLinearForCausalLM", {}),
+    (
+        "KimiLinearForCausalLM",
+        {"q_lora_rank": 14, "attention_bias": True, "linear_conv_kernel_dim": 2, "mlp_layer_types": ["sparse", "dense"]}
+        | {"n_group": 4, "topk_group": 2, "n_shared_experts": 2, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
+    ),
     ("Mamba2ForCausalLM", {}),
     (
         "Mamba2ForCausalLM",
         {"n_groups": 1, "use_bias": True, "use_conv_bias": False, "conv_kernel": 3, "time_step_limit": [0.02, 0.2]},
+    ),
+    ("Qwen3_5ForCausalLM", {"attention_bias": True, "tie_word_embeddings": True, **rope("yarn")}),
+    ("Qwen3_5MoeForCausalLM", {"linear_conv_kernel_dim": 2, "partial_rotary_factor": 0.5}),
+    ("Glm4MoeForCausalLM", {"attention_bias": True, "use_qk_norm": True}),
+    ("Glm4MoeForCausalLM", {"norm_topk_prob": False, "first_k_dense_replace": 0, "partial_rotary_factor": 1.0}),
+    ("OlmoeForCausalLM", {}),
+    ("OlmoeForCausalLM", {"clip_qkv": 0.8, "norm_topk_prob": True, "attention_bias": True}),
+    ("OlmoHybridForCausalLM", {"attention_bias": True}),
+    ("OlmoHybridForCausalLM", {"rope_parameters": {"rope_theta": None}, "linear_allow_neg_eigval": False}),
+    ("MiniMaxM2ForCausalLM", {}),
+    ("GraniteForCausalLM", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    ("NanoChatForCausalLM", {"attention_bias": True}),
+    ("NemotronHForCausalLM", {}),
+    (
+        "NemotronHForCausalLM",
+        {"hybrid_override_pattern": "*EM-", "moe_latent_size": 10, "mlp_bias": True, "mlp_hidden_act": "gelu"}
+        | {"use_bias": True, "use_conv_bias": False, "conv_kernel": 3, "time_step_limit": [0.02, 0.2]},
     ),
     ("Lfm2ForCausalLM", {}),
     ("Lfm2ForCausalLM", {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
 ]
 CASES += [
     *DECODERS,
-    *((f"{stem}ForSequenceClassification", LABELS) for stem in ("Qwen3", "Gemma3Text", "Mixtral")),
-    *((f"{stem}Model", {}) for stem in ("Gemma2", "Mamba2", "ModernBert", "XLMRoberta")),
+    *((f"{stem}ForSequenceClassification", LABELS) for stem in ("Qwen3", "Gemma3Text", "Mixtral", "Qwen3_5Text")),
+    *((f"{stem}Model", {}) for stem in ("Gemma2", "Mamba2", "NemotronH", "ModernBert", "XLMRoberta")),
     ("ModernBertForMaskedLM", {}),
     (
         "ModernBertForMaskedLM",
@@ -157,12 +186,47 @@ def test_cached_chunks_and_greedy_tokens_match_transformers(architecture, settin
     assert [each.tokens for each in ours.generate(ids[:, :6], 18, eos=None)] == expected[:, 6:].tolist()
 
 
-@pytest.mark.parametrize("stem", ["Mixtral", "Qwen3Moe", "DeepseekV3", "Qwen3Next"])
-def test_reads_experts_that_are_stored_stacked(stem, tmp_path):
-    theirs = tiny(f"{stem}ForCausalLM", tmp_path / "apart")
-    theirs.save_pretrained(tmp_path / "stacked", save_original_format=False)
-    assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "stacked/model.safetensors"))
-    assert_close(*both(plugformer.load(tmp_path / "stacked"), theirs, inputs(theirs.config)), 1e-4)
+@pytest.mark.parametrize(
+    "stem",
+    [
+        "Mixtral",
+        "Qwen3Moe",
+        "DeepseekV3",
+        "Qwen3Next",
+        "Qwen3_5Moe",
+        "MiniMaxM2",
+        "NemotronH",
+        "OlmoHybrid",
+        "KimiLinear",
+    ],
+)
+def test_reads_tensors_as_transformers_holds_them_with_experts_stacked(stem, tmp_path):
+    theirs = tiny(f"{stem}ForCausalLM", tmp_path / "published")
+    theirs.save_pretrained(tmp_path / "held", save_original_format=False)
+    held, published = (load_file(tmp_path / name / "model.safetensors") for name in ("held", "published"))
+    assert held.keys() != published.keys()
+    assert_close(*both(plugformer.load(tmp_path / "held"), theirs, inputs(theirs.config)), 1e-4)
+
+
+REMOTE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
+
+
+@pytest.mark.parametrize(
+    ("stem", "dropped", "published", "unused"),
+    [
+        ("Glm4Moe", "rope_parameters", {"rope_theta": 10000, "partial_rotary_factor": 0.5}, "model.layers.2.eh_proj"),
+        ("MiniMaxM2", "rope_parameters", {"rope_theta": 5000000, "scoring_func": "sigmoid", **REMOTE}, None),
+        ("NemotronH", "layers_block_type", {"hybrid_override_pattern": "ME*-", **REMOTE}, "mtp.layers.0.enorm"),
+        ("Qwen3_5", "layer_types", {"full_attention_interval": 2}, "mtp.fc"),
+    ],
+)
+def test_reads_configs_and_extra_tensors_as_they_were_published(stem, dropped, published, unused, tmp_path):
+    theirs = tiny(f"{stem}ForCausalLM", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config[dropped]
+    (tmp_path / "config.json").write_text(json.dumps(config | published))
+    rewrite(tmp_path, lambda stored: stored | ({f"{unused}.weight": torch.ones(2)} if unused else {}))
+    assert_close(*both(plugformer.load(tmp_path), theirs, inputs(theirs.config)), 1e-4)
 
 
 def test_the_balancing_loss_of_one_layer_and_one_row_is_transformers(tmp_path):

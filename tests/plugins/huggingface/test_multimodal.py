@@ -11,19 +11,20 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import plugformer
-from plugformer.plugins.huggingface.multimodal import TOWERS, WITH_MROPE
+from plugformer.plugins.huggingface.multimodal import TEXT_TYPES, TOWERS
 from support import assert_close
-from support.peers import CONFIGS, both, byte_tokenizer, edit, inputs, perturbed, rewrite
+from support.peers import CONFIGS, both, byte_tokenizer, edit, inputs, perturbed, rewrite, tiny
 
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 TOWER |= {"image_size": 4, "patch_size": 2}
 
 
 def text_settings(model_type):
-    if model_type not in WITH_MROPE:
-        return copy.deepcopy(CONFIGS[model_type]) | {"model_type": model_type}
-    settings = CONFIGS[WITH_MROPE[model_type]["model_type"]]
-    sections = [2, 2, 2] if "head_dim" in settings else [2, 1, 1]
+    family = TEXT_TYPES.get(model_type, {}).get("model_type", model_type)
+    settings = copy.deepcopy(CONFIGS[family])
+    if family in (model_type, "granite", "gemma4_text"):
+        return settings | {"model_type": model_type}
+    sections = {"qwen2": [2, 1, 1], "glm4_moe": [1, 1, 1]}.get(family, [2, 2, 2])
     return settings | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "mrope_section": sections}}
 
 
@@ -31,9 +32,14 @@ def wrapper(model_type, folder, text=None, **settings):
     """Saves a wrapper whose tower has one NaN for each tensor, so that it needs no sizes of its own, and returns it."""
     kind = transformers.CONFIG_MAPPING[model_type]
     usual = kind()
-    towers = {name: getattr(usual, name).to_dict() for name in kind.sub_configs if name != "text_config"}
+    names = [name for name in kind.sub_configs if name != "text_config"]
+    towers = {name: getattr(usual, name).to_dict() for name in names if getattr(usual, name) is not None}
     for tower in towers.values():
         tower |= {key: 1 for key in ("num_hidden_layers", "depth", "encoder_layers") if key in tower}
+    if model_type == "granite_docling":
+        towers["vision_config"]["out_hidden_size"] = 32
+    if model_type == "granite4_vision":
+        settings |= {"deepstack_layer_map": [], "spatial_target_layers": [], "downsample_rate": "1/2"}
     config = kind(**towers, text_config=text_settings(usual.text_config.model_type) | (text or {}), **settings)
     with torch.device("meta"):
         model = getattr(transformers, kind.__name__.removesuffix("Config") + "ForConditionalGeneration")(config)
@@ -66,12 +72,29 @@ def assert_same(ours, theirs):
     assert_close(*both(ours, theirs, given), 1e-4)
 
 
-@pytest.mark.parametrize("model_type", TOWERS)
+@pytest.mark.parametrize("model_type", [name for name in TOWERS if name != "nemotron_h_omni"])
 def test_each_wrapper_gives_transformers_logits_on_text(model_type, tmp_path, caplog):
     theirs = wrapper(model_type, tmp_path)
     assert_same(plugformer.load(tmp_path), theirs)
-    tower = "audio" if "audio_config" in theirs.config.sub_configs else "vision"
+    named = {name.replace("encoder", "audio") for name in theirs.config.sub_configs}
+    tower = " and ".join(kind for kind in ("vision", "audio") if f"{kind}_config" in named)
     assert caplog.text.count(f"its {tower} tower is left out") == 1
+
+
+def test_nemotrons_wrapper_holds_a_whole_language_model(tmp_path):
+    """It passes text to that model as it is, and was published with the config as llm_config."""
+    theirs = tiny("NemotronHForCausalLM", tmp_path)
+    text = json.loads((tmp_path / "config.json").read_text())
+    outer = {"model_type": "nemotron_h_omni", "architectures": ["NemotronH_Omni_Reasoning_V3"], "llm_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(outer))
+    rewrite(tmp_path, lambda stored: {f"language_model.{name}": tensor for name, tensor in stored.items()})
+    assert_same(plugformer.load(tmp_path), theirs)
+
+
+@pytest.mark.parametrize("model_type", ["llava", "llava_next"])
+def test_only_some_wrappers_scale_granites_logits(model_type, tmp_path):
+    theirs = wrapper(model_type, tmp_path, text_settings("granite"))
+    assert_same(plugformer.load(tmp_path), theirs)
 
 
 def test_the_docs_list_these_wrappers():

@@ -209,6 +209,8 @@ def test_a_missing_shard_and_pickled_weights(cli, tmp_path):
         ("DeepseekV3ForCausalLM", "config", {"q_lora_rank": None, "attention_bias": True}, "attention_bias"),
         ("Qwen3NextForCausalLM", "config", {"hidden_act": "gelu"}, "hidden_act"),
         ("Mamba2ForCausalLM", "config", {"hidden_act": "relu"}, "hidden_act"),
+        ("NemotronHForCausalLM", "config", {"mamba_hidden_act": "relu"}, "mamba_hidden_act"),
+        ("NanoChatForCausalLM", "config", {"rope_scaling": {"type": "yarn", "factor": 2.0}}, "rope_type='yarn'"),
         ("ModernBertForSequenceClassification", "config", {}, "ModernBertForSequenceClassification"),
         ("BertForMaskedLM", "config", {"is_decoder": True}, "is_decoder"),
         ("BertForQuestionAnswering", "config", {}, "BertForQuestionAnswering"),

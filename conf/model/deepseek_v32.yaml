@@ -1,0 +1,30 @@
+# DeepSeek-V3.2 (DeepSeek-AI 2025): DeepSeek-V3 with sparse attention. This is without the YaRN that lengthens it, and
+# without its layer for multi-token prediction.
+architecture: decoder_only
+dim: 7168
+depth: 61
+heads: 128
+vocab_size: 129280
+max_length: 4096
+positional: {name: rope, layout: interleaved}
+norm: {name: rms, eps: 1e-6}
+attention: # and 64 channels that rotate
+  {name: dsa, latent_dim: 512, query_latent_dim: 1536, head_dim: 128, tokens: 2048, index_heads: 64}
+feedforward:
+  name: moe
+  experts: 256
+  active: 8
+  shared: 1
+  ratio: 3.857 # two thirds of it is 9 x 2048 / 7168
+  routing: sigmoid
+  scale: 2.5
+  groups: 8
+  active_groups: 4
+  balance: 0.0001
+  bias_rate: 0.001
+layers:
+  "0": &dense
+    feedforward: {name: mlp, ratio: 3.857}
+  "1": *dense
+  "2": *dense
+init: normal
