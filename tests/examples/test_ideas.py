@@ -15,7 +15,7 @@ from plugformer.conformance.selection import components_of
 from plugformer.training.trainer import Trainer
 from simulated_card import KERNELS
 from support import IDEAS, assert_close, gradients_of, small, tokens
-from support.kit import assert_laws_hold, first_of_each_architecture, quickly
+from support.kit import assert_laws_hold, briefly
 from support.runs import job
 
 pytestmark = pytest.mark.usefixtures("ideas")
@@ -24,6 +24,7 @@ POINTWISE = ("modifiers.soft_cap.cap=2", "modifiers.sinks=true", "modifiers.forg
 TOGETHER = (*POINTWISE, "modifiers.value_residual=true", "pattern=local", "pattern.window=3")
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", ["reference", "flash", "sparse"])
 @pytest.mark.parametrize(
     "overrides",
@@ -40,9 +41,11 @@ def test_they_obey_the_laws_together(overrides, backend, device):
 
 def test_each_passes_the_kit(registry, thorough, device):
     parts = components_of("plugformer_ideas", registry)
-    assert len(parts) == 9
-    by_part = [checks(f"{kind}={name}", device=device) for kind, name in parts]
-    assert_laws_hold(*(found if thorough else quickly(first_of_each_architecture(found)) for found in by_part))
+    assert len(parts) == 16
+    by_part = {name: checks(f"{kind}={name}", device=device) for kind, name in parts}
+    # It declares surrogate gradients, for which the kit skips finite differences.
+    by_part["mixture_of_depths"] = [check for check in by_part["mixture_of_depths"] if check.law.name != "derivatives"]
+    assert_laws_hold(*(found if thorough else briefly(found) for found in by_part.values()))
 
 
 class Largest(TorchDispatchMode):
@@ -55,6 +58,7 @@ class Largest(TorchDispatchMode):
         return out
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", ["flash", "sparse"])
 @pytest.mark.parametrize("modifier", POINTWISE)
 def test_no_tensor_comes_near_the_square_of_the_length(modifier, backend):
@@ -65,7 +69,7 @@ def test_no_tensor_comes_near_the_square_of_the_length(modifier, backend):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("how", ["autocast", "weights"])
+@pytest.mark.parametrize("how", [pytest.param("autocast", marks=pytest.mark.thorough), "weights"])
 def test_forgetting_in_bfloat16_is_about_as_close_to_float32_as_plain_attention(how, device):
     def error(*overrides):
         model, x = plugformer.build("dim=64", "depth=2", "heads=2", *overrides).eval(), tokens(1, 8192)
@@ -110,7 +114,9 @@ def test_their_steps_are_replayed_through_a_ring(more, backend, device, monkeypa
     assert 0 < recorded == planned.call_count  # the later steps ran none of the model's Python
 
 
-@pytest.mark.parametrize(("backend", "length"), [("flash", 9), ("flash", 260), ("sparse", 260)])
+@pytest.mark.parametrize(
+    ("backend", "length"), [("flash", 9), pytest.param("flash", 260, marks=pytest.mark.thorough), ("sparse", 260)]
+)
 @pytest.mark.slow
 def test_they_compile_to_one_graph(backend, length, device):
     torch.compiler.reset()
@@ -136,7 +142,9 @@ def test_a_layer_compiles_alone_as_under_fsdp_and_hands_on_no_view():
     assert handed[0]._base is None
 
 
-@pytest.mark.parametrize("mode", ["train.activation_checkpointing=true", "compile=true", "both"])
+@pytest.mark.parametrize(
+    "mode", ["train.activation_checkpointing=true", pytest.param("compile=true", marks=pytest.mark.thorough), "both"]
+)
 @pytest.mark.parametrize(
     "idea",
     [
@@ -157,9 +165,16 @@ def test_training_gives_the_same_losses_when_checkpointed_or_compiled(idea, mode
         assert_close(other.step(step), plain.step(step))
 
 
+@pytest.mark.parametrize("mixer", ["rwkv7", "delta_product"])
+@pytest.mark.parametrize("kernel", ["recurrent", "chunked"])
+def test_a_recurrence_runs_on_the_kernel_that_is_named(mixer, kernel):
+    out = small(f"attention={mixer}", f"attention.kernel={kernel}")(tokens(2, 9))
+    assert set(out.kernels.values()) == {f"scan: {kernel}"}
+
+
 def test_each_is_about_forty_lines_on_the_public_names_alone():
     files = [path for path in IDEAS.parent.glob("*.py") if path != IDEAS]
-    assert len(files) == 9
+    assert len(files) == 16
     for path in files:
         assert len([line for line in path.read_text().splitlines() if line]) <= 40
         nodes = list(ast.walk(ast.parse(path.read_text())))

@@ -25,8 +25,6 @@ class Canon(plugformer.Sublayers):
         super().__init__(dim, attention, cross_attention, feedforward, norm, dropout)
         self.convs = nn.ModuleDict({name: plugformer.CausalConv(dim, size) for name in self.norms})
 
-    def forward(self, x: Tensor, context: plugformer.Context) -> Tensor:
-        for name, sublayer, its_context in self.steps(context):
-            h = self.norms[name](x)
-            x = x + self.dropout(sublayer(h + self.convs[name](h, context), its_context))
-        return x
+    def residual_branch(self, name: str, sublayer: nn.Module, context: plugformer.Context, x: Tensor) -> Tensor:
+        h = self.norms[name](x)
+        return self.dropout(sublayer(h + self.convs[name](h, context), context))

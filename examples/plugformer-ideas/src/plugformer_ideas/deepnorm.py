@@ -1,4 +1,6 @@
-from torch import Tensor
+from functools import partial
+
+from torch import Tensor, nn
 
 import plugformer
 
@@ -31,7 +33,10 @@ class DeepNorm(plugformer.Sublayers):
             if scaled and isinstance(module, plugformer.Linear | plugformer.GroupedLinear):
                 module.init_gain = (4 * sublayers) ** -0.25
 
+    def residual_branch(self, name: str, sublayer: nn.Module, context: plugformer.Context, x: Tensor) -> Tensor:
+        return self.dropout(sublayer(x, context)) / self.alpha
+
     def forward(self, x: Tensor, context: plugformer.Context) -> Tensor:
-        for name, sublayer, its_context in self.steps(context):
-            x = self.norms[name](self.alpha * x + self.dropout(sublayer(x, its_context)))
+        for name, *step in self.steps(context):
+            x = self.norms[name](self.alpha * context.residual(name, x, partial(self.residual_branch, name, *step)))
         return x
