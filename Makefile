@@ -1,4 +1,8 @@
-PYTHON ?= python3
+# Debian builds Python with profile-guided optimisation, and pyenv does not. Compiled models need its headers too.
+DEBIANS = /usr/bin/$(shell python3 -c 'import sys; print("python%d.%d" % sys.version_info[:2])')
+PYTHON ?= $(shell test -x $(DEBIANS)-config && $(DEBIANS) -c 'import ensurepip' 2>/dev/null && echo $(DEBIANS) || echo python3)
+# Or each process that a test starts would compile plugformer's modules again.
+unexport PYTHONDONTWRITEBYTECODE
 VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
@@ -70,6 +74,8 @@ bench-ideas: $(READY)
 
 bench-parts: $(READY)
 	$(BIN)/python benchmarks/open_parts.py
+	$(BIN)/python benchmarks/sparsity.py
+	$(BIN)/python benchmarks/chosen_tokens.py
 
 bench-shards: $(READY)
 	$(BIN)/python benchmarks/shard_memory.py
@@ -93,10 +99,10 @@ $(CUDA_READY): pyproject.toml
 	touch $@
 
 $(PEERS): $(READY)
-	$(BIN)/python -m pip install --quiet --editable ".[dev,bench]"
+	$(BIN)/python -m pip install --quiet --use-pep517 --editable ".[dev,bench]"
 	touch $@
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --use-pep517 --editable ".[dev]"
 	touch $@

@@ -66,6 +66,7 @@ def steps(data: Path, small: bool = False) -> list[Step]:
         Step("mfu", ("benchmarks/gpu_runs.py", *size), 2),
         cases("kernels", 1.25, "flash "),
         cases("fla", 3, "scan fla", ("fla", "triton")),
+        cases("scans", 8, "wider scan by fla", ("fla", "triton")),
         Step("check", CHECK, 12),
         tests("tests", 6, *(f"--ignore={path}" for path in (*CONTRACT, *GRID))),
         tests("contract", 6, *CONTRACT),

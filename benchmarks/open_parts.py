@@ -2,7 +2,7 @@
 
 import argparse
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -33,10 +33,21 @@ def slower(title: str, ours: Measured, rival: Measured, at_most: float) -> Row:
     return title, ours, rival, f"{shown} times the time; target {at_most:g}", cost <= at_most
 
 
-def growth(title: str, long: Measured, short: Measured) -> Iterator[Row]:
-    yield slower(title, long, short, 13)
+def growth(title: str, long: Measured, short: Measured, at_most: float = 13) -> Iterator[Row]:
+    yield slower(title, long, short, at_most)
     memory = long.peak_bytes / short.peak_bytes
-    yield title, long, short, f"{memory:.2f} times the memory; target 13", memory <= 13
+    yield title, long, short, f"{memory:.2f} times the memory; target {at_most:g}", memory <= at_most
+
+
+def report(rows: Iterable[Row]) -> int:
+    """Print each row as it is measured. Returns the exit status."""
+    print("| Case | Ours | Rival | Ratio |\n|---|---:|---:|---|")
+    passed = True
+    for title, *sides, verdict, met in rows:
+        figures = " | ".join(f"{side.median * 1e3:,.0f} ms, {side.peak_bytes / 1e6:,.0f} MB" for side in sides)
+        print(f"| {title} | {figures} | {verdict}{'' if met else ' MISSED'} |", flush=True)
+        passed &= met
+    return int(not passed)
 
 
 def agree(ours: Tensor, theirs: Tensor) -> None:
@@ -117,6 +128,19 @@ def gated_delta(rounds: int) -> Iterator[Row]:
     yield from growth("a `gated_delta` mixer, against a tenth of the length", found["ours"], found["short"])
 
 
+def kimi_delta(rounds: int) -> Iterator[Row]:
+    """The whole mixers. transformers' takes many seconds and some gigabytes, so it gets fewer rounds."""
+    sizes = {"linear_num_heads": HEADS, "linear_head_dim": WIDTH, "intermediate_size": 8}
+    no_ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    ours, theirs = twins(transformers.KimiLinearConfig(**PEER, **sizes, **no_ids))
+    long = training(ours, MIXER, LONG)
+    found = measure({"ours": long, "short": training(ours, MIXER, LONG // 10)}, CPU, rounds)
+    yield from growth("a `kimi_delta` mixer, against a tenth of the length", found["ours"], found["short"], 15)
+    rivals = {"ours": long, "transformers": training(theirs, "model.layers.0.self_attn", LONG)}
+    found = measure(rivals, CPU, min(rounds, 2))
+    yield faster("a `kimi_delta` mixer, against transformers'", found["ours"], found["transformers"], 3)
+
+
 def mamba2(rounds: int) -> Iterator[Row]:
     """transformers gets the size of chunk at which it is fastest."""
     for length in (TOKENS, LONG):
@@ -139,22 +163,16 @@ def experts(rounds: int) -> Iterator[Row]:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (delta_rule, gated_delta, mamba2, experts)}
+    parts = {part.__name__: part for part in (delta_rule, gated_delta, kimi_delta, mamba2, experts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=parts, action="append", help="default: all")
     parser.add_argument("--rounds", type=int, default=7)
-    args, passed = parser.parse_args(), True
+    args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     print(f"{machine(CPU)}, transformers {transformers.__version__}\n")
-    print("| Case | Ours | Rival | Ratio |\n|---|---:|---:|---|")
-    for name in args.part or parts:
-        for title, *sides, verdict, met in parts[name](args.rounds):
-            figures = " | ".join(f"{side.median * 1e3:,.0f} ms, {side.peak_bytes / 1e6:,.0f} MB" for side in sides)
-            print(f"| {title} | {figures} | {verdict}{'' if met else ' MISSED'} |", flush=True)
-            passed &= met
-    return int(not passed)
+    return report(row for name in args.part or parts for row in parts[name](args.rounds))
 
 
 if __name__ == "__main__":
