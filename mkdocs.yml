@@ -53,6 +53,8 @@ nav:
   - Add your own parts:
       - plugins.md
       - layers.md
+      - residual-stream.md
+      - depth.md
       - importers.md
   - Look-up:
       - model-api.md
