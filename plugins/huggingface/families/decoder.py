@@ -73,6 +73,8 @@ class Decoder(Family):
     """Whether it may have LongRoPE."""
     gated: ClassVar[bool] = True
     """Whether its MLPs have a gate."""
+    caps_logits: ClassVar[bool] = False
+    """Whether its language-model head honours `final_logit_softcapping`."""
 
     def __init__(self, config: Tree, architecture: str, source: str) -> None:
         super().__init__(config, architecture, source)
@@ -135,6 +137,10 @@ class Decoder(Family):
     def choose_activation(self) -> Any:
         return self.activation(self.keys.get("hidden_act", "hidden_act"), self.gated)
 
+    def head(self, form: Form) -> Tree:
+        capped = self.caps_logits and "tied" in form.head
+        return super().head(form) | ({"cap": self.config["final_logit_softcapping"]} if capped else {})
+
     @property
     def has_longrope(self) -> bool:
         return self.longrope and rotary.parameters_of(self)["rope_type"] == "longrope"
@@ -163,6 +169,7 @@ class Decoder(Family):
             "attention_dropout": softmax.attention_dropout,
             **cls._rope(facts),
             **(cls._windows(facts) if cls.windows else {}),
+            **({"final_logit_softcapping": facts.spec.head.options.get("cap")} if cls.caps_logits else {}),
         }
         if softmax.attention.heads is None:
             config["use_cache"] = False  # transformers' cache fails in a hybrid that has no attention layer

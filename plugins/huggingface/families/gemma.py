@@ -16,6 +16,7 @@ class Gemma(Decoder):
     """What the two share."""
 
     windows = "by_type"
+    caps_logits = True
     names = {**Decoder.names, **HEAD_NORMS, **in_layers(NORMS)}
     layouts = {ours: (LessOne(), 0) for ours in names if "norm" in ours}
     keys, constants = {"hidden_act": "hidden_activation"}, {"mlp_bias": False}
@@ -28,17 +29,11 @@ class Gemma(Decoder):
         scalar = self.config["query_pre_attn_scalar"]
         return super().attention(index) | {"scale": None if scalar == self.head_dim else scalar**-0.5}
 
-    def head(self, form: Form) -> Tree:
-        return super().head(form) | ({"cap": self.config["final_logit_softcapping"]} if "tied" in form.head else {})
-
     @classmethod
     def describe(cls, facts: Facts) -> Tree:
         config = super().describe(facts)
         scale = facts.option("attention", "scale")
-        return config | {
-            "query_pre_attn_scalar": max(1, round(scale**-2)) if scale else facts.heads.key_width,
-            "final_logit_softcapping": facts.spec.head.options.get("cap"),
-        }
+        return config | {"query_pre_attn_scalar": max(1, round(scale**-2)) if scale else facts.heads.key_width}
 
 
 class Gemma2(Gemma):

@@ -35,6 +35,7 @@ class Gemma4(Decoder):
     }
     keys, constants = {"hidden_act": "hidden_activation"}, {"mlp_bias": False}
     fixed = {"enable_moe_block": False}
+    caps_logits = True
 
     def __init__(self, config: Tree, architecture: str, source: str) -> None:
         super().__init__(config, architecture, source)
@@ -94,9 +95,6 @@ class Gemma4(Decoder):
         times = 2 if self.config["use_double_wide_mlp"] and index >= self.owners else 1
         return super().feedforward(index) | {"hidden": times * self.config["intermediate_size"]}
 
-    def head(self, form: Form) -> Tree:
-        return super().head(form) | ({"cap": self.config["final_logit_softcapping"]} if "tied" in form.head else {})
-
     def place(self, ours: str) -> Place:
         place = super().place(ours)
         if (match := re.fullmatch(rf"decoder\.layers\.(\d+)\.{PLE}\.(table|projection)\.weight", ours)) is None:
@@ -125,5 +123,4 @@ class Gemma4(Decoder):
             "use_double_wide_mlp": facts.layers[-1].hidden != facts.hidden,
             "hidden_size_per_layer_input": embedding_option("width", 0),
             "vocab_size_per_layer_input": max(embedding_option("rows", 1), facts.spec.vocab_size),
-            "final_logit_softcapping": facts.spec.head.options.get("cap"),
         }

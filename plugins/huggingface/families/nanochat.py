@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from plugformer.plugins.huggingface.families.decoder import Decoder, forms_of, in_layers
-from plugformer.plugins.huggingface.family import Documents, Facts, Form, Tree
+from plugformer.plugins.huggingface.family import Documents, Tree
 from plugformer.plugins.huggingface.layouts import Layout, SwappedHalves
 
 
@@ -15,6 +15,7 @@ class NanoChat(Decoder):
     names = {**Decoder.names, **in_layers({"feedforward.up": "mlp.fc1", "feedforward.down": "mlp.fc2"})}
     constants = {"mlp_bias": False}
     gated = False
+    caps_logits = True
 
     def layouts_at(self, layer: int | None) -> Mapping[str, tuple[Layout, int]]:
         """Its RoPE turns each pair of channels the other way, which is the usual way for the pair swapped."""
@@ -33,10 +34,3 @@ class NanoChat(Decoder):
         if rope["scaling"] == "yarn" and rope["magnitude"] != 1:
             self.refuse("rope_type", "yarn")
         return rope
-
-    def head(self, form: Form) -> Tree:
-        return super().head(form) | ({"cap": self.config["final_logit_softcapping"]} if "tied" in form.head else {})
-
-    @classmethod
-    def describe(cls, facts: Facts) -> Tree:
-        return super().describe(facts) | {"final_logit_softcapping": facts.spec.head.options.get("cap")}
