@@ -64,6 +64,12 @@ def masked_softmax(scores: Tensor) -> Tensor:
     return scores.softmax(-1) * ~fully_masked
 
 
+def masked_softmax_and_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """`masked_softmax`, and the log-sum-exp, which is -inf for such a row. Its gradients stay finite."""
+    scores, fully_masked = _masked(scores, ~scores.isneginf())
+    return scores.softmax(-1) * ~fully_masked, scores.logsumexp(-1).masked_fill(fully_masked[..., 0], -torch.inf)
+
+
 def _masked(scores: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
     """The scores with -inf at hidden keys, and which queries see no key. Those get zeros, which keep NaN away."""
     fully_masked = ~visible.any(-1, keepdim=True)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plugformer.components.kernels.dense_attention import masked_softmax_and_lse
 from plugformer.components.kernels.online_softmax import tiled
 from plugformer.components.kernels.tiling import FEW_QUERIES, by_strips, cut
 from plugformer.components.precision import at_least_float32
@@ -76,7 +77,7 @@ def attend(request: Request, tiles: Tiles, query: Tensor, key: Tensor, value: Te
     if (sight := request.sight).positional is not None:
         positions = at(sight.queries.positions[:, None], token), at(sight.keys.positions[:, None], column)
         scores = scores + sight.positional.bias(head, *positions).to(scores.dtype)
-    weights, lse = _softmax_and_lse(torch.where(tiles.visible(request), scores, -math.inf))
+    weights, lse = masked_softmax_and_lse(torch.where(tiles.visible(request), scores, -math.inf))
     out = F.dropout(weights, request.dropout) @ values
     places = tiles.pieces.clamp(min=0)
     return merged(request, out.flatten(0, 1)[places], lse.flatten()[places].masked_fill(tiles.pieces < 0, -math.inf))
@@ -92,16 +93,9 @@ def _take(tensor: Tensor, row: Tensor, head: Tensor, place: Tensor) -> Tensor:
 
 def merged(request: Request, outs: Tensor, lses: Tensor) -> Any:
     """One softmax from its pieces, which are [batch, heads, queries, pieces, width] and their log-sum-exps."""
-    shares, lse = _softmax_and_lse(lses)
+    shares, lse = masked_softmax_and_lse(lses)
     out = (shares[..., None] * outs).sum(3).to(request.dtype)
     return (out, lse) if request.return_lse else out
-
-
-def _softmax_and_lse(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """A row of nothing but -inf gives zeros and -inf, with finite gradients."""
-    empty = scores.isneginf().all(-1, keepdim=True)
-    scores = scores.masked_fill(empty, 0)
-    return scores.softmax(-1) * ~empty, scores.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
 
 
 def _is_plain(request: Request) -> bool:
