@@ -91,8 +91,9 @@ def _fault(given: Recurrence, columns: Tensor | None) -> str | None:
     if given.low_rank is not None and not (isinstance(given.low_rank, (tuple, list)) and len(given.low_rank) == 2):
         return "a low_rank that is not a pair of tensors, (p, r)"
     tensors = given.tensors()
-    for name in ("query", "key", "value", "log_decay", "state", *(("p", "r") if given.low_rank else ()), *tensors):
-        if not isinstance(tensor := tensors.get(name), Tensor):
+    required = ("query", "key", "value", "log_decay", "state", *(("p", "r") if given.low_rank else ()))
+    for name, tensor in (dict.fromkeys(required) | tensors).items():
+        if not isinstance(tensor, Tensor):
             return f"a {name} of type {type(tensor).__name__}, and not a tensor"
         if name in ("query", "key", "value") and (tensor.ndim != 4 or 0 in tensor.shape[1:3]):
             return f"a {name} of shape {list(tensor.shape)}, and not [batch, heads, length, width]"

@@ -100,9 +100,10 @@ def _obstacle(jobs: Sequence[Job]) -> str | None:
         if not job.hardware.cuda and job.run.train.extendable:
             return "An extendable run must round alike whatever its length."
     models = {(repr(list(job.blueprint.spec.choices())), repr(job.run.task), job.data_hash): job for job in jobs[::-1]}
-    if any(len(job.blueprint.outline().all_stacks) > len(job.blueprint.spec.stacks) for job in models.values()):
+    outlines = [(job.blueprint.outline(), job.run.train.length) for job in models.values()]
+    if any(model.all_stacks != model.stacks for model, _ in outlines):
         return "A compiled graph would run a block's inner layers on every token, and not on the chosen ones alone."
-    if any(map(_chooses_keys, models.values())):
+    if any(chosen_keys(stack, model.spec.dim, length) for model, length in outlines for stack in model.stacks):
         return "An attention chooses its keys, and a compiled graph cannot fit its work to the choice as closely."
     if not all(map(_has_fixed_shapes, models.values())):
         return "The batches differ in shape."
@@ -116,11 +117,6 @@ def _obstacle(jobs: Sequence[Job]) -> str | None:
     gc.collect()  # other processes may train on the GPU that the spare models were on
     torch.cuda.empty_cache()
     return fault
-
-
-def _chooses_keys(job: Job) -> bool:
-    spec = job.blueprint.spec
-    return any(chosen_keys(stack, spec.dim, job.run.train.length) for stack in job.blueprint.outline().stacks)
 
 
 def _plus_one(x: torch.Tensor) -> torch.Tensor:
