@@ -98,12 +98,9 @@ def test_laws(overrides, device, thorough):
     found = composition_checks(*overrides, device=device, thorough=in_full)
     numbers = {check.law.number for check in found} - {None}
     assert numbers == set(range(3 if "encoder_only" in overrides[0] else 1, 8))
-    if not (in_full or overrides in FIRST_ROWS):
+    left_to_decoder = not (thorough or "decoder_only" in overrides[0] or in_sample(overrides, 5, "derivatives"))
+    if left_to_decoder or not (in_full or overrides in FIRST_ROWS):
         found = [check for check in found if check.law.name not in OF_SINGLE_PARTS]
-    if not thorough and "decoder_only" not in overrides[0] and not in_sample(overrides, 5, "derivatives"):
-        found = [
-            check for check in found if check.law.name not in OF_SINGLE_PARTS
-        ]  # each part has had them in a decoder
     if not (thorough or in_sample(overrides, 20)):
         found = quickly(found)
     for check in judgeable(found):

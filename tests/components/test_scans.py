@@ -13,6 +13,7 @@ from plugformer.conformance import checks
 from plugformer.conformance.check import LawBroken
 from plugformer.verify.backends import compare_scan
 from support import assert_close, gradients_of, small, tokens
+from support.recurrences import assert_same
 from support.waits import step_without_waits
 
 MIXERS = ["gated_delta", "mamba2"]
@@ -23,11 +24,6 @@ def recurrence(length, delta, device="cpu", dtype=torch.float64, key_heads=2):
     tensors = [query, key, torch.randn(2, 4, length, 3), -0.2 * torch.rand(2, 4, length)]
     tensors += [2 * torch.rand(2, 4, length) if delta else None, torch.randn(2, 4, 5, 3)]
     return plugformer.Recurrence(*(None if tensor is None else tensor.to(device, dtype) for tensor in tensors))
-
-
-def assert_same(compared, tolerance):
-    for _, actual, expected in (*compared.results, *compared.gradients()):
-        assert_close(actual, expected, tolerance)
 
 
 @pytest.mark.parametrize("delta", [False, True])

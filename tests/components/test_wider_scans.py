@@ -14,7 +14,7 @@ from plugformer.conformance import checks
 from plugformer.conformance.check import LawBroken
 from plugformer.verify.backends import compare_scan
 from support import assert_close, gradients_of, small, tokens
-from support.recurrences import after_delta_step, by_matrices, outer, wide_recurrence
+from support.recurrences import after_delta_step, assert_same, by_matrices, outer, wide_recurrence
 
 KINDS = [
     {"channels": channels, "writes": writes, "low_rank": low_rank, "delta": delta}
@@ -22,11 +22,6 @@ KINDS = [
 ]
 EVERYTHING = KINDS[-1]
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "-".join(map(str, kind.values())))
-
-
-def assert_same(compared, tolerance):
-    for _, actual, expected in (*compared.results, *compared.gradients()):
-        assert_close(actual, expected, tolerance)
 
 
 @each_kind

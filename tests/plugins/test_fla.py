@@ -48,6 +48,14 @@ def recurrence(delta, length=70, keys=64, values=32, rows=1, key_heads=1, decay=
     return prepared(given, mask, columns % every == 3 if every else None, "the test")
 
 
+def assert_both_passes_build(given):
+    """A kernel that ptxas rejects raises, and so does one that needs more shared memory than the card has."""
+    inputs = [tensor.requires_grad_() for tensor in given.tensors().values()]
+    out, state = FLA(given)
+    gradients = torch.autograd.grad(out.sum() + state.sum(), inputs)
+    assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
+
+
 def assert_gives_the_recurrence(scan, given):
     """bfloat16 rounds by up to 0.4%, and the kernels round several times."""
     compared = compare_scan(scan, given)
@@ -130,11 +138,7 @@ def test_rounding_is_not_given_as_the_gradient_of_a_strong_decay(case, library):
 @pytest.mark.parametrize("case", ["GLA", "KDA", "RWKV-7"])
 @pytest.mark.parametrize("width", [64, 256])
 def test_the_wider_kernels_build_for_the_card(width, case, library):
-    given = wider(case, keys=width, values=width)
-    inputs = [tensor.requires_grad_() for tensor in given.tensors().values()]
-    out, state = FLA(given)
-    gradients = torch.autograd.grad(out.sum() + state.sum(), inputs)
-    assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
+    assert_both_passes_build(wider(case, keys=width, values=width))
 
 
 @pytest.mark.cuda
@@ -179,12 +183,7 @@ def test_the_library_never_gets_widths_on_which_its_backward_pass_crashes(given,
 @with_and_without_beta
 @pytest.mark.parametrize(("keys", "values"), [(32, 32), (256, 256)])
 def test_both_passes_build_for_the_card(keys, values, delta, library):
-    """A kernel that ptxas rejects raises, and so does one that needs more shared memory than the card has."""
-    given = recurrence(delta, keys=keys, values=values)
-    inputs = [tensor.requires_grad_() for tensor in given.tensors().values()]
-    out, state = FLA(given)
-    gradients = torch.autograd.grad(out.sum() + state.sum(), inputs)
-    assert [gradient.shape for gradient in gradients] == [tensor.shape for tensor in inputs]
+    assert_both_passes_build(recurrence(delta, keys=keys, values=values))
 
 
 @pytest.mark.cuda

@@ -1,9 +1,10 @@
-"""Random recurrences, and their formula in whole matrices."""
+"""Random recurrences, their formula in whole matrices, and comparing two scans of one."""
 
 import torch
 import torch.nn.functional as F
 
 import plugformer
+from support import assert_close
 
 
 def wide_recurrence(
@@ -42,3 +43,8 @@ def after_delta_step(transition, addition, key, value, beta):
     """A and B of S = A S + B, once it is followed by S = (I - beta k k^T) S + beta k v^T."""
     step = torch.eye(key.shape[-1]) - outer(beta[..., None] * key, key)
     return step @ transition, step @ addition + outer(beta[..., None] * key, value)
+
+
+def assert_same(compared, tolerance):
+    for _, actual, expected in (*compared.results, *compared.gradients()):
+        assert_close(actual, expected, tolerance)
